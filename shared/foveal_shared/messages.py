@@ -1,0 +1,139 @@
+"""Everything that crosses the socket: commands to the engine, and events back.
+
+No struct validates itself. msgspec would run `__post_init__` while decoding, and the engine checks
+a request at its own door, where it can answer.
+"""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from foveal_shared.keys import UnitKey
+from foveal_shared.sampling import SamplingParams
+
+FinishReason = Literal["stop", "length"]
+
+
+class Unit(Struct, frozen=True, array_like=True):
+    """The smallest piece that the encoder handles by itself, and how many embedding rows it gives."""
+
+    key: UnitKey
+    rows: int
+
+
+class Span(Struct, frozen=True, array_like=True):
+    """Positions `start` to `end` take the rows of unit number `unit`, from its row `row` on."""
+
+    start: int
+    length: int
+    unit: int
+    row: int = 0
+
+    @property
+    def end(self) -> int:
+        return self.start + self.length
+
+
+class Pixels(Struct, frozen=True, weakref=True):
+    """A unit's uint8 pixels, channels first. The encoder reads `(data - mean) / std`, by channel."""
+
+    unit: Unit
+    shape: tuple[int, ...]
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    data: memoryview
+
+
+class Submit(Struct, frozen=True, tag=True, kw_only=True):
+    """Generate one choice. Pixels may be left out: the engine asks for those that it needs."""
+
+    tokens: list[int]
+    sampling: SamplingParams
+    choice: int = 0
+    tenant: bytes = b""
+    units: tuple[Unit, ...] = ()
+    spans: tuple[Span, ...] = ()
+    pixels: tuple[Pixels, ...] = ()
+
+
+class Supply(Struct, frozen=True, tag=True):
+    """The answer to `Missing`."""
+
+    pixels: tuple[Pixels, ...]
+
+
+class Abort(Struct, frozen=True, tag=True):
+    """Forget the request. It is harmless for one that has ended."""
+
+
+class Inspect(Struct, frozen=True, tag=True):
+    """Ask for `Stats`."""
+
+
+Command = Submit | Supply | Abort | Inspect
+
+
+class Ready(Struct, frozen=True, tag=True):
+    """The engine's first event: it serves, within these bounds."""
+
+    max_model_len: int
+    vocab_size: int
+
+
+class CannotStart(Struct, frozen=True, tag=True):
+    """The engine's first and last event, in place of `Ready`."""
+
+    message: str
+
+
+class Logprobs(Struct, frozen=True, array_like=True):
+    """The model's log probabilities, before penalties and temperature."""
+
+    chosen: float
+    top: list[tuple[int, float]]
+
+
+class Token(Struct, frozen=True, tag=True):
+    """One generated token, with the request's counts so far."""
+
+    request_id: str
+    token: int
+    logprobs: Logprobs | None
+    finish_reason: FinishReason | None
+    cached_tokens: int
+    encoded_tokens: int
+
+
+class Missing(Struct, frozen=True, tag=True):
+    """The request waits for the pixels of these units."""
+
+    request_id: str
+    units: list[Unit]
+
+
+class Failed(Struct, frozen=True, tag=True):
+    """The request has ended without an answer. Others are not affected."""
+
+    request_id: str
+    message: str
+
+
+class Stats(Struct, frozen=True, tag=True):
+    """What the engine holds now. With no request open, nothing is pinned and no pixels are held."""
+
+    request_id: str
+    running: int
+    waiting: int
+    pinned_blocks: int
+    pinned_units: int
+    held_pixels: int
+    encoder_cache_bytes: int
+    generated_tokens: int
+    preemptions: int
+    evicted_blocks: int
+    evicted_units: int
+    asked_units: int
+
+
+RequestEvent = Token | Missing | Failed | Stats
+Event = Ready | CannotStart | RequestEvent

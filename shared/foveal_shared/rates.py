@@ -1,0 +1,9 @@
+"""What `python -m foveal_engine.rates` measures for the benchmark."""
+
+from msgspec import Struct
+
+
+class Rates(Struct, frozen=True):
+    device: str
+    flops: float
+    bytes_per_second: float

@@ -1,0 +1,82 @@
+"""How tokens are chosen and when a choice ends, with the one check that both processes apply."""
+
+import math
+
+from msgspec import Struct
+
+MAX_CHOICES = 128
+MAX_LOGPROBS = 20
+MAX_STOPS = 64
+MAX_STOP_CHARS = 1024
+
+
+class SamplingParams(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """vLLM's names and meanings. The frontend fills in `seed` and `max_tokens`, and adds the end tokens."""
+
+    n: int = 1
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: dict[int, float] | None = None
+    seed: int | None = None
+    max_tokens: int | None = None
+    min_tokens: int = 0
+    stop: tuple[str, ...] = ()
+    stop_token_ids: tuple[int, ...] = ()
+    ignore_eos: bool = False
+    logprobs: int | None = None
+    skip_special_tokens: bool = True
+    include_stop_str_in_output: bool = False
+
+
+class SamplingError(ValueError):
+    """One field of `SamplingParams` is out of range."""
+
+    def __init__(self, field: str, problem: str) -> None:
+        super().__init__(f"{field} {problem}")
+        self.field = field
+        self.problem = problem
+
+
+_INT64 = 2**63 - 1
+_SMALLEST = math.ulp(0.0)
+_RANGES: dict[str, tuple[float, float, str]] = {
+    "n": (1, MAX_CHOICES, f"from 1 to {MAX_CHOICES}"),
+    "temperature": (0, 100, "from 0 to 100"),
+    "top_p": (_SMALLEST, 1, "above 0 and at most 1"),
+    "top_k": (-1, _INT64, "a count of tokens, or 0 or -1 for all of them"),
+    "min_p": (0, 1, "from 0 to 1"),
+    "presence_penalty": (-2, 2, "from -2 to 2"),
+    "frequency_penalty": (-2, 2, "from -2 to 2"),
+    "repetition_penalty": (0.01, 100, "from 0.01 to 100"),
+    "seed": (-_INT64 - 1, 2**64 - 1, "a 64-bit integer"),
+    "max_tokens": (1, math.inf, "at least 1"),
+    "min_tokens": (0, math.inf, "at least 0"),
+    "logprobs": (0, MAX_LOGPROBS, f"from 0 to {MAX_LOGPROBS}"),
+}
+
+
+def check_sampling(params: SamplingParams, vocab_size: int) -> None:
+    """Raise `SamplingError` for the first field that the sampler could not honour."""
+    for field, (low, high, wanted) in _RANGES.items():
+        value = getattr(params, field)
+        if value is not None and not low <= value <= high:
+            raise SamplingError(field, f"must be {wanted}, but is {value}")
+    if params.max_tokens is not None and params.min_tokens > params.max_tokens:
+        raise SamplingError(
+            "min_tokens", f"is {params.min_tokens}, but at most {params.max_tokens} tokens can be generated"
+        )
+    if len(params.stop) > MAX_STOPS or not all(0 < len(stop) <= MAX_STOP_CHARS for stop in params.stop):
+        raise SamplingError("stop", f"takes at most {MAX_STOPS} strings of 1 to {MAX_STOP_CHARS} characters")
+    biases = params.logit_bias or {}
+    for field, tokens in (("stop_token_ids", params.stop_token_ids), ("logit_bias", biases)):
+        for token in tokens:
+            if not 0 <= token < vocab_size:
+                raise SamplingError(field, f"names token {token}, but ids run from 0 to {vocab_size - 1}")
+    for token, bias in biases.items():
+        if not -100 <= bias <= 100:
+            raise SamplingError("logit_bias", f"must be from -100 to 100, but is {bias} for token {token}")
