@@ -1,0 +1,66 @@
+"""The engine's door. It trusts no message: what passes here cannot break the scheduler or a kernel."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from foveal_shared.messages import Pixels, Submit
+from foveal_shared.sampling import check_sampling
+
+
+@dataclass(frozen=True, kw_only=True)
+class Door:
+    """Each check raises `ValueError` with the reason."""
+
+    vocab_size: int
+    max_model_len: int
+    # The rows that the encoder gives for pixels of a shape. `None` for a model that reads only text.
+    rows_for: Callable[[tuple[int, ...]], int] | None
+
+    def check_submit(self, submit: Submit) -> None:
+        check_sampling(submit.sampling, self.vocab_size)
+        length, max_tokens = len(submit.tokens), submit.sampling.max_tokens
+        if max_tokens is None or submit.sampling.seed is None:
+            raise ValueError("max_tokens and seed must be given")
+        if not length:
+            raise ValueError("the prompt is empty")
+        if length + max_tokens > self.max_model_len:
+            raise ValueError(
+                f"{length} tokens and {max_tokens} to generate exceed the context of {self.max_model_len}"
+            )
+        if min(submit.tokens) < 0 or max(submit.tokens) >= self.vocab_size:
+            raise ValueError(f"the prompt has a token id outside 0 to {self.vocab_size - 1}")
+        self._check_spans(submit)
+        self.check_pixels(submit.pixels)
+
+    def check_pixels(self, sent: Sequence[Pixels]) -> None:
+        for pixels in sent:
+            if self.rows_for is None:
+                raise ValueError("the model takes no media")
+            rows = self.rows_for(pixels.shape)
+            if rows != pixels.unit.rows:
+                raise ValueError(
+                    f"a unit is said to have {pixels.unit.rows} rows, but its pixels give {rows}"
+                )
+            if pixels.data.nbytes != math.prod(pixels.shape):
+                raise ValueError(f"{pixels.data.nbytes} bytes are not pixels of shape {pixels.shape}")
+            channels = pixels.shape[0]
+            finite = all(map(math.isfinite, pixels.mean + pixels.std))
+            if not (len(pixels.mean) == len(pixels.std) == channels and finite and all(pixels.std)):
+                raise ValueError(f"mean and std must be {channels} finite numbers each, and std not zero")
+
+    def _check_spans(self, submit: Submit) -> None:
+        if submit.units and self.rows_for is None:
+            raise ValueError("the model takes no media")
+        placed = [0] * len(submit.units)
+        position = 0
+        for span in submit.spans:
+            if span.length < 1 or span.start < position or span.end > len(submit.tokens):
+                raise ValueError(f"{span} is empty, out of order or outside the prompt")
+            if not 0 <= span.unit < len(placed) or span.row != placed[span.unit]:
+                raise ValueError(f"{span} does not continue one of the {len(placed)} units")
+            placed[span.unit] += span.length
+            position = span.end
+        for index, (unit, rows) in enumerate(zip(submit.units, placed, strict=True)):
+            if rows != unit.rows:
+                raise ValueError(f"unit {index} has {unit.rows} rows, but its spans take {rows}")

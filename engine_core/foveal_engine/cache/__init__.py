@@ -1,0 +1,1 @@
+"""Bookkeeping for KV blocks, encoder entries and pixels. Free of torch."""

@@ -1,0 +1,79 @@
+"""The encoder cache: each unit's embedding rows, reference-counted and evicted LRU by bytes."""
+
+from collections import OrderedDict
+from dataclasses import dataclass
+from typing import Any
+
+from foveal_shared.messages import Pixels, Unit
+
+
+@dataclass(eq=False, slots=True)
+class Entry:
+    """One unit on its way through the encoder's stages."""
+
+    unit: Unit
+    # Only the runner looks inside: pixels at first, then activations, at last the embedding rows.
+    value: Any
+    # Stages handed to the runner. Steps never overlap, so they have all run by the next schedule.
+    stage: int = 0
+    pins: int = 0
+
+
+class EncoderCache:
+    """Pinned entries may take the cache past its capacity, so even one of size 0 serves every request."""
+
+    def __init__(self, capacity: int, row_bytes: int, stages: int) -> None:
+        self.capacity = capacity
+        self.stages = stages
+        self.bytes = 0
+        self.evicted = 0
+        self._row_bytes = row_bytes
+        self._entries: dict[Unit, Entry] = {}
+        self._idle: OrderedDict[Unit, None] = OrderedDict()
+
+    def __contains__(self, unit: Unit) -> bool:
+        return unit in self._entries
+
+    @property
+    def pinned(self) -> int:
+        return len(self._entries) - len(self._idle)
+
+    def touch(self, unit: Unit) -> None:
+        """Put a unit that will soon be needed last in line for eviction."""
+        if unit in self._idle:
+            self._idle.move_to_end(unit)
+
+    def pin(self, unit: Unit, pixels: Pixels | None) -> Entry | None:
+        """Hold the unit's entry, begun from `pixels` if there is none. `None` when both are absent."""
+        entry = self._entries.get(unit)
+        if entry is None:
+            if pixels is None:
+                return None
+            entry = self._entries[unit] = Entry(unit, pixels)
+            self.bytes += unit.rows * self._row_bytes
+        entry.pins += 1
+        self._idle.pop(unit, None)
+        self._trim()
+        return entry
+
+    def unpin(self, entry: Entry) -> None:
+        entry.pins -= 1
+        if entry.pins or self._entries.get(entry.unit) is not entry:
+            return
+        if entry.stage < self.stages:
+            self.discard(entry)
+        else:
+            self._idle[entry.unit] = None
+            self._trim()
+
+    def discard(self, entry: Entry) -> None:
+        """Forget an entry now, pinned or not."""
+        if self._entries.get(entry.unit) is entry:
+            del self._entries[entry.unit]
+            self._idle.pop(entry.unit, None)
+            self.bytes -= entry.unit.rows * self._row_bytes
+
+    def _trim(self) -> None:
+        while self.bytes > self.capacity and self._idle:
+            self.discard(self._entries[next(iter(self._idle))])
+            self.evicted += 1

@@ -1,0 +1,74 @@
+"""The engine's loop. It owns the socket and all state, and hands each batch to one worker thread."""
+
+import asyncio
+import logging
+from concurrent.futures import Executor
+from typing import NoReturn
+
+import zmq.asyncio
+
+from foveal_engine.startup import Engine
+from foveal_shared.messages import Abort, Inspect, Submit, Supply
+from foveal_shared.wire import pack_events, unpack_command
+
+logger = logging.getLogger(__name__)
+
+
+class Core:
+    def __init__(self, engine: Engine, socket: zmq.asyncio.Socket, thread: Executor) -> None:
+        self._door = engine.door
+        self._scheduler = engine.scheduler
+        self._runner = engine.runner
+        self._socket = socket
+        self._thread = thread
+        self._news = asyncio.Event()
+
+    async def run(self) -> None:
+        await asyncio.gather(self._step_for_ever(), self._listen_for_ever())
+
+    async def _step_for_ever(self) -> NoReturn:
+        while True:
+            self._news.clear()
+            if not await self._step():
+                await self._news.wait()
+
+    async def _step(self) -> bool:
+        batch = self._scheduler.schedule()
+        await self._send_events()
+        if batch:
+            result = await asyncio.get_running_loop().run_in_executor(self._thread, self._runner.run, batch)
+            self._scheduler.complete(batch, result)
+            await self._send_events()
+        return bool(batch)
+
+    async def _listen_for_ever(self) -> NoReturn:
+        while True:
+            self._handle([frame.buffer for frame in await self._socket.recv_multipart(copy=False)])
+            self._news.set()
+            await self._send_events()
+
+    def _handle(self, frames: list[memoryview]) -> None:
+        request_id = bytes(frames[0]).decode(errors="replace")
+        try:
+            command = unpack_command(frames[1:])
+            if isinstance(command, Submit):
+                self._door.check_submit(command)
+            elif isinstance(command, Supply):
+                self._door.check_pixels(command.pixels)
+        except ValueError as error:
+            logger.warning("refused a message: %r", str(error))
+            self._scheduler.fail(request_id, str(error))
+            return
+        match command:
+            case Submit():
+                self._scheduler.add(request_id, command)
+            case Supply():
+                self._scheduler.supply(request_id, command.pixels)
+            case Abort():
+                self._scheduler.abort(request_id)
+            case Inspect():
+                self._scheduler.report(request_id)
+
+    async def _send_events(self) -> None:
+        if events := self._scheduler.take_events():
+            await self._socket.send(pack_events(events))

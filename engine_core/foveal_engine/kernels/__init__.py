@@ -1,0 +1,1 @@
+"""Attention and matrix paths, chosen by device and processor."""

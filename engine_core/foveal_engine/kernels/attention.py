@@ -1,0 +1,130 @@
+"""Causal attention over the paged KV cache, in torch operators that run on any device."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+from foveal_engine.batch import Chunk
+from foveal_engine.cache.blocks import BLOCK_TOKENS
+from foveal_engine.kernels.device import Placement
+
+Slots = np.ndarray[tuple[int, ...], np.dtype[np.int64]]
+
+
+@dataclass(frozen=True)
+class KVShape:
+    layers: int
+    heads: int
+    head_size: int
+
+    def block_bytes(self, dtype: torch.dtype) -> int:
+        return self.layers * BLOCK_TOKENS * 2 * self.heads * self.head_size * dtype.itemsize
+
+    def allocate(self, blocks: int, placement: Placement) -> list[Tensor]:
+        """For each layer `[slots, key heads then value heads, head size]`. No slot is read unwritten."""
+        shape = (self.layers, blocks * BLOCK_TOKENS, 2 * self.heads, self.head_size)
+        return list(torch.empty(shape, dtype=placement.dtype, device=placement.device))
+
+
+@dataclass(frozen=True)
+class _Run:
+    """A chunk of several tokens."""
+
+    rows: slice
+    slots: Tensor  # [context]
+    mask: Tensor | None  # [tokens, context]; None when the chunk is the whole context
+
+    def attend(self, query: Tensor, cache: Tensor, scale: float) -> Tensor:
+        keys, values = cache.index_select(0, self.slots).transpose(0, 1).unsqueeze(1).chunk(2)
+        # Key heads are the batch, and each is broadcast over its group of query heads without a copy.
+        query = query[self.rows].unflatten(1, (len(keys), -1)).permute(1, 2, 0, 3)
+        shape = (-1, query.shape[1], -1, -1)
+        out = scaled_dot_product_attention(
+            query,
+            keys.expand(shape),
+            values.expand(shape),
+            self.mask,
+            is_causal=self.mask is None,
+            scale=scale,
+        )
+        return out.permute(2, 0, 1, 3).flatten(1)
+
+
+@dataclass(frozen=True)
+class _Singles:
+    """Chunks of one token each, with their contexts padded to one length."""
+
+    rows: Tensor | slice
+    slots: Tensor  # [chunks * context]
+    mask: Tensor | None  # [chunks, 1, 1, context]; None when nothing is padded
+
+    def attend(self, query: Tensor, cache: Tensor, scale: float) -> Tensor:
+        query = query[self.rows]
+        chunks, _, head_size = query.shape
+        context = cache.index_select(0, self.slots).view(chunks, -1, *cache.shape[1:])
+        keys, values = context.transpose(1, 2).chunk(2, dim=1)
+        # A group's query heads stand as the rows of one head, so each key is read once.
+        query = query.view(chunks, keys.shape[1], -1, head_size)
+        return scaled_dot_product_attention(query, keys, values, self.mask, scale=scale).flatten(1)
+
+
+class PagedAttention:
+    """One step's attention. The batch's tokens are its chunks laid end to end."""
+
+    def __init__(self, cache: Sequence[Tensor], chunks: Sequence[Chunk]) -> None:
+        self._cache = cache
+        self._device, self._dtype = cache[0].device, cache[0].dtype
+        self._groups: list[_Run | _Singles] = []
+        # Lengths within a factor of two share a group, so padding at most doubles the work.
+        singles: defaultdict[int, dict[int, Slots]] = defaultdict(dict)
+        written, row = [], 0
+        for chunk in chunks:
+            blocks = np.asarray(chunk.blocks, dtype=np.int64)
+            slots = (blocks[:, None] * BLOCK_TOKENS + np.arange(BLOCK_TOKENS)).ravel()[: chunk.end]
+            written.append(slots[chunk.start :])
+            if len(chunk.tokens) == 1:
+                singles[max(chunk.end, 64).bit_length()][row] = slots
+            else:
+                self._groups.append(self._run(row, chunk, slots))
+            row += len(chunk.tokens)
+        self._groups += [self._singles(contexts, row) for contexts in singles.values()]
+        self._written = self._upload(np.concatenate(written))
+        self.positions = self._upload(np.concatenate([np.arange(chunk.start, chunk.end) for chunk in chunks]))
+
+    def __call__(self, layer: int, query: Tensor, keys_and_values: Tensor, scale: float) -> Tensor:
+        """Store the new keys and values, and attend. `[tokens, heads, head size]` in, `[tokens, -1]` out."""
+        cache = self._cache[layer]
+        cache.index_copy_(0, self._written, keys_and_values)
+        if len(self._groups) == 1:
+            return self._groups[0].attend(query, cache, scale)
+        out = query.new_empty(query.shape).flatten(1)
+        for group in self._groups:
+            out[group.rows] = group.attend(query, cache, scale)
+        return out
+
+    def _run(self, row: int, chunk: Chunk, slots: Slots) -> _Run:
+        count, mask = len(chunk.tokens), None
+        if chunk.start:
+            mask = torch.full((count, chunk.end), -torch.inf, dtype=self._dtype, device=self._device)
+            mask.triu_(chunk.start + 1)
+        return _Run(slice(row, row + count), self._upload(slots), mask)
+
+    def _singles(self, contexts: dict[int, Slots], batch_rows: int) -> _Singles:
+        lengths = np.array([len(slots) for slots in contexts.values()])
+        # Padding repeats the request's own last slot. Another's could hold a NaN, which no mask removes.
+        columns = np.arange(lengths.max())
+        slots = np.concatenate([slots.take(columns, mode="clip") for slots in contexts.values()])
+        mask = None
+        if lengths.min() < lengths.max():
+            padded = np.where(columns < lengths[:, None, None, None], 0.0, -np.inf)
+            mask = torch.from_numpy(padded).to(self._device, self._dtype)
+        rows = slice(None) if len(contexts) == batch_rows else self._upload(np.array(list(contexts)))
+        return _Singles(rows, self._upload(slots), mask)
+
+    def _upload(self, indices: Slots) -> Tensor:
+        return torch.from_numpy(indices).to(self._device)

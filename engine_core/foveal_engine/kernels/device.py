@@ -1,0 +1,74 @@
+"""Choose the device and the dtype, and say how much memory is free there."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import torch
+
+from foveal_shared.config import DType
+
+# The limit, the use and the statistics of this process's container: cgroup v2, then v1.
+_CGROUPS = (
+    ("memory.max", "memory.current"),
+    ("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes"),
+)
+
+
+@dataclass(frozen=True)
+class Placement:
+    device: torch.device
+    dtype: torch.dtype
+
+    def __str__(self) -> str:
+        dtype = str(self.dtype).removeprefix("torch.")
+        if self.device.type == "cuda":
+            return f"{dtype} on {torch.cuda.get_device_name(self.device)}"
+        bf16 = " with bf16" if processor_has_bf16() else ""
+        vectors = torch.backends.cpu.get_cpu_capability()
+        return f"{dtype} on the CPU ({vectors}{bf16}, {torch.get_num_threads()} threads)"
+
+
+def processor_has_bf16() -> bool:
+    """Without these instructions a bfloat16 product is several times slower than a float32 one."""
+    return bool(torch.cpu._is_avx512_bf16_supported())
+
+
+def choose_placement(device_name: str, dtype_name: DType) -> Placement:
+    device = _choose_device(device_name)
+    if dtype_name != "auto":
+        return Placement(device, getattr(torch, dtype_name))
+    if device.type == "cuda":
+        has_bf16 = torch.cuda.get_device_capability(device) >= (8, 0)
+        return Placement(device, torch.bfloat16 if has_bf16 else torch.float16)
+    return Placement(device, torch.bfloat16 if processor_has_bf16() else torch.float32)
+
+
+def _choose_device(name: str) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    if name == "cpu":
+        return torch.device(name)
+    kind, _, index = name.partition(":")
+    if kind != "cuda" or not (index or "0").isdecimal():
+        raise ValueError(f"--device is {name!r}, but must be auto, cpu, cuda or cuda:N")
+    if int(index or 0) >= torch.cuda.device_count():
+        raise ValueError(f"--device is {name!r}, but torch finds {torch.cuda.device_count()} CUDA devices")
+    return torch.device("cuda", int(index or 0))
+
+
+def free_bytes(device: torch.device, cgroup: Path = Path("/sys/fs/cgroup")) -> int:
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        return torch.cuda.mem_get_info(device)[0]
+    free = psutil.virtual_memory().available
+    for limit_file, use_file in _CGROUPS:
+        try:
+            limit, use = int((cgroup / limit_file).read_text()), int((cgroup / use_file).read_text())
+            stat = (cgroup / use_file).with_name("memory.stat").read_text().split()
+        except (OSError, ValueError):  # no such container, or its limit is "max"
+            continue
+        counts = dict(zip(stat[::2], map(int, stat[1::2]), strict=True))
+        # The files just read (the weights, above all) count as use, but the kernel drops them on demand.
+        free = min(free, limit - use + counts.get("inactive_file", 0) + counts.get("active_file", 0))
+    return free

@@ -1,0 +1,61 @@
+"""Read a checkpoint's tensors by name, and turn them into layers."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from foveal_engine.kernels.device import Placement
+from foveal_engine.kernels.linear import Linear, LinearMaker
+
+
+class Weights:
+    """Tensors are copied out one at a time, so no file stays mapped and the peak is one layer more."""
+
+    def __init__(self, folder: Path, placement: Placement) -> None:
+        self.placement = placement
+        self.make_linear = LinearMaker(placement)
+        self._folder = folder
+        self._file_of: dict[str, Path] = {}
+        for path in _files(folder):
+            try:
+                with safe_open(path, "pt") as file:
+                    self._file_of.update(dict.fromkeys(file.keys(), path))
+            except (OSError, SafetensorError) as error:
+                raise ValueError(f"cannot read the weights in {path}: {error}") from error
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._file_of
+
+    def __getitem__(self, name: str) -> Tensor:
+        if name not in self._file_of:
+            raise ValueError(f"the weights in {self._folder} have no tensor {name}")
+        with safe_open(self._file_of[name], "pt") as file:
+            tensor: Tensor = file.get_tensor(name)
+            return tensor.to(self.placement.device, self.placement.dtype, copy=True)
+
+    def linear(self, *names: str) -> Linear:
+        """One layer for all the named ones, which share an input. Their outputs come side by side."""
+        weight = torch.cat([self[f"{name}.weight"].flatten(1) for name in names])
+        bias = torch.cat([self[f"{name}.bias"] for name in names]) if f"{names[0]}.bias" in self else None
+        return self.make_linear(weight, bias)
+
+    def layer_norm(self, name: str, eps: float) -> Callable[[Tensor], Tensor]:
+        weight, bias = self[f"{name}.weight"], self[f"{name}.bias"]
+        return lambda x: torch.layer_norm(x, weight.shape, weight, bias, eps)
+
+    def rms_norm(self, name: str, eps: float) -> Callable[[Tensor], Tensor]:
+        weight = self[f"{name}.weight"]
+        return lambda x: torch.rms_norm(x, weight.shape, weight, eps)
+
+
+def _files(folder: Path) -> list[Path]:
+    single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
+    if single.exists():
+        return [single]
+    if index.exists():
+        return [folder / name for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))]
+    raise ValueError(f"{folder} has neither {single.name} nor {index.name}; Foveal reads only safetensors")

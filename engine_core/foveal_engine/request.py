@@ -1,0 +1,81 @@
+"""A request's state inside the engine."""
+
+from bisect import bisect_right
+from collections.abc import Iterator
+
+from foveal_engine.cache.blocks import BLOCK_TOKENS, block_key
+from foveal_engine.cache.encoder import Entry
+from foveal_shared.keys import BlockKey
+from foveal_shared.messages import FinishReason, Pixels, Span, Submit, Unit
+
+
+class Request:
+    """One choice of one prompt. Spans are in order and never overlap: admission has checked that."""
+
+    def __init__(self, request_id: str, submit: Submit, arrival: int) -> None:
+        self.id = request_id
+        self.arrival = arrival
+        self.sampling = submit.sampling
+        self.choice = submit.choice
+        self.tenant = submit.tenant
+        self.units = submit.units
+        self.spans = submit.spans
+        self.tokens = list(submit.tokens)
+        self.prompt_length = len(submit.tokens)
+
+        self.computed = 0  # positions whose keys and values are in `blocks`
+        self.blocks: list[int] = []
+        self.pinned: dict[Unit, Entry] = {}
+        self.pixels: dict[Unit, Pixels] = {}
+        self.asked: list[Unit] = []
+
+        self.cached_tokens: int | None = None  # set once, when the request first runs
+        self.encoded_tokens = 0
+
+        self._block_keys: list[BlockKey] = []
+        self._consumed_at = {self.units[span.unit]: span.end for span in self.spans}
+
+    @property
+    def remaining(self) -> int:
+        return len(self.tokens) - self.computed
+
+    @property
+    def decoding(self) -> bool:
+        return self.remaining == 1 and self.computed >= self.prompt_length
+
+    def spans_from(self, position: int) -> Iterator[Span]:
+        """The spans that have rows at or after `position`."""
+        first = bisect_right(self.spans, position, key=lambda span: span.end)
+        return (self.spans[index] for index in range(first, len(self.spans)))
+
+    def units_from(self, position: int) -> list[Unit]:
+        return list(dict.fromkeys(self.units[span.unit] for span in self.spans_from(position)))
+
+    def has_consumed(self, unit: Unit) -> bool:
+        return self._consumed_at.get(unit, 0) <= self.computed
+
+    def block_key(self, index: int) -> BlockKey:
+        """The key of a full block: a chain over the tenant, the tokens and the unit rows laid over them."""
+        while len(self._block_keys) <= index:
+            start = len(self._block_keys) * BLOCK_TOKENS
+            parent = self._block_keys[-1] if self._block_keys else b"tenant:" + self.tenant
+            self._block_keys.append(
+                block_key(parent, self.tokens[start : start + BLOCK_TOKENS], self._media_in_block(start))
+            )
+        return self._block_keys[index]
+
+    def _media_in_block(self, start: int) -> Iterator[bytes]:
+        for span in self.spans_from(start):
+            if span.start >= start + BLOCK_TOKENS:
+                break
+            yield self.units[span.unit].key
+            yield f"{span.start} {span.length} {span.row}".encode()
+
+    def append(self, token: int) -> FinishReason | None:
+        """Add a generated token, and say why the request ends with it, if it does."""
+        self.tokens.append(token)
+        if token in self.sampling.stop_token_ids:
+            return "stop"
+        if len(self.tokens) - self.prompt_length == self.sampling.max_tokens:
+            return "length"
+        return None

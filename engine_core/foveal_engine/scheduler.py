@@ -1,0 +1,230 @@
+"""Decide what each step runs. Free of torch, sockets and time.
+
+A request is running (it has a batch slot, and blocks for all its tokens) or waiting. When blocks run
+out, the youngest holder gives its own up. The oldest request therefore always advances.
+"""
+
+from bisect import insort
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import count
+from operator import attrgetter
+
+from foveal_engine.batch import Batch, Chunk, Result, Sample
+from foveal_engine.cache.blocks import BLOCK_TOKENS, BlockPool, blocks_for
+from foveal_engine.cache.encoder import EncoderCache
+from foveal_engine.cache.pixels import PixelExchange
+from foveal_engine.prefill import Prefiller, chunk_of
+from foveal_engine.request import Request
+from foveal_shared.messages import Failed, Missing, Pixels, RequestEvent, Stats, Submit, Token
+
+_by_age = attrgetter("arrival")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Policy:
+    max_num_seqs: int
+    step_budget: int  # in decoder tokens
+    encoder_row_cost: float  # in decoder tokens
+    prefix_caching: bool
+
+
+class Scheduler:
+    """`add`, `supply`, `abort` and `fail` may be called at any time, also while a batch is out."""
+
+    def __init__(self, policy: Policy, blocks: BlockPool, entries: EncoderCache) -> None:
+        self._policy = policy
+        self._blocks = blocks
+        self._entries = entries
+        self._exchange = PixelExchange(entries)
+        self._prefiller = Prefiller(entries, policy.encoder_row_cost)
+        self._requests: dict[str, Request] = {}
+        self._running: list[Request] = []
+        self._waiting: list[Request] = []
+        self._in_batch: dict[str, Request] = {}
+        self._events: list[RequestEvent] = []
+        self._arrivals = count()
+        self._steps = count()
+        self._generated = 0
+        self._preemptions = 0
+
+    def add(self, request_id: str, submit: Submit) -> None:
+        if request_id in self._requests:
+            self.fail(request_id, "the request id is already in use")
+            return
+        request = self._requests[request_id] = Request(request_id, submit, next(self._arrivals))
+        self._exchange.receive(request, submit.pixels)
+        self._waiting.append(request)
+
+    def supply(self, request_id: str, pixels: Sequence[Pixels]) -> None:
+        if (request := self._requests.get(request_id)) is None:
+            return
+        if unanswered := set(request.asked) - {sent.unit for sent in pixels}:
+            self.fail(request_id, f"the pixels of {len(unanswered)} units were asked for and not sent")
+        else:
+            self._exchange.receive(request, pixels)
+
+    def abort(self, request_id: str) -> None:
+        if (request := self._requests.pop(request_id, None)) is None:
+            return
+        (self._running if request in self._running else self._waiting).remove(request)
+        self._in_batch.pop(request_id, None)
+        self._exchange.cancel(request)
+        self._release(request)
+        request.pixels.clear()
+
+    def fail(self, request_id: str, message: str) -> None:
+        self.abort(request_id)
+        self._events.append(Failed(request_id, message))
+
+    def take_events(self) -> list[RequestEvent]:
+        events, self._events = self._events, []
+        return events
+
+    def report(self, request_id: str) -> None:
+        stats = Stats(
+            request_id,
+            running=len(self._running),
+            waiting=len(self._waiting),
+            pinned_blocks=self._blocks.pinned,
+            pinned_units=self._entries.pinned,
+            held_pixels=self._exchange.held,
+            encoder_cache_bytes=self._entries.bytes,
+            generated_tokens=self._generated,
+            preemptions=self._preemptions,
+            evicted_blocks=self._blocks.evicted,
+            evicted_units=self._entries.evicted,
+            asked_units=self._exchange.asked,
+        )
+        self._events.append(stats)
+
+    def schedule(self) -> Batch:
+        """The next step. It is empty only when nothing can advance until a message arrives."""
+        self._keep_running()
+        self._admit()
+        batch = Batch(chunks=[chunk_of(r, len(r.tokens), []) for r in self._running if r.decoding])
+        budget = max(self._policy.step_budget - len(batch.chunks), 1)
+        prefilling = [request for request in self._running if not request.decoding]
+        # Steps alternate between oldest first and cheapest first: a short question is not stuck
+        # behind a photo, and a photo is not starved by short questions.
+        if next(self._steps) % 2:
+            prefilling.sort(key=self._prefiller.cost)
+        for request in prefilling:
+            if budget:
+                budget = self._prefiller.advance(request, batch, budget)
+        self._in_batch = {request.id: request for request in self._running}
+        return batch
+
+    def complete(self, batch: Batch, result: Result) -> None:
+        """Take in what the runner did. Requests that were aborted meanwhile are passed over."""
+        for entry, message in result.failed_entries.items():
+            self._entries.discard(entry)
+            for request in [r for r in self._requests.values() if r.pinned.get(entry.unit) is entry]:
+                self.fail(request.id, message)
+        for chunk in batch.chunks:
+            if chunk.request_id not in self._in_batch:
+                continue
+            if chunk.request_id in result.failed_requests:
+                self.fail(chunk.request_id, result.failed_requests[chunk.request_id])
+            else:
+                self._advance(self._in_batch[chunk.request_id], chunk, result.samples.get(chunk.request_id))
+
+    def _advance(self, request: Request, chunk: Chunk, sample: Sample | None) -> None:
+        request.computed = chunk.end
+        if self._policy.prefix_caching:
+            for index in range(chunk.start // BLOCK_TOKENS, chunk.end // BLOCK_TOKENS):
+                self._blocks.publish(request.blocks[index], request.block_key(index))
+        for unit in [unit for unit in request.pinned if request.has_consumed(unit)]:
+            self._entries.unpin(request.pinned.pop(unit))
+        request.pixels = {
+            unit: held for unit, held in request.pixels.items() if not request.has_consumed(unit)
+        }
+        if sample is None:
+            return
+        reason = request.append(sample.token)
+        self._generated += 1
+        cached, encoded = request.cached_tokens or 0, request.encoded_tokens
+        self._events.append(Token(request.id, sample.token, sample.logprobs, reason, cached, encoded))
+        if reason:
+            self.abort(request.id)
+
+    def _keep_running(self) -> None:
+        """Give each running request a block for its next token, and set aside those that cannot go on."""
+        for request in list(self._running):
+            if not request.blocks:  # preempted for an older request a moment ago
+                continue
+            span = next(request.spans_from(request.computed), None)
+            at_span = span is not None and span.start <= request.computed
+            if span and at_span and self._exchange.absent(request, [request.units[span.unit]]):
+                self._set_aside(request)  # evicted since admission; it keeps its blocks while it asks
+            elif not self._reserve(request, [], victims=self._requests.values()):
+                self._preempt(request)
+
+    def _admit(self) -> None:
+        for request in list(self._waiting):
+            if len(self._running) >= self._policy.max_num_seqs:
+                return
+            if request.asked:
+                continue
+            hit = [] if request.blocks else self._find_prefix(request)
+            if not request.blocks and self._follows_another(request, len(hit)):
+                continue
+            start = request.computed + len(hit) * BLOCK_TOKENS
+            if absent := self._exchange.absent(request, request.units_from(start)):
+                if units := self._exchange.ask(request, absent):
+                    self._events.append(Missing(request.id, units))
+                continue
+            if not self._reserve(request, hit, victims=self._waiting):
+                return
+            request.computed = start
+            if request.cached_tokens is None:
+                request.cached_tokens = start
+            self._waiting.remove(request)
+            insort(self._running, request, key=_by_age)
+
+    def _reusable_blocks(self, request: Request) -> int:
+        # The last token is always computed, because its logits are needed.
+        return (len(request.tokens) - 1) // BLOCK_TOKENS if self._policy.prefix_caching else 0
+
+    def _find_prefix(self, request: Request) -> list[int]:
+        return self._blocks.find(map(request.block_key, range(self._reusable_blocks(request))))
+
+    def _follows_another(self, request: Request, found: int) -> bool:
+        """Whether a running request is about to compute at least half of what this one still lacks."""
+        reusable = self._reusable_blocks(request)
+        if found == reusable:
+            return False
+        middle = (found + reusable) // 2
+        return any(
+            other.computed < (middle + 1) * BLOCK_TOKENS <= len(other.tokens)
+            and other.block_key(middle) == request.block_key(middle)
+            for other in self._running
+        )
+
+    def _reserve(self, request: Request, hit: list[int], victims: Iterable[Request]) -> bool:
+        """Get blocks for all of the request's tokens, preempting those victims that are younger."""
+        needed = blocks_for(len(request.tokens)) - len(request.blocks) - len(hit)
+        while (taken := self._blocks.take(needed, hit)) is None:
+            holders = [other for other in victims if other.blocks and other.arrival > request.arrival]
+            if not holders:
+                return False
+            self._preempt(max(holders, key=_by_age))
+        request.blocks.extend(taken)
+        return True
+
+    def _preempt(self, request: Request) -> None:
+        self._preemptions += 1
+        self._release(request)
+        if request in self._running:
+            self._set_aside(request)
+
+    def _set_aside(self, request: Request) -> None:
+        self._running.remove(request)
+        insort(self._waiting, request, key=_by_age)
+
+    def _release(self, request: Request) -> None:
+        self._blocks.release(request.blocks)
+        for entry in request.pinned.values():
+            self._entries.unpin(entry)
+        # New containers: a batch that is out may still read the old ones.
+        request.blocks, request.pinned, request.computed = [], {}, 0

@@ -1,0 +1,57 @@
+"""Divide the free memory between the caches, and settle the context length."""
+
+from dataclasses import dataclass
+
+from foveal_engine.cache.blocks import BLOCK_TOKENS, blocks_for
+from foveal_shared.config import EngineConfig
+
+MIB = 2**20
+
+
+@dataclass(frozen=True)
+class Defaults:
+    kv_share: float
+    encoder_share: float
+    step_budget: int
+
+
+# A GPU is the engine's alone, and what is left of it holds activations. Main memory is everyone's.
+DEFAULTS = {"cuda": Defaults(0.7, 0.05, 4096), "cpu": Defaults(0.2, 0.05, 256)}
+
+
+@dataclass(frozen=True)
+class Sizes:
+    blocks: int
+    max_model_len: int
+    encoder_bytes: int
+    step_budget: int
+
+
+def choose_sizes(config: EngineConfig, device: str, free: int, block_bytes: int, model_context: int) -> Sizes:
+    """The context never exceeds the KV cache, so every request that passes the door fits by itself."""
+    defaults = DEFAULTS[device]
+    context = config.max_model_len or model_context
+    if context > model_context:
+        raise ValueError(f"--max-model-len is {context}, but this model can be served up to {model_context}")
+    if config.kv_cache_mb is None:
+        blocks = int(free * defaults.kv_share) // block_bytes
+    elif config.kv_cache_mb * MIB > free:
+        raise ValueError(f"--kv-cache-mb is {config.kv_cache_mb:g}, but only {free // MIB} MiB are free")
+    else:
+        blocks = int(config.kv_cache_mb * MIB) // block_bytes
+    least = blocks_for(config.max_model_len or 1)
+    if blocks < least:
+        raise ValueError(
+            f"the KV cache holds {blocks * BLOCK_TOKENS} tokens, fewer than one request's "
+            f"{least * BLOCK_TOKENS}; raise --kv-cache-mb to {least * block_bytes / MIB:.4g} or more"
+            + (", or lower --max-model-len" if config.max_model_len else "")
+        )
+    encoder_mb = config.encoder_cache_mb
+    return Sizes(
+        blocks=blocks
+        if config.kv_cache_mb
+        else min(blocks, max(config.max_num_seqs, 64) * blocks_for(context)),
+        max_model_len=min(context, blocks * BLOCK_TOKENS),
+        encoder_bytes=int(free * defaults.encoder_share if encoder_mb is None else encoder_mb * MIB),
+        step_budget=config.max_num_batched_tokens or defaults.step_budget,
+    )
