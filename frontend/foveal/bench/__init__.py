@@ -1,0 +1,1 @@
+"""Measure an OpenAI-compatible server against the limits of this machine."""

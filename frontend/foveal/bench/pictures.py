@@ -1,0 +1,38 @@
+"""The benchmark's pictures. Each is new to every server, so one run never serves the next from a cache."""
+
+import base64
+import io
+
+import numpy as np
+from PIL import Image, ImageDraw
+
+_random = np.random.default_rng()
+
+
+def new_photo(width: int = 1024, height: int = 768) -> Image.Image:
+    """A house in a field, with faint noise over all of it so that no tile has been seen before."""
+    scene = Image.new("RGB", (1024, 768), (130, 185, 235))
+    draw = ImageDraw.Draw(scene)
+    draw.rectangle((0, 500, 1024, 768), fill=(80, 150, 70))
+    draw.ellipse((780, 60, 920, 200), fill=(245, 220, 70))
+    draw.rectangle((280, 330, 600, 580), fill=(190, 70, 50))
+    draw.polygon([(240, 330), (440, 170), (640, 330)], fill=(80, 55, 45))
+    draw.rectangle((410, 450, 480, 580), fill=(240, 235, 225))
+    pixels = np.asarray(scene.resize((width, height)), dtype=np.int16)
+    noise = _random.integers(-6, 7, pixels.shape, dtype=np.int16)
+    return Image.fromarray((pixels + noise).clip(0, 255).astype(np.uint8))
+
+
+def with_changed_corner(picture: Image.Image) -> Image.Image:
+    """A copy with a new 60-pixel square in its lower right corner."""
+    changed = picture.copy()
+    square = Image.fromarray(_random.integers(0, 256, (60, 60, 3), dtype=np.uint8))
+    changed.paste(square, (picture.width - 60, picture.height - 60))
+    return changed
+
+
+def image_part(picture: Image.Image, kind: str = "jpeg") -> dict[str, object]:
+    file = io.BytesIO()
+    picture.save(file, kind, quality=90)
+    url = f"data:image/{kind};base64,{base64.b64encode(file.getvalue()).decode()}"
+    return {"type": "image_url", "image_url": {"url": url}}

@@ -1,0 +1,25 @@
+"""The `foveal` command. Each subcommand imports what it needs only when it runs, so that help is quick."""
+
+import argparse
+import sys
+
+from foveal.cli import bench, serve
+from foveal.errors import StartError
+from foveal_shared.logs import configure_logging
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        prog="foveal", description="A serving engine for models that read images."
+    )
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    serve.add_to(commands.add_parser("serve", help="serve a model over OpenAI's API", allow_abbrev=False))
+    bench.add_to(commands.add_parser("bench", help="measure an OpenAI-compatible server", allow_abbrev=False))
+    arguments = parser.parse_args()
+    configure_logging("foveal", "frontend")
+    try:
+        arguments.run(arguments)
+    except StartError as error:
+        sys.exit(f"foveal: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)

@@ -1,0 +1,20 @@
+"""Flag values that are numbers within a range."""
+
+import argparse
+from collections.abc import Callable
+from typing import TypeVar
+
+Number = TypeVar("Number", int, float)
+
+
+def within(kind: type[Number], low: int, high: int = 2**31) -> Callable[[str], Number]:
+    def parse(text: str) -> Number:
+        try:
+            if low <= kind(text) <= high:
+                return kind(text)
+        except ValueError:
+            pass
+        noun = "an integer" if kind is int else "a number"
+        raise argparse.ArgumentTypeError(f"{text!r} is not {noun} from {low} to {high}")
+
+    return parse

@@ -1,0 +1,28 @@
+"""The ways in which a request or a start can fail."""
+
+
+class RequestError(ValueError):
+    """The caller's mistake. `param` is the path of the field at fault, and the message names it too."""
+
+    def __init__(self, message: str, param: str | None = None, status: int = 400) -> None:
+        super().__init__(message)
+        self.param = param
+        self.status = status
+
+
+class EngineError(RuntimeError):
+    """The engine failed a request (500), or cannot take one (503)."""
+
+    def __init__(self, message: str, status: int = 500) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class StartError(RuntimeError):
+    """Foveal cannot start. The message is all that the user needs."""
+
+
+def quoted(value: object, limit: int = 80) -> str:
+    """A caller's value, escaped and short enough for a message."""
+    text = repr(value[: limit + 1] if isinstance(value, str) else value)
+    return text if len(text) <= limit else text[:limit] + "..."

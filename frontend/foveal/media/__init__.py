@@ -1,0 +1,1 @@
+"""From a media part to units: one file a stage."""

@@ -1,0 +1,91 @@
+"""A running request as its caller sees it: a step for each token, and the counts so far."""
+
+from collections import Counter
+from collections.abc import AsyncIterator, Sequence
+
+from msgspec import Struct
+
+from foveal.backends.stream import Choice, Stream
+from foveal.outputs.text import Detokenizer, StopStrings
+from foveal.tokenizer import Tokenizer
+from foveal_shared.messages import FinishReason, Logprobs, Token
+
+
+class Step(Struct, frozen=True):
+    """One token of one choice. `text` lags behind while a character or a stop string may be unfinished."""
+
+    index: int
+    token: int
+    text: str
+    logprobs: Logprobs | None
+    finish_reason: FinishReason | None
+    stop_reason: str | None  # the stop string that ended the choice
+
+
+class PromptTokensDetails(Struct, frozen=True):
+    cached_tokens: int
+    multimodal_tokens: dict[str, int]
+    encoded_tokens: int
+
+
+class Usage(Struct, frozen=True):
+    prompt_tokens: int
+    completion_tokens: int
+    total_tokens: int
+    prompt_tokens_details: PromptTokensDetails
+
+
+class _Progress:
+    def __init__(self, choice: Choice, tokenizer: Tokenizer) -> None:
+        self.choice = choice
+        self.generated = self.cached = self.encoded = 0
+        self._text = Detokenizer(tokenizer, choice.prompt.tokens, choice.sampling.skip_special_tokens)
+        self._stops = StopStrings(choice.sampling.stop, choice.sampling.include_stop_str_in_output)
+
+    def take(self, index: int, event: Token) -> Step:
+        self.generated += 1
+        self.cached, self.encoded = event.cached_tokens, event.encoded_tokens
+        hidden = event.finish_reason == "stop" and not self.choice.sampling.include_stop_str_in_output
+        text = self._stops.push(
+            "" if hidden else self._text.push(event.token), event.finish_reason is not None
+        )
+        reason = "stop" if self._stops.found else event.finish_reason
+        return Step(index, event.token, text, event.logprobs, reason, self._stops.found)
+
+
+class Generation:
+    def __init__(self, choices: Sequence[Choice], stream: Stream, tokenizer: Tokenizer) -> None:
+        self.choices = choices
+        self._stream = stream
+        self._progress = [_Progress(choice, tokenizer) for choice in choices]
+
+    async def __aiter__(self) -> AsyncIterator[Step]:
+        async for index, event in self._stream.tokens():
+            step = self._progress[index].take(index, event)
+            if step.stop_reason:
+                self._stream.abort(index)
+            yield step
+
+    async def collect(self) -> list[list[Step]]:
+        """Every choice's steps, once all have ended."""
+        steps: list[list[Step]] = [[] for _ in self.choices]
+        async for step in self:
+            steps[step.index].append(step)
+        return steps
+
+    @property
+    def usage(self) -> Usage:
+        """A prompt counts once, however many choices it has. Its first choice is the one that prefills it."""
+        firsts = [progress for progress in self._progress if progress.choice.number == 0]
+        media: Counter[str] = Counter()
+        for first in firsts:
+            for item in first.choice.prompt.items:
+                media[item.modality] += sum(item.plan.unit_rows)
+        prompt = sum(len(first.choice.prompt.tokens) for first in firsts)
+        completion = sum(progress.generated for progress in self._progress)
+        details = PromptTokensDetails(
+            cached_tokens=sum(first.cached for first in firsts),
+            multimodal_tokens=dict(media),
+            encoded_tokens=sum(progress.encoded for progress in self._progress),
+        )
+        return Usage(prompt, completion, prompt + completion, details)

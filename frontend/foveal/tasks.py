@@ -1,0 +1,44 @@
+"""Two ways to run coroutines together that leave no task behind."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Callable, Coroutine, Hashable, Iterable
+from typing import Any, Generic, TypeVar
+
+T = TypeVar("T")
+
+
+async def gather_in_order(coroutines: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
+    """Like `asyncio.gather`, but it raises the earliest one's error, and then cancels the rest."""
+    tasks = [asyncio.create_task(coroutine) for coroutine in coroutines]
+    try:
+        return [await task for task in tasks]
+    finally:
+        for task in tasks:
+            abandon(task)
+
+
+def abandon(task: asyncio.Task[Any]) -> None:
+    """Cancel a task whose outcome no longer matters, be it an error."""
+    task.cancel()
+    task.add_done_callback(lambda done: done.cancelled() or done.exception())
+
+
+class SharedWork(Generic[T]):
+    """Callers that ask for one key at one time share one task. It is cancelled when the last one leaves."""
+
+    def __init__(self) -> None:
+        self._tasks: dict[Hashable, asyncio.Task[T]] = {}
+        self._callers: Counter[Hashable] = Counter()
+
+    async def run(self, key: Hashable, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
+        if key not in self._tasks:
+            self._tasks[key] = asyncio.create_task(work())
+        self._callers[key] += 1
+        try:
+            return await asyncio.shield(self._tasks[key])
+        finally:
+            self._callers[key] -= 1
+            if not self._callers[key]:
+                del self._callers[key]
+                abandon(self._tasks.pop(key))
