@@ -2,7 +2,7 @@
 
 import re
 import secrets
-from itertools import groupby
+from collections.abc import Iterable
 
 import tokenizers
 
@@ -23,49 +23,52 @@ class Tokenizer:
         backend.no_truncation()
         backend.no_padding()
         self._backend = backend
-        serialized = backend.to_str()
-        self._literal = tokenizers.Tokenizer.from_str(serialized)
-        self._literal.encode_special_tokens = True  # that is, encode them like any other text
         self._added = backend.get_added_tokens_decoder()
-        self._special = {token: added.content for token, added in self._added.items() if added.special}
-        self._alphabet = _byte_level_alphabet() if "ByteLevel" in repr(backend.decoder) else None
+        special = {token: added for token, added in self._added.items() if added.special}
+        self.special_tokens = frozenset(special)
         self.longest_token: int = max(map(len, backend.get_vocab()))
+        self._alphabet = _byte_level_alphabet() if "ByteLevel" in repr(backend.decoder) else None
 
-        # Where a special token begins, or where text ends in the start of one: the next part may complete it.
-        whole = set(self._special.values())
-        starts = {text[:length] for text in whole for length in range(1, len(text))}
-        firsts = re.escape("".join({text[0] for text in whole}))
-        pattern = rf"(?=[{firsts}])(?={_any_of(whole)}|{_any_of(starts)}\s*\Z)." if whole else "(?!)"
-        self._lookalike = re.compile(pattern, re.DOTALL)
-        self._mark = f"\ufdd0{secrets.token_hex(8)}"
-        self._marked = re.compile(f"{self._mark}([0-9a-f]+)\ufdd1")
+        # A second tokenizer reads every special token as text, and knows each by an alias that no
+        # user can guess. With the template's own special tokens swapped for those, one pass does it.
+        self._secret = secrets.token_hex(12)
+        self._alias = {added.content: f"[{self._secret}{token}]" for token, added in special.items()}
+        self._literal = tokenizers.Tokenizer.from_str(backend.to_str())
+        self._literal.encode_special_tokens = True
+        self._literal.add_tokens(
+            [
+                tokenizers.AddedToken(
+                    self._alias[a.content], lstrip=a.lstrip, rstrip=a.rstrip, normalized=False
+                )
+                for a in special.values()
+            ]
+        )
+        self._token_of_alias = {
+            self._literal.token_to_id(self._alias[a.content]): t for t, a in special.items()
+        }
+
+        whole = _any_of(self._alias)
+        # Text that ends in the start of a special token counts too, since the next part may complete it.
+        starts = _any_of({text[:length] for text in self._alias for length in range(1, len(text))})
+        firsts = _any_of({text[0] for text in self._alias})
+        self._special_text = re.compile(whole)
+        self._lookalike = re.compile(rf"(?={firsts})(?={whole}|{starts}\s*\Z).", re.DOTALL)
+        self._disguised = re.compile(rf"\({self._secret}(\d+)\)")
 
     def escape(self, text: str) -> str:
         """Disguise what looks like a special token, so that `encode` will read it as plain text."""
-        return self._lookalike.sub(lambda found: f"{self._mark}{ord(found[0]):x}\ufdd1", text)
+        return self._lookalike.sub(lambda found: f"({self._secret}{ord(found[0])})", text)
 
     def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
-        # The batch call releases the GIL.
-        (encoding,) = self._backend.encode_batch([text], add_special_tokens=add_special_tokens)
-        ids: list[int] = encoding.ids
-        if self._mark not in text:
-            return ids
-        # Encode again, undisguised and literally, each stretch between special tokens that has a mark.
-        tokens: list[int] = []
-        pairs = zip(ids, encoding.offsets, strict=True)
-        for special, group in groupby(pairs, key=lambda pair: pair[0] in self._special):
-            stretch, offsets = zip(*group, strict=True)
-            source = text[offsets[0][0] : offsets[-1][1]]
-            if special or self._mark not in source:
-                tokens += stretch
-            else:
-                plain = self._marked.sub(lambda found: chr(int(found[1], 16)), source)
-                tokens += self._literal.encode_batch([plain], add_special_tokens=False)[0].ids
-        return tokens
+        if self._secret not in text:
+            return _encode(self._backend, text, add_special_tokens)
+        text = self._special_text.sub(lambda found: self._alias[found[0]], text)
+        text = self._disguised.sub(lambda found: chr(int(found[1])), text)
+        return [self._token_of_alias.get(t, t) for t in _encode(self._literal, text, add_special_tokens)]
 
     def special_token(self, text: str) -> int:
         token: int | None = self._backend.token_to_id(text)
-        if token is None or token not in self._special:
+        if token is None or token not in self.special_tokens:
             raise ValueError(f"the tokenizer has no special token {text}")
         return token
 
@@ -87,5 +90,12 @@ class Tokenizer:
         return piece.replace("\u2581", " ").encode()
 
 
-def _any_of(texts: set[str]) -> str:
-    return f"(?:{'|'.join(map(re.escape, sorted(texts))) or '(?!)'})"
+def _encode(backend: tokenizers.Tokenizer, text: str, add_special_tokens: bool) -> list[int]:
+    """Through the batch call, which releases the GIL."""
+    tokens: list[int] = backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+    return tokens
+
+
+def _any_of(texts: Iterable[str]) -> str:
+    """A pattern that prefers the longest, and matches nothing if there are none."""
+    return f"(?:{'|'.join(map(re.escape, sorted(texts, key=len, reverse=True))) or '(?!)'})"

@@ -1,5 +1,6 @@
 """Choose the device and the dtype, and say how much memory is free there."""
 
+import ctypes
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -58,6 +59,9 @@ def _choose_device(name: str) -> torch.device:
 
 
 def free_bytes(device: torch.device, cgroup: Path = Path("/sys/fs/cgroup")) -> int:
+    """What is free once the allocators have given back the copies that loading left behind."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
     if device.type == "cuda":
         torch.cuda.empty_cache()
         return torch.cuda.mem_get_info(device)[0]

@@ -68,14 +68,10 @@ def _opened(data: bytes) -> Iterator[Image.Image]:
 
 def _describe(data: bytes) -> str:
     start = data[:256].removeprefix(b"\xef\xbb\xbf").lstrip().lower()
-    other = next((name for magic, name in _OTHER_FILES.items() if start.startswith(magic)), None)
-    return (
-        f"{other}, not an image that can be read"
-        if other
-        else "not an image that can be read"
-        if data
-        else "empty"
-    )
+    for magic, name in _OTHER_FILES.items():
+        if start.startswith(magic):
+            return name
+    return "not an image in a format that can be read" if data else "empty"
 
 
 def _orientation(image: Image.Image) -> int:

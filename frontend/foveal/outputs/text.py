@@ -21,7 +21,9 @@ class Detokenizer:
         self._shown = len(self._decode(self._given))  # characters of `_given + _held` that are out
 
     def push(self, token: int) -> str:
-        """The characters that this token completes. Bytes that nothing ever completes are left out."""
+        """The characters that this token completes. A last character that stays unfinished is never shown."""
+        if self._skip_special_tokens and token in self._tokenizer.special_tokens:
+            return ""
         self._held.append(token)
         text = self._decode(self._given + self._held)
         complete = text.rstrip(_REPLACEMENT)
