@@ -1,0 +1,151 @@
+"""A caller's mistake gets a 4xx that names its field and cause, and the next request is served."""
+
+import json
+import struct
+import zlib
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from foveal.api.chat import ChatRequest
+from foveal.api.completions import CompletionRequest
+from tests.support.checkpoints import CONTEXT
+from tests.support.pictures import encoded, noise, user
+
+CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+HELLO = {"messages": [user("hello")], "max_tokens": 2}
+PART = "messages[0].content[1].image_url"
+
+
+def png_that_declares(width, height):
+    data = encoded(noise(0))
+    header = b"IHDR" + struct.pack(">II", width, height) + data[24:29]
+    return data[:12] + header + struct.pack(">I", zlib.crc32(header)) + data[33:]
+
+
+def with_image(data):
+    return {"messages": [user("look", data)]}
+
+
+def with_part(**part):
+    return {"messages": [{"role": "user", "content": ["look", part]}]}
+
+
+MISTAKES = {
+    "unknown model": ({"model": "gpt"}, "model", "'gpt' does not exist"),
+    "no messages": ({"messages": None}, "messages", "is required"),
+    "empty messages": ({"messages": []}, "messages", "is empty"),
+    "message is a number": ({"messages": [3]}, "messages[0]", "must be a JSON object"),
+    "unknown role": ({"messages": [{"role": "<image>"}]}, "messages[0].role", "must be one of"),
+    "unknown part": (with_part(type="file"), "messages[0].content[1].type", "must be text or image_url"),
+    "no url": (with_part(type="image_url", image_url={}), f"{PART}.url", "is required"),
+    "a path": (with_part(type="image_url", image_url={"url": "cat.png"}), PART, "must be a data URL"),
+    "bad base64": (with_part(type="image_url", image_url="data:;base64,é!"), PART, "not valid base64"),
+    "empty image": (with_image(b""), PART, "is empty"),
+    "random bytes": (with_image(b"\x01\x02\x03" * 9), PART, "not an image"),
+    "html": (with_image(b"\n<!DOCTYPE html><html>"), PART, "an HTML page"),
+    "pdf": (with_image(b"%PDF-1.7"), PART, "a PDF"),
+    "truncated png": (with_image(encoded(noise(0))[:900]), PART, "damaged image"),
+    "truncated jpeg": (with_image(encoded(noise(0), "JPEG")[:900]), PART, "damaged image"),
+    "huge image": (with_image(png_that_declares(60_000, 60_000)), PART, "above the limit"),
+    "long text": ({"messages": [user("z" * CONTEXT)]}, "messages", f"maximum context length is {CONTEXT}"),
+    "very long text": ({"messages": [user("z" * 10**6)]}, "messages", "too long at 1000000 characters"),
+    "many images": ({"messages": [user(*[noise(0)] * 30)]}, "messages", "too long"),
+    "long answer": ({"max_tokens": CONTEXT}, "max_tokens", "ask for at most"),
+    "long completion": ({"max_completion_tokens": 10**30}, "max_completion_tokens", "ask for at most"),
+    "no answer": ({"max_tokens": 0}, "max_tokens", "at least 1"),
+    "wrong type": ({"temperature": "hot"}, "temperature", "Expected `float`, got `str`"),
+    "wrong range": ({"top_p": 0}, "top_p", "above 0 and at most 1"),
+    "no choices": ({"n": 0}, "n", "from 1 to"),
+    "huge seed": ({"seed": 2**64}, "seed", "64-bit"),
+    "min above max": ({"min_tokens": 3}, "min_tokens", "at most 2"),
+    "many logprobs": ({"logprobs": True, "top_logprobs": 21}, "top_logprobs", "from 0 to 20"),
+    "bias outside the vocabulary": ({"logit_bias": {"99999": 1}}, "logit_bias", "names token 99999"),
+    "bias by word": ({"logit_bias": {"cat": 1}}, "logit_bias", "Expected `int`"),
+    "stop is a number": ({"stop": [1]}, "stop[0]", "Expected `str`"),
+    "tools": ({"tools": [{"type": "function"}]}, "tools", "not supported"),
+    "schema": ({"response_format": {"type": "json_object"}}, "response_format", "not supported"),
+}
+
+
+def assert_refusal(response, status, param, cause):
+    error = response.json()["error"]
+    assert (response.status_code, error["code"], error["param"]) == (status, status, param)
+    assert error["type"] == "invalid_request_error"
+    assert cause in error["message"]
+    assert (param or "") in error["message"]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("name", MISTAKES)
+async def test_a_mistake_in_a_chat_is_named(server, name, stream):
+    change, param, cause = MISTAKES[name]
+    response = await server.http.post(CHAT, json=HELLO | change | {"stream": stream})
+    assert_refusal(response, 404 if param == "model" else 400, param, cause)
+    assert (await server.http.post(CHAT, json=HELLO)).status_code == 200
+
+
+@pytest.mark.parametrize("route", [CHAT, COMPLETIONS])
+@pytest.mark.parametrize(
+    "body",
+    [
+        b"",
+        b'{"messages": [',
+        b"\xff\xfe",
+        b'{"prompt": "\xff"}',
+        b'{"prompt": "\\ud800"}',
+        b"[" * 10**5,
+        b"[]",
+    ],
+    ids=lambda body: repr(body[:20]),
+)
+async def test_a_body_that_is_not_a_json_object_is_refused(server, route, body):
+    assert_refusal(await server.http.post(route, content=body), 400, None, "JSON")
+    assert (await server.http.post(CHAT, json=HELLO)).status_code == 200
+
+
+@pytest.mark.parametrize(
+    ("prompt", "param", "cause"),
+    [
+        ("", "prompt", "is empty"),
+        (["a", []], "prompt[1]", "is empty"),
+        ([1, "a"], "prompt[0]", "must be a string or a list of token ids"),
+        ([5, -1], "prompt", "has token -1"),
+        ("<image><image>", "prompt", "2 image placeholders, but 0 images"),
+        ([50] * CONTEXT, "prompt", f"too long at {CONTEXT} tokens"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+async def test_a_mistake_in_a_raw_prompt_is_named(server, prompt, param, cause):
+    assert_refusal(await server.http.post(COMPLETIONS, json={"prompt": prompt}), 400, param, cause)
+
+
+async def test_a_wrong_route_or_method_gets_an_error_of_the_same_shape(server):
+    assert_refusal(await server.http.get("/v2/nothing"), 404, None, "/v2/nothing")
+    assert_refusal(await server.http.get(CHAT), 405, None, "GET")
+
+
+scalars = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False)
+scalars |= st.sampled_from([0, 1, 2, 0.5, 10**400, "text", "user", "image_url", "<image>"]) | st.text(
+    max_size=4
+)
+keys = st.sampled_from(["role", "content", "type", "text", "name", "image_url", "url", "1", "include_usage"])
+values = st.recursive(
+    scalars, lambda inner: st.lists(inner, max_size=3) | st.dictionaries(keys, inner), max_leaves=6
+)
+fields = sorted(
+    {*ChatRequest.__struct_fields__, *CompletionRequest.__struct_fields__} - {"max_completion_tokens"}
+)
+
+
+@settings(max_examples=400)
+@given(
+    route=st.sampled_from([CHAT, COMPLETIONS]),
+    change=st.dictionaries(st.sampled_from(fields), values, max_size=2),
+)
+async def test_no_body_gets_a_server_error(shared_server, route, change):
+    body = HELLO | {"prompt": "hello"} | change | {"max_completion_tokens": 2}
+    response = await shared_server.http.post(route, content=json.dumps(body))
+    assert response.status_code in (200, 400, 404)
+    assert '"server_error"' not in response.text

@@ -1,0 +1,85 @@
+"""Real weights in float32, against transformers' `generate`. They download on the first run."""
+
+import asyncio
+
+import pytest
+
+from foveal.download import find_model
+from tests.support.checkpoints import SMOLLM2, SMOLVLM, SMOLVLM2, with_image_options
+from tests.support.oracle import Oracle
+from tests.support.pictures import photos, turn, user
+from tests.support.servers import details, serving, tokens_of
+
+TOKENS = 32
+DESCRIBE = "Describe this image in detail: its colours, its shapes and all else that you see in it."
+
+
+@pytest.fixture(scope="module")
+def one_tile(tmp_path_factory):
+    return with_image_options(SMOLVLM2, tmp_path_factory.mktemp("one-tile"), do_image_splitting=False)
+
+
+@pytest.fixture(scope="module")
+def cases(one_tile):
+    first, second, third, fourth = photos()
+    conversations = [
+        [user(first, DESCRIBE)],
+        [user(second, DESCRIBE)],
+        [user(first, second, "What differs between these two images?")],
+        [user(third, "What is this?"), turn("assistant", "A picture."), user("Describe its colours.")],
+        [user(first, "What is this?"), turn("assistant", "A picture."), user(fourth, "And this one?")],
+        [user("Look closely. ", third, DESCRIBE)],
+        [user("Write a long story about a lighthouse.")],
+        [turn("system", "Answer in French."), user("What is the capital of France, and why?")],
+    ]
+    oracle = Oracle(one_tile)
+    return [(messages, oracle.chat(messages, TOKENS, ignore_eos=True)) for messages in conversations]
+
+
+async def check(server, cases, together, **fields):
+    asks = [server.chat(messages, TOKENS, ignore_eos=True, **fields) for messages, _ in cases]
+    replies = await asyncio.gather(*asks) if together else [await ask for ask in asks]
+    assert [(r.prompt_token_ids, tokens_of(r)) for r in replies] == [(a.prompt, a.tokens) for _, a in cases]
+    return [details(reply) for reply in replies]
+
+
+async def test_greedy_tokens_are_equal_alone_after_a_prefix_hit_and_in_a_batch_of_eight(one_tile, cases):
+    async with serving(one_tile) as server:
+        await check(server, cases, together=False)
+        hits = await check(server, cases, together=False)
+        assert [hit.cached_tokens for hit in hits] == [
+            (len(answer.prompt) - 1) // 16 * 16 for _, answer in cases
+        ]
+        fresh = await check(server, cases, together=True, cache_salt="nothing cached")
+        assert sum(reuse.encoded_tokens for reuse in fresh) == 4 * 64
+        await server.audit()
+
+
+async def test_greedy_tokens_are_equal_in_small_chunks_after_an_encoder_hit_and_after_preemption(
+    one_tile, cases
+):
+    settings = {"max_num_batched_tokens": 13, "enable_prefix_caching": False, "kv_cache_mb": 10}  # 14 blocks
+    async with serving(one_tile, **settings) as server:
+        await check(server, cases, together=False)
+        hits = await check(server, cases, together=True)
+        assert {(hit.cached_tokens, hit.encoded_tokens) for hit in hits} == {(0, 0)}
+        # Two prompts of 6 blocks fit together, and the 8 that each grows to do not.
+        before = await server.audit()
+        await check(server, cases[:2], together=True)
+        assert (await server.audit()).preemptions > before.preemptions
+
+
+async def test_the_first_generation_matches_on_a_picture_of_several_tiles():
+    folder, messages = find_model(SMOLVLM), [user(photos()[0].resize((800, 190)), DESCRIBE)]
+    cases = [(messages, Oracle(folder).chat(messages, TOKENS, ignore_eos=True))]
+    async with serving(folder) as server:
+        assert (await check(server, cases, together=False))[0].encoded_tokens == 5 * 64
+
+
+async def test_a_text_model_matches_and_answers_rightly():
+    folder, messages = find_model(SMOLLM2), [{"role": "user", "content": "What is the capital of France?"}]
+    expected = Oracle(folder).chat(messages, TOKENS)
+    async with serving(folder) as server:
+        reply = await server.chat(messages, TOKENS)
+    assert tokens_of(reply) == expected.tokens
+    assert "Paris" in reply.choices[0].message.content

@@ -1,0 +1,179 @@
+"""Both paths against transformers, on tiny checkpoints, through the scheduler and the runner."""
+
+import json
+from collections import defaultdict
+
+import pytest
+import torch
+from msgspec.structs import replace
+
+from foveal.checkpoint import load_checkpoint
+from foveal.media import image
+from foveal.media.jobs import Cut
+from foveal_engine.startup import start_engine
+from foveal_shared.config import EngineConfig
+from foveal_shared.messages import Failed, Pixels, Span, Submit, Unit
+from foveal_shared.sampling import SamplingParams
+from tests.support.checkpoints import ROWS, TILE, save_text_model, save_vision_model
+from tests.support.oracle import Oracle
+from tests.support.pictures import encoded, noise, user
+
+GREEDY = SamplingParams(temperature=0, max_tokens=12, seed=0, logprobs=20)
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
+on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
+on_each_path = pytest.mark.parametrize("impl", ["auto", "transformers"])
+
+LLAMA3_ROPE = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+SCALED = {"rope_theta": 500.0, "original_max_position_embeddings": 512}
+TEXT_MODELS = {
+    "llama": {},
+    "tied and sharded": {"tie_word_embeddings": True, "shard_size": "40KB"},
+    "weights that need float32": {"exact_in_bf16": False},
+    "biases and wide heads": {"attention_bias": True, "mlp_bias": True, "head_dim": 16},
+    "llama3 rope": {"rope_parameters": LLAMA3_ROPE | SCALED},
+    "yarn rope": {"rope_parameters": {"rope_type": "yarn", "factor": 8.0} | SCALED},
+    "linear rope": {"rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 500.0}},
+    "mistral": {"model_type": "mistral", "head_dim": 8, "sliding_window": 128},
+    "qwen2": {"model_type": "qwen2"},
+    "an activation that only the reference path has": {"hidden_act": "gelu"},
+}
+
+
+def engine_for(folder, **settings):
+    defaults = {"dtype": "float32", "device": "cpu", "kv_cache_mb": 4, "max_num_batched_tokens": 23}
+    return start_engine(EngineConfig(model=str(folder), **defaults | settings))
+
+
+def run(engine, *submits):
+    for index, submit in enumerate(submits):
+        engine.scheduler.add(str(index), submit)
+    while batch := engine.scheduler.schedule():
+        engine.scheduler.complete(batch, engine.runner.run(batch))
+    events = defaultdict(list)
+    for event in engine.scheduler.take_events():
+        events[int(event.request_id)].append(event)
+    return [events[index] for index in range(len(submits))]
+
+
+def assert_same(events, answer):
+    assert [event.token for event in events] == answer.tokens
+    for event, logits in zip(events, answer.logits, strict=True):
+        tokens, logprobs = zip(*event.logprobs.top, strict=True)
+        expected = logits.log_softmax(0)[list(tokens)]
+        torch.testing.assert_close(torch.tensor(logprobs), expected, atol=1e-4, rtol=1e-5)
+
+
+def submit_with(picture, prompt, folder):
+    family = load_checkpoint(folder).family
+    plan = family.plan(image.probe(encoded(picture)), family.options)
+    pixels = Cut(encoded(picture), family.options, plan.unit_rows, b"").run().pixels
+    offset = prompt.index(plan.tokens[0])
+    spans = tuple(replace(span, start=span.start + offset) for span in plan.spans)
+    return Submit(
+        tokens=prompt, sampling=GREEDY, units=tuple(p.unit for p in pixels), spans=spans, pixels=pixels
+    )
+
+
+@on_each_device
+@on_each_path
+@pytest.mark.parametrize("name", TEXT_MODELS)
+def test_a_text_model_matches_transformers_batched_and_chunked(tmp_path, name, impl, device):
+    oracle = Oracle(save_text_model(tmp_path, **TEXT_MODELS[name]))
+    torch.manual_seed(0)
+    prompts = [torch.randint(50, 300, (1, length)) for length in (1, 17, 90)]
+    answers = [oracle.generate({"input_ids": prompt}, 12, ignore_eos=True) for prompt in prompts]
+    engine = engine_for(tmp_path, model_impl=impl, device=device)
+    results = run(engine, *(Submit(tokens=answer.prompt, sampling=GREEDY) for answer in answers))
+    for events, answer in zip(results, answers, strict=True):
+        assert_same(events, answer)
+
+
+@on_each_device
+@on_each_path
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"family": "Idefics3"},
+        {"image_mean": [0.1, 0.5, 0.7], "image_std": [0.2, 0.3, 0.9]},
+        {"hidden_act": "relu"},
+    ],
+    ids=str,
+)
+def test_a_vision_model_matches_transformers(tmp_path, monkeypatch, options, impl, device):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    oracle, picture = Oracle(save_vision_model(tmp_path, **options)), noise(1, 70, 40)
+    answer = oracle.chat([user("Look: ", picture, "describe this image")], 12, ignore_eos=True)
+    engine = engine_for(tmp_path, model_impl=impl, device=device)
+    assert_same(run(engine, submit_with(picture, answer.prompt, tmp_path))[0], answer)
+
+
+@on_each_device
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_a_lower_precision_errs_no_more_than_twice_as_much_as_transformers_in_it(tiny_vision, dtype, device):
+    exact, rounded, engine = (
+        Oracle(tiny_vision),
+        Oracle(tiny_vision),
+        engine_for(tiny_vision, dtype=dtype, device=device),
+    )
+    rounded.model.to(getattr(torch, dtype))
+    ours = theirs = 0
+    for seed in range(8):
+        messages = [user(noise(seed), "describe this image")]
+        answer = exact.chat(messages, 1)
+        first = run(engine, submit_with(noise(seed), answer.prompt, tiny_vision))[0][0]
+        tokens, logprobs = map(list, zip(*first.logprobs.top, strict=True))
+        expected = answer.logits[0].log_softmax(0)[tokens]
+        ours += (torch.tensor(logprobs) - expected).abs().sum()
+        theirs += (rounded.chat(messages, 1).logits[0].float().log_softmax(0)[tokens] - expected).abs().sum()
+    assert ours <= 2 * theirs
+
+
+def test_a_model_with_a_sliding_window_is_served_within_it(tmp_path):
+    assert engine_for(save_text_model(tmp_path, **TEXT_MODELS["mistral"])).door.max_model_len == 128
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"model_type": "gemma2"}, "a gemma2 decoder cannot run"),
+        ({"quantization_config": {"quant_method": "awq"}}, r"quantised \(awq\)"),
+        (
+            {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}},
+            "rope_type dynamic",
+        ),
+        ({"num_hidden_layers": 3}, "no tensor model.layers.2"),
+    ],
+)
+def test_a_checkpoint_that_cannot_run_is_refused_by_name(tmp_path, change, message):
+    config = save_text_model(tmp_path) / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | change))
+    with pytest.raises(ValueError, match=message):
+        engine_for(tmp_path)
+
+
+def with_one_unit(shape, std):
+    unit = Unit(b"bad", ROWS)
+    pixels = Pixels(unit, shape, (0.0,) * 3, (std,) * 3, memoryview(b"\1" * 3 * shape[1] * shape[2]))
+    return Submit(
+        tokens=[2] * ROWS, sampling=GREEDY, units=(unit,), spans=(Span(0, ROWS, 0),), pixels=(pixels,)
+    )
+
+
+@pytest.mark.parametrize(
+    ("bad", "message"),
+    [
+        (Submit(tokens=[10**6], sampling=GREEDY), "the decoder failed"),
+        (with_one_unit((3, 5, 5), std=1.0), "the encoder failed"),
+        (with_one_unit((3, TILE, TILE), std=0.0), "logits are not finite"),
+    ],
+)
+def test_a_request_that_breaks_a_step_fails_alone(tiny_vision, oracle, bad, message):
+    answer = oracle.chat([user("the quick fox")], 12, ignore_eos=True)
+    good = Submit(tokens=answer.prompt, sampling=GREEDY)
+    engine = engine_for(tiny_vision, max_num_batched_tokens=1000, enable_prefix_caching=False)
+    before, (failure,), after = run(engine, good, bad, good)
+    assert isinstance(failure, Failed)
+    assert message in failure.message
+    assert_same(before, answer)
+    assert_same(after, answer)

@@ -1,0 +1,207 @@
+from functools import partial
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from msgspec.structs import replace
+
+from foveal_engine.cache.blocks import blocks_for
+from tests.support.simulation import Simulation, pixels_of, right_answer, submission, unit
+
+A, B, C = unit("a"), unit("b"), unit("c")
+
+pieces = st.sampled_from(
+    [[1], [2] * 15, [3] * 16, [4] * 33, A, B, C, unit("d", 1), unit("e", 7), unit("f", 48)]
+)
+submissions = st.builds(
+    lambda pieces, **options: submission(*pieces, **options),
+    st.lists(pieces, min_size=1, max_size=5),
+    max_tokens=st.sampled_from([1, 2, 20, 40]),
+    with_pixels=st.booleans(),
+    tenant=st.sampled_from([b"", b"", b"other"]),
+    split_units=st.booleans(),
+)
+events = st.tuples(
+    st.sampled_from(["add", "add", "step", "step", "answer", "abort", "abort in step"]), st.integers(0, 11)
+)
+machines = st.fixed_dictionaries(
+    {
+        "cache_rows": st.sampled_from([0, 20, 45, 1000]),
+        "budget": st.sampled_from([1, 5, 16, 64, 1000]),
+        "seqs": st.sampled_from([1, 2, 8]),
+        "stages": st.sampled_from([1, 3]),
+        "row_cost": st.sampled_from([0.01, 2.0]),
+        "prefix": st.booleans(),
+    }
+)
+
+
+@settings(max_examples=600)
+@given(
+    st.lists(submissions, min_size=1, max_size=12), st.lists(events, max_size=40), machines, st.integers(0, 8)
+)
+def test_under_any_pressure_every_request_gets_its_right_answer_and_nothing_stays_held(
+    submits, events, machine, spare_blocks
+):
+    needed = max(blocks_for(len(submit.tokens) + submit.sampling.max_tokens) for submit in submits)
+    simulation = Simulation(blocks=needed + spare_blocks, **machine)
+    answers = {str(index): right_answer(submit) for index, submit in enumerate(submits)}
+    queue, aborted = list(enumerate(submits)), set()
+
+    def add():
+        index, submit = queue.pop(0)
+        # Fresh pixel objects: those of the example would outlive the request and count as held.
+        simulation.add(str(index), replace(submit, pixels=tuple(pixels_of(p.unit) for p in submit.pixels)))
+
+    def abort(index):
+        if index < len(submits) - len(queue):
+            aborted.add(str(index))
+            simulation.scheduler.abort(str(index))
+
+    for event, number in events:
+        if event == "add" and queue:
+            add()
+        elif event == "step":
+            for _ in range(number):
+                simulation.step()
+        elif event == "answer":
+            simulation.answer_asks()
+        elif event == "abort":
+            abort(number)
+        elif event == "abort in step":
+            simulation.step(meanwhile=partial(abort, number))
+    while queue:
+        add()
+    simulation.drain()
+
+    assert not simulation.failed
+    for request_id, answer in answers.items():
+        got = simulation.tokens[request_id]
+        assert got == (answer[: len(got)] if request_id in aborted else answer)
+
+
+def test_the_engine_asks_once_for_all_the_absent_units_and_only_for_those():
+    simulation = Simulation()
+    simulation.add("first", submission([1], B, with_pixels=True))
+    simulation.drain()
+    simulation.add("second", submission([2], A, B, C, A))
+    simulation.drain()
+    assert [ask.units for ask in simulation.asks] == [[A, C]]
+    assert simulation.finished["second"].encoded_tokens == A.rows + C.rows
+
+
+def test_a_request_that_waits_for_pixels_holds_no_batch_slot():
+    simulation = Simulation(seqs=1)
+    simulation.add("photo", submission(A))
+    simulation.add("text", submission([1, 2], max_tokens=1))
+    simulation.step()
+    assert list(simulation.finished) == ["text"]
+
+
+def test_media_inside_a_prefix_hit_needs_neither_pixels_nor_the_encoder():
+    simulation = Simulation(cache_rows=0)
+    simulation.add("first", submission(A, [1] * 20, with_pixels=True))
+    simulation.drain()
+    simulation.add("second", submission(A, [1] * 12, [2] * 8))
+    simulation.drain()
+    assert not simulation.asks
+    assert (simulation.finished["second"].cached_tokens, simulation.finished["second"].encoded_tokens) == (
+        32,
+        0,
+    )
+
+
+def test_a_unit_that_two_requests_lack_is_asked_for_and_encoded_once():
+    simulation = Simulation()
+    simulation.add("first", submission([1], A))
+    simulation.add("second", submission([2], A))
+    simulation.drain()
+    assert len(simulation.asks) == simulation.encodings[A] == 1
+
+
+def test_when_the_supplier_of_a_shared_unit_aborts_the_others_ask_for_themselves():
+    simulation = Simulation()
+    simulation.add("first", submission([1], A))
+    simulation.add("second", submission([2], A))
+    simulation.step()
+    simulation.scheduler.abort("first")
+    simulation.drain()
+    assert [ask.request_id for ask in simulation.asks] == ["first", "second"]
+    assert "second" in simulation.finished
+
+
+def test_a_unit_evicted_after_admission_is_asked_for_and_no_work_is_repeated():
+    simulation = Simulation(cache_rows=20, prefix=False)
+    simulation.add("first", submission(B, with_pixels=True))
+    simulation.drain()
+    simulation.add("second", submit := submission(A, B))
+    simulation.drain()
+    assert [ask.units for ask in simulation.asks] == [[A], [B]]
+    assert simulation.encodings[A] == 1
+    assert simulation.tokens["second"] == right_answer(submit)
+
+
+def test_identical_prompts_in_flight_are_prefilled_once():
+    simulation = Simulation(budget=1000)
+    for choice in "abc":
+        simulation.add(choice, submission([1] * 100))
+    simulation.drain()
+    assert [simulation.finished[choice].cached_tokens for choice in "abc"] == [0, 96, 96]
+
+
+def test_a_running_stream_gets_a_token_in_every_step_while_a_photo_is_taken_in():
+    simulation = Simulation(budget=16, stages=12, row_cost=8.0)
+    simulation.add("stream", submission([1], max_tokens=200))
+    simulation.step()
+    simulation.add("photo", submission(A, B, with_pixels=True, max_tokens=1))
+    steps = 0
+    while "photo" not in simulation.finished:
+        assert sum(len(encode.stages) for encode in simulation.step().encodes) <= 1
+        steps += 1
+    assert len(simulation.tokens["stream"]) == 1 + steps
+
+
+def test_a_short_question_does_not_wait_for_an_earlier_photo():
+    simulation = Simulation(budget=16, row_cost=8.0)
+    simulation.add("photo", submission(A, B, C, with_pixels=True))
+    simulation.add("question", submission([1] * 5, max_tokens=1))
+    simulation.step()
+    simulation.step()
+    assert list(simulation.finished) == ["question"]
+
+
+def test_when_blocks_run_out_the_youngest_request_gives_way():
+    simulation = Simulation(blocks=4)
+    simulation.add("old", submission([1] * 10, max_tokens=50))
+    simulation.add("young", submission([2] * 10, max_tokens=30))
+    assert simulation.drain().preemptions >= 1
+    assert list(simulation.finished) == ["old", "young"]
+
+
+@pytest.mark.parametrize("budget", [8, 1000])
+def test_a_unit_that_cannot_be_encoded_fails_its_request_alone_and_is_not_cached(budget):
+    simulation = Simulation(budget=budget)
+    simulation.broken_units.add(A)
+    simulation.add("bad", submission([1], A, with_pixels=True))
+    simulation.add("good", submit := submission([1], B))
+    simulation.drain()
+    assert simulation.failed == {"bad": "broken"}
+    assert simulation.tokens["good"] == right_answer(submit)
+    assert A not in simulation.entries
+
+
+def test_an_answer_that_leaves_out_a_unit_fails_the_request_rather_than_hang_it():
+    simulation = Simulation()
+    simulation.add("photo", submission(A, B))
+    simulation.step()
+    simulation.scheduler.supply("photo", [pixels_of(A)])
+    simulation.drain()
+    assert "asked for and not sent" in simulation.failed["photo"]
+
+
+def test_the_least_recently_used_unit_is_evicted_first():
+    simulation = Simulation(cache_rows=40, prefix=False)
+    for index, piece in enumerate([A, B, A, C]):
+        simulation.add(str(index), submission(piece))
+        simulation.drain()
+    assert [piece in simulation.entries for piece in (A, B, C)] == [True, False, True]

@@ -1,0 +1,40 @@
+import pytest
+
+from foveal_engine.sizing import MIB, choose_sizes
+from foveal_shared.config import EngineConfig
+
+
+def sizes(free_mib=1000, **flags):
+    return choose_sizes(EngineConfig(model="", **flags), "cpu", free_mib * MIB, MIB, model_context=1600)
+
+
+def test_the_caches_grow_with_the_free_memory_and_leave_most_of_it():
+    small, large = sizes(1000), sizes(10_000)
+    assert (large.blocks, large.encoder_bytes) == (10 * small.blocks, 10 * small.encoder_bytes)
+    assert small.blocks * MIB + small.encoder_bytes < 500 * MIB
+
+
+def test_flags_set_the_caches():
+    chosen = sizes(kv_cache_mb=300, encoder_cache_mb=0)
+    assert (chosen.blocks, chosen.encoder_bytes, chosen.max_model_len) == (300, 0, 1600)
+
+
+def test_the_default_context_shrinks_to_the_kv_cache():
+    assert sizes(kv_cache_mb=10).max_model_len == 160
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (
+            {"kv_cache_mb": 10, "max_model_len": 161},
+            "raise --kv-cache-mb to 11 or more, or lower --max-model-len",
+        ),
+        ({"kv_cache_mb": 0}, "holds 0 tokens"),
+        ({"kv_cache_mb": 2000}, "only 1000 MiB are free"),
+        ({"max_model_len": 1601}, "--max-model-len is 1601"),
+    ],
+)
+def test_sizes_that_cannot_work_are_refused_with_what_would(flags, message):
+    with pytest.raises(ValueError, match=message):
+        sizes(**flags)

@@ -1,0 +1,49 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import example, given
+from hypothesis import strategies as st
+
+from foveal.families.smolvlm import SmolVLM
+from foveal.media import image
+from foveal.media.jobs import Cut
+from foveal.tokenizer import Tokenizer
+from foveal_engine.kernels.device import Placement
+from foveal_engine.models.base import normalize
+from tests.support.checkpoints import vision_processor
+from tests.support.pictures import encoded, noise
+
+SETTINGS = [
+    {},
+    {"family": "Idefics3"},
+    {"do_image_splitting": False},
+    {"size": {"longest_edge": 32}},
+    {"size": {"longest_edge": 250}},  # not whole tiles, and more rows than there are row tokens
+    {"resample": 3},
+    {"do_normalize": False},
+]
+
+
+@pytest.fixture(scope="module", params=SETTINGS, ids=str)
+def pair(request):
+    processor = vision_processor(**request.param)
+    return processor, SmolVLM(processor, Tokenizer(processor.tokenizer.backend_tokenizer))
+
+
+@given(width=st.integers(1, 300), height=st.integers(1, 300))
+@example(width=1, height=1)
+@example(width=3000, height=8)
+def test_tokens_spans_and_pixels_equal_those_of_transformers_processor(pair, width, height):
+    processor, family = pair
+    picture = noise(0, width, height)
+    expected = processor(text="<image>", images=[[picture]], return_tensors="pt")
+    ids = expected["input_ids"][0].tolist()
+
+    plan = family.plan(image.probe(encoded(picture)), family.options)
+    assert list(plan.tokens) == ids
+    covered = [position for span in plan.spans for position in range(span.start, span.end)]
+    assert covered == np.flatnonzero(np.array(ids) == family.placeholder).tolist()
+
+    pixels = Cut(encoded(picture), family.options, plan.unit_rows, b"").run().pixels
+    tiles = torch.stack([normalize(unit, Placement(torch.device("cpu"), torch.float32)) for unit in pixels])
+    torch.testing.assert_close(tiles, expected["pixel_values"][0], atol=1e-7, rtol=0)

@@ -1,0 +1,106 @@
+"""Text on its way in (tokenizer, template) and on its way out (detokenizer, stop strings)."""
+
+import pytest
+import tokenizers
+from hypothesis import given
+from hypothesis import strategies as st
+from tokenizers import decoders, models, pre_tokenizers, processors
+
+from foveal.outputs.text import Detokenizer, StopStrings
+from foveal.template import ChatTemplate, Conversation, Message
+from foveal.tokenizer import Tokenizer
+from tests.support.checkpoints import PARTS_TEMPLATE, STRING_TEMPLATE, tiny_tokenizer
+
+
+def sentencepiece_style():
+    """Llama 2's kind: a space is a mark, the first word gets one, and rare characters fall back to bytes."""
+    pieces = ["<s>", "<image>", "<end_of_utterance>", "\u2581", *"abc<>", "\u2581a"]
+    pieces += [f"<0x{byte:02X}>" for byte in range(256)]
+    vocabulary = {piece: index for index, piece in enumerate(pieces)}
+    backend = tokenizers.Tokenizer(models.BPE(vocabulary, [("\u2581", "a")], byte_fallback=True))
+    backend.add_special_tokens(pieces[:3])
+    backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+    backend.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
+    steps = [
+        decoders.Replace("\u2581", " "),
+        decoders.ByteFallback(),
+        decoders.Fuse(),
+        decoders.Strip(" ", 1, 0),
+    ]
+    backend.decoder = decoders.Sequence(steps)
+    return backend
+
+
+@pytest.fixture(scope="module", params=["byte-level", "sentencepiece"])
+def tokenizer(request):
+    return Tokenizer(
+        tiny_tokenizer().backend_tokenizer if request.param == "byte-level" else sentencepiece_style()
+    )
+
+
+texts = st.lists(
+    st.sampled_from(["<image>", "<end_of_utterance>", "<ima", "ge>", "<", "a", " ", "\n", "é", "日本", "🙂"])
+)
+texts = texts.map("".join)
+
+
+@given(first=texts, second=texts)
+def test_what_a_user_types_never_becomes_a_special_token_and_is_never_altered(tokenizer, first, second):
+    end = tokenizer.special_token("<end_of_utterance>")
+    tokens = tokenizer.encode(f"b{tokenizer.escape(first)}{tokenizer.escape(second)}<end_of_utterance>c")
+    assert [token for token in tokens if token in tokenizer.special_tokens] == [end]
+    assert tokenizer.decode(tokens, skip_special_tokens=True) == f"b{first}{second}c"
+
+
+@pytest.mark.parametrize("add_special_tokens", [False, True])
+def test_escaping_harmless_text_leaves_its_tokens_as_they_are(tokenizer, add_special_tokens):
+    escaped = tokenizer.escape("a b <")
+    assert escaped != "a b <"
+    expected = tokenizer.encode("a<image>a b <<end_of_utterance> c", add_special_tokens)
+    assert tokenizer.encode(f"a<image>{escaped}<end_of_utterance> c", add_special_tokens) == expected
+
+
+@given(text=texts)
+def test_a_stream_has_the_whole_text_and_never_a_broken_character(tokenizer, text):
+    prompt = tokenizer.encode("ab")
+    tokens = tokenizer.encode("ab" + tokenizer.escape(text))[len(prompt) :]
+    detokenizer = Detokenizer(tokenizer, prompt, skip_special_tokens=True)
+    assert "".join(map(detokenizer.push, tokens)) == text
+    assert b"".join(map(tokenizer.token_bytes, tokens)) == text.encode()
+
+
+def test_a_character_that_the_token_limit_cuts_is_left_out(tokenizer):
+    detokenizer = Detokenizer(tokenizer, [], skip_special_tokens=True)
+    assert "".join(map(detokenizer.push, tokenizer.encode("b🙂")[:-1])) == "b"
+
+
+@given(
+    st.lists(st.text("abc", max_size=3), min_size=1),
+    st.lists(st.text("abc", min_size=1, max_size=4)),
+    st.booleans(),
+)
+def test_output_ends_at_the_first_stop_string_however_it_is_cut_into_tokens(pieces, stops, include):
+    whole = expected = "".join(pieces)
+    for end in range(len(whole) + 1):
+        if ending := [stop for stop in stops if whole[:end].endswith(stop)]:
+            expected = whole[: end if include else end - max(map(len, ending))]
+            break
+    matcher, shown = StopStrings(stops, include), ""
+    for index, piece in enumerate(pieces):
+        shown += matcher.push(piece, last=index == len(pieces) - 1)
+        if matcher.found:
+            break
+    assert shown == expected
+
+
+@pytest.mark.parametrize(
+    ("source", "expected"),
+    [
+        (PARTS_TEMPLATE, "<|im_start|>User: onetwo<end_of_utterance>\nAssistant:"),
+        (STRING_TEMPLATE, "<|im_start|>user\none\ntwo<end_of_utterance><|im_start|>assistant\n"),
+        ("{{ bos_token }}{{ messages[0].content }}", "<s>one\ntwo"),
+    ],
+)
+def test_a_template_gets_content_in_the_form_that_it_reads(source, expected):
+    conversation = Conversation((Message("user", ("one", "two")),))
+    assert ChatTemplate(source, {"bos_token": "<s>"}).render(conversation, str) == expected

@@ -1,0 +1,53 @@
+"""Pictures, and the chat messages that carry them."""
+
+import base64
+import io
+import os
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageOps
+
+
+def noise(seed, width=40, height=30):
+    return Image.fromarray(np.random.default_rng(seed).integers(0, 256, (height, width, 3), dtype=np.uint8))
+
+
+def shape(colour, kind="ellipse", size=(640, 480)):
+    picture = Image.new("RGB", size, "white")
+    x, y, radius = size[0] // 2, size[1] // 2, min(size) // 3
+    getattr(ImageDraw.Draw(picture), kind)((x - radius, y - radius, x + radius, y + radius), fill=colour)
+    return picture
+
+
+def photos():
+    """Four pictures for the real models: drawn ones, or the first in the folder FOVEAL_TEST_PHOTOS."""
+    if folder := os.environ.get("FOVEAL_TEST_PHOTOS"):
+        files = sorted(Path(folder).iterdir())[:4]
+        return [ImageOps.exif_transpose(Image.open(file)).convert("RGB") for file in files]
+    return [shape("red"), shape("blue", "rectangle"), shape("green"), shape("black", "rectangle", (300, 500))]
+
+
+def encoded(picture, kind="PNG", **options):
+    file = io.BytesIO()
+    picture.save(file, kind, **options)
+    return file.getvalue()
+
+
+def data_url(data):
+    return "data:image/png;base64," + base64.b64encode(data).decode()
+
+
+def turn(role, *parts):
+    return {"role": role, "content": [part_of(part) for part in parts]}
+
+
+def user(*parts):
+    return turn("user", *parts)
+
+
+def part_of(part):
+    if isinstance(part, str):
+        return {"type": "text", "text": part}
+    data = part if isinstance(part, bytes) else encoded(part)
+    return {"type": "image_url", "image_url": {"url": data_url(data)}}

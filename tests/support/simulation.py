@@ -1,0 +1,158 @@
+"""A scheduler with a model made of hashes in place of a runner.
+
+Each KV slot holds a hash of all the content up to its position, and the next token is a hash of the
+slots read. A wrong block, row, stage or reuse therefore changes the answer.
+"""
+
+from collections import Counter, defaultdict
+
+from foveal_engine.batch import Result, Sample
+from foveal_engine.cache.blocks import BLOCK_TOKENS, BlockPool
+from foveal_engine.cache.encoder import EncoderCache
+from foveal_engine.scheduler import Policy, Scheduler
+from foveal_shared.messages import Failed, Missing, Pixels, Span, Submit, Token, Unit
+from foveal_shared.sampling import SamplingParams
+
+
+def unit(name, rows=20):
+    return Unit(name.encode(), rows)
+
+
+def pixels_of(unit):
+    return Pixels(unit, (1,), (0.0,), (1.0,), memoryview(unit.key))
+
+
+def submission(*pieces, max_tokens=3, with_pixels=False, tenant=b"", split_units=False):
+    """Each piece is a list of tokens or a unit. A split unit has a text token in the middle of its rows."""
+    tokens, units, spans = [], [], []
+    for piece in pieces:
+        if not isinstance(piece, Unit):
+            tokens += piece
+            continue
+        half = piece.rows // 2 if split_units else 0
+        if half:
+            spans.append(Span(len(tokens), half, len(units)))
+            tokens += [0] * half + [9]
+        spans.append(Span(len(tokens), piece.rows - half, len(units), half))
+        tokens += [0] * (piece.rows - half)
+        units.append(piece)
+    return Submit(
+        tokens=tokens,
+        sampling=SamplingParams(max_tokens=max_tokens, seed=0),
+        tenant=tenant,
+        units=tuple(units),
+        spans=tuple(spans),
+        pixels=tuple(map(pixels_of, units)) if with_pixels else (),
+    )
+
+
+def right_answer(submit):
+    content = list(submit.tokens)
+    for span in submit.spans:
+        key = submit.units[span.unit].key
+        content[span.start : span.end] = [(key, span.row + row) for row in range(span.length)]
+    slots, answer = [], []
+    while len(answer) < submit.sampling.max_tokens:
+        for value in content[len(slots) :]:
+            slots.append(hash((slots[-1] if slots else submit.tenant, value)))
+        answer.append(hash(tuple(slots)) % 1000)
+        content.append(answer[-1])
+    return answer
+
+
+class Simulation:
+    def __init__(self, blocks=100, cache_rows=1000, budget=64, seqs=8, stages=3, row_cost=2.0, prefix=True):
+        self.policy = Policy(
+            max_num_seqs=seqs, step_budget=budget, encoder_row_cost=row_cost, prefix_caching=prefix
+        )
+        self.entries = EncoderCache(cache_rows, 1, stages)
+        self.scheduler = Scheduler(self.policy, BlockPool(blocks), self.entries)
+        self.tenants = {}
+        self.slots = {}
+        self.tokens = defaultdict(list)
+        self.finished = {}
+        self.failed = {}
+        self.asks = []
+        self.unanswered = []
+        self.encodings = Counter()
+        self.broken_units = set()
+
+    def add(self, request_id, submit):
+        self.tenants[request_id] = submit.tenant
+        self.scheduler.add(request_id, submit)
+
+    def answer_asks(self):
+        for ask in self.unanswered:
+            self.scheduler.supply(ask.request_id, [pixels_of(unit) for unit in ask.units])
+        self.unanswered = []
+
+    def step(self, meanwhile=lambda: None):
+        batch = self.scheduler.schedule()
+        assert len(batch.chunks) <= self.policy.max_num_seqs
+        assert sum(len(chunk.tokens) for chunk in batch.chunks) <= max(
+            self.policy.step_budget, len(batch.chunks)
+        )
+        meanwhile()
+        self.scheduler.complete(batch, self._run(batch))
+        for event in self.scheduler.take_events():
+            if isinstance(event, Token):
+                self.tokens[event.request_id].append(event.token)
+                if event.finish_reason:
+                    self.finished[event.request_id] = event
+            elif isinstance(event, Missing):
+                self.asks.append(event)
+                self.unanswered.append(event)
+            elif isinstance(event, Failed):
+                self.failed[event.request_id] = event.message
+        return batch
+
+    def drain(self):
+        """Run until idle, as the engine's loop would: it sleeps on an empty batch. Then audit."""
+        for _ in range(100_000):
+            if not (self.step() or self.unanswered):
+                break
+            self.answer_asks()
+        stats = self.stats()
+        assert stats.running == stats.waiting == 0
+        assert stats.pinned_blocks == stats.pinned_units == stats.held_pixels == 0
+        assert stats.encoder_cache_bytes <= self.entries.capacity
+        return stats
+
+    def stats(self):
+        self.scheduler.report("")
+        return self.scheduler.take_events()[-1]
+
+    def _run(self, batch):
+        result = Result()
+        for encode in batch.encodes:
+            entry = encode.entry
+            for stage in encode.stages:
+                if stage == 0:
+                    self.encodings[entry.unit] += 1
+                    entry.value = (bytes(entry.value.data), 0)
+                assert entry.value[1] == stage
+                entry.value = (entry.value[0], stage + 1)
+            if entry.unit in self.broken_units:
+                result.failed_entries[entry] = "broken"
+        written = set()
+        for chunk in batch.chunks:
+            if any(feed.entry in result.failed_entries for feed in chunk.feeds):
+                continue
+            content = list(chunk.tokens)
+            for feed in chunk.feeds:
+                key, stages = feed.entry.value
+                assert stages == self.entries.stages
+                content[feed.offset : feed.offset + feed.length] = [
+                    (key, feed.row + n) for n in range(feed.length)
+                ]
+            where = [(chunk.blocks[p // BLOCK_TOKENS], p % BLOCK_TOKENS) for p in range(chunk.end)]
+            assert written.isdisjoint(where)
+            for position, value in enumerate(content, chunk.start):
+                before = self.slots[where[position - 1]] if position else self.tenants[chunk.request_id]
+                self.slots[where[position]] = hash((before, value))
+                written.add(where[position])
+            if chunk.draw:
+                result.samples[chunk.request_id] = Sample(
+                    hash(tuple(self.slots[slot] for slot in where)) % 1000
+                )
+        return result
