@@ -1,0 +1,41 @@
+"""`make bench`: serve the default model, run every workload, and hold the figures to their targets.
+
+Arguments go to `foveal serve`. The exit status is 1 if a target is missed.
+"""
+
+import sys
+
+from memory import PeakMemory
+from serving import foveal_serve
+
+from foveal.bench.client import Target
+from foveal.bench.limits import limits
+from foveal.bench.report import format_report, run_benchmark
+from foveal.cli.bench import WORKLOADS
+
+
+def main() -> None:
+    with foveal_serve(*sys.argv[1:]) as server, PeakMemory(server) as memory:
+        report = run_benchmark(Target(server.url), WORKLOADS, repeats=3)
+    print(format_report(report))
+    print(
+        f"\nstart-up {server.start_seconds:.1f} s; peak PSS with the KV cache {memory.total / 1e9:.2f} GB\n"
+    )
+
+    limit, median = limits(report.rates), report.median
+    targets = [
+        ("cold / its limit", median("cold") / limit["cold"], "at most", 2),
+        ("cold / followup", median("cold") / median("followup"), "at least", 30),
+        ("decode_1 / its limit", median("decode_1") / limit["decode_1"], "at least", 0.25),
+        ("peak PSS without the KV cache, GB", memory.without_kv / 1e9, "at most", 3),
+    ]
+    missed = False
+    for name, value, side, bound in targets:
+        holds = value <= bound if side == "at most" else value >= bound
+        missed |= not holds
+        print(f"{name:<36}{value:>8.3g}   {side} {bound:<6}{'holds' if holds else 'MISSED'}")
+    sys.exit(missed)
+
+
+if __name__ == "__main__":
+    main()
