@@ -3,6 +3,7 @@ import pytest
 import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
+from transformers import AutoImageProcessor, AutoProcessor
 
 from foveal.families.smolvlm import SmolVLM
 from foveal.media import image
@@ -20,13 +21,18 @@ SETTINGS = [
     {"size": {"longest_edge": 32}},
     {"size": {"longest_edge": 250}},  # not whole tiles, and more rows than there are row tokens
     {"resample": 3},
+    {"backend": "pil"},  # the default under torchvision below 0.27
     {"do_normalize": False},
 ]
 
 
 @pytest.fixture(scope="module", params=SETTINGS, ids=str)
-def pair(request):
-    processor = vision_processor(**request.param)
+def pair(request, tmp_path_factory):
+    folder, settings = tmp_path_factory.mktemp("processor"), dict(request.param)
+    backend = settings.pop("backend", None)
+    vision_processor(**settings).save_pretrained(folder)
+    processor = AutoProcessor.from_pretrained(folder)
+    processor.image_processor = AutoImageProcessor.from_pretrained(folder, backend=backend)
     return processor, SmolVLM(processor, Tokenizer(processor.tokenizer.backend_tokenizer))
 
 

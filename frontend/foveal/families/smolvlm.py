@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from PIL.Image import Resampling
 
 from foveal.media.item import Plan, Size
-from foveal.media.resize import resize
+from foveal.media.resize import Resizer
 from foveal.tokenizer import Tokenizer
 from foveal_shared.messages import Span
 
@@ -24,7 +24,7 @@ class Tiling(Struct, frozen=True, tag=True, kw_only=True):
     longest_edge: int | None  # None leaves the image at its own size
     tile: int
     split: bool
-    resample: Resampling
+    resize: Resizer
     mean: tuple[float, ...]
     std: tuple[float, ...]
 
@@ -37,14 +37,14 @@ class Tiling(Struct, frozen=True, tag=True, kw_only=True):
     def cut(self, image: NDArray[np.uint8]) -> list[NDArray[np.uint8]]:
         size, tile = Size(*image.shape[1:]), self.tile
         scaled = self._scaled(size)
-        canvas = resize(resize(image, scaled, self.resample), self._canvas(scaled), self.resample)
+        canvas = self.resize(self.resize(image, scaled), self._canvas(scaled))
         rows, columns = self.grid(size)
         tiles = [
             canvas[:, row * tile : (row + 1) * tile, column * tile : (column + 1) * tile]
             for row in range(rows)
             for column in range(columns)
         ]
-        return [*tiles, resize(canvas, Size(tile, tile), self.resample)]
+        return [*tiles, self.resize(canvas, Size(tile, tile))]
 
     def _scaled(self, size: Size) -> Size:
         """The longer side becomes `longest_edge`, and the other an even number."""
@@ -83,7 +83,7 @@ class SmolVLM:
             longest_edge=images.size["longest_edge"] if images.do_resize else None,
             tile=images.max_image_size["longest_edge"],
             split=images.do_image_splitting,
-            resample=Resampling(images.resample),
+            resize=Resizer(images.backend, Resampling(images.resample)),
             mean=tuple((np.broadcast_to(mean, 3) * scale).tolist()),
             std=tuple((np.broadcast_to(std, 3) * scale).tolist()),
         )
