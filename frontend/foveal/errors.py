@@ -1,4 +1,4 @@
-"""The ways in which a request or a start can fail."""
+"""The ways in which a request or a command can fail."""
 
 
 class RequestError(ValueError):
@@ -20,6 +20,10 @@ class EngineError(RuntimeError):
 
 class StartError(RuntimeError):
     """Foveal cannot start. The message is all that the user needs."""
+
+
+class BenchError(RuntimeError):
+    """The benchmark cannot go on. The message is all that the user needs."""
 
 
 def quoted(value: object, limit: int = 80) -> str:

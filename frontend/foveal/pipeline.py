@@ -91,9 +91,8 @@ class Pipeline:
             )
             raise SamplingError("max_tokens", problem)
         eos = () if params.ignore_eos else self.checkpoint.eos_tokens
-        fitted = replace(
-            params, max_tokens=params.max_tokens or room, stop_token_ids=params.stop_token_ids + eos
-        )
+        stops = tuple({*params.stop_token_ids, *eos})
+        fitted = replace(params, max_tokens=params.max_tokens or room, stop_token_ids=stops)
         check_sampling(fitted, self.backend.vocab_size)
         return fitted
 

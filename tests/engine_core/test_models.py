@@ -97,6 +97,7 @@ def test_a_text_model_matches_transformers_batched_and_chunked(tmp_path, name, i
         {"family": "Idefics3"},
         {"image_mean": [0.1, 0.5, 0.7], "image_std": [0.2, 0.3, 0.9]},
         {"hidden_act": "relu"},
+        {"patch_size": 5, "scale_factor": 3},  # as in the 2.2B models, the patches do not fill the tile
     ],
     ids=str,
 )
@@ -143,13 +144,15 @@ def test_a_model_with_a_sliding_window_is_served_within_it(tmp_path):
             "rope_type dynamic",
         ),
         ({"num_hidden_layers": 3}, "no tensor model.layers.2"),
+        ({"tie_word_embeddings": False}, "no tensor lm_head"),
     ],
 )
-def test_a_checkpoint_that_cannot_run_is_refused_by_name(tmp_path, change, message):
-    config = save_text_model(tmp_path) / "config.json"
+@on_each_path
+def test_a_checkpoint_that_cannot_run_is_refused_by_name(tmp_path, change, message, impl):
+    config = save_text_model(tmp_path, tie_word_embeddings=True) / "config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | change))
     with pytest.raises(ValueError, match=message):
-        engine_for(tmp_path)
+        engine_for(tmp_path, model_impl=impl)
 
 
 def with_one_unit(shape, std):

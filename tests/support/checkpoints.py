@@ -67,29 +67,32 @@ def randomize(model, exact_in_bf16):
     return model
 
 
-def save_vision_model(folder, family="SmolVLM", hidden_act="gelu_pytorch_tanh", **image_options):
+def save_vision_model(
+    folder, family="SmolVLM", hidden_act="gelu_pytorch_tanh", patch_size=4, scale_factor=2, **image_options
+):
     tokenizer = tiny_tokenizer()
     vision = {"hidden_size": 24, "intermediate_size": 40, "num_hidden_layers": 3, "num_attention_heads": 2}
     config = getattr(transformers, f"{family}Config")(
-        vision_config=vision | {"image_size": TILE, "patch_size": 4, "hidden_act": hidden_act},
+        vision_config=vision | {"image_size": TILE, "patch_size": patch_size, "hidden_act": hidden_act},
         text_config=DECODER | {"model_type": "llama", "vocab_size": len(tokenizer)},
-        scale_factor=2,
+        scale_factor=scale_factor,
         image_token_id=SPECIAL.index("<image>"),
         pad_token_id=None,
         tie_word_embeddings=False,
     )
     model = getattr(transformers, f"{family}ForConditionalGeneration")(config)
     randomize(model, exact_in_bf16=True).save_pretrained(folder)
-    vision_processor(family, **image_options).save_pretrained(folder)
+    rows = (TILE // patch_size // scale_factor) ** 2
+    vision_processor(family, rows, **image_options).save_pretrained(folder)
     return folder
 
 
-def vision_processor(family="SmolVLM", **image_options):
+def vision_processor(family="SmolVLM", rows=ROWS, **image_options):
     defaults = {"size": {"longest_edge": 3 * TILE}, "max_image_size": {"longest_edge": TILE}}
     images = getattr(transformers, f"{family}ImageProcessor")(**defaults | image_options)
     videos = {"video_processor": transformers.SmolVLMVideoProcessor()} if family == "SmolVLM" else {}
     return getattr(transformers, f"{family}Processor")(
-        images, tiny_tokenizer(), image_seq_len=ROWS, chat_template=PARTS_TEMPLATE, **videos
+        images, tiny_tokenizer(), image_seq_len=rows, chat_template=PARTS_TEMPLATE, **videos
     )
 
 

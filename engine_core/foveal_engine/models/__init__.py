@@ -36,7 +36,8 @@ def load_model(folder: Path, placement: Placement, impl: ModelImpl) -> Model:
     units = vision.units(config) if vision else None
     if impl == "auto" and llama.fits(text) and (vision is None or vision.fits(config)):
         weights = Weights(folder, placement)
-        decoder = llama.LlamaDecoder(weights, vision.decoder_prefix if vision else "model.", text)
+        prefix = vision.decoder_prefix if vision else "model."
+        decoder = llama.LlamaDecoder(weights, prefix, text, config.tie_word_embeddings)
         encoder = vision.encoder(weights, config) if vision else None
         return Model(text, decoder, encoder, units, f"tuned path, {weights.make_linear}")
     # Imported late: transformers' model classes take seconds, and the tuned path needs none.

@@ -59,10 +59,11 @@ class DecoderLayer:
 
 
 class LlamaDecoder:
-    def __init__(self, weights: Weights, prefix: str, text: ModelConfig) -> None:
+    def __init__(self, weights: Weights, prefix: str, text: ModelConfig, tied: bool) -> None:
         self._dtype = weights.placement.dtype
         table = weights[f"{prefix}embed_tokens.weight"]
-        self._head = weights.linear("lm_head") if "lm_head.weight" in weights else weights.make_linear(table)
+        shared = tied and "lm_head.weight" not in weights
+        self._head = weights.make_linear(table) if shared else weights.linear("lm_head")
         narrow = as_bfloat16(table) if self._dtype is torch.float32 else None
         self._table = table if narrow is None else narrow
         self._rotary = Rotary(text, weights.placement.device)

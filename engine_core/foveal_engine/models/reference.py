@@ -40,9 +40,15 @@ class ReferenceModel:
     def __init__(self, folder: Path, placement: Placement, reads_images: bool) -> None:
         loader: Any = AutoModelForImageTextToText if reads_images else AutoModelForCausalLM
         attention = {"text_config": _PAGED} if reads_images else _PAGED
-        model = loader.from_pretrained(
-            folder, dtype=placement.dtype, attn_implementation=attention, use_safetensors=True
+        model, report = loader.from_pretrained(
+            folder,
+            dtype=placement.dtype,
+            attn_implementation=attention,
+            use_safetensors=True,
+            output_loading_info=True,
         )
+        if report["missing_keys"]:  # transformers would fill them with random values
+            raise ValueError(f"the weights in {folder} have no tensor {min(report['missing_keys'])}")
         self._model = model.to(placement.device).eval()
 
     def embed(self, tokens: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from typing import Any
 import httpx
 import msgspec
 
-from foveal.errors import StartError
+from foveal.errors import BenchError
 
 
 @dataclass(frozen=True)
@@ -59,19 +59,19 @@ class Client:
         async with self._http.stream("POST", "chat/completions", content=body, headers=headers) as response:
             if response.is_error:
                 await response.aread()
-                raise StartError(f"the server answered {response.status_code}: {response.text[:500]!r}")
+                raise BenchError(f"the server answered {response.status_code}: {response.text[:500]!r}")
             async for line in response.aiter_lines():
                 if line.startswith("data:") and line[5:].strip() != "[DONE]":
                     _note(json.loads(line[5:]), timing)
         if not timing.arrivals:
-            raise StartError("the server's answer was not a stream of tokens")
+            raise BenchError("the server's answer was not a stream of tokens")
         timing.tokens = timing.tokens or len(timing.arrivals)
         return timing
 
 
 def _note(event: dict[str, Any], timing: Timing) -> None:
     if "error" in event:
-        raise StartError(f"the stream ended with an error: {event['error']!r}")
+        raise BenchError(f"the stream ended with an error: {event['error']!r}")
     if event.get("usage"):
         timing.tokens = event["usage"]["completion_tokens"]
     for choice in event.get("choices") or ():
@@ -92,7 +92,7 @@ async def connect(target: Target) -> AsyncIterator[Client]:
         async with httpx.AsyncClient(base_url=base, headers=headers, timeout=900, limits=limits) as http:
             yield Client(http, target.model or await _first_model(http))
     except (httpx.HTTPError, httpx.InvalidURL) as error:
-        raise StartError(f"cannot use the server at {target.url}: {error or type(error).__name__}") from error
+        raise BenchError(f"cannot use the server at {target.url}: {error or type(error).__name__}") from error
 
 
 async def _first_model(http: httpx.AsyncClient) -> str:
@@ -100,4 +100,4 @@ async def _first_model(http: httpx.AsyncClient) -> str:
     try:
         return str(response.json()["data"][0]["id"])
     except (ValueError, LookupError, TypeError) as error:
-        raise StartError("the server lists no model; name one with --model") from error
+        raise BenchError("the server lists no model; name one with --model") from error

@@ -5,7 +5,7 @@ import sys
 
 import msgspec
 
-from foveal.errors import StartError
+from foveal.errors import BenchError
 from foveal_shared.rates import Rates
 
 _TILE_FLOP = 213e9
@@ -18,7 +18,7 @@ def measure_rates() -> Rates:
     """The engine's package measures them, in its own process: it knows the device and the matrix paths."""
     done = subprocess.run([sys.executable, "-P", "-m", "foveal_engine.rates"], capture_output=True, text=True)
     if done.returncode:
-        raise StartError(f"cannot measure this machine: {done.stderr}")
+        raise BenchError(f"cannot measure this machine: {done.stderr}")
     return msgspec.json.decode(done.stdout, type=Rates)
 
 

@@ -9,7 +9,7 @@ from PIL.Image import Image
 
 from foveal.bench.client import Client, Timing
 from foveal.bench.pictures import image_part, new_photo, with_changed_corner
-from foveal.errors import StartError
+from foveal.errors import BenchError
 from foveal.tasks import abandon, gather_in_order
 
 Part = dict[str, object]
@@ -67,7 +67,7 @@ class Workloads:
             await self._first_token(photo, _DESCRIBE)
             if running.done():
                 running.result()
-                raise StartError("stall: the text stream ended before the photo was answered")
+                raise BenchError("stall: the text stream ended before the photo was answered")
             await _until_arrivals(stream, len(stream.arrivals) + 1, running)
         finally:
             abandon(running)
@@ -77,7 +77,7 @@ class Workloads:
         """Tokens a second after the first, in one stream of 128."""
         timing = await self._client.ask(_story(), 128)
         if len(timing.arrivals) < 2:
-            raise StartError("decode_1: the server sent its whole answer at once")
+            raise BenchError("decode_1: the server sent its whole answer at once")
         return (timing.tokens - 1) / (timing.arrivals[-1] - timing.arrivals[0])
 
     async def decode_16(self) -> float:

@@ -4,7 +4,7 @@ import argparse
 import sys
 
 from foveal.cli import bench, serve
-from foveal.errors import StartError
+from foveal.errors import BenchError, StartError
 from foveal_shared.logs import configure_logging
 
 
@@ -19,7 +19,7 @@ def main() -> None:
     configure_logging("foveal", "frontend")
     try:
         arguments.run(arguments)
-    except StartError as error:
+    except (BenchError, StartError) as error:
         sys.exit(f"foveal: {error}")
     except KeyboardInterrupt:
         sys.exit(130)

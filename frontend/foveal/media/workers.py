@@ -12,7 +12,7 @@ from typing import Self
 
 import msgspec
 
-from foveal.errors import EngineError
+from foveal.errors import EngineError, StartError
 from foveal.media.item import MediaError
 from foveal.media.jobs import LENGTH_BYTES, Answer, Job, Refused
 from foveal.tasks import abandon
@@ -65,7 +65,10 @@ class MediaWorkers:
         return self._nursery[1]
 
     async def ready(self) -> None:
-        self._idle.append(await self._fork())
+        try:
+            self._idle.append(await self._fork())
+        except EngineError as error:
+            raise StartError(str(error)) from error
 
     async def run(self, job: Job) -> Answer:
         """Raises `MediaError`. A job that has begun keeps its slot to its end, even if its caller leaves."""
