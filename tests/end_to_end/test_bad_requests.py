@@ -1,5 +1,6 @@
 """A caller's mistake gets a 4xx that names its field and cause, and the next request is served."""
 
+import itertools
 import json
 import struct
 import zlib
@@ -149,3 +150,22 @@ async def test_no_body_gets_a_server_error(shared_server, route, change):
     response = await shared_server.http.post(route, content=json.dumps(body))
     assert response.status_code in (200, 400, 404)
     assert '"server_error"' not in response.text
+
+
+@pytest.mark.parametrize("field", fields)
+async def test_no_extreme_value_of_a_field_gets_a_server_error(server, field):
+    numbers = [-1, 0, 5e-324, 1.7e308, 2**63, -(2**63) - 1, 10**400]
+    extremes = [
+        *numbers,
+        *([n] for n in numbers),
+        *({"5": n} for n in numbers),
+        {str(2**64): 1},
+        "",
+        "\0",
+        [""],
+        True,
+    ]
+    for route, value in itertools.product([CHAT, COMPLETIONS], extremes):
+        body = HELLO | {"prompt": "hello", field: value, "max_completion_tokens": 2}
+        response = await server.http.post(route, content=json.dumps(body))
+        assert response.status_code in (200, 400, 404), (route, value, response.text)
