@@ -39,6 +39,7 @@ MISTAKES = {
     "empty messages": ({"messages": []}, "messages", "is empty"),
     "message is a number": ({"messages": [3]}, "messages[0]", "must be a JSON object"),
     "unknown role": ({"messages": [{"role": "<image>"}]}, "messages[0].role", "must be one of"),
+    "no content": ({"messages": [{"role": "user", "text": "hi"}]}, "messages[0].content", "is required"),
     "unknown part": (with_part(type="file"), "messages[0].content[1].type", "must be text or image_url"),
     "no url": (with_part(type="image_url", image_url={}), f"{PART}.url", "is required"),
     "a path": (with_part(type="image_url", image_url={"url": "cat.png"}), PART, "must be a data URL"),

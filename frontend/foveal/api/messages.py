@@ -20,7 +20,7 @@ class _Message(Fields, frozen=True):
     ignored = frozenset({"annotations", "refusal", "tool_call_id"})
 
     role: str
-    content: str | list[Any] = ""
+    content: str | list[Any] | None = None
     name: str | None = None
 
 
@@ -53,7 +53,9 @@ def _read_message(reader: Reader, value: object, path: str) -> Message:
     if message.role not in _ROLES:
         problem = f"is {quoted(message.role)}, but must be one of {', '.join(_ROLES)}"
         raise RequestError(f"{path}.role {problem}", f"{path}.role")
-    content = [message.content] if isinstance(message.content, str) else message.content
+    if message.content is None and message.role != "assistant":
+        raise RequestError(f"{path}.content is required", f"{path}.content")
+    content = message.content if isinstance(message.content, list) else [message.content or ""]
     parts = tuple(_read_part(reader, part, f"{path}.content[{index}]") for index, part in enumerate(content))
     return Message(_ROLES[message.role], parts, message.name)
 
