@@ -17,8 +17,6 @@ from foveal_shared.messages import Command, Event
 from foveal_shared.wire import open_socket, pack_command, unpack_events
 
 _LONGEST_TEMP_PATH = 64  # a socket's whole path must fit in 104 bytes
-# glibc would hand the encoder's large buffers back after each layer, and page them in again for the next.
-_ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(32 * 2**20), "MALLOC_TRIM_THRESHOLD_": str(128 * 2**20)}
 
 
 @dataclass(frozen=True)
@@ -49,7 +47,6 @@ async def spawn_engine(config: EngineConfig) -> AsyncIterator[EngineProcess]:
         process = await asyncio.create_subprocess_exec(
             *(sys.executable, "-P", "-m", "foveal_engine", path, msgspec.json.encode(config)),
             stdin=asyncio.subprocess.PIPE,
-            env=_ALLOCATOR | dict(os.environ),
             start_new_session=True,  # Ctrl-C is the frontend's to handle
         )
         try:
