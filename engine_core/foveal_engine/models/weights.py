@@ -1,7 +1,7 @@
 """Read a checkpoint's tensors by name, and turn them into layers."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import torch
@@ -31,16 +31,12 @@ class Weights:
         return name in self._file_of
 
     def __getitem__(self, name: str) -> Tensor:
-        if name not in self._file_of:
-            raise ValueError(f"the weights in {self._folder} have no tensor {name}")
-        with safe_open(self._file_of[name], "pt") as file:
-            tensor: Tensor = file.get_tensor(name)
-            return tensor.to(self.placement.device, self.placement.dtype, copy=True)
+        return self._joined([name])
 
     def linear(self, *names: str) -> Linear:
         """One layer for all the named ones, which share an input. Their outputs come side by side."""
-        weight = torch.cat([self[f"{name}.weight"].flatten(1) for name in names])
-        bias = torch.cat([self[f"{name}.bias"] for name in names]) if f"{names[0]}.bias" in self else None
+        weight = self._joined(f"{name}.weight" for name in names).flatten(1)
+        bias = self._joined(f"{name}.bias" for name in names) if f"{names[0]}.bias" in self else None
         return self.make_linear(weight, bias)
 
     def layer_norm(self, name: str, eps: float) -> Callable[[Tensor], Tensor]:
@@ -50,6 +46,19 @@ class Weights:
     def rms_norm(self, name: str, eps: float) -> Callable[[Tensor], Tensor]:
         weight = self[f"{name}.weight"]
         return lambda x: torch.rms_norm(x, weight.shape, weight, eps)
+
+    def _joined(self, names: Iterable[str]) -> Tensor:
+        """The named tensors, one after another. Joining them is also the copy out of the mapped file."""
+        return torch.cat([self._mapped(name) for name in names]).to(
+            self.placement.device, self.placement.dtype
+        )
+
+    def _mapped(self, name: str) -> Tensor:
+        if name not in self._file_of:
+            raise ValueError(f"the weights in {self._folder} have no tensor {name}")
+        with safe_open(self._file_of[name], "pt") as file:
+            tensor: Tensor = file.get_tensor(name)
+            return tensor
 
 
 def _files(folder: Path) -> list[Path]:
