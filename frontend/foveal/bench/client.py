@@ -92,7 +92,8 @@ async def connect(target: Target) -> AsyncIterator[Client]:
         async with httpx.AsyncClient(base_url=base, headers=headers, timeout=900, limits=limits) as http:
             yield Client(http, target.model or await _first_model(http))
     except (httpx.HTTPError, httpx.InvalidURL) as error:
-        raise BenchError(f"cannot use the server at {target.url}: {error or type(error).__name__}") from error
+        reason = str(error) or type(error).__name__  # a timeout has no message
+        raise BenchError(f"cannot use the server at {target.url}: {reason}") from error
 
 
 async def _first_model(http: httpx.AsyncClient) -> str:
