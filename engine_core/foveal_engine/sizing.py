@@ -6,6 +6,7 @@ from foveal_engine.cache.blocks import BLOCK_TOKENS, blocks_for
 from foveal_shared.config import EngineConfig
 
 MIB = 2**20
+_CONTEXTS = 64  # the default KV cache stops at this many, or at one for each batch slot if that is more
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,8 @@ def choose_sizes(config: EngineConfig, device: str, free: int, block_bytes: int,
     if context > model_context:
         raise ValueError(f"--max-model-len is {context}, but this model can be served up to {model_context}")
     if config.kv_cache_mb is None:
-        blocks = int(free * defaults.kv_share) // block_bytes
+        most = max(config.max_num_seqs, _CONTEXTS) * blocks_for(context)
+        blocks = min(int(free * defaults.kv_share) // block_bytes, most)
     elif config.kv_cache_mb * MIB > free:
         raise ValueError(f"--kv-cache-mb is {config.kv_cache_mb:g}, but only {free // MIB} MiB are free")
     else:
@@ -48,9 +50,7 @@ def choose_sizes(config: EngineConfig, device: str, free: int, block_bytes: int,
         )
     encoder_mb = config.encoder_cache_mb
     return Sizes(
-        blocks=blocks
-        if config.kv_cache_mb
-        else min(blocks, max(config.max_num_seqs, 64) * blocks_for(context)),
+        blocks=blocks,
         max_model_len=min(context, blocks * BLOCK_TOKENS),
         encoder_bytes=int(free * defaults.encoder_share if encoder_mb is None else encoder_mb * MIB),
         step_budget=config.max_num_batched_tokens or defaults.step_budget,

@@ -78,9 +78,8 @@ class Tokenizer:
 
     def token_bytes(self, token: int) -> bytes:
         """The bytes that one token stands for, which may be a part of a character."""
-        piece: str = (
-            self._backend.id_to_token(token) or ""
-        )  # an embedding table may be padded past the last id
+        # An embedding table may be padded past the tokenizer's last id.
+        piece: str = self._backend.id_to_token(token) or ""
         if token in self._added:
             return piece.encode()
         if self._alphabet:

@@ -1,4 +1,4 @@
-"""The tuned Llama-style decoder: fused projections, rotary positions from a table, paged attention."""
+"""The tuned Llama-style decoder: fused projections, rotary positions, paged attention."""
 
 import torch
 from torch import Tensor
