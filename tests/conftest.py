@@ -4,6 +4,7 @@ from hypothesis import HealthCheck, settings
 from tests.support.checkpoints import save_vision_model
 from tests.support.oracle import Oracle
 from tests.support.servers import serving
+from tests.support.sites import Site
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")
@@ -20,8 +21,20 @@ def oracle(tiny_vision):
 
 
 @pytest.fixture(scope="session")
-async def shared_server(tiny_vision):
-    async with serving(tiny_vision, kv_cache_mb=64) as running:
+def media_folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("media")
+
+
+@pytest.fixture
+def site():
+    with Site() as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+async def shared_server(tiny_vision, media_folder):
+    media = {"allowed_media_domains": ["127.0.0.1"], "allowed_local_media_path": str(media_folder)}
+    async with serving(tiny_vision, kv_cache_mb=64, **media) as running:
         yield running
 
 

@@ -1,6 +1,23 @@
-"""Foveal serves models that read images. Its public surface is the `foveal` command and its routes.
+"""Foveal serves models that read images and video.
 
-Every submodule is internal.
+Its public surface is the `foveal` command, its routes, and the names below. Every submodule is internal.
 """
 
-__all__: list[str] = []
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from foveal.llm.blocking import LLM
+    from foveal.llm.params import SamplingParams
+    from foveal.llm.streaming import AsyncLLM
+else:
+
+    def __getattr__(name: str) -> object:
+        """Imported on first use, so that `foveal --help` is quick."""
+        modules = {"LLM": "blocking", "AsyncLLM": "streaming", "SamplingParams": "params"}
+        if name not in modules:
+            raise AttributeError(f"module 'foveal' has no attribute {name!r}")
+        return getattr(importlib.import_module(f"foveal.llm.{modules[name]}"), name)
+
+
+__all__ = ["LLM", "AsyncLLM", "SamplingParams"]

@@ -6,7 +6,7 @@ from typing import Any
 
 from foveal.download import read_model_type
 from foveal.errors import StartError
-from foveal.families import FAMILIES, ImageOptions
+from foveal.families import FAMILIES
 from foveal.families.base import Family
 from foveal.template import ChatTemplate
 from foveal.tokenizer import Tokenizer
@@ -19,7 +19,8 @@ _SAMPLING_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_pena
 class Checkpoint:
     tokenizer: Tokenizer
     template: ChatTemplate | None
-    family: Family[ImageOptions] | None  # None for a model that reads only text
+    video_template: ChatTemplate | None  # takes its place in a chat that has a clip
+    family: Family | None  # None for a model that reads only text
     eos_tokens: tuple[int, ...]
     sampling: SamplingParams  # the defaults
 
@@ -39,7 +40,9 @@ def load_checkpoint(folder: Path) -> Checkpoint:
             config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
             generation = GenerationConfig.from_model_config(config)
         loaded = processor.tokenizer if make_family else processor
-        tokenizer = Tokenizer(loaded.backend_tokenizer)
+        tokenizer = Tokenizer(
+            loaded.backend_tokenizer, make_family.placeholders.values() if make_family else ()
+        )
         family = make_family(processor, tokenizer) if make_family else None
     except Exception as error:  # transformers raises many kinds for a missing or damaged file
         raise StartError(f"cannot load the tokenizer or the processor in {folder}: {error}") from error
@@ -47,12 +50,14 @@ def load_checkpoint(folder: Path) -> Checkpoint:
     source = processor.chat_template or loaded.chat_template
     if isinstance(source, dict):
         source = source.get("default")
+    for_video = (family and family.video_template) or source
     eos: Any = generation.eos_token_id
     eos_tokens = {*(eos if isinstance(eos, list) else [eos]), loaded.eos_token_id} - {None}
     stated = generation.to_diff_dict()
     return Checkpoint(
         tokenizer=tokenizer,
         template=ChatTemplate(source, loaded.special_tokens_map) if source else None,
+        video_template=ChatTemplate(for_video, loaded.special_tokens_map) if for_video else None,
         family=family,
         eos_tokens=tuple(sorted(eos_tokens)),
         sampling=SamplingParams(

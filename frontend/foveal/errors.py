@@ -4,10 +4,18 @@
 class RequestError(ValueError):
     """The caller's mistake. `param` is the path of the field at fault, and the message names it too."""
 
+    type = "invalid_request_error"
+
     def __init__(self, message: str, param: str | None = None, status: int = 400) -> None:
         super().__init__(message)
         self.param = param
         self.status = status
+
+
+class MediaCacheMiss(RequestError):
+    """A uuid came without its media, and names none. The caller sends the media again."""
+
+    type = "media_cache_miss"
 
 
 class EngineError(RuntimeError):
@@ -18,12 +26,17 @@ class EngineError(RuntimeError):
         self.status = status
 
 
-class StartError(RuntimeError):
-    """Foveal cannot start. The message is all that the user needs."""
+class StartError(ValueError):
+    """Foveal cannot start with this model or these settings. The message is all that the user needs."""
 
 
 class BenchError(RuntimeError):
     """The benchmark cannot go on. The message is all that the user needs."""
+
+
+def mistake(param: str, problem: str) -> RequestError:
+    """`problem` completes a sentence that starts with the field's name."""
+    return RequestError(f"{param} {problem}", param)
 
 
 def quoted(value: object, limit: int = 80) -> str:

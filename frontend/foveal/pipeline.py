@@ -12,31 +12,40 @@ from foveal.backends.local import LocalBackend
 from foveal.backends.stream import Choice
 from foveal.checkpoint import Checkpoint, load_checkpoint
 from foveal.download import read_model_type
-from foveal.errors import RequestError
+from foveal.errors import RequestError, mistake
 from foveal.families import FAMILIES
+from foveal.media.config import MediaConfig
 from foveal.media.library import MediaLibrary
+from foveal.media.names import Names
+from foveal.media.options import OptionBook
+from foveal.media.sources import Sources
 from foveal.media.workers import MediaWorkers
 from foveal.outputs.generation import Generation
-from foveal.prompt import Intermediate, Prompt, expand, tokenize
-from foveal.tasks import gather_in_order
+from foveal.prompt import Intermediate, Prompt, lay_out
 from foveal_shared.config import EngineConfig
 from foveal_shared.sampling import SamplingError, SamplingParams, check_sampling
 
 _INLINE_CHARACTERS = 4096  # a longer prompt is tokenized off the event loop
+_MOST_COUNTED = 2**18  # planning stops at this many tokens of media, unless the context is longer
 
 
 class Pipeline:
-    def __init__(self, checkpoint: Checkpoint, library: MediaLibrary, backend: LocalBackend) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, options: OptionBook, library: MediaLibrary, backend: LocalBackend
+    ) -> None:
         self.checkpoint = checkpoint
+        self.options = options
         self.backend = backend
         self._library = library
 
     @asynccontextmanager
-    async def generate(self, prompts: Sequence[Prompt], params: SamplingParams) -> AsyncIterator[Generation]:
+    async def generate(
+        self, prompts: Sequence[Prompt], params: SamplingParams, clip_max_tokens: bool = False
+    ) -> AsyncIterator[Generation]:
         """Start `params.n` choices of each prompt. Leaving the block aborts those that are unfinished.
 
-        A caller's mistake (`RequestError`, `SamplingError`) is raised on entry,
-        while a route can still answer with a status.
+        A caller's mistake (`RequestError`, `SamplingError`) is raised on entry, while a route can still
+        answer with a status. More `max_tokens` than fit are one, unless they are to be clipped.
         """
         check_sampling(params, self.backend.vocab_size)
         if params.seed is None:
@@ -44,35 +53,33 @@ class Pipeline:
         choices = []
         for prompt in prompts:
             prepared = await self.prepare(prompt)
-            fitted = self._fit(params, len(prepared.tokens), prompt.param)
+            fitted = self._fit(params, len(prepared.tokens), prompt, clip_max_tokens)
             choices += [Choice(prepared, fitted, number) for number in range(params.n)]
         async with self.backend.open(choices, self._library) as stream:
             yield Generation(choices, stream, self.checkpoint.tokenizer)
 
     async def prepare(self, prompt: Prompt) -> Intermediate:
-        """Count and lay out a prompt. Only headers are read, so a refusal costs no decoding."""
-        tokens = await self._tokenize(prompt)
-        items = await gather_in_order(self._library.identify(part, prompt.tenant) for part in prompt.media)
-        length = len(tokens) + sum(len(item.plan.tokens) - 1 for item in items)
-        if length >= self.backend.max_model_len:
-            raise self._too_long(prompt, f"{length} tokens")
-        return expand(tokens, items, prompt.tenant)
-
-    async def _tokenize(self, prompt: Prompt) -> list[int]:
-        if prompt.media and self.checkpoint.family is None:
-            param = prompt.media[0].param
-            raise RequestError(f"{param}: this model reads only text", param)
-        if isinstance(prompt.content, list):
-            last = self.backend.vocab_size - 1
-            if wrong := [token for token in prompt.content if not 0 <= token <= last]:
-                raise RequestError(
-                    f"{prompt.param} has token {wrong[0]}, but ids run from 0 to {last}", prompt.param
-                )
-        elif prompt.length > self.backend.max_model_len * self.checkpoint.tokenizer.longest_token:
-            raise self._too_long(prompt, f"{prompt.length} characters")
+        """Count and lay out a prompt, even one that is too long to run. No pixel is decoded."""
+        self.check_ids(prompt.ids or [], prompt.param)
+        if prompt.length > self.backend.max_model_len * self.checkpoint.tokenizer.longest_token:
+            raise self._too_long(prompt, f"{prompt.length} {'tokens' if prompt.ids else 'characters'}")
+        parts, tenant = prompt.media, prompt.tenant
+        if len(parts) >= self.backend.max_model_len:
+            raise self._too_long(prompt, f"{len(parts)} items")
+        items, media_tokens = [], 0
+        for part, (content, facts) in zip(parts, await self._library.identify(parts, tenant), strict=True):
+            items.append(self._library.plan(part, content, facts, tenant))
+            media_tokens += len(items[-1].plan.tokens)
+            if media_tokens > max(_MOST_COUNTED, self.backend.max_model_len):
+                raise self._too_long(prompt, f"{media_tokens} tokens or more")
         if prompt.length > _INLINE_CHARACTERS:
-            return await asyncio.to_thread(tokenize, prompt, self.checkpoint)
-        return tokenize(prompt, self.checkpoint)
+            return await asyncio.to_thread(lay_out, prompt, items, self.checkpoint)
+        return lay_out(prompt, items, self.checkpoint)
+
+    def check_ids(self, tokens: Sequence[int], param: str) -> None:
+        last = self.backend.vocab_size - 1
+        if wrong := [token for token in tokens if not 0 <= token <= last]:
+            raise mistake(param, f"has token {wrong[0]}, but ids run from 0 to {last}")
 
     def _too_long(self, prompt: Prompt, size: str) -> RequestError:
         return RequestError(
@@ -81,10 +88,14 @@ class Pipeline:
             prompt.param,
         )
 
-    def _fit(self, params: SamplingParams, length: int, param: str) -> SamplingParams:
+    def _fit(self, params: SamplingParams, length: int, prompt: Prompt, clip: bool) -> SamplingParams:
         """Settle when a choice ends, for a prompt of this length."""
-        room = self.backend.max_model_len - length
-        if params.max_tokens is not None and params.max_tokens > room:
+        room, param = self.backend.max_model_len - length, prompt.param
+        if not length:
+            raise mistake(param, "is empty")
+        if room < 1:
+            raise self._too_long(prompt, f"{length} tokens")
+        if params.max_tokens is not None and params.max_tokens > room and not clip:
             problem = (
                 f"is {params.max_tokens}, but {param} has {length} tokens and the model's maximum context "
                 f"length is {self.backend.max_model_len} tokens; ask for at most {room}"
@@ -92,23 +103,29 @@ class Pipeline:
             raise SamplingError("max_tokens", problem)
         eos = () if params.ignore_eos else self.checkpoint.eos_tokens
         stops = tuple({*params.stop_token_ids, *eos})
-        fitted = replace(params, max_tokens=params.max_tokens or room, stop_token_ids=stops)
+        fitted = replace(params, max_tokens=min(params.max_tokens or room, room), stop_token_ids=stops)
         check_sampling(fitted, self.backend.vocab_size)
         return fitted
 
 
 @asynccontextmanager
-async def start_pipeline(config: EngineConfig) -> AsyncIterator[Pipeline]:
+async def start_pipeline(config: EngineConfig, media: MediaConfig) -> AsyncIterator[Pipeline]:
     """`config.model` is a folder. The engine, the media workers and the tokenizer all load at once."""
     folder = Path(config.model)
     reads_media = FAMILIES[read_model_type(folder)] is not None
+    sources, names = Sources(media), Names(int(media.uuid_cache_mb * 2**20))
     async with AsyncExitStack() as stack:
         backend = await stack.enter_async_context(LocalBackend.start(config))
         workers = await stack.enter_async_context(MediaWorkers())
         if reads_media:
             workers.start()
         checkpoint = await asyncio.to_thread(load_checkpoint, folder)
+        family = checkpoint.family
+        options = OptionBook(
+            family.planners if family else {}, media.mm_processor_kwargs, media.media_io_kwargs
+        )
         if reads_media:
             await workers.ready()
         await backend.ready()
-        yield Pipeline(checkpoint, MediaLibrary(config.model, checkpoint.family, workers), backend)
+        library = MediaLibrary(config.model, family, workers, sources, names)
+        yield Pipeline(checkpoint, options, library, backend)

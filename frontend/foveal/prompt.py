@@ -1,33 +1,54 @@
 """From what a caller wrote to token ids, with each item's plan laid in at its placeholder."""
 
+import re
+from collections import deque
 from collections.abc import Sequence
 
 from msgspec import Struct
 
 from foveal.checkpoint import Checkpoint
-from foveal.errors import RequestError
-from foveal.media.item import Item, MediaPart
+from foveal.errors import RequestError, mistake
+from foveal.families.base import Family
+from foveal.media.item import Item, MediaPart, Modality
 from foveal.template import Conversation
+from foveal.tokenizer import Tokenizer
 from foveal_shared.keys import digest
 from foveal_shared.messages import Span
 
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+class Raw(Struct, frozen=True):
+    """Text or ids with no template around them. Special tokens and placeholders are read as such."""
+
+    content: str | list[int]
+    # None on a route that has no way to carry media, where a placeholder that is no token is plain text.
+    media: tuple[MediaPart, ...] | None = None
+
 
 class Prompt(Struct, frozen=True):
-    """What a route hands to the pipeline. In a raw string, special tokens are read as such."""
+    """What a route hands to the pipeline."""
 
-    content: Conversation | str | list[int]
+    content: Conversation | Raw
     param: str  # the request field that it came from
     add_special_tokens: bool = False
     cache_salt: str | None = None
 
     @property
-    def media(self) -> list[MediaPart]:
-        return self.content.media if isinstance(self.content, Conversation) else []
+    def media(self) -> Sequence[MediaPart]:
+        return self.content.media or ()
+
+    @property
+    def ids(self) -> list[int] | None:
+        given = self.content.content if isinstance(self.content, Raw) else None
+        return given if isinstance(given, list) else None
 
     @property
     def length(self) -> int:
         """In characters, or in tokens for a list of ids."""
-        return self.content.characters if isinstance(self.content, Conversation) else len(self.content)
+        return (
+            self.content.characters if isinstance(self.content, Conversation) else len(self.content.content)
+        )
 
     @property
     def tenant(self) -> bytes:
@@ -45,35 +66,70 @@ class Intermediate(Struct, frozen=True):
     spans: tuple[Span, ...]
     items: tuple[Item, ...]
     tenant: bytes
+    text: str | None  # with placeholders, and escaped; None if the prompt came as ids
 
 
-def tokenize(prompt: Prompt, checkpoint: Checkpoint) -> list[int]:
-    """The prompt's ids, with one placeholder for each item."""
-    content, tokenizer = prompt.content, checkpoint.tokenizer
-    if isinstance(content, Conversation):
-        if checkpoint.template is None:
-            raise RequestError("messages: this model has no chat template; use /v1/completions", "messages")
-        content = checkpoint.template.render(content, tokenizer.escape)
-    tokens = tokenizer.encode(content, prompt.add_special_tokens) if isinstance(content, str) else content
-    if not tokens:
-        raise RequestError(f"{prompt.param} is empty", prompt.param)
-    placeholders = tokens.count(checkpoint.family.placeholder) if checkpoint.family else 0
-    if placeholders != len(prompt.media):
-        raise RequestError(
-            f"{prompt.param} has {placeholders} image placeholders, but {len(prompt.media)} images",
-            prompt.param,
-        )
-    return tokens
+def lay_out(prompt: Prompt, items: Sequence[Item], checkpoint: Checkpoint) -> Intermediate:
+    """`items` are those of `prompt.media`. Each takes the next placeholder of its own modality."""
+    family, tokens, text = checkpoint.family, prompt.ids, None
+    if tokens is None:
+        marked = text = _render(prompt, checkpoint)
+        if not text.isascii() and _SURROGATE.search(text):  # JSON has none, but a Python string can
+            raise mistake(prompt.param, "has a lone surrogate, which is not a character")
+        if family and prompt.content.media is not None:
+            marked, items = _mark_items(text, items, family, checkpoint.tokenizer, prompt.param)
+        tokens = checkpoint.tokenizer.encode(marked, prompt.add_special_tokens)
+    elif videos := [item for item in items if item.part.modality == "video"]:
+        raise mistake(videos[0].part.param, "needs a text prompt with its placeholder, not token ids")
+    spans: tuple[Span, ...] = ()
+    if family:
+        _check_count("image", tokens.count(family.item_token), len(items), prompt.param)
+        tokens, spans = _expand(tokens, items, family.item_token)
+    return Intermediate(tokens, spans, tuple(items), prompt.tenant, text)
 
 
-def expand(tokens: list[int], items: Sequence[Item], tenant: bytes) -> Intermediate:
+def _render(prompt: Prompt, checkpoint: Checkpoint) -> str:
+    if isinstance(prompt.content, Raw):
+        return str(prompt.content.content)
+    has_video = any(part.modality == "video" for part in prompt.media)
+    template = checkpoint.video_template if has_video else checkpoint.template
+    if template is None:
+        problem = "this model has no chat template; use /v1/completions"
+        raise RequestError(f"{prompt.param}: {problem}", prompt.param)
+    return template.render(prompt.content, checkpoint.tokenizer.escape)
+
+
+def _mark_items(
+    text: str, items: Sequence[Item], family: Family, tokenizer: Tokenizer, param: str
+) -> tuple[str, list[Item]]:
+    """The text with the item token for every placeholder, and the items in the order of the text."""
+    queues = {}
+    for modality in family.planners:
+        placeholder = family.placeholders[modality]
+        queues[placeholder] = deque(item for item in items if item.part.modality == modality)
+        _check_count(modality, text.count(placeholder), len(queues[placeholder]), param)
+    ordered: list[Item] = []
+
+    def mark(found: re.Match[str]) -> str:
+        ordered.append(item := queues[found[0]].popleft())
+        return item.plan.before + tokenizer.piece(family.item_token) + item.plan.after
+
+    return re.sub("|".join(map(re.escape, queues)), mark, text), ordered
+
+
+def _check_count(modality: Modality, placeholders: int, items: int, param: str) -> None:
+    if placeholders != items:
+        raise mistake(param, f"has {placeholders} {modality} placeholders, but {items} {modality}s")
+
+
+def _expand(tokens: list[int], items: Sequence[Item], item_token: int) -> tuple[list[int], tuple[Span, ...]]:
     expanded: list[int] = []
     spans: list[Span] = []
     position = units = 0
     for item in items:
-        found = tokens.index(item.plan.placeholder, position)
+        found = tokens.index(item_token, position)
         expanded += tokens[position:found]
         spans += (Span(len(expanded) + s.start, s.length, units + s.unit, s.row) for s in item.plan.spans)
         expanded += item.plan.tokens
         position, units = found + 1, units + len(item.plan.unit_rows)
-    return Intermediate(expanded + tokens[position:], tuple(spans), tuple(items), tenant)
+    return expanded + tokens[position:], tuple(spans)

@@ -1,18 +1,28 @@
 """Two ways to run coroutines together that leave no task behind."""
 
 import asyncio
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Coroutine, Hashable, Iterable
 from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
 
 
-async def gather_in_order(coroutines: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
-    """Like `asyncio.gather`, but it raises the earliest one's error, and then cancels the rest."""
-    tasks = [asyncio.create_task(coroutine) for coroutine in coroutines]
+async def gather_in_order(coroutines: Iterable[Coroutine[Any, Any, T]], ahead: int | None = None) -> list[T]:
+    """Like `asyncio.gather`, but it raises the earliest one's error, and then cancels the rest.
+
+    With `ahead`, only that many are begun before the earliest has ended.
+    """
+    results: list[T] = []
+    tasks: deque[asyncio.Task[T]] = deque()
     try:
-        return [await task for task in tasks]
+        for coroutine in coroutines:
+            tasks.append(asyncio.create_task(coroutine))
+            if len(tasks) == ahead:
+                results.append(await tasks.popleft())
+        while tasks:
+            results.append(await tasks.popleft())
+        return results
     finally:
         for task in tasks:
             abandon(task)
@@ -30,6 +40,9 @@ class SharedWork(Generic[T]):
     def __init__(self) -> None:
         self._tasks: dict[Hashable, asyncio.Task[T]] = {}
         self._callers: Counter[Hashable] = Counter()
+
+    def __contains__(self, key: Hashable) -> bool:
+        return key in self._tasks
 
     async def run(self, key: Hashable, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
         if key not in self._tasks:

@@ -1,6 +1,7 @@
 """A conversation, and its rendering by the model's chat template."""
 
 from collections.abc import Callable, Mapping
+from itertools import chain
 from typing import Any
 
 from jinja2 import TemplateError
@@ -13,7 +14,8 @@ from foveal.media.item import MediaPart
 class Message(Struct, frozen=True):
     role: str
     parts: tuple[str | MediaPart, ...]
-    name: str | None = None
+    # What else the template may print, such as `name` and `tool_calls`, as JSON values.
+    extras: dict[str, Any] = {}
 
 
 class Conversation(Struct, frozen=True):
@@ -27,8 +29,9 @@ class Conversation(Struct, frozen=True):
 
     @property
     def characters(self) -> int:
-        texts = (part for message in self.messages for part in (*message.parts, message.name))
-        return sum(len(text) for text in texts if isinstance(text, str))
+        texts = (part for message in self.messages for part in message.parts if isinstance(part, str))
+        extras = (repr(message.extras) for message in self.messages if message.extras)
+        return sum(map(len, chain(texts, extras)))
 
 
 class ChatTemplate:
@@ -45,7 +48,7 @@ class ChatTemplate:
                 add_generation_prompt=conversation.add_generation_prompt,
                 continue_final_message=conversation.continue_final_message,
             )
-        except (TemplateError, TypeError, ValueError) as error:
+        except (RecursionError, TemplateError, TypeError, ValueError) as error:
             raise RequestError(
                 f"messages: the model's chat template refuses them: {error}", "messages"
             ) from error
@@ -59,8 +62,8 @@ class ChatTemplate:
             ]
         else:
             content = escape("\n".join(part for part in message.parts if isinstance(part, str)))
-        named = {} if message.name is None else {"name": escape(message.name)}
-        return {"role": message.role, "content": content, **named}
+        extras = {name: _escaped(value, escape) for name, value in message.extras.items()}
+        return {"role": message.role, "content": content, **extras}
 
     def _reads_a_list_of_parts(self) -> bool:
         """A template for plain strings fails on a list, leaves it out, or prints it with its keys."""
@@ -77,3 +80,11 @@ class ChatTemplate:
             [messages], chat_template=self._source, **flags, **self._special_tokens
         )
         return str(rendered[0][0])
+
+
+def _escaped(value: Any, escape: Callable[[str], str]) -> object:
+    if isinstance(value, dict):
+        return {escape(name): _escaped(entry, escape) for name, entry in value.items()}
+    if isinstance(value, list):
+        return [_escaped(entry, escape) for entry in value]
+    return escape(value) if isinstance(value, str) else value

@@ -19,7 +19,8 @@ def _byte_level_alphabet() -> dict[str, int]:
 class Tokenizer:
     """Safe to use from several threads: nothing is set after construction."""
 
-    def __init__(self, backend: tokenizers.Tokenizer) -> None:
+    def __init__(self, backend: tokenizers.Tokenizer, placeholders: Iterable[str] = ()) -> None:
+        """`escape` disguises the placeholders too, since not every model's are special tokens."""
         backend.no_truncation()
         backend.no_padding()
         self._backend = backend
@@ -47,11 +48,12 @@ class Tokenizer:
             self._literal.token_to_id(self._alias[a.content]): t for t, a in special.items()
         }
 
-        whole = _any_of(self._alias)
+        reserved = {*self._alias, *placeholders}
+        whole = _any_of(reserved)
         # Text that ends in the start of a special token counts too, since the next part may complete it.
-        starts = _any_of({text[:length] for text in self._alias for length in range(1, len(text))})
-        firsts = _any_of({text[0] for text in self._alias})
-        self._special_text = re.compile(whole)
+        starts = _any_of({text[:length] for text in reserved for length in range(1, len(text))})
+        firsts = _any_of({text[0] for text in reserved})
+        self._special_text = re.compile(_any_of(self._alias))
         self._lookalike = re.compile(rf"(?={firsts})(?={whole}|{starts}\s*\Z).", re.DOTALL)
         self._disguised = re.compile(rf"\({self._secret}(\d+)\)")
 
@@ -59,11 +61,13 @@ class Tokenizer:
         """Disguise what looks like a special token, so that `encode` will read it as plain text."""
         return self._lookalike.sub(lambda found: f"({self._secret}{ord(found[0])})", text)
 
+    def unescape(self, text: str) -> str:
+        return self._disguised.sub(lambda found: chr(int(found[1])), text)
+
     def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
         if self._secret not in text:
             return _encode(self._backend, text, add_special_tokens)
-        text = self._special_text.sub(lambda found: self._alias[found[0]], text)
-        text = self._disguised.sub(lambda found: chr(int(found[1])), text)
+        text = self.unescape(self._special_text.sub(lambda found: self._alias[found[0]], text))
         return [self._token_of_alias.get(t, t) for t in _encode(self._literal, text, add_special_tokens)]
 
     def special_token(self, text: str) -> int:
@@ -76,10 +80,13 @@ class Tokenizer:
         text: str = self._backend.decode(tokens, skip_special_tokens=skip_special_tokens)
         return text
 
+    def piece(self, token: int) -> str:
+        """A token as the vocabulary spells it. An embedding table may be padded past the last one."""
+        return self._backend.id_to_token(token) or ""
+
     def token_bytes(self, token: int) -> bytes:
         """The bytes that one token stands for, which may be a part of a character."""
-        # An embedding table may be padded past the tokenizer's last id.
-        piece: str = self._backend.id_to_token(token) or ""
+        piece = self.piece(token)
         if token in self._added:
             return piece.encode()
         if self._alphabet:

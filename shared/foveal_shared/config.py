@@ -1,11 +1,13 @@
 """What an engine is started with."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 DType = Literal["auto", "float32", "bfloat16", "float16"]
 ModelImpl = Literal["auto", "transformers"]
+Count = Annotated[int, Meta(ge=1, le=2**31)]
+Mebibytes = Annotated[float, Meta(ge=0, le=2**31)]
 
 
 class EngineConfig(Struct, frozen=True, kw_only=True):
@@ -15,9 +17,9 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
     device: str = "auto"
     dtype: DType = "auto"
     model_impl: ModelImpl = "auto"
-    max_model_len: int | None = None
-    max_num_seqs: int = 64
-    max_num_batched_tokens: int | None = None
+    max_model_len: Count | None = None
+    max_num_seqs: Count = 64
+    max_num_batched_tokens: Count | None = None
     enable_prefix_caching: bool = True
-    encoder_cache_mb: float | None = None
-    kv_cache_mb: float | None = None
+    encoder_cache_mb: Mebibytes | None = None
+    kv_cache_mb: Mebibytes | None = None

@@ -11,12 +11,15 @@ from hypothesis import strategies as st
 
 from foveal.api.chat import ChatRequest
 from foveal.api.completions import CompletionRequest
+from foveal.api.messages import ChatFields
 from tests.support.checkpoints import CONTEXT
-from tests.support.pictures import encoded, noise, user
+from tests.support.clips import film, moving, video
+from tests.support.pictures import encoded, image, noise, user
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 HELLO = {"messages": [user("hello")], "max_tokens": 2}
-PART = "messages[0].content[1].image_url"
+OWN, OPTIONS = "messages[0].content[1]", "mm_processor_kwargs"
+PART, CLIP = f"{OWN}.image_url", f"{OWN}.video_url"
 
 
 def png_that_declares(width, height):
@@ -31,6 +34,10 @@ def with_image(data):
 
 def with_part(**part):
     return {"messages": [{"role": "user", "content": ["look", part]}]}
+
+
+def with_options(**options):
+    return {OPTIONS: options}
 
 
 MISTAKES = {
@@ -51,6 +58,49 @@ MISTAKES = {
     "truncated png": (with_image(encoded(noise(0))[:900]), PART, "damaged image"),
     "truncated jpeg": (with_image(encoded(noise(0), "JPEG")[:900]), PART, "damaged image"),
     "huge image": (with_image(png_that_declares(60_000, 60_000)), PART, "above the limit"),
+    "no image": (with_part(type="image_url"), PART, "is required, unless the part has a uuid"),
+    "uuid is a number": (with_part(**image(noise(0), uuid=7)), f"{OWN}.uuid", "must be a string"),
+    "url in the wrong field": (with_part(type="image_url", video_url="x"), f"{OWN}.video_url", "not belong"),
+    "unknown detail": (with_part(**image(noise(0), detail="max")), f"{OWN}.detail", "must be auto, low"),
+    "image from Python": (with_part(type="image_pil", image_pil=[1]), f"{OWN}.image_pil", "is of type list"),
+    "another host": (with_part(**image("http://localhost:0/a")), PART, "not among --allowed-media-domains"),
+    "pdf as a video": (with_part(**video(b"%PDF-1.7")), CLIP, "is a PDF"),
+    "video as an image": (with_image(film(moving(2))), PART, "is a video"),
+    "pdf as a frame": (with_part(**video([noise(0), b"%PDF-1.7"])), CLIP, "frame 1 is a PDF"),
+    "truncated frame": (
+        with_part(**video([noise(0), encoded(noise(0))[:900]])),
+        CLIP,
+        "frame 1 is a damaged",
+    ),
+    "many frames": (with_part(**video([noise(0, 1, 1)] * 1025)), CLIP, "1025 frames, above the limit"),
+    "many tiles": (with_image(encoded(noise(0))) | with_options(size={"longest_edge": 4096}), PART, "tiles"),
+    "options are a list": ({OPTIONS: [1]}, OPTIONS, "must be an object"),
+    "budget in words": (with_options(max_pixels="lots"), f"{OPTIONS}.max_pixels", "positive integer"),
+    "budget is a flag": (with_options(max_pixels=True), f"{OPTIONS}.max_pixels", "positive integer"),
+    "size is a number": (with_options(size=512), f"{OPTIONS}.size", "must be an object"),
+    "edge too long": (
+        with_options(images_kwargs={"size": {"longest_edge": 4097}}),
+        f"{OPTIONS}.images_kwargs.size.longest_edge",
+        "from 1 to 4096",
+    ),
+    "half a size": (
+        with_part(**image(noise(0), mm_processor_kwargs={"size": {"height": 64}})),
+        f"{OWN}.{OPTIONS}.size.height",
+        "needs both height and width",
+    ),
+    "another tile": (
+        with_options(max_image_size={"longest_edge": 64}),
+        f"{OPTIONS}.max_image_size.longest_edge",
+        "must be 32, the tile size",
+    ),
+    "no deviation": (with_options(image_std=[1, 0, 1]), f"{OPTIONS}.image_std", "one or three numbers"),
+    "no rate": (with_options(fps=0), f"{OPTIONS}.fps", "from 0.001"),
+    "sound options": (with_options(audio_kwargs={"sampling_rate": 8}), f"{OPTIONS}.audio_kwargs", "no sound"),
+    "no frames": (
+        {"media_io_kwargs": {"video": {"num_frames": 0}}},
+        "media_io_kwargs.video.num_frames",
+        "1 to",
+    ),
     "long text": ({"messages": [user("z" * CONTEXT)]}, "messages", f"maximum context length is {CONTEXT}"),
     "very long text": ({"messages": [user("z" * 10**6)]}, "messages", "too long at 1000000 characters"),
     "many images": ({"messages": [user(*[noise(0)] * 30)]}, "messages", "too long"),
@@ -136,9 +186,8 @@ keys = st.sampled_from(["role", "content", "type", "text", "name", "image_url", 
 values = st.recursive(
     scalars, lambda inner: st.lists(inner, max_size=3) | st.dictionaries(keys, inner), max_leaves=6
 )
-fields = sorted(
-    {*ChatRequest.__struct_fields__, *CompletionRequest.__struct_fields__} - {"max_completion_tokens"}
-)
+bodies = (ChatFields, ChatRequest, CompletionRequest)
+fields = sorted({field for body in bodies for field in body.__struct_fields__} - {"max_completion_tokens"})
 
 
 @settings(max_examples=400)
@@ -170,3 +219,26 @@ async def test_no_extreme_value_of_a_field_gets_a_server_error(server, field):
         body = HELLO | {"prompt": "hello", field: value, "max_completion_tokens": 2}
         response = await server.http.post(route, content=json.dumps(body))
         assert response.status_code in (200, 400, 404), (route, value, response.text)
+
+
+@settings(max_examples=300)
+@given(data=st.data(), route=st.sampled_from([CHAT, "/tokenize"]))
+async def test_no_option_or_field_of_a_part_gets_a_server_error(shared_server, data, route):
+    planners = shared_server.pipeline.checkpoint.family.planners.values()
+    known = {word for planner in planners for key in planner.keys for word in key.split(".")}
+    names = st.sampled_from(sorted({*known, "images_kwargs", "videos_kwargs", "audio_kwargs", "video"}))
+    leaves = scalars | st.sampled_from([1e-5, 0.001, 33, 1000, [0.5, 1, 2]])
+    options = st.recursive(leaves, lambda inner: st.dictionaries(names, inner, max_size=2), max_leaves=4)
+    options = st.dictionaries(names, options, max_size=3)
+    part = data.draw(st.sampled_from([image(noise(0)), video([noise(0)] * 2), video(film(moving(3)))]))
+    changed = st.sampled_from(["type", "uuid", "detail", "image_url", "video_url", "image_pil"])
+    part = part | data.draw(
+        st.dictionaries(changed, values, max_size=1) | st.fixed_dictionaries({OPTIONS: options})
+    )
+    body = (
+        HELLO
+        | with_part(**part)
+        | {data.draw(st.sampled_from([OPTIONS, "media_io_kwargs"])): data.draw(options)}
+    )
+    response = await shared_server.http.post(route, content=json.dumps(body))
+    assert response.status_code in (200, 400), response.text

@@ -4,12 +4,12 @@ import asyncio
 import json
 import os
 import shutil
-import site
 import socket
 import subprocess
 import sys
 import venv
 from pathlib import Path
+from site import getsitepackages
 
 import pytest
 from PIL import Image
@@ -17,8 +17,9 @@ from PIL import Image
 from foveal.api.server import bind
 from foveal.cli.bench import WORKLOADS
 from foveal_engine.kernels.native import load_kernel
-from tests.support.checkpoints import SMOLVLM2, save_text_model
-from tests.support.pictures import noise, shape, user
+from tests.support.checkpoints import ROWS, SMOLVLM2, save_text_model
+from tests.support.clips import film, moving, video
+from tests.support.pictures import image, noise, shape, user
 from tests.support.servers import FOVEAL, details, foveal_serve
 
 ROOT = Path(__file__).parents[2]
@@ -73,7 +74,7 @@ def test_an_installed_foveal_serves_outside_the_checkout(tmp_path, tiny_vision, 
     # The dependencies are borrowed by path. That does not follow the link to the checkout beside them.
     venv.create(home, symlinks=True)
     (packages,) = home.glob("lib/*/site-packages")
-    (packages / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
+    (packages / "borrowed.pth").write_text("\n".join(getsitepackages()))
     flags = ["--no-deps", "--no-build-isolation", "--ignore-installed"]
     succeed(home / "bin/python", "-m", "pip", "install", *flags, package)
     shutil.rmtree(project)
@@ -113,6 +114,23 @@ def test_an_engine_that_cannot_start_ends_the_command_with_its_reason(tmp_path):
 
 def test_a_flag_out_of_range_is_named():
     assert "--max-num-seqs: '0' is not an integer from 1" in refusal("serve", "--max-num-seqs", 0)
+
+
+def test_options_that_are_wrong_stop_the_start(tiny_vision):
+    flag = "--mm-processor-kwargs"
+    assert f"{flag}: '{{fps: 2}}' is not JSON" in refusal("serve", flag, "{fps: 2}")
+    assert "mm_processor_kwargs.fps must be" in refusal("serve", tiny_vision, "--port", 0, flag, '{"fps": 0}')
+
+
+def test_the_flags_for_media_reach_the_server(tmp_path, tiny_vision, site):
+    noise(0).save(tmp_path / "a.png")
+    flags = ["--mm-processor-kwargs", '{"max_pixels": 1, "min_pixels": 1}', "--allowed-local-media-path", "."]
+    flags += ["--media-io-kwargs", '{"video": {"num_frames": 2}}', "--allowed-media-domains", "127.0.0.1"]
+    messages = [user(image((tmp_path / "a.png").as_uri()), video(site.url("/clip", film(moving(50)))))]
+    with foveal_serve(tmp_path, tiny_vision, *flags) as server, server.client() as client:
+        reply = client.chat.completions.create(model="", messages=messages, max_tokens=1)
+    assert details(reply).multimodal_tokens == {"image": ROWS, "video": 2 * ROWS}
+    assert "unknown option 'mm_processor_kwargs.min_pixels'" in server.log.read_text()
 
 
 async def test_the_benchmark_measures_every_workload_and_the_limits(server):

@@ -2,12 +2,15 @@
 
 import asyncio
 
+import numpy as np
 import pytest
 
 from foveal.download import find_model
+from foveal.media.options import OptionBook
 from tests.support.checkpoints import SMOLLM2, SMOLVLM, SMOLVLM2, with_image_options
-from tests.support.oracle import Oracle
-from tests.support.pictures import photos, turn, user
+from tests.support.clips import film, video
+from tests.support.oracle import Oracle, sampled
+from tests.support.pictures import image, photos, shape, turn, user
 from tests.support.servers import details, serving, tokens_of
 
 TOKENS = 32
@@ -74,6 +77,59 @@ async def test_the_first_generation_matches_on_a_picture_of_several_tiles():
     cases = [(messages, Oracle(folder).chat(messages, TOKENS, ignore_eos=True))]
     async with serving(folder) as server:
         assert (await check(server, cases, together=False))[0].encoded_tokens == 5 * 64
+        assert "reads only text and images" in (await server.post([user(video([photos()[0]]))])).text
+
+
+SIZED = {"size": {"longest_edge": 1024}}
+KNOWN_VALUES = [
+    ({}, 832, 874),
+    (SIZED, 320, 345),
+    ({"do_image_splitting": False}, 64, 79),
+    ({"max_pixels": 262144}, 64, 79),
+]
+
+
+@pytest.fixture(scope="module")
+async def budgeted():
+    """The real model, on a server whose own budget is one tile."""
+    async with serving(find_model(SMOLVLM2), mm_processor_kwargs={"max_pixels": 262144}) as server:
+        yield server
+
+
+def described(**fields):
+    return [user(image(shape("red", size=(1024, 768)), **fields), "Describe this image.")]
+
+
+@pytest.mark.parametrize("scoped", [False, True], ids=["flat", "scoped"])
+@pytest.mark.parametrize(("options", "rows", "tokens"), KNOWN_VALUES, ids=str)
+async def test_the_known_counts_hold_on_the_server_the_request_and_the_part(
+    budgeted, monkeypatch, options, rows, tokens, scoped
+):
+    pipeline, options = budgeted.pipeline, {"images_kwargs": options} if scoped else options
+    for own, request, part in [(options, None, None), (None, options, None), (None, None, options)]:
+        monkeypatch.setattr(pipeline, "options", OptionBook(pipeline.checkpoint.family.planners, own, None))
+        messages = described(mm_processor_kwargs=part)
+        assert await budgeted.count(messages, mm_processor_kwargs=request) == tokens
+        if options not in ({}, {"images_kwargs": {}}):  # the command's test runs all 13 tiles
+            reply = await budgeted.chat(messages, 1, mm_processor_kwargs=request)
+            assert (reply.usage.prompt_tokens, details(reply).multimodal_tokens) == (tokens, {"image": rows})
+
+
+async def test_a_request_s_size_beats_the_server_s_budget_and_a_part_s_detail_beats_both(budgeted):
+    assert await budgeted.count(described()) == 79
+    assert await budgeted.count(described(), mm_processor_kwargs=SIZED) == 345
+    low = described()
+    low[0]["content"][0]["image_url"]["detail"] = "low"
+    reply = await budgeted.chat(low, 1, mm_processor_kwargs=SIZED)
+    assert (reply.usage.prompt_tokens, details(reply).multimodal_tokens) == (79, {"image": 64})
+
+
+async def test_greedy_tokens_on_a_video_equal_those_of_transformers(budgeted):
+    data = film([np.asarray(photo.resize((320, 240))) for photo in photos()[:3] for _ in range(10)])
+    messages = [user("Watch: ", video(data), "What happens in this video?")]
+    expected = Oracle(find_model(SMOLVLM2)).chat(messages, TOKENS, ignore_eos=True, **sampled(data))
+    (reuse,) = await check(budgeted, [(messages, expected)], together=False)
+    assert reuse.multimodal_tokens == {"video": 3 * 64}
 
 
 async def test_a_text_model_matches_and_answers_rightly():

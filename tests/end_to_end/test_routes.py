@@ -10,7 +10,7 @@ from transformers import GenerationConfig
 
 from tests.support.checkpoints import CONTEXT, ROWS, SPECIAL, save_text_model
 from tests.support.oracle import Oracle
-from tests.support.pictures import noise, turn, user
+from tests.support.pictures import data_url, encoded, noise, turn, user
 from tests.support.servers import details, serving, tokens_of
 
 HELLO = [user("the quick brown fox")]
@@ -234,3 +234,27 @@ async def test_a_text_model_is_served_with_its_own_defaults_and_refuses_images(t
         assert tokens_of(await server.chat(messages, max_tokens=None, temperature=None)) == expected.tokens
         with pytest.raises(BadRequestError, match=r"content\[0\].image_url: this model reads only text"):
             await server.chat([user(noise(0))])
+
+
+async def test_the_model_sees_an_image_inside_a_tool_result(server, oracle):
+    call = {"id": "1", "type": "function", "function": {"name": "screenshot", "arguments": "{}"}}
+    asked, result = user("look"), turn("tool", "here: ", noise(70))
+    reply = await server.chat(
+        [asked, {"role": "assistant", "content": None, "tool_calls": [call]}, result | {"tool_call_id": "1"}]
+    )
+    assert tokens_of(reply) == oracle.chat([asked, turn("assistant", ""), result], 8).tokens
+    assert not hasattr(reply, "warnings")
+
+
+async def test_other_clients_spellings_of_a_part_are_read(server):
+    url = data_url(encoded(noise(0)))
+    expected = (await server.chat([user(noise(0), "what?")], 1)).prompt_token_ids
+    for parts in (
+        [{"type": "image_url", "image_url": url}, "what?"],
+        [{"image_url": url}, {"text": "what?"}],
+        [
+            {"type": "input_image", "image_url": url, "detail": "auto"},
+            {"type": "input_text", "text": "what?"},
+        ],
+    ):
+        assert (await server.chat([{"role": "user", "content": parts}], 1)).prompt_token_ids == expected

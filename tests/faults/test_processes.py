@@ -11,7 +11,7 @@ import openai
 import psutil
 import pytest
 
-from tests.support.pictures import user
+from tests.support.pictures import noise, user
 from tests.support.servers import foveal_serve
 
 
@@ -55,3 +55,4 @@ def test_when_the_engine_dies_streams_end_with_an_error_and_health_says_so(tmp_p
         assert (health.status_code, health.json()) == (503, {"engines": []})
         with pytest.raises(openai.InternalServerError, match="503"):
             client.chat.completions.create(**fields)
+        assert httpx.post(f"{server.url}/tokenize", json={"messages": [user(noise(0))]}).json()["count"] > 160

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from transformers import AutoImageProcessor, AutoProcessor
 
 from foveal.families.smolvlm import SmolVLM
-from foveal.media import image
+from foveal.media import decoding, image
 from foveal.media.jobs import Cut
 from foveal.tokenizer import Tokenizer
 from foveal_engine.kernels.device import Placement
@@ -45,11 +45,12 @@ def test_tokens_spans_and_pixels_equal_those_of_transformers_processor(pair, wid
     expected = processor(text="<image>", images=[[picture]], return_tensors="pt")
     ids = expected["input_ids"][0].tolist()
 
-    plan = family.plan(image.probe(encoded(picture)), family.options)
+    planner = family.planners["image"]
+    plan = planner.plan(image.probe(encoded(picture)), planner.resolve({}))
     assert list(plan.tokens) == ids
     covered = [position for span in plan.spans for position in range(span.start, span.end)]
-    assert covered == np.flatnonzero(np.array(ids) == family.placeholder).tolist()
+    assert covered == np.flatnonzero(np.array(ids) == family.item_token).tolist()
 
-    pixels = Cut(encoded(picture), family.options, plan.unit_rows, b"").run().pixels
+    (pixels,) = decoding.run(Cut(encoded(picture), plan.cutter, plan.unit_rows, b"")).pictures
     tiles = torch.stack([normalize(unit, Placement(torch.device("cpu"), torch.float32)) for unit in pixels])
     torch.testing.assert_close(tiles, expected["pixel_values"][0], atol=1e-7, rtol=0)

@@ -6,6 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import decoders, models, pre_tokenizers, processors
 
+from foveal.api.messages import ChatFields, read_chat
+from foveal.api.reader import Reader
+from foveal.media.options import OptionBook
 from foveal.outputs.text import Detokenizer, StopStrings
 from foveal.template import ChatTemplate, Conversation, Message
 from foveal.tokenizer import Tokenizer
@@ -104,3 +107,13 @@ def test_output_ends_at_the_first_stop_string_however_it_is_cut_into_tokens(piec
 def test_a_template_gets_content_in_the_form_that_it_reads(source, expected):
     conversation = Conversation((Message("user", ("one", "two")),))
     assert ChatTemplate(source, {"bos_token": "<s>"}).render(conversation, str) == expected
+
+
+def test_a_tool_call_reaches_the_template_and_stays_text():
+    tokenizer = Tokenizer(tiny_tokenizer().backend_tokenizer)
+    template = ChatTemplate("{{ messages[0].tool_calls[0].function.arguments | tojson }}", {})
+    call = {"function": {"name": "look", "arguments": '{"<image>": ["<end_of_utterance>"]}'}}
+    chat = ChatFields(messages=[{"role": "assistant", "tool_calls": [call]}])
+    conversation = read_chat(Reader(), OptionBook({}, None, None), chat).content
+    tokens = tokenizer.encode(template.render(conversation, tokenizer.escape))
+    assert tokenizer.decode(tokens, skip_special_tokens=True) == call["function"]["arguments"]

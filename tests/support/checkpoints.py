@@ -16,6 +16,7 @@ SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TILE = 32
 ROWS = 16
 CONTEXT = 4096
+MOST_FRAMES = 12
 SPECIAL = ["<|im_start|>", "<end_of_utterance>", "<image>", "<fake_token_around_image>", "<global-img>"]
 SPECIAL += [f"<row_{row}_col_{column}>" for row in range(1, 7) for column in range(1, 7)]
 CORPUS = "User: describe this image, please. Assistant: the quick brown fox jumps over a lazy dog\n\n"
@@ -90,7 +91,9 @@ def save_vision_model(
 def vision_processor(family="SmolVLM", rows=ROWS, **image_options):
     defaults = {"size": {"longest_edge": 3 * TILE}, "max_image_size": {"longest_edge": TILE}}
     images = getattr(transformers, f"{family}ImageProcessor")(**defaults | image_options)
-    videos = {"video_processor": transformers.SmolVLMVideoProcessor()} if family == "SmolVLM" else {}
+    sampling = {"fps": 1, "max_frames": MOST_FRAMES}
+    clips = transformers.SmolVLMVideoProcessor(**defaults, video_sampling=sampling)
+    videos = {"video_processor": clips} if family == "SmolVLM" else {}
     return getattr(transformers, f"{family}Processor")(
         images, tiny_tokenizer(), image_seq_len=rows, chat_template=PARTS_TEMPLATE, **videos
     )

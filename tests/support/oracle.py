@@ -2,11 +2,14 @@
 
 import base64
 import io
+import tempfile
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 import transformers
 from PIL import Image
+from transformers.video_utils import VideoMetadata, load_video
 
 
 @dataclass
@@ -17,6 +20,24 @@ class Answer:
     logits: torch.Tensor  # one row a generated token
 
 
+def sampled(data, **options):
+    """A video file as the processor's arguments. transformers decodes all of it, and picks the frames."""
+    with tempfile.NamedTemporaryFile(suffix=".mp4") as file:
+        file.write(data)
+        file.flush()
+        frames, metadata = load_video(file.name, backend="pyav")
+    return {"videos": [[frames]], "video_metadata": [[metadata]], "do_sample_frames": True} | options
+
+
+def listed(pictures, fps=1, positions=None, duration=None):
+    """A list of frames as the processor's arguments."""
+    positions = positions or list(range(len(pictures)))
+    metadata = VideoMetadata(
+        len(pictures), fps, duration=duration or len(pictures) / fps, frames_indices=positions
+    )
+    return {"videos": [[np.stack(pictures)]], "video_metadata": [[metadata]]}
+
+
 class Oracle:
     def __init__(self, folder):
         self.reads_images = hasattr(transformers.AutoConfig.from_pretrained(folder), "vision_config")
@@ -25,10 +46,11 @@ class Oracle:
         self.processor = transformers.AutoProcessor.from_pretrained(folder)
         self.tokenizer = getattr(self.processor, "tokenizer", self.processor)
 
-    def chat(self, messages, max_tokens, ignore_eos=False):
-        return self.generate(self.inputs(messages), max_tokens, ignore_eos)
+    def chat(self, messages, max_tokens, ignore_eos=False, **options):
+        return self.generate(self.inputs(messages, **options), max_tokens, ignore_eos)
 
-    def inputs(self, messages):
+    def inputs(self, messages, **options):
+        """`options` go to the processor. For video parts they include `videos` and their metadata."""
         if not self.reads_images:
             return self.processor.apply_chat_template(
                 messages, add_generation_prompt=True, return_tensors="pt"
@@ -37,12 +59,11 @@ class Oracle:
         urls = [part["image_url"]["url"] for part in parts if part["type"] == "image_url"]
         images = [Image.open(io.BytesIO(base64.b64decode(url.partition(",")[2]))) for url in urls]
         plain = [
-            message
-            | {"content": [p if p["type"] == "text" else {"type": "image"} for p in message["content"]]}
+            message | {"content": [p | {"type": p["type"].removesuffix("_url")} for p in message["content"]]}
             for message in messages
         ]
         text = self.processor.apply_chat_template(plain, add_generation_prompt=True)
-        return self.processor(text=text, images=[images] if images else None, return_tensors="pt")
+        return self.processor(text=text, images=[images] if images else None, return_tensors="pt", **options)
 
     def generate(self, inputs, max_tokens, ignore_eos=False):
         out = self.model.generate(

@@ -24,7 +24,8 @@ def photos():
     """Four pictures for the real models: drawn ones, or the first in the folder FOVEAL_TEST_PHOTOS."""
     if folder := os.environ.get("FOVEAL_TEST_PHOTOS"):
         files = sorted(Path(folder).iterdir())[:4]
-        return [ImageOps.exif_transpose(Image.open(file)).convert("RGB") for file in files]
+        upright = (ImageOps.exif_transpose(Image.open(file)).convert("RGB") for file in files)
+        return [Image.fromarray(np.asarray(photo)) for photo in upright]  # transformers reads no profile
     return [shape("red"), shape("blue", "rectangle"), shape("green"), shape("black", "rectangle", (300, 500))]
 
 
@@ -46,7 +47,16 @@ def user(*parts):
     return turn("user", *parts)
 
 
+def image(picture, **fields):
+    """A part with more fields, from a picture, a URL or None."""
+    if picture is None or isinstance(picture, str):
+        return {"type": "image_url", "image_url": picture and {"url": picture}} | fields
+    return part_of(picture) | fields
+
+
 def part_of(part):
+    if isinstance(part, dict):
+        return part
     if isinstance(part, str):
         return {"type": "text", "text": part}
     data = part if isinstance(part, bytes) else encoded(part)

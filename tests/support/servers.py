@@ -15,6 +15,7 @@ import psutil
 
 from foveal.api.openai import Service
 from foveal.api.server import bind, http_server
+from foveal.media.config import MediaConfig
 from foveal.pipeline import Pipeline, start_pipeline
 from foveal_shared.config import EngineConfig
 
@@ -38,6 +39,13 @@ class Server:
             extra_body={"return_token_ids": True} | fields,
         )
 
+    async def post(self, messages, route="/v1/chat/completions", **fields):
+        """For a reply that may be an error."""
+        return await self.http.post(route, json={"messages": messages, "max_tokens": 1} | fields)
+
+    async def count(self, messages, **fields):
+        return (await self.post(messages, "/tokenize", **fields)).raise_for_status().json()["count"]
+
     async def stats(self):
         return await self.pipeline.backend.stats()
 
@@ -56,9 +64,12 @@ class Server:
 
 @asynccontextmanager
 async def serving(folder, **settings):
+    media = MediaConfig(
+        **{key: settings.pop(key) for key in MediaConfig.__struct_fields__ if key in settings}
+    )
     config = EngineConfig(model=str(folder), **{"dtype": "float32"} | settings)
     with bind("127.0.0.1", 0) as listener:
-        async with start_pipeline(config) as pipeline:
+        async with start_pipeline(config, media) as pipeline:
             listener.listen(1024)
             url = f"http://127.0.0.1:{listener.getsockname()[1]}"
             uvicorn = http_server(Service(pipeline, "model"))

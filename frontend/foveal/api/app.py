@@ -13,6 +13,7 @@ from foveal.api.chat import chat_completions
 from foveal.api.completions import completions
 from foveal.api.exchange import Endpoint, error_body, json_response
 from foveal.api.openai import Service
+from foveal.api.tokenize import detokenize, tokenize
 from foveal.errors import quoted
 
 
@@ -31,6 +32,8 @@ def build_app(service: Service) -> Starlette:
     routes = [
         Route("/v1/chat/completions", Endpoint(partial(chat_completions, service)), methods=["POST"]),
         Route("/v1/completions", Endpoint(partial(completions, service)), methods=["POST"]),
+        Route("/tokenize", Endpoint(partial(tokenize, service)), methods=["POST"]),
+        Route("/detokenize", Endpoint(partial(detokenize, service)), methods=["POST"]),
         Route("/v1/models", models),
         Route("/health", health),
     ]

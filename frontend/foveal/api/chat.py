@@ -1,58 +1,41 @@
 """`POST /v1/chat/completions`."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from foveal.api.exchange import Exchange
-from foveal.api.messages import read_messages
+from foveal.api.messages import ChatFields, read_chat
 from foveal.api.openai import GenerationFields, Json, Service, respond
 from foveal.api.reader import Reader, parse_json
 from foveal.errors import RequestError
 from foveal.outputs.generation import Step
-from foveal.prompt import Prompt
-from foveal.template import Conversation
 from foveal.tokenizer import Tokenizer
 
 
 class ChatRequest(GenerationFields, frozen=True, kw_only=True):
+    """The fields that shape the answer. `ChatFields` reads those that shape the prompt."""
+
     unsupported: ClassVar[dict[str, tuple[object, ...]]] = GenerationFields.unsupported | {
         "audio": (),
-        "chat_template": (),
-        "chat_template_kwargs": ({},),
-        "documents": ([],),
         "echo": (False,),
         "function_call": ("none", "auto"),
-        "functions": ([],),
-        "media_io_kwargs": ({},),
-        "mm_processor_kwargs": ({},),
         "modalities": (["text"],),
         "reasoning_effort": ("none",),
         "tool_choice": ("none", "auto"),
-        "tools": ([],),
         "web_search_options": (),
     }
     ignored = GenerationFields.ignored | {"parallel_tool_calls", "prediction"}
 
-    messages: list[Any]
     logprobs: bool = False
     top_logprobs: int = 0
-    add_generation_prompt: bool | None = None
-    continue_final_message: bool = False
-    add_special_tokens: bool = False
 
 
 async def chat_completions(service: Service, exchange: Exchange) -> None:
-    reader = Reader()
-    body = reader.read(ChatRequest, parse_json(exchange.body))
+    reader, given = Reader(), parse_json(exchange.body)
+    body, chat = reader.read_both(ChatRequest, ChatFields, given)
     if body.top_logprobs and not body.logprobs:
         raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
-    if body.continue_final_message and body.add_generation_prompt:
-        raise RequestError(
-            "continue_final_message needs add_generation_prompt to be false", "continue_final_message"
-        )
-    new_turn = body.add_generation_prompt is not False and not body.continue_final_message
-    conversation = Conversation(read_messages(reader, body.messages), new_turn, body.continue_final_message)
-    prompt = Prompt(conversation, "messages", body.add_special_tokens, body.cache_salt)
+    prompt = read_chat(reader, service.pipeline.options, chat)
     checkpoint = service.pipeline.checkpoint
     params = body.sampling(checkpoint.sampling, body.top_logprobs if body.logprobs else None)
     await respond(service, exchange, reader, body, [prompt], params, _ChatFormat(checkpoint.tokenizer))

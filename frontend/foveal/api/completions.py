@@ -10,7 +10,7 @@ from foveal.api.openai import GenerationFields, Json, Service, respond
 from foveal.api.reader import Reader, parse_json
 from foveal.errors import RequestError
 from foveal.outputs.generation import Step
-from foveal.prompt import Prompt
+from foveal.prompt import Prompt, Raw
 from foveal.tokenizer import Tokenizer
 
 _DEFAULT_MAX_TOKENS = 16  # OpenAI's, on this route
@@ -27,6 +27,7 @@ class CompletionRequest(GenerationFields, frozen=True, kw_only=True):
     logprobs: int | None = None
     echo: bool = False
     add_special_tokens: bool = True
+    cache_salt: str | None = None
 
 
 async def completions(service: Service, exchange: Exchange) -> None:
@@ -43,7 +44,7 @@ async def completions(service: Service, exchange: Exchange) -> None:
         )
         raise RequestError(f"prompt has {problem}", "prompt")
     prompts = [
-        Prompt(content, param, body.add_special_tokens, body.cache_salt)
+        Prompt(Raw(content), param, body.add_special_tokens, body.cache_salt)
         for param, content in contents.items()
     ]
     form = _CompletionFormat(checkpoint.tokenizer, list(contents.values()) if body.echo else [], params.n)

@@ -22,8 +22,10 @@ def json_response(content: object, status: int = 200) -> Response:
     return Response(msgspec.json.encode(content), status, media_type="application/json")
 
 
-def error_body(message: str, status: int, param: str | None = None) -> dict[str, object]:
-    kind = "invalid_request_error" if status < 500 else "server_error"
+def error_body(
+    message: str, status: int, param: str | None = None, kind: str | None = None
+) -> dict[str, object]:
+    kind = kind or (RequestError.type if status < 500 else "server_error")
     return {"error": {"message": message, "type": kind, "param": param, "code": status}}
 
 
@@ -48,12 +50,15 @@ class Exchange:
     async def end_events(self) -> None:
         await self._send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
 
-    async def fail(self, message: str, status: int, param: str | None = None) -> None:
+    async def fail(
+        self, message: str, status: int, param: str | None = None, kind: str | None = None
+    ) -> None:
+        body = error_body(message, status, param, kind)
         if self._streaming:
-            await self.event(error_body(message, status, param))
+            await self.event(body)
             await self.end_events()
         else:
-            await self.reply(error_body(message, status, param), status)
+            await self.reply(body, status)
 
 
 class Endpoint:
@@ -81,7 +86,7 @@ class Endpoint:
         try:
             await self._handler(exchange)
         except RequestError as error:
-            await exchange.fail(str(error), error.status, error.param)
+            await exchange.fail(str(error), error.status, error.param, error.type)
         except EngineError as error:
             await exchange.fail(str(error), error.status)
         except Exception:

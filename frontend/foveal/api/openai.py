@@ -1,4 +1,4 @@
-"""What OpenAI's two completion routes share: their sampling fields, and the envelope of a reply."""
+"""What OpenAI's two completion routes share: their common fields, and the envelope of a reply."""
 
 import time
 import uuid
@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from foveal.api.exchange import Exchange
 from foveal.api.reader import Fields, Reader
+from foveal.api.sampling import SamplingFields
 from foveal.errors import RequestError, quoted
 from foveal.outputs.generation import Generation, Step
 from foveal.pipeline import Pipeline
@@ -24,6 +25,11 @@ class Service:
     pipeline: Pipeline
     model_name: str
 
+    def check_model(self, name: str | None) -> None:
+        if name not in (None, "", self.model_name):
+            message = f"model {quoted(name)} does not exist here; this server has {self.model_name!r}"
+            raise RequestError(message, "model", 404)
+
 
 class StreamOptions(Fields, frozen=True):
     ignored = frozenset({"include_obfuscation"})
@@ -32,28 +38,16 @@ class StreamOptions(Fields, frozen=True):
     continuous_usage_stats: bool = False
 
 
-class GenerationFields(Fields, frozen=True, kw_only=True):
-    """A sampling field that is `None` takes the model's default."""
-
-    unsupported: ClassVar[dict[str, tuple[object, ...]]] = {
-        "allowed_token_ids": (),
-        "bad_words": ([],),
-        "best_of": (1,),
+class GenerationFields(SamplingFields, frozen=True, kw_only=True):
+    unsupported: ClassVar[dict[str, tuple[object, ...]]] = SamplingFields.unsupported | {
         "ec_transfer_params": (),
         "guided_choice": (),
         "guided_grammar": (),
         "guided_json": (),
         "guided_regex": (),
         "kv_transfer_params": (),
-        "length_penalty": (1,),
-        "logits_processors": ([],),
-        "prompt_logprobs": (),
         "response_format": ({"type": "text"},),
         "return_tokens_as_token_ids": (False,),
-        "spaces_between_special_tokens": (True,),
-        "structured_outputs": (),
-        "truncate_prompt_tokens": (),
-        "use_beam_search": (False,),
         "vllm_xargs": ({},),
     }
     ignored = frozenset(
@@ -72,35 +66,12 @@ class GenerationFields(Fields, frozen=True, kw_only=True):
     model: str | None = None
     stream: bool = False
     stream_options: dict[str, Any] | None = None
-    cache_salt: str | None = None
     return_token_ids: bool = False
-
-    n: int | None = None
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: int | None = None
-    min_p: float | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    repetition_penalty: float | None = None
-    logit_bias: dict[int, float] | None = None
-    seed: int | None = None
-    max_tokens: int | None = None
     max_completion_tokens: int | None = None
-    min_tokens: int | None = None
-    stop: str | tuple[str, ...] = ()
-    stop_token_ids: tuple[int, ...] | None = None
-    ignore_eos: bool | None = None
-    skip_special_tokens: bool | None = None
-    include_stop_str_in_output: bool | None = None
 
     def sampling(self, defaults: SamplingParams, logprobs: int | None) -> SamplingParams:
-        given = {name: getattr(self, name, None) for name in SamplingParams.__struct_fields__}
-        given["logprobs"] = logprobs
-        given["stop"] = tuple(filter(None, [self.stop] if isinstance(self.stop, str) else self.stop))
-        if self.max_completion_tokens is not None:
-            given["max_tokens"] = self.max_completion_tokens
-        return replace(defaults, **{name: value for name, value in given.items() if value is not None})
+        params, limit = super().sampling(defaults, logprobs), self.max_completion_tokens
+        return params if limit is None else replace(params, max_tokens=limit)
 
 
 class Format(Protocol):
@@ -125,9 +96,7 @@ async def respond(
     params: SamplingParams,
     form: Format,
 ) -> None:
-    if body.model not in (None, "", service.model_name):
-        message = f"model {quoted(body.model)} does not exist here; this server has {service.model_name!r}"
-        raise RequestError(message, "model", 404)
+    service.check_model(body.model)
     options = reader.read(StreamOptions, body.stream_options or {}, "stream_options")
     try:
         async with service.pipeline.generate(prompts, params) as generation:

@@ -23,6 +23,13 @@ class Fields(Struct, frozen=True, kw_only=True):
 
 
 F = TypeVar("F", bound=Fields)
+G = TypeVar("G", bound=Fields)
+S = TypeVar("S", bound=Struct)
+
+
+def names_of(kind: type[Fields]) -> frozenset[str]:
+    """Every field that it knows, supported or not."""
+    return frozenset({*kind.__struct_fields__, *kind.unsupported, *kind.ignored})
 
 
 def parse_json(body: bytes) -> Any:
@@ -35,10 +42,14 @@ def parse_json(body: bytes) -> Any:
 
 
 class Reader:
-    """Reads the objects of one request, and gathers a warning for each unknown field."""
+    """Reads the objects of one request, and gathers the paths of the fields that nothing knows."""
 
     def __init__(self) -> None:
-        self.warnings: list[str] = []
+        self.unknown: list[str] = []
+
+    @property
+    def warnings(self) -> list[str]:
+        return [f"unknown field {quoted(path, 160)} was ignored" for path in self.unknown[:_MAX_WARNINGS]]
 
     def read(self, kind: type[F], value: object, path: str = "") -> F:
         """`null` stands for a field's default."""
@@ -50,14 +61,25 @@ class Reader:
             if name in kind.unsupported:
                 if given[name] not in kind.unsupported[name]:
                     raise RequestError(f"{prefix}{name} is not supported; leave it out", prefix + name)
-            elif not (
-                name in kind.__struct_fields__ or name in kind.ignored or len(self.warnings) >= _MAX_WARNINGS
-            ):
-                self.warnings.append(f"unknown field {quoted(prefix + name)} was ignored")
-        try:
-            return msgspec.convert(given, kind, str_keys=True)
-        except msgspec.ValidationError as error:
-            raise _explain(str(error), prefix) from error
+            elif name not in kind.__struct_fields__ and name not in kind.ignored:
+                self.unknown.append(f"{prefix}{name}")
+        return convert(given, kind, prefix)
+
+    def read_both(self, first: type[F], second: type[G], value: object) -> tuple[F, G]:
+        """One object whose fields are split between two structs."""
+        if not isinstance(value, dict):
+            return self.read(first, value), self.read(second, value)
+        names = names_of(second)
+        own = self.read(second, {name: field for name, field in value.items() if name in names})
+        return self.read(first, {name: field for name, field in value.items() if name not in names}), own
+
+
+def convert(given: dict[str, Any], kind: type[S], prefix: str = "") -> S:
+    """Fields that `kind` lacks are passed over."""
+    try:
+        return msgspec.convert(given, kind, str_keys=True)
+    except msgspec.ValidationError as error:
+        raise _explain(str(error), prefix) from error
 
 
 def _explain(message: str, prefix: str) -> RequestError:

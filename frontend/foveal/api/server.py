@@ -11,7 +11,8 @@ import uvicorn
 
 from foveal.api.app import build_app
 from foveal.api.openai import Service
-from foveal.errors import StartError
+from foveal.errors import StartError, quoted
+from foveal.media.config import MediaConfig
 from foveal.pipeline import start_pipeline
 from foveal_shared.config import EngineConfig
 
@@ -37,14 +38,16 @@ def http_server(service: Service) -> uvicorn.Server:
     return uvicorn.Server(uvicorn.Config(app, http="httptools", ws="none", lifespan="off", log_config=None))
 
 
-async def serve(config: EngineConfig, model_name: str, listener: socket.socket) -> None:
+async def serve(config: EngineConfig, media: MediaConfig, model_name: str, listener: socket.socket) -> None:
     """While it serves, uvicorn takes the signals, lets open requests finish, and raises them again."""
     loop, task = asyncio.get_running_loop(), asyncio.current_task()
     assert task is not None
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: loop.call_soon_threadsafe(task.cancel))
     with contextlib.suppress(asyncio.CancelledError):
-        async with start_pipeline(config) as pipeline:
+        async with start_pipeline(config, media) as pipeline:
+            for path in pipeline.options.unknown:
+                logger.warning("unknown option %s was ignored", quoted(path))
             server = http_server(Service(pipeline, model_name))
             gc.freeze()  # a full collection over torch and transformers would pause every stream
             listener.listen(server.config.backlog)

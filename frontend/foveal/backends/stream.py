@@ -99,8 +99,6 @@ class Stream:
             self._engine.send(missing.request_id, Supply(pixels))
 
     async def _make(self, units: set[Unit], items: Iterable[Item]) -> tuple[Pixels, ...]:
-        owners = [item for item in items if not units.isdisjoint(self._units[item.key])]
-        made = await gather_in_order(map(self._library.pixels, owners))
-        return tuple(
-            {pixels.unit: pixels for pieces in made for pixels in pieces if pixels.unit in units}.values()
-        )
+        owners = {item.key: item for item in items}.values()
+        made = await gather_in_order(self._library.pixels(i, self._units[i.key], units) for i in owners)
+        return tuple({pixels.unit: pixels for pieces in made for pixels in pieces}.values())

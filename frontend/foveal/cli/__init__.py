@@ -4,13 +4,13 @@ import argparse
 import sys
 
 from foveal.cli import bench, serve
-from foveal.errors import BenchError, StartError
+from foveal.errors import BenchError, RequestError, StartError
 from foveal_shared.logs import configure_logging
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(
-        prog="foveal", description="A serving engine for models that read images."
+        prog="foveal", description="A serving engine for models that read images and video."
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     serve.add_to(commands.add_parser("serve", help="serve a model over OpenAI's API", allow_abbrev=False))
@@ -19,7 +19,7 @@ def main() -> None:
     configure_logging("foveal", "frontend")
     try:
         arguments.run(arguments)
-    except (BenchError, StartError) as error:
+    except (BenchError, RequestError, StartError) as error:
         sys.exit(f"foveal: {error}")
     except KeyboardInterrupt:
         sys.exit(130)

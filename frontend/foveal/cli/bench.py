@@ -2,7 +2,7 @@
 
 import argparse
 
-from foveal.cli.numbers import within
+from foveal.cli.values import within
 
 WORKLOADS = ("cold", "followup", "followup_12mp", "moved", "screen", "stall", "decode_1", "decode_16")
 

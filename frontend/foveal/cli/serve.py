@@ -3,7 +3,7 @@
 import argparse
 from typing import Any, get_args
 
-from foveal.cli.numbers import within
+from foveal.cli.values import json_object, within
 from foveal_shared.config import DType, EngineConfig, ModelImpl
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
@@ -35,18 +35,35 @@ def add_to(parser: argparse.ArgumentParser) -> None:
     )
     add("--encoder-cache-mb", type=mebibytes, metavar="MB", help="0 turns reuse off (from the free memory)")
     add("--kv-cache-mb", type=mebibytes, metavar="MB", help="(from the free memory)")
+    add(
+        "--mm-processor-kwargs",
+        type=json_object,
+        metavar="JSON",
+        help="processor options, such as '{\"max_pixels\": 262144}'; a request's own win",
+    )
+    add("--media-io-kwargs", type=json_object, metavar="JSON", help="vLLM's spelling of fps and num_frames")
+    add("--allowed-local-media-path", metavar="DIR", help="where file: URLs may point (nowhere)")
+    add(
+        "--allowed-media-domains",
+        nargs="+",
+        action="extend",
+        metavar="HOST",
+        help="the only hosts to fetch from (any public one)",
+    )
+    add("--uuid-cache-mb", type=mebibytes, metavar="MB", help="the media that uuids name (1024)")
     parser.set_defaults(run=run)
 
 
 def run(arguments: argparse.Namespace) -> None:
+    import msgspec
     import uvloop
 
     from foveal.api.server import bind, serve
     from foveal.download import find_model
+    from foveal.media.config import MediaConfig
 
     with bind(arguments.host, arguments.port) as listener:
         flags: dict[str, Any] = vars(arguments) | {"model": str(find_model(arguments.model))}
-        config = EngineConfig(
-            **{key: flags[key] for key in EngineConfig.__struct_fields__ if flags[key] is not None}
-        )
-        uvloop.run(serve(config, arguments.served_model_name or arguments.model, listener))
+        given = {name: value for name, value in flags.items() if value is not None}
+        config, media = msgspec.convert(given, EngineConfig), msgspec.convert(given, MediaConfig)
+        uvloop.run(serve(config, media, arguments.served_model_name or arguments.model, listener))

@@ -1,18 +1,16 @@
 """The model types that Foveal serves, each with its family. `None` marks a model that reads only text."""
 
-from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
-from foveal.families import smolvlm
 from foveal.families.base import Family
-from foveal.tokenizer import Tokenizer
+from foveal.families.smolvlm import SmolVLM
+from foveal.families.tiling import Tiling
 
-ImageOptions: TypeAlias = smolvlm.Tiling
+AnyCutter: TypeAlias = Tiling  # the union of the families' cutters, which msgspec tells apart by tag
 
-# Each is called with transformers' processor for the checkpoint.
-FAMILIES: dict[str, Callable[[Any, Tokenizer], Family[ImageOptions]] | None] = {
-    "smolvlm": smolvlm.SmolVLM,
-    "idefics3": smolvlm.SmolVLM,
+FAMILIES: dict[str, type[Family] | None] = {
+    "smolvlm": SmolVLM,
+    "idefics3": SmolVLM,
     "llama": None,
     "mistral": None,
     "qwen2": None,

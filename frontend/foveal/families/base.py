@@ -1,20 +1,28 @@
-"""What the frontend needs of a model family that reads images."""
+"""What the frontend needs of a model family that reads media."""
 
-from typing import Protocol, TypeVar
+from collections.abc import Mapping
+from typing import Any, ClassVar, Protocol, TypeVar
 
-from foveal.media.item import Plan, Size
+from foveal.media.item import Modality, Plan
+from foveal.media.options import TakesOptions
+from foveal.tokenizer import Tokenizer
 
+Facts_contra = TypeVar("Facts_contra", contravariant=True)
 Options = TypeVar("Options")
 
 
-class Family(Protocol[Options]):
-    """`Options` is the family's frozen, tagged struct of effective options.
+class Planner(TakesOptions[Options], Protocol[Facts_contra, Options]):
+    """One modality of one family. Plans, pixels and keys read its effective options and nothing else."""
 
-    It crosses to the media workers, where its `cut(image)` gives the units' pixels and its `mean` and
-    `std` say how the engine normalises them. Plans, pixels and keys read that one value and nothing else.
-    """
+    def plan(self, facts: Facts_contra, options: Options) -> Plan:
+        """Raises `MediaError`."""
 
-    placeholder: int  # the token that the chat template writes for an image
-    options: Options  # the model's own
 
-    def plan(self, size: Size, options: Options) -> Plan: ...
+class Family(Protocol):
+    placeholders: ClassVar[Mapping[Modality, str]]  # what a template or a raw prompt writes for an item
+    item_token: int  # stands for an item of any modality in the ids, until its plan is laid in
+    planners: Mapping[Modality, Planner[Any, Any]]  # for the modalities that this checkpoint reads
+    video_template: str | None  # replaces the checkpoint's chat template in a chat that has a clip
+
+    def __init__(self, processor: Any, tokenizer: Tokenizer) -> None:
+        """`processor` is transformers' own, for the checkpoint."""

@@ -1,110 +1,177 @@
-"""SmolVLM and SmolVLM2: an image becomes a grid of square tiles, then one tile of the whole."""
+"""SmolVLM and SmolVLM2: their options, and the tokens of an image's tiles and of a clip's frames."""
 
 import functools
-import math
-from typing import Any
+from collections.abc import Mapping
+from datetime import timedelta
+from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
-from msgspec import Struct
-from numpy.typing import NDArray
-from PIL.Image import Resampling
+from msgspec import Meta, Struct
+from num2words import num2words
 
-from foveal.media.item import Plan, Size
-from foveal.media.resize import Resizer
+from foveal.errors import mistake
+from foveal.families.base import Planner
+from foveal.families.tiling import Tiling
+from foveal.media.content import Clip, Size
+from foveal.media.item import MAX_UNITS, MediaError, Modality, Plan
+from foveal.media.options import BUDGET_KEYS, FLAG, SAMPLING_KEYS, Key, Stated
+from foveal.media.resize import PIXEL_KEYS, normalization, resizer
 from foveal.tokenizer import Tokenizer
 from foveal_shared.messages import Span
 
 _MAX_EDGE = 4096
 _ROW, _EDGE, _WHOLE = "<image>", "<fake_token_around_image>", "<global-img>"
-
-
-class Tiling(Struct, frozen=True, tag=True, kw_only=True):
-    """The effective options. Sizes go through floats as in the processor: their rounding moves counts."""
-
-    longest_edge: int | None  # None leaves the image at its own size
-    tile: int
-    split: bool
-    resize: Resizer
-    mean: tuple[float, ...]
-    std: tuple[float, ...]
-
-    def grid(self, size: Size) -> tuple[int, int]:
-        """Rows and columns of tiles, or (0, 0) where the tile of the whole is the only one."""
-        canvas = self._canvas(self._scaled(size))
-        rows, columns = canvas.height // self.tile, canvas.width // self.tile
-        return (rows, columns) if rows * columns > 1 else (0, 0)
-
-    def cut(self, image: NDArray[np.uint8]) -> list[NDArray[np.uint8]]:
-        size, tile = Size(*image.shape[1:]), self.tile
-        scaled = self._scaled(size)
-        canvas = self.resize(self.resize(image, scaled), self._canvas(scaled))
-        rows, columns = self.grid(size)
-        tiles = [
-            canvas[:, row * tile : (row + 1) * tile, column * tile : (column + 1) * tile]
-            for row in range(rows)
-            for column in range(columns)
-        ]
-        return [*tiles, self.resize(canvas, Size(tile, tile))]
-
-    def _scaled(self, size: Size) -> Size:
-        """The longer side becomes `longest_edge`, and the other an even number."""
-        if self.longest_edge is None:
-            return size
-        short = _shorter_side(size, self.longest_edge)
-        return _oriented(size, self.longest_edge, max(short + short % 2, 1))
-
-    def _canvas(self, size: Size) -> Size:
-        """Both sides are stretched up to whole tiles."""
-        if not self.split:
-            return Size(self.tile, self.tile)
-        long = math.ceil(max(size.height, size.width) / self.tile) * self.tile
-        return _oriented(size, long, max(math.ceil(_shorter_side(size, long) / self.tile), 1) * self.tile)
-
-
-def _shorter_side(size: Size, longer_side: int) -> int:
-    aspect = size.width / size.height
-    return int(longer_side / aspect if size.width >= size.height else longer_side * aspect)
-
-
-def _oriented(like: Size, long: int, short: int) -> Size:
-    return Size(short, long) if like.width >= like.height else Size(long, short)
+_LENGTH = Key(Annotated[int, Meta(ge=1, le=_MAX_EDGE)], f"an integer from 1 to {_MAX_EDGE}")
 
 
 class SmolVLM:
+    placeholders: ClassVar[Mapping[Modality, str]] = {"image": _ROW, "video": "<video>"}
+
     def __init__(self, processor: Any, tokenizer: Tokenizer) -> None:
-        images = processor.image_processor
+        from transformers.models.smolvlm.processing_smolvlm import DEFAULT_CHAT_TEMPLATE
+
+        images, videos = processor.image_processor, getattr(processor, "video_processor", None)
         if images.do_resize and images.size["longest_edge"] > _MAX_EDGE:
             raise ValueError(
                 f"size.longest_edge is {images.size['longest_edge']}, above the limit of {_MAX_EDGE}"
             )
-        scale = 1 / images.rescale_factor if images.do_rescale else 1.0
-        mean, std = (images.image_mean, images.image_std) if images.do_normalize else (0, 1)
-        self.options = Tiling(
-            longest_edge=images.size["longest_edge"] if images.do_resize else None,
-            tile=images.max_image_size["longest_edge"],
-            split=images.do_image_splitting,
-            resize=Resizer(images.backend, Resampling(images.resample)),
-            mean=tuple((np.broadcast_to(mean, 3) * scale).tolist()),
-            std=tuple((np.broadcast_to(std, 3) * scale).tolist()),
+        layout = _Layout(tokenizer, processor.image_seq_len, images.max_image_size["longest_edge"])
+        planners: dict[Modality, Planner[Any, Any]] = {"image": _Images(images, layout)}
+        if videos is not None:
+            planners["video"] = _Videos(videos, layout)
+        self.item_token = layout.row_token
+        self.planners: Mapping[Modality, Planner[Any, Any]] = planners
+        self.video_template: str | None = DEFAULT_CHAT_TEMPLATE
+
+
+class _Layout:
+    """What images and clips share: the tile, its options, and its tokens."""
+
+    def __init__(self, tokenizer: Tokenizer, rows: int, tile: int) -> None:
+        self.row_token = tokenizer.special_token(_ROW)
+        self.unit = _ROW * rows
+        self.whole = f"{_EDGE}{_WHOLE}{self.unit}{_EDGE}"
+        self.keys = {
+            **BUDGET_KEYS,
+            **PIXEL_KEYS,
+            **dict.fromkeys(["size.longest_edge", "size.height", "size.width"], _LENGTH),
+            "do_resize": FLAG,
+            "do_pad": FLAG,  # tiles are all of one size, so it changes nothing
+            "max_image_size.longest_edge": Key(Literal[tile], f"{tile}, the tile size of the weights"),
+        }
+        self._tokenizer, self._rows, self._tile = tokenizer, rows, tile
+        self._read = functools.lru_cache(64)(self._tokens_and_spans)
+
+    def tiling(self, processor: Any, stated: Mapping[str, Stated], split: bool) -> Tiling:
+        given = {name: value for name, (value, _) in stated.items()}
+        size: int | Size = given.get("size.longest_edge", min(processor.size["longest_edge"], _MAX_EDGE))
+        sides = [stated[name] for name in ("size.height", "size.width") if name in stated]
+        if sides and "size.longest_edge" not in stated:
+            if len(sides) == 1:
+                raise mistake(sides[0].param, "needs both height and width, or give longest_edge")
+            size = Size(*(side.value for side in sides))
+        mean, std = normalization(processor, given)
+        return Tiling(
+            size=size if given.get("do_resize", processor.do_resize) else None,
+            tile=self._tile,
+            split=split,
+            resize=resizer(processor, given),
+            mean=mean,
+            std=std,
         )
-        self.placeholder = tokenizer.special_token(_ROW)
-        self._tokenizer = tokenizer
-        self._rows: int = processor.image_seq_len
-        self._plan_of_grid = functools.cache(self._lay_out)
 
-    def plan(self, size: Size, options: Tiling) -> Plan:
-        return self._plan_of_grid(*options.grid(size))
+    def plan(self, text: str, tiling: Tiling, **rest: Any) -> Plan:
+        tokens, spans = self._read(text)
+        return Plan(tokens, spans, (self._rows,) * len(spans), tiling, **rest)
 
-    def _lay_out(self, rows: int, columns: int) -> Plan:
-        unit = _ROW * self._rows
+    def _tokens_and_spans(self, text: str) -> tuple[tuple[int, ...], tuple[Span, ...]]:
+        tokens = tuple(self._tokenizer.encode(text))
+        starts = [place for place, token in enumerate(tokens) if token == self.row_token][:: self._rows]
+        return tokens, tuple(Span(start, self._rows, index) for index, start in enumerate(starts))
+
+
+class ImageOptions(Struct, frozen=True):
+    tiling: Tiling
+    max_pixels: int | None
+
+
+class _Images:
+    def __init__(self, processor: Any, layout: _Layout) -> None:
+        self.keys = layout.keys | {"do_image_splitting": FLAG}
+        self._processor, self._layout = processor, layout
+
+    def resolve(self, stated: Mapping[str, Stated]) -> ImageOptions:
+        given = {name: value for name, (value, _) in stated.items()}
+        split = given.get("do_image_splitting", self._processor.do_image_splitting)
+        return ImageOptions(self._layout.tiling(self._processor, stated, split), given.get("max_pixels"))
+
+    def plan(self, facts: Size, options: ImageOptions) -> Plan:
+        tiling = options.tiling.within(options.max_pixels, facts) if options.max_pixels else options.tiling
+        rows, columns = tiling.grid(facts)
+        if rows * columns >= MAX_UNITS:
+            raise MediaError(f"would be {rows * columns + 1} tiles, above the limit of {MAX_UNITS}")
+        unit = self._layout.unit
         lines = [
             "".join(f"{_EDGE}<row_{row + 1}_col_{column + 1}>{unit}" for column in range(columns)) + "\n"
             for row in range(rows)
         ]
-        text = "".join(lines) + ("\n" if lines else "") + f"{_EDGE}{_WHOLE}{unit}{_EDGE}"
-        tokens = tuple(self._tokenizer.encode(text))
-        starts = [position for position, token in enumerate(tokens) if token == self.placeholder][
-            :: self._rows
-        ]
-        spans = tuple(Span(start, self._rows, index) for index, start in enumerate(starts))
-        return Plan(self.placeholder, tokens, spans, (self._rows,) * len(spans))
+        return self._layout.plan("".join(lines) + ("\n" if lines else "") + self._layout.whole, tiling)
+
+
+class VideoOptions(Struct, frozen=True):
+    """`None` is a value that nobody stated."""
+
+    tiling: Tiling
+    sample: bool
+    fps: float | None
+    num_frames: int | None
+
+
+class _Videos:
+    """A frame is always one tile, so `size` and `max_pixels` move no count."""
+
+    def __init__(self, processor: Any, layout: _Layout) -> None:
+        self.keys = layout.keys | SAMPLING_KEYS | {"do_sample_frames": FLAG}
+        self._processor, self._layout = processor, layout
+        self._fps: float = getattr(processor, "fps", None) or 1
+        self._most_frames: int = getattr(processor, "num_frames", None) or 64
+
+    def resolve(self, stated: Mapping[str, Stated]) -> VideoOptions:
+        given = {name: value for name, (value, _) in stated.items()}
+        tiling = self._layout.tiling(self._processor, stated, split=False)
+        # transformers' default is to take every frame, which no real clip's context holds.
+        sample = given.get("do_sample_frames", True)
+        return VideoOptions(tiling, sample, given.get("fps"), given.get("num_frames"))
+
+    def plan(self, facts: Clip, options: VideoOptions) -> Plan:
+        rate = facts.rate or options.fps or 1
+        duration = facts.duration or facts.frames / rate
+        count, first, last = self._choose(facts, options, rate, duration)
+        if count > MAX_UNITS:
+            raise MediaError(f"would be {count} frames, above the limit of {MAX_UNITS}; set num_frames")
+        frames = tuple(np.unique(np.linspace(first, last, count, dtype=int)).tolist())
+        seconds = [int((facts.positions[frame] if facts.positions else frame) / rate) for frame in frames]
+        labels = [f"\nFrame from {second // 60:02d}:{second % 60:02d}:" for second in seconds]
+        intro = (
+            f"You are provided the following series of {num2words(len(frames))} frames "
+            f"from a {timedelta(seconds=int(duration))} [H:MM:SS] video.\n"
+        )
+        text = self._layout.whole.join(["", *labels[1:], ""])
+        return self._layout.plan(text, options.tiling, frames=frames, before=intro + labels[0], after="\n\n")
+
+    def _choose(
+        self, clip: Clip, options: VideoOptions, rate: float, duration: float
+    ) -> tuple[int, int, int]:
+        """How many frames to take, evenly, from which first to which last.
+
+        The rule is the processor's, except that `num_frames` alone is a count, not a cap on the default rate.
+        """
+        last = clip.frames - 1
+        if not options.sample:
+            return clip.frames, 0, last
+        if clip.sampled:
+            return min(options.num_frames or clip.frames, clip.frames), 0, last
+        fps, most = options.fps or self._fps, options.num_frames or self._most_frames
+        count = most if options.num_frames and not options.fps else max(min(round(fps * duration), most), 1)
+        inner = int(rate), min(int(clip.frames - rate), last)  # without the first and the last second
+        return (count, *inner) if duration - 2 > most * fps and inner[0] < inner[1] else (count, 0, last)

@@ -1,56 +1,42 @@
-"""The pure functions that media workers run, and their messages."""
+"""The messages to and from the media workers."""
 
-import msgspec
-import numpy as np
 from msgspec import Struct
 
-from foveal.families import ImageOptions
-from foveal.media import image
-from foveal.media.item import MediaError, Size
-from foveal_shared.keys import UnitKey, digest
-from foveal_shared.messages import Pixels, Unit
+from foveal.families import AnyCutter
+from foveal.media.content import Raster
+from foveal.media.item import Facts, Modality
+from foveal_shared.messages import Pixels
 
 LENGTH_BYTES = 8  # each message goes behind its length
 
 
+class Probe(Struct, frozen=True, tag=True):
+    """Read what a plan needs from a file's structure."""
+
+    data: bytes
+    modality: Modality
+
+
+class Cut(Struct, frozen=True, tag=True):
+    """Decode an image or a video's frames, cut each into units of these rows, and give each unit its key."""
+
+    data: bytes | Raster
+    cutter: AnyCutter
+    unit_rows: tuple[int, ...]
+    scope: bytes  # the model and the tenant, which every key covers
+    frames: tuple[int, ...] | None = None  # None for an image
+
+
 class Probed(Struct, frozen=True, tag=True):
-    size: Size
+    facts: Facts
 
 
 class Pieces(Struct, frozen=True, tag=True):
-    pixels: tuple[Pixels, ...]
+    pictures: tuple[tuple[Pixels, ...], ...]
 
 
 class Refused(Struct, frozen=True, tag=True):
     message: str
-
-
-class Probe(Struct, frozen=True, tag=True):
-    data: bytes
-
-    def run(self) -> Probed:
-        return Probed(image.probe(self.data))
-
-
-class Cut(Struct, frozen=True, tag=True):
-    """Decode an image, cut it into the units of its plan, and give each its key."""
-
-    data: bytes
-    options: ImageOptions
-    unit_rows: tuple[int, ...]
-    scope: bytes
-
-    def run(self) -> Pieces:
-        arrays = self.options.cut(image.decode(self.data).transpose(2, 0, 1))
-        if len(arrays) != len(self.unit_rows):
-            raise MediaError("is a damaged image: its pixels do not have the size that its header gives")
-        mean, std = self.options.mean, self.options.std
-        pieces = []
-        for array, rows in zip(arrays, self.unit_rows, strict=True):
-            data = np.ascontiguousarray(array).data.cast("B")
-            key = UnitKey(digest(self.scope, msgspec.msgpack.encode((array.shape, mean, std)), data))
-            pieces.append(Pixels(Unit(key, rows), array.shape, mean, std, data))
-        return Pieces(tuple(pieces))
 
 
 Job = Probe | Cut

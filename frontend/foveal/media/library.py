@@ -1,93 +1,141 @@
 """Identify and plan items, and make their units on demand. A repeat costs one hash.
 
-Only what no engine can outdate is remembered: an item key's plan and its units' keys. Whether a unit
-is cached is the engine's knowledge alone.
+Only what no engine can outdate is remembered: a file's facts, and the keys of a picture's units. Whether
+a unit is cached is the engine's knowledge alone.
 """
 
 import asyncio
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Collection, Iterable, Sequence
+from contextlib import nullcontext
+from functools import partial
+from typing import cast
 
 import msgspec
 from cachetools import LRUCache
-from msgspec import Struct
 
-from foveal.errors import RequestError
-from foveal.families import ImageOptions
+from foveal.families import AnyCutter
 from foveal.families.base import Family
-from foveal.media.item import Item, MediaError, MediaPart, Plan
+from foveal.media.content import Content, FrameList, Raster, Size
+from foveal.media.item import Facts, Item, MediaError, MediaPart, Modality, Picture, blamed_on, in_frame
 from foveal.media.jobs import Answer, Cut, Pieces, Probe, Probed
-from foveal.media.sources import read_url
+from foveal.media.names import Names
+from foveal.media.sources import Sources
 from foveal.media.workers import MediaWorkers
-from foveal.tasks import SharedWork
+from foveal.tasks import SharedWork, gather_in_order
 from foveal_shared.keys import ItemKey, digest
 from foveal_shared.messages import Pixels, Unit
 
 _MEMO_BYTES = 32 * 2**20
-_INLINE_CHARACTERS = 2**16  # a longer URL is read and hashed off the event loop
-
-
-class _Known(Struct, frozen=True):
-    plan: Plan
-    units: tuple[Unit, ...] = ()  # empty until the item is first cut
-
-    def bytes(self) -> int:
-        """An estimate. Items of one layout share their plan, so it is not counted."""
-        return 400 + 150 * len(self.plan.unit_rows)
+_MEMO_FILES = 2**15
+_FETCHES_AT_ONCE = 32  # for one request
 
 
 class MediaLibrary:
-    def __init__(self, model: str, family: Family[ImageOptions] | None, workers: MediaWorkers) -> None:
+    def __init__(
+        self, model: str, family: Family | None, workers: MediaWorkers, sources: Sources, names: Names
+    ) -> None:
         self._model = model.encode(errors="surrogateescape")
-        self._known_family = family
-        self._workers = workers
-        self._memo: LRUCache[ItemKey, _Known] = LRUCache(_MEMO_BYTES, _Known.bytes)
+        self._planners = family.planners if family else {}
+        self._workers, self._sources, self._names = workers, sources, names
+        self._facts: LRUCache[tuple[bytes, Modality, bytes], Facts] = LRUCache(_MEMO_FILES)
+        self._units: LRUCache[bytes, tuple[Unit, ...]] = LRUCache(_MEMO_BYTES, _estimate_bytes)
         self._jobs: SharedWork[Answer] = SharedWork()
 
-    @property
-    def _family(self) -> Family[ImageOptions]:
-        assert self._known_family is not None, "the pipeline refuses media for a text model"
-        return self._known_family
+    async def identify(self, parts: Iterable[MediaPart], tenant: bytes) -> list[tuple[Content, Facts]]:
+        """Read a request's parts, all at once, without decoding a pixel."""
+        slots = asyncio.Semaphore(_FETCHES_AT_ONCE)
 
-    async def identify(self, part: MediaPart, tenant: bytes) -> Item:
-        scope = digest(self._model, tenant)
-        with _blamed_on(part.param):
-            if len(part.url) > _INLINE_CHARACTERS:
-                data, key = await asyncio.to_thread(self._read, part.url, scope)
-            else:
-                data, key = self._read(part.url, scope)
-            if (known := self._memo.get(key)) is None:
-                probed = await self._jobs.run((Probe, key), lambda: self._workers.run(Probe(data)))
-                assert isinstance(probed, Probed)
-                known = self._memo.setdefault(
-                    key, _Known(self._family.plan(probed.size, self._family.options))
+        async def load(part: MediaPart) -> Content:
+            content = await self._sources.read(part.source, part.modality, tenant, slots)
+            await self._probe(content, part.modality, tenant)  # a uuid names only what can be read
+            return content
+
+        async def identify(part: MediaPart) -> tuple[Content, Facts]:
+            with blamed_on(part.param):
+                content = await self._names.resolve(part, tenant, partial(load, part))
+                return content, await self._probe(content, part.modality, tenant)
+
+        return await gather_in_order(map(identify, parts))
+
+    def plan(self, part: MediaPart, content: Content, facts: Facts, tenant: bytes) -> Item:
+        with blamed_on(part.param):
+            plan = self._planners[part.modality].plan(facts, part.options)
+        scope = digest(self._model, tenant, msgspec.msgpack.encode(plan.cutter))
+        pictures = []
+        for number in plan.frames:
+            stored = content.frames[number] if isinstance(content, FrameList) else content
+            frame = number if stored is content and part.modality == "video" else None
+            pictures.append(Picture(digest(scope, stored.key, repr(frame).encode()), stored, frame))
+        key = ItemKey(digest(*(picture.key for picture in pictures)))
+        # The source can be as large as the content, which has taken its place.
+        return Item(msgspec.structs.replace(part, source=None), key, tenant, tuple(pictures), plan)
+
+    async def units(self, item: Item) -> tuple[tuple[Unit, ...], list[Pixels]]:
+        """The item's units, with the pixels of those that had to be made to learn their keys."""
+        known = [self._units.get(picture.key, ()) for picture in item.pictures]
+        made = await self._cut(item, [place for place, units in enumerate(known) if not units])
+        for place, pieces in made.items():
+            known[place] = self._units[item.pictures[place].key] = tuple(piece.unit for piece in pieces)
+        units = tuple(unit for units in known for unit in units)
+        return units, [piece for pieces in made.values() for piece in pieces]
+
+    async def pixels(self, item: Item, units: Sequence[Unit], wanted: Collection[Unit]) -> list[Pixels]:
+        """Of those among the item's `units` that are wanted. Only their pictures are decoded."""
+        places = {unit: n // item.units_per_picture for n, unit in enumerate(units) if unit in wanted}
+        made = await self._cut(item, sorted(set(places.values())))
+        pixels = {piece.unit: piece for pieces in made.values() for piece in pieces}
+        with blamed_on(item.part.param):
+            if not places.keys() <= pixels.keys():
+                for picture in item.pictures:
+                    self._units.pop(picture.key, None)
+                raise MediaError("is damaged: it decodes differently each time")
+        return [pixels[unit] for unit in places]
+
+    async def _probe(self, content: Content, modality: Modality, tenant: bytes) -> Facts:
+        if isinstance(content, FrameList):
+            for number, frame in enumerate(content.frames):
+                with in_frame(number):
+                    await self._probe(frame, "image", tenant)
+            return content.clip
+        data, key = content.data, (tenant, modality, content.key)
+        if isinstance(data, Raster):
+            return Size(data.width, data.height) if data.orientation >= 5 else Size(data.height, data.width)
+        if (facts := self._facts.get(key)) is None:
+            probed = await self._jobs.run(key, lambda: self._workers.run(Probe(data, modality)))
+            assert isinstance(probed, Probed)
+            facts = self._facts[key] = probed.facts
+        return facts
+
+    async def _cut(self, item: Item, places: Sequence[int]) -> dict[int, tuple[Pixels, ...]]:
+        """The frames of a file are one job, which passes over it once. Any other picture is its own job."""
+        in_one_file = item.pictures[0].frame is not None
+        groups = [places] if in_one_file and places else [[place] for place in places]
+        with blamed_on(item.part.param):
+            try:
+                made = await gather_in_order(
+                    (self._run_cut(item, group) for group in groups), self._workers.size
                 )
-        return Item(part.modality, part.param, key, scope, data, known.plan)
+            except MediaError:
+                self._names.forget(item.part, item.tenant)
+                raise
+        return dict(zip(places, (pieces for pictures in made for pieces in pictures), strict=True))
 
-    async def units(self, item: Item) -> tuple[tuple[Unit, ...], tuple[Pixels, ...]]:
-        """The item's units, with their pixels only if those had to be made to learn the keys."""
-        if (known := self._memo.get(item.key)) and known.units:
-            return known.units, ()
-        pixels = await self.pixels(item)
-        units = tuple(piece.unit for piece in pixels)
-        self._memo[item.key] = _Known(item.plan, units)
-        return units, pixels
-
-    async def pixels(self, item: Item) -> tuple[Pixels, ...]:
-        job = Cut(item.data, self._family.options, item.plan.unit_rows, item.scope)
-        with _blamed_on(item.param):
-            pieces = await self._jobs.run((Cut, item.key), lambda: self._workers.run(job))
+    async def _run_cut(self, item: Item, places: Sequence[int]) -> tuple[tuple[Pixels, ...], ...]:
+        pictures = [item.pictures[place] for place in places]
+        frames = tuple(picture.frame for picture in pictures if picture.frame is not None)
+        job = Cut(
+            data=pictures[0].stored.data,
+            cutter=cast(AnyCutter, item.plan.cutter),
+            unit_rows=item.plan.unit_rows[: item.units_per_picture],
+            scope=digest(self._model, item.tenant),
+            frames=frames or None,
+        )
+        listed = item.part.modality == "video" and not frames
+        with in_frame(item.plan.frames[places[0]]) if listed else nullcontext():
+            pieces = await self._jobs.run(tuple(p.key for p in pictures), lambda: self._workers.run(job))
         assert isinstance(pieces, Pieces)
-        return pieces.pixels
-
-    def _read(self, url: str, scope: bytes) -> tuple[bytes, ItemKey]:
-        data = read_url(url)
-        return data, ItemKey(digest(scope, msgspec.msgpack.encode(self._family.options), data))
+        return pieces.pictures
 
 
-@contextmanager
-def _blamed_on(param: str) -> Iterator[None]:
-    try:
-        yield
-    except MediaError as error:
-        raise RequestError(f"{param} {error}", param) from error
+def _estimate_bytes(units: tuple[Unit, ...]) -> int:
+    return 400 + 150 * len(units)

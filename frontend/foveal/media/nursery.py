@@ -5,6 +5,7 @@ The libraries are imported once, here. A worker then starts in milliseconds and 
 
 import gc
 import os
+import select
 import signal
 import socket
 import sys
@@ -14,13 +15,20 @@ import torch
 import torchvision.transforms.v2  # noqa: F401
 from PIL import Image
 
-from foveal.media.image import MAX_PIXELS
-from foveal.media.item import MediaError
+from foveal.media import decoding
+from foveal.media.item import MAX_PIXELS, MediaError
 from foveal.media.jobs import LENGTH_BYTES, Answer, Job, Refused
 
 
 def work(link: socket.socket, deadline: float) -> None:
     """Answer jobs until the frontend closes the socket."""
+
+    def progress() -> None:
+        """Each frame of a clip has the whole deadline, for as long as someone waits for it."""
+        if select.select([link], [], [], 0)[0]:
+            os._exit(0)
+        signal.setitimer(signal.ITIMER_REAL, deadline)
+
     stream = link.makefile("rb")
     link.sendall(b"!")
     while header := stream.read(LENGTH_BYTES):
@@ -28,7 +36,7 @@ def work(link: socket.socket, deadline: float) -> None:
         # With no handler, the kernel ends the process at the alarm, even inside native code.
         signal.setitimer(signal.ITIMER_REAL, deadline)
         try:
-            answer: Answer = job.run()
+            answer: Answer = decoding.run(job, progress)
         except MediaError as error:
             answer = Refused(str(error))
         signal.setitimer(signal.ITIMER_REAL, 0)

@@ -14,7 +14,7 @@ import msgspec
 
 from foveal.errors import EngineError, StartError
 from foveal.media.item import MediaError
-from foveal.media.jobs import LENGTH_BYTES, Answer, Job, Refused
+from foveal.media.jobs import LENGTH_BYTES, Answer, Cut, Job, Refused
 from foveal.tasks import abandon
 
 _Link = tuple[asyncio.StreamReader, asyncio.StreamWriter]
@@ -25,8 +25,11 @@ class MediaWorkers:
     """Workers are forked as they are needed. One that dies or passes its deadline costs only its job."""
 
     def __init__(self, deadline: float = 60) -> None:
+        self.size = min(max((os.cpu_count() or 1) // 2, 2), 8)
         self._deadline = deadline
-        self._slots = asyncio.Semaphore(min(max((os.cpu_count() or 1) // 2, 2), 8))
+        self._slots = asyncio.Semaphore(self.size)
+        # A video can take minutes, so one worker is kept for images.
+        self._video_slots = asyncio.Semaphore(self.size - 1)
         self._idle: list[_Link] = []
         self._busy: set[asyncio.Task[Answer]] = set()
         self._nursery: tuple[subprocess.Popen[bytes], socket.socket] | None = None
@@ -71,12 +74,19 @@ class MediaWorkers:
             raise StartError(str(error)) from error
 
     async def run(self, job: Job) -> Answer:
-        """Raises `MediaError`. A job that has begun keeps its slot to its end, even if its caller leaves."""
-        await self._slots.acquire()
-        task = asyncio.create_task(self._exchange(job))
-        self._busy.add(task)
-        task.add_done_callback(self._finished)
-        answer = await asyncio.shield(task)
+        """Raises `MediaError`. If its caller leaves, a job keeps its slot to the end of its picture."""
+        is_long = isinstance(job, Cut) and job.frames is not None
+        async with self._video_slots if is_long else contextlib.nullcontext():
+            await self._slots.acquire()
+            unwanted = asyncio.get_running_loop().create_future()
+            task = asyncio.create_task(self._exchange(job, unwanted))
+            self._busy.add(task)
+            task.add_done_callback(self._finished)
+            try:
+                answer = await asyncio.shield(task)
+            finally:
+                if is_long and not task.done():
+                    unwanted.set_result(None)
         if isinstance(answer, Refused):
             raise MediaError(answer.message)
         return answer
@@ -85,11 +95,12 @@ class MediaWorkers:
         self._busy.remove(task)
         self._slots.release()
 
-    async def _exchange(self, job: Job) -> Answer:
+    async def _exchange(self, job: Job, unwanted: asyncio.Future[None]) -> Answer:
         reader, writer = await self._take_worker()
         body, began = msgspec.msgpack.encode(job), time.monotonic()
         try:
             writer.writelines([len(body).to_bytes(LENGTH_BYTES), body])
+            unwanted.add_done_callback(lambda _: None if writer.is_closing() else writer.write_eof())
             length = int.from_bytes(await reader.readexactly(LENGTH_BYTES))
             answer: Answer = _answers.decode(await reader.readexactly(length))
         except (asyncio.IncompleteReadError, ConnectionError):
@@ -100,7 +111,10 @@ class MediaWorkers:
         except BaseException:
             writer.close()
             raise
-        self._idle.append((reader, writer))
+        if unwanted.done():
+            writer.close()
+        else:
+            self._idle.append((reader, writer))
         return answer
 
     async def _take_worker(self) -> _Link:

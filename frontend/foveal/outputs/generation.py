@@ -80,7 +80,7 @@ class Generation:
         media: Counter[str] = Counter()
         for first in firsts:
             for item in first.choice.prompt.items:
-                media[item.modality] += sum(item.plan.unit_rows)
+                media[item.part.modality] += sum(item.plan.unit_rows)
         prompt = sum(len(first.choice.prompt.tokens) for first in firsts)
         completion = sum(progress.generated for progress in self._progress)
         details = PromptTokensDetails(

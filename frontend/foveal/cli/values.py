@@ -1,6 +1,7 @@
-"""Flag values that are numbers within a range."""
+"""Flag values that need parsing: numbers within a range, and JSON."""
 
 import argparse
+import json
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -18,3 +19,13 @@ def within(kind: type[Number], low: int, high: int = 2**31) -> Callable[[str], N
         raise argparse.ArgumentTypeError(f"{text!r} is not {noun} from {low} to {high}")
 
     return parse
+
+
+def json_object(text: str) -> dict[str, object]:
+    try:
+        value = json.loads(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(f"{text!r} is not JSON: {error}") from error
+    if not isinstance(value, dict):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a JSON object")
+    return value

@@ -1,0 +1,49 @@
+"""A caller's sampling fields, under OpenAI's and vLLM's names."""
+
+from typing import ClassVar
+
+from msgspec.structs import replace
+
+from foveal.api.reader import Fields
+from foveal_shared.sampling import SamplingParams
+
+
+class SamplingFields(Fields, frozen=True, kw_only=True):
+    """A field that is `None` takes the default."""
+
+    unsupported: ClassVar[dict[str, tuple[object, ...]]] = {
+        "allowed_token_ids": (),
+        "bad_words": ([],),
+        "best_of": (1,),
+        "length_penalty": (1,),
+        "logits_processors": ([],),
+        "prompt_logprobs": (),
+        "spaces_between_special_tokens": (True,),
+        "structured_outputs": (),
+        "truncate_prompt_tokens": (),
+        "use_beam_search": (False,),
+    }
+
+    n: int | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    logit_bias: dict[int, float] | None = None
+    seed: int | None = None
+    max_tokens: int | None = None
+    min_tokens: int | None = None
+    stop: str | tuple[str, ...] = ()
+    stop_token_ids: tuple[int, ...] | None = None
+    ignore_eos: bool | None = None
+    skip_special_tokens: bool | None = None
+    include_stop_str_in_output: bool | None = None
+
+    def sampling(self, defaults: SamplingParams, logprobs: int | None) -> SamplingParams:
+        given = {name: getattr(self, name, None) for name in SamplingParams.__struct_fields__}
+        given["logprobs"] = logprobs
+        given["stop"] = tuple(filter(None, [self.stop] if isinstance(self.stop, str) else self.stop))
+        return replace(defaults, **{name: value for name, value in given.items() if value is not None})

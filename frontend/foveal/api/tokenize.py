@@ -1,0 +1,68 @@
+"""`POST /tokenize` and `POST /detokenize`. Neither needs the engine."""
+
+from typing import Any
+
+from foveal.api.chat import ChatRequest
+from foveal.api.completions import CompletionRequest
+from foveal.api.exchange import Exchange
+from foveal.api.messages import ChatFields, read_chat
+from foveal.api.openai import Json, Service
+from foveal.api.reader import Fields, Reader, names_of, parse_json
+from foveal.errors import mistake
+from foveal.prompt import Prompt, Raw
+
+
+class _ChatCount(ChatFields, frozen=True, kw_only=True):
+    ignored = names_of(ChatRequest)  # so a chat's own body can be counted as it is
+
+    model: str | None = None
+    return_token_strs: bool = False
+
+
+class _TextCount(Fields, frozen=True, kw_only=True):
+    ignored = names_of(CompletionRequest)
+
+    prompt: str
+    model: str | None = None
+    add_special_tokens: bool = True
+    return_token_strs: bool = False
+
+
+class _Tokens(Fields, frozen=True, kw_only=True):
+    tokens: list[int]
+    model: str | None = None
+
+
+async def tokenize(service: Service, exchange: Exchange) -> None:
+    reader, pipeline, given = Reader(), service.pipeline, parse_json(exchange.body)
+    body: _ChatCount | _TextCount
+    if _has(given, "prompt"):
+        if _has(given, "messages"):
+            raise mistake("prompt", "cannot be given together with messages")
+        body = reader.read(_TextCount, given)
+        prompt = Prompt(Raw(body.prompt), "prompt", body.add_special_tokens)
+    else:
+        body = reader.read(_ChatCount, given)
+        prompt = read_chat(reader, pipeline.options, body)
+    service.check_model(body.model)
+    tokens = (await pipeline.prepare(prompt)).tokens
+    pieces = list(map(pipeline.checkpoint.tokenizer.piece, tokens)) if body.return_token_strs else None
+    counts = {"count": len(tokens), "max_model_len": pipeline.backend.max_model_len}
+    await exchange.reply({**counts, "tokens": tokens, "token_strs": pieces, **_warnings(reader)})
+
+
+async def detokenize(service: Service, exchange: Exchange) -> None:
+    reader, pipeline = Reader(), service.pipeline
+    body = reader.read(_Tokens, parse_json(exchange.body))
+    service.check_model(body.model)
+    pipeline.check_ids(body.tokens, "tokens")
+    text = pipeline.checkpoint.tokenizer.decode(body.tokens, skip_special_tokens=False)
+    await exchange.reply({"prompt": text, **_warnings(reader)})
+
+
+def _has(body: Any, field: str) -> bool:
+    return isinstance(body, dict) and body.get(field) is not None
+
+
+def _warnings(reader: Reader) -> Json:
+    return {"warnings": reader.warnings} if reader.warnings else {}

@@ -1,0 +1,1 @@
+"""The Python API: `LLM` and `AsyncLLM`, over the pipeline that the server uses."""

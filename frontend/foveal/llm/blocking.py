@@ -1,0 +1,129 @@
+"""`LLM`: answer one prompt or a list of them, and wait."""
+
+import asyncio
+import os
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from itertools import count
+from typing import Any, Self
+
+from tqdm.auto import tqdm
+
+from foveal.api.messages import ChatFields, read_chat
+from foveal.api.reader import Reader
+from foveal.errors import mistake
+from foveal.llm.params import SamplingParams
+from foveal.llm.prompts import is_one_prompt, read_prompt
+from foveal.llm.reading import reading
+from foveal.llm.results import RequestOutput
+from foveal.llm.runtime import Runtime, generating
+from foveal.prompt import Prompt
+from foveal.tasks import abandon
+from foveal_shared import sampling
+
+Params = SamplingParams | Sequence[SamplingParams] | None
+Progress = bool | Callable[..., Any]
+_Request = tuple[str, Prompt, sampling.SamplingParams]
+
+
+class LLM:
+    """A model in an engine process of its own. `settings` are the flags of `foveal serve`.
+
+    Its processes end with the `with` block, at `shutdown()`, or when the object or the program does.
+    A caller's mistake raises a `ValueError`.
+    """
+
+    def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
+        self._ids = map(str, count())
+        with reading() as reader:
+            self._runtime = Runtime(reader, {"model": model, **settings})
+            self._shutdown = weakref.finalize(self, self._runtime.close)
+            try:
+                self._pipeline = self._runtime.started.result()
+            except BaseException:
+                self.shutdown()
+                raise
+            reader.unknown += self._pipeline.options.unknown
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.shutdown()
+
+    def shutdown(self) -> None:
+        self._shutdown()
+
+    def generate(
+        self, prompts: Any, sampling_params: Params = None, *, use_tqdm: Progress = True
+    ) -> list[RequestOutput]:
+        """A prompt is a string, a list of token ids, or a dict with `prompt` and `multi_modal_data`."""
+        named = {"prompt": prompts} if is_one_prompt(prompts) else _numbered("prompts", prompts)
+        with reading() as reader:
+            read = [read_prompt(reader, self._pipeline.options, named[param], param) for param in named]
+            requests = self._requests(reader, read, sampling_params)
+        return self._run(requests, use_tqdm)
+
+    def chat(
+        self,
+        messages: Sequence[Mapping[str, Any]] | Sequence[Sequence[Mapping[str, Any]]],
+        sampling_params: Params = None,
+        use_tqdm: Progress = True,
+        **fields: Any,
+    ) -> list[RequestOutput]:
+        """One conversation in the HTTP shape, or a list of them.
+
+        `fields` are those of a chat request that shape its prompt, such as `mm_processor_kwargs`.
+        """
+        several = isinstance(messages, list | tuple) and any(
+            isinstance(m, list | tuple) for m in messages[:1]
+        )
+        named = _numbered("messages", messages) if several else {"messages": messages}
+        with reading() as reader:
+            chats = {param: reader.read(ChatFields, fields | {"messages": named[param]}) for param in named}
+            read = [read_chat(reader, self._pipeline.options, chats[param], param) for param in chats]
+            requests = self._requests(reader, read, sampling_params)
+        return self._run(requests, use_tqdm)
+
+    def _requests(self, reader: Reader, prompts: list[Prompt], params: Params) -> list[_Request]:
+        each = params if isinstance(params, list | tuple) else [params] * len(prompts)
+        if len(each) != len(prompts):
+            raise mistake("sampling_params", f"has {len(each)} entries for {len(prompts)} prompts")
+        return [
+            (next(self._ids), prompt, self._runtime.params(reader, given))
+            for prompt, given in zip(prompts, each, strict=True)
+        ]
+
+    def _run(self, requests: list[_Request], use_tqdm: Progress) -> list[RequestOutput]:
+        make_bar = use_tqdm if callable(use_tqdm) else partial(tqdm, disable=not use_tqdm)
+        with make_bar(total=len(requests), desc="Processed prompts", unit="prompt") as bar:
+            future = self._runtime.submit(lambda: self._answer_all(requests, bar.update))
+            try:
+                return future.result()
+            finally:
+                future.cancel()  # after Ctrl-C, the engine stops and the model stays usable
+
+    async def _answer_all(
+        self, requests: list[_Request], advance: Callable[[], object]
+    ) -> list[RequestOutput]:
+        """A long list holds the media of only so many prompts at once. The first error ends them all."""
+        slots = asyncio.Semaphore(self._runtime.config.max_num_seqs)
+
+        async def answer(request: _Request) -> RequestOutput:
+            async with slots, generating(self._pipeline, *request) as (generation, transcript):
+                async for step in generation:
+                    transcript.add(step)
+            advance()
+            return transcript.output(generation.usage)
+
+        tasks = [asyncio.create_task(answer(request)) for request in requests]
+        try:
+            return await asyncio.gather(*tasks)
+        finally:
+            for task in tasks:
+                abandon(task)
+
+
+def _numbered(name: str, values: Iterable[object]) -> dict[str, object]:
+    return {f"{name}[{index}]": value for index, value in enumerate(values)}

@@ -1,0 +1,73 @@
+"""`SamplingParams`, as vLLM's users write it."""
+
+import sys
+from dataclasses import dataclass, fields
+from typing import Any, ClassVar
+
+from msgspec.structs import replace
+
+from foveal.api.reader import Reader
+from foveal.api.sampling import SamplingFields
+from foveal.errors import mistake, quoted
+from foveal.llm.reading import plain, reading
+from foveal_shared import sampling
+
+
+class _Fields(SamplingFields, frozen=True, kw_only=True):
+    unsupported: ClassVar[dict[str, tuple[object, ...]]] = SamplingFields.unsupported | {
+        "detokenize": (True,),
+        "extra_args": ({},),
+        "guided_decoding": (),
+        "output_kind": (),
+    }
+
+    logprobs: int | None = None
+
+
+@dataclass(init=False)
+class SamplingParams:
+    """How tokens are chosen, and when an answer ends. `max_tokens=None` allows the rest of the context.
+
+    A wrong value raises a `ValueError`: at construction, or on use if it was assigned later.
+    """
+
+    n: int = 1
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: dict[int, float] | None = None
+    seed: int | None = None
+    max_tokens: int | None = 16
+    min_tokens: int = 0
+    stop: str | list[str] | None = None
+    stop_token_ids: list[int] | None = None
+    ignore_eos: bool = False
+    logprobs: int | None = None
+    skip_special_tokens: bool = True
+    include_stop_str_in_output: bool = False
+
+    def __init__(self, **given: Any) -> None:
+        own = {field.name: given.get(field.name, field.default) for field in fields(self)}
+        with reading() as reader:
+            _read(reader, given | own)
+        vars(self).update(own)
+
+
+def read_params(reader: Reader, params: object, defaults: sampling.SamplingParams) -> sampling.SamplingParams:
+    """A snapshot for the pipeline. `None` stands for the model's defaults, and 16 tokens as in vLLM."""
+    if params is None:
+        return replace(defaults, max_tokens=SamplingParams.max_tokens)
+    if not isinstance(params, SamplingParams):
+        raise mistake("sampling_params", f"must be a SamplingParams, but is {quoted(params)}")
+    return _read(reader, vars(params))
+
+
+def _read(reader: Reader, given: dict[str, Any]) -> sampling.SamplingParams:
+    read = reader.read(_Fields, {name: plain(value) for name, value in given.items()})
+    params = read.sampling(sampling.SamplingParams(), read.logprobs)
+    sampling.check_sampling(params, vocab_size=sys.maxsize)  # the pipeline holds ids to the model's
+    return params

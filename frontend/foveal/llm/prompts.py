@@ -1,0 +1,131 @@
+"""vLLM's prompt dicts, read into the pipeline's own."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, get_args
+
+from msgspec import Meta
+
+from foveal.api.reader import Fields, Reader
+from foveal.errors import mistake, quoted
+from foveal.llm.reading import plain
+from foveal.media.content import Clip
+from foveal.media.item import MAX_SECONDS, MediaPart, Modality, check_uuid
+from foveal.media.objects import is_array, is_image
+from foveal.media.options import OptionBook
+from foveal.media.sources import Frames, scheme_of
+from foveal.prompt import Prompt, Raw
+
+_FILES = (str, os.PathLike, bytes, bytearray, memoryview)
+
+
+class _Prompt(Fields, frozen=True):
+    unsupported: ClassVar[dict[str, tuple[object, ...]]] = {"prompt_embeds": (), "encoder_prompt": ()}
+
+    prompt: str | None = None
+    prompt_token_ids: list[int] | None = None
+    multi_modal_data: dict[str, Any] | None = None
+    multi_modal_uuids: dict[str, Any] | None = None
+    mm_processor_kwargs: Any = None
+    cache_salt: str | None = None
+
+
+class _VideoMetadata(Fields, frozen=True):
+    """transformers' and vLLM's description of the clip that some frames come from."""
+
+    ignored = frozenset({"height", "width", "video_backend"})
+
+    fps: Annotated[float, Meta(ge=0.001, le=10_000)] | None = None
+    duration: Annotated[float, Meta(ge=0, le=MAX_SECONDS)] | None = None
+    total_num_frames: Annotated[int, Meta(ge=1, le=2**31)] | None = None
+    frames_indices: tuple[Annotated[int, Meta(ge=0, le=2**31)], ...] | None = None
+    do_sample_frames: bool | None = None
+
+
+def is_one_prompt(value: object) -> bool:
+    """As against a collection of prompts."""
+    is_ids = isinstance(value, list | tuple) and bool(value) and all(type(entry) is int for entry in value)
+    return is_ids or isinstance(value, str | bytes | Mapping) or not hasattr(value, "__iter__")
+
+
+def read_prompt(reader: Reader, book: OptionBook, value: object, param: str) -> Prompt:
+    if not isinstance(value, str | list | tuple | Mapping):
+        raise mistake(param, f"must be a string, a list of token ids or a dict, but is {quoted(value)}")
+    if not isinstance(value, Mapping):
+        value = {"prompt" if isinstance(value, str) else "prompt_token_ids": value}
+    given = reader.read(_Prompt, {**value, "prompt_token_ids": plain(value.get("prompt_token_ids"))}, param)
+    content = given.prompt if given.prompt_token_ids is None else given.prompt_token_ids
+    if content is None:
+        raise mistake(param, "needs a prompt or prompt_token_ids")
+    levels = book.read(given.mm_processor_kwargs, f"{param}.mm_processor_kwargs", reader.unknown)
+    data, uuids = given.multi_modal_data or {}, given.multi_modal_uuids or {}
+    for name in uuids.keys() - data.keys():
+        raise mistake(f"{param}.multi_modal_uuids.{name}", f"has no {quoted(name)} in multi_modal_data")
+    parts = []
+    for name, entry in data.items():
+        path = f"{param}.multi_modal_data.{name}"
+        modality: Modality | None = next((known for known in get_args(Modality) if known == name), None)
+        if modality is None:
+            raise mistake(path, f"is not a modality that can be read; give {' or '.join(get_args(Modality))}")
+        for index, (item, uuid) in enumerate(_pair(modality, entry, uuids.get(name), param)):
+            place = f"{path}[{index}]"
+            if item is None and uuid is None:
+                raise mistake(place, "is None and has no uuid; give one or the other")
+            source = _source(item) if modality == "image" else _clip(reader, item, place)
+            parts.append(MediaPart(modality, source, place, book.resolve(modality, levels, place), uuid))
+    return Prompt(Raw(content, tuple(parts)), param, add_special_tokens=True, cache_salt=given.cache_salt)
+
+
+def _pair(modality: Modality, data: Any, uuids: object, param: str) -> list[tuple[object, str | None]]:
+    """Each item with its uuid. `None` in place of a list stands for as many `None` as the other has."""
+    path = f"{param}.multi_modal_uuids.{modality}"
+    names = list(uuids) if isinstance(uuids, list | tuple) else [uuids]
+    items = [None] * len(names) if data is None else _items(modality, data)
+    names = [None] * len(items) if uuids is None else names
+    if len(names) != len(items):
+        raise mistake(path, f"has {len(names)} entries, but multi_modal_data has {len(items)} {modality}s")
+    return [(items[index], check_uuid(name, f"{path}[{index}]")) for index, name in enumerate(names)]
+
+
+def _items(modality: Modality, data: Any) -> list[object]:
+    if is_array(data):
+        return list(data) if data.ndim == (4 if modality == "image" else 5) else [data]
+    if not isinstance(data, list | tuple):
+        return [data]
+    is_one_clip = modality == "video" and (_has_metadata(data) or any(map(is_image, data)))
+    return [data] if is_one_clip else list(data)
+
+
+def _has_metadata(clip: object) -> bool:
+    return isinstance(clip, tuple) and len(clip) == 2 and isinstance(clip[1], Mapping)
+
+
+def _source(item: object) -> object:
+    """Here a string that is no URL is a path. The caller could open it too, so no folder need be allowed."""
+    if isinstance(item, str | os.PathLike) and scheme_of(item) is None:
+        return Path(os.path.expanduser(os.fsdecode(item)))
+    return item
+
+
+def _clip(reader: Reader, item: Any, param: str) -> object:
+    frames, described = item if _has_metadata(item) else (item, {})
+    if isinstance(frames, list | tuple):
+        frames = [_source(frame) for frame in frames]
+    elif not (is_array(frames) and frames.ndim == 4):
+        if described or not (frames is None or isinstance(frames, _FILES)):
+            raise mistake(param, "must be a list of frames, a 4-D array or tensor, bytes, a path or a URL")
+        return _source(frames)
+    if not len(frames):
+        raise mistake(param, "has no frames")
+    meta = reader.read(_VideoMetadata, {name: plain(described[name]) for name in described}, f"{param}[1]")
+    positions = meta.frames_indices
+    if positions is not None and len(positions) != len(frames):
+        raise mistake(f"{param}[1].frames_indices", f"has {len(positions)} entries for {len(frames)} frames")
+    # Frames with a rate and no positions are a whole clip, to be sampled as a file is.
+    whole = meta.fps is not None and positions is None
+    sampled = not (whole if meta.do_sample_frames is None else meta.do_sample_frames)
+    total = meta.total_num_frames or (max(positions) + 1 if positions else len(frames))
+    duration = meta.duration or (total / meta.fps if meta.fps else None)
+    clip = Clip(frames=len(frames), rate=meta.fps, sampled=sampled, positions=positions, duration=duration)
+    return Frames(frames, clip)

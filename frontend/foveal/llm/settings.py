@@ -1,0 +1,43 @@
+"""The keyword arguments of `LLM` and `AsyncLLM`: the flags of `foveal serve`, by the same names."""
+
+import os
+from typing import Any, ClassVar
+
+from foveal.api.reader import Fields, Reader, convert
+from foveal.media.config import MediaConfig
+from foveal_shared.config import EngineConfig
+
+_DTYPES = {"half": "float16", "float": "float32"}
+
+
+class _Others(Fields, frozen=True):
+    unsupported: ClassVar[dict[str, tuple[object, ...]]] = {
+        "backend": (),
+        "chat_template": (),
+        "enable_lora": (False,),
+        "engines": (1,),
+        "generation_config": ("auto",),
+        "hf_overrides": ({},),
+        "override_generation_config": ({},),
+        "quantization": (),
+        "revision": ("main",),
+        "store": (),
+        "tokenizer": (),
+    }
+    # A checkpoint's code never runs, and the rest are for a server.
+    ignored = frozenset({"trust_remote_code", "host", "port", "served_model_name"})
+    ignored |= {*EngineConfig.__struct_fields__, *MediaConfig.__struct_fields__}
+
+    seed: int | None = None
+
+
+def read_settings(reader: Reader, given: dict[str, Any]) -> tuple[EngineConfig, MediaConfig, int | None]:
+    """The last is the seed of the requests that have none."""
+    given = {name: value for name, value in given.items() if value is not None}
+    given |= {name: os.fspath(value) for name, value in given.items() if isinstance(value, os.PathLike)}
+    if "device" in given:
+        given["device"] = str(given["device"])
+    if "dtype" in given:
+        dtype = str(given["dtype"]).removeprefix("torch.")
+        given["dtype"] = _DTYPES.get(dtype, dtype)
+    return convert(given, EngineConfig), convert(given, MediaConfig), reader.read(_Others, given).seed

@@ -1,0 +1,151 @@
+"""`AsyncLLM`: stream answers to an asyncio program."""
+
+import asyncio
+import concurrent.futures
+import contextlib
+import os
+import uuid
+import weakref
+from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
+from typing import Any, Self
+
+from foveal.api.messages import ChatFields, read_chat
+from foveal.api.reader import Reader
+from foveal.errors import mistake, quoted
+from foveal.llm.params import SamplingParams
+from foveal.llm.prompts import read_prompt
+from foveal.llm.reading import reading
+from foveal.llm.results import RequestOutput, aborted
+from foveal.llm.runtime import Runtime, generating
+from foveal.media.options import OptionBook
+from foveal.pipeline import Pipeline
+from foveal.prompt import Prompt
+from foveal_shared import sampling
+
+
+class AsyncLLM:
+    """Like `LLM`, but it loads in the background: `async with`, or the first request, waits for that."""
+
+    def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
+        with reading() as reader:
+            self._runtime = Runtime(reader, {"model": model, **settings})
+            self._shutdown = weakref.finalize(self, self._runtime.close)
+        self._pipeline: Pipeline | None = None
+        self._open: dict[str, concurrent.futures.Future[None]] = {}
+
+    async def __aenter__(self) -> Self:
+        try:
+            await self._ready()
+        except BaseException:
+            await self.__aexit__()
+            raise
+        return self
+
+    async def __aexit__(self, *error: object) -> None:
+        await asyncio.to_thread(self.shutdown)
+
+    def shutdown(self) -> None:
+        self._shutdown()
+
+    def generate(
+        self, prompt: Any, sampling_params: SamplingParams | None = None, request_id: str | None = None
+    ) -> AsyncGenerator[RequestOutput, None]:
+        """Each output holds the answer so far, and the last is `finished`. Leaving aborts the request."""
+        return self._stream(
+            lambda r, book: read_prompt(r, book, prompt, "prompt"), sampling_params, request_id
+        )
+
+    def chat(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        sampling_params: SamplingParams | None = None,
+        request_id: str | None = None,
+        **fields: Any,
+    ) -> AsyncGenerator[RequestOutput, None]:
+        """`generate` for one conversation in the HTTP shape."""
+
+        def read(reader: Reader, book: OptionBook) -> Prompt:
+            return read_chat(reader, book, reader.read(ChatFields, fields | {"messages": messages}))
+
+        return self._stream(read, sampling_params, request_id)
+
+    async def abort(self, request_id: str) -> None:
+        """Its iterator ends. It is harmless for a request that has ended."""
+        if running := self._open.get(request_id):
+            running.cancel()
+
+    async def _ready(self) -> Pipeline:
+        pipeline = await asyncio.wrap_future(self._runtime.started)
+        if self._pipeline is None:
+            self._pipeline = pipeline
+            with reading() as reader:
+                reader.unknown += pipeline.options.unknown
+        return pipeline
+
+    async def _stream(
+        self,
+        read: Callable[[Reader, OptionBook], Prompt],
+        given: SamplingParams | None,
+        request_id: str | None,
+    ) -> AsyncGenerator[RequestOutput, None]:
+        pipeline = self._pipeline or await self._ready()
+        request_id = uuid.uuid4().hex if request_id is None else request_id
+        if request_id in self._open:
+            raise mistake("request_id", f"{quoted(request_id)} belongs to a request that is still running")
+        with reading() as reader:
+            prompt, params = read(reader, pipeline.options), self._runtime.params(reader, given)
+        latest = _Latest()
+        future = self._open[request_id] = self._runtime.submit(
+            lambda: _publish(pipeline, request_id, prompt, params, latest.post)
+        )
+        future.add_done_callback(lambda _: latest.post(None))
+        try:
+            output = None
+            while newer := await latest.take():
+                yield (output := newer)
+            if not future.cancelled():
+                future.result()
+            elif output and not output.finished:
+                yield aborted(output)
+        finally:
+            future.cancel()
+            del self._open[request_id]
+
+
+async def _publish(
+    pipeline: Pipeline,
+    request_id: str,
+    prompt: Prompt,
+    params: sampling.SamplingParams,
+    post: Callable[[RequestOutput], None],
+) -> None:
+    async with generating(pipeline, request_id, prompt, params) as (generation, transcript):
+        async for step in generation:
+            transcript.add(step)
+            post(transcript.output(generation.usage))
+
+
+class _Latest:
+    """From the pipeline's thread to the caller's loop. A slow reader skips outputs, so none pile up."""
+
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._changed = asyncio.Event()
+        self._output: RequestOutput | None = None
+        self._ended = False
+
+    def post(self, output: RequestOutput | None) -> None:
+        """`None` ends the stream."""
+        with contextlib.suppress(RuntimeError):  # the caller's loop has closed
+            self._loop.call_soon_threadsafe(self._receive, output)
+
+    async def take(self) -> RequestOutput | None:
+        if not self._ended:
+            await self._changed.wait()
+            self._changed.clear()
+        output, self._output = self._output, None
+        return output
+
+    def _receive(self, output: RequestOutput | None) -> None:
+        self._output, self._ended = output or self._output, self._ended or output is None
+        self._changed.set()

@@ -1,0 +1,81 @@
+"""From any of Pillow's modes to the opaque, 8-bit sRGB that a viewer would show."""
+
+import functools
+import io
+import itertools
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import ExifTags, Image, ImageCms
+
+# The values that stand for white, tried in turn where a type does not say. Resampling overshoots a little.
+_WHITES = (1, 255, 65535, 2**31 - 1)
+_OVERSHOOT = 0.25
+
+
+def flatten(image: Image.Image) -> Image.Image:
+    """Mode L, RGB or CMYK, with white behind what is transparent."""
+    if image.mode == "F" or image.mode.startswith("I"):
+        return _deep_grey(image)
+    if image.mode == "La":
+        image = image.convert("LA")
+    if image.has_transparency_data:
+        flat = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        return flat.convert("L" if image.mode in ("1", "L", "LA") else "RGB")
+    return image if image.mode in ("L", "RGB", "CMYK") else image.convert("RGB")
+
+
+def to_srgb(image: Image.Image, profile: bytes) -> Image.Image:
+    """`image` is flat. A profile that is damaged, or is for another mode, is ignored as viewers ignore it."""
+    if transform := _transform(profile, image.mode) if profile else None:
+        return transform.point(image)
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def white_of(values: NDArray[Any]) -> float | None:
+    """The value that stands for white, or `None` if these numbers are on no usual scale."""
+    if values.dtype.kind == "b":
+        return 1
+    if values.dtype.kind == "u" and values.dtype.itemsize <= 2:
+        return float(np.iinfo(values.dtype).max)
+    low, high = float(values.min()), float(values.max())
+    whites, slack = (_WHITES, _OVERSHOOT) if values.dtype.kind == "f" else (_WHITES[1:], 0)
+    white = next((white for white in whites if high <= white * (1 + slack)), None)
+    # Between 1.25 and 255 a negative value is an overshoot only if it is small beside the rest.
+    return white if white and low >= -slack * max(high, 1) else None
+
+
+def to_levels(values: NDArray[Any], white: float, black: float = 0) -> NDArray[np.uint8]:
+    if values.dtype == np.uint8:
+        return values
+    scaled = (values.astype(np.float32) - black) * (255 / (white - black))
+    levels: NDArray[np.uint8] = scaled.round().clip(0, 255).astype(np.uint8)
+    return levels
+
+
+def _deep_grey(image: Image.Image) -> Image.Image:
+    values, tags = np.nan_to_num(np.asarray(image), posinf=0, neginf=0), getattr(image, "tag_v2", {})
+    white = 4095 if tags.get(ExifTags.Base.BitsPerSample) == (12,) else white_of(values)
+    low, high = float(values.min()), float(values.max())
+    levels = to_levels(values, white) if white else to_levels(values, max(high, low + 1e-6), low)
+    if tags.get(ExifTags.Base.PhotometricInterpretation) == 0:  # zero is white
+        levels = 255 - levels
+    if isinstance(clear := image.info.get("transparency"), int):
+        levels[values == clear] = 255
+    return Image.fromarray(levels)
+
+
+@functools.lru_cache(8)
+def _transform(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
+    """`None` too for the many profiles that are sRGB, so that their pixels stay exactly as they are."""
+    try:
+        transform = ImageCms.buildTransform(
+            ImageCms.ImageCmsProfile(io.BytesIO(profile)), ImageCms.createProfile("sRGB"), mode, "RGB"
+        )
+    except (ImageCms.PyCMSError, OSError):
+        return None
+    colours = list(itertools.product(range(0, 256, 51), repeat=Image.getmodebands(mode)))
+    chart = Image.frombytes(mode, (len(colours), 1), bytes(itertools.chain(*colours)))
+    shift = np.asarray(transform.point(chart), int) - np.asarray(chart.convert("RGB"))
+    return transform if np.abs(shift).max() > 3 else None

@@ -1,0 +1,68 @@
+"""Media once it has been read: the bytes, their hash, and what their structure says."""
+
+import msgspec
+from msgspec import Struct
+
+from foveal_shared.keys import digest
+
+
+class Size(Struct, frozen=True, tag=True):
+    """Of an image as it is shown, after its orientation tag."""
+
+    height: int
+    width: int
+
+
+class Clip(Struct, frozen=True, tag=True, kw_only=True):
+    """Frames at a steady rate. A list of frames has no rate unless its caller gave one."""
+
+    frames: int
+    rate: float | None = None
+    sampled: bool = False  # the caller has chosen these frames already
+    # Where they were chosen from a longer clip: each one's number in it, and its length in seconds.
+    positions: tuple[int, ...] | None = None
+    duration: float | None = None
+
+
+class Raster(Struct, frozen=True):
+    """A copy of an in-memory image: opaque 8-bit pixels, still to be turned and colour-managed."""
+
+    mode: str
+    width: int
+    height: int
+    pixels: bytes
+    profile: bytes = b""
+    orientation: int = 1
+
+
+class Stored(Struct, frozen=True):
+    """One file or one raster, hashed."""
+
+    key: bytes
+    data: bytes | Raster
+
+    @property
+    def nbytes(self) -> int:
+        return len(self.data if isinstance(self.data, bytes) else self.data.pixels)
+
+
+class FrameList(Struct, frozen=True):
+    """A clip that came as images."""
+
+    frames: tuple[Stored, ...]
+    clip: Clip
+
+    @property
+    def nbytes(self) -> int:
+        return sum(frame.nbytes for frame in self.frames)
+
+
+Content = Stored | FrameList
+
+
+def store(data: bytes | Raster) -> Stored:
+    """The one place where media is hashed."""
+    if isinstance(data, bytes):
+        return Stored(digest(data), data)
+    form = msgspec.msgpack.encode(msgspec.structs.replace(data, pixels=b""))
+    return Stored(digest(form, data.pixels), data)

@@ -1,0 +1,25 @@
+"""Say what a file is, when it is not what it was sent as."""
+
+import re
+
+_KINDS = {
+    rb"%PDF": "a PDF",
+    rb"(<\?xml.*?)?(<!doctype svg|<svg)": "an SVG",
+    rb"(<\?xml.*?|<!--.*?)?<(!doctype html|html|head|body)": "an HTML page",
+    rb"<\?xml": "an XML document",
+    rb'[{\[]\s*["{]': "JSON",
+    rb"PK\x03\x04": "a ZIP archive",
+    rb"#EXTM3U|ffconcat": "a playlist",
+    rb"\xff\x0a|\0\0\0\x0cJXL ": "a JPEG XL image",
+    rb"\xff\xd8\xff|\x89PNG|GIF8|RIFF....WEBP|II\*\0|MM\0\*|....ftyp(avi|hei|mif)": "a damaged image",
+    rb"RIFF....WAVE|ID3|fLaC|....ftypM4A": "a sound file",
+    rb"....ftyp|\x1a\x45\xdf\xa3|RIFF....AVI ": "a video",
+}
+
+
+def describe(data: bytes) -> str | None:
+    if not data:
+        return "empty"
+    start = data[:1024].removeprefix(b"\xef\xbb\xbf").lstrip()
+    flags = re.IGNORECASE | re.DOTALL
+    return next((name for pattern, name in _KINDS.items() if re.match(pattern, start, flags)), None)

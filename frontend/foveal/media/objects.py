@@ -1,0 +1,76 @@
+"""Copy a Python caller's images: Pillow's, numpy's and torch's."""
+
+import threading
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from foveal.media.colour import flatten, to_levels, white_of
+from foveal.media.content import Raster
+from foveal.media.item import MediaError, check_pixels
+from foveal.media.orientation import read_orientation
+
+_CHANNELS = range(1, 5)
+_loading = threading.Lock()  # Pillow reads a file on first use, and several prompts may share the image
+
+
+def is_array(value: object) -> bool:
+    return hasattr(value, "ndim") and hasattr(value, "__array__")
+
+
+def is_image(value: Any) -> bool:
+    return isinstance(value, Image.Image) or (is_array(value) and value.ndim < 4)
+
+
+def copy_image(value: object) -> Raster:
+    if isinstance(value, Image.Image):
+        return _copy(value)
+    if not is_array(value):
+        kind = type(value).__name__
+        raise MediaError(f"is of type {kind}; give a PIL image, an array, a tensor, bytes, a path or a URL")
+    return _copy(Image.fromarray(_levels(value, stacked=False)[0]))
+
+
+def copy_frames(stack: object) -> list[Raster]:
+    """From an array whose first axis is time."""
+    return [_copy(Image.fromarray(frame)) for frame in _levels(stack, stacked=True)]
+
+
+def _copy(image: Image.Image) -> Raster:
+    check_pixels(image.width, image.height)
+    try:
+        with _loading:
+            image.load()
+            orientation = read_orientation(image)
+        flat = flatten(image)
+        profile = image.info.get("icc_profile") or b""
+        return Raster(flat.mode, flat.width, flat.height, flat.tobytes(), profile, orientation)
+    except Exception as error:  # Pillow raises many kinds for a damaged or closed file
+        raise MediaError(f"is a damaged or closed image: {error}") from error
+
+
+def _levels(value: Any, stacked: bool) -> NDArray[np.uint8]:
+    """`[pictures, height, width]`, then channels if there are several. One scale holds for them all."""
+    is_tensor = hasattr(value, "detach")
+    if is_tensor:
+        value = value.detach().cpu()
+        value = value.float() if value.is_floating_point() else value
+    shape, array = tuple(value.shape), np.asarray(value)
+    array = array if stacked else array[None]
+    array = array[..., None] if array.ndim == 3 and not stacked else array
+    # Where both axes could be the channels, torch has them first and numpy last.
+    axes = [axis for axis in ((1, 3) if is_tensor else (3, 1)) if array.ndim == 4]
+    axes = sorted((a for a in axes if array.shape[a] in _CHANNELS), key=lambda a: array.shape[a] != 3)
+    if len(shape) == 2 and axes:
+        axes = [3]
+    if not axes or not array.size or array.dtype.kind not in "buif":
+        wanted = ("frames, then " if stacked else "") + "height and width, with 1 to 4 channels first or last"
+        raise MediaError(f"has shape {shape} and type {array.dtype}, but must be numbers in {wanted}")
+    white = white_of(array)
+    if white is None:
+        found = f"has values from {array.min():g} to {array.max():g}"
+        raise MediaError(f"{found}, but pixels run from 0 to 1, 255 or 65535; do not normalise them")
+    levels = np.moveaxis(to_levels(array, white), axes[0], 3)
+    return levels[..., 0] if levels.shape[3] == 1 else levels

@@ -1,0 +1,176 @@
+"""Processor options: every level is checked here, and merged here into one typed value an item."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Annotated, Any, Literal, NamedTuple, Protocol, TypeVar
+
+import msgspec
+from msgspec import Meta
+
+from foveal.errors import RequestError, mistake, quoted
+from foveal.media.item import MAX_UNITS, Modality
+
+LOW_DETAIL_PIXELS = 262_144
+
+_SCOPES: dict[str, Modality] = {"images_kwargs": "image", "videos_kwargs": "video"}
+# Each row lists the ways to say one thing. A level that uses one discards the others from weaker levels.
+_SPELLINGS = (
+    ({"max_pixels"}, {"size.longest_edge"}, {"size.height", "size.width"}),
+    ({"fps"}, {"num_frames"}),
+)
+# vLLM's loaders read these, and they would change the answer.
+_UNSUPPORTED_IO = ("image.rgba_background_color", "video.duration", "video.frames_indices")
+
+
+class Key(NamedTuple):
+    """A known option: the type that msgspec holds its value to, and the same in words."""
+
+    type: object
+    wanted: str
+    per_channel: bool = False  # three such values will do as well as one
+
+
+class Stated(NamedTuple):
+    value: Any
+    param: str
+
+
+FLAG = Key(bool, "true or false")
+# Every family takes these. A dot in a key's name goes into a dict.
+BUDGET_KEYS = {
+    "max_pixels": Key(Annotated[int, Meta(ge=1)], "a positive integer"),
+    "detail": Key(Literal["auto", "low", "high", "original"], "auto, low, high or original"),
+}
+SAMPLING_KEYS = {
+    "fps": Key(Annotated[float, Meta(ge=0.001, le=1000)], "a number from 0.001 to 1000"),
+    "num_frames": Key(Annotated[int, Meta(ge=1, le=MAX_UNITS)], f"an integer from 1 to {MAX_UNITS}"),
+}
+
+Level = dict[Modality, dict[str, Stated]]
+Options_co = TypeVar("Options_co", covariant=True)
+
+
+class TakesOptions(Protocol[Options_co]):
+    @property
+    def keys(self) -> Mapping[str, Key]: ...
+
+    def resolve(self, stated: Mapping[str, Stated]) -> Options_co:
+        """Lay what callers stated over the model's defaults."""
+
+
+class OptionBook:
+    """The options that a model knows, by modality, with the server's own levels."""
+
+    def __init__(
+        self, modalities: Mapping[Modality, TakesOptions[object]], kwargs: object, media_io: object
+    ) -> None:
+        self.unknown: list[str] = []  # among the server's
+        self._modalities = modalities
+        self._server = self.read(kwargs, "mm_processor_kwargs", self.unknown, media_io=media_io)
+        for modality in modalities:
+            self.resolve(modality, [], "mm_processor_kwargs")
+
+    def read(
+        self,
+        kwargs: object,
+        param: str,
+        unknown: list[str],
+        only: Modality | None = None,
+        media_io: object = None,
+    ) -> list[Level]:
+        """One `mm_processor_kwargs` as two levels, flat then scoped. `unknown` gains unknown keys' paths."""
+        flat: Level = {}
+        scoped: Level = {}
+        reached = [modality for modality in self._modalities if only in (None, modality)]
+        self._read_media_io(flat, media_io, param.replace("mm_processor", "media_io"), unknown)
+        for name, value in _entries(kwargs, param):
+            path = f"{param}.{name}"
+            if name == "audio_kwargs":
+                if list(_entries(value, path)):
+                    raise mistake(path, "cannot be honoured: this model takes no sound")
+            elif name in _SCOPES:
+                own = [modality for modality in reached if modality == _SCOPES[name]]
+                for inner, stated in _entries(value, path):
+                    self._state(scoped, own, inner, Stated(stated, f"{path}.{inner}"), unknown)
+            else:
+                self._state(flat, reached, name, Stated(value, path), unknown)
+        return [flat, scoped]
+
+    def read_detail(self, modality: Modality, detail: object, param: str) -> Level:
+        """OpenAI's `detail`, which stands beside a URL."""
+        level: Level = {}
+        if detail is not None and modality in self._modalities:
+            self._state(level, [modality], "detail", Stated(detail, param), [])
+        return level
+
+    def resolve(self, modality: Modality, levels: Sequence[Level], param: str) -> object:
+        """The effective options of the item at `param`. `levels` run from weakest to strongest."""
+        if modality not in self._modalities:
+            reads = "text and images" if self._modalities else "text"
+            raise RequestError(f"{param}: this model reads only {reads}", param)
+        merged: dict[str, Stated] = {}
+        for level in (*self._server, *levels):
+            stated = level.get(modality, {})
+            for spellings in _SPELLINGS:
+                used = [names for names in spellings if not names.isdisjoint(stated)]
+                dropped = {name for names in spellings if used and names not in used for name in names}
+                merged = {name: value for name, value in merged.items() if name not in dropped}
+            merged |= stated
+        return self._modalities[modality].resolve(merged)
+
+    def _read_media_io(self, level: Level, media_io: object, param: str, unknown: list[str]) -> None:
+        video: list[Modality] = ["video"] if "video" in self._modalities else []
+        for modality, kwargs in _entries(media_io, param):
+            for name, value in _entries(kwargs, f"{param}.{modality}"):
+                path = f"{param}.{modality}.{name}"
+                if f"{modality}.{name}" in _UNSUPPORTED_IO:
+                    raise mistake(path, "is not supported; leave it out")
+                if modality != "video" or name not in SAMPLING_KEYS:
+                    unknown.append(path)
+                elif _plain(value) != -1:  # vLLM's way to leave the choice to the processor
+                    self._state(level, video, name, Stated(value, path), unknown)
+
+    def _state(
+        self, level: Level, modalities: Sequence[Modality], name: str, stated: Stated, unknown: list[str]
+    ) -> None:
+        tables = {modality: self._modalities[modality].keys for modality in modalities}
+        if any(known.startswith(f"{name}.") for keys in tables.values() for known in keys):
+            for inner, value in _entries(*stated):
+                nested = Stated(value, f"{stated.param}.{inner}")
+                self._state(level, modalities, f"{name}.{inner}", nested, unknown)
+            return
+        if not any(name in keys for keys in tables.values()):
+            unknown.append(stated.param)
+        for modality, keys in tables.items():
+            if name in keys:
+                value, own = _checked(keys[name], stated), level.setdefault(modality, {})
+                if name != "detail":
+                    own[name] = Stated(value, stated.param)
+                elif value == "low":
+                    own.setdefault("max_pixels", Stated(LOW_DETAIL_PIXELS, stated.param))
+
+
+def _entries(value: object, param: str) -> Iterator[tuple[str, object]]:
+    """`null` states nothing, for a dict or in one."""
+    if value is None:
+        return
+    if not isinstance(value, Mapping):
+        raise mistake(param, f"must be an object, but is {quoted(value)}")
+    yield from ((str(name), entry) for name, entry in value.items() if entry is not None)
+
+
+def _checked(key: Key, stated: Stated) -> object:
+    value = _plain(stated.value)
+    try:
+        # Not a union type: msgspec crashes the process on a bounded number or a tuple of fixed length.
+        if key.per_channel and isinstance(value, list | tuple) and len(value) == 3:
+            return tuple(msgspec.convert(_plain(entry), key.type) for entry in value)
+        return msgspec.convert(value, key.type)
+    except msgspec.ValidationError:
+        raise mistake(stated.param, f"must be {key.wanted}, but is {quoted(stated.value)}") from None
+
+
+def _plain(value: Any) -> object:
+    """numpy's numbers and Pillow's constants as Python's own, and `1e6` as an integer."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    whole = isinstance(value, int | float) and not isinstance(value, bool) and value % 1 == 0
+    return int(value) if whole else value

@@ -1,0 +1,133 @@
+"""The media workers, and the library that spares them."""
+
+import asyncio
+
+import psutil
+import pytest
+from msgspec.structs import replace
+from PIL import Image
+
+from foveal.checkpoint import load_checkpoint
+from foveal.media.config import MediaConfig
+from foveal.media.content import Size
+from foveal.media.item import MediaError, MediaPart
+from foveal.media.jobs import Cut, Probe, Refused
+from foveal.media.library import MediaLibrary
+from foveal.media.names import Names
+from foveal.media.options import Stated
+from foveal.media.sources import Sources
+from foveal.media.workers import MediaWorkers
+from tests.support.checkpoints import TILE
+from tests.support.clips import film, moving, video
+from tests.support.pictures import data_url, encoded, noise
+
+DATA = encoded(noise(0))
+PROBE = Probe(DATA, "image")
+
+
+@pytest.fixture(scope="module")
+async def pool():
+    before = psutil.Process().children()
+    async with MediaWorkers(deadline=0.5) as workers:
+        await workers.ready()
+        (nursery,) = set(psutil.Process().children()) - set(before)
+        yield workers, nursery
+
+
+@pytest.fixture(scope="module")
+def family(tiny_vision):
+    return load_checkpoint(tiny_vision).family
+
+
+def slow_job(family):
+    """A small file that keeps native code busy for seconds."""
+    options = replace(family.planners["image"].resolve({}).tiling, size=4096, split=False)
+    return Cut(encoded(Image.new("L", (13_000, 13_000))), options, (1,), b"")
+
+
+async def test_a_job_past_its_deadline_is_ended_and_the_next_one_is_served(pool, family):
+    workers, _ = pool
+    with pytest.raises(MediaError, match=r"could not be decoded within 0\.5 s"):
+        await workers.run(slow_job(family))
+    assert (await workers.run(PROBE)).facts == Size(30, 40)
+
+
+async def test_a_worker_that_dies_costs_one_job(pool):
+    workers, nursery = pool
+    await workers.run(PROBE)
+    for worker in (stopped := nursery.children()):
+        worker.suspend()
+    job = asyncio.create_task(workers.run(PROBE))
+    await asyncio.sleep(0.01)
+    for worker in stopped:
+        worker.kill()
+    with pytest.raises(MediaError, match="could not be decoded"):
+        await job
+    assert (await workers.run(PROBE)).facts == Size(30, 40)
+
+
+def long_job(family, frames):
+    """Each frame is quick, and all of them are not."""
+    tiling = replace(family.planners["video"].resolve({}).tiling, size=2000)
+    return Cut(film(moving(frames)), tiling, (1,), b"", tuple(range(frames)))
+
+
+async def test_each_frame_of_a_video_has_the_whole_deadline(pool, family):
+    assert len((await pool[0].run(long_job(family, 80))).pictures) == 80
+
+
+async def test_videos_leave_a_worker_for_images_and_stop_when_nobody_waits(pool, family):
+    workers, job = pool[0], long_job(family, 5000)
+    videos = [asyncio.create_task(workers.run(job)) for _ in range(workers.size)]
+    await asyncio.sleep(0.2)
+    assert (await workers.run(PROBE)).facts == Size(30, 40)
+    assert not any(task.done() for task in videos)
+    running = set(workers._busy)
+    for task in videos:
+        task.cancel()
+    assert all(isinstance(answer, Refused) for answer in await asyncio.gather(*running))
+    assert len((await workers.run(long_job(family, 2))).pictures) == 2
+
+
+@pytest.fixture
+def library(pool, family, monkeypatch):
+    """Gives an item's units and the pixels at hand, and lists the jobs that it took."""
+    workers, run = pool[0], pool[0].run
+    media = MediaLibrary("model", family, workers, Sources(MediaConfig()), Names(0))
+
+    async def units(url, modality="image", tenant=b"", **options):
+        stated = {name: Stated(value, name) for name, value in options.items()}
+        part = MediaPart(modality, url, "part", family.planners[modality].resolve(stated))
+        (found,) = await media.identify([part], tenant)
+        return await media.units(media.plan(part, *found, tenant))
+
+    units.jobs = []
+    monkeypatch.setattr(workers, "run", lambda job: units.jobs.append(job) or run(job))
+    return units
+
+
+async def test_an_item_is_probed_and_cut_once_however_often_it_comes(library):
+    url = data_url(DATA)
+    first, second = await asyncio.gather(library(url), library(url))
+    again, pixels = await library(url)
+    assert list(map(type, library.jobs)) == [Probe, Cut]
+    assert first[0] == second[0] == again
+    assert not pixels
+    assert set(again).isdisjoint((await library(url, tenant=b"another tenant"))[0])
+
+
+async def test_other_options_need_no_second_probe_and_the_same_layout_no_second_cut(library):
+    for options in ({}, {"max_pixels": 10**9}, {"max_pixels": 1}, {"size.longest_edge": TILE}):
+        await library(data_url(DATA), **options)
+    assert list(map(type, library.jobs)) == [Probe, Cut, Cut]
+
+
+async def test_only_the_new_frames_of_a_clip_are_decoded(library):
+    pictures, clip = [noise(seed) for seed in range(5)], video(film(moving(21)))["video_url"]["url"]
+    await library(video(pictures[:4])["video_url"]["url"], "video")
+    await library(clip, "video", num_frames=2)
+    library.jobs.clear()
+    await library(video(pictures[1:])["video_url"]["url"], "video")
+    await library(clip, "video", num_frames=3)
+    probe, frame, file = library.jobs
+    assert (probe.data, frame.data, file.frames) == (encoded(pictures[4]), encoded(pictures[4]), (10,))
