@@ -7,6 +7,7 @@ import sys
 
 from memory import PeakMemory
 from serving import foveal_serve
+from video import measure_video
 
 from foveal.bench.client import Target
 from foveal.bench.limits import limits
@@ -18,16 +19,18 @@ def main() -> None:
     with foveal_serve(*sys.argv[1:]) as server, PeakMemory(server) as memory:
         report = run_benchmark(Target(server.url), WORKLOADS, repeats=3)
     print(format_report(report))
-    print(
-        f"\nstart-up {server.start_seconds:.1f} s; peak PSS with the KV cache {memory.total / 1e9:.2f} GB\n"
-    )
+    print(f"\nstart-up {server.start_seconds:.1f} s; peak PSS with the KV cache {memory.total / 1e9:.2f} GB")
+    video = measure_video()
+    print(f"{video}\n")
 
     limit, median = limits(report.rates), report.median
     targets = [
         ("cold / its limit", median("cold") / limit["cold"], "at most", 2),
         ("cold / followup", median("cold") / median("followup"), "at least", 30),
+        ("followup_12mp / followup", median("followup_12mp") / median("followup"), "at most", 2),
         ("decode_1 / its limit", median("decode_1") / limit["decode_1"], "at least", 0.25),
         ("peak PSS without the KV cache, GB", memory.without_kv / 1e9, "at most", 3),
+        ("sampled frames / all frames", video.sampled / video.whole, "at most", 0.1),
     ]
     missed = False
     for name, value, side, bound in targets:
