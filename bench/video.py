@@ -61,7 +61,7 @@ def _decode_some(data: bytes, frames: Sequence[int]) -> None:
 
 def _decode_all(data: bytes) -> None:
     """On one thread, as a worker decodes. No frame is converted to RGB."""
-    with av.open(io.BytesIO(data)) as container:
+    with av.open(io.BytesIO(data), "r") as container:
         container.streams.video[0].codec_context.thread_count = 1
         assert sum(1 for _ in container.decode(video=0)) == RATE * SECONDS
 
@@ -82,8 +82,10 @@ def _long_clip() -> bytes:
         with av.open(io.BytesIO(shot)) as source:
             stream = output.add_stream_from_template(source.streams.video[0])
         for start in range(0, RATE * SECONDS, KEYFRAME_INTERVAL):
-            with av.open(io.BytesIO(shot)) as source:
-                for packet in filter(lambda packet: packet.size, source.demux()):
+            with av.open(io.BytesIO(shot), "r") as source:
+                for packet in source.demux():
+                    if packet.pts is None or packet.dts is None:  # the end of the stream
+                        continue
                     shift = int(Fraction(start, RATE) / packet.time_base)
                     packet.pts, packet.dts, packet.stream = packet.pts + shift, packet.dts + shift, stream
                     output.mux(packet)
@@ -100,7 +102,7 @@ def _shot() -> bytes:
         for number in range(KEYFRAME_INTERVAL):
             left, top = number * 0.16, number * 0.09
             view = texture.resize((WIDTH, HEIGHT), box=(left, top, 320 - left, 180 - top))
-            output.mux(stream.encode(av.VideoFrame.from_image(view)))
+            output.mux(stream.encode(av.VideoFrame.from_ndarray(np.asarray(view), "rgb24")))
         output.mux(stream.encode())
     return file.getvalue()
 

@@ -21,7 +21,6 @@ FILES = {
     "mp4, one keyframe": {"g": "999"},
     "mp4, fragmented": {"muxer": {"movflags": "frag_keyframe+empty_moov"}},
     "mp4, 29.97 a second": {"rate": Fraction(30000, 1001)},
-    "mp4, av1": {"codec": "libsvtav1"},
     "mov, hevc": {"container": "mov", "codec": "libx265"},
     "mov, hevc in layers": {"codec": "libx265", "x265-params": "log-level=none:temporal-layers=3:keyint=12"},
     "mov, prores": {"container": "mov", "codec": "prores"},
@@ -62,6 +61,21 @@ def test_any_frame_of_any_container_is_the_one_that_a_whole_decoding_gives(name)
     assert_frames_are_those_of_a_whole_decoding(data)
     assert probe(data).frames == len(FRAMES)
     assert probe(data).rate == pytest.approx(float(FILES[name].get("rate", 10)))
+
+
+def test_av1_is_read():
+    """Pillow encodes it. PyAV's encoder, run as root, takes real-time priority and can stall the machine."""
+    first, *rest = map(Image.fromarray, FRAMES)
+    sequence = encoded(first, "AVIF", save_all=True, append_images=rest, duration=100, codec="aom")
+    file = io.BytesIO()
+    with av.open(io.BytesIO(sequence)) as source, av.open(file, "w", format="mp4") as output:
+        track = max(source.streams.video, key=lambda stream: stream.frames)
+        stream = output.add_stream_from_template(track, opaque=True)
+        for packet in filter(lambda packet: packet.size, source.demux(track)):
+            packet.stream = stream
+            output.mux(packet)
+    assert probe(file.getvalue()).frames == len(FRAMES)
+    assert_frames_are_those_of_a_whole_decoding(file.getvalue())
 
 
 def test_a_trimmed_mp4_has_only_the_frames_that_it_shows():

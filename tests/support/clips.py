@@ -2,7 +2,6 @@
 
 import base64
 import io
-from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
 
 import av
@@ -20,15 +19,7 @@ def moving(count, width=64, height=48):
     return [np.ascontiguousarray(strip[:height, start : start + width]) for start in range(count)]
 
 
-def film(*arguments, **options):
-    """On a thread of its own: as root, SVT-AV1 gives its caller real-time priority, which engines inherit."""
-    with ThreadPoolExecutor(1) as thread:
-        return thread.submit(_film, *arguments, **options).result()
-
-
-def _film(
-    frames, container="mp4", codec="libx264", rate=10, stamps=None, prepare=None, muxer=None, **options
-):
+def film(frames, container="mp4", codec="libx264", rate=10, stamps=None, prepare=None, muxer=None, **options):
     """`stamps` are in frames. `prepare` is given the stream, and `options` go to the encoder."""
     file = io.BytesIO()
     with av.open(file, "w", format=container, options=muxer) as output:
