@@ -247,6 +247,7 @@ import os, signal, sys, threading, psutil
 from foveal import LLM, SamplingParams
 
 llm = LLM(sys.argv[1], seed=1)
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
 threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
 try:
     llm.generate(["a"] * 500, SamplingParams(max_tokens=None, ignore_eos=True), use_tqdm=False)

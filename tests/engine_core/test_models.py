@@ -8,8 +8,9 @@ import torch
 from msgspec.structs import replace
 
 from foveal.checkpoint import load_checkpoint
-from foveal.media import image
+from foveal.media import decoding, image
 from foveal.media.jobs import Cut
+from foveal.media.options import OptionBook
 from foveal_engine.startup import start_engine
 from foveal_shared.config import EngineConfig
 from foveal_shared.messages import Failed, Pixels, Span, Submit, Unit
@@ -64,9 +65,10 @@ def assert_same(events, answer):
 
 
 def submit_with(picture, prompt, folder):
-    family = load_checkpoint(folder).family
-    plan = family.plan(image.probe(encoded(picture)), family.options)
-    pixels = Cut(encoded(picture), family.options, plan.unit_rows, b"").run().pixels
+    planners, data = load_checkpoint(folder).family.planners, encoded(picture)
+    options = OptionBook(planners, None, None).resolve("image", [], "image")
+    plan = planners["image"].plan(image.probe(data), options)
+    (pixels,) = decoding.run(Cut(data, plan.cutter, plan.unit_rows, b"")).pictures
     offset = prompt.index(plan.tokens[0])
     spans = tuple(replace(span, start=span.start + offset) for span in plan.spans)
     return Submit(

@@ -147,7 +147,7 @@ class _MessageReader:
         if isinstance(kind, str) and kind in _MEDIA_FIELDS:
             return self._media(self._reader.read(_MediaPart, value, path), *_MEDIA_FIELDS[kind], path)
         if not (isinstance(kind, str) and kind in _TEXT_FIELDS):
-            raise mistake(f"{path}.type", f"is {quoted(kind)}, but must be text or image_url or video_url")
+            raise mistake(f"{path}.type", f"is {quoted(kind)}, but must be text, image_url or video_url")
         text: str | None = getattr(self._reader.read(_TextPart, value, path), _TEXT_FIELDS[kind])
         if text is None:
             raise mistake(f"{path}.{_TEXT_FIELDS[kind]}", "is required")
