@@ -28,8 +28,11 @@ class Door:
             raise ValueError(
                 f"{length} tokens and {max_tokens} to generate exceed the context of {self.max_model_len}"
             )
-        if min(submit.tokens) < 0 or max(submit.tokens) >= self.vocab_size:
-            raise ValueError(f"the prompt has a token id outside 0 to {self.vocab_size - 1}")
+        if len(submit.generated) >= max_tokens:
+            raise ValueError(f"{len(submit.generated)} of {max_tokens} tokens are generated already")
+        for tokens in filter(None, (submit.tokens, submit.generated)):
+            if min(tokens) < 0 or max(tokens) >= self.vocab_size:
+                raise ValueError(f"the request has a token id outside 0 to {self.vocab_size - 1}")
         self._check_spans(submit)
         self.check_pixels(submit.pixels)
 

@@ -76,3 +76,5 @@ class Result:
     samples: dict[str, Sample] = field(default_factory=dict)
     failed_requests: dict[str, str] = field(default_factory=dict)
     failed_entries: dict[Entry, str] = field(default_factory=dict)
+    # The failed requests whose cause was the device's memory. A shorter chunk may fit.
+    out_of_memory: set[str] = field(default_factory=set)

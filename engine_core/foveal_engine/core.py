@@ -1,17 +1,49 @@
 """The engine's loop. It owns the socket and all state, and hands each batch to one worker thread."""
 
 import asyncio
+import gc
 import logging
-from concurrent.futures import Executor
+from concurrent.futures import Executor, ThreadPoolExecutor
 from typing import NoReturn
 
 import zmq.asyncio
 
-from foveal_engine.startup import Engine
-from foveal_shared.messages import Abort, Inspect, Submit, Supply
-from foveal_shared.wire import pack_events, unpack_command
+from foveal_engine.startup import Engine, start_engine
+from foveal_shared.config import Launch
+from foveal_shared.messages import Abort, Beat, CannotStart, Inspect, Ready, Submit, Supply
+from foveal_shared.wire import open_socket, pack_events, unpack_command
 
 logger = logging.getLogger(__name__)
+
+
+async def serve(launch: Launch) -> None:
+    """Load the model and serve, with a beat from the first moment on. An error in any part ends it."""
+    socket = open_socket(zmq.asyncio.Context.instance())
+    socket.connect(f"ipc://{launch.socket_path}")
+    # All torch work stays on this thread, loading too. OpenMP keeps a team for each thread that uses
+    # it, and with more threads than cores it sleeps between operators where it would have spun.
+    thread = ThreadPoolExecutor(1, thread_name_prefix="runner")
+    engine: Engine | None = None
+
+    async def beat() -> NoReturn:
+        while True:
+            sign = Beat(engine.runner.layers, engine.scheduler.has_work) if engine else Beat()
+            await socket.send(pack_events([sign]))
+            await asyncio.sleep(launch.config.beat_seconds)
+
+    beating = asyncio.create_task(beat())
+    try:
+        engine = await asyncio.wrap_future(thread.submit(start_engine, launch.config, launch.fault_hooks))
+    except Exception as error:
+        if not isinstance(error, ValueError):
+            logger.exception("cannot start")
+        await socket.send(pack_events([CannotStart(str(error) or repr(error))]))
+        await beating  # the frontend ends this process once it has read the reason
+    gc.collect()
+    gc.freeze()
+    ready = Ready(engine.door.max_model_len, engine.door.vocab_size, engine.kv_cache_mb)
+    await socket.send(pack_events([ready]))
+    await asyncio.gather(beating, Core(engine, socket, thread).run())
 
 
 class Core:

@@ -2,11 +2,13 @@
 
 from bisect import bisect_right
 from collections.abc import Iterator
+from typing import Any
 
 from foveal_engine.cache.blocks import BLOCK_TOKENS, block_key
 from foveal_engine.cache.encoder import Entry
 from foveal_shared.keys import BlockKey
 from foveal_shared.messages import FinishReason, Pixels, Span, Submit, Unit
+from foveal_shared.sampling import SamplingParams
 
 
 class Request:
@@ -20,14 +22,17 @@ class Request:
         self.tenant = submit.tenant
         self.units = submit.units
         self.spans = submit.spans
-        self.tokens = list(submit.tokens)
+        self.tokens = [*submit.tokens, *submit.generated]
         self.prompt_length = len(submit.tokens)
+        self.kv_transfer_params = _transfer_params(submit.sampling, "kv_transfer_params")
+        self.ec_transfer_params = _transfer_params(submit.sampling, "ec_transfer_params")
 
         self.computed = 0  # positions whose keys and values are in `blocks`
         self.blocks: list[int] = []
         self.pinned: dict[Unit, Entry] = {}
         self.pixels: dict[Unit, Pixels] = {}
         self.asked: list[Unit] = []
+        self.most_work: int | None = None  # in one step; set once a chunk has run the device out of memory
 
         self.cached_tokens: int | None = None  # set once, when the request first runs
         self.encoded_tokens = 0
@@ -79,3 +84,9 @@ class Request:
         if len(self.tokens) - self.prompt_length == self.sampling.max_tokens:
             return "length"
         return None
+
+
+def _transfer_params(sampling: SamplingParams, key: str) -> dict[Any, Any] | None:
+    """A dict or `None`, whatever the sender let through."""
+    value = sampling.extra_args.get(key) if isinstance(sampling.extra_args, dict) else None
+    return value if isinstance(value, dict) else None

@@ -5,10 +5,11 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.nn.modules.module import register_module_forward_hook
 
 from foveal_engine.batch import Batch, Chunk, Encode, Result
 from foveal_engine.kernels.attention import PagedAttention
-from foveal_engine.kernels.device import Placement
+from foveal_engine.kernels.device import Placement, check_device, is_out_of_memory
 from foveal_engine.models.base import Model, normalize
 from foveal_engine.sampler import sample
 
@@ -16,7 +17,10 @@ logger = logging.getLogger(__name__)
 
 
 class Runner:
+    """`run` raises only when the device is lost. That ends the engine, and a new one takes over."""
+
     def __init__(self, model: Model, placement: Placement, blocks: int) -> None:
+        self.layers = 0  # run so far; the supervisor's sign of progress inside a long step
         self._model = model
         self._placement = placement
         self._cache = model.kv_shape.allocate(blocks, placement)
@@ -29,6 +33,7 @@ class Runner:
                 self._encode(encode)
             except Exception as error:
                 logger.exception("a unit could not be encoded")
+                check_device(self._placement.device)
                 result.failed_entries[encode.entry] = f"the encoder failed: {error}"
         chunks = [c for c in batch.chunks if not any(feed.entry in result.failed_entries for feed in c.feeds)]
         if chunks:
@@ -38,10 +43,15 @@ class Runner:
     def _encode(self, encode: Encode) -> None:
         entry, encoder = encode.entry, self._model.encoder
         assert encoder is not None, "the door admits no unit for a text model"
-        for stage in encode.stages:
-            entry.value = encoder.run(
-                stage, entry.value if stage else normalize(entry.value, self._placement)
-            )
+        # On the reference path a stage is the whole tower, so its modules count too.
+        with register_module_forward_hook(self._count_layer):
+            for stage in encode.stages:
+                value = entry.value if stage else normalize(entry.value, self._placement)
+                entry.value = encoder.run(stage, value)
+                self._count_layer()
+
+    def _count_layer(self, *unused: object) -> None:
+        self.layers += 1
 
     def _decode_or_isolate(self, chunks: Sequence[Chunk], result: Result) -> None:
         """A failed pass is repeated chunk by chunk. That is safe: a pass only overwrites its own slots."""
@@ -49,10 +59,16 @@ class Runner:
             self._decode(chunks, result)
             return
         except Exception as error:
+            check_device(self._placement.device)
             if len(chunks) == 1:
-                logger.exception("a request could not be decoded")
                 result.failed_requests[chunks[0].request_id] = f"the decoder failed: {error}"
+                if is_out_of_memory(error):
+                    logger.warning("out of memory for a chunk of %d tokens", len(chunks[0].tokens))
+                    result.out_of_memory.add(chunks[0].request_id)
+                else:
+                    logger.exception("a request could not be decoded")
                 return
+        # Past the handler, the traceback has let go of the failed pass's tensors.
         for chunk in chunks:
             self._decode_or_isolate([chunk], result)
 
@@ -82,7 +98,7 @@ class Runner:
             first += len(chunk.tokens)
             if chunk.draw:
                 wanted.append(first - 1)
-        attention = PagedAttention(self._cache, chunks)
+        attention = PagedAttention(self._cache, chunks, self._count_layer)
         return decoder.forward(
             hidden, attention, torch.tensor(wanted, dtype=torch.int64, device=device)
         ).float()

@@ -42,6 +42,7 @@ class Scheduler:
         self._running: list[Request] = []
         self._waiting: list[Request] = []
         self._in_batch: dict[str, Request] = {}
+        self._batch_is_out = False
         self._events: list[RequestEvent] = []
         self._arrivals = count()
         self._steps = count()
@@ -77,6 +78,12 @@ class Scheduler:
         self.abort(request_id)
         self._events.append(Failed(request_id, message))
 
+    @property
+    def has_work(self) -> bool:
+        """Whether a step is out or due. None is due while the only requests wait for pixels."""
+        can_start = self._waiting and not any(request.asked for request in self._waiting)
+        return bool(self._batch_is_out or self._running or can_start)
+
     def take_events(self) -> list[RequestEvent]:
         events, self._events = self._events, []
         return events
@@ -110,13 +117,15 @@ class Scheduler:
         if next(self._steps) % 2:
             prefilling.sort(key=self._prefiller.cost)
         for request in prefilling:
-            if budget:
-                budget = self._prefiller.advance(request, batch, budget)
+            if share := min(budget, request.most_work or budget):
+                budget += self._prefiller.advance(request, batch, share) - share
         self._in_batch = {request.id: request for request in self._running}
+        self._batch_is_out = bool(batch)
         return batch
 
     def complete(self, batch: Batch, result: Result) -> None:
         """Take in what the runner did. Requests that were aborted meanwhile are passed over."""
+        self._batch_is_out = False
         for entry, message in result.failed_entries.items():
             self._entries.discard(entry)
             for request in [r for r in self._requests.values() if r.pinned.get(entry.unit) is entry]:
@@ -124,7 +133,9 @@ class Scheduler:
         for chunk in batch.chunks:
             if chunk.request_id not in self._in_batch:
                 continue
-            if chunk.request_id in result.failed_requests:
+            if chunk.request_id in result.out_of_memory and len(chunk.tokens) > 1:
+                self._in_batch[chunk.request_id].most_work = len(chunk.tokens) // 2
+            elif chunk.request_id in result.failed_requests:
                 self.fail(chunk.request_id, result.failed_requests[chunk.request_id])
             else:
                 self._advance(self._in_batch[chunk.request_id], chunk, result.samples.get(chunk.request_id))

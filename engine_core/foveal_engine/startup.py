@@ -8,7 +8,7 @@ from foveal_engine.admission import Door
 from foveal_engine.cache.blocks import BLOCK_TOKENS, BlockPool
 from foveal_engine.cache.encoder import EncoderCache
 from foveal_engine.kernels.device import choose_placement, free_bytes
-from foveal_engine.models import load_model
+from foveal_engine.models import load_model, warm_imports
 from foveal_engine.runner import Runner
 from foveal_engine.scheduler import Policy, Scheduler
 from foveal_engine.sizing import MIB, choose_sizes
@@ -22,9 +22,18 @@ class Engine:
     door: Door
     scheduler: Scheduler
     runner: Runner
+    kv_cache_mb: float
 
 
-def start_engine(config: EngineConfig) -> Engine:
+def warm_up(config: EngineConfig) -> None:
+    """Do once, in the spare, what every engine would repeat.
+
+    Neither CUDA nor OpenMP's threads survive a fork, so this touches no device and computes no tensor.
+    """
+    warm_imports(Path(config.model), config.model_impl)
+
+
+def start_engine(config: EngineConfig, fault_hooks: bool = False) -> Engine:
     """`config.model` is a folder by now. Raises `ValueError` for what the user can put right."""
     placement = choose_placement(config.device, config.dtype)
     model = load_model(Path(config.model), placement, config.model_impl)
@@ -34,6 +43,12 @@ def start_engine(config: EngineConfig) -> Engine:
     sizes = choose_sizes(
         config, placement.device.type, free_bytes(placement.device), block_bytes, model.context
     )
+    row_bytes = model.text.hidden_size * placement.dtype.itemsize
+    make_runner = Runner
+    if fault_hooks:
+        from foveal_engine.fault_hooks import FaultyRunner, tighten
+
+        make_runner, sizes = FaultyRunner, tighten(sizes, row_bytes)
     logger.info(
         "KV cache %d MiB (%d tokens), encoder cache %d MiB, context %d tokens, %d tokens of work a step",
         sizes.blocks * block_bytes // MIB,
@@ -53,13 +68,12 @@ def start_engine(config: EngineConfig) -> Engine:
         encoder_row_cost=model.units.flops_per_row / model.flops_per_token if model.units else 0,
         prefix_caching=config.enable_prefix_caching,
     )
-    row_bytes = model.text.hidden_size * placement.dtype.itemsize
     entries = EncoderCache(sizes.encoder_bytes, row_bytes, model.encoder.stages if model.encoder else 0)
     door = Door(
         vocab_size=model.text.vocab_size,
         max_model_len=sizes.max_model_len,
         rows_for=model.units.rows_for if model.units else None,
     )
-    return Engine(
-        door, Scheduler(policy, BlockPool(sizes.blocks), entries), Runner(model, placement, sizes.blocks)
-    )
+    scheduler = Scheduler(policy, BlockPool(sizes.blocks), entries)
+    runner = make_runner(model, placement, sizes.blocks)
+    return Engine(door, scheduler, runner, sizes.blocks * block_bytes / MIB)

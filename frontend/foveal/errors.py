@@ -1,10 +1,13 @@
 """The ways in which a request or a command can fail."""
 
+from typing import ClassVar
+
 
 class RequestError(ValueError):
     """The caller's mistake. `param` is the path of the field at fault, and the message names it too."""
 
     type = "invalid_request_error"
+    headers: ClassVar[dict[str, str]] = {}
 
     def __init__(self, message: str, param: str | None = None, status: int = 400) -> None:
         super().__init__(message)
@@ -18,12 +21,39 @@ class MediaCacheMiss(RequestError):
     type = "media_cache_miss"
 
 
+class Unauthorized(RequestError):
+    headers: ClassVar[dict[str, str]] = {"www-authenticate": "Bearer"}
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message, status=401)
+
+
+class Overloaded(RequestError):
+    """The request would be served if fewer were open."""
+
+    type = "rate_limit_error"
+    headers: ClassVar[dict[str, str]] = {"retry-after": "1"}
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message, status=429)
+
+
 class EngineError(RuntimeError):
     """The engine failed a request (500), or cannot take one (503)."""
+
+    type = "server_error"
+    param = None
+    headers: ClassVar[dict[str, str]] = {}
 
     def __init__(self, message: str, status: int = 500) -> None:
         super().__init__(message)
         self.status = status
+
+
+class Quarantined(EngineError):
+    """The request kills the engine, so sending it again will not help."""
+
+    headers: ClassVar[dict[str, str]] = {"x-should-retry": "false"}  # OpenAI's clients would retry a 500
 
 
 class StartError(ValueError):
@@ -31,7 +61,7 @@ class StartError(ValueError):
 
 
 class BenchError(RuntimeError):
-    """The benchmark cannot go on. The message is all that the user needs."""
+    """A benchmark or a drill cannot go on. The message is all that the user needs."""
 
 
 def mistake(param: str, problem: str) -> RequestError:

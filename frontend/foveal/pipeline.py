@@ -6,15 +6,18 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
 
+import msgspec
 from msgspec.structs import replace
 
 from foveal.backends.local import LocalBackend
 from foveal.backends.stream import Choice
+from foveal.backlog import Backlog, Ticket
 from foveal.checkpoint import Checkpoint, load_checkpoint
 from foveal.download import read_model_type
 from foveal.errors import RequestError, mistake
 from foveal.families import FAMILIES
 from foveal.media.config import MediaConfig
+from foveal.media.counts import ItemLimits
 from foveal.media.library import MediaLibrary
 from foveal.media.names import Names
 from foveal.media.options import OptionBook
@@ -27,20 +30,30 @@ from foveal_shared.sampling import SamplingError, SamplingParams, check_sampling
 
 _INLINE_CHARACTERS = 4096  # a longer prompt is tokenized off the event loop
 _MOST_COUNTED = 2**18  # planning stops at this many tokens of media, unless the context is longer
+# What a choice takes as Python objects: for each token, and for each byte of its packed parameters.
+_TOKEN_BYTES, _PARAMETER_BYTES = 48, 16
 
 
 class Pipeline:
     def __init__(
-        self, checkpoint: Checkpoint, options: OptionBook, library: MediaLibrary, backend: LocalBackend
+        self,
+        checkpoint: Checkpoint,
+        options: OptionBook,
+        item_limits: ItemLimits,
+        library: MediaLibrary,
+        backend: LocalBackend,
+        backlog: Backlog,
     ) -> None:
         self.checkpoint = checkpoint
         self.options = options
         self.backend = backend
+        self.backlog = backlog
+        self._item_limits = item_limits
         self._library = library
 
     @asynccontextmanager
     async def generate(
-        self, prompts: Sequence[Prompt], params: SamplingParams, clip_max_tokens: bool = False
+        self, ticket: Ticket, prompts: Sequence[Prompt], params: SamplingParams, clip_max_tokens: bool = False
     ) -> AsyncIterator[Generation]:
         """Start `params.n` choices of each prompt. Leaving the block aborts those that are unfinished.
 
@@ -50,24 +63,32 @@ class Pipeline:
         check_sampling(params, self.backend.vocab_size)
         if params.seed is None:
             params = replace(params, seed=secrets.randbits(63))
+        ticket.take_places(len(prompts) * params.n)
         choices = []
         for prompt in prompts:
-            prepared = await self.prepare(prompt)
+            prepared = await self.prepare(ticket, prompt)
             fitted = self._fit(params, len(prepared.tokens), prompt, clip_max_tokens)
+            packed = len(msgspec.msgpack.encode(fitted))
+            ticket.hold(params.n * (len(prepared.tokens) * _TOKEN_BYTES + packed * _PARAMETER_BYTES))
+            for item in prepared.items:
+                ticket.share(item.key, item.plan.pixel_bytes)
             choices += [Choice(prepared, fitted, number) for number in range(params.n)]
         async with self.backend.open(choices, self._library) as stream:
             yield Generation(choices, stream, self.checkpoint.tokenizer)
 
-    async def prepare(self, prompt: Prompt) -> Intermediate:
+    async def prepare(self, ticket: Ticket, prompt: Prompt) -> Intermediate:
         """Count and lay out a prompt, even one that is too long to run. No pixel is decoded."""
+        prompt = replace(prompt, owner=ticket.owner)
         self.check_ids(prompt.ids or [], prompt.param)
         if prompt.length > self.backend.max_model_len * self.checkpoint.tokenizer.longest_token:
             raise self._too_long(prompt, f"{prompt.length} {'tokens' if prompt.ids else 'characters'}")
         parts, tenant = prompt.media, prompt.tenant
+        self._item_limits.check(parts, prompt.param)
         if len(parts) >= self.backend.max_model_len:
             raise self._too_long(prompt, f"{len(parts)} items")
         items, media_tokens = [], 0
-        for part, (content, facts) in zip(parts, await self._library.identify(parts, tenant), strict=True):
+        identified = await self._library.identify(parts, tenant, ticket)
+        for part, (content, facts) in zip(parts, identified, strict=True):
             items.append(self._library.plan(part, content, facts, tenant))
             media_tokens += len(items[-1].plan.tokens)
             if media_tokens > max(_MOST_COUNTED, self.backend.max_model_len):
@@ -109,13 +130,16 @@ class Pipeline:
 
 
 @asynccontextmanager
-async def start_pipeline(config: EngineConfig, media: MediaConfig) -> AsyncIterator[Pipeline]:
+async def start_pipeline(
+    config: EngineConfig, media: MediaConfig, backlog: Backlog, fault_hooks: bool = False
+) -> AsyncIterator[Pipeline]:
     """`config.model` is a folder. The engine, the media workers and the tokenizer all load at once."""
     folder = Path(config.model)
     reads_media = FAMILIES[read_model_type(folder)] is not None
-    sources, names = Sources(media), Names(int(media.uuid_cache_mb * 2**20))
+    sources, names = Sources(media, backlog), Names(int(media.uuid_cache_mb * 2**20))
+    item_limits = ItemLimits(media.limit_mm_per_prompt)
     async with AsyncExitStack() as stack:
-        backend = await stack.enter_async_context(LocalBackend.start(config))
+        backend = await stack.enter_async_context(LocalBackend.start(config, fault_hooks))
         workers = await stack.enter_async_context(MediaWorkers())
         if reads_media:
             workers.start()
@@ -128,4 +152,4 @@ async def start_pipeline(config: EngineConfig, media: MediaConfig) -> AsyncItera
             await workers.ready()
         await backend.ready()
         library = MediaLibrary(config.model, family, workers, sources, names)
-        yield Pipeline(checkpoint, options, library, backend)
+        yield Pipeline(checkpoint, options, item_limits, library, backend, backlog)

@@ -33,6 +33,7 @@ class Prompt(Struct, frozen=True):
     param: str  # the request field that it came from
     add_special_tokens: bool = False
     cache_salt: str | None = None
+    owner: bytes = b""  # the pipeline takes it from the request's ticket
 
     @property
     def media(self) -> Sequence[MediaPart]:
@@ -53,7 +54,9 @@ class Prompt(Struct, frozen=True):
     @property
     def tenant(self) -> bytes:
         """Goes into every key, so that tenants share no cache entry."""
-        return b"" if self.cache_salt is None else digest(self.cache_salt.encode())
+        return digest(
+            self.owner, *([] if self.cache_salt is None else [self.cache_salt.encode(errors="surrogatepass")])
+        )
 
 
 class Intermediate(Struct, frozen=True):

@@ -1,4 +1,4 @@
-"""Two ways to run coroutines together that leave no task behind."""
+"""Ways to run coroutines together that leave no task behind."""
 
 import asyncio
 from collections import Counter, deque
@@ -23,6 +23,17 @@ async def gather_in_order(coroutines: Iterable[Coroutine[Any, Any, T]], ahead: i
         while tasks:
             results.append(await tasks.popleft())
         return results
+    finally:
+        for task in tasks:
+            abandon(task)
+
+
+async def first_of(*coroutines: Coroutine[Any, Any, T]) -> T:
+    """The outcome of the one that ends first, or of the earliest among several. The rest are cancelled."""
+    tasks = [asyncio.create_task(coroutine) for coroutine in coroutines]
+    try:
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        return next(task for task in tasks if task.done()).result()
     finally:
         for task in tasks:
             abandon(task)

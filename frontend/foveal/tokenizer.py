@@ -80,6 +80,11 @@ class Tokenizer:
         text: str = self._backend.decode(tokens, skip_special_tokens=skip_special_tokens)
         return text
 
+    def decode_long(self, tokens: list[int]) -> str:
+        """With its special tokens, and through the batch call, which releases the GIL."""
+        text: str = self._backend.decode_batch([tokens], skip_special_tokens=False)[0]
+        return text
+
     def piece(self, token: int) -> str:
         """A token as the vocabulary spells it. An embedding table may be padded past the last one."""
         return self._backend.id_to_token(token) or ""

@@ -8,6 +8,7 @@ DType = Literal["auto", "float32", "bfloat16", "float16"]
 ModelImpl = Literal["auto", "transformers"]
 Count = Annotated[int, Meta(ge=1, le=2**31)]
 Mebibytes = Annotated[float, Meta(ge=0, le=2**31)]
+Seconds = Annotated[float, Meta(ge=1, le=2**31)]
 
 
 class EngineConfig(Struct, frozen=True, kw_only=True):
@@ -23,3 +24,18 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
     enable_prefix_caching: bool = True
     encoder_cache_mb: Mebibytes | None = None
     kv_cache_mb: Mebibytes | None = None
+    engine_timeout: Seconds = 10
+    stall_timeout: Seconds = 60
+
+    @property
+    def beat_seconds(self) -> float:
+        """How often the engine reports, and its supervisor looks."""
+        return min(self.engine_timeout, self.stall_timeout, 10) / 10
+
+
+class Launch(Struct, frozen=True):
+    """The order to start one engine. No flag, variable or request sets `fault_hooks`: only the drill does."""
+
+    socket_path: str
+    config: EngineConfig
+    fault_hooks: bool = False

@@ -49,6 +49,8 @@ class Submit(Struct, frozen=True, tag=True, kw_only=True):
 
     tokens: list[int]
     sampling: SamplingParams
+    # What an earlier submission gave. It stands apart, so that penalties, limits and draws go on as before.
+    generated: tuple[int, ...] = ()
     choice: int = 0
     tenant: bytes = b""
     units: tuple[Unit, ...] = ()
@@ -74,16 +76,24 @@ Command = Submit | Supply | Abort | Inspect
 
 
 class Ready(Struct, frozen=True, tag=True):
-    """The engine's first event: it serves, within these bounds."""
+    """The engine has loaded, and serves within these bounds."""
 
     max_model_len: int
     vocab_size: int
+    kv_cache_mb: float
 
 
 class CannotStart(Struct, frozen=True, tag=True):
-    """The engine's first and last event, in place of `Ready`."""
+    """The engine's last event, in place of `Ready`."""
 
     message: str
+
+
+class Beat(Struct, frozen=True, tag=True):
+    """The engine's loop is alive. While it is `working`, its count of layers run must keep rising."""
+
+    layers: int = 0
+    working: bool = False
 
 
 class Logprobs(Struct, frozen=True, array_like=True):
@@ -136,4 +146,4 @@ class Stats(Struct, frozen=True, tag=True):
 
 
 RequestEvent = Token | Missing | Failed | Stats
-Event = Ready | CannotStart | RequestEvent
+Event = Ready | CannotStart | Beat | RequestEvent

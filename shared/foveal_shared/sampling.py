@@ -1,6 +1,7 @@
 """How tokens are chosen and when a choice ends, with the one check that both processes apply."""
 
 import math
+from typing import Any
 
 from msgspec import Struct
 
@@ -8,6 +9,7 @@ MAX_CHOICES = 128
 MAX_LOGPROBS = 20
 MAX_STOPS = 64
 MAX_STOP_CHARS = 1024
+TRANSFER_KEYS = ("kv_transfer_params", "ec_transfer_params")  # reserved in `extra_args`
 
 
 class SamplingParams(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -31,6 +33,7 @@ class SamplingParams(Struct, frozen=True, kw_only=True, omit_defaults=True):
     logprobs: int | None = None
     skip_special_tokens: bool = True
     include_stop_str_in_output: bool = False
+    extra_args: dict[str, Any] | None = None
 
 
 class SamplingError(ValueError):

@@ -14,6 +14,8 @@ from msgspec.structs import replace
 
 from foveal_shared.messages import Command, Event, Submit, Supply
 
+NUMBER_BYTES = 8
+
 _NO_DATA = memoryview(b"")
 _encoder = msgspec.msgpack.Encoder()
 _commands = msgspec.msgpack.Decoder(Command)
@@ -21,8 +23,11 @@ _events = msgspec.msgpack.Decoder(list[Event])
 
 
 def open_socket(context: zmq.asyncio.Context) -> zmq.asyncio.Socket:
-    """One end of the link. It has no high-water mark: a full queue would block a loop that must answer."""
-    socket = context.socket(zmq.DEALER)
+    """One end of the link. It takes a single peer, so no third process can draw off or add a message.
+
+    It has no high-water mark: a full queue would block a loop that must answer.
+    """
+    socket = context.socket(zmq.PAIR)
     socket.hwm = 0
     socket.linger = 0
     return socket
@@ -43,7 +48,7 @@ def unpack_command(frames: Sequence[memoryview]) -> Command:
     body, *data = frames
     try:
         command: Command = _commands.decode(body)
-    except (msgspec.DecodeError, RecursionError, ValueError) as error:
+    except (msgspec.DecodeError, MemoryError, RecursionError, TypeError, ValueError) as error:
         raise ValueError(f"the message cannot be decoded: {error}") from error
     if not isinstance(command, Submit | Supply):
         return command
@@ -59,3 +64,12 @@ def pack_events(events: Sequence[Event]) -> bytes:
 
 def unpack_events(frame: bytes) -> list[Event]:
     return _events.decode(frame)
+
+
+def pack_number(number: int) -> bytes:
+    """A pid, an exit status or a length, on the plain socket to a forked process."""
+    return number.to_bytes(NUMBER_BYTES, signed=True)
+
+
+def unpack_number(data: bytes) -> int:
+    return int.from_bytes(data, signed=True)

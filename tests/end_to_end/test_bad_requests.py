@@ -1,10 +1,10 @@
 """A caller's mistake gets a 4xx that names its field and cause, and the next request is served."""
 
+import io
 import itertools
 import json
-import struct
-import zlib
 
+import pillow_heif
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -14,18 +14,13 @@ from foveal.api.completions import CompletionRequest
 from foveal.api.messages import ChatFields
 from tests.support.checkpoints import CONTEXT
 from tests.support.clips import film, moving, video
-from tests.support.pictures import encoded, image, noise, user
+from tests.support.mutations import CASES, damaged, mutated
+from tests.support.pictures import encoded, image, noise, part_of, png_that_declares, user
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 HELLO = {"messages": [user("hello")], "max_tokens": 2}
 OWN, OPTIONS = "messages[0].content[1]", "mm_processor_kwargs"
 PART, CLIP = f"{OWN}.image_url", f"{OWN}.video_url"
-
-
-def png_that_declares(width, height):
-    data = encoded(noise(0))
-    header = b"IHDR" + struct.pack(">II", width, height) + data[24:29]
-    return data[:12] + header + struct.pack(">I", zlib.crc32(header)) + data[33:]
 
 
 def with_image(data):
@@ -78,6 +73,16 @@ MISTAKES = {
     "budget in words": (with_options(max_pixels="lots"), f"{OPTIONS}.max_pixels", "positive integer"),
     "budget is a flag": (with_options(max_pixels=True), f"{OPTIONS}.max_pixels", "positive integer"),
     "size is a number": (with_options(size=512), f"{OPTIONS}.size", "must be an object"),
+    "edge of a million": (
+        with_options(size={"longest_edge": 10**6}),
+        f"{OPTIONS}.size.longest_edge",
+        "1 to 4096",
+    ),
+    "too many items": (
+        {"messages": [user(*[noise(0, 1, 1)] * 1025)]},
+        "messages",
+        "1025 images, above the limit",
+    ),
     "edge too long": (
         with_options(images_kwargs={"size": {"longest_edge": 4097}}),
         f"{OPTIONS}.images_kwargs.size.longest_edge",
@@ -190,14 +195,14 @@ bodies = (ChatFields, ChatRequest, CompletionRequest)
 fields = sorted({field for body in bodies for field in body.__struct_fields__} - {"max_completion_tokens"})
 
 
-@settings(max_examples=400)
+@settings(max_examples=CASES)
 @given(
     route=st.sampled_from([CHAT, COMPLETIONS]),
     change=st.dictionaries(st.sampled_from(fields), values, max_size=2),
 )
-async def test_no_body_gets_a_server_error(shared_server, route, change):
+async def test_no_body_gets_a_server_error(server, route, change):
     body = HELLO | {"prompt": "hello"} | change | {"max_completion_tokens": 2}
-    response = await shared_server.http.post(route, content=json.dumps(body))
+    response = await server.http.post(route, content=json.dumps(body))
     assert response.status_code in (200, 400, 404)
     assert '"server_error"' not in response.text
 
@@ -221,10 +226,10 @@ async def test_no_extreme_value_of_a_field_gets_a_server_error(server, field):
         assert response.status_code in (200, 400, 404), (route, value, response.text)
 
 
-@settings(max_examples=300)
+@settings(max_examples=CASES)
 @given(data=st.data(), route=st.sampled_from([CHAT, "/tokenize"]))
-async def test_no_option_or_field_of_a_part_gets_a_server_error(shared_server, data, route):
-    planners = shared_server.pipeline.checkpoint.family.planners.values()
+async def test_no_option_or_field_of_a_part_gets_a_server_error(server, data, route):
+    planners = server.pipeline.checkpoint.family.planners.values()
     known = {word for planner in planners for key in planner.keys for word in key.split(".")}
     names = st.sampled_from(sorted({*known, "images_kwargs", "videos_kwargs", "audio_kwargs", "video"}))
     leaves = scalars | st.sampled_from([1e-5, 0.001, 33, 1000, [0.5, 1, 2]])
@@ -240,5 +245,64 @@ async def test_no_option_or_field_of_a_part_gets_a_server_error(shared_server, d
         | with_part(**part)
         | {data.draw(st.sampled_from([OPTIONS, "media_io_kwargs"])): data.draw(options)}
     )
-    response = await shared_server.http.post(route, content=json.dumps(body))
+    response = await server.http.post(route, content=json.dumps(body))
+    assert response.status_code in (200, 400), response.text
+
+
+WHOLE_BODY = {
+    "messages": [
+        user("look", image(noise(0, 8, 8), uuid="a", detail="low"), video([noise(0, 8, 8)] * 2)),
+        {
+            "role": "assistant",
+            "tool_calls": [{"id": "1", "function": {"name": "f", "arguments": '{"a": [1]}'}}],
+        },
+        {"role": "tool", "tool_call_id": "1", "content": "done"},
+    ],
+    "prompt": ["a", [3, 4]],
+    OPTIONS: {"max_pixels": 1, "videos_kwargs": {"fps": 2}},
+    "stream_options": {"include_usage": True},
+    "logit_bias": {"5": 1},
+    "stop": ["x"],
+    "vllm_xargs": {"a": [1]},
+    "kv_transfer_params": {"b": {"c": None}},
+}
+
+
+@settings(max_examples=CASES)
+@given(data=st.data(), route=st.sampled_from([CHAT, COMPLETIONS, "/tokenize"]), stream=st.booleans())
+async def test_no_damage_anywhere_in_a_body_gets_a_server_error(server, data, route, stream):
+    body = WHOLE_BODY | {"stream": stream, "prompt": None if route == "/tokenize" else WHOLE_BODY["prompt"]}
+    text = data.draw(
+        mutated(body, values).map(lambda tree: json.dumps(tree).encode()) | damaged(json.dumps(body).encode())
+    )
+    response = await server.http.post(route, content=text.replace(b"{", b'{"max_tokens": 2, ', 1))
+    assert response.status_code in (200, 400, 404), response.text
+    assert '"server_error"' not in response.text
+
+
+KINDS = ("PNG", "JPEG", "WEBP", "AVIF", "GIF", "BMP", "TIFF", "JPEG2000", "PPM", "ICO")
+FILMS = [("mp4", "libx264"), ("webm", "libvpx"), ("avi", "mpeg4"), ("mpegts", "libx264"), ("mov", "mjpeg")]
+
+
+@pytest.fixture(scope="module")
+def files():
+    frames = [noise(seed) for seed in range(3)]
+    moving_pictures = [
+        encoded(frames[0], kind, save_all=True, append_images=frames[1:]) for kind in KINDS[:1] + KINDS[2:5]
+    ]
+    heic = io.BytesIO()
+    pillow_heif.from_pillow(frames[0]).save(heic)
+    pictures = [heic.getvalue(), *(encoded(frames[0], kind) for kind in KINDS)]
+    return [(part_of, data) for data in pictures] + [
+        (video, data) for data in moving_pictures + [film(moving(6), *kind) for kind in FILMS]
+    ]
+
+
+@settings(max_examples=CASES)
+@given(data=st.data())
+async def test_no_damage_to_a_file_gets_a_server_error(server, files, data):
+    as_part, whole = files[data.draw(st.integers(0, len(files) - 1))]
+    response = await server.post(
+        [user(as_part(data.draw(damaged(whole))))], mm_processor_kwargs={"max_pixels": 1}
+    )
     assert response.status_code in (200, 400), response.text

@@ -46,7 +46,7 @@ async def test_the_plan_tokenize_usage_and_the_processor_agree(
     fields = {} if on_part else stated
 
     prompt = read_chat(Reader(), server.pipeline.options, ChatFields(messages=messages, **fields))
-    (item,) = (await server.pipeline.prepare(prompt)).items
+    (item,) = (await server.prepare(prompt)).items
     counted = (await server.post(messages, "/tokenize", **fields)).json()
     reply = await server.chat(messages, 3, ignore_eos=True, **fields)
     assert counted["tokens"] == reply.prompt_token_ids == expected.prompt
@@ -117,7 +117,7 @@ async def test_spellings_of_the_same_options_hit_the_same_entry(server, spelling
         prompt = read_chat(
             Reader(), server.pipeline.options, ChatFields(messages=messages, mm_processor_kwargs=stated)
         )
-        keys.add((await server.pipeline.prepare(prompt)).items[0].key)
+        keys.add((await server.prepare(prompt)).items[0].key)
         reuse.append(details(await server.chat(messages, mm_processor_kwargs=stated)))
     assert len(keys) == 1
     assert [(r.encoded_tokens > 0, r.cached_tokens > 0) for r in reuse[1:]] == [(False, True)] * len(

@@ -153,3 +153,15 @@ async def test_the_benchmark_measures_every_workload_and_the_limits(server):
 def test_the_benchmark_names_a_server_that_is_not_there():
     with bind("127.0.0.1", 0) as closed:
         assert "cannot use the server at" in refusal("bench", f"127.0.0.1:{closed.getsockname()[1]}")
+
+
+def test_an_empty_key_stops_the_start():
+    assert "--api-key: a key cannot be empty" in refusal("serve", "--api-key", "")
+    assert "FOVEAL_API_KEY is empty" in refusal("serve", env=os.environ | {"FOVEAL_API_KEY": ""})
+
+
+@pytest.mark.parametrize(
+    ("limits", "cause"), [('{"images": 1}', "has 'images'"), ('{"image": -1}', "a count")]
+)
+def test_a_wrong_limit_on_items_stops_the_start(tiny_vision, limits, cause):
+    assert cause in refusal("serve", tiny_vision, "--port", 0, "--limit-mm-per-prompt", limits)

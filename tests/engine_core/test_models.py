@@ -1,12 +1,17 @@
 """Both paths against transformers, on tiny checkpoints, through the scheduler and the runner."""
 
+import contextlib
 import json
+import os
+import subprocess
+import sys
 from collections import defaultdict
 
 import pytest
 import torch
 from msgspec.structs import replace
 
+from foveal.backends.process import SPARE_ENVIRONMENT
 from foveal.checkpoint import load_checkpoint
 from foveal.media import decoding, image
 from foveal.media.jobs import Cut
@@ -182,3 +187,86 @@ def test_a_request_that_breaks_a_step_fails_alone(tiny_vision, oracle, bad, mess
     assert message in failure.message
     assert_same(before, answer)
     assert_same(after, answer)
+
+
+def with_little_memory(engine, monkeypatch, most_tokens):
+    decoder = engine.runner._model.decoder
+    forward = decoder.forward
+
+    def forward_or_fail(hidden, *rest):
+        if len(hidden) > most_tokens:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return forward(hidden, *rest)
+
+    monkeypatch.setattr(decoder, "forward", forward_or_fail)
+    return engine
+
+
+def test_a_step_that_runs_out_of_memory_is_made_smaller_and_changes_no_answer(
+    tiny_vision, oracle, monkeypatch
+):
+    answer = oracle.chat([user(noise(0), "the quick fox")], 12, ignore_eos=True)
+    submit = submit_with(noise(0), answer.prompt, tiny_vision)
+    engine = engine_for(tiny_vision, max_num_batched_tokens=1000, enable_prefix_caching=False)
+    for events in run(with_little_memory(engine, monkeypatch, 5), *[submit] * 7):
+        assert_same(events, answer)
+    ((failure,),) = run(with_little_memory(engine, monkeypatch, 0), submit)
+    assert "out of memory" in failure.message
+    monkeypatch.undo()
+    assert_same(run(engine, submit)[0], answer)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_a_gpu_that_is_full_fails_requests_and_serves_again_afterwards(tiny_vision, oracle):
+    answer = oracle.chat([user("the quick fox")], 12, ignore_eos=True)
+    engine, submit = engine_for(tiny_vision, device="cuda"), Submit(tokens=answer.prompt, sampling=GREEDY)
+    torch.cuda.set_per_process_memory_fraction(0.0)
+    filler = []
+    try:
+        with contextlib.suppress(torch.OutOfMemoryError):
+            while True:  # what the allocator has reserved already
+                filler.append(torch.empty(512, dtype=torch.uint8, device="cuda"))
+        ((failure,),) = run(engine, submit)
+    finally:
+        filler.clear()
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert "out of memory" in failure.message
+    assert_same(run(engine, submit)[0], answer)
+
+
+def test_an_error_that_leaves_the_device_unusable_ends_the_engine(tiny_vision, monkeypatch):
+    def lost(device):
+        raise RuntimeError("an illegal memory access was encountered")
+
+    monkeypatch.setattr("foveal_engine.runner.check_device", lost)
+    with pytest.raises(RuntimeError, match="illegal memory access"):
+        run(engine_for(tiny_vision), Submit(tokens=[10**6], sampling=GREEDY))
+
+
+@on_each_path
+def test_progress_is_counted_layer_by_layer_in_the_encoder_and_the_decoder(tiny_vision, impl):
+    engine, one = engine_for(tiny_vision, model_impl=impl), replace(GREEDY, max_tokens=1)
+    run(engine, Submit(tokens=[2], sampling=one))
+    assert engine.runner.layers == 2
+    run(engine, replace(with_one_unit((3, TILE, TILE), std=1.0), sampling=one))
+    assert engine.runner.layers >= 2 + 3 + 2
+
+
+WARM_THEN_FORK = """
+import os, sys, torch
+from foveal_engine.core import serve
+from foveal_engine.startup import warm_up
+from foveal_shared.config import EngineConfig
+
+warm_up(EngineConfig(model=sys.argv[1], model_impl="transformers"))
+if os.fork() == 0:
+    print(torch.cuda._is_in_bad_fork(), "transformers.models.llama.modeling_llama" in sys.modules, flush=True)
+    os._exit(0)
+print(len(os.listdir("/proc/self/task")), os.wait()[1])
+"""
+
+
+def test_the_spare_starts_neither_cuda_nor_threads_which_a_fork_would_lose(tiny_vision):
+    command = [sys.executable, "-c", WARM_THEN_FORK, tiny_vision]
+    printed = subprocess.check_output(command, env=os.environ | SPARE_ENVIRONMENT, text=True)
+    assert printed.split() == ["False", "True", "1", "0"]

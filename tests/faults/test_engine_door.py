@@ -1,18 +1,35 @@
 """Messages that the frontend would never send, on a real engine's socket. Each fails alone."""
 
+import asyncio
 import math
+from contextlib import closing
 
+import msgspec
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from foveal.backends.process import spawn_engine
+from foveal.backends.process import make_spare, spawn_engine
 from foveal_shared.config import EngineConfig
-from foveal_shared.messages import Failed, Missing, Pixels, Ready, Span, Submit, Supply, Token, Unit
-from foveal_shared.sampling import SamplingParams
+from foveal_shared.messages import (
+    Abort,
+    Failed,
+    Inspect,
+    Missing,
+    Pixels,
+    Ready,
+    Span,
+    Stats,
+    Submit,
+    Supply,
+    Token,
+    Unit,
+)
+from foveal_shared.sampling import TRANSFER_KEYS, SamplingParams
 from foveal_shared.wire import pack_command
 from tests.support.checkpoints import CONTEXT, ROWS, TILE
+from tests.support.mutations import CASES, NOT_DICTS, damaged, mutated
 
 UNIT = Unit(b"key", ROWS)
 PIXELS = Pixels(UNIT, (3, TILE, TILE), (0.0,) * 3, (255.0,) * 3, memoryview(b"\7" * 3 * TILE * TILE))
@@ -22,6 +39,8 @@ GOOD = Submit(tokens=[2] * 20, sampling=ONE, units=(UNIT,), spans=(Span(1, ROWS,
 BAD = {
     "the prompt is empty": {"tokens": []},
     "token id outside": {"tokens": [10**6] * 20},
+    "has a token id outside": {"generated": (-1,), "sampling": replace(ONE, max_tokens=2)},
+    "1 of 1 tokens are generated already": {"generated": (3,)},
     "exceed the context": {"tokens": [2] * CONTEXT},
     "must be given": {"sampling": SamplingParams()},
     "temperature must be": {"sampling": replace(ONE, temperature=math.nan)},
@@ -38,15 +57,21 @@ BAD = {
 
 @pytest.fixture(scope="module")
 async def engine(tiny_vision):
-    async with spawn_engine(EngineConfig(model=str(tiny_vision), kv_cache_mb=2)) as process:
-        assert isinstance((await process.receive())[0], Ready)
-        yield process
+    config, events = EngineConfig(model=str(tiny_vision), kv_cache_mb=2), asyncio.Queue()
+    with closing(make_spare(config)) as spare:
+        async with spawn_engine(spare, config) as process:
+            attending = asyncio.create_task(process.attend(events.put_nowait))
+            attending.add_done_callback(events.put_nowait)  # no test expects this among its events
+            process.receive = events.get
+            assert isinstance(await process.receive(), Ready)
+            yield process
+            assert not attending.done()
+            attending.cancel()
 
 
 async def answer(engine, command):
     engine.send("id", command)
-    (event,) = await engine.receive()
-    return event
+    return await engine.receive()
 
 
 @pytest.mark.parametrize("reason", BAD)
@@ -69,7 +94,51 @@ async def test_pixels_that_were_left_out_are_asked_for_and_checked_when_they_com
 @given(frames=st.lists(st.binary(max_size=20), max_size=3), cut=st.integers(0, 100))
 async def test_frames_that_cannot_be_decoded_still_get_an_answer(engine, frames, cut):
     for garbage in (frames, [pack_command("id", GOOD)[1][:cut], *frames]):
-        await engine.socket.send_multipart([b"garbage", *garbage])
-        (event,) = await engine.receive()
+        engine.send_frames([b"garbage", *garbage])
+        event = await engine.receive()
         assert (type(event), event.request_id) == (Failed, "garbage")
     assert isinstance(await answer(engine, GOOD), Token)
+
+
+@pytest.mark.parametrize("key", TRANSFER_KEYS)
+async def test_a_transfer_value_that_is_no_dict_does_not_trouble_the_engine(engine, key):
+    for value in NOT_DICTS:
+        request = replace(GOOD, sampling=replace(ONE, extra_args={key: value}))
+        assert isinstance(await answer(engine, request), Token)
+
+
+FULL = SamplingParams(
+    max_tokens=3, seed=0, logit_bias={3: 1}, logprobs=2, stop_token_ids=(1,), extra_args={"a": 1}
+)
+FULL = msgspec.structs.asdict(FULL)
+packed_values = st.sampled_from(
+    [-1, 0, 1, ROWS, 2**31, 2**63 - 1, 2**64 - 1, -(2**63), 1e-320, 1e308, math.nan]
+)
+packed_values |= st.sampled_from(
+    [None, True, "", "Supply", b"", b"key", [], [[]], [0] * 4, {}, {(): 1}, {1: 2}]
+)
+
+
+@settings(max_examples=CASES)
+@given(
+    data=st.data(),
+    command=st.sampled_from([GOOD, replace(GOOD, pixels=(), generated=(5,)), Supply((PIXELS,))]),
+)
+async def test_no_frame_stops_the_engine_or_leaves_anything_held(engine, data, command):
+    _, body, *pixels = pack_command("", command)
+    tree = msgspec.msgpack.decode(body)
+    tree |= {"sampling": FULL} if "sampling" in tree else {}
+    changed = mutated(tree, packed_values).map(msgspec.msgpack.encode) | damaged(msgspec.msgpack.encode(tree))
+    engine.send("waiting", replace(GOOD, units=(Unit(b"absent", ROWS),), pixels=()))
+    engine.send_frames(
+        [data.draw(st.sampled_from([b"odd", b"waiting", b"\xff", b""])), data.draw(changed), *pixels]
+    )
+    engine.send("good", GOOD)
+    while not isinstance(event := await engine.receive(), Token) or event.request_id != "good":
+        assert event.request_id != "good" or isinstance(event, Missing)
+    for request_id in ("odd", "waiting", "\ufffd", ""):
+        engine.send(request_id, Abort())
+    engine.send("stats", Inspect())
+    while not (isinstance(stats := await engine.receive(), Stats) and stats.request_id == "stats"):
+        assert stats.request_id != "good"
+    assert stats.running == stats.waiting == stats.pinned_blocks == stats.pinned_units == 0

@@ -1,32 +1,20 @@
 """A client that hangs up aborts its request, wherever it is."""
 
 import asyncio
-import json
 
 import pytest
 
 from tests.support.pictures import noise, user
-from tests.support.servers import tokens_of
+from tests.support.servers import http_post, tokens_of
 
 LONG = 3500
-
-
-async def post(server, body):
-    """A request on a socket of its own, which the test then closes."""
-    data = json.dumps(body).encode()
-    _, writer = await asyncio.open_connection("127.0.0.1", server.http.base_url.port)
-    writer.write(
-        b"POST /v1/chat/completions HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n" % len(data) + data
-    )
-    await writer.drain()
-    return writer
 
 
 @pytest.mark.parametrize("stream", [False, True])
 async def test_hanging_up_stops_the_choices_that_decode_and_those_that_queue(server, stream):
     before = await server.stats()
     body = {"messages": [user(noise(20))], "max_tokens": LONG, "ignore_eos": True, "n": 70, "stream": stream}
-    writer = await post(server, body)
+    _, writer = await server.send(http_post(body))
     await server.until(
         lambda stats: stats.running and stats.waiting and stats.generated_tokens > before.generated_tokens
     )
@@ -38,7 +26,9 @@ async def test_a_request_given_up_at_any_moment_leaves_nothing_and_is_served_whe
     tasks = len(asyncio.all_tasks())
     conversations = [[user(noise(30 + n, 400, 400), noise(60 + n))] for n in range(12)]
     for step, messages in enumerate(conversations):
-        writer = await post(server, {"messages": messages, "max_tokens": 3000, "ignore_eos": True})
+        _, writer = await server.send(
+            http_post({"messages": messages, "max_tokens": 3000, "ignore_eos": True})
+        )
         await asyncio.sleep(step * 0.005)
         writer.close()
     await server.audit()

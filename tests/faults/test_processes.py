@@ -1,9 +1,10 @@
-"""What is left when one of the processes is killed."""
+"""How the command ends, and that it leaves no process or socket file."""
 
 import os
 import signal
 import tempfile
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
 import httpx
@@ -11,8 +12,11 @@ import openai
 import psutil
 import pytest
 
-from tests.support.pictures import noise, user
+from tests.support.checkpoints import save_text_model
+from tests.support.pictures import user
 from tests.support.servers import foveal_serve
+
+TOKENS = 1500
 
 
 def has_ended(process):
@@ -22,37 +26,90 @@ def has_ended(process):
         return True
 
 
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])
-def test_when_the_frontend_ends_no_process_or_socket_file_is_left(tmp_path, tiny_vision, number):
+def wait_for(condition):
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+@contextmanager
+def leaving_nothing(folder, model, *flags):
+    """A server with a stream under way. The block must bring it to an end."""
     with (
         tempfile.TemporaryDirectory() as temp,  # short enough to hold a socket
-        foveal_serve(tmp_path, tiny_vision, env=os.environ | {"TMPDIR": temp}) as server,
+        foveal_serve(folder, model, *flags, env=os.environ | {"TMPDIR": temp}) as server,
+        server.client() as client,
     ):
+        (sockets,) = Path(temp).glob("foveal-*")
+        assert sockets.stat().st_mode & 0o777 == 0o700
         children = server.children()
-        assert len(children) == 3  # the engine, the nursery and one media worker
-        (folder,) = Path(temp).glob("foveal-*")
-        assert folder.stat().st_mode & 0o777 == 0o700
-        server.process.send_signal(number)
+        assert server.engine_pid() in [child.pid for child in children]
+        stream = client.chat.completions.create(
+            model="",
+            messages=[user("hello")],
+            max_tokens=TOKENS,
+            stream=True,
+            extra_body={"ignore_eos": True},
+        )
+        next(stream)
+        yield server, stream
         server.process.wait(30)
-        deadline = time.monotonic() + 30
-        while not all(map(has_ended, children)):
-            assert time.monotonic() < deadline
-            time.sleep(0.05)
-        assert not folder.exists()
+        wait_for(lambda: all(map(has_ended, children)))
+        assert list(Path(temp).glob("foveal-*")) == []
         assert "Traceback" not in server.log.read_text()
 
 
-def test_when_the_engine_dies_streams_end_with_an_error_and_health_says_so(tmp_path, tiny_vision):
-    fields = {"model": str(tiny_vision), "messages": [user("hello")], "extra_body": {"ignore_eos": True}}
-    with foveal_serve(tmp_path, tiny_vision) as server, server.client() as client:
-        (engine,) = httpx.get(f"{server.url}/health").json()["engines"]
-        stream = client.chat.completions.create(**fields, stream=True)
-        next(stream)
-        os.kill(engine["pid"], signal.SIGKILL)
-        with pytest.raises(openai.APIError, match="the engine process has exited"):
+def begin_the_drain(server, number):
+    server.process.send_signal(number)
+    wait_for(lambda: "waiting for 1 open requests" in server.log.read_text())
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_a_signal_drains_open_requests_even_through_a_restart(tmp_path, tiny_vision, number):
+    with leaving_nothing(tmp_path, tiny_vision) as (server, stream):
+        engine = psutil.Process(server.engine_pid())
+        engine.suspend()
+        begin_the_drain(server, number)
+        server.process.terminate()  # a wrapper that relays the signal must not cut the drain short
+        time.sleep(0.5)
+        with pytest.raises(httpx.ConnectError):
+            httpx.get(f"{server.url}/health")
+        engine.kill()
+        assert len(list(stream)) == TOKENS - 1
+    assert server.process.returncode == 0
+
+
+@pytest.mark.parametrize("flags", [[], ["--shutdown-timeout", 0.5]], ids=["a second Ctrl-C", "a timeout"])
+def test_a_drain_that_is_cut_short_ends_streams_with_an_error(tmp_path, tiny_vision, flags):
+    with leaving_nothing(tmp_path, tiny_vision, *flags) as (server, stream):
+        os.kill(server.engine_pid(), signal.SIGSTOP)
+        begin_the_drain(server, signal.SIGINT)
+        if not flags:
+            server.process.send_signal(signal.SIGINT)
+        with pytest.raises(openai.APIError, match="the server is shutting down"):
             list(stream)
-        health = httpx.get(f"{server.url}/health")
-        assert (health.status_code, health.json()) == (503, {"engines": []})
-        with pytest.raises(openai.InternalServerError, match="503"):
-            client.chat.completions.create(**fields)
-        assert httpx.post(f"{server.url}/tokenize", json={"messages": [user(noise(0))]}).json()["count"] > 160
+
+
+@pytest.mark.parametrize("state", ["all frozen but the nurseries", "the spare is gone"])
+def test_a_frontend_that_is_killed_takes_its_processes_along(tmp_path, tiny_vision, state):
+    with leaving_nothing(tmp_path, tiny_vision) as (server, _):
+        if state == "the spare is gone":
+            psutil.Process(server.engine_pid()).parent().kill()
+        else:
+            for child in server.children():
+                if child.ppid() != server.process.pid:
+                    child.suspend()
+        server.process.kill()
+
+
+def test_an_engine_that_cannot_start_again_ends_the_command_with_its_reason(tmp_path):
+    with leaving_nothing(tmp_path, save_text_model(tmp_path / "model")) as (server, stream):
+        (tmp_path / "model/model.safetensors").write_bytes(b"not weights")
+        os.kill(server.engine_pid(), signal.SIGKILL)
+        with pytest.raises(openai.APIError, match="cannot read the weights"):
+            list(stream)
+    log = server.log.read_text()
+    assert server.process.returncode == 1
+    assert log.splitlines()[-1].startswith("foveal: the engine cannot start: cannot read the weights")
+    assert [f"another engine in {delay} s" in log for delay in (0.25, 0.5, 1, 2)] == [True] * 4

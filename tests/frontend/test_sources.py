@@ -12,6 +12,7 @@ from urllib.parse import quote
 import pytest
 import trustme
 
+from foveal.backlog import Backlog
 from foveal.errors import StartError
 from foveal.media import fetch, sources
 from foveal.media.config import MediaConfig
@@ -26,7 +27,9 @@ LOCAL = {"allowed_media_domains": ["127.0.0.1"]}
 
 
 async def read(url, modality="image", **settings):
-    return await sources.Sources(MediaConfig(**settings)).read(url, modality, b"", asyncio.Semaphore())
+    return await sources.Sources(MediaConfig(**settings), Backlog()).read(
+        url, modality, b"", asyncio.Semaphore()
+    )
 
 
 @pytest.fixture
@@ -229,4 +232,4 @@ async def test_a_file_url_that_cannot_be_used_is_refused(folder, path, cause):
 )
 def test_a_rule_that_could_never_match_stops_the_start(settings):
     with pytest.raises(StartError, match=next(iter(settings))):
-        sources.Sources(MediaConfig(**settings))
+        sources.Sources(MediaConfig(**settings), Backlog())

@@ -7,11 +7,12 @@ import pytest
 from msgspec.structs import replace
 from PIL import Image
 
+from foveal.backlog import Backlog
 from foveal.checkpoint import load_checkpoint
 from foveal.media.config import MediaConfig
 from foveal.media.content import Size
 from foveal.media.item import MediaError, MediaPart
-from foveal.media.jobs import Cut, Probe, Refused
+from foveal.media.jobs import Cut, Probe
 from foveal.media.library import MediaLibrary
 from foveal.media.names import Names
 from foveal.media.options import Stated
@@ -26,12 +27,10 @@ PROBE = Probe(DATA, "image")
 
 
 @pytest.fixture(scope="module")
-async def pool():
-    before = psutil.Process().children()
-    async with MediaWorkers(deadline=0.5) as workers:
-        await workers.ready()
-        (nursery,) = set(psutil.Process().children()) - set(before)
-        yield workers, nursery
+async def workers():
+    async with MediaWorkers(deadline=0.5) as pool:
+        await pool.ready()
+        yield pool
 
 
 @pytest.fixture(scope="module")
@@ -45,24 +44,19 @@ def slow_job(family):
     return Cut(encoded(Image.new("L", (13_000, 13_000))), options, (1,), b"")
 
 
-async def test_a_job_past_its_deadline_is_ended_and_the_next_one_is_served(pool, family):
-    workers, _ = pool
+async def test_a_job_past_its_deadline_is_ended_and_the_next_one_is_served(workers, family):
     with pytest.raises(MediaError, match=r"could not be decoded within 0\.5 s"):
         await workers.run(slow_job(family))
     assert (await workers.run(PROBE)).facts == Size(30, 40)
 
 
-async def test_a_worker_that_dies_costs_one_job(pool):
-    workers, nursery = pool
+async def test_a_worker_that_is_frozen_costs_one_job_and_is_ended(workers):
     await workers.run(PROBE)
-    for worker in (stopped := nursery.children()):
-        worker.suspend()
-    job = asyncio.create_task(workers.run(PROBE))
-    await asyncio.sleep(0.01)
-    for worker in stopped:
-        worker.kill()
-    with pytest.raises(MediaError, match="could not be decoded"):
-        await job
+    frozen = workers._idle[-1].process
+    frozen.suspend()
+    with pytest.raises(MediaError, match="could not be decoded within"):
+        await workers.run(PROBE)
+    assert not (await asyncio.to_thread(psutil.wait_procs, [frozen], 10))[1]
     assert (await workers.run(PROBE)).facts == Size(30, 40)
 
 
@@ -72,33 +66,35 @@ def long_job(family, frames):
     return Cut(film(moving(frames)), tiling, (1,), b"", tuple(range(frames)))
 
 
-async def test_each_frame_of_a_video_has_the_whole_deadline(pool, family):
-    assert len((await pool[0].run(long_job(family, 80))).pictures) == 80
+async def test_each_frame_of_a_video_has_the_whole_deadline(workers, family):
+    assert len((await workers.run(long_job(family, 80))).pictures) == 80
 
 
-async def test_videos_leave_a_worker_for_images_and_stop_when_nobody_waits(pool, family):
-    workers, job = pool[0], long_job(family, 5000)
+async def test_videos_leave_a_worker_for_images_and_stop_when_nobody_waits(workers, family):
+    job = long_job(family, 5000)
     videos = [asyncio.create_task(workers.run(job)) for _ in range(workers.size)]
     await asyncio.sleep(0.2)
     assert (await workers.run(PROBE)).facts == Size(30, 40)
     assert not any(task.done() for task in videos)
-    running = set(workers._busy)
+    busy = [worker.process for worker in workers._workers - set(workers._idle)]
     for task in videos:
         task.cancel()
-    assert all(isinstance(answer, Refused) for answer in await asyncio.gather(*running))
+    assert busy
+    assert not (await asyncio.to_thread(psutil.wait_procs, busy, 10))[1]
     assert len((await workers.run(long_job(family, 2))).pictures) == 2
 
 
 @pytest.fixture
-def library(pool, family, monkeypatch):
+def library(workers, family, monkeypatch):
     """Gives an item's units and the pixels at hand, and lists the jobs that it took."""
-    workers, run = pool[0], pool[0].run
-    media = MediaLibrary("model", family, workers, Sources(MediaConfig()), Names(0))
+    run = workers.run
+    media = MediaLibrary("model", family, workers, Sources(MediaConfig(), Backlog()), Names(0))
 
     async def units(url, modality="image", tenant=b"", **options):
         stated = {name: Stated(value, name) for name, value in options.items()}
         part = MediaPart(modality, url, "part", family.planners[modality].resolve(stated))
-        (found,) = await media.identify([part], tenant)
+        with Backlog().ticket() as ticket:
+            (found,) = await media.identify([part], tenant, ticket)
         return await media.units(media.plan(part, *found, tenant))
 
     units.jobs = []

@@ -3,6 +3,8 @@
 import base64
 import io
 import os
+import struct
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -33,6 +35,12 @@ def encoded(picture, kind="PNG", **options):
     file = io.BytesIO()
     picture.save(file, kind, **options)
     return file.getvalue()
+
+
+def png_that_declares(width, height):
+    data = encoded(noise(0))
+    header = b"IHDR" + struct.pack(">II", width, height) + data[24:29]
+    return data[:12] + header + struct.pack(">I", zlib.crc32(header)) + data[33:]
 
 
 def data_url(data):

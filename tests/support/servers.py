@@ -1,7 +1,10 @@
 """Real servers: in this process, where a test can inspect the engine, or as the `foveal` command."""
 
 import asyncio
+import json
+import os
 import re
+import signal
 import subprocess
 import sys
 import time
@@ -13,13 +16,20 @@ import httpx
 import openai
 import psutil
 
+from foveal.api.config import ServerConfig
 from foveal.api.openai import Service
-from foveal.api.server import bind, http_server
+from foveal.api.server import bind, listening
 from foveal.media.config import MediaConfig
 from foveal.pipeline import Pipeline, start_pipeline
 from foveal_shared.config import EngineConfig
 
 FOVEAL = str(Path(sys.executable).with_name("foveal"))
+
+
+async def eventually(condition):
+    async with asyncio.timeout(60):
+        while not condition():  # noqa: ASYNC110
+            await asyncio.sleep(0.005)
 
 
 @dataclass
@@ -55,36 +65,49 @@ class Server:
                 await asyncio.sleep(0.005)
         return stats
 
+    async def kill_the_engine(self):
+        """Returns once the frontend knows."""
+        (pid,) = self.pipeline.backend.pids
+        os.kill(pid, signal.SIGKILL)
+        await eventually(lambda: pid not in self.pipeline.backend.pids)
+
     async def audit(self):
         """Once no request is left, nothing may be held."""
         stats = await self.until(lambda stats: stats.running == stats.waiting == 0)
         assert (stats.pinned_blocks, stats.pinned_units) == (0, 0)
-        return await self.until(lambda stats: stats.held_pixels == 0)
+        backlog = self.pipeline.backlog
+        return await self.until(lambda stats: stats.held_pixels == backlog.places == backlog.bytes == 0)
+
+    async def prepare(self, prompt):
+        with self.pipeline.backlog.ticket() as ticket:
+            return await self.pipeline.prepare(ticket, prompt)
+
+    async def send(self, data):
+        """Bytes on a connection of their own."""
+        reader, writer = await asyncio.open_connection("127.0.0.1", self.http.base_url.port)
+        writer.write(data)
+        return reader, writer
 
 
 @asynccontextmanager
-async def serving(folder, **settings):
-    media = MediaConfig(
-        **{key: settings.pop(key) for key in MediaConfig.__struct_fields__ if key in settings}
-    )
-    config = EngineConfig(model=str(folder), **{"dtype": "float32"} | settings)
+async def serving(folder, fault_hooks=False, **settings):
+    """`settings` are flags of `foveal serve`."""
+
+    def take(kind):
+        return kind(**{key: settings.pop(key) for key in kind.__struct_fields__ if key in settings})
+
+    settings = {"dtype": "float32", "shutdown_timeout": 0} | settings
+    media, server = take(MediaConfig), take(ServerConfig)
+    config = EngineConfig(model=str(folder), **settings)
     with bind("127.0.0.1", 0) as listener:
-        async with start_pipeline(config, media) as pipeline:
-            listener.listen(1024)
-            url = f"http://127.0.0.1:{listener.getsockname()[1]}"
-            uvicorn = http_server(Service(pipeline, "model"))
-            uvicorn.config.timeout_keep_alive = 3600  # a test blocks this loop while transformers runs
-            uvicorn.config.load()
-            uvicorn.lifespan = uvicorn.config.lifespan_class(uvicorn.config)
-            await uvicorn.startup([listener])  # not `serve`, which would take pytest's signals
-            try:
-                async with (
-                    openai.AsyncOpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0) as client,
-                    httpx.AsyncClient(base_url=url, timeout=120) as http,
-                ):
-                    yield Server(url, pipeline, client, http)
-            finally:
-                await uvicorn.shutdown()
+        async with (
+            start_pipeline(config, media, server.backlog(), fault_hooks) as pipeline,
+            # A test blocks this loop while transformers runs, and its idle connections must outlast that.
+            listening(Service(pipeline, "model"), server, listener, keep_alive=3600) as url,
+            openai.AsyncOpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0) as client,
+            httpx.AsyncClient(base_url=url, timeout=120, limits=httpx.Limits(max_connections=None)) as http,
+        ):
+            yield Server(url, pipeline, client, http)
 
 
 @dataclass
@@ -95,6 +118,10 @@ class Command:
 
     def client(self):
         return openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
+
+    def engine_pid(self):
+        (engine,) = httpx.get(f"{self.url}/health").json()["engines"]
+        return engine["pid"]
 
     def children(self):
         return psutil.Process(self.process.pid).children(recursive=True)
@@ -118,6 +145,11 @@ def foveal_serve(folder, *arguments, program=FOVEAL, env=None):
             process.wait(30)
         finally:
             process.kill()
+
+
+def http_post(body, route="/v1/chat/completions"):
+    data = json.dumps(body).encode()
+    return b"POST %s HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n" % (route.encode(), len(data)) + data
 
 
 def details(reply):

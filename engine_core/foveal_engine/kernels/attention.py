@@ -1,7 +1,7 @@
 """Causal attention over the paged KV cache, in torch operators that run on any device."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -76,8 +76,11 @@ class _Singles:
 class PagedAttention:
     """One step's attention. The batch's tokens are its chunks laid end to end."""
 
-    def __init__(self, cache: Sequence[Tensor], chunks: Sequence[Chunk]) -> None:
+    def __init__(
+        self, cache: Sequence[Tensor], chunks: Sequence[Chunk], on_layer: Callable[[], None] = lambda: None
+    ) -> None:
         self._cache = cache
+        self._on_layer = on_layer
         self._device, self._dtype = cache[0].device, cache[0].dtype
         self._groups: list[_Run | _Singles] = []
         # Lengths within a factor of two share a group, so padding at most doubles the work.
@@ -98,6 +101,7 @@ class PagedAttention:
 
     def __call__(self, layer: int, query: Tensor, keys_and_values: Tensor, scale: float) -> Tensor:
         """Store the new keys and values, and attend. `[tokens, heads, head size]` in, `[tokens, -1]` out."""
+        self._on_layer()
         cache = self._cache[layer]
         cache.index_copy_(0, self._written, keys_and_values)
         if len(self._groups) == 1:

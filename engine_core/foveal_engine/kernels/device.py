@@ -30,6 +30,17 @@ class Placement:
         return f"{dtype} on the CPU ({vectors}{bf16}, {torch.get_num_threads()} threads)"
 
 
+def is_out_of_memory(error: Exception) -> bool:
+    """torch's allocator for main memory raises a plain `RuntimeError`."""
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "allocate memory" in str(error)
+
+
+def check_device(device: torch.device) -> None:
+    """Raises if an earlier error has left the device unusable to this process, as an illegal access does."""
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
 def processor_has_bf16() -> bool:
     """Without these instructions a bfloat16 product is several times slower than a float32 one."""
     return bool(torch.cpu._is_avx512_bf16_supported())

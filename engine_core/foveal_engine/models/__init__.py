@@ -34,7 +34,7 @@ def load_model(folder: Path, placement: Placement, impl: ModelImpl) -> Model:
     vision = _VISION.get(config.model_type)
     _refuse_what_cannot_run(config, text if vision else config)
     units = vision.units(config) if vision else None
-    if impl == "auto" and llama.fits(text) and (vision is None or vision.fits(config)):
+    if _is_tuned(config, impl):
         weights = Weights(folder, placement)
         prefix = vision.decoder_prefix if vision else "model."
         decoder = llama.LlamaDecoder(weights, prefix, text, config.tie_word_embeddings)
@@ -45,6 +45,20 @@ def load_model(folder: Path, placement: Placement, impl: ModelImpl) -> Model:
 
     reference = ReferenceModel(folder, placement, reads_images=vision is not None)
     return Model(text, reference, reference if vision else None, units, "reference path")
+
+
+def warm_imports(folder: Path, impl: ModelImpl) -> None:
+    """Import the modules that loading this checkpoint will need."""
+    config: ModelConfig = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    if not _is_tuned(config, impl):
+        from foveal_engine.models.reference import import_classes
+
+        import_classes(config)
+
+
+def _is_tuned(config: ModelConfig, impl: ModelImpl) -> bool:
+    vision = _VISION.get(config.model_type)
+    return impl == "auto" and llama.fits(config.get_text_config()) and (vision is None or vision.fits(config))
 
 
 def _refuse_what_cannot_run(config: ModelConfig, decoder: ModelConfig) -> None:

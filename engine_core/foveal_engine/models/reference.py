@@ -5,10 +5,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AttentionInterface, AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers import MODEL_MAPPING, AttentionInterface, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from foveal_engine.kernels.attention import PagedAttention
 from foveal_engine.kernels.device import Placement
+from foveal_engine.models.base import ModelConfig
 
 _PAGED = "foveal"
 
@@ -30,6 +31,12 @@ def _attend(
 
 
 AttentionInterface.register(_PAGED, _attend)
+
+
+def import_classes(config: ModelConfig) -> None:
+    """transformers imports a model's module when its class is first looked up."""
+    for part in (config, config.get_text_config()):
+        MODEL_MAPPING[type(part)]
 
 
 class ReferenceModel:

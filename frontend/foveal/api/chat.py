@@ -6,7 +6,7 @@ from typing import ClassVar
 from foveal.api.exchange import Exchange
 from foveal.api.messages import ChatFields, read_chat
 from foveal.api.openai import GenerationFields, Json, Service, respond
-from foveal.api.reader import Reader, parse_json
+from foveal.api.reader import Reader
 from foveal.errors import RequestError
 from foveal.outputs.generation import Step
 from foveal.tokenizer import Tokenizer
@@ -31,8 +31,8 @@ class ChatRequest(GenerationFields, frozen=True, kw_only=True):
 
 
 async def chat_completions(service: Service, exchange: Exchange) -> None:
-    reader, given = Reader(), parse_json(exchange.body)
-    body, chat = reader.read_both(ChatRequest, ChatFields, given)
+    reader = Reader()
+    body, chat = reader.read_both(ChatRequest, ChatFields, exchange.body)
     if body.top_logprobs and not body.logprobs:
         raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
     prompt = read_chat(reader, service.pipeline.options, chat)

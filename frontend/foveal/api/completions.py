@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from foveal.api.exchange import Exchange
 from foveal.api.openai import GenerationFields, Json, Service, respond
-from foveal.api.reader import Reader, parse_json
+from foveal.api.reader import Reader
 from foveal.errors import RequestError
 from foveal.outputs.generation import Step
 from foveal.prompt import Prompt, Raw
@@ -32,7 +32,7 @@ class CompletionRequest(GenerationFields, frozen=True, kw_only=True):
 
 async def completions(service: Service, exchange: Exchange) -> None:
     reader = Reader()
-    body = reader.read(CompletionRequest, parse_json(exchange.body))
+    body = reader.read(CompletionRequest, exchange.body)
     if body.echo and body.logprobs is not None:
         raise RequestError("echo with logprobs is not supported: the prompt's are not computed", "echo")
     checkpoint = service.pipeline.checkpoint

@@ -1,20 +1,25 @@
-"""One HTTP request and its reply: JSON or events, errors in OpenAI's shape, and hang-ups."""
+"""One HTTP request and its reply: a bounded body, JSON or events, errors in OpenAI's shape, and hang-ups."""
 
 import asyncio
 import logging
 from collections.abc import Callable, Coroutine
-from typing import Any
+from typing import Any, NoReturn
 
 import msgspec
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from foveal.api.json_shape import JsonGauge
+from foveal.api.reader import parse_json
+from foveal.backlog import MIB, Backlog, Ticket
 from foveal.errors import EngineError, RequestError
-from foveal.tasks import abandon
+from foveal.tasks import first_of
 
 logger = logging.getLogger(__name__)
 
+OWNER = "foveal.owner"  # in the ASGI scope
+KEEP_ALIVE_SECONDS = 5
 _EVENT_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
 
 
@@ -22,76 +27,103 @@ def json_response(content: object, status: int = 200) -> Response:
     return Response(msgspec.json.encode(content), status, media_type="application/json")
 
 
-def error_body(
-    message: str, status: int, param: str | None = None, kind: str | None = None
-) -> dict[str, object]:
-    kind = kind or (RequestError.type if status < 500 else "server_error")
-    return {"error": {"message": message, "type": kind, "param": param, "code": status}}
+def error_body(error: RequestError | EngineError) -> dict[str, object]:
+    return {"error": {"message": str(error), "type": error.type, "param": error.param, "code": error.status}}
+
+
+def error_response(error: RequestError | EngineError) -> Response:
+    response = json_response(error_body(error), error.status)
+    response.headers.update(error.headers)
+    return response
 
 
 class Exchange:
-    def __init__(self, body: bytes, scope: Scope, receive: Receive, send: Send) -> None:
-        self.body = body
+    """`ticket` and `body` are there by the time that a handler sees it."""
+
+    ticket: Ticket
+    body: Any
+
+    def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._asgi = scope, receive, send
         self._send = send
-        self._streaming = False
+        self._streaming = self._silent = False
 
-    async def reply(self, content: object, status: int = 200) -> None:
-        await json_response(content, status)(*self._asgi)
+    async def read_json(self, most_bytes: float) -> None:
+        """Each limit is held to the declared length first, and then to every piece that arrives."""
+
+        def check_size(size: int) -> None:
+            if size > most_bytes:
+                problem = f"is above the limit of {most_bytes / MIB:g} MiB (--max-body-mb)"
+                raise RequestError(f"the body {problem}", status=413)
+
+        request, gauge, data = Request(*self._asgi), JsonGauge(), bytearray()
+        declared = int(request.headers.get("content-length", 0))
+        check_size(declared)
+        self.ticket.expect(declared)
+        async for piece in request.stream():
+            check_size(len(data) + len(piece))
+            self.ticket.hold(len(piece))
+            gauge.feed(piece)
+            data += piece
+        self.body = parse_json(data)
+
+    async def reply(self, content: object) -> None:
+        await json_response(content)(*self._asgi)
 
     async def begin_events(self) -> None:
-        self._streaming = True
         await self._send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
+        self._streaming = True
 
     async def event(self, content: object) -> None:
-        data = b"data: " + msgspec.json.encode(content) + b"\n\n"
-        await self._send({"type": "http.response.body", "body": data, "more_body": True})
+        await self._write(b"data: " + msgspec.json.encode(content) + b"\n\n")
 
     async def end_events(self) -> None:
+        self._streaming = False
         await self._send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
 
-    async def fail(
-        self, message: str, status: int, param: str | None = None, kind: str | None = None
-    ) -> None:
-        body = error_body(message, status, param, kind)
+    async def keep_alive(self) -> NoReturn:
+        """Comments keep proxies from closing a stream that waits, in the queue or for a restart."""
+        while True:
+            self._silent = True
+            await asyncio.sleep(KEEP_ALIVE_SECONDS)
+            if self._streaming and self._silent:
+                await self._write(b": keep-alive\n\n")
+
+    async def fail(self, error: RequestError | EngineError) -> None:
         if self._streaming:
-            await self.event(body)
+            await self.event(error_body(error))
             await self.end_events()
         else:
-            await self.reply(body, status)
+            await error_response(error)(*self._asgi)
+
+    async def _write(self, data: bytes) -> None:
+        self._silent = False
+        await self._send({"type": "http.response.body", "body": data, "more_body": True})
 
 
 class Endpoint:
     """An ASGI application around a handler. A client that hangs up cancels it, wherever it waits."""
 
-    def __init__(self, handler: Callable[[Exchange], Coroutine[Any, Any, None]]) -> None:
-        self._handler = handler
+    def __init__(
+        self, handler: Callable[[Exchange], Coroutine[Any, Any, None]], backlog: Backlog, max_body_mb: float
+    ) -> None:
+        self._handler, self._backlog, self._most_bytes = handler, backlog, max_body_mb * MIB
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        exchange = Exchange(scope, receive, send)
         try:
-            body = await Request(scope, receive).body()
+            with self._backlog.ticket(scope.get(OWNER, b"")) as exchange.ticket:
+                await exchange.read_json(self._most_bytes)
+                await first_of(self._handler(exchange), _hang_up(receive), exchange.keep_alive())
         except ClientDisconnect:
-            return
-        tasks = [
-            asyncio.create_task(self._answer(Exchange(body, scope, receive, send))),
-            asyncio.create_task(_hang_up(receive)),
-        ]
-        try:
-            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            for task in tasks:
-                abandon(task)
-
-    async def _answer(self, exchange: Exchange) -> None:
-        try:
-            await self._handler(exchange)
-        except RequestError as error:
-            await exchange.fail(str(error), error.status, error.param, error.type)
-        except EngineError as error:
-            await exchange.fail(str(error), error.status)
+            pass
+        except (RequestError, EngineError) as error:
+            await exchange.fail(error)
         except Exception:
             logger.exception("a request failed")
-            await exchange.fail("internal error; the server's log has the details", 500)
+            await exchange.fail(EngineError("internal error; the server's log has the details"))
+        finally:
+            exchange.body = None  # an error's traceback would keep it until the next collection
 
 
 async def _hang_up(receive: Receive) -> None:

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 import msgspec
 
+from foveal.api.json_shape import JsonGauge
 from foveal.api.reader import Fields, Reader
 from foveal.errors import mistake, quoted
 from foveal.media.item import MediaPart, Modality, check_uuid
@@ -109,6 +110,7 @@ def read_chat(reader: Reader, book: OptionBook, chat: ChatFields, param: str = "
 class _MessageReader:
     def __init__(self, reader: Reader, book: OptionBook, levels: Sequence[Level]) -> None:
         self._reader, self._book, self._levels = reader, book, levels
+        self._arguments = JsonGauge()  # of all the tool calls together
 
     def message(self, value: object, path: str) -> Message:
         message = self._reader.read(_Message, value, path)
@@ -132,7 +134,8 @@ class _MessageReader:
         function = self._reader.read(_Function, call.function, f"{path}.function")
         arguments = function.arguments
         if isinstance(arguments, str):
-            with suppress(ValueError, RecursionError):
+            with suppress(ValueError, RecursionError):  # it then stays text, as it does past a limit
+                self._arguments.feed_text(arguments)
                 arguments = msgspec.json.decode(arguments or "{}")
         return {
             "id": call.id,

@@ -1,5 +1,6 @@
 """What OpenAI's two completion routes share: their common fields, and the envelope of a reply."""
 
+import asyncio
 import time
 import uuid
 from collections.abc import Mapping, Sequence
@@ -9,15 +10,18 @@ from typing import Any, ClassVar, Protocol
 from msgspec.structs import replace
 
 from foveal.api.exchange import Exchange
+from foveal.api.extra_args import merge_extra_args
 from foveal.api.reader import Fields, Reader
 from foveal.api.sampling import SamplingFields
 from foveal.errors import RequestError, quoted
 from foveal.outputs.generation import Generation, Step
 from foveal.pipeline import Pipeline
 from foveal.prompt import Prompt
-from foveal_shared.sampling import SamplingError, SamplingParams
+from foveal_shared.sampling import TRANSFER_KEYS, SamplingError, SamplingParams
 
 Json = dict[str, Any]
+
+_ENTRY_BYTES = 512  # what a token, or one of its alternatives, takes until a whole reply is sent
 
 
 @dataclass(frozen=True)
@@ -40,15 +44,12 @@ class StreamOptions(Fields, frozen=True):
 
 class GenerationFields(SamplingFields, frozen=True, kw_only=True):
     unsupported: ClassVar[dict[str, tuple[object, ...]]] = SamplingFields.unsupported | {
-        "ec_transfer_params": (),
         "guided_choice": (),
         "guided_grammar": (),
         "guided_json": (),
         "guided_regex": (),
-        "kv_transfer_params": (),
         "response_format": ({"type": "text"},),
         "return_tokens_as_token_ids": (False,),
-        "vllm_xargs": ({},),
     }
     ignored = frozenset(
         {
@@ -68,9 +69,14 @@ class GenerationFields(SamplingFields, frozen=True, kw_only=True):
     stream_options: dict[str, Any] | None = None
     return_token_ids: bool = False
     max_completion_tokens: int | None = None
+    vllm_xargs: dict[str, Any] | None = None
+    kv_transfer_params: Any = None
+    ec_transfer_params: Any = None
 
     def sampling(self, defaults: SamplingParams, logprobs: int | None) -> SamplingParams:
-        params, limit = super().sampling(defaults, logprobs), self.max_completion_tokens
+        extra_args = merge_extra_args(self.vllm_xargs, {key: getattr(self, key) for key in TRANSFER_KEYS})
+        params = replace(super().sampling(defaults, logprobs), extra_args=extra_args)
+        limit = self.max_completion_tokens
         return params if limit is None else replace(params, max_tokens=limit)
 
 
@@ -99,7 +105,7 @@ async def respond(
     service.check_model(body.model)
     options = reader.read(StreamOptions, body.stream_options or {}, "stream_options")
     try:
-        async with service.pipeline.generate(prompts, params) as generation:
+        async with service.pipeline.generate(exchange.ticket, prompts, params) as generation:
             writer = _Writer(service.model_name, generation, form, body, reader.warnings)
             await (writer.stream(exchange, options) if body.stream else writer.whole(exchange))
     except SamplingError as error:
@@ -126,7 +132,14 @@ class _Writer:
             self._once["prompt_token_ids"] = generation.choices[0].prompt.tokens
 
     async def whole(self, exchange: Exchange) -> None:
-        choices = [self._choice(steps) for steps in await self._generation.collect()]
+        gathered: list[list[Step]] = [[] for _ in self._generation.choices]
+        async for step in self._generation:
+            exchange.ticket.hold(_ENTRY_BYTES * (2 + len(step.logprobs.top) if step.logprobs else 1))
+            gathered[step.index].append(step)
+        choices = []
+        for steps in gathered:
+            choices.append(self._choice(steps))
+            await asyncio.sleep(0)  # many long choices take seconds to write
         await exchange.reply(self._message(choices, with_usage=True))
 
     async def stream(self, exchange: Exchange, options: StreamOptions) -> None:

@@ -1,6 +1,7 @@
 """Read a JSON body into structs, with errors that name the field."""
 
 import re
+from codecs import BOM_UTF8
 from typing import Any, ClassVar, TypeVar
 
 import msgspec
@@ -32,11 +33,10 @@ def names_of(kind: type[Fields]) -> frozenset[str]:
     return frozenset({*kind.__struct_fields__, *kind.unsupported, *kind.ignored})
 
 
-def parse_json(body: bytes) -> Any:
+def parse_json(body: bytearray) -> Any:
+    """`body` has passed a `JsonGauge`."""
     try:
-        return msgspec.json.decode(body.removeprefix(b"\xef\xbb\xbf"))
-    except RecursionError:
-        raise RequestError("the body is not valid JSON: it is nested too deeply") from None
+        return msgspec.json.decode(memoryview(body)[len(BOM_UTF8) * body.startswith(BOM_UTF8) :])
     except (msgspec.DecodeError, UnicodeError) as error:
         raise RequestError(f"the body is not valid JSON: {error}") from error
 

@@ -4,12 +4,16 @@ import asyncio
 import contextlib
 import gc
 import logging
+import resource
 import signal
 import socket
+from collections.abc import AsyncIterator, Iterator
 
 import uvicorn
 
 from foveal.api.app import build_app
+from foveal.api.config import ServerConfig
+from foveal.api.connection import Connection
 from foveal.api.openai import Service
 from foveal.errors import StartError, quoted
 from foveal.media.config import MediaConfig
@@ -17,6 +21,8 @@ from foveal.pipeline import start_pipeline
 from foveal_shared.config import EngineConfig
 
 logger = logging.getLogger(__name__)
+
+_FAREWELL_SECONDS = 1  # for the errors of requests that a shutdown cuts short
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -33,24 +39,73 @@ def bind(host: str, port: int) -> socket.socket:
     return listener
 
 
-def http_server(service: Service) -> uvicorn.Server:
-    app = build_app(service)
-    return uvicorn.Server(uvicorn.Config(app, http="httptools", ws="none", lifespan="off", log_config=None))
-
-
-async def serve(config: EngineConfig, media: MediaConfig, model_name: str, listener: socket.socket) -> None:
-    """While it serves, uvicorn takes the signals, lets open requests finish, and raises them again."""
-    loop, task = asyncio.get_running_loop(), asyncio.current_task()
-    assert task is not None
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *_: loop.call_soon_threadsafe(task.cancel))
+async def serve(
+    config: EngineConfig, media: MediaConfig, server: ServerConfig, model_name: str, listener: socket.socket
+) -> None:
+    """Returns after a signal. Raises `StartError` if no engine can be started, at first or later."""
+    _cancel_on_signals()
     with contextlib.suppress(asyncio.CancelledError):
-        async with start_pipeline(config, media) as pipeline:
+        async with start_pipeline(config, media, server.backlog()) as pipeline:
             for path in pipeline.options.unknown:
                 logger.warning("unknown option %s was ignored", quoted(path))
-            server = http_server(Service(pipeline, model_name))
             gc.freeze()  # a full collection over torch and transformers would pause every stream
-            listener.listen(server.config.backlog)
-            host, port = listener.getsockname()[:2]
-            logger.info("serving %s at http://%s:%d", model_name, f"[{host}]" if ":" in host else host, port)
-            await server.serve([listener])
+            async with listening(Service(pipeline, model_name), server, listener) as url:
+                logger.info("serving %s at %s", model_name, url)
+                await pipeline.backend.lost()
+
+
+def _cancel_on_signals() -> None:
+    """The first begins the drain. Another Ctrl-C ends it; another SIGTERM, which wrappers relay, does not."""
+    loop, task = asyncio.get_running_loop(), asyncio.current_task()
+    assert task is not None
+    signal.signal(signal.SIGINT, lambda *_: loop.call_soon_threadsafe(task.cancel))
+    signal.signal(
+        signal.SIGTERM, lambda *_: loop.call_soon_threadsafe(lambda: task.cancelling() or task.cancel())
+    )
+
+
+class _Server(uvicorn.Server):
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield
+
+
+@contextlib.asynccontextmanager
+async def listening(
+    service: Service, config: ServerConfig, listener: socket.socket, keep_alive: int = 5
+) -> AsyncIterator[str]:
+    """Gives the URL. Leaving the block lets open requests finish, unless that is cancelled or times out."""
+    _allow_many_files()
+    options = uvicorn.Config(
+        build_app(service, config),
+        http=Connection,
+        ws="none",
+        lifespan="off",
+        log_config=None,
+        timeout_keep_alive=keep_alive,
+    )
+    server = _Server(options)
+    listener.listen(options.backlog)
+    host, port = listener.getsockname()[:2]
+    serving = asyncio.create_task(server.serve([listener]))
+    try:
+        yield f"http://{f'[{host}]' if ':' in host else host}:{port}"
+    finally:
+        server.should_exit = True
+        if open_requests := len(server.server_state.tasks):
+            logger.info("waiting for %d open requests; Ctrl-C ends them", open_requests)
+        try:
+            await asyncio.wait([serving], timeout=config.shutdown_timeout)
+        finally:
+            service.pipeline.backend.stop("the server is shutting down")
+            await asyncio.wait([serving], timeout=_FAREWELL_SECONDS)
+            for connection in list(server.server_state.connections):
+                connection.transport.abort()
+            await serving
+
+
+def _allow_many_files() -> None:
+    """The usual soft limit of 1024 is below the queue's length, and a restart needs descriptors too."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(OSError, ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))

@@ -1,5 +1,6 @@
 """`POST /tokenize` and `POST /detokenize`. Neither needs the engine."""
 
+import asyncio
 from typing import Any
 
 from foveal.api.chat import ChatRequest
@@ -7,7 +8,7 @@ from foveal.api.completions import CompletionRequest
 from foveal.api.exchange import Exchange
 from foveal.api.messages import ChatFields, read_chat
 from foveal.api.openai import Json, Service
-from foveal.api.reader import Fields, Reader, names_of, parse_json
+from foveal.api.reader import Fields, Reader, names_of
 from foveal.errors import mistake
 from foveal.prompt import Prompt, Raw
 
@@ -34,7 +35,7 @@ class _Tokens(Fields, frozen=True, kw_only=True):
 
 
 async def tokenize(service: Service, exchange: Exchange) -> None:
-    reader, pipeline, given = Reader(), service.pipeline, parse_json(exchange.body)
+    reader, pipeline, given = Reader(), service.pipeline, exchange.body
     body: _ChatCount | _TextCount
     if _has(given, "prompt"):
         if _has(given, "messages"):
@@ -45,7 +46,7 @@ async def tokenize(service: Service, exchange: Exchange) -> None:
         body = reader.read(_ChatCount, given)
         prompt = read_chat(reader, pipeline.options, body)
     service.check_model(body.model)
-    tokens = (await pipeline.prepare(prompt)).tokens
+    tokens = (await pipeline.prepare(exchange.ticket, prompt)).tokens
     pieces = list(map(pipeline.checkpoint.tokenizer.piece, tokens)) if body.return_token_strs else None
     counts = {"count": len(tokens), "max_model_len": pipeline.backend.max_model_len}
     await exchange.reply({**counts, "tokens": tokens, "token_strs": pieces, **_warnings(reader)})
@@ -53,10 +54,10 @@ async def tokenize(service: Service, exchange: Exchange) -> None:
 
 async def detokenize(service: Service, exchange: Exchange) -> None:
     reader, pipeline = Reader(), service.pipeline
-    body = reader.read(_Tokens, parse_json(exchange.body))
+    body = reader.read(_Tokens, exchange.body)
     service.check_model(body.model)
     pipeline.check_ids(body.tokens, "tokens")
-    text = pipeline.checkpoint.tokenizer.decode(body.tokens, skip_special_tokens=False)
+    text = await asyncio.to_thread(pipeline.checkpoint.tokenizer.decode_long, body.tokens)
     await exchange.reply({"prompt": text, **_warnings(reader)})
 
 

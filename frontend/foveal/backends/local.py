@@ -1,110 +1,155 @@
-"""The local backend: an engine process on this machine."""
+"""The local backend: an engine process on this machine, and the streams that outlive it."""
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from itertools import count
 from typing import Self
 
-from foveal.backends.process import EngineProcess, spawn_engine
+from foveal.backends.process import EngineProcess
+from foveal.backends.quarantine import STRIKES, Quarantine
 from foveal.backends.stream import Choice, Stream
-from foveal.errors import EngineError, StartError
+from foveal.backends.supervisor import Supervisor
+from foveal.errors import EngineError, Quarantined
 from foveal.media.library import MediaLibrary
 from foveal.tasks import abandon
 from foveal_shared.config import EngineConfig
-from foveal_shared.messages import CannotStart, Inspect, Ready, RequestEvent, Stats
+from foveal_shared.messages import Inspect, Ready, RequestEvent, Stats
 
 logger = logging.getLogger(__name__)
 
-Listener = Callable[[RequestEvent | EngineError], None]
-
 
 class LocalBackend:
-    """Passes each of the engine's events to whoever listens for its request id."""
+    """Puts streams on the engine that serves now. A request id starts with its stream's name and a dot."""
 
     max_model_len: int
     vocab_size: int
 
-    def __init__(self, engine: EngineProcess) -> None:
-        self._engine = engine
-        self._listeners: dict[str, Listener] = {}
-        self._ids = map(str, count())
-        self._started: asyncio.Future[Ready | CannotStart] = asyncio.get_running_loop().create_future()
+    def __init__(self, config: EngineConfig, fault_hooks: bool) -> None:
+        self.engine: EngineProcess | None = None
+        self.restarts = 0
+        self.interrupted = 0  # streams that were in flight when an engine was lost
+        self._names = map(str, count())
+        self._streams: dict[str, Stream] = {}  # oldest first
+        self._quarantine: Quarantine[Stream] = Quarantine()
+        self._inspections: dict[str, asyncio.Queue[Stats | None]] = {}
+        self._refusal: str | None = None
+        self._started = asyncio.Event()
+        self._supervising = asyncio.create_task(Supervisor(config, fault_hooks, self).run())
+        self._supervising.add_done_callback(self._give_up)
 
     @classmethod
     @asynccontextmanager
-    async def start(cls, config: EngineConfig) -> AsyncIterator[Self]:
+    async def start(cls, config: EngineConfig, fault_hooks: bool = False) -> AsyncIterator[Self]:
         """Returns while the engine still loads. Await `ready` before the first request."""
-        async with spawn_engine(config) as engine:
-            backend = cls(engine)
-            tasks = [asyncio.create_task(backend._dispatch()), asyncio.create_task(backend._watch())]
-            try:
-                yield backend
-            finally:
-                for task in tasks:
-                    abandon(task)
+        backend = cls(config, fault_hooks)
+        try:
+            yield backend
+        finally:
+            backend.stop("the engine has been shut down")
+            abandon(backend._supervising)
+            await asyncio.wait([backend._supervising])
 
     async def ready(self) -> None:
-        started = await self._started
-        if isinstance(started, CannotStart):
-            raise StartError(f"the engine cannot start: {started.message}")
-        self.max_model_len, self.vocab_size = started.max_model_len, started.vocab_size
+        """Raises `StartError`."""
+        await self._started.wait()
+        if self._supervising.done():
+            await self.lost()
+
+    async def lost(self) -> None:
+        """Waits for as long as engines can be started, and then raises `StartError`."""
+        await asyncio.shield(self._supervising)
 
     @property
     def pids(self) -> list[int]:
         """Of the engines that can serve now."""
-        return [self._engine.process.pid] if self._engine.process.returncode is None else []
+        return [self.engine.pid] if self.engine else []
 
     @asynccontextmanager
     async def open(self, choices: Sequence[Choice], library: MediaLibrary) -> AsyncIterator[Stream]:
-        stream = Stream(self._engine, library, {next(self._ids): choice for choice in choices})
-        async with self._listening(stream.request_ids, stream.hear):
-            try:
-                await stream.submit()
-                yield stream
-            finally:
-                stream.close()
+        """While there is no engine, the stream opens all the same, and waits."""
+        name = next(self._names)
+        stream = Stream(choices, library, (f"{name}.{n}" for n in count()), self._progressed)
+        await stream.make_units()
+        self._check_not_stopped()
+        self._streams[name] = stream
+        try:
+            self._place(stream)
+            yield stream
+        finally:
+            del self._streams[name]
+            stream.close()
 
     async def stats(self) -> Stats:
-        request_id = next(self._ids)
-        answers: asyncio.Queue[RequestEvent | EngineError] = asyncio.Queue()
-        async with self._listening([request_id], answers.put_nowait):
-            self._engine.send(request_id, Inspect())
-            answer = await answers.get()
-        if isinstance(answer, EngineError):
-            raise answer
-        assert isinstance(answer, Stats)
-        return answer
-
-    @asynccontextmanager
-    async def _listening(self, request_ids: Sequence[str], listener: Listener) -> AsyncIterator[None]:
-        if not self.pids:
-            raise EngineError(self._exit_message(), 503)
-        self._listeners.update(dict.fromkeys(request_ids, listener))
+        """Of the engine that serves now, or else of the next."""
+        self._check_not_stopped()
+        name = next(self._names)
+        answers = self._inspections[name] = asyncio.Queue()
         try:
-            yield
+            if self.engine:
+                self.engine.send(name, Inspect())
+            if (stats := await answers.get()) is None:
+                raise EngineError(str(self._refusal), 503)
+            return stats
         finally:
-            for request_id in request_ids:
-                del self._listeners[request_id]
+            del self._inspections[name]
 
-    async def _dispatch(self) -> None:
-        while True:
-            for event in await self._engine.receive():
-                if isinstance(event, Ready | CannotStart):
-                    if not self._started.done():
-                        self._started.set_result(event)
-                elif listener := self._listeners.get(event.request_id):
-                    listener(event)
+    def stop(self, reason: str) -> None:
+        """Fail the open requests and all later ones."""
+        self._refusal = self._refusal or reason
+        self._place_all(None)
+        for stream in self._streams.values():
+            stream.fail(EngineError(self._refusal, 503))
+        for answers in self._inspections.values():
+            answers.put_nowait(None)
+        self._started.set()
 
-    async def _watch(self) -> None:
-        await self._engine.process.wait()
-        if not self._started.done():
-            self._started.set_result(CannotStart(self._exit_message()))
+    def engine_up(self, engine: EngineProcess, ready: Ready) -> None:
+        if self._refusal:
             return
-        logger.error("%s; restart the server", self._exit_message())
-        for listener in set(self._listeners.values()):
-            listener(EngineError(self._exit_message(), 503))
+        if self._started.is_set():
+            self.restarts += 1
+            logger.info("engine %d serves, and %d open requests go on", engine.pid, len(self._streams))
+        self.max_model_len, self.vocab_size = ready.max_model_len, ready.vocab_size
+        self._started.set()
+        self._place_all(engine)
+        for name in self._inspections:
+            engine.send(name, Inspect())
 
-    def _exit_message(self) -> str:
-        return f"the engine process has exited with status {self._engine.process.returncode}"
+    def engine_down(self, reason: str) -> None:
+        in_flight = [stream for stream in self._streams.values() if stream.in_flight]
+        self.interrupted += len(in_flight)
+        self._place_all(None)
+        if culprit := self._quarantine.crashed(in_flight):
+            cause = f"the engine was lost {STRIKES} times while it ran alone; the last time, {reason}"
+            logger.error("a request is quarantined: %s", cause)
+            culprit.fail(Quarantined(f"this request is quarantined: {cause}"))
+
+    def hear(self, event: RequestEvent) -> None:
+        if isinstance(event, Stats):
+            if answers := self._inspections.get(event.request_id):
+                answers.put_nowait(event)
+        elif stream := self._streams.get(event.request_id.partition(".")[0]):
+            stream.hear(event)
+
+    def _progressed(self, stream: Stream) -> None:
+        if self._quarantine.clear(stream):
+            self._place_all(self.engine)
+
+    def _place_all(self, engine: EngineProcess | None) -> None:
+        """The stream on trial goes last, once the others have left."""
+        self.engine = engine
+        for stream in sorted(self._streams.values(), key=lambda stream: stream is self._quarantine.on_trial):
+            self._place(stream)
+
+    def _place(self, stream: Stream) -> None:
+        stream.run_on(self.engine if self._quarantine.on_trial in (None, stream) else None)
+
+    def _check_not_stopped(self) -> None:
+        if self._refusal:
+            raise EngineError(self._refusal, 503)
+
+    def _give_up(self, supervising: asyncio.Task[object]) -> None:
+        if not supervising.cancelled():
+            self.stop(str(supervising.exception()))

@@ -3,40 +3,97 @@
 import asyncio
 import contextlib
 import os
-import sys
+import signal
 import tempfile
-from collections.abc import AsyncIterator
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Callable, Sequence
 
 import msgspec
 import zmq
 import zmq.asyncio
 
-from foveal_shared.config import EngineConfig
-from foveal_shared.messages import Command, Event
+from foveal.backends.watchdog import Watchdog
+from foveal.nursery import Child, Nursery
+from foveal.tasks import abandon, first_of
+from foveal_shared.config import EngineConfig, Launch
+from foveal_shared.messages import Beat, CannotStart, Command, Ready, RequestEvent
 from foveal_shared.wire import open_socket, pack_command, unpack_events
 
 _LONGEST_TEMP_PATH = 64  # a socket's whole path must fit in 104 bytes
+# torch's usual way to look for a GPU starts CUDA, which a forked process can then never use.
+SPARE_ENVIRONMENT = {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
 
 
-@dataclass(frozen=True)
+def make_spare(config: EngineConfig) -> Nursery:
+    return Nursery("foveal_engine", SPARE_ENVIRONMENT, config.engine_timeout)
+
+
 class EngineProcess:
-    process: asyncio.subprocess.Process
-    socket: zmq.asyncio.Socket
+    def __init__(self, child: Child, socket: zmq.asyncio.Socket, config: EngineConfig) -> None:
+        self.pid = child.process.pid
+        self._child, self._socket, self._config = child, socket, config
+        self._watchdog = Watchdog(config)
+        self._exit = asyncio.create_task(self._read_exit())
 
     def send(self, request_id: str, command: Command) -> None:
-        """Never waits. If the engine is gone the command is dropped, and its exit tells the requests."""
-        sent = self.socket.send_multipart(pack_command(request_id, command), zmq.DONTWAIT, copy=False)
+        self.send_frames(pack_command(request_id, command))
+
+    def send_frames(self, frames: Sequence[bytes | memoryview]) -> None:
+        """Never waits. If the engine is gone they are dropped, and its requests go to the next one."""
+        sent = self._socket.send_multipart(frames, zmq.DONTWAIT, copy=False)
         with contextlib.suppress(zmq.Again):
             asyncio.ensure_future(sent).result()
 
-    async def receive(self) -> list[Event]:
-        return unpack_events(await self.socket.recv())
+    async def attend(self, hear: Callable[[Ready | RequestEvent], None]) -> str:
+        """Pass on the engine's events for as long as it is sound, then say what became of it."""
+        return await first_of(self._listen(hear), self._watch(), self._exited())
+
+    async def end(self) -> None:
+        """Waits for the exit, which frees the device for the next engine."""
+        self._child.kill()
+        try:
+            await asyncio.wait([self._exit], timeout=self._config.engine_timeout)
+        finally:
+            abandon(self._exit)
+            self._child.writer.close()
+
+    async def _listen(self, hear: Callable[[Ready | RequestEvent], None]) -> str:
+        while True:
+            frame = await self._socket.recv()
+            try:
+                events = unpack_events(frame)
+            except ValueError as error:  # it may have held a token, so no stream can go on from here
+                return f"the engine process sent a frame that cannot be decoded: {error}"
+            for event in events:
+                self._watchdog.hear(event)
+                if isinstance(event, CannotStart):
+                    return event.message
+                if not isinstance(event, Beat):
+                    hear(event)
+            await asyncio.sleep(0)  # `recv` does not yield while frames wait
+
+    async def _watch(self) -> str:
+        while (problem := self._watchdog.tick()) is None:  # noqa: ASYNC110
+            await asyncio.sleep(self._config.beat_seconds)
+        return f"the engine process {problem}"
+
+    async def _exited(self) -> str:
+        return f"the engine process {await asyncio.shield(self._exit)}"
+
+    async def _read_exit(self) -> str:
+        try:
+            status = await self._child.read_number()
+        except (asyncio.IncompleteReadError, OSError):  # the spare, which would know how, is gone too
+            return "has ended"
+        if status < 0:
+            return f"was ended by signal {-status} ({signal.strsignal(-status)})"
+        return f"has exited with status {status}"
 
 
 @contextlib.asynccontextmanager
-async def spawn_engine(config: EngineConfig) -> AsyncIterator[EngineProcess]:
-    """The engine watches its standard input, so it also ends if this process is killed."""
+async def spawn_engine(
+    spare: Nursery, config: EngineConfig, fault_hooks: bool = False
+) -> AsyncIterator[EngineProcess]:
+    """Each engine has a new socket, so nothing that was meant for one reaches the next."""
     parent = None if len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_TEMP_PATH else "/tmp"
     with (
         tempfile.TemporaryDirectory(prefix="foveal-", dir=parent) as folder,  # only its owner can enter
@@ -44,14 +101,9 @@ async def spawn_engine(config: EngineConfig) -> AsyncIterator[EngineProcess]:
     ):
         path = os.path.join(folder, "engine")
         socket.bind(f"ipc://{path}")
-        process = await asyncio.create_subprocess_exec(
-            *(sys.executable, "-P", "-m", "foveal_engine", path, msgspec.json.encode(config)),
-            stdin=asyncio.subprocess.PIPE,
-            start_new_session=True,  # Ctrl-C is the frontend's to handle
-        )
+        child = await spare.fork(msgspec.json.encode(Launch(path, config, fault_hooks)))
+        engine = EngineProcess(child, socket, config)
         try:
-            yield EngineProcess(process, socket)
+            yield engine
         finally:
-            with contextlib.suppress(ProcessLookupError):
-                process.kill()
-            await process.wait()
+            await engine.end()

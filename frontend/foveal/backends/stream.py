@@ -1,9 +1,13 @@
-"""One caller's choices on an engine: submit them, supply the pixels that it lacks, pass on the tokens."""
+"""One caller's choices: submit them, supply the pixels that the engine lacks, pass on the tokens.
+
+A stream keeps every token, so it can leave an engine at any moment and go on later, there or on another.
+"""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from foveal.backends.process import EngineProcess
 from foveal.errors import EngineError
@@ -12,8 +16,10 @@ from foveal.media.library import MediaLibrary
 from foveal.prompt import Intermediate
 from foveal.tasks import abandon, gather_in_order
 from foveal_shared.keys import ItemKey
-from foveal_shared.messages import Abort, Failed, Missing, Pixels, RequestEvent, Submit, Supply, Token, Unit
+from foveal_shared.messages import Abort, Failed, Missing, Pixels, Submit, Supply, Token, Unit
 from foveal_shared.sampling import SamplingParams
+
+MAX_UNREAD = 1024  # tokens; a stream then leaves the engine until its reader has taken half of them
 
 
 class Choice(Struct, frozen=True):
@@ -25,80 +31,144 @@ class Choice(Struct, frozen=True):
 
 
 class Stream:
-    """Choices are known to the caller by their index, and to the engine by their request id."""
+    """Choices are known to the caller by their index, and to the engine by a new id at each submission.
 
-    def __init__(self, engine: EngineProcess, library: MediaLibrary, choices: dict[str, Choice]) -> None:
-        self.request_ids = list(choices)
-        self._engine = engine
-        self._library = library
-        self._choices = choices
-        self._open: dict[str, int] = {}
+    `on_progress` is called for each token, and when no choice is left.
+    """
+
+    def __init__(
+        self,
+        choices: Sequence[Choice],
+        library: MediaLibrary,
+        ids: Iterator[str],
+        on_progress: Callable[["Stream"], None],
+    ) -> None:
+        self._choices, self._library, self._ids, self._on_progress = choices, library, ids, on_progress
         self._units: dict[ItemKey, tuple[Unit, ...]] = {}
-        self._inbox: asyncio.Queue[Token | Exception] = asyncio.Queue()
+        self._at_hand: dict[Unit, Pixels] = {}
+        self._engine: EngineProcess | None = None
+        self._unfinished: dict[int, list[int]] = {index: [] for index in range(len(choices))}  # with tokens
+        self._submitted: dict[str, int] = {}
+        self._firsts: dict[int, Token] = {}
         self._supplying: set[asyncio.Task[None]] = set()
+        self._inbox: asyncio.Queue[tuple[int, Token] | Exception] = asyncio.Queue()
+        self._awaited = set(self._unfinished)  # by the reader
+        self._backed_up = False
 
-    async def submit(self) -> None:
-        items = {item.key: item for choice in self._choices.values() for item in choice.prompt.items}
+    @property
+    def in_flight(self) -> bool:
+        return bool(self._submitted)
+
+    async def make_units(self) -> None:
+        items = {item.key: item for choice in self._choices for item in choice.prompt.items}
         made = await gather_in_order(map(self._library.units, items.values()))
         self._units = {key: units for key, (units, _) in zip(items, made, strict=True)}
         # Pixels that are at hand go along, once: the engine shares them between requests.
-        at_hand = {pixels.unit: pixels for _, pieces in made for pixels in pieces}
-        for index, (request_id, choice) in enumerate(self._choices.items()):
+        self._at_hand = {pixels.unit: pixels for _, pieces in made for pixels in pieces}
+
+    def run_on(self, engine: EngineProcess | None) -> None:
+        """`None` makes it wait."""
+        if engine is not self._engine:
+            self._withdraw()
+            self._engine = engine
+            self._submit()
+
+    async def tokens(self) -> AsyncIterator[tuple[int, Token]]:
+        """Each token with its choice's index, until every choice has ended or been aborted."""
+        while self._awaited:
+            entry = await self._inbox.get()
+            if isinstance(entry, Exception):
+                raise entry
+            if self._backed_up and self._inbox.qsize() <= MAX_UNREAD // 2:
+                self._backed_up = False
+                self._submit()
+            index, token = entry
+            if index in self._awaited:
+                if token.finish_reason:
+                    self._awaited.remove(index)
+                yield entry
+
+    def abort(self, index: int) -> None:
+        self._awaited.discard(index)
+        self._unfinished.pop(index, None)
+        self._abort([request_id for request_id, own in self._submitted.items() if own == index])
+        if not self._unfinished:
+            self.close()
+
+    def fail(self, error: Exception) -> None:
+        """The reader gets the error after the tokens that came before it."""
+        self._inbox.put_nowait(error)
+        self.close()
+
+    def close(self) -> None:
+        self._withdraw()
+        self._unfinished.clear()
+        self._on_progress(self)
+
+    def hear(self, event: Token | Missing | Failed) -> None:
+        """An event for a submission that was withdrawn is dropped. Its token will be drawn again."""
+        if (index := self._submitted.get(event.request_id)) is None:
+            return
+        if isinstance(event, Token):
+            self._take(index, event)
+        elif isinstance(event, Failed):
+            self.fail(EngineError(event.message))
+        else:
+            # Its own task: other requests may wait for these units, and this stream's reader may be slow.
+            task = asyncio.create_task(self._supply(event, self._choices[index].prompt.items))
+            self._supplying.add(task)
+            task.add_done_callback(self._supplying.discard)
+
+    def _take(self, index: int, token: Token) -> None:
+        first = self._firsts.setdefault(index, token)
+        if token.request_id != first.request_id:  # resumed; the prompt's counts are those of its first run
+            token = replace(token, cached_tokens=first.cached_tokens, encoded_tokens=first.encoded_tokens)
+        self._unfinished[index].append(token.token)
+        if token.finish_reason:
+            del self._unfinished[index], self._submitted[token.request_id]
+        self._inbox.put_nowait((index, token))
+        if self._inbox.qsize() >= MAX_UNREAD:
+            self._backed_up = True
+            self._withdraw()
+        self._on_progress(self)
+
+    def _submit(self) -> None:
+        if self._engine is None or self._backed_up:
+            return
+        for index, generated in self._unfinished.items():
+            choice, request_id = self._choices[index], next(self._ids)
             units = tuple(unit for item in choice.prompt.items for unit in self._units[item.key])
             submit = Submit(
                 tokens=choice.prompt.tokens,
                 sampling=choice.sampling,
+                generated=tuple(generated),
                 choice=choice.number,
                 tenant=choice.prompt.tenant,
                 units=units,
                 spans=choice.prompt.spans,
-                pixels=tuple(at_hand.pop(unit) for unit in units if unit in at_hand),
+                pixels=tuple(self._at_hand.pop(unit) for unit in units if unit in self._at_hand),
             )
-            self._open[request_id] = index
+            self._submitted[request_id] = index
             self._engine.send(request_id, submit)
 
-    async def tokens(self) -> AsyncIterator[tuple[int, Token]]:
-        """Each token with its choice's index, until every choice has ended or been aborted."""
-        while self._open:
-            event = await self._inbox.get()
-            if isinstance(event, Exception):
-                raise event
-            if (index := self._open.get(event.request_id)) is not None:
-                if event.finish_reason:
-                    del self._open[event.request_id]
-                yield index, event
-
-    def abort(self, index: int) -> None:
-        if self._open.pop(self.request_ids[index], None) is not None:
-            self._engine.send(self.request_ids[index], Abort())
-
-    def close(self) -> None:
-        for index in list(self._open.values()):
-            self.abort(index)
+    def _withdraw(self) -> None:
+        self._abort(list(self._submitted))
         for task in self._supplying:
             abandon(task)
 
-    def hear(self, event: RequestEvent | EngineError) -> None:
-        if isinstance(event, Missing):
-            # Its own task: other requests may wait for these units, and this stream's reader may be slow.
-            task = asyncio.create_task(self._supply(event))
-            self._supplying.add(task)
-            task.add_done_callback(self._supplying.discard)
-        elif isinstance(event, Failed) and event.request_id in self._open:
-            self._inbox.put_nowait(EngineError(event.message))
-        elif isinstance(event, Token | EngineError):
-            self._inbox.put_nowait(event)
+    def _abort(self, request_ids: Iterable[str]) -> None:
+        for request_id in request_ids:
+            assert self._engine is not None
+            del self._submitted[request_id]
+            self._engine.send(request_id, Abort())
 
-    async def _supply(self, missing: Missing) -> None:
+    async def _supply(self, missing: Missing, items: Iterable[Item]) -> None:
+        owners, units = {item.key: item for item in items}.values(), set(missing.units)
         try:
-            pixels = await self._make(set(missing.units), self._choices[missing.request_id].prompt.items)
+            made = await gather_in_order(self._library.pixels(i, self._units[i.key], units) for i in owners)
         except Exception as error:
-            self._engine.send(missing.request_id, Abort())
-            self._inbox.put_nowait(error)
-        else:
-            self._engine.send(missing.request_id, Supply(pixels))
-
-    async def _make(self, units: set[Unit], items: Iterable[Item]) -> tuple[Pixels, ...]:
-        owners = {item.key: item for item in items}.values()
-        made = await gather_in_order(self._library.pixels(i, self._units[i.key], units) for i in owners)
-        return tuple({pixels.unit: pixels for pieces in made for pixels in pieces}.values())
+            self.fail(error)
+            return
+        assert self._engine is not None, "leaving an engine cancels this task"
+        pixels = {pixels.unit: pixels for pieces in made for pixels in pieces}
+        self._engine.send(missing.request_id, Supply(tuple(pixels.values())))

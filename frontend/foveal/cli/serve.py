@@ -1,17 +1,24 @@
 """`foveal serve`."""
 
 import argparse
+import os
 from typing import Any, get_args
 
-from foveal.cli.values import json_object, within
+from msgspec import convert
+
+from foveal.api.config import ServerConfig
+from foveal.cli.values import api_key, json_object, within
+from foveal.errors import StartError
+from foveal.media.config import MediaConfig
 from foveal_shared.config import DType, EngineConfig, ModelImpl
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
+_KEY_VARIABLE = "FOVEAL_API_KEY"
 
 
-def add_to(parser: argparse.ArgumentParser) -> None:
-    count, mebibytes = within(int, 1), within(float, 0)
-    add = parser.add_argument
+def add_engine_flags(parser: argparse.ArgumentParser, dtype: DType = "auto") -> None:
+    """Those that `serve` and `drill` share."""
+    add, seconds = parser.add_argument, within(float, 1)
     add(
         "model",
         nargs="?",
@@ -19,12 +26,25 @@ def add_to(parser: argparse.ArgumentParser) -> None:
         metavar="MODEL",
         help="a hub name or a folder (%(default)s)",
     )
+    add("--device", help="auto, cpu, cuda or cuda:N (auto: CUDA if there is one)")
+    add(
+        "--dtype",
+        choices=get_args(DType),
+        default=dtype,
+        help="auto is the fastest on this device (%(default)s)",
+    )
+    add("--model-impl", choices=get_args(ModelImpl), help="transformers runs the reference path (auto)")
+    add("--engine-timeout", type=seconds, metavar="S", help="silence after which the engine is replaced (10)")
+    add("--stall-timeout", type=seconds, metavar="S", help="the same, for work that finishes no layer (60)")
+
+
+def add_to(parser: argparse.ArgumentParser) -> None:
+    count, mebibytes = within(int, 1), within(float, 0)
+    add = parser.add_argument
     add("--host", default="127.0.0.1", help="the address to listen on (%(default)s)")
     add("--port", type=within(int, 0, 65535), default=8000, help="0 takes a free one (%(default)s)")
     add("--served-model-name", metavar="NAME", help="the name that requests use (MODEL)")
-    add("--device", help="auto, cpu, cuda or cuda:N (auto: CUDA if there is one)")
-    add("--dtype", choices=get_args(DType), help="(auto: the fastest on this device)")
-    add("--model-impl", choices=get_args(ModelImpl), help="transformers runs the reference path (auto)")
+    add_engine_flags(parser)
     add("--max-model-len", type=count, metavar="N", help="tokens of prompt and answer together (the model's)")
     add("--max-num-seqs", type=count, metavar="N", help="choices that run at once (64)")
     add("--max-num-batched-tokens", type=count, metavar="N", help="work in one step (256; 4096 on CUDA)")
@@ -50,20 +70,45 @@ def add_to(parser: argparse.ArgumentParser) -> None:
         metavar="HOST",
         help="the only hosts to fetch from (any public one)",
     )
+    add(
+        "--limit-mm-per-prompt",
+        type=json_object,
+        metavar="JSON",
+        help="items in a prompt, such as '{\"image\": 4}' (1024 of each)",
+    )
     add("--uuid-cache-mb", type=mebibytes, metavar="MB", help="the media that uuids name (1024)")
+    add(
+        "--api-key",
+        nargs="+",
+        action="extend",
+        type=api_key,
+        metavar="KEY",
+        help=f"one of which each request must bear (${_KEY_VARIABLE}, or none)",
+    )
+    add("--max-body-mb", type=mebibytes, metavar="MB", help="the largest request body (1536)")
+    add("--max-num-queued-reqs", type=count, metavar="N", help="choices open at once, running or not (2048)")
+    add("--max-queued-mb", type=mebibytes, metavar="MB", help="what open requests hold together (4096)")
+    add("--shutdown-timeout", type=within(float, 0), metavar="S", help="the longest drain (no limit)")
     parser.set_defaults(run=run)
 
 
 def run(arguments: argparse.Namespace) -> None:
-    import msgspec
     import uvloop
 
     from foveal.api.server import bind, serve
-    from foveal.download import find_model
-    from foveal.media.config import MediaConfig
 
+    if not arguments.api_key and _KEY_VARIABLE in os.environ:
+        arguments.api_key = os.environ[_KEY_VARIABLE].split()
+        if not arguments.api_key:
+            raise StartError(f"{_KEY_VARIABLE} is empty; unset it to serve without a key")
     with bind(arguments.host, arguments.port) as listener:
-        flags: dict[str, Any] = vars(arguments) | {"model": str(find_model(arguments.model))}
-        given = {name: value for name, value in flags.items() if value is not None}
-        config, media = msgspec.convert(given, EngineConfig), msgspec.convert(given, MediaConfig)
-        uvloop.run(serve(config, media, arguments.served_model_name or arguments.model, listener))
+        uvloop.run(serve(*read_configs(arguments), arguments.served_model_name or arguments.model, listener))
+
+
+def read_configs(arguments: argparse.Namespace) -> tuple[EngineConfig, MediaConfig, ServerConfig]:
+    """Downloads the model if it must."""
+    from foveal.download import find_model
+
+    flags: dict[str, Any] = vars(arguments) | {"model": str(find_model(arguments.model))}
+    given = {name: value for name, value in flags.items() if value is not None}
+    return convert(given, EngineConfig), convert(given, MediaConfig), convert(given, ServerConfig)

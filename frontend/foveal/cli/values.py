@@ -1,4 +1,4 @@
-"""Flag values that need parsing: numbers within a range, and JSON."""
+"""Flag values that need parsing: numbers within a range, keys, and JSON."""
 
 import argparse
 import json
@@ -19,6 +19,13 @@ def within(kind: type[Number], low: int, high: int = 2**31) -> Callable[[str], N
         raise argparse.ArgumentTypeError(f"{text!r} is not {noun} from {low} to {high}")
 
     return parse
+
+
+def api_key(text: str) -> str:
+    """An empty one is most often a shell variable that was never set."""
+    if not text.strip():
+        raise argparse.ArgumentTypeError("a key cannot be empty")
+    return text.strip()
 
 
 def json_object(text: str) -> dict[str, object]:

@@ -82,7 +82,7 @@ class _Layout:
 
     def plan(self, text: str, tiling: Tiling, **rest: Any) -> Plan:
         tokens, spans = self._read(text)
-        return Plan(tokens, spans, (self._rows,) * len(spans), tiling, **rest)
+        return Plan(tokens, spans, (self._rows,) * len(spans), tiling, 3 * self._tile**2 * len(spans), **rest)
 
     def _tokens_and_spans(self, text: str) -> tuple[tuple[int, ...], tuple[Span, ...]]:
         tokens = tuple(self._tokenizer.encode(text))

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 from msgspec.structs import replace
 
+from foveal.api.extra_args import check_extra_args
 from foveal.api.reader import Reader
 from foveal.api.sampling import SamplingFields
 from foveal.errors import mistake, quoted
@@ -16,12 +17,12 @@ from foveal_shared import sampling
 class _Fields(SamplingFields, frozen=True, kw_only=True):
     unsupported: ClassVar[dict[str, tuple[object, ...]]] = SamplingFields.unsupported | {
         "detokenize": (True,),
-        "extra_args": ({},),
         "guided_decoding": (),
         "output_kind": (),
     }
 
     logprobs: int | None = None
+    extra_args: dict[str, Any] | None = None
 
 
 @dataclass(init=False)
@@ -49,6 +50,7 @@ class SamplingParams:
     logprobs: int | None = None
     skip_special_tokens: bool = True
     include_stop_str_in_output: bool = False
+    extra_args: dict[str, Any] | None = None
 
     def __init__(self, **given: Any) -> None:
         own = {field.name: given.get(field.name, field.default) for field in fields(self)}
@@ -70,4 +72,4 @@ def _read(reader: Reader, given: dict[str, Any]) -> sampling.SamplingParams:
     read = reader.read(_Fields, {name: plain(value) for name, value in given.items()})
     params = read.sampling(sampling.SamplingParams(), read.logprobs)
     sampling.check_sampling(params, vocab_size=sys.maxsize)  # the pipeline holds ids to the model's
-    return params
+    return replace(params, extra_args=check_extra_args(read.extra_args))

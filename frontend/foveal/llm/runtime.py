@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from msgspec.structs import replace
 
 from foveal.api.reader import Reader
+from foveal.backlog import Backlog
 from foveal.download import find_model
 from foveal.errors import EngineError
 from foveal.llm.params import read_params
@@ -89,7 +90,7 @@ class Runtime:
             self.started.set_exception(failure)
 
     async def _serve(self) -> None:
-        async with start_pipeline(self.config, self._media) as pipeline:
+        async with start_pipeline(self.config, self._media, Backlog()) as pipeline:
             self.started.set_result(pipeline)
             try:
                 await asyncio.Event().wait()
@@ -102,9 +103,10 @@ async def generating(
     pipeline: Pipeline, request_id: str, prompt: Prompt, params: SamplingParams
 ) -> AsyncIterator[tuple[Generation, Transcript]]:
     """As in vLLM's classes, more `max_tokens` than fit end the answer at the end of the context."""
-    async with pipeline.generate([prompt], params, clip_max_tokens=True) as generation:
-        prepared = generation.choices[0].prompt
-        yield generation, Transcript(request_id, prepared, params.n, pipeline.checkpoint.tokenizer)
+    with pipeline.backlog.ticket() as ticket:
+        async with pipeline.generate(ticket, [prompt], params, clip_max_tokens=True) as generation:
+            prepared = generation.choices[0].prompt
+            yield generation, Transcript(request_id, prepared, params.n, pipeline.checkpoint.tokenizer)
 
 
 async def _end(tasks: set[asyncio.Task[Any]]) -> None:

@@ -3,6 +3,7 @@
 import os
 from typing import Any, ClassVar
 
+from foveal.api.config import ServerConfig
 from foveal.api.reader import Fields, Reader, convert
 from foveal.media.config import MediaConfig
 from foveal_shared.config import EngineConfig
@@ -26,7 +27,11 @@ class _Others(Fields, frozen=True):
     }
     # A checkpoint's code never runs, and the rest are for a server.
     ignored = frozenset({"trust_remote_code", "host", "port", "served_model_name"})
-    ignored |= {*EngineConfig.__struct_fields__, *MediaConfig.__struct_fields__}
+    ignored |= {
+        *EngineConfig.__struct_fields__,
+        *MediaConfig.__struct_fields__,
+        *ServerConfig.__struct_fields__,
+    }
 
     seed: int | None = None
 

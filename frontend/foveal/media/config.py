@@ -12,6 +12,7 @@ class MediaConfig(Struct, frozen=True, kw_only=True):
 
     mm_processor_kwargs: dict[str, Any] | None = None
     media_io_kwargs: dict[str, Any] | None = None
+    limit_mm_per_prompt: dict[str, Any] | None = None
     allowed_local_media_path: str | None = None
     allowed_media_domains: list[str] | None = None
     uuid_cache_mb: Mebibytes = 1024

@@ -5,6 +5,8 @@ from msgspec import Struct
 
 from foveal_shared.keys import digest
 
+_FRAME_BYTES = 256  # the objects around one frame of a list
+
 
 class Size(Struct, frozen=True, tag=True):
     """Of an image as it is shown, after its orientation tag."""
@@ -54,7 +56,7 @@ class FrameList(Struct, frozen=True):
 
     @property
     def nbytes(self) -> int:
-        return sum(frame.nbytes for frame in self.frames)
+        return sum(frame.nbytes + _FRAME_BYTES for frame in self.frames)
 
 
 Content = Stored | FrameList

@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 import httpx
 
-from foveal.errors import quoted
+from foveal.backlog import Ticket
+from foveal.errors import RequestError, quoted
 from foveal.media.hosts import HostRules
 from foveal.media.item import MediaError
 
@@ -27,13 +28,13 @@ class Allowance(NamedTuple):
             raise MediaError(f"it is above the limit of {self.bytes / 2**20:g} MiB")
 
 
-async def fetch(address: str, rules: HostRules, allowance: Allowance) -> bytes:
+async def fetch(address: str, rules: HostRules, allowance: Allowance, ticket: Ticket) -> bytes:
     """The error gives the cause alone, and the caller names the URL."""
     try:
         async with asyncio.timeout(allowance.seconds):
             url = httpx.URL(address)
             for _ in range(_MAX_REDIRECTS + 1):
-                found = await _visit(url, rules, allowance)
+                found = await _visit(url, rules, allowance, ticket)
                 if isinstance(found, bytes):
                     return found
                 url = url.join(found)
@@ -41,25 +42,25 @@ async def fetch(address: str, rules: HostRules, allowance: Allowance) -> bytes:
         raise MediaError(f"it took more than {allowance.seconds:g} s") from None
     except httpx.TimeoutException:
         raise MediaError(f"its server was silent for {SILENCE_SECONDS:g} s") from None
-    except MediaError:
+    except (MediaError, RequestError):
         raise
     except (httpx.HTTPError, httpx.InvalidURL, OSError, ValueError) as error:
         raise MediaError(str(error)[:200] or "the connection failed") from error
     raise MediaError(f"it redirects more than {_MAX_REDIRECTS} times")
 
 
-async def _visit(url: httpx.URL, rules: HostRules, allowance: Allowance) -> bytes | str:
+async def _visit(url: httpx.URL, rules: HostRules, allowance: Allowance, ticket: Ticket) -> bytes | str:
     """The body, or the place that it redirects to."""
     if url.scheme not in ("http", "https") or not url.host or not 0 <= (url.port or 0) < 2**16:
         raise MediaError(f"{quoted(str(url))} is not an http or https URL with a host and a valid port")
     *others, last = await rules.addresses(url)
     for address in others:
         with suppress(httpx.ConnectError, httpx.ConnectTimeout):
-            return await _get(url, address, allowance)
-    return await _get(url, last, allowance)
+            return await _get(url, address, allowance, ticket)
+    return await _get(url, last, allowance, ticket)
 
 
-async def _get(url: httpx.URL, address: str, allowance: Allowance) -> bytes | str:
+async def _get(url: httpx.URL, address: str, allowance: Allowance, ticket: Ticket) -> bytes | str:
     # A client of its own shares no cookie or connection. A proxy would look the name up again.
     async with (
         httpx.AsyncClient(verify=_trust(), trust_env=False, timeout=SILENCE_SECONDS) as client,
@@ -78,10 +79,13 @@ async def _get(url: httpx.URL, address: str, allowance: Allowance) -> bytes | st
         encoding = response.headers.get("content-encoding", "").lower()
         if "," in encoding or encoding in ("br", "zstd"):
             raise MediaError(f"its server sent it in the encoding {quoted(encoding)}")
-        allowance.check(int(response.headers.get("content-length", 0)))
+        declared = int(response.headers.get("content-length", 0))
+        allowance.check(declared)
+        ticket.expect(declared)
         body = io.BytesIO()
         async for piece in response.aiter_bytes():
             allowance.check(body.tell() + len(piece))
+            ticket.hold(len(piece))
             body.write(piece)
         return body.getvalue()
 

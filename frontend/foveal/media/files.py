@@ -5,7 +5,8 @@ import stat
 from pathlib import Path
 from urllib.parse import unquote_to_bytes, urlsplit
 
-from foveal.errors import StartError
+from foveal.backlog import Ticket
+from foveal.errors import RequestError, StartError
 from foveal.media.fetch import Allowance
 from foveal.media.item import MediaError
 
@@ -34,7 +35,7 @@ def path_of(url: str, folder: Path | None) -> Path:
     return path
 
 
-def read_file(path: Path, allowance: Allowance) -> bytes:
+def read_file(path: Path, allowance: Allowance, ticket: Ticket) -> bytes:
     try:
         # Opening a named pipe would otherwise wait for a writer.
         with open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)) as file:
@@ -42,7 +43,10 @@ def read_file(path: Path, allowance: Allowance) -> bytes:
             if not stat.S_ISREG(status.st_mode):
                 raise MediaError("it is not a regular file")
             allowance.check(status.st_size)
+            ticket.hold(status.st_size)
             return file.read(status.st_size)
+    except RequestError:
+        raise
     except OSError as error:
         raise MediaError(error.strerror) from error
     except ValueError as error:

@@ -51,6 +51,7 @@ class Plan(Struct, frozen=True):
     spans: tuple[Span, ...]
     unit_rows: tuple[int, ...]
     cutter: Cutter
+    pixel_bytes: int  # of all its units, once they are cut
     frames: tuple[int, ...] = (0,)  # those of a clip that are taken; each gives as many units
     # Plain text around the tokens. It is tokenized with its neighbours, which can merge with it.
     before: str = ""

@@ -1,4 +1,4 @@
-"""The messages to and from the media workers."""
+"""The messages to and from the media workers. Each goes behind its length; a length of 0 reports progress."""
 
 from msgspec import Struct
 
@@ -6,8 +6,6 @@ from foveal.families import AnyCutter
 from foveal.media.content import Raster
 from foveal.media.item import Facts, Modality
 from foveal_shared.messages import Pixels
-
-LENGTH_BYTES = 8  # each message goes behind its length
 
 
 class Probe(Struct, frozen=True, tag=True):

@@ -13,6 +13,7 @@ from typing import cast
 import msgspec
 from cachetools import LRUCache
 
+from foveal.backlog import Ticket
 from foveal.families import AnyCutter
 from foveal.families.base import Family
 from foveal.media.content import Content, FrameList, Raster, Size
@@ -41,18 +42,24 @@ class MediaLibrary:
         self._units: LRUCache[bytes, tuple[Unit, ...]] = LRUCache(_MEMO_BYTES, _estimate_bytes)
         self._jobs: SharedWork[Answer] = SharedWork()
 
-    async def identify(self, parts: Iterable[MediaPart], tenant: bytes) -> list[tuple[Content, Facts]]:
+    async def identify(
+        self, parts: Iterable[MediaPart], tenant: bytes, ticket: Ticket
+    ) -> list[tuple[Content, Facts]]:
         """Read a request's parts, all at once, without decoding a pixel."""
         slots = asyncio.Semaphore(_FETCHES_AT_ONCE)
 
+        def held(content: Content) -> Content:
+            ticket.share(id(content), content.nbytes)  # equal bytes that were read twice are there twice
+            return content
+
         async def load(part: MediaPart) -> Content:
-            content = await self._sources.read(part.source, part.modality, tenant, slots)
+            content = held(await self._sources.read(part.source, part.modality, tenant, slots))
             await self._probe(content, part.modality, tenant)  # a uuid names only what can be read
             return content
 
         async def identify(part: MediaPart) -> tuple[Content, Facts]:
             with blamed_on(part.param):
-                content = await self._names.resolve(part, tenant, partial(load, part))
+                content = held(await self._names.resolve(part, tenant, partial(load, part)))
                 return content, await self._probe(content, part.modality, tenant)
 
         return await gather_in_order(map(identify, parts))

@@ -1,14 +1,15 @@
-"""`python -m foveal.media.nursery DEADLINE`: fork a media worker for each socket sent to standard input.
+"""`python -m foveal.media.nursery`: fork a media worker for each socket sent to standard input.
 
 The libraries are imported once, here. A worker then starts in milliseconds and shares their memory.
 """
 
+import contextlib
 import gc
 import os
-import select
 import signal
 import socket
 import sys
+from pathlib import Path
 
 import msgspec
 import torch
@@ -17,36 +18,31 @@ from PIL import Image
 
 from foveal.media import decoding
 from foveal.media.item import MAX_PIXELS, MediaError
-from foveal.media.jobs import LENGTH_BYTES, Answer, Job, Refused
+from foveal.media.jobs import Answer, Job, Refused
+from foveal_shared.wire import NUMBER_BYTES, pack_number, unpack_number
 
 
-def work(link: socket.socket, deadline: float) -> None:
+def work(link: socket.socket) -> None:
     """Answer jobs until the frontend closes the socket."""
-
-    def progress() -> None:
-        """Each frame of a clip has the whole deadline, for as long as someone waits for it."""
-        if select.select([link], [], [], 0)[0]:
-            os._exit(0)
-        signal.setitimer(signal.ITIMER_REAL, deadline)
-
+    with contextlib.suppress(OSError):  # if memory runs out, Linux ends a worker before the engine
+        Path("/proc/self/oom_score_adj").write_text("1000")
     stream = link.makefile("rb")
-    link.sendall(b"!")
-    while header := stream.read(LENGTH_BYTES):
-        job: Job = msgspec.msgpack.decode(stream.read(int.from_bytes(header)), type=Job)
-        # With no handler, the kernel ends the process at the alarm, even inside native code.
-        signal.setitimer(signal.ITIMER_REAL, deadline)
-        try:
-            answer: Answer = decoding.run(job, progress)
-        except MediaError as error:
-            answer = Refused(str(error))
-        signal.setitimer(signal.ITIMER_REAL, 0)
-        body = msgspec.msgpack.encode(answer)
-        link.sendall(len(body).to_bytes(LENGTH_BYTES))
-        link.sendall(body)
+    link.sendall(pack_number(os.getpid()))
+    while header := stream.read(NUMBER_BYTES):
+        _answer(msgspec.msgpack.decode(stream.read(unpack_number(header)), type=Job), link)
+
+
+def _answer(job: Job, link: socket.socket) -> None:
+    try:
+        answer: Answer = decoding.run(job, progress=lambda: link.sendall(pack_number(0)))
+    except MediaError as error:
+        answer = Refused(str(error))
+    body = msgspec.msgpack.encode(answer)
+    link.sendall(pack_number(len(body)))
+    link.sendall(body)
 
 
 def main() -> None:
-    deadline = float(sys.argv[1])
     control = socket.socket(fileno=sys.stdin.fileno())
     torch.set_num_threads(1)
     Image.init()
@@ -58,14 +54,15 @@ def main() -> None:
             if os.fork() == 0:
                 control.close()
                 try:
-                    work(link, deadline)
+                    work(link)
                 except (ConnectionError, msgspec.DecodeError):
                     pass  # the frontend went away in the middle of a message
                 except Exception:
                     sys.excepthook(*sys.exc_info())
                 finally:
                     os._exit(0)
-    os._exit(0)
+    # The frontend is gone. This process leads a group of its own, with the workers: one may be hung.
+    os.killpg(os.getpid(), signal.SIGKILL)
 
 
 if __name__ == "__main__":

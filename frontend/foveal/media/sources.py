@@ -7,6 +7,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
+from foveal.backlog import Backlog
 from foveal.errors import quoted
 from foveal.media.config import MediaConfig
 from foveal.media.content import Clip, Content, FrameList, Stored, store
@@ -21,7 +22,7 @@ from foveal.tasks import SharedWork, gather_in_order
 ALLOWANCES: dict[Modality, Allowance] = {"image": Allowance(2**27, 20), "video": Allowance(2**30, 120)}
 
 _SCHEME = re.compile(r"\s*(data|https?|file):", re.IGNORECASE)
-_INLINE_CHARACTERS = 2**16  # a longer data URL is read on a thread
+_INLINE_CHARACTERS = 2**16  # a longer data URL is read on a thread, and so is a list of frames
 
 
 class Frames(Struct, frozen=True):
@@ -47,7 +48,8 @@ def address_of(source: object) -> str | Path | None:
 
 
 class Sources:
-    def __init__(self, config: MediaConfig) -> None:
+    def __init__(self, config: MediaConfig, backlog: Backlog) -> None:
+        self._backlog = backlog
         self._hosts = HostRules(config.allowed_media_domains)
         self._folder = allowed_folder(config.allowed_local_media_path)
         self._fetches: SharedWork[Stored] = SharedWork()
@@ -61,7 +63,7 @@ class Sources:
         if (address := address_of(source)) is not None:
             async with slots:
                 return await self._read_address(address, ALLOWANCES[modality], tenant)
-        if isinstance(source, str) and len(source) <= _INLINE_CHARACTERS:
+        if modality == "image" and isinstance(source, str) and len(source) <= _INLINE_CHARACTERS:
             return _read_at_hand(source, modality)
         return await asyncio.to_thread(_read_at_hand, source, modality)
 
@@ -91,10 +93,12 @@ class Sources:
 
     def _read_file(self, address: str | Path, allowance: Allowance) -> Stored:
         path = address if isinstance(address, Path) else path_of(address.strip(), self._folder)
-        return store(read_file(path, allowance))
+        with self._backlog.ticket(places=0) as ticket:
+            return store(read_file(path, allowance, ticket))
 
     async def _fetch(self, url: str, allowance: Allowance) -> Stored:
-        return await asyncio.to_thread(store, await fetch(url, self._hosts, allowance))
+        with self._backlog.ticket(places=0) as ticket:
+            return await asyncio.to_thread(store, await fetch(url, self._hosts, allowance, ticket))
 
 
 def _read_at_hand(source: object, modality: Modality) -> Content:

@@ -66,13 +66,6 @@ class Generation:
                 self._stream.abort(index)
             yield step
 
-    async def collect(self) -> list[list[Step]]:
-        """Every choice's steps, once all have ended."""
-        steps: list[list[Step]] = [[] for _ in self.choices]
-        async for step in self:
-            steps[step.index].append(step)
-        return steps
-
     @property
     def usage(self) -> Usage:
         """A prompt counts once, however many choices it has. Its first choice is the one that prefills it."""
