@@ -3,7 +3,7 @@
 import argparse
 import sys
 
-from foveal.cli import bench, serve
+from foveal.cli import bench, drill, serve
 from foveal.errors import BenchError, RequestError, StartError
 from foveal_shared.logs import configure_logging
 
@@ -15,6 +15,7 @@ def main() -> None:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     serve.add_to(commands.add_parser("serve", help="serve a model over OpenAI's API", allow_abbrev=False))
     bench.add_to(commands.add_parser("bench", help="measure an OpenAI-compatible server", allow_abbrev=False))
+    drill.add_to(commands.add_parser("drill", help="break a server on purpose", allow_abbrev=False))
     arguments = parser.parse_args()
     configure_logging("foveal", "frontend")
     try:

@@ -1,0 +1,52 @@
+"""`foveal drill`."""
+
+import argparse
+import logging
+import sys
+
+from foveal.cli.serve import add_engine_flags, read_configs
+from foveal.cli.values import within
+
+logger = logging.getLogger(__name__)
+
+FAULTS = ("kill", "freeze", "stall", "garbage", "poison", "hang_ups", "thrash")
+
+
+def add_to(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--faults", nargs="+", choices=FAULTS, default=FAULTS, metavar="NAME", help="of: %(choices)s (all)")
+    add("--times", type=within(int, 1), default=1, metavar="N", help="for each fault (%(default)s)")
+    add(
+        "--streams",
+        type=within(int, 1, 1024),
+        default=8,
+        metavar="N",
+        help="that run meanwhile (%(default)s)",
+    )
+    add("--tokens", type=within(int, 1), default=64, metavar="N", help="in each answer (%(default)s)")
+    add_engine_flags(parser, dtype="float32")
+    parser.set_defaults(run=run)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    import uvloop
+
+    from foveal.drill.report import Outcome, format_outcomes
+    from foveal.drill.run import start_drill
+
+    config, *_ = read_configs(arguments)
+    outcomes: list[Outcome] = []
+
+    async def run_all() -> None:
+        async with start_drill(config, arguments.streams, arguments.tokens) as drill:
+            for fault in arguments.faults:
+                logger.info("injecting: %s", fault)
+                outcomes.append(await drill.run(fault, arguments.times))
+
+    try:
+        uvloop.run(run_all())
+    finally:
+        if outcomes:
+            print(format_outcomes(outcomes))
+    if any(outcome.complaints for outcome in outcomes):
+        sys.exit(1)

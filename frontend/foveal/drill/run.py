@@ -1,0 +1,86 @@
+"""Serve a model with fault hooks, and run one fault after another against it under load.
+
+The frontend runs in this process, on a loopback port. That is how the drill reaches the engine's socket
+and counters, so no route or flag has to.
+"""
+
+import asyncio
+import random
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+import httpx
+from msgspec.structs import replace
+
+from foveal.api.config import ServerConfig
+from foveal.api.openai import Service
+from foveal.api.server import bind, listening
+from foveal.drill.faults import RESTARTING, Faults
+from foveal.drill.load import Load
+from foveal.drill.report import Outcome
+from foveal.drill.requests import questions
+from foveal.errors import BenchError
+from foveal.media.config import MediaConfig
+from foveal.pipeline import Pipeline, start_pipeline
+from foveal_shared.config import EngineConfig
+
+_PROMPT_ROOM = 256  # tokens
+_SLACK_SECONDS = 300  # beyond the timeouts, before a token counts as lost
+_AUDIT_SECONDS = 10
+
+
+class Drill:
+    def __init__(self, pipeline: Pipeline, load: Load, faults: Faults) -> None:
+        self._pipeline, self._load, self._faults = pipeline, load, faults
+
+    async def run(self, name: str, times: int) -> Outcome:
+        backend, problems = self._pipeline.backend, []
+        restarts, interrupted = backend.restarts, backend.interrupted
+        self._faults.recoveries = []
+        async with self._load.running() as tally:
+            for _ in range(times):
+                await self._load.advance()
+                try:
+                    await getattr(self._faults, name)()
+                except BenchError as error:
+                    problems.append(str(error))
+            await self._load.advance()
+        restarts, interrupted = backend.restarts - restarts, backend.interrupted - interrupted
+        if restarts and name not in RESTARTING:
+            problems.append("the engine was restarted")
+        problems += await self._leaks()
+        return Outcome(name, times, tally, restarts, interrupted, self._faults.recoveries, problems)
+
+    async def _leaks(self) -> list[str]:
+        for _ in range(_AUDIT_SECONDS * 10):
+            stats, backlog = await self._pipeline.backend.stats(), self._pipeline.backlog
+            held = {
+                "requests": stats.running + stats.waiting,
+                "KV blocks": stats.pinned_blocks,
+                "encoder entries": stats.pinned_units,
+                "units of pixels": stats.held_pixels,
+                "places in the queue": backlog.places,
+                "queued bytes": backlog.bytes,
+            }
+            if not any(held.values()):
+                break
+            await asyncio.sleep(0.1)
+        return [f"{count} {what} are still held" for what, count in held.items() if count]
+
+
+@asynccontextmanager
+async def start_drill(config: EngineConfig, streams: int, tokens: int) -> AsyncIterator[Drill]:
+    """Returns once the undisturbed answers are known."""
+    config, server = replace(config, max_model_len=tokens + _PROMPT_ROOM), ServerConfig(shutdown_timeout=0)
+    patience = config.engine_timeout + config.stall_timeout + _SLACK_SECONDS
+    limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
+    with bind("127.0.0.1", 0) as listener:
+        async with (
+            start_pipeline(config, MediaConfig(), server.backlog(), fault_hooks=True) as pipeline,
+            listening(Service(pipeline, "drill"), server, listener) as url,
+            httpx.AsyncClient(base_url=url, timeout=None, limits=limits, trust_env=False) as http,
+        ):
+            with_pictures = bool(pipeline.checkpoint.family and pipeline.checkpoint.template)
+            load = Load(http, questions(streams, tokens, with_pictures, random.Random(0)), patience)
+            await load.learn_the_answers()
+            yield Drill(pipeline, load, Faults(http, pipeline.backend, with_pictures, patience))

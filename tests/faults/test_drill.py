@@ -1,0 +1,74 @@
+"""The drill's own scenarios, on a tiny checkpoint."""
+
+import subprocess
+
+import pytest
+from msgspec.structs import replace
+
+from foveal.backends.process import EngineProcess
+from foveal.cli.drill import FAULTS
+from foveal.drill.run import start_drill
+from foveal_shared.config import EngineConfig
+from foveal_shared.messages import Submit
+from tests.support.checkpoints import save_text_model
+from tests.support.servers import FOVEAL
+
+RESTARTS = {"kill": 1, "freeze": 1, "stall": 1, "poison": 4}
+
+
+@pytest.fixture(scope="module")
+async def drill(tiny_vision):
+    config = EngineConfig(model=str(tiny_vision), dtype="float32", engine_timeout=3, stall_timeout=3)
+    async with start_drill(config, streams=8, tokens=300) as started:
+        yield started
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+async def test_a_fault_under_eight_streams_loses_changes_and_leaks_nothing(drill, fault):
+    outcome = await drill.run(fault, 1)
+    assert outcome.complaints == []
+    assert outcome.tally.answers >= 8
+    assert outcome.restarts == RESTARTS.get(fault, 0)
+    assert outcome.interrupted >= 8 * (fault in RESTARTS)
+
+
+async def test_fifty_kills_lose_and_repeat_nothing(drill):
+    outcome = await drill.run("kill", 50)
+    assert (outcome.complaints, outcome.restarts) == ([], 50)
+    assert outcome.interrupted > 50 * 7
+
+
+@pytest.mark.parametrize(
+    ("change", "complaint"),
+    [({"generated": ()}, "answers changed"), ({"generated": (-1,)}, "an answer was lost")],
+)
+async def test_the_drill_notices_a_server_that_resumes_wrongly(drill, monkeypatch, change, complaint):
+    def send(engine, request_id, command, send=EngineProcess.send):
+        resumed = isinstance(command, Submit) and command.generated
+        send(engine, request_id, replace(command, **change) if resumed else command)
+
+    monkeypatch.setattr(EngineProcess, "send", send)
+    (found,) = (await drill.run("kill", 1)).complaints
+    assert complaint in found
+
+
+def test_the_command_prints_a_row_for_each_fault_of_a_text_model(tmp_path):
+    command = [
+        FOVEAL,
+        "drill",
+        save_text_model(tmp_path),
+        "--faults",
+        "kill",
+        "hang_ups",
+        "thrash",
+        "--times",
+        "2",
+    ]
+    head, *rows, _, verdict = subprocess.check_output(command, text=True, timeout=300).splitlines()
+    assert head.split()[:6] == ["fault", "times", "answers", "lost", "changed", "restarts"]
+    figures = {
+        name: (times, lost, changed, restarts)
+        for name, times, _, lost, changed, restarts, *_ in map(str.split, rows)
+    }
+    assert figures == {"kill": tuple("2002"), "hang_ups": tuple("2000"), "thrash": tuple("2000")}
+    assert verdict == "Nothing was lost, changed or leaked."
