@@ -6,6 +6,7 @@ import threading
 from typing import Self
 
 import psutil
+from recovery import engine_pid
 from serving import Server
 
 _INTERVAL = 3.0  # reading a process's mappings takes time from the server
@@ -17,6 +18,7 @@ class PeakMemory:
     def __init__(self, server: Server) -> None:
         self.total = self.without_kv = 0
         self._root = psutil.Process(server.pid)
+        self._engine = psutil.Process(engine_pid(server.url))
         self._kv_bytes = int(re.findall(r"KV cache (\d+) MiB", server.log)[0]) * 2**20
         self._done = threading.Event()
         self._thread = threading.Thread(target=self._watch)
@@ -38,9 +40,8 @@ class PeakMemory:
     def _sample(self) -> None:
         processes = [self._root, *self._root.children(recursive=True)]
         total = sum(process.memory_full_info().pss for process in processes)
-        (engine,) = (process for process in processes if "foveal_engine" in process.cmdline())
         # The KV cache is the engine's largest mapping. The kernel may have merged neighbours into it,
         # so whatever exceeds the cache's size is taken to be resident, and not cache.
-        largest = max(engine.memory_maps(grouped=False), key=lambda mapping: mapping.size)
+        largest = max(self._engine.memory_maps(grouped=False), key=lambda mapping: mapping.size)
         kv = max(largest.pss - abs(largest.size - self._kv_bytes), 0)
         self.total, self.without_kv = max(self.total, total), max(self.without_kv, total - kv)

@@ -1,0 +1,108 @@
+"""`python bench/soak.py [IMAGES]`: memory under oversized requests, and under thousands of distinct images.
+
+The model is the tests' tiny checkpoint, with caches that are full within the first few hundred images.
+"""
+
+import random
+import struct
+import subprocess
+import sys
+import tempfile
+import time
+import zlib
+from base64 import b64encode
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import httpx
+import psutil
+from PIL import Image
+from recovery import engine_pid
+from serving import Server, foveal_serve
+from verdicts import Target, judge
+
+from foveal.bench.pictures import image_part
+
+_SAVE = "import sys; from tests.support.checkpoints import save_vision_model as save; save(sys.argv[1])"
+_SAMPLES = 10
+_CLIENTS = 8
+
+
+def new_picture(seed: int) -> dict[str, object]:
+    return image_part(Image.frombytes("RGB", (64, 48), random.Random(seed).randbytes(64 * 48 * 3)), "png")
+
+
+def png_that_declares(side: int) -> dict[str, object]:
+    chunks = [
+        b"IHDR" + struct.pack(">IIBBBBB", side, side, 8, 2, 0, 0, 0),
+        b"IDAT" + zlib.compress(b"\0"),
+        b"IEND",
+    ]
+    framed = (struct.pack(f">I{len(chunk)}sI", len(chunk) - 4, chunk, zlib.crc32(chunk)) for chunk in chunks)
+    url = "data:image/png;base64," + b64encode(b"\x89PNG\r\n\x1a\n" + b"".join(framed)).decode()
+    return {"type": "image_url", "image_url": {"url": url}}
+
+
+def ask(http: httpx.Client, part: dict[str, object]) -> httpx.Response:
+    return http.post(
+        "/v1/chat/completions", json={"messages": [{"role": "user", "content": [part]}], "max_tokens": 2}
+    )
+
+
+def peak_bytes(server: Server) -> int:
+    """The sum of each process's highest resident size so far, which no brief allocation escapes."""
+    root = psutil.Process(server.pid)
+    texts = (Path(f"/proc/{process.pid}/status").read_text() for process in (root, *root.children(True)))
+    return sum(int(text.partition("VmHWM:")[2].split()[0]) for text in texts) * 1024
+
+
+def refusals(server: Server, http: httpx.Client) -> list[Target]:
+    oversized = {
+        "longest_edge 1000000": new_picture(-1) | {"mm_processor_kwargs": {"size": {"longest_edge": 10**6}}},
+        "a 60000x60000 PNG": png_that_declares(60_000),
+    }
+    targets: list[Target] = []
+    for name, part in oversized.items():
+        before, began = peak_bytes(server), time.perf_counter()
+        reply = ask(http, part)
+        seconds = time.perf_counter() - began
+        print(f"{name}: {reply.status_code} {reply.json()['error']['message']}")
+        targets.append((f"{name}, seconds", seconds, "at most", 1))
+        targets.append((f"{name}, peak after / before", peak_bytes(server) / before, "at most", 1.01))
+    return targets
+
+
+def soak(server: Server, http: httpx.Client, images: int) -> list[Target]:
+    processes = {"frontend": psutil.Process(server.pid), "engine": psutil.Process(engine_pid(server.url))}
+    sizes: dict[str, list[int]] = {name: [] for name in processes}
+    step = images // _SAMPLES
+    with ThreadPoolExecutor(_CLIENTS) as clients:
+        for first in range(1, step * _SAMPLES, step):
+            for reply in clients.map(lambda seed: ask(http, new_picture(seed)), range(first, first + step)):
+                reply.raise_for_status()
+            for name, process in processes.items():
+                sizes[name].append(process.memory_info().rss)
+    for name, each in sizes.items():
+        print(f"{name} resident MB, every {step} images:", *(f"{size / 1e6:.1f}" for size in each))
+    middle = _SAMPLES // 2 - 1
+    return [
+        (f"{name}, at the end / halfway", each[-1] / each[middle], "at most", 1.01)
+        for name, each in sizes.items()
+    ]
+
+
+def main() -> None:
+    images = int(sys.argv[1]) if len(sys.argv) > 1 else 5000
+    with tempfile.TemporaryDirectory() as model:
+        subprocess.run([sys.executable, "-c", _SAVE, model], cwd=Path(__file__).parents[1], check=True)
+        with (
+            foveal_serve(model, "--kv-cache-mb", "8", "--encoder-cache-mb", "4") as server,
+            httpx.Client(base_url=server.url, timeout=60) as http,
+        ):
+            ask(http, new_picture(0)).raise_for_status()
+            targets = refusals(server, http) + soak(server, http, images)
+    judge(targets)
+
+
+if __name__ == "__main__":
+    main()
