@@ -12,7 +12,9 @@ import time
 import zlib
 from base64 import b64encode
 from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
 from pathlib import Path
+from statistics import median
 
 import httpx
 import psutil
@@ -66,7 +68,8 @@ def refusals(server: Server, http: httpx.Client) -> list[Target]:
         before, began = peak_bytes(server), time.perf_counter()
         reply = ask(http, part)
         seconds = time.perf_counter() - began
-        print(f"{name}: {reply.status_code} {reply.json()['error']['message']}")
+        if reply.status_code != 400:
+            sys.exit(f"{name} was not refused: {reply.text}")
         targets.append((f"{name}, seconds", seconds, "at most", 1))
         targets.append((f"{name}, peak after / before", peak_bytes(server) / before, "at most", 1.01))
     return targets
@@ -82,13 +85,15 @@ def soak(server: Server, http: httpx.Client, images: int) -> list[Target]:
                 reply.raise_for_status()
             for name, process in processes.items():
                 sizes[name].append(process.memory_info().rss)
+    targets: list[Target] = []
     for name, each in sizes.items():
         print(f"{name} resident MB, every {step} images:", *(f"{size / 1e6:.1f}" for size in each))
-    middle = _SAMPLES // 2 - 1
-    return [
-        (f"{name}, at the end / halfway", each[-1] / each[middle], "at most", 1.01)
-        for name, each in sizes.items()
-    ]
+        late = each[_SAMPLES // 2 - 1 :]
+        # Beside hundreds of megabytes of libraries, a steady leak hides in the ratio. The slope shows it.
+        slope = median(after - before for before, after in pairwise(late)) / step
+        targets.append((f"{name}, at the end / halfway", late[-1] / late[0], "at most", 1.01))
+        targets.append((f"{name}, bytes an image since halfway", slope, "at most", 200))
+    return targets
 
 
 def main() -> None:

@@ -10,7 +10,7 @@ import zmq.asyncio
 
 from foveal_engine.startup import Engine, start_engine
 from foveal_shared.config import Launch
-from foveal_shared.messages import Abort, Beat, CannotStart, Inspect, Ready, Submit, Supply
+from foveal_shared.messages import Abort, Beat, CannotStart, Inspect, Submit, Supply
 from foveal_shared.wire import open_socket, pack_events, unpack_command
 
 logger = logging.getLogger(__name__)
@@ -41,8 +41,7 @@ async def serve(launch: Launch) -> None:
         await beating  # the frontend ends this process once it has read the reason
     gc.collect()
     gc.freeze()
-    ready = Ready(engine.door.max_model_len, engine.door.vocab_size, engine.kv_cache_mb)
-    await socket.send(pack_events([ready]))
+    await socket.send(pack_events([engine.ready]))
     await asyncio.gather(beating, Core(engine, socket, thread).run())
 
 

@@ -13,6 +13,7 @@ from foveal_engine.runner import Runner
 from foveal_engine.scheduler import Policy, Scheduler
 from foveal_engine.sizing import MIB, choose_sizes
 from foveal_shared.config import EngineConfig
+from foveal_shared.messages import Ready
 
 logger = logging.getLogger(__name__)
 
@@ -22,7 +23,7 @@ class Engine:
     door: Door
     scheduler: Scheduler
     runner: Runner
-    kv_cache_mb: float
+    ready: Ready
 
 
 def warm_up(config: EngineConfig) -> None:
@@ -76,4 +77,7 @@ def start_engine(config: EngineConfig, fault_hooks: bool = False) -> Engine:
     )
     scheduler = Scheduler(policy, BlockPool(sizes.blocks), entries)
     runner = make_runner(model, placement, sizes.blocks)
-    return Engine(door, scheduler, runner, sizes.blocks * block_bytes / MIB)
+    ready = Ready(
+        door.max_model_len, door.vocab_size, sizes.blocks * block_bytes / MIB, sizes.encoder_bytes / MIB
+    )
+    return Engine(door, scheduler, runner, ready)

@@ -151,5 +151,5 @@ async def start_pipeline(
         if reads_media:
             await workers.ready()
         await backend.ready()
-        library = MediaLibrary(config.model, family, workers, sources, names)
+        library = MediaLibrary(config.model, family, workers, sources, names, backend.cache_mb)
         yield Pipeline(checkpoint, options, item_limits, library, backend, backlog)

@@ -81,6 +81,7 @@ class Ready(Struct, frozen=True, tag=True):
     max_model_len: int
     vocab_size: int
     kv_cache_mb: float
+    encoder_cache_mb: float
 
 
 class CannotStart(Struct, frozen=True, tag=True):

@@ -88,7 +88,7 @@ async def test_videos_leave_a_worker_for_images_and_stop_when_nobody_waits(worke
 def library(workers, family, monkeypatch):
     """Gives an item's units and the pixels at hand, and lists the jobs that it took."""
     run = workers.run
-    media = MediaLibrary("model", family, workers, Sources(MediaConfig(), Backlog()), Names(0))
+    media = MediaLibrary("model", family, workers, Sources(MediaConfig(), Backlog()), Names(0), cache_mb=0)
 
     async def units(url, modality="image", tenant=b"", **options):
         stated = {name: Stated(value, name) for name, value in options.items()}
@@ -127,3 +127,13 @@ async def test_only_the_new_frames_of_a_clip_are_decoded(library):
     await library(clip, "video", num_frames=3)
     probe, frame, file = library.jobs
     assert (probe.data, frame.data, file.frames) == (encoded(pictures[4]), encoded(pictures[4]), (10,))
+
+
+async def test_the_memos_of_a_small_engine_forget_the_oldest_of_many_images(library):
+    urls = [data_url(encoded(noise(seed, 2, 2))) for seed in range(1100)]
+    for url in urls:
+        await library(url)
+    library.jobs.clear()
+    await library(urls[-1])
+    await library(urls[0])
+    assert [(type(job), data_url(job.data)) for job in library.jobs] == [(Probe, urls[0]), (Cut, urls[0])]

@@ -25,6 +25,7 @@ class LocalBackend:
 
     max_model_len: int
     vocab_size: int
+    cache_mb: float  # for KV and encoder entries together
 
     def __init__(self, config: EngineConfig, fault_hooks: bool) -> None:
         self.engine: EngineProcess | None = None
@@ -112,6 +113,7 @@ class LocalBackend:
             self.restarts += 1
             logger.info("engine %d serves, and %d open requests go on", engine.pid, len(self._streams))
         self.max_model_len, self.vocab_size = ready.max_model_len, ready.vocab_size
+        self.cache_mb = ready.kv_cache_mb + ready.encoder_cache_mb
         self._started.set()
         self._place_all(engine)
         for name in self._inspections:

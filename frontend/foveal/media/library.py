@@ -26,20 +26,29 @@ from foveal.tasks import SharedWork, gather_in_order
 from foveal_shared.keys import ItemKey, digest
 from foveal_shared.messages import Pixels, Unit
 
-_MEMO_BYTES = 32 * 2**20
-_MEMO_FILES = 2**15
+# A picture's keys spare work only while an engine holds its units, which take over a hundred times the bytes.
+_MEMO_SHARE, _LEAST_MEMO_MB, _MOST_MEMO_MB = 1 / 128, 1, 32
+_FILES_PER_MB = 1024
 _FETCHES_AT_ONCE = 32  # for one request
 
 
 class MediaLibrary:
     def __init__(
-        self, model: str, family: Family | None, workers: MediaWorkers, sources: Sources, names: Names
+        self,
+        model: str,
+        family: Family | None,
+        workers: MediaWorkers,
+        sources: Sources,
+        names: Names,
+        cache_mb: float,
     ) -> None:
+        """`cache_mb` is the size of the engine's caches."""
+        memo_mb = min(max(int(cache_mb * _MEMO_SHARE), _LEAST_MEMO_MB), _MOST_MEMO_MB)
         self._model = model.encode(errors="surrogateescape")
         self._planners = family.planners if family else {}
         self._workers, self._sources, self._names = workers, sources, names
-        self._facts: LRUCache[tuple[bytes, Modality, bytes], Facts] = LRUCache(_MEMO_FILES)
-        self._units: LRUCache[bytes, tuple[Unit, ...]] = LRUCache(_MEMO_BYTES, _estimate_bytes)
+        self._facts: LRUCache[tuple[bytes, Modality, bytes], Facts] = LRUCache(memo_mb * _FILES_PER_MB)
+        self._units: LRUCache[bytes, tuple[Unit, ...]] = LRUCache(memo_mb * 2**20, _estimate_bytes)
         self._jobs: SharedWork[Answer] = SharedWork()
 
     async def identify(
