@@ -1,6 +1,7 @@
 """The media workers, and the library that spares them."""
 
 import asyncio
+import tracemalloc
 
 import psutil
 import pytest
@@ -57,6 +58,27 @@ async def test_a_worker_that_is_frozen_costs_one_job_and_is_ended(workers):
     with pytest.raises(MediaError, match="could not be decoded within"):
         await workers.run(PROBE)
     assert not (await asyncio.to_thread(psutil.wait_procs, [frozen], 10))[1]
+    assert (await workers.run(PROBE)).facts == Size(30, 40)
+
+
+async def test_a_large_file_reaches_a_worker_without_a_copy_in_the_frontend(workers, monkeypatch):
+    monkeypatch.setattr(workers, "_deadline", 60)
+    job = Probe(DATA + bytes(2**26), "image")
+    tracemalloc.start()
+    try:
+        assert (await workers.run(job)).facts == Size(30, 40)
+        assert tracemalloc.get_traced_memory()[1] < len(job.data) / 8
+    finally:
+        tracemalloc.stop()
+
+
+async def test_a_worker_that_dies_while_its_file_is_on_the_way_costs_one_job(workers):
+    await workers.run(PROBE)
+    doomed = workers._idle[-1].process
+    doomed.suspend()
+    asyncio.get_running_loop().call_later(0.05, doomed.kill)
+    with pytest.raises(MediaError, match="the decoder crashed"):
+        await workers.run(Probe(DATA + bytes(2**23), "image"))
     assert (await workers.run(PROBE)).facts == Size(30, 40)
 
 

@@ -1,6 +1,11 @@
-"""The messages to and from the media workers. Each goes behind its length; a length of 0 reports progress."""
+"""The messages to and from the media workers. Each goes behind its length; a length of 0 reports progress.
+
+A job's media follows it as a message of its own. Encoding a film into the job would copy it, and hold up
+the frontend for seconds.
+"""
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from foveal.families import AnyCutter
 from foveal.media.content import Raster
@@ -39,3 +44,11 @@ class Refused(Struct, frozen=True, tag=True):
 
 Job = Probe | Cut
 Answer = Probed | Pieces | Refused
+
+
+def media_of(job: Job) -> bytes:
+    return job.data.pixels if isinstance(job.data, Raster) else job.data
+
+
+def with_media(job: Job, media: bytes) -> Job:
+    return replace(job, data=replace(job.data, pixels=media) if isinstance(job.data, Raster) else media)

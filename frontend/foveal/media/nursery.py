@@ -10,6 +10,7 @@ import signal
 import socket
 import sys
 from pathlib import Path
+from typing import BinaryIO, NoReturn
 
 import msgspec
 import torch
@@ -18,18 +19,28 @@ from PIL import Image
 
 from foveal.media import decoding
 from foveal.media.item import MAX_PIXELS, MediaError
-from foveal.media.jobs import Answer, Job, Refused
+from foveal.media.jobs import Answer, Job, Refused, with_media
 from foveal_shared.wire import NUMBER_BYTES, pack_number, unpack_number
 
 
-def work(link: socket.socket) -> None:
-    """Answer jobs until the frontend closes the socket."""
+def work(link: socket.socket) -> NoReturn:
+    """Answer jobs. Raises `ConnectionError` when the frontend closes the socket."""
     with contextlib.suppress(OSError):  # if memory runs out, Linux ends a worker before the engine
         Path("/proc/self/oom_score_adj").write_text("1000")
     stream = link.makefile("rb")
     link.sendall(pack_number(os.getpid()))
-    while header := stream.read(NUMBER_BYTES):
-        _answer(msgspec.msgpack.decode(stream.read(unpack_number(header)), type=Job), link)
+    while True:
+        job = msgspec.msgpack.decode(_read_message(stream), type=Job)
+        _answer(with_media(job, _read_message(stream)), link)
+
+
+def _read_message(stream: BinaryIO) -> bytes:
+    def read(size: int) -> bytes:
+        if len(data := stream.read(size)) < size:
+            raise ConnectionError
+        return data
+
+    return read(unpack_number(read(NUMBER_BYTES)))
 
 
 def _answer(job: Job, link: socket.socket) -> None:
@@ -55,8 +66,8 @@ def main() -> None:
                 control.close()
                 try:
                     work(link)
-                except (ConnectionError, msgspec.DecodeError):
-                    pass  # the frontend went away in the middle of a message
+                except ConnectionError:
+                    pass
                 except Exception:
                     sys.excepthook(*sys.exc_info())
                 finally:

@@ -9,12 +9,13 @@ import msgspec
 
 from foveal.errors import EngineError, StartError
 from foveal.media.item import MediaError
-from foveal.media.jobs import Answer, Cut, Job, Refused
+from foveal.media.jobs import Answer, Cut, Job, Refused, media_of, with_media
 from foveal.nursery import Child, NoChild, Nursery
 from foveal.tasks import abandon
 from foveal_shared.wire import pack_number
 
 _FORK_SECONDS = 10
+_PIECE_BYTES = 2**20  # a transport copies what it cannot send at once
 # One thread for each library, since a process with threads cannot fork safely.
 _ENVIRONMENT = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 _answers = msgspec.msgpack.Decoder(Answer)
@@ -87,9 +88,14 @@ class MediaWorkers:
 
     async def _ask(self, worker: Child, job: Job) -> Answer:
         """Each frame of a clip has the whole deadline."""
-        body = msgspec.msgpack.encode(job)
-        worker.writer.writelines([pack_number(len(body)), body])
-        del body
+        head, media = msgspec.msgpack.encode(with_media(job, b"")), memoryview(media_of(job))
+        async with asyncio.timeout(self._deadline):
+            worker.writer.write(pack_number(len(head)) + head + pack_number(len(media)))
+            for start in range(0, len(media), _PIECE_BYTES):
+                if worker.writer.is_closing():  # uvloop's write would raise a RuntimeError
+                    raise ConnectionError
+                worker.writer.write(media[start : start + _PIECE_BYTES])
+                await worker.writer.drain()
         while True:
             async with asyncio.timeout(self._deadline):
                 if length := await worker.read_number():
