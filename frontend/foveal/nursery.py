@@ -98,7 +98,7 @@ class Nursery:
             except (asyncio.IncompleteReadError, psutil.NoSuchProcess) as error:
                 raise NoChild("ended as it began; the log has the details") from error
             except OSError as error:
-                raise NoChild(f"could not be forked: {error or 'it took too long'}") from error
+                raise NoChild(f"could not be forked: {str(error) or 'it took too long'}") from error
             unless_it_works.pop_all()
         self._warm = True
         return child
