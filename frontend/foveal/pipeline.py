@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from foveal.backends.local import LocalBackend
 from foveal.backends.stream import Choice
-from foveal.backlog import Backlog, Ticket
+from foveal.backlog import MIB, Backlog, Ticket
 from foveal.checkpoint import Checkpoint, load_checkpoint
 from foveal.download import read_model_type
 from foveal.errors import RequestError, mistake
@@ -136,7 +136,7 @@ async def start_pipeline(
     """`config.model` is a folder. The engine, the media workers and the tokenizer all load at once."""
     folder = Path(config.model)
     reads_media = FAMILIES[read_model_type(folder)] is not None
-    sources, names = Sources(media, backlog), Names(int(media.uuid_cache_mb * 2**20))
+    sources, names = Sources(media, backlog), Names(int(media.uuid_cache_mb * MIB))
     item_limits = ItemLimits(media.limit_mm_per_prompt)
     async with AsyncExitStack() as stack:
         backend = await stack.enter_async_context(LocalBackend.start(config, fault_hooks))

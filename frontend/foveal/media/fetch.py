@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import httpx
 
-from foveal.backlog import Ticket
+from foveal.backlog import MIB, Ticket
 from foveal.errors import RequestError, quoted
 from foveal.media.hosts import HostRules
 from foveal.media.item import MediaError
@@ -25,7 +25,7 @@ class Allowance(NamedTuple):
 
     def check(self, size: int) -> None:
         if size > self.bytes:
-            raise MediaError(f"it is above the limit of {self.bytes / 2**20:g} MiB")
+            raise MediaError(f"it is above the limit of {self.bytes / MIB:g} MiB")
 
 
 async def fetch(address: str, rules: HostRules, allowance: Allowance, ticket: Ticket) -> bytes:

@@ -13,7 +13,7 @@ from typing import cast
 import msgspec
 from cachetools import LRUCache
 
-from foveal.backlog import Ticket
+from foveal.backlog import MIB, Ticket
 from foveal.families import AnyCutter
 from foveal.families.base import Family
 from foveal.media.content import Content, FrameList, Raster, Size
@@ -48,7 +48,7 @@ class MediaLibrary:
         self._planners = family.planners if family else {}
         self._workers, self._sources, self._names = workers, sources, names
         self._facts: LRUCache[tuple[bytes, Modality, bytes], Facts] = LRUCache(memo_mb * _FILES_PER_MB)
-        self._units: LRUCache[bytes, tuple[Unit, ...]] = LRUCache(memo_mb * 2**20, _estimate_bytes)
+        self._units: LRUCache[bytes, tuple[Unit, ...]] = LRUCache(memo_mb * MIB, _estimate_bytes)
         self._jobs: SharedWork[Answer] = SharedWork()
 
     async def identify(
