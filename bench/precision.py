@@ -55,7 +55,7 @@ def foveal_logits(model: Model, placement: Placement, answer: dict[str, Any]) ->
     assert model.encoder is not None
     rows = answer["pixels"].to(placement.device, placement.dtype)
     for stage in range(model.encoder.stages):
-        rows = model.encoder.run(stage, rows)
+        rows = model.encoder.run(stage, rows[None])[0]
     tokens, prompt = answer["tokens"], len(answer["is_image"])
     hidden = model.decoder.embed(tokens.to(placement.device))
     hidden[:prompt][answer["is_image"]] = rows

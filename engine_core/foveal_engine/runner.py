@@ -47,7 +47,7 @@ class Runner:
         with register_module_forward_hook(self._count_layer):
             for stage in encode.stages:
                 value = entry.value if stage else normalize(entry.value, self._placement)
-                entry.value = encoder.run(stage, value)
+                entry.value = encoder.run(stage, value[None])[0]
                 self._count_layer()
 
     def _count_layer(self, *unused: object) -> None:

@@ -36,7 +36,7 @@ def warm_up(config: EngineConfig) -> None:
 
 def start_engine(config: EngineConfig, fault_hooks: bool = False) -> Engine:
     """`config.model` is a folder by now. Raises `ValueError` for what the user can put right."""
-    placement = choose_placement(config.device, config.dtype)
+    placement = choose_placement(config.device, config.dtype, config.quantization)
     model = load_model(Path(config.model), placement, config.model_impl)
     logger.info("%s; %s", placement, model.path)
 

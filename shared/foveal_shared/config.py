@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 DType = Literal["auto", "float32", "bfloat16", "float16"]
+Quantization = Literal["int8"]
 ModelImpl = Literal["auto", "transformers"]
 Count = Annotated[int, Meta(ge=1, le=2**31)]
 Mebibytes = Annotated[float, Meta(ge=0, le=2**31)]
@@ -17,6 +18,7 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
     model: str
     device: str = "auto"
     dtype: DType = "auto"
+    quantization: Quantization | None = None
     model_impl: ModelImpl = "auto"
     max_model_len: Count | None = None
     max_num_seqs: Count = 64

@@ -7,7 +7,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from foveal_shared.config import DType
+from foveal_shared.config import DType, Quantization
 
 # The limit, the use and the statistics of this process's container: cgroup v2, then v1.
 _CGROUPS = (
@@ -20,6 +20,7 @@ _CGROUPS = (
 class Placement:
     device: torch.device
     dtype: torch.dtype
+    quantization: Quantization | None = None
 
     def __str__(self) -> str:
         dtype = str(self.dtype).removeprefix("torch.")
@@ -46,14 +47,18 @@ def processor_has_bf16() -> bool:
     return bool(torch.cpu._is_avx512_bf16_supported())
 
 
-def choose_placement(device_name: str, dtype_name: DType) -> Placement:
+def choose_placement(
+    device_name: str, dtype_name: DType, quantization: Quantization | None = None
+) -> Placement:
     device = _choose_device(device_name)
-    if dtype_name != "auto":
-        return Placement(device, getattr(torch, dtype_name))
+    dtype = _fastest_dtype(device) if dtype_name == "auto" else getattr(torch, dtype_name)
+    return Placement(device, dtype, quantization)
+
+
+def _fastest_dtype(device: torch.device) -> torch.dtype:
     if device.type == "cuda":
-        has_bf16 = torch.cuda.get_device_capability(device) >= (8, 0)
-        return Placement(device, torch.bfloat16 if has_bf16 else torch.float16)
-    return Placement(device, torch.bfloat16 if processor_has_bf16() else torch.float32)
+        return torch.bfloat16 if torch.cuda.get_device_capability(device) >= (8, 0) else torch.float16
+    return torch.bfloat16 if processor_has_bf16() else torch.float32
 
 
 def _choose_device(name: str) -> torch.device:

@@ -28,7 +28,7 @@ class Encoder(Protocol):
         """How many pieces a unit's encoding has. The scheduler may pause between them."""
 
     def run(self, stage: int, value: Tensor) -> Tensor:
-        """Stage 0 takes normalised pixels, and the last stage gives `[rows, hidden]`."""
+        """Stage 0 takes the stacked pixels of like units, and the last gives `[units, rows, hidden]`."""
 
 
 class UnitShape(Protocol):

@@ -3,35 +3,16 @@
 import torch
 from torch import Tensor
 from torch.nn.functional import silu
-from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from foveal_engine.kernels.attention import PagedAttention
 from foveal_engine.kernels.linear import as_bfloat16
 from foveal_engine.models.base import ModelConfig, head_size
+from foveal_engine.models.rotary import Rotary
 from foveal_engine.models.weights import Weights
 
 
 def fits(text: ModelConfig) -> bool:
     return bool(text.hidden_act == "silu" and text.rope_parameters.get("partial_rotary_factor", 1) == 1)
-
-
-class Rotary:
-    """Rotary position angles, computed as transformers does."""
-
-    def __init__(self, text: ModelConfig, device: torch.device) -> None:
-        size, kind = head_size(text), text.rope_parameters["rope_type"]
-        if kind == "default":
-            exponents = torch.arange(0, size, 2, dtype=torch.float32) / size
-            frequencies, self._gain = 1.0 / text.rope_parameters["rope_theta"] ** exponents, 1.0
-        else:
-            frequencies, self._gain = ROPE_INIT_FUNCTIONS[kind](text)
-        self._frequencies = frequencies.to(device)
-
-    def at(self, positions: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-        """Cosines and sines, `[tokens, 1, head size]`. The sines carry the sign of the rotated half."""
-        angles = positions[:, None, None].float() * self._frequencies
-        cos, sin = angles.cos() * self._gain, angles.sin() * self._gain
-        return torch.cat([cos, cos], -1).to(dtype), torch.cat([-sin, sin], -1).to(dtype)
 
 
 class DecoderLayer:

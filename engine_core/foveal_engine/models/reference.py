@@ -73,5 +73,6 @@ class ReferenceModel:
         return logits
 
     def run(self, stage: int, value: Tensor) -> Tensor:
-        rows: Tensor = self._model.get_image_features(value[None, None], return_dict=True).pooler_output[0]
-        return rows
+        # One by one: among several, transformers drops an image of zeros as padding.
+        encode = self._model.get_image_features
+        return torch.stack([encode(unit[None, None], return_dict=True).pooler_output[0] for unit in value])

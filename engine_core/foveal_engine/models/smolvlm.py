@@ -42,10 +42,12 @@ class VisionLayer:
         self._down = weights.linear(f"{name}.mlp.fc2")
 
     def update(self, hidden: Tensor) -> None:
-        qkv = self._qkv(self._attention_norm(hidden)).view(1, len(hidden), 3, self._heads, -1)
+        rows = hidden.flatten(0, 1)
+        qkv = self._qkv(self._attention_norm(rows)).view(*hidden.shape[:2], 3, self._heads, -1)
         query, keys, values = qkv.permute(2, 0, 3, 1, 4)
-        hidden += self._out(scaled_dot_product_attention(query, keys, values)[0].transpose(0, 1).flatten(1))
-        hidden += self._down(gelu(self._up(self._mlp_norm(hidden)), approximate="tanh"))
+        attended = scaled_dot_product_attention(query, keys, values).transpose(1, 2)
+        rows += self._out(attended.reshape(len(rows), -1))
+        rows += self._down(gelu(self._up(self._mlp_norm(rows)), approximate="tanh"))
 
 
 class SmolVLMEncoder:
@@ -71,12 +73,13 @@ class SmolVLMEncoder:
         return self._rows(hidden) if stage == self.stages - 1 else hidden
 
     def _embed(self, pixels: Tensor) -> Tensor:
-        side, patch = self._side, self._patch
-        grid = pixels[:, : side * patch, : side * patch].reshape(-1, side, patch, side, patch)
-        return self._patches(grid.permute(1, 3, 0, 2, 4).reshape(side * side, -1)).add_(self._positions)
+        units, side, patch = len(pixels), self._side, self._patch
+        grid = pixels[..., : side * patch, : side * patch].reshape(units, -1, side, patch, side, patch)
+        patches = self._patches(grid.permute(0, 2, 4, 1, 3, 5).reshape(units * side * side, -1))
+        return patches.view(units, side * side, -1).add_(self._positions)
 
     def _rows(self, hidden: Tensor) -> Tensor:
         """Each square of neighbouring patches becomes one row."""
-        side = self._side // self._shuffle
-        squares = self._norm(hidden).view(side, self._shuffle, side, self._shuffle, -1).transpose(1, 2)
-        return self._project(squares.reshape(side * side, -1))
+        units, side = len(hidden), self._side // self._shuffle
+        squares = self._norm(hidden).view(units * side, self._shuffle, side, -1).transpose(1, 2)
+        return self._project(squares.reshape(units * side * side, -1)).view(units, side * side, -1)
