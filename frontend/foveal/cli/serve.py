@@ -10,7 +10,7 @@ from foveal.api.config import ServerConfig
 from foveal.cli.values import api_key, json_object, within
 from foveal.errors import StartError
 from foveal.media.config import MediaConfig
-from foveal_shared.config import DType, EngineConfig, ModelImpl
+from foveal_shared.config import DType, EngineConfig, ModelImpl, Quantization
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
 _KEY_VARIABLE = "FOVEAL_API_KEY"
@@ -33,6 +33,7 @@ def add_engine_flags(parser: argparse.ArgumentParser, dtype: DType = "auto") -> 
         default=dtype,
         help="auto is the fastest on this device (%(default)s)",
     )
+    add("--quantization", choices=get_args(Quantization), help="faster, and less exact (none)")
     add("--model-impl", choices=get_args(ModelImpl), help="transformers runs the reference path (auto)")
     add("--engine-timeout", type=seconds, metavar="S", help="silence after which the engine is replaced (10)")
     add("--stall-timeout", type=seconds, metavar="S", help="the same, for work that finishes no layer (60)")

@@ -1,12 +1,12 @@
 """The keyword arguments of `LLM` and `AsyncLLM`: the flags of `foveal serve`, by the same names."""
 
 import os
-from typing import Any, ClassVar
+from typing import Any, ClassVar, get_args
 
 from foveal.api.config import ServerConfig
 from foveal.api.reader import Fields, Reader, convert
 from foveal.media.config import MediaConfig
-from foveal_shared.config import EngineConfig
+from foveal_shared.config import EngineConfig, Quantization
 
 _DTYPES = {"half": "float16", "float": "float32"}
 
@@ -20,7 +20,7 @@ class _Others(Fields, frozen=True):
         "generation_config": ("auto",),
         "hf_overrides": ({},),
         "override_generation_config": ({},),
-        "quantization": (),
+        "quantization": get_args(Quantization),
         "revision": ("main",),
         "store": (),
         "tokenizer": (),
@@ -45,4 +45,5 @@ def read_settings(reader: Reader, given: dict[str, Any]) -> tuple[EngineConfig, 
     if "dtype" in given:
         dtype = str(given["dtype"]).removeprefix("torch.")
         given["dtype"] = _DTYPES.get(dtype, dtype)
-    return convert(given, EngineConfig), convert(given, MediaConfig), reader.read(_Others, given).seed
+    seed = reader.read(_Others, given).seed  # first, since it names what is not supported
+    return convert(given, EngineConfig), convert(given, MediaConfig), seed
