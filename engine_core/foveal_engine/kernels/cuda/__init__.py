@@ -1,0 +1,1 @@
+"""What only a GPU needs. `programs` alone imports Triton, and is itself imported at its first use."""

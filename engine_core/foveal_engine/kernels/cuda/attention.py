@@ -1,0 +1,108 @@
+"""Causal attention over the paged KV cache through the Triton kernels. The cache is `KVShape`'s."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from foveal_engine.batch import Chunk
+from foveal_engine.cache.blocks import BLOCK_TOKENS
+from foveal_engine.kernels.attention import KVShape
+from foveal_engine.kernels.cuda.tables import Tables, lay_out
+from foveal_engine.kernels.cuda.transfer import upload
+from foveal_engine.kernels.device import Placement
+
+_LEAST_SIDE = 16  # of a matrix product in Triton
+_RUN_ROWS = 64
+_MOST_SPLITS = 64
+_PROGRAMS_PER_PROCESSOR = 2
+
+
+class TritonKernels:
+    """The kernels at one model's shapes. Each is compiled when it is first launched."""
+
+    def __init__(self, heads: int, shape: KVShape, placement: Placement) -> None:
+        from foveal_engine.kernels.cuda import programs
+
+        self._programs = programs
+        self._heads, self._shape = heads, shape
+        self._group = heads // shape.heads
+        self._width = _side(shape.head_size)
+        # float32 is multiplied without tensor cores, and a tall tile of it would not fit the registers.
+        self._run_rows = max(_side(self._group), _RUN_ROWS if placement.dtype.itemsize == 2 else _LEAST_SIDE)
+        self._tile_tokens = self._run_rows // self._group
+        # The keys and values of two rounds are in shared memory at once.
+        self._keys = 64 if self._width * placement.dtype.itemsize <= 256 else 32
+        self._wanted_programs = _PROGRAMS_PER_PROCESSOR * _processors(placement.device)
+
+    def attention(
+        self, cache: Sequence[Tensor], chunks: Sequence[Chunk], on_layer: Callable[[], None] = lambda: None
+    ) -> "TritonAttention":
+        """Takes the place of `PagedAttention`."""
+        layout, numbers = lay_out(chunks, self._tile_tokens)
+        return TritonAttention(self, cache, layout.view(upload(numbers, cache[0].device)), on_layer)
+
+    def attend(self, query: Tensor, cache: Tensor, tables: Tables, scale: float) -> Tensor:
+        """No launch depends on the length of a context, so a captured graph serves every length."""
+        query = query if query.stride(2) == 1 else query.contiguous()
+        out = query.new_empty(query.shape)
+
+        def launch(tiles: Tensor, into: Tensor, splits: int, rows: int) -> None:
+            self._programs.attend[len(tiles), self._shape.heads, splits](
+                *(query, cache, into, tiles, tables.blocks, query.stride(0), query.stride(1), scale),
+                KV_HEADS=self._shape.heads,
+                GROUP=self._group,
+                HEAD_SIZE=self._shape.head_size,
+                BLOCK_TOKENS=BLOCK_TOKENS,
+                WIDTH=self._width,
+                ROWS=rows,
+                KEYS=self._keys,
+                SPLIT=into is not out,
+                num_stages=2,
+            )
+
+        if len(tables.runs):
+            launch(tables.runs, out, 1, self._run_rows)
+        if singles := len(tables.singles):
+            # Few streams would leave most of the GPU idle, so their contexts are split among programs.
+            splits = min(max(self._wanted_programs // (singles * self._shape.heads), 1), _MOST_SPLITS)
+            size = self._shape.head_size
+            parts = query.new_empty((singles, self._heads, splits, size + 1), dtype=torch.float32)
+            launch(tables.singles, parts, splits, _side(self._group))
+            self._programs.merge[singles, self._heads](
+                parts,
+                out,
+                tables.singles,
+                splits,
+                HEAD_SIZE=size,
+                WIDTH=self._width,
+                MOST_SPLITS=_MOST_SPLITS,
+            )
+        return out.flatten(1)
+
+
+class TritonAttention:
+    """One step's attention."""
+
+    def __init__(
+        self, kernels: TritonKernels, cache: Sequence[Tensor], tables: Tables, on_layer: Callable[[], None]
+    ) -> None:
+        self.positions = tables.positions
+        self._kernels = kernels
+        self._cache = cache
+        self._tables = tables
+        self._on_layer = on_layer
+
+    def __call__(self, layer: int, query: Tensor, keys_and_values: Tensor, scale: float) -> Tensor:
+        self._on_layer()
+        self._cache[layer].index_copy_(0, self._tables.slots, keys_and_values)
+        return self._kernels.attend(query, self._cache[layer], self._tables, scale)
+
+
+def _side(size: int) -> int:
+    return max(1 << (size - 1).bit_length(), _LEAST_SIDE)
+
+
+def _processors(device: torch.device) -> int:
+    """Triton's interpreter runs on the CPU, one program after another. It gets enough to split at all."""
+    return int(torch.cuda.get_device_properties(device).multi_processor_count) if device.type == "cuda" else 4

@@ -1,0 +1,107 @@
+"""The Triton kernels of paged attention. `attention.py` launches them, and `tables.py` lays out their work.
+
+Triton's blocks are powers of two, so rows and head sizes are padded and masked. A masked load reads nothing,
+which is what keeps a NaN in an unwritten or foreign slot out of the result.
+"""
+
+import triton
+import triton.language as tl
+
+
+# The tables lie at any offset in one buffer, and no offset must cause another compilation.
+@triton.jit(do_not_specialize=["tiles", "blocks"])
+def attend(
+    query: tl.tensor,  # [tokens, heads, head size]
+    cache: tl.tensor,  # [slots, key heads then value heads, head size]
+    out: tl.tensor,  # [tokens, heads, head size]; if SPLIT, [tiles, heads, splits, head size + 1]
+    tiles: tl.tensor,
+    blocks: tl.tensor,
+    token_stride: int,
+    head_stride: int,
+    scale: float,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    HEAD_SIZE: tl.constexpr,
+    BLOCK_TOKENS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    KEYS: tl.constexpr,
+    SPLIT: tl.constexpr,
+) -> None:
+    """One tile, one key head and one split of the context, `KEYS` positions at a time.
+
+    A row is one query head of one token, so a key is read once for its whole group. With `SPLIT` a tile
+    has one token, and each split leaves its own result and the log of its weight for `merge`.
+    """
+    tile, kv_head, split, splits = tl.program_id(0), tl.program_id(1), tl.program_id(2), tl.num_programs(2)
+    first_row = tl.load(tiles + 4 * tile)
+    start = tl.load(tiles + 4 * tile + 1).to(tl.int32)
+    end = tl.load(tiles + 4 * tile + 2).to(tl.int32)
+    own_blocks = blocks + tl.load(tiles + 4 * tile + 3)
+
+    token = tl.arange(0, ROWS) // GROUP
+    head = kv_head * GROUP + tl.arange(0, ROWS) % GROUP
+    column = tl.arange(0, WIDTH)[None, :]
+    is_row = start + token < end
+    is_cell = is_row[:, None] & (column < HEAD_SIZE)
+    query_rows = query + (first_row + token) * token_stride + head.to(tl.int64) * head_stride
+    queries = tl.load(query_rows[:, None] + column, mask=is_cell, other=0.0)
+
+    share = ((end + KEYS - 1) // KEYS + splits - 1) // splits * KEYS
+    stop = tl.minimum((split + 1) * share, end)
+    peak = tl.full([ROWS], float("-inf"), tl.float32)
+    weight = tl.full([ROWS], 0.0, tl.float32)
+    total = tl.full([ROWS, WIDTH], 0.0, tl.float32)
+    # Every row sees the first key of its split, so `peak` is finite from the first round on.
+    for first in range(split * share, stop, KEYS):
+        position = first + tl.arange(0, KEYS)
+        block = tl.load(own_blocks + position // BLOCK_TOKENS, mask=position < stop, other=0)
+        slot = block * BLOCK_TOKENS + position % BLOCK_TOKENS
+        cells = cache + (slot[:, None] * (2 * KV_HEADS) + kv_head) * HEAD_SIZE + column
+        is_written = (position[:, None] < stop) & (column < HEAD_SIZE)
+        keys = tl.load(cells, mask=is_written, other=0.0)
+        values = tl.load(cells + KV_HEADS * HEAD_SIZE, mask=is_written, other=0.0)
+
+        # Without "ieee", float32 operands would be rounded to TF32.
+        scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * scale
+        scores = tl.where(position[None, :] <= start + token[:, None], scores, float("-inf"))
+        new_peak = tl.maximum(peak, tl.max(scores, 1))
+        decay = tl.exp(peak - new_peak)
+        weights = tl.exp(scores - new_peak[:, None])
+        weight = weight * decay + tl.sum(weights, 1)
+        total = tl.dot(weights.to(values.dtype), values, total * decay[:, None], input_precision="ieee")
+        peak = new_peak
+
+    # The peak's own key weighs 1. Only a split past the end has less, and it leaves 0 and -inf.
+    weight = tl.where(weight == 0.0, 1.0, weight)
+    result = total / weight[:, None]
+    if SPLIT:
+        parts = out + ((tile * KV_HEADS * GROUP + head) * splits + split) * (HEAD_SIZE + 1)
+        tl.store(parts[:, None] + column, result, mask=is_cell)
+        tl.store(parts + HEAD_SIZE, peak + tl.log(weight), mask=is_row)
+    else:
+        out_rows = out + ((first_row + token) * (KV_HEADS * GROUP) + head) * HEAD_SIZE
+        tl.store(out_rows[:, None] + column, result.to(out.dtype.element_ty), mask=is_cell)
+
+
+@triton.jit(do_not_specialize=["tiles", "splits"])
+def merge(
+    parts: tl.tensor,  # [tiles, heads, splits, head size + 1]
+    out: tl.tensor,  # [tokens, heads, head size]
+    tiles: tl.tensor,
+    splits: int,
+    HEAD_SIZE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    MOST_SPLITS: tl.constexpr,
+) -> None:
+    """Average the splits of one token's head by their weights."""
+    tile, head, heads = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
+    split, column = tl.arange(0, MOST_SPLITS), tl.arange(0, WIDTH)
+    own_parts = parts + ((tile * heads + head) * splits + split) * (HEAD_SIZE + 1)
+    logs = tl.load(own_parts + HEAD_SIZE, mask=split < splits, other=float("-inf"))
+    is_cell = (split[:, None] < splits) & (column[None, :] < HEAD_SIZE)
+    results = tl.load(own_parts[:, None] + column[None, :], mask=is_cell, other=0.0)
+    weights = tl.exp(logs - tl.max(logs, 0))
+    result = tl.sum(results * weights[:, None], 0) / tl.sum(weights, 0)
+    cells = out + (tl.load(tiles + 4 * tile) * heads + head) * HEAD_SIZE + column
+    tl.store(cells, result.to(out.dtype.element_ty), mask=column < HEAD_SIZE)

@@ -1,0 +1,62 @@
+"""Run the Triton kernels with no GPU: in Triton's interpreter, or as far as a compiled binary.
+
+`TRITON_INTERPRET` would settle this for the whole process when Triton is imported, which torch may have done.
+"""
+
+from collections import defaultdict
+from contextlib import contextmanager
+from functools import cache
+from types import SimpleNamespace
+
+import pytest
+
+
+@contextmanager
+def interpreted():
+    triton = pytest.importorskip("triton")
+    from triton.runtime import interpreter
+
+    twin = cache(interpreter.InterpretedFunction)
+
+    def run(kernel, *arguments, **options):
+        return twin(kernel.fn).run(*arguments, **options)
+
+    def call(kernel, *arguments, **options):
+        return twin(kernel.fn).rewrite()(*arguments, **options)
+
+    builtins = interpreter._patch_lang(triton.language.sum.fn)  # those that Triton's own functions call
+    try:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(triton.JITFunction, "run", run)
+            patch.setattr(triton.JITFunction, "__call__", call)
+            yield
+    finally:
+        builtins.restore()
+
+
+@contextmanager
+def compiled_for(capability, folder):
+    """Each launch is compiled from its real arguments, and not run. Yields the distinct binaries."""
+    triton = pytest.importorskip("triton")
+    from triton.backends.compiler import GPUTarget
+
+    from foveal_engine.kernels.cuda import programs
+
+    driver = SimpleNamespace(
+        get_current_device=lambda: 0,
+        get_current_stream=lambda device: 0,
+        get_current_target=lambda: GPUTarget("cuda", capability, 32),
+    )
+    binaries, launch = {}, triton.JITFunction.run
+
+    def run(kernel, *arguments, warmup, **options):
+        binary = launch(kernel, *arguments, warmup=True, **options)
+        binaries[binary.hash] = binary
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TRITON_CACHE_DIR", str(folder))
+        patch.setattr(triton.runtime.driver, "_active", driver)
+        patch.setattr(triton.JITFunction, "run", run)
+        for kernel in (programs.attend, programs.merge):
+            patch.setattr(kernel, "device_caches", defaultdict(kernel.create_binder))
+        yield binaries.values()
