@@ -7,6 +7,8 @@ from foveal_engine.cache.encoder import Entry
 from foveal_shared.messages import Logprobs
 from foveal_shared.sampling import SamplingParams
 
+PENDING = -1  # in a batch that is scheduled ahead: the token that the step before it will draw
+
 
 @dataclass(frozen=True, slots=True)
 class Encode:
@@ -28,7 +30,10 @@ class Feed:
 
 @dataclass(frozen=True, slots=True)
 class Draw:
-    """What the sampler needs to choose the token that follows `tokens`."""
+    """What the sampler needs to choose the token that follows `tokens`.
+
+    They are the request's own list, so in a batch scheduled ahead they gain the pending token in time.
+    """
 
     sampling: SamplingParams
     choice: int
@@ -61,6 +66,15 @@ class Batch:
 
     def __bool__(self) -> bool:
         return bool(self.encodes or self.chunks)
+
+    def after(self, result: "Result") -> "Batch":
+        """This batch of `PENDING` tokens with those that were drawn. A request that failed is left out."""
+        chunks = [
+            Chunk(chunk.request_id, chunk.start, (sample.token,), chunk.blocks, chunk.feeds, chunk.draw)
+            for chunk in self.chunks
+            if (sample := result.samples.get(chunk.request_id))
+        ]
+        return Batch(chunks=chunks)
 
 
 @dataclass(frozen=True, slots=True)

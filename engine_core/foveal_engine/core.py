@@ -3,17 +3,21 @@
 import asyncio
 import gc
 import logging
+from collections.abc import Callable
 from concurrent.futures import Executor, ThreadPoolExecutor
-from typing import NoReturn
+from typing import NoReturn, TypeVar
 
 import zmq.asyncio
 
+from foveal_engine.batch import Batch, Result
 from foveal_engine.startup import Engine, start_engine
 from foveal_shared.config import Launch
 from foveal_shared.messages import Abort, Beat, CannotStart, Inspect, Submit, Supply
 from foveal_shared.wire import open_socket, pack_events, unpack_command
 
 logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 
 async def serve(launch: Launch) -> None:
@@ -50,6 +54,7 @@ class Core:
         self._door = engine.door
         self._scheduler = engine.scheduler
         self._runner = engine.runner
+        self._schedules_ahead = engine.techniques.schedule_ahead
         self._socket = socket
         self._thread = thread
         self._news = asyncio.Event()
@@ -66,11 +71,29 @@ class Core:
     async def _step(self) -> bool:
         batch = self._scheduler.schedule()
         await self._send_events()
-        if batch:
-            result = await asyncio.get_running_loop().run_in_executor(self._thread, self._runner.run, batch)
-            self._scheduler.complete(batch, result)
-            await self._send_events()
-        return bool(batch)
+        if not batch:
+            return False
+        if self._schedules_ahead:
+            await self._run_ahead(batch)
+        else:
+            await self._complete(batch, await self._on_thread(self._runner.run, batch))
+        return True
+
+    async def _run_ahead(self, batch: Batch) -> None:
+        """While the device runs one step, take in the step before it and schedule the step after it."""
+        step = await self._on_thread(self._runner.launch, batch)
+        while ahead := self._scheduler.schedule_ahead():
+            result, step = await self._on_thread(self._runner.relay, step, ahead)
+            await self._complete(batch, result)
+            batch = ahead
+        await self._complete(batch, await self._on_thread(self._runner.finish, step))
+
+    def _on_thread(self, call: Callable[..., T], *arguments: object) -> asyncio.Future[T]:
+        return asyncio.get_running_loop().run_in_executor(self._thread, call, *arguments)
+
+    async def _complete(self, batch: Batch, result: Result) -> None:
+        self._scheduler.complete(batch, result)
+        await self._send_events()
 
     async def _listen_for_ever(self) -> NoReturn:
         while True:

@@ -6,9 +6,9 @@ import signal
 import threading
 from dataclasses import replace
 
-from foveal_engine.batch import Batch, Result
+from foveal_engine.batch import Batch
 from foveal_engine.cache.blocks import blocks_for
-from foveal_engine.runner import Runner
+from foveal_engine.runner import Runner, Step
 from foveal_engine.sizing import Sizes
 
 _CONTEXTS = 2
@@ -18,7 +18,7 @@ _ENCODER_ROWS = 256
 class FaultyRunner(Runner):
     """Segfaults or hangs in the step that would draw a token for a request with `fault` in `extra_args`."""
 
-    def run(self, batch: Batch) -> Result:
+    def launch(self, batch: Batch) -> Step:
         faults = [(c.draw.sampling.extra_args or {}).get("fault") for c in batch.chunks if c.draw]
         if "crash" in faults:
             faulthandler.disable()
@@ -26,7 +26,7 @@ class FaultyRunner(Runner):
             signal.raise_signal(signal.SIGSEGV)
         if "hang" in faults:
             threading.Event().wait()
-        return super().run(batch)
+        return super().launch(batch)
 
 
 def tighten(sizes: Sizes, row_bytes: int) -> Sizes:

@@ -2,16 +2,14 @@
 
 import math
 
-from foveal_engine.batch import Batch, Chunk, Draw, Encode, Feed
+from foveal_engine.batch import Batch, Chunk, Encode, Feed
 from foveal_engine.cache.encoder import EncoderCache, Entry
 from foveal_engine.request import Request
 from foveal_shared.messages import Unit
 
 
 def chunk_of(request: Request, end: int, feeds: list[Feed]) -> Chunk:
-    draw = None
-    if end == len(request.tokens):
-        draw = Draw(request.sampling, request.choice, request.tokens, request.prompt_length)
+    draw = request.draw if end == len(request.tokens) else None
     tokens = request.tokens[request.computed : end]
     return Chunk(request.id, request.computed, tokens, request.blocks, feeds, draw)
 

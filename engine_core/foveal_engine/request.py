@@ -4,6 +4,7 @@ from bisect import bisect_right
 from collections.abc import Iterator
 from typing import Any
 
+from foveal_engine.batch import Draw
 from foveal_engine.cache.blocks import BLOCK_TOKENS, block_key
 from foveal_engine.cache.encoder import Entry
 from foveal_shared.keys import BlockKey
@@ -24,6 +25,7 @@ class Request:
         self.spans = submit.spans
         self.tokens = [*submit.tokens, *submit.generated]
         self.prompt_length = len(submit.tokens)
+        self.draw = Draw(self.sampling, self.choice, self.tokens, self.prompt_length)
         self.kv_transfer_params = _transfer_params(submit.sampling, "kv_transfer_params")
         self.ec_transfer_params = _transfer_params(submit.sampling, "ec_transfer_params")
 
@@ -47,6 +49,12 @@ class Request:
     @property
     def decoding(self) -> bool:
         return self.remaining == 1 and self.computed >= self.prompt_length
+
+    @property
+    def tokens_to_draw(self) -> int:
+        """Unless a stop token comes first."""
+        assert self.sampling.max_tokens is not None, "the door admits no request without it"
+        return self.prompt_length + self.sampling.max_tokens - len(self.tokens)
 
     def spans_from(self, position: int) -> Iterator[Span]:
         """The spans that have rows at or after `position`."""
@@ -81,9 +89,7 @@ class Request:
         self.tokens.append(token)
         if token in self.sampling.stop_token_ids:
             return "stop"
-        if len(self.tokens) - self.prompt_length == self.sampling.max_tokens:
-            return "length"
-        return None
+        return None if self.tokens_to_draw else "length"
 
 
 def _transfer_params(sampling: SamplingParams, key: str) -> dict[Any, Any] | None:

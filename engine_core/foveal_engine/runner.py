@@ -1,104 +1,146 @@
 """Carry out one step's batch on the device. Whatever fails there fails only the requests that caused it."""
 
 import logging
+from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from torch.nn.modules.module import register_module_forward_hook
 
 from foveal_engine.batch import Batch, Chunk, Encode, Result
-from foveal_engine.kernels.attention import PagedAttention
+from foveal_engine.decoding import DecoderPass
 from foveal_engine.kernels.device import Placement, check_device, is_out_of_memory
 from foveal_engine.models.base import Model, normalize
 from foveal_engine.sampler import sample
+from foveal_engine.techniques import Techniques
 
 logger = logging.getLogger(__name__)
 
 
-class Runner:
-    """`run` raises only when the device is lost. That ends the engine, and a new one takes over."""
+@dataclass(slots=True)
+class Step:
+    """A batch that is launched. A GPU may still be working on it."""
 
-    def __init__(self, model: Model, placement: Placement, blocks: int) -> None:
+    chunks: Sequence[Chunk]
+    result: Result
+    logits: Tensor | None = None  # `None` if the decoder's pass failed, or there was none
+
+
+class Runner:
+    """A call raises only when the device is lost. That ends the engine, and a new one takes over."""
+
+    def __init__(self, model: Model, placement: Placement, blocks: int, techniques: Techniques) -> None:
         self.layers = 0  # run so far; the supervisor's sign of progress inside a long step
         self._model = model
         self._placement = placement
-        self._cache = model.kv_shape.allocate(blocks, placement)
+        self._batches_units = techniques.batch_units
+        self._pass = DecoderPass(model, placement, blocks, techniques, self._count_layer)
+
+    def run(self, batch: Batch) -> Result:
+        return self.finish(self.launch(batch))
+
+    def relay(self, step: Step, ahead: Batch) -> tuple[Result, Step]:
+        """Finish a step, and at once launch the batch that was scheduled ahead of its tokens."""
+        result = self.finish(step)
+        return result, self.launch(ahead.after(result))
 
     @torch.inference_mode()
-    def run(self, batch: Batch) -> Result:
+    def launch(self, batch: Batch) -> Step:
+        """Give the device its work, without waiting for it. The step before must be finished."""
         result = Result()
-        for encode in batch.encodes:
-            try:
-                self._encode(encode)
-            except Exception as error:
-                logger.exception("a unit could not be encoded")
-                check_device(self._placement.device)
-                result.failed_entries[encode.entry] = f"the encoder failed: {error}"
+        for encodes in self._groups(batch.encodes):
+            self._encode_or_isolate(encodes, result)
         chunks = [c for c in batch.chunks if not any(feed.entry in result.failed_entries for feed in c.feeds)]
-        if chunks:
-            self._decode_or_isolate(chunks, result)
-        return result
+        try:
+            return Step(chunks, result, self._pass.logits(chunks) if chunks else None)
+        except Exception:  # `finish` finds the culprit
+            check_device(self._placement.device)
+            return Step(chunks, result)
 
-    def _encode(self, encode: Encode) -> None:
-        entry, encoder = encode.entry, self._model.encoder
+    @torch.inference_mode()
+    def finish(self, step: Step) -> Result:
+        """Wait for the step, and draw its tokens. The scheduler must have completed the step before.
+
+        A failed pass is repeated chunk by chunk. That is safe: a pass only overwrites its own slots.
+        """
+        logits, step.logits = step.logits, None
+        if logits is not None:
+            try:
+                self._draw(step.chunks, logits, step.result)
+                return step.result
+            except Exception:
+                del logits
+        check_device(self._placement.device)
+        for chunk in step.chunks:
+            self._decode_alone(chunk, step.result)
+        return step.result
+
+    def _groups(self, encodes: Sequence[Encode]) -> list[list[Encode]]:
+        """The units that go through the encoder together. An entry's earlier stages come first."""
+        if not self._batches_units:
+            return [[encode] for encode in encodes]
+        groups = defaultdict(list)
+        for encode in sorted(encodes, key=lambda encode: encode.stages.start):
+            groups[encode.stages, tuple(encode.entry.value.shape)].append(encode)
+        return list(groups.values())
+
+    def _encode_or_isolate(self, encodes: Sequence[Encode], result: Result) -> None:
+        """A failed group is repeated unit by unit. That is safe: a group works on a copy."""
+        if not (encodes := [encode for encode in encodes if encode.entry not in result.failed_entries]):
+            return
+        try:
+            self._encode(encodes)
+            return
+        except Exception as error:
+            check_device(self._placement.device)
+            if len(encodes) == 1:
+                logger.exception("a unit could not be encoded")
+                result.failed_entries[encodes[0].entry] = f"the encoder failed: {error}"
+                return
+        # Past the handler, the traceback has let go of the failed group's tensors.
+        for encode in encodes:
+            self._encode_or_isolate([encode], result)
+
+    def _encode(self, encodes: Sequence[Encode]) -> None:
+        encoder, stages, alone = self._model.encoder, encodes[0].stages, len(encodes) == 1
         assert encoder is not None, "the door admits no unit for a text model"
+        entries = [encode.entry for encode in encodes]
+        values = [e.value if stages.start else normalize(e.value, self._placement) for e in entries]
+        value = values[0][None] if alone else torch.stack(values)
         # On the reference path a stage is the whole tower, so its modules count too.
         with register_module_forward_hook(self._count_layer):
-            for stage in encode.stages:
-                value = entry.value if stage else normalize(entry.value, self._placement)
-                entry.value = encoder.run(stage, value[None])[0]
+            for stage in stages:
+                value = encoder.run(stage, value)
                 self._count_layer()
+        # A view would keep the whole group's memory for as long as one of its entries is cached.
+        values = [value[0]] if alone else [own.clone() for own in value]
+        for entry, own in zip(entries, values, strict=True):
+            entry.value = own
 
     def _count_layer(self, *unused: object) -> None:
         self.layers += 1
 
-    def _decode_or_isolate(self, chunks: Sequence[Chunk], result: Result) -> None:
-        """A failed pass is repeated chunk by chunk. That is safe: a pass only overwrites its own slots."""
+    def _decode_alone(self, chunk: Chunk, result: Result) -> None:
         try:
-            self._decode(chunks, result)
-            return
+            self._draw([chunk], self._pass.logits([chunk]), result)
         except Exception as error:
             check_device(self._placement.device)
-            if len(chunks) == 1:
-                result.failed_requests[chunks[0].request_id] = f"the decoder failed: {error}"
-                if is_out_of_memory(error):
-                    logger.warning("out of memory for a chunk of %d tokens", len(chunks[0].tokens))
-                    result.out_of_memory.add(chunks[0].request_id)
-                else:
-                    logger.exception("a request could not be decoded")
-                return
-        # Past the handler, the traceback has let go of the failed pass's tensors.
-        for chunk in chunks:
-            self._decode_or_isolate([chunk], result)
+            result.failed_requests[chunk.request_id] = f"the decoder failed: {error}"
+            if is_out_of_memory(error):
+                logger.warning("out of memory for a chunk of %d tokens", len(chunk.tokens))
+                result.out_of_memory.add(chunk.request_id)
+            else:
+                logger.exception("a request could not be decoded")
 
-    def _decode(self, chunks: Sequence[Chunk], result: Result) -> None:
-        draws = [(chunk.request_id, chunk.draw) for chunk in chunks if chunk.draw]
-        logits = self._logits(chunks)
-        # A sum is finite only if every term is, and it is one pass.
-        for (request_id, draw), row, finite in zip(
-            draws, logits, logits.sum(1).isfinite().tolist(), strict=True
-        ):
-            if finite:
-                result.samples[request_id] = sample(row, draw)
+    def _draw(self, chunks: Sequence[Chunk], logits: Tensor, result: Result) -> None:
+        draws = {chunk.request_id: chunk.draw for chunk in chunks if chunk.draw}
+        if not draws:
+            check_device(self._placement.device)  # it waits, so that steps do not pile up on a GPU
+            return
+        for request_id, drawn in zip(draws, sample(logits, list(draws.values())), strict=True):
+            if drawn:
+                result.samples[request_id] = drawn
             else:
                 result.failed_requests[request_id] = "the model's logits are not finite; try a wider --dtype"
-
-    def _logits(self, chunks: Sequence[Chunk]) -> Tensor:
-        """One float32 row for each chunk that draws."""
-        decoder, device = self._model.decoder, self._placement.device
-        hidden = decoder.embed(
-            torch.tensor([token for chunk in chunks for token in chunk.tokens], device=device)
-        )
-        wanted, first = [], 0
-        for chunk in chunks:
-            for feed in chunk.feeds:
-                start = first + feed.offset
-                hidden[start : start + feed.length] = feed.entry.value[feed.row : feed.row + feed.length]
-            first += len(chunk.tokens)
-            if chunk.draw:
-                wanted.append(first - 1)
-        attention = PagedAttention(self._cache, chunks, self._count_layer)
-        return decoder.forward(
-            hidden, attention, torch.tensor(wanted, dtype=torch.int64, device=device)
-        ).float()

@@ -1,9 +1,14 @@
-"""Choose a token from logits. Randomness is a function of seed, choice and position, and of nothing else."""
+"""Choose tokens from logits. Randomness is a function of seed, choice and position, and of nothing else."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
 
 from foveal_engine.batch import Draw, Sample
+from foveal_engine.kernels.cuda.transfer import download, upload
 from foveal_shared.keys import digest
 from foveal_shared.messages import Logprobs
 from foveal_shared.sampling import SamplingParams
@@ -11,35 +16,74 @@ from foveal_shared.sampling import SamplingParams
 _GREEDY_BELOW = 1e-5  # dividing by a smaller temperature could overflow
 
 
-def sample(logits: Tensor, draw: Draw) -> Sample:
-    """`logits` is one finite float32 row. It is left as it is."""
+def sample(logits: Tensor, draws: Sequence[Draw]) -> list[Sample | None]:
+    """A sample for each float32 row, or `None` if the row is not finite. The logits are left as they are.
+
+    Nothing before the download reads a value from a GPU, so a step waits for it once.
+    """
+    tokens = _argmax(logits)
+    reports: list[Tensor] = []
+    for index, draw in enumerate(draws):
+        if not _is_plain_greedy(draw):
+            tokens[index] = _argmax(_scores(logits[index], draw)[None])[0]
+        if draw.sampling.logprobs is not None:
+            logprobs = logits[index].log_softmax(0)
+            reports.append(logprobs.gather(0, tokens[index, None]))
+            reports += logprobs.topk(min(draw.sampling.logprobs, len(logprobs)))
+    # A sum is finite only if every term is, and it is one pass.
+    lists = (tensor.tolist() for tensor in download([tokens, logits.sum(1), *reports]))
+    samples = []
+    for draw, token, total in zip(draws, next(lists), next(lists), strict=True):
+        report = None
+        if draw.sampling.logprobs is not None:
+            (chosen,), values, top = next(lists), next(lists), next(lists)
+            report = Logprobs(chosen, list(zip(top, values, strict=True)))
+        samples.append(Sample(token, report) if math.isfinite(total) else None)
+    return samples
+
+
+def _argmax(rows: Tensor) -> Tensor:
+    """On the CPU numpy's is vectorised, and torch's is not. Both take the first of equals."""
+    return torch.from_numpy(rows.numpy().argmax(1)) if rows.is_cpu else rows.argmax(1)
+
+
+def _is_plain_greedy(draw: Draw) -> bool:
+    params = draw.sampling
+    return (
+        params.temperature < _GREEDY_BELOW
+        and params.repetition_penalty == 1
+        and not (params.logit_bias or params.presence_penalty or params.frequency_penalty)
+        and len(draw.tokens) - draw.prompt_length >= params.min_tokens
+    )
+
+
+def _scores(logits: Tensor, draw: Draw) -> Tensor:
+    """The token is the one that scores highest."""
     scores = adjust(logits, draw)
-    if draw.sampling.temperature >= _GREEDY_BELOW:
-        scores = truncate(scores / draw.sampling.temperature, draw.sampling) + _gumbel_noise(scores, draw)
-    token = int(scores.argmax())
-    if draw.sampling.logprobs is None:
-        return Sample(token)
-    logprobs = logits.log_softmax(0)
-    values, tokens = logprobs.topk(min(draw.sampling.logprobs, len(logprobs)))
-    top = list(zip(tokens.tolist(), values.tolist(), strict=True))
-    return Sample(token, Logprobs(float(logprobs[token]), top))
+    if draw.sampling.temperature < _GREEDY_BELOW:
+        return scores
+    return truncate(scores / draw.sampling.temperature, draw.sampling) + _gumbel_noise(scores, draw)
 
 
 def adjust(logits: Tensor, draw: Draw) -> Tensor:
     """Apply biases and penalties. Repetition counts the prompt too; presence and frequency do not."""
     params, scores = draw.sampling, logits.clone()
     generated = draw.tokens[draw.prompt_length :]
+
+    def beside(numbers: Iterable[float], dtype: torch.dtype = torch.int64) -> Tensor:
+        return upload(torch.tensor(list(numbers), dtype=dtype), scores.device)
+
     if params.logit_bias:
-        scores[list(params.logit_bias)] += scores.new_tensor(list(params.logit_bias.values()))
+        scores[beside(params.logit_bias)] += beside(params.logit_bias.values(), scores.dtype)
     if params.repetition_penalty != 1:
-        seen = torch.tensor(list(set(draw.tokens)), device=scores.device)
+        seen = beside(set(draw.tokens))
         old = scores[seen]
         scores[seen] = torch.where(old > 0, old / params.repetition_penalty, old * params.repetition_penalty)
     if generated and (params.presence_penalty or params.frequency_penalty):
-        tokens, counts = torch.tensor(generated, device=scores.device).unique(return_counts=True)
-        scores[tokens] -= params.presence_penalty + params.frequency_penalty * counts
+        counts = Counter(generated)
+        scores[beside(counts)] -= params.presence_penalty + params.frequency_penalty * beside(counts.values())
     if len(generated) < params.min_tokens:
-        scores[list(params.stop_token_ids)] = -torch.inf
+        scores.index_fill_(0, beside(params.stop_token_ids), -torch.inf)
     return scores
 
 
@@ -48,13 +92,15 @@ def truncate(scores: Tensor, params: SamplingParams) -> Tensor:
     if 0 < params.top_k < len(scores):
         scores = scores.masked_fill(scores < scores.topk(params.top_k).values[-1], -torch.inf)
     if params.top_p < 1:
+        likely = probabilities = scores.softmax(0)
         # Tokens below this floor hold less than 1 - top_p together, so they need no sorting.
-        probabilities = scores.softmax(0)
-        likely = (
-            probabilities[probabilities >= (1 - params.top_p) / len(scores) / 2].sort(descending=True).values
-        )
-        kept = int((likely.cumsum(0) < params.top_p).sum())
-        scores = scores.masked_fill(probabilities < likely[min(kept, len(likely) - 1)], -torch.inf)
+        # A GPU sorts them all the same, since counting the others would wait for it.
+        unlikely = probabilities < (1 - params.top_p) / len(scores) / 2
+        if scores.is_cpu:
+            likely = likely[~unlikely]
+        likely = likely.sort(descending=True).values
+        last = (likely.cumsum(0) < params.top_p).sum().minimum(len(scores) - 1 - unlikely.sum())
+        scores = scores.masked_fill(probabilities < likely.gather(0, last[None]), -torch.inf)
     if params.min_p > 0:
         scores = scores.masked_fill((scores - scores.max()).exp() < params.min_p, -torch.inf)
     return scores

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from itertools import count
 from operator import attrgetter
 
-from foveal_engine.batch import Batch, Chunk, Result, Sample
+from foveal_engine.batch import PENDING, Batch, Chunk, Result, Sample
 from foveal_engine.cache.blocks import BLOCK_TOKENS, BlockPool, blocks_for
 from foveal_engine.cache.encoder import EncoderCache
 from foveal_engine.cache.pixels import PixelExchange
@@ -42,7 +42,7 @@ class Scheduler:
         self._running: list[Request] = []
         self._waiting: list[Request] = []
         self._in_batch: dict[str, Request] = {}
-        self._batch_is_out = False
+        self._batches_out = 0
         self._events: list[RequestEvent] = []
         self._arrivals = count()
         self._steps = count()
@@ -82,7 +82,7 @@ class Scheduler:
     def has_work(self) -> bool:
         """Whether a step is out or due. None is due while the only requests wait for pixels."""
         can_start = self._waiting and not any(request.asked for request in self._waiting)
-        return bool(self._batch_is_out or self._running or can_start)
+        return bool(self._batches_out or self._running or can_start)
 
     def take_events(self) -> list[RequestEvent]:
         events, self._events = self._events, []
@@ -120,12 +120,33 @@ class Scheduler:
             if share := min(budget, request.most_work or budget):
                 budget += self._prefiller.advance(request, batch, share) - share
         self._in_batch = {request.id: request for request in self._running}
-        self._batch_is_out = bool(batch)
+        self._batches_out += bool(batch)
+        return batch
+
+    def schedule_ahead(self) -> Batch:
+        """The step after the one batch that is out, if both only decode. Batches are completed in order.
+
+        It is empty when there is anything to decide: a prompt to prefill, a request to admit or to preempt.
+        A request that turns out to have ended wastes its row. That writes to a block which no other can
+        read yet, and whoever gets the block next runs in a later step.
+        """
+        if not all(request.decoding for request in self._running):
+            return Batch()
+        going_on = [request for request in self._running if request.tokens_to_draw > 1]
+        if len(going_on) < self._policy.max_num_seqs and not all(r.asked for r in self._waiting):
+            return Batch()
+        full = [request for request in going_on if len(request.tokens) % BLOCK_TOKENS == 0]
+        if (taken := self._blocks.take(len(full))) is None:
+            return Batch()
+        for request, block in zip(full, taken, strict=True):
+            request.blocks.append(block)
+        batch = Batch(chunks=[Chunk(r.id, len(r.tokens), (PENDING,), r.blocks, (), r.draw) for r in going_on])
+        self._batches_out += bool(batch)
         return batch
 
     def complete(self, batch: Batch, result: Result) -> None:
         """Take in what the runner did. Requests that were aborted meanwhile are passed over."""
-        self._batch_is_out = False
+        self._batches_out -= bool(batch)
         for entry, message in result.failed_entries.items():
             self._entries.discard(entry)
             for request in [r for r in self._requests.values() if r.pinned.get(entry.unit) is entry]:

@@ -4,6 +4,8 @@ import logging
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
+
 from foveal_engine.admission import Door
 from foveal_engine.cache.blocks import BLOCK_TOKENS, BlockPool
 from foveal_engine.cache.encoder import EncoderCache
@@ -12,6 +14,7 @@ from foveal_engine.models import load_model, warm_imports
 from foveal_engine.runner import Runner
 from foveal_engine.scheduler import Policy, Scheduler
 from foveal_engine.sizing import MIB, choose_sizes
+from foveal_engine.techniques import Techniques, choose_techniques
 from foveal_shared.config import EngineConfig
 from foveal_shared.messages import Ready
 
@@ -23,6 +26,7 @@ class Engine:
     door: Door
     scheduler: Scheduler
     runner: Runner
+    techniques: Techniques
     ready: Ready
 
 
@@ -34,9 +38,16 @@ def warm_up(config: EngineConfig) -> None:
     warm_imports(Path(config.model), config.model_impl)
 
 
-def start_engine(config: EngineConfig, fault_hooks: bool = False) -> Engine:
-    """`config.model` is a folder by now. Raises `ValueError` for what the user can put right."""
+def start_engine(
+    config: EngineConfig, fault_hooks: bool = False, techniques: Techniques | None = None
+) -> Engine:
+    """`config.model` is a folder by now. Raises `ValueError` for what the user can put right.
+
+    The runner must be used on the calling thread. The device chooses the techniques unless they are given.
+    """
     placement = choose_placement(config.device, config.dtype, config.quantization)
+    if placement.device.type == "cuda":
+        torch.cuda.set_device(placement.device)  # Triton and graphs launch on the thread's current device
     model = load_model(Path(config.model), placement, config.model_impl)
     logger.info("%s; %s", placement, model.path)
 
@@ -76,8 +87,9 @@ def start_engine(config: EngineConfig, fault_hooks: bool = False) -> Engine:
         rows_for=model.units.rows_for if model.units else None,
     )
     scheduler = Scheduler(policy, BlockPool(sizes.blocks), entries)
-    runner = make_runner(model, placement, sizes.blocks)
+    techniques = techniques or choose_techniques(model, placement, config.max_num_seqs)
+    runner = make_runner(model, placement, sizes.blocks, techniques)
     ready = Ready(
         door.max_model_len, door.vocab_size, sizes.blocks * block_bytes / MIB, sizes.encoder_bytes / MIB
     )
-    return Engine(door, scheduler, runner, ready)
+    return Engine(door, scheduler, runner, techniques, ready)

@@ -14,7 +14,7 @@ class Entry:
     unit: Unit
     # Only the runner looks inside: pixels at first, then activations, at last the embedding rows.
     value: Any
-    # Stages handed to the runner. Steps never overlap, so they have all run by the next schedule.
+    # Stages handed to the runner. Steps run in order, so they all precede those of the next batch.
     stage: int = 0
     pins: int = 0
 

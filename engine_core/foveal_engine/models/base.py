@@ -6,7 +6,8 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from foveal_engine.kernels.attention import KVShape, PagedAttention
+from foveal_engine.kernels.attention import KVShape
+from foveal_engine.kernels.cuda.transfer import upload
 from foveal_engine.kernels.device import Placement
 from foveal_shared.messages import Pixels
 
@@ -14,11 +15,22 @@ from foveal_shared.messages import Pixels
 ModelConfig = Any
 
 
+class Attention(Protocol):
+    """One step's attention over the KV cache. On the CPU it is a `PagedAttention`."""
+
+    @property
+    def positions(self) -> Tensor:
+        """`[tokens]`."""
+
+    def __call__(self, layer: int, query: Tensor, keys_and_values: Tensor, scale: float) -> Tensor:
+        """Store the new keys and values, and attend. `[tokens, heads, head size]` in, `[tokens, -1]` out."""
+
+
 class Decoder(Protocol):
     def embed(self, tokens: Tensor) -> Tensor:
         """`[tokens]` to a new `[tokens, hidden]`."""
 
-    def forward(self, hidden: Tensor, attention: PagedAttention, wanted: Tensor) -> Tensor:
+    def forward(self, hidden: Tensor, attention: Attention, wanted: Tensor) -> Tensor:
         """Run the layers over the batch, and return the logits of the `wanted` rows."""
 
 
@@ -73,6 +85,6 @@ def head_size(text: ModelConfig) -> int:
 
 def normalize(pixels: Pixels, placement: Placement) -> Tensor:
     """The encoder's input. Pixels reach the device as uint8, at a quarter of the bytes."""
-    data = torch.frombuffer(bytearray(pixels.data), dtype=torch.uint8).view(pixels.shape).to(placement.device)
-    mean, std = torch.tensor([pixels.mean, pixels.std], device=placement.device)[..., None, None]
-    return data.float().sub_(mean).div_(std).to(placement.dtype)
+    data = torch.frombuffer(bytearray(pixels.data), dtype=torch.uint8).view(pixels.shape)
+    mean, std = upload(torch.tensor([pixels.mean, pixels.std]), placement.device)[..., None, None]
+    return upload(data, placement.device).float().sub_(mean).div_(std).to(placement.dtype)

@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 from transformers import MODEL_MAPPING, AttentionInterface, AutoModelForCausalLM, AutoModelForImageTextToText
 
-from foveal_engine.kernels.attention import PagedAttention
 from foveal_engine.kernels.device import Placement
-from foveal_engine.models.base import ModelConfig
+from foveal_engine.models.base import Attention, ModelConfig
 
 _PAGED = "foveal"
 
@@ -22,7 +21,7 @@ def _attend(
     mask: None,
     *,
     scaling: float,
-    paged_attention: PagedAttention,
+    paged_attention: Attention,
     **unused: object,
 ) -> tuple[Tensor, None]:
     """transformers passes `[1, heads, tokens, head size]`, and hands `paged_attention` down unread."""
@@ -62,7 +61,7 @@ class ReferenceModel:
         hidden: Tensor = self._model.get_input_embeddings()(tokens)
         return hidden
 
-    def forward(self, hidden: Tensor, attention: PagedAttention, wanted: Tensor) -> Tensor:
+    def forward(self, hidden: Tensor, attention: Attention, wanted: Tensor) -> Tensor:
         out = self._model.get_decoder()(
             inputs_embeds=hidden[None],
             position_ids=attention.positions[None],

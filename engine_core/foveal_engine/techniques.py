@@ -1,0 +1,23 @@
+"""The ways of running that pay on a GPU. They change no answer, and each is off on the CPU."""
+
+from dataclasses import dataclass
+
+from foveal_engine.kernels.device import Placement
+from foveal_engine.models.base import Model
+from foveal_engine.models.llama import LlamaDecoder
+
+
+@dataclass(frozen=True, kw_only=True)
+class Techniques:
+    triton_attention: bool = False
+    graph_rows: int = 0  # decode steps of up to so many rows are CUDA graphs, if attention is Triton's
+    batch_units: bool = False
+    schedule_ahead: bool = False
+
+
+def choose_techniques(model: Model, placement: Placement, max_num_seqs: int) -> Techniques:
+    if placement.device.type != "cuda":
+        return Techniques()
+    # transformers' modules may read a tensor's value, which a graph cannot record.
+    graph_rows = max_num_seqs if isinstance(model.decoder, LlamaDecoder) else 0
+    return Techniques(triton_attention=True, graph_rows=graph_rows, batch_units=True, schedule_ahead=True)
