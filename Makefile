@@ -15,6 +15,7 @@ lint: .venv/installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# PEERS="NAME=URL NAME='COMMAND {port}'" adds other servers; bench/peers.py reads it from the environment.
 bench: .venv/installed
 	$(BIN)/python bench/targets.py $(ARGS)
 

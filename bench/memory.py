@@ -9,7 +9,7 @@ import psutil
 from recovery import engine_pid
 from serving import Server
 
-_INTERVAL = 3.0  # reading a process's mappings takes time from the server
+_INTERVAL = 0.5  # reading a process's mappings takes time from the server, so nothing is timed meanwhile
 
 
 class PeakMemory:

@@ -1,14 +1,28 @@
-"""Start `foveal serve` on a free port for the length of a measurement."""
+"""Start a server on a free port for the length of a measurement: `foveal serve`, or a peer's command."""
 
+import contextlib
+import os
 import re
+import shlex
+import signal
+import socket
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+
+import httpx
+import psutil
+
+from foveal.errors import BenchError
+
+PORT = "{port}"  # in a peer's command
+_START_SECONDS, _STOP_SECONDS = 1800, 20  # the first start may download the model
+_POLL_SECONDS = 0.05
+_LOG_CHARACTERS = 2000
 
 
 @dataclass(frozen=True)
@@ -16,19 +30,76 @@ class Server:
     url: str
     pid: int
     log: str
-    start_seconds: float
+    start_seconds: float  # from the command to the answer of a one-token chat, so that no warm-up hides
 
 
-@contextmanager
-def foveal_serve(*flags: str) -> Iterator[Server]:
-    began = time.perf_counter()
-    command = [sys.executable, "-m", "foveal", "serve", "--port", "0", *flags]
-    with tempfile.NamedTemporaryFile() as file, subprocess.Popen(command, stderr=file) as process:
+def foveal_serve(*flags: str) -> contextlib.AbstractContextManager[Server]:
+    def find_url(log: str) -> str | None:
+        found = re.search(r"serving .* at (http://\S+)\n", log)
+        return found[1] if found else None
+
+    return _running([sys.executable, "-m", "foveal", "serve", "--port", "0", *flags], find_url)
+
+
+def peer_serve(command: str) -> contextlib.AbstractContextManager[Server]:
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    return _running(shlex.split(command.replace(PORT, str(port))), lambda log: f"http://127.0.0.1:{port}")
+
+
+@contextlib.contextmanager
+def _running(command: Sequence[str], find_url: Callable[[str], str | None]) -> Iterator[Server]:
+    """Raises `BenchError` if it does not come to serve."""
+    with tempfile.NamedTemporaryFile() as file, httpx.Client(timeout=_START_SECONDS, trust_env=False) as http:
+
+        def log() -> str:
+            return Path(file.name).read_text(errors="replace")
+
+        began = time.perf_counter()
         try:
-            while not (found := re.search(r"at (http://\S+)\n", log := Path(file.name).read_text())):
-                if process.poll() is not None:
-                    sys.exit(Path(file.name).read_text())
-                time.sleep(0.1)
-            yield Server(found[1], process.pid, log, time.perf_counter() - began)
+            process = subprocess.Popen(
+                command, stdin=subprocess.DEVNULL, stdout=file, stderr=file, start_new_session=True
+            )
+        except OSError as error:
+            raise BenchError(f"cannot run {command[0]}: {error.strerror}") from error
+        try:
+            while not ((url := find_url(log())) and _answers(http, url)):
+                if process.poll() is not None or time.perf_counter() - began > _START_SECONDS:
+                    raise BenchError(f"the server did not start; its log ends:\n{log()[-_LOG_CHARACTERS:]}")
+                time.sleep(_POLL_SECONDS)
+            yield Server(url, process.pid, log(), time.perf_counter() - began)
         finally:
-            process.terminate()
+            _stop(process)
+
+
+def _answers(http: httpx.Client, url: str) -> bool:
+    """False while it refuses connections, or says that it is loading."""
+    try:
+        model = http.get(f"{url}/v1/models").raise_for_status().json()["data"][0]["id"]
+        chat = {"model": model, "messages": [{"role": "user", "content": "Hello"}], "max_tokens": 1}
+        http.post(f"{url}/v1/chat/completions", json=chat).raise_for_status()
+    except httpx.TransportError:
+        return False
+    except httpx.HTTPStatusError as error:
+        if error.response.status_code == 503:
+            return False
+        raise BenchError(
+            f"the server answered {error.response.status_code}: {error.response.text}"
+        ) from error
+    except (ValueError, LookupError, TypeError) as error:
+        raise BenchError("the server lists no model") from error
+    return True
+
+
+def _stop(process: subprocess.Popen[bytes]) -> None:
+    """It leads a process group, but its descendants may have left that."""
+    descendants = psutil.Process(process.pid).children(recursive=True) if process.poll() is None else []
+    with contextlib.suppress(ProcessLookupError, subprocess.TimeoutExpired):
+        os.killpg(process.pid, signal.SIGTERM)
+        process.wait(_STOP_SECONDS)
+    process.kill()
+    process.wait()
+    for descendant in descendants:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            descendant.kill()
+    psutil.wait_procs(descendants, timeout=2)

@@ -1,17 +1,24 @@
 """Hold figures to their targets."""
 
+import operator
 import sys
 from collections.abc import Iterable
 from typing import Literal, NoReturn
 
-Target = tuple[str, float, Literal["at most", "at least"], float]  # name, figure, side, bound
+Side = Literal["at most", "at least", "under", "above"]
+Target = tuple[str, float | None, Side, float]  # name, figure if it was measured, side, bound
+
+_HOLDS = {"at most": operator.le, "at least": operator.ge, "under": operator.lt, "above": operator.gt}
 
 
-def judge(targets: Iterable[Target]) -> NoReturn:
-    """Print each, and exit with status 1 if one is missed."""
-    missed = False
+def judge(targets: Iterable[Target], failed: bool = False) -> NoReturn:
+    """Print each, and exit with status 1 if one is missed, or if a measurement has `failed`."""
     for name, value, side, bound in targets:
-        holds = value <= bound if side == "at most" else value >= bound
-        missed |= not holds
-        print(f"{name:<44}{value:>8.3g}   {side} {bound:<7.3g}{'holds' if holds else 'MISSED'}")
-    sys.exit(missed)
+        if value is None:
+            figure, verdict = "", "not measured"
+        else:
+            holds = _HOLDS[side](value, bound)
+            failed |= not holds
+            figure, verdict = f"{value:.3g}", "holds" if holds else "MISSED"
+        print(f"{name:<52}{figure:>8}   {f'{side} {bound:.3g}':<17}{verdict}")
+    sys.exit(failed)

@@ -1,6 +1,5 @@
 """A streaming chat client that notes when each piece of an answer arrives."""
 
-import json
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -10,7 +9,10 @@ from typing import Any
 import httpx
 import msgspec
 
+from foveal.bench import loopback
 from foveal.errors import BenchError
+
+_events = msgspec.json.Decoder(dict[str, Any])
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,7 @@ class Timing:
     sent: float = 0.0
     arrivals: list[float] = field(default_factory=list)
     tokens: int = 0
+    usage: dict[str, Any] = field(default_factory=dict)
 
     @property
     def first_token(self) -> float:
@@ -60,20 +63,27 @@ class Client:
             if response.is_error:
                 await response.aread()
                 raise BenchError(f"the server answered {response.status_code}: {response.text[:500]!r}")
-            async for line in response.aiter_lines():
-                if line.startswith("data:") and line[5:].strip() != "[DONE]":
-                    _note(json.loads(line[5:]), timing)
+            rest = b""
+            async for piece in response.aiter_bytes():
+                *lines, rest = (rest + piece).split(b"\n")
+                for line in lines:
+                    if line.startswith(b"data:") and line[5:].strip() != b"[DONE]":
+                        _note(line[5:], timing)
         if not timing.arrivals:
             raise BenchError("the server's answer was not a stream of tokens")
         timing.tokens = timing.tokens or len(timing.arrivals)
         return timing
 
 
-def _note(event: dict[str, Any], timing: Timing) -> None:
+def _note(data: bytes, timing: Timing) -> None:
+    try:
+        event = _events.decode(data)
+    except ValueError as error:
+        raise BenchError(f"the stream has an event that is no JSON object: {data[:500]!r}") from error
     if "error" in event:
         raise BenchError(f"the stream ended with an error: {event['error']!r}")
     if event.get("usage"):
-        timing.tokens = event["usage"]["completion_tokens"]
+        timing.usage, timing.tokens = event["usage"], event["usage"]["completion_tokens"]
     for choice in event.get("choices") or ():
         delta = choice.get("delta") or {}
         # Some servers announce the role before they have computed anything. That is not a token.
@@ -88,8 +98,11 @@ async def connect(target: Target) -> AsyncIterator[Client]:
     headers = {"authorization": f"Bearer {target.api_key}"} if target.api_key else {}
     # No connection is kept: one that the server closes while idle would fail the next request.
     limits = httpx.Limits(max_keepalive_connections=0)
+    mounts = dict.fromkeys(loopback.PATTERNS, loopback.LoopbackTransport())
     try:
-        async with httpx.AsyncClient(base_url=base, headers=headers, timeout=900, limits=limits) as http:
+        async with httpx.AsyncClient(
+            base_url=base, headers=headers, timeout=900, limits=limits, mounts=mounts
+        ) as http:
             yield Client(http, target.model or await _first_model(http))
     except (httpx.HTTPError, httpx.InvalidURL) as error:
         reason = str(error) or type(error).__name__  # a timeout has no message

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import median
 
+import uvloop
 from tqdm import tqdm
 
 from foveal.bench.client import Target, connect
@@ -24,7 +25,7 @@ class Report:
 
 
 def run_benchmark(target: Target, names: Sequence[str], repeats: int) -> Report:
-    return asyncio.run(_run(target, list(dict.fromkeys(names)), repeats))
+    return uvloop.run(_run(target, list(dict.fromkeys(names)), repeats))
 
 
 async def _run(target: Target, names: Sequence[str], repeats: int) -> Report:
@@ -32,7 +33,7 @@ async def _run(target: Target, names: Sequence[str], repeats: int) -> Report:
     async with connect(target) as client:
         workloads = Workloads(client)
         with tqdm(total=len(names) * repeats, desc="warming up", leave=False, disable=None) as progress:
-            await workloads.warm_up(with_photo=not all(map(_is_a_rate, names)))
+            await workloads.warm_up(with_photo=not all(map(is_a_rate, names)))
             progress.set_description("measuring the machine")
             rates = await asyncio.to_thread(measure_rates)
             for name in names:
@@ -43,22 +44,28 @@ async def _run(target: Target, names: Sequence[str], repeats: int) -> Report:
         return Report(client.model, rates, samples)
 
 
-def _is_a_rate(workload: str) -> bool:
+def is_a_rate(workload: str) -> bool:
     return workload.startswith("decode")
 
 
+def format_rates(rates: Rates) -> str:
+    return (
+        f"this machine: {rates.device}\n"
+        f"its best: {rates.flops / 1e9:.0f} GFLOP/s, {rates.bytes_per_second / 1e9:.1f} GB/s\n"
+        "limits hold for SmolVLM2-256M served on this machine"
+    )
+
+
 def format_report(report: Report) -> str:
-    rates, bounds = report.rates, limits(report.rates)
+    bounds = limits(report.rates)
     lines = [
         f"model: {report.model}",
-        f"this machine: {rates.device}",
-        f"its best: {rates.flops / 1e9:.0f} GFLOP/s, {rates.bytes_per_second / 1e9:.1f} GB/s",
-        "limits hold for SmolVLM2-256M served on this machine",
+        format_rates(report.rates),
         "",
         f"{'workload':<15}{'unit':<10}{'median':>9}{'least':>9}{'most':>9}{'limit':>9}{'median/limit':>14}",
     ]
     for name, samples in report.samples.items():
         figures = "".join(f"{value:>9.4g}" for value in (report.median(name), min(samples), max(samples)))
         limit = f"{bounds[name]:>9.4g}{report.median(name) / bounds[name]:>14.2f}" if name in bounds else ""
-        lines.append(f"{name:<15}{'tokens/s' if _is_a_rate(name) else 's':<10}{figures}{limit}")
+        lines.append(f"{name:<15}{'tokens/s' if is_a_rate(name) else 's':<10}{figures}{limit}")
     return "\n".join(lines)

@@ -4,6 +4,7 @@ import asyncio
 import random
 import time
 from itertools import pairwise
+from typing import NoReturn
 
 from PIL.Image import Image
 
@@ -15,7 +16,8 @@ from foveal.tasks import abandon, gather_in_order
 Part = dict[str, object]
 
 _DESCRIBE: Part = {"type": "text", "text": "Describe this image."}
-_STALL_TOKENS = 2000
+_12MP = 4032, 3024
+_STALL_TOKENS = 2000  # some servers give a stream a context of 2048
 
 
 def _new_text(rest: str) -> Part:
@@ -35,6 +37,13 @@ class Workloads:
     async def warm_up(self, with_photo: bool) -> None:
         await (self._known_photo() if with_photo else self._client.ask(_story(), 8))
 
+    async def prepare(self, name: str) -> None:
+        """Send what this workload takes as known, which its first call would do otherwise."""
+        if name == "followup_12mp":
+            await self._known_photo(*_12MP)
+        elif name == "screen":
+            await self._known_screen()
+
     async def cold(self) -> float:
         """Seconds to the first token, for a new JPEG."""
         return await self._first_token(image_part(new_photo()), _DESCRIBE)
@@ -44,7 +53,7 @@ class Workloads:
         return await self._first_token(await self._known_photo(), _new_text("What is in it?"))
 
     async def followup_12mp(self) -> float:
-        return await self._first_token(await self._known_photo(4032, 3024), _new_text("What is in it?"))
+        return await self._first_token(await self._known_photo(*_12MP), _new_text("What is in it?"))
 
     async def moved(self) -> float:
         """A known photo behind new text: the encoder's output can serve, and the prefix cannot."""
@@ -52,26 +61,24 @@ class Workloads:
 
     async def screen(self) -> float:
         """A known PNG with one corner changed."""
-        if self._screen is None:
-            self._screen = new_photo()
-            await self._first_token(image_part(self._screen, "png"), _DESCRIBE)
-        return await self._first_token(image_part(with_changed_corner(self._screen), "png"), _DESCRIBE)
+        changed = with_changed_corner(await self._known_screen())
+        return await self._first_token(image_part(changed, "png"), _DESCRIBE)
 
     async def stall(self) -> float:
         """The longest silence of a running text stream while a new photo is taken in."""
-        photo, stream = image_part(new_photo()), Timing()
-        running = asyncio.create_task(self._client.ask(_story(), _STALL_TOKENS, stream))
+        photo, streams = image_part(new_photo()), [Timing()]
+        running = asyncio.create_task(self._stream_for_ever(streams))
         try:
-            await _until_arrivals(stream, 4, running)
-            before = len(stream.arrivals)
-            await self._first_token(photo, _DESCRIBE)
-            if running.done():
-                running.result()
-                raise BenchError("stall: the text stream ended before the photo was answered")
-            await _until_arrivals(stream, len(stream.arrivals) + 1, running)
+            await _until_arrivals(streams, 4, running)
+            answer = await self._client.ask([photo, _DESCRIBE])
+            await _until_arrivals(streams, 1, running)
         finally:
             abandon(running)
-        return max(later - earlier for earlier, later in pairwise(stream.arrivals[before - 1 :]))
+        gaps = [gap for stream in streams for gap in pairwise(stream.arrivals)]
+        silences = [end - start for start, end in gaps if end > answer.sent and start < answer.arrivals[0]]
+        if not silences:
+            raise BenchError("stall: no text stream ran while the photo was taken in")
+        return max(silences)
 
     async def decode_1(self) -> float:
         """Tokens a second after the first, in one stream of 128."""
@@ -92,12 +99,27 @@ class Workloads:
             await self._first_token(self._known[width, height], _DESCRIBE)
         return self._known[width, height]
 
+    async def _known_screen(self) -> Image:
+        if self._screen is None:
+            self._screen = new_photo()
+            await self._first_token(image_part(self._screen, "png"), _DESCRIBE)
+        return self._screen
+
+    async def _stream_for_ever(self, streams: list[Timing]) -> NoReturn:
+        """A fast stream ends before the photo is answered, and the next takes its place."""
+        while True:
+            await self._client.ask(_story(), _STALL_TOKENS, streams[-1])
+            streams.append(Timing())
+
     async def _first_token(self, *parts: Part) -> float:
         return (await self._client.ask(list(parts))).first_token
 
 
-async def _until_arrivals(timing: Timing, count: int, running: asyncio.Task[Timing]) -> None:
-    while len(timing.arrivals) < count:
+async def _until_arrivals(streams: list[Timing], more: int, running: asyncio.Task[NoReturn]) -> None:
+    def arrivals() -> int:
+        return sum(len(stream.arrivals) for stream in streams)
+
+    count = arrivals() + more
+    while arrivals() < count:
         if (await asyncio.wait([running], timeout=0.005))[0]:
             running.result()
-            return

@@ -1,0 +1,76 @@
+"""Foveal's figures beside the machine's limits and the peers': the table, and the targets for speed."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from figures import START, Figures
+from verdicts import Side, Target
+
+from foveal.bench.report import is_a_rate
+from foveal.cli.bench import WORKLOADS
+
+INT8, OVERHEAD = "cold_int8", "overhead"
+
+
+@dataclass(frozen=True)
+class Comparison:
+    ours: Figures
+    peers: Sequence[Figures]
+    limits: Mapping[str, float]
+
+    def table(self) -> str:
+        servers = [self.ours, *self.peers]
+        rows = [["workload", "unit", "limit", *(server.name for server in servers)]]
+        for name in (*WORKLOADS, START, INT8, OVERHEAD):
+            cells = ["failed" if name in s.failures else _cell(s.medians.get(name)) for s in servers]
+            if any(cells):
+                unit = "tokens/s" if is_a_rate(name) else "s"
+                rows.append([name, unit, _cell(self.limits.get(name)), *cells])
+        width = max(len(cell) for row in rows for cell in row[2:]) + 3
+        lines = [
+            f"{name:<15}{unit:<9}" + "".join(c.rjust(width) for c in cells) for name, unit, *cells in rows
+        ]
+        lines += [f"{s.name} failed at {name}: {why}" for s in servers for name, why in s.failures.items()]
+        return "\n".join(line.rstrip() for line in lines)
+
+    def targets(self, has_vnni: bool) -> list[Target]:
+        return [
+            self._to_limit("cold", "at most", 1.35),
+            self._to_peers("cold", "under", 1),
+            self._to_cold(INT8, 0.7 if has_vnni else 0.8),
+            self._to_peers("followup", "at most", 0.5),
+            self._to_cold("followup", 1 / 80),
+            self._to_peers("followup_12mp", "at most", 0.5),
+            self._to_cold("followup_12mp", 1 / 80),
+            self._to_cold("moved", 0.1),
+            self._to_peers("moved", "under", 1),
+            self._to_cold("screen", 0.22),
+            self._to_cold("stall", 1 / 25),
+            self._to_limit("decode_1", "at least", 0.7),
+            self._to_peers("decode_1", "above", 1, only="llama"),
+            self._to_peers("decode_16", "at least", 1.2),
+            self._to_peers(START, "at most", 0.25, only="vllm"),
+            ("overhead of a cached text request, ms", self._over(OVERHEAD, 1e-3), "under", 3),
+        ]
+
+    def _to_limit(self, name: str, side: Side, bound: float) -> Target:
+        return f"{name} / its limit", self._over(name, self.limits.get(name)), side, bound
+
+    def _to_cold(self, name: str, bound: float) -> Target:
+        return f"{name} / cold", self._over(name, self.ours.medians.get("cold")), "at most", bound
+
+    def _to_peers(self, name: str, side: Side, bound: float, only: str = "") -> Target:
+        """Against the best of the peers that have this figure, and whose names begin with `only`."""
+        rivals = [peer for peer in self.peers if name in peer.medians and peer.name.lower().startswith(only)]
+        if not rivals:
+            return f"{name} / {only or 'the best peer'}", None, side, bound
+        best = (max if is_a_rate(name) else min)(rivals, key=lambda peer: peer.medians[name])
+        label = best.name if only else f"the best peer, {best.name}"
+        return f"{name} / {label}", self._over(name, best.medians[name]), side, bound
+
+    def _over(self, name: str, other: float | None) -> float | None:
+        return self.ours.medians[name] / other if other and name in self.ours.medians else None
+
+
+def _cell(value: float | None) -> str:
+    return "" if value is None else f"{value:.4g}"
