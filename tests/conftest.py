@@ -10,6 +10,14 @@ settings.register_profile("seeded", derandomize=True, deadline=None, suppress_he
 settings.load_profile("seeded")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def disk_cache(tmp_path_factory):
+    """The tests neither read nor fill the user's own."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("FOVEAL_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
 @pytest.fixture(scope="session")
 def tiny_vision(tmp_path_factory):
     return save_vision_model(tmp_path_factory.mktemp("tiny-vision"))

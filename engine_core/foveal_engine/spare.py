@@ -7,6 +7,7 @@ spare its exit status. When the frontend's end closes, however that comes about,
 import contextlib
 import faulthandler
 import gc
+import importlib
 import logging
 import os
 import select
@@ -38,6 +39,7 @@ class Spare:
         signal.set_wakeup_fd(self._wake.fileno())
         signal.signal(signal.SIGCHLD, lambda *_: None)
         try:
+            _import_the_engine()
             while self._take_one_event():
                 pass
         except Exception:
@@ -94,6 +96,14 @@ class Spare:
         for inherited in (self._control, self._signals, self._wake, *(e[0] for e in self._engines.values())):
             inherited.close()
         faulthandler.enable()  # a crash in native code prints where it was
+
+
+def _import_the_engine() -> None:
+    """Before the first order, which comes only once the frontend has found the model."""
+    gc.disable()  # imports make many objects and little garbage
+    importlib.import_module("foveal_engine.core")
+    gc.freeze()
+    gc.enable()
 
 
 def _exit_with_the_frontend(link: socket.socket, launch: Launch) -> NoReturn:

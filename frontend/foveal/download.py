@@ -5,20 +5,21 @@ import logging
 import os
 from pathlib import Path
 
-from huggingface_hub import hf_hub_download, snapshot_download
-
 from foveal.errors import StartError
 from foveal.families import FAMILIES
 
 logger = logging.getLogger(__name__)
 
-_NEEDED = ["*.json", "*.jinja", "*.txt", "*.model", "model*.safetensors"]
+SMALL_FILES = ("*.json", "*.jinja", "*.txt", "*.model")
+_NEEDED = [*SMALL_FILES, "model*.safetensors"]
 
 
 def find_model(model: str) -> Path:
     """A folder is used as it is. A hub name is downloaded, with progress on standard error."""
     if os.path.isdir(folder := os.path.expanduser(model)):
         return Path(folder).resolve()
+    from huggingface_hub import hf_hub_download, snapshot_download  # a folder needs no such slow import
+
     logger.info("looking for %s on the Hugging Face hub and in its cache", model)
     try:
         # An architecture that cannot run is refused before its gigabytes are fetched.

@@ -23,6 +23,7 @@ from foveal.media.names import Names
 from foveal.media.options import OptionBook
 from foveal.media.sources import Sources
 from foveal.media.workers import MediaWorkers
+from foveal.nursery import Nursery
 from foveal.outputs.generation import Generation
 from foveal.prompt import Intermediate, Prompt, lay_out
 from foveal_shared.config import EngineConfig
@@ -131,15 +132,22 @@ class Pipeline:
 
 @asynccontextmanager
 async def start_pipeline(
-    config: EngineConfig, media: MediaConfig, backlog: Backlog, fault_hooks: bool = False
+    config: EngineConfig,
+    media: MediaConfig,
+    backlog: Backlog,
+    fault_hooks: bool = False,
+    spare: Nursery | None = None,
 ) -> AsyncIterator[Pipeline]:
-    """`config.model` is a folder. The engine, the media workers and the tokenizer all load at once."""
+    """`config.model` is a folder. The engine, the media workers and the tokenizer all load at once.
+
+    `spare` is one that the caller has started early.
+    """
     folder = Path(config.model)
     reads_media = FAMILIES[read_model_type(folder)] is not None
     sources, names = Sources(media, backlog), Names(int(media.uuid_cache_mb * MIB))
     item_limits = ItemLimits(media.limit_mm_per_prompt)
     async with AsyncExitStack() as stack:
-        backend = await stack.enter_async_context(LocalBackend.start(config, fault_hooks))
+        backend = await stack.enter_async_context(LocalBackend.start(config, fault_hooks, spare))
         workers = await stack.enter_async_context(MediaWorkers())
         if reads_media:
             workers.start()

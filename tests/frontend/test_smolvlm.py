@@ -20,6 +20,8 @@ SETTINGS = [
     {"do_image_splitting": False},
     {"size": {"longest_edge": 32}},
     {"size": {"longest_edge": 250}},  # not whole tiles, and more rows than there are row tokens
+    {"resample": 0},
+    {"resample": 2},
     {"resample": 3},
     {"backend": "pil"},  # the default under torchvision below 0.27
     {"do_normalize": False},
@@ -33,7 +35,9 @@ def pair(request, tmp_path_factory):
     vision_processor(**settings).save_pretrained(folder)
     processor = AutoProcessor.from_pretrained(folder)
     processor.image_processor = AutoImageProcessor.from_pretrained(folder, backend=backend)
-    return processor, SmolVLM(processor, Tokenizer(processor.tokenizer.backend_tokenizer))
+    return processor, SmolVLM(
+        SmolVLM.settings_of(processor), Tokenizer(processor.tokenizer.backend_tokenizer)
+    )
 
 
 @given(width=st.integers(1, 300), height=st.integers(1, 300))

@@ -2,7 +2,6 @@
 
 import torch
 from torch import Tensor
-from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from foveal_engine.models.base import ModelConfig, head_size
 
@@ -14,6 +13,8 @@ class Rotary:
             exponents = torch.arange(0, size, 2, dtype=torch.float32) / size
             frequencies, self._gain = 1.0 / text.rope_parameters["rope_theta"] ** exponents, 1.0
         else:
+            from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS  # late: it takes seconds
+
             frequencies, self._gain = ROPE_INIT_FUNCTIONS[kind](text)
         self._frequencies = frequencies.to(device)
 

@@ -17,6 +17,7 @@ from foveal.api.connection import Connection
 from foveal.api.openai import Service
 from foveal.errors import StartError, quoted
 from foveal.media.config import MediaConfig
+from foveal.nursery import Nursery
 from foveal.pipeline import start_pipeline
 from foveal_shared.config import EngineConfig
 
@@ -40,15 +41,20 @@ def bind(host: str, port: int) -> socket.socket:
 
 
 async def serve(
-    config: EngineConfig, media: MediaConfig, server: ServerConfig, model_name: str, listener: socket.socket
+    config: EngineConfig,
+    media: MediaConfig,
+    server: ServerConfig,
+    model_name: str,
+    listener: socket.socket,
+    spare: Nursery,
 ) -> None:
     """Returns after a signal. Raises `StartError` if no engine can be started, at first or later."""
     _cancel_on_signals()
     with contextlib.suppress(asyncio.CancelledError):
-        async with start_pipeline(config, media, server.backlog()) as pipeline:
+        async with start_pipeline(config, media, server.backlog(), spare=spare) as pipeline:
             for path in pipeline.options.unknown:
                 logger.warning("unknown option %s was ignored", quoted(path))
-            gc.freeze()  # a full collection over torch and transformers would pause every stream
+            gc.freeze()  # a full collection over the imported modules would pause every stream
             async with listening(Service(pipeline, model_name), server, listener) as url:
                 logger.info("serving %s at %s", model_name, url)
                 await pipeline.backend.lost()

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from foveal.backends.process import EngineProcess, make_spare, spawn_engine
 from foveal.errors import StartError
-from foveal.nursery import NoChild
+from foveal.nursery import NoChild, Nursery
 from foveal_shared.config import EngineConfig
 from foveal_shared.messages import Ready, RequestEvent, Token
 
@@ -31,9 +31,11 @@ class Client(Protocol):
 
 
 class Supervisor:
-    def __init__(self, config: EngineConfig, fault_hooks: bool, client: Client) -> None:
+    def __init__(
+        self, config: EngineConfig, fault_hooks: bool, client: Client, spare: Nursery | None
+    ) -> None:
         self._config, self._fault_hooks, self._client = config, fault_hooks, client
-        self._spare = make_spare(config)
+        self._spare = spare or make_spare(config)
         self._up_since: float | None = None  # of the present engine
         self._fruitless = 0
 

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+from contextlib import closing
 from typing import Any, get_args
 
 from msgspec import convert
@@ -94,22 +95,30 @@ def add_to(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    import uvloop
-
-    from foveal.api.server import bind, serve
+    from foveal.backends.process import make_spare
 
     if not arguments.api_key and _KEY_VARIABLE in os.environ:
         arguments.api_key = os.environ[_KEY_VARIABLE].split()
         if not arguments.api_key:
             raise StartError(f"{_KEY_VARIABLE} is empty; unset it to serve without a key")
-    with bind(arguments.host, arguments.port) as listener:
-        uvloop.run(serve(*read_configs(arguments), arguments.served_model_name or arguments.model, listener))
+    with closing(make_spare(convert(_given(arguments), EngineConfig))) as spare:
+        spare.start()  # its imports are the longest part of a start, so all else goes on beside them
+        import uvloop
+
+        from foveal.api.server import bind, serve
+
+        name = arguments.served_model_name or arguments.model
+        with bind(arguments.host, arguments.port) as listener:
+            uvloop.run(serve(*read_configs(arguments), name, listener, spare))
 
 
 def read_configs(arguments: argparse.Namespace) -> tuple[EngineConfig, MediaConfig, ServerConfig]:
     """Downloads the model if it must."""
     from foveal.download import find_model
 
-    flags: dict[str, Any] = vars(arguments) | {"model": str(find_model(arguments.model))}
-    given = {name: value for name, value in flags.items() if value is not None}
+    given = _given(arguments) | {"model": str(find_model(arguments.model))}
     return convert(given, EngineConfig), convert(given, MediaConfig), convert(given, ServerConfig)
+
+
+def _given(arguments: argparse.Namespace) -> dict[str, Any]:
+    return {name: value for name, value in vars(arguments).items() if value is not None}

@@ -24,5 +24,8 @@ class Family(Protocol):
     planners: Mapping[Modality, Planner[Any, Any]]  # for the modalities that this checkpoint reads
     video_template: str | None  # replaces the checkpoint's chat template in a chat that has a clip
 
-    def __init__(self, processor: Any, tokenizer: Tokenizer) -> None:
-        """`processor` is transformers' own, for the checkpoint."""
+    @staticmethod
+    def settings_of(processor: Any) -> dict[str, Any]:
+        """All that the family needs of transformers' processor, as plain data. It is kept on disk."""
+
+    def __init__(self, settings: Mapping[str, Any], tokenizer: Tokenizer) -> None: ...

@@ -15,7 +15,7 @@ from foveal.families.tiling import Tiling
 from foveal.media.content import Clip, Size
 from foveal.media.item import MAX_UNITS, MediaError, Modality, Plan
 from foveal.media.options import BUDGET_KEYS, FLAG, SAMPLING_KEYS, Key, Stated
-from foveal.media.resize import PIXEL_KEYS, normalization, resizer
+from foveal.media.resize import PIXEL_KEYS, Defaults, normalization, pixel_defaults, resizer
 from foveal.tokenizer import Tokenizer
 from foveal_shared.messages import Span
 
@@ -27,21 +27,35 @@ _LENGTH = Key(Annotated[int, Meta(ge=1, le=_MAX_EDGE)], f"an integer from 1 to {
 class SmolVLM:
     placeholders: ClassVar[Mapping[Modality, str]] = {"image": _ROW, "video": "<video>"}
 
-    def __init__(self, processor: Any, tokenizer: Tokenizer) -> None:
+    @staticmethod
+    def settings_of(processor: Any) -> dict[str, Any]:
         from transformers.models.smolvlm.processing_smolvlm import DEFAULT_CHAT_TEMPLATE
 
         images, videos = processor.image_processor, getattr(processor, "video_processor", None)
-        if images.do_resize and images.size["longest_edge"] > _MAX_EDGE:
-            raise ValueError(
-                f"size.longest_edge is {images.size['longest_edge']}, above the limit of {_MAX_EDGE}"
-            )
-        layout = _Layout(tokenizer, processor.image_seq_len, images.max_image_size["longest_edge"])
+        return {
+            "rows": processor.image_seq_len,
+            "tile": images.max_image_size["longest_edge"],
+            "image": _defaults_of(images, "do_image_splitting"),
+            "video": None if videos is None else _defaults_of(videos, "fps", "num_frames"),
+            "video_template": DEFAULT_CHAT_TEMPLATE,
+        }
+
+    def __init__(self, settings: Mapping[str, Any], tokenizer: Tokenizer) -> None:
+        images, videos = settings["image"], settings["video"]
+        if images["do_resize"] and images["longest_edge"] > _MAX_EDGE:
+            raise ValueError(f"size.longest_edge is {images['longest_edge']}, above the limit of {_MAX_EDGE}")
+        layout = _Layout(tokenizer, settings["rows"], settings["tile"])
         planners: dict[Modality, Planner[Any, Any]] = {"image": _Images(images, layout)}
         if videos is not None:
             planners["video"] = _Videos(videos, layout)
         self.item_token = layout.row_token
         self.planners: Mapping[Modality, Planner[Any, Any]] = planners
-        self.video_template: str | None = DEFAULT_CHAT_TEMPLATE
+        self.video_template: str | None = settings["video_template"]
+
+
+def _defaults_of(processor: Any, *names: str) -> Defaults:
+    own = {name: getattr(processor, name, None) for name in ("do_resize", *names)}
+    return {**pixel_defaults(processor), **own, "longest_edge": processor.size["longest_edge"]}
 
 
 class _Layout:
@@ -62,20 +76,20 @@ class _Layout:
         self._tokenizer, self._rows, self._tile = tokenizer, rows, tile
         self._read = functools.lru_cache(64)(self._tokens_and_spans)
 
-    def tiling(self, processor: Any, stated: Mapping[str, Stated], split: bool) -> Tiling:
+    def tiling(self, defaults: Defaults, stated: Mapping[str, Stated], split: bool) -> Tiling:
         given = {name: value for name, (value, _) in stated.items()}
-        size: int | Size = given.get("size.longest_edge", min(processor.size["longest_edge"], _MAX_EDGE))
+        size: int | Size = given.get("size.longest_edge", min(defaults["longest_edge"], _MAX_EDGE))
         sides = [stated[name] for name in ("size.height", "size.width") if name in stated]
         if sides and "size.longest_edge" not in stated:
             if len(sides) == 1:
                 raise mistake(sides[0].param, "needs both height and width, or give longest_edge")
             size = Size(*(side.value for side in sides))
-        mean, std = normalization(processor, given)
+        mean, std = normalization(defaults, given)
         return Tiling(
-            size=size if given.get("do_resize", processor.do_resize) else None,
+            size=size if given.get("do_resize", defaults["do_resize"]) else None,
             tile=self._tile,
             split=split,
-            resize=resizer(processor, given),
+            resize=resizer(defaults, given),
             mean=mean,
             std=std,
         )
@@ -96,14 +110,14 @@ class ImageOptions(Struct, frozen=True):
 
 
 class _Images:
-    def __init__(self, processor: Any, layout: _Layout) -> None:
+    def __init__(self, defaults: Defaults, layout: _Layout) -> None:
         self.keys = layout.keys | {"do_image_splitting": FLAG}
-        self._processor, self._layout = processor, layout
+        self._defaults, self._layout = defaults, layout
 
     def resolve(self, stated: Mapping[str, Stated]) -> ImageOptions:
         given = {name: value for name, (value, _) in stated.items()}
-        split = given.get("do_image_splitting", self._processor.do_image_splitting)
-        return ImageOptions(self._layout.tiling(self._processor, stated, split), given.get("max_pixels"))
+        split = given.get("do_image_splitting", self._defaults["do_image_splitting"])
+        return ImageOptions(self._layout.tiling(self._defaults, stated, split), given.get("max_pixels"))
 
     def plan(self, facts: Size, options: ImageOptions) -> Plan:
         tiling = options.tiling.within(options.max_pixels, facts) if options.max_pixels else options.tiling
@@ -130,15 +144,15 @@ class VideoOptions(Struct, frozen=True):
 class _Videos:
     """A frame is always one tile, so `size` and `max_pixels` move no count."""
 
-    def __init__(self, processor: Any, layout: _Layout) -> None:
+    def __init__(self, defaults: Defaults, layout: _Layout) -> None:
         self.keys = layout.keys | SAMPLING_KEYS | {"do_sample_frames": FLAG}
-        self._processor, self._layout = processor, layout
-        self._fps: float = getattr(processor, "fps", None) or 1
-        self._most_frames: int = getattr(processor, "num_frames", None) or 64
+        self._defaults, self._layout = defaults, layout
+        self._fps: float = defaults["fps"] or 1
+        self._most_frames: int = defaults["num_frames"] or 64
 
     def resolve(self, stated: Mapping[str, Stated]) -> VideoOptions:
         given = {name: value for name, (value, _) in stated.items()}
-        tiling = self._layout.tiling(self._processor, stated, split=False)
+        tiling = self._layout.tiling(self._defaults, stated, split=False)
         # transformers' default is to take every frame, which no real clip's context holds.
         sample = given.get("do_sample_frames", True)
         return VideoOptions(tiling, sample, given.get("fps"), given.get("num_frames"))

@@ -14,7 +14,6 @@ from typing import BinaryIO, NoReturn
 
 import msgspec
 import torch
-import torchvision.transforms.v2  # noqa: F401
 from PIL import Image
 
 from foveal.media import decoding

@@ -1,5 +1,6 @@
 """Resize and normalise exactly as transformers' image processors do."""
 
+import platform
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
@@ -11,6 +12,9 @@ from PIL import Image
 from foveal.media.content import Size
 from foveal.media.options import FLAG, Key
 
+Defaults = Mapping[str, Any]  # the settings of one of transformers' processors, as plain data
+
+_ARM = ("aarch64", "arm64")
 _Mean = Annotated[float, Meta(ge=-1000, le=1000)]
 _Positive = Annotated[float, Meta(ge=1e-5, le=1000)]
 
@@ -36,30 +40,54 @@ class Resizer(Struct, frozen=True):
         if self.library == "pil":
             picture = Image.fromarray(image.transpose(1, 2, 0))
             return np.asarray(picture.resize((size.width, size.height), self.resample)).transpose(2, 0, 1)
-        # Imported late, so that planning an item needs no torch. The workers have it loaded already.
-        import torch
-        from torchvision.transforms.v2 import InterpolationMode, functional
-
-        mode = InterpolationMode[self.resample.name.replace("NEAREST", "NEAREST_EXACT")]
-        return np.asarray(functional.resize(torch.from_numpy(image), [size.height, size.width], mode))
+        return _resize_as_torchvision(image, size, self.resample)
 
 
-def resizer(processor: Any, given: Mapping[str, Any]) -> Resizer:
-    """From a processor's settings, and the options that override them."""
+def _resize_as_torchvision(
+    image: NDArray[np.uint8], size: Size, resample: Image.Resampling
+) -> NDArray[np.uint8]:
+    """The call that torchvision makes. Importing torchvision itself would take seconds."""
+    import torch  # late, so that planning an item needs none; the workers have it loaded already
+
+    if image.shape[1:] == (size.height, size.width):
+        return image
+    batch = torch.from_numpy(image)[None]
+    if batch.is_contiguous(memory_format=torch.channels_last):
+        # Only with this stride does torch keep the layout, in which it is fastest.
+        batch = batch.as_strided(batch.shape, (batch.numel(), *batch.stride()[1:]))
+    has_vectors = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+    if resample == Image.Resampling.BILINEAR and not (has_vectors or platform.machine() in _ARM):
+        batch = batch.float()
+    mode = resample.name.lower().replace("nearest", "nearest-exact")
+    resized = torch.nn.functional.interpolate(
+        batch, (size.height, size.width), mode=mode, antialias=resample != Image.Resampling.NEAREST
+    )[0]
+    return np.asarray(resized.round_().byte() if resized.is_floating_point() else resized)
+
+
+def pixel_defaults(processor: Any) -> Defaults:
     from transformers.utils.import_utils import is_torchvision_greater_or_equal
 
-    library: Any = getattr(processor, "backend", "torchvision")
-    resample = Image.Resampling(given.get("resample", processor.resample))
+    library = getattr(processor, "backend", "torchvision")
     has_lanczos = library == "pil" or is_torchvision_greater_or_equal("0.27")
-    lacking = resample == Image.Resampling.LANCZOS and not has_lanczos
-    return Resizer(library, Image.Resampling.BICUBIC if lacking else resample)
+    stated = {name: getattr(processor, name, None) for name in PIXEL_KEYS}
+    return stated | {"library": library, "has_lanczos": has_lanczos}
 
 
-def normalization(processor: Any, given: Mapping[str, Any]) -> tuple[tuple[float, ...], tuple[float, ...]]:
+def resizer(defaults: Defaults, given: Mapping[str, Any]) -> Resizer:
+    """From a processor's settings, and the options that override them."""
+    resample = Image.Resampling(given.get("resample", defaults["resample"]))
+    lacking = resample == Image.Resampling.LANCZOS and not defaults["has_lanczos"]
+    return Resizer(defaults["library"], Image.Resampling.BICUBIC if lacking else resample)
+
+
+def normalization(
+    defaults: Defaults, given: Mapping[str, Any]
+) -> tuple[tuple[float, ...], tuple[float, ...]]:
     """The mean and the standard deviation of each channel, in levels of 0 to 255."""
 
     def setting(name: str) -> Any:
-        return given.get(name, getattr(processor, name))
+        return given.get(name, defaults[name])
 
     scale = 1 / setting("rescale_factor") if setting("do_rescale") else 1.0
     mean, std = (setting("image_mean"), setting("image_std")) if setting("do_normalize") else (0, 1)
