@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -30,8 +31,7 @@ def sample(logits: Tensor, draws: Sequence[Draw]) -> list[Sample | None]:
             logprobs = logits[index].log_softmax(0)
             reports.append(logprobs.gather(0, tokens[index, None]))
             reports += logprobs.topk(min(draw.sampling.logprobs, len(logprobs)))
-    # A sum is finite only if every term is, and it is one pass.
-    lists = (tensor.tolist() for tensor in download([tokens, logits.sum(1), *reports]))
+    lists = (tensor.tolist() for tensor in download([tokens, _sums(logits), *reports]))
     samples = []
     for draw, token, total in zip(draws, next(lists), next(lists), strict=True):
         report = None
@@ -45,6 +45,11 @@ def sample(logits: Tensor, draws: Sequence[Draw]) -> list[Sample | None]:
 def _argmax(rows: Tensor) -> Tensor:
     """On the CPU numpy's is vectorised, and torch's is not. Both take the first of equals."""
     return torch.from_numpy(rows.numpy().argmax(1)) if rows.is_cpu else rows.argmax(1)
+
+
+def _sums(rows: Tensor) -> Tensor:
+    """A sum is finite only if every term is. On the CPU torch's would wake its threads for so little."""
+    return torch.from_numpy(np.einsum("ij->i", rows.numpy())) if rows.is_cpu else rows.sum(1)
 
 
 def _is_plain_greedy(draw: Draw) -> bool:

@@ -166,11 +166,8 @@ class Scheduler:
         if self._policy.prefix_caching:
             for index in range(chunk.start // BLOCK_TOKENS, chunk.end // BLOCK_TOKENS):
                 self._blocks.publish(request.blocks[index], request.block_key(index))
-        for unit in [unit for unit in request.pinned if request.has_consumed(unit)]:
-            self._entries.unpin(request.pinned.pop(unit))
-        request.pixels = {
-            unit: held for unit, held in request.pixels.items() if not request.has_consumed(unit)
-        }
+        if request.pinned or request.pixels:
+            self._drop_consumed(request)
         if sample is None:
             return
         reason = request.append(sample.token)
@@ -180,10 +177,19 @@ class Scheduler:
         if reason:
             self.abort(request.id)
 
+    def _drop_consumed(self, request: Request) -> None:
+        for unit in [unit for unit in request.pinned if request.has_consumed(unit)]:
+            self._entries.unpin(request.pinned.pop(unit))
+        request.pixels = {
+            unit: held for unit, held in request.pixels.items() if not request.has_consumed(unit)
+        }
+
     def _keep_running(self) -> None:
         """Give each running request a block for its next token, and set aside those that cannot go on."""
         for request in list(self._running):
             if not request.blocks:  # preempted for an older request a moment ago
+                continue
+            if request.decoding and len(request.blocks) == blocks_for(len(request.tokens)):
                 continue
             span = next(request.spans_from(request.computed), None)
             at_span = span is not None and span.start <= request.computed
