@@ -20,6 +20,7 @@ submissions = st.builds(
     with_pixels=st.booleans(),
     tenant=st.sampled_from([b"", b"", b"other"]),
     split_units=st.booleans(),
+    stops=st.sampled_from([(), (), tuple(range(100))]),
 )
 events = st.tuples(
     st.sampled_from(["add", "add", "step", "step", "answer", "abort", "abort in step"]), st.integers(0, 11)
@@ -32,6 +33,7 @@ machines = st.fixed_dictionaries(
         "stages": st.sampled_from([1, 3]),
         "row_cost": st.sampled_from([0.01, 2.0]),
         "prefix": st.booleans(),
+        "ahead": st.booleans(),
     }
 )
 
@@ -205,3 +207,43 @@ def test_the_least_recently_used_unit_is_evicted_first():
         simulation.add(str(index), submission(piece))
         simulation.drain()
     assert [piece in simulation.entries for piece in (A, B, C)] == [True, False, True]
+
+
+def test_every_decode_step_but_the_first_is_scheduled_ahead_and_none_past_the_last_token():
+    simulation = Simulation(ahead=True)
+    simulation.add("stream", submit := submission([1] * 5, max_tokens=40))
+    simulation.drain()
+    assert simulation.tokens["stream"] == right_answer(submit)
+    assert simulation.steps_ahead == 38
+
+
+def test_a_newcomer_waits_for_one_step_that_was_scheduled_ahead_and_no_more():
+    simulation = Simulation(ahead=True)
+    simulation.add("stream", submission([1], max_tokens=200))
+    for _ in range(5):
+        simulation.step()
+    simulation.add("question", submission([2] * 5, max_tokens=1))
+    simulation.step()
+    simulation.step()
+    assert list(simulation.finished) == ["question"]
+
+
+def test_a_queue_behind_full_batch_slots_does_not_stop_the_scheduling_ahead():
+    simulation = Simulation(ahead=True, seqs=1)
+    for name in "ab":
+        simulation.add(name, submission([1], max_tokens=20))
+    simulation.drain()
+    assert simulation.steps_ahead == 2 * 18
+
+
+def test_the_row_after_a_stop_token_spoils_no_cached_prefix():
+    prompt = [1] * 13
+    answer = right_answer(submission(prompt, max_tokens=4))
+    simulation = Simulation(ahead=True)
+    simulation.add("stops", submission(prompt, max_tokens=20, stops=(answer[-1],)))
+    simulation.drain()
+    simulation.add("goes on", submit := submission(prompt, answer, [2] * 3))
+    simulation.drain()
+    assert simulation.tokens["stops"] == answer
+    assert simulation.finished["goes on"].cached_tokens == 16
+    assert simulation.tokens["goes on"] == right_answer(submit)

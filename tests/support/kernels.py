@@ -9,6 +9,9 @@ from functools import cache
 from types import SimpleNamespace
 
 import pytest
+import torch
+
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
 
 
 @contextmanager

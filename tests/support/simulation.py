@@ -22,7 +22,7 @@ def pixels_of(unit):
     return Pixels(unit, (1,), (0.0,), (1.0,), memoryview(unit.key))
 
 
-def submission(*pieces, max_tokens=3, with_pixels=False, tenant=b"", split_units=False):
+def submission(*pieces, max_tokens=3, with_pixels=False, tenant=b"", split_units=False, stops=()):
     """Each piece is a list of tokens or a unit. A split unit has a text token in the middle of its rows."""
     tokens, units, spans = [], [], []
     for piece in pieces:
@@ -38,7 +38,7 @@ def submission(*pieces, max_tokens=3, with_pixels=False, tenant=b"", split_units
         units.append(piece)
     return Submit(
         tokens=tokens,
-        sampling=SamplingParams(max_tokens=max_tokens, seed=0),
+        sampling=SamplingParams(max_tokens=max_tokens, seed=0, stop_token_ids=stops),
         tenant=tenant,
         units=tuple(units),
         spans=tuple(spans),
@@ -57,11 +57,15 @@ def right_answer(submit):
             slots.append(hash((slots[-1] if slots else submit.tenant, value)))
         answer.append(hash(tuple(slots)) % 1000)
         content.append(answer[-1])
+        if answer[-1] in submit.sampling.stop_token_ids:
+            break
     return answer
 
 
 class Simulation:
-    def __init__(self, blocks=100, cache_rows=1000, budget=64, seqs=8, stages=3, row_cost=2.0, prefix=True):
+    def __init__(
+        self, blocks=100, cache_rows=1000, budget=64, seqs=8, stages=3, row_cost=2.0, prefix=True, ahead=False
+    ):
         self.policy = Policy(
             max_num_seqs=seqs, step_budget=budget, encoder_row_cost=row_cost, prefix_caching=prefix
         )
@@ -76,6 +80,9 @@ class Simulation:
         self.unanswered = []
         self.encodings = Counter()
         self.broken_units = set()
+        self.steps_ahead = 0
+        self._schedules_ahead = ahead
+        self._launched = None  # a batch that was scheduled ahead, and the result of the step before it
 
     def add(self, request_id, submit):
         self.tenants[request_id] = submit.tenant
@@ -87,13 +94,17 @@ class Simulation:
         self.unanswered = []
 
     def step(self, meanwhile=lambda: None):
-        batch = self.scheduler.schedule()
+        batch, before = self._launched or (self.scheduler.schedule(), None)
+        ahead = self._schedules_ahead and batch and self.scheduler.schedule_ahead()
         assert len(batch.chunks) <= self.policy.max_num_seqs
         assert sum(len(chunk.tokens) for chunk in batch.chunks) <= max(
             self.policy.step_budget, len(batch.chunks)
         )
         meanwhile()
-        self.scheduler.complete(batch, self._run(batch))
+        result = self._run(batch.after(before) if before else batch)
+        self._launched = (ahead, result) if ahead else None
+        self.steps_ahead += bool(ahead)
+        self.scheduler.complete(batch, result)
         for event in self.scheduler.take_events():
             if isinstance(event, Token):
                 self.tokens[event.request_id].append(event.token)
@@ -114,6 +125,7 @@ class Simulation:
             self.answer_asks()
         stats = self.stats()
         assert stats.running == stats.waiting == 0
+        assert not self.scheduler.has_work
         assert stats.pinned_blocks == stats.pinned_units == stats.held_pixels == 0
         assert stats.encoder_cache_bytes <= self.entries.capacity
         return stats
