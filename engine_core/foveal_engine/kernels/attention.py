@@ -1,8 +1,11 @@
 """Causal attention over the paged KV cache, in torch operators that run on any device."""
 
+from array import array
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -10,10 +13,21 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from foveal_engine.batch import Chunk
-from foveal_engine.cache.blocks import BLOCK_TOKENS
+from foveal_engine.cache.blocks import BLOCK_TOKENS, blocks_for
 from foveal_engine.kernels.device import Placement
 
 Slots = np.ndarray[tuple[int, ...], np.dtype[np.int64]]
+
+
+class Attention(Protocol):
+    """One step's attention over the KV cache. On the CPU it is a `PagedAttention`."""
+
+    @property
+    def positions(self) -> Tensor:
+        """`[tokens]`."""
+
+    def __call__(self, layer: int, query: Tensor, keys_and_values: Tensor, scale: float) -> Tensor:
+        """Store the new keys and values, and attend. `[tokens, heads, head size]` in, `[tokens, -1]` out."""
 
 
 @dataclass(frozen=True)
@@ -79,37 +93,64 @@ class PagedAttention:
     def __init__(
         self, cache: Sequence[Tensor], chunks: Sequence[Chunk], on_layer: Callable[[], None] = lambda: None
     ) -> None:
-        self._cache = cache
-        self._on_layer = on_layer
+        self._cache, self._chunks, self._on_layer = cache, chunks, on_layer
         self._device, self._dtype = cache[0].device, cache[0].dtype
-        self._groups: list[_Run | _Singles] = []
+        positions = [position for chunk in chunks for position in range(chunk.start, chunk.end)]
+        self.rows = len(positions)
+        self.positions = self._upload(np.array(positions, dtype=np.int64))
+
+    def __call__(self, layer: int, query: Tensor, keys_and_values: Tensor, scale: float) -> Tensor:
+        self._on_layer()
+        cache, (written, groups) = self._cache[layer], self._plan
+        cache.index_copy_(0, written, keys_and_values)
+        if len(groups) == 1:
+            return groups[0].attend(query, cache, scale)
+        out = query.new_empty(query.shape).flatten(1)
+        for group in groups:
+            out[group.rows] = group.attend(query, cache, scale)
+        return out
+
+    def addresses(self, layer: int, slot: tuple[int, int]) -> tuple[int, int]:
+        """For a native layer, which attends by itself: where the step's table and the layer's cache lie."""
+        self._on_layer()
+        cache = self._cache[layer]
+        if cache.shape[1:] != slot or self._dtype is torch.float16:
+            raise ValueError(f"the layer cannot use a {self._dtype} cache of shape {tuple(cache.shape)}")
+        return self._tables[0].buffer_info()[0], cache.data_ptr()
+
+    @cached_property
+    def _tables(self) -> "tuple[array[int], ...]":
+        """The `step` of `cpu/layers.c`, then its chunks and blocks. Native code checks no index."""
+        chunks, blocks, row = array("q"), array("q"), 0
+        for chunk in self._chunks:
+            if len(chunk.blocks) < blocks_for(chunk.end):
+                raise IndexError(f"{len(chunk.blocks)} blocks cannot hold {chunk.end} tokens")
+            chunks.extend((row, len(chunk.tokens), chunk.start, len(blocks)))
+            blocks.extend(chunk.blocks)
+            row += len(chunk.tokens)
+        if min(blocks) < 0 or max(blocks) >= len(self._cache[0]) // BLOCK_TOKENS:
+            raise IndexError("a block lies outside the KV cache")
+        step = (chunks.buffer_info()[0], blocks.buffer_info()[0], len(self._chunks), row)
+        return array("q", (*step, self._dtype is torch.bfloat16)), chunks, blocks
+
+    @cached_property
+    def _plan(self) -> tuple[Tensor, list[_Run | _Singles]]:
+        """The slots that the step writes, and its chunks in groups that attend together."""
+        groups: list[_Run | _Singles] = []
         # Lengths within a factor of two share a group, so padding at most doubles the work.
         singles: defaultdict[int, dict[int, Slots]] = defaultdict(dict)
         written, row = [], 0
-        for chunk in chunks:
+        for chunk in self._chunks:
             blocks = np.asarray(chunk.blocks, dtype=np.int64)
             slots = (blocks[:, None] * BLOCK_TOKENS + np.arange(BLOCK_TOKENS)).ravel()[: chunk.end]
             written.append(slots[chunk.start :])
             if len(chunk.tokens) == 1:
                 singles[max(chunk.end, 64).bit_length()][row] = slots
             else:
-                self._groups.append(self._run(row, chunk, slots))
+                groups.append(self._run(row, chunk, slots))
             row += len(chunk.tokens)
-        self._groups += [self._singles(contexts, row) for contexts in singles.values()]
-        self._written = self._upload(np.concatenate(written))
-        self.positions = self._upload(np.concatenate([np.arange(chunk.start, chunk.end) for chunk in chunks]))
-
-    def __call__(self, layer: int, query: Tensor, keys_and_values: Tensor, scale: float) -> Tensor:
-        """Store the new keys and values, and attend. `[tokens, heads, head size]` in, `[tokens, -1]` out."""
-        self._on_layer()
-        cache = self._cache[layer]
-        cache.index_copy_(0, self._written, keys_and_values)
-        if len(self._groups) == 1:
-            return self._groups[0].attend(query, cache, scale)
-        out = query.new_empty(query.shape).flatten(1)
-        for group in self._groups:
-            out[group.rows] = group.attend(query, cache, scale)
-        return out
+        groups += [self._singles(contexts, row) for contexts in singles.values()]
+        return self._upload(np.concatenate(written)), groups
 
     def _run(self, row: int, chunk: Chunk, slots: Slots) -> _Run:
         count, mask = len(chunk.tokens), None

@@ -23,7 +23,7 @@ class Placement:
     quantization: Quantization | None = None
 
     def __str__(self) -> str:
-        dtype = str(self.dtype).removeprefix("torch.")
+        dtype = str(self.dtype).removeprefix("torch.") + (" with int8" if self.quantization else "")
         if self.device.type == "cuda":
             return f"{dtype} on {torch.cuda.get_device_name(self.device)}"
         bf16 = " with bf16" if processor_has_bf16() else ""
@@ -44,7 +44,20 @@ def check_device(device: torch.device) -> None:
 
 def processor_has_bf16() -> bool:
     """Without these instructions a bfloat16 product is several times slower than a float32 one."""
-    return bool(torch.cpu._is_avx512_bf16_supported())
+    return _uses_avx512() and bool(torch.cpu._is_avx512_bf16_supported())
+
+
+def processor_has_vnni() -> bool:
+    return _uses_avx512() and bool(torch.cpu._is_vnni_supported())
+
+
+def processor_has_amx() -> bool:
+    return _uses_avx512() and bool(torch.cpu._is_amx_tile_supported())
+
+
+def _uses_avx512() -> bool:
+    """`ATEN_CPU_CAPABILITY=avx2` holds torch to AVX2, and Foveal with it."""
+    return torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 def choose_placement(

@@ -6,8 +6,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from foveal_engine.kernels.device import Placement, processor_has_bf16
-from foveal_engine.kernels.native import NativeLinear, load_kernel
+from foveal_engine.kernels.device import Placement, processor_has_amx, processor_has_bf16
+from foveal_engine.kernels.native import Format, NativeLinear, load_kernel
 
 Linear = Callable[[Tensor], Tensor]
 
@@ -38,7 +38,7 @@ class OneDnnLinear:
 def as_bfloat16(weight: Tensor) -> Tensor | None:
     """The same values in half the bytes, or `None` if any would be rounded."""
     narrow = weight.to(torch.bfloat16)
-    return narrow if torch.equal(narrow.to(weight.dtype), weight) else None
+    return narrow if narrow is weight or torch.equal(narrow.to(weight.dtype), weight) else None
 
 
 class LinearMaker:
@@ -61,8 +61,12 @@ class LinearMaker:
         if self._placement.device.type != "cpu":
             return TORCH, TorchLinear(weight, bias)
         bf16_arithmetic = dtype is torch.bfloat16 and processor_has_bf16()
-        if not bf16_arithmetic and (narrow := as_bfloat16(weight)) is not None and (kernel := load_kernel()):
-            return NATIVE, NativeLinear(kernel, narrow, bias)
+        # oneDNN can use AMX, but beside int8 layers the activations are float32, which it would refuse.
+        amx = bf16_arithmetic and processor_has_amx() and not self._placement.quantization
+        if not amx and (narrow := as_bfloat16(weight)) is not None and (kernel := load_kernel()):
+            return NATIVE, NativeLinear(
+                kernel, narrow, bias, Format.PAIRS if bf16_arithmetic else Format.WIDENED
+            )
         if (bf16_arithmetic or dtype is torch.float32) and torch.backends.mkldnn.is_available():
             return ONEDNN, OneDnnLinear(weight, bias)
         return TORCH, TorchLinear(weight, bias)

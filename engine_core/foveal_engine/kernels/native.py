@@ -1,44 +1,59 @@
-"""Build `linear.c` for this processor with the system's C compiler, and call it."""
+"""The native library in `cpu/`: choose its build for this processor, and pack weights for it."""
 
 import ctypes
+import enum
 import functools
 import logging
-import os
-import shlex
 import subprocess
-import tempfile
 from collections.abc import Sequence
-from pathlib import Path
+from ctypes import c_int, c_int64, c_void_p
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from foveal_engine.kernels.compiler import load_library
+from foveal_engine.kernels.device import processor_has_bf16, processor_has_vnni
+
 logger = logging.getLogger(__name__)
 
-_SOURCE = Path(__file__).with_name("linear.c")
-_TARGETS = {"AVX2": (8, ["-mavx2", "-mfma"]), "AVX512": (16, ["-mavx512f", "-mfma"])}
+AVX2 = ("-mavx2", "-mfma")
+AVX512 = (*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl")
+_STEPS = 16
+
+
+class Format(enum.IntEnum):
+    """How a product is computed. `cpu/tile.h` gives each layout."""
+
+    WIDENED = 0
+    PAIRS = 1
+    BYTES = 2
+    FLOATS = 3  # attention's alone
 
 
 class Kernel:
-    """The compiled library. It takes under a second to build, so no copy is kept on disk."""
-
     def __init__(self, lanes: int, flags: Sequence[str]) -> None:
         self.lanes = lanes
-        compiler = shlex.split(os.environ.get("CC") or "cc")
-        options = ["-O2", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC", f"-DLANES={lanes}", *flags]
-        with tempfile.TemporaryDirectory(prefix="foveal-kernel-") as folder:
-            library = os.path.join(folder, "linear.so")
-            subprocess.run([*compiler, *options, _SOURCE, "-o", library], check=True, capture_output=True)
-            self.linear = ctypes.CDLL(library).linear
-        self.linear.argtypes = [ctypes.c_void_p] * 4 + [ctypes.c_int64] * 3 + [ctypes.c_int]
-        self.linear.restype = None
+        library = load_library([f"-DLANES={lanes}", *flags])
+        self.linear, self.encoder_layer = library.linear, library.encoder_layer
+        self.decoder_layer = library.decoder_layer
+        self.linear.argtypes = [c_void_p] * 3 + [c_int64, c_int]
+        self.encoder_layer.argtypes = [c_void_p] * 2 + [c_int64, c_int]
+        self.decoder_layer.argtypes = [c_void_p] * 6 + [c_int]
+
+
+def check(status: int) -> None:
+    if status:
+        raise MemoryError("the native kernel cannot allocate its scratch memory")
 
 
 @functools.cache
 def load_kernel() -> Kernel | None:
     """The kernel for this processor, or `None` where there is none or it cannot be built."""
-    target = _TARGETS.get(torch.backends.cpu.get_cpu_capability())
+    extras = ["-mavx512vnni"] * processor_has_vnni() + ["-mavx512bf16"] * processor_has_bf16()
+    target = {"AVX2": (8, AVX2), "AVX512": (16, (*AVX512, *extras))}.get(
+        torch.backends.cpu.get_cpu_capability()
+    )
     if target is None:
         return None
     try:
@@ -46,32 +61,75 @@ def load_kernel() -> Kernel | None:
     except (OSError, subprocess.CalledProcessError) as error:
         reason = error.stderr.decode(errors="replace") if hasattr(error, "stderr") else error
         logger.warning(
-            "decoding will be slower: the native kernel needs a C compiler with OpenMP (%s)", reason
+            "serving will be slower: the native kernel needs a C compiler with OpenMP (%s)", reason
         )
         return None
 
 
-class NativeLinear:
-    """A linear layer over a bfloat16 weight, packed as `linear.c` describes."""
+class Matrix(ctypes.Structure):
+    _fields_ = (
+        *((name, c_void_p) for name in ("weight", "bias", "scales")),
+        *((name, c_int64) for name in ("format", "inputs", "outputs", "panels")),
+    )
 
-    def __init__(self, kernel: Kernel, weight: Tensor, bias: Tensor | None) -> None:
-        self._call = kernel.linear
-        self._outputs, self._inputs = weight.shape
-        padding = -self._outputs % (2 * kernel.lanes)
-        self._width = self._outputs + padding
-        panels = pad(weight, (0, 0, 0, padding)).view(-1, 2, kernel.lanes, self._inputs)
-        self._weight = panels.permute(0, 3, 2, 1).contiguous()
-        self._bias = torch.zeros(self._width) if bias is None else pad(bias.float(), (0, padding))
-        self._threads = torch.get_num_threads()
+
+class NativeLinear:
+    """A linear layer over a packed weight. Except as `BYTES`, the weight is rounded to bfloat16.
+
+    A `gated` weight holds gates and then as many outputs, and gives `silu(gate) * output` inside a layer.
+    """
+
+    def __init__(
+        self,
+        kernel: Kernel,
+        weight: Tensor,
+        bias: Tensor | None,
+        format: Format = Format.WIDENED,
+        gated: bool = False,
+    ) -> None:
+        self._kernel, self._threads = kernel, torch.get_num_threads()
+        self._outputs, self._inputs = len(weight) // (1 + gated), weight.shape[1]
+        panels = functools.partial(_in_panels, lanes=kernel.lanes, gated=gated)
+        scales = None
+        if format is Format.BYTES:
+            weight, scales = round_to_bytes(weight)
+            weight, scales = weight.add_(128).to(torch.uint8), panels(scales)
+        else:
+            weight = weight.to(torch.bfloat16)
+        bias = panels(torch.zeros(len(weight), 1) if bias is None else bias.float()[:, None])
+        self._tensors = _packed(panels(weight), format), bias, scales
+        addresses = (None if tensor is None else tensor.data_ptr() for tensor in self._tensors)
+        self.matrix = Matrix(*addresses, format, self._inputs, self._outputs, len(bias))
 
     def __call__(self, x: Tensor) -> Tensor:
         rows, inputs = x.shape
         if inputs != self._inputs:
             raise ValueError(f"the layer takes {self._inputs} inputs, not {inputs}")
-        wide = x.float().contiguous()
-        out = torch.empty(rows, self._width)
-        pointers = wide.data_ptr(), self._weight.data_ptr(), self._bias.data_ptr(), out.data_ptr()
-        self._call(*pointers, rows, inputs, self._width, self._threads)
-        if self._width != self._outputs:
-            out = out[:, : self._outputs].contiguous()
+        wide, out = x.float().contiguous(), torch.empty(rows, self._outputs)
+        matrix = ctypes.addressof(self.matrix)
+        check(self._kernel.linear(matrix, wide.data_ptr(), out.data_ptr(), rows, self._threads))
         return out if x.dtype is torch.float32 else out.to(x.dtype)
+
+
+def round_to_bytes(weight: Tensor) -> tuple[Tensor, Tensor]:
+    """Whole numbers from -127 to 127, and for each output the scale that they share."""
+    wide = weight.float()
+    scales = (wide.abs().amax(1, keepdim=True) / 127).clamp_(min=torch.finfo(torch.float32).tiny)
+    return (wide / scales).round_(), scales
+
+
+def _in_panels(rows: Tensor, lanes: int, gated: bool) -> Tensor:
+    """`[outputs, n]` to `[panels, 2, lanes, n]`, filled with zeros."""
+    if not gated:
+        return pad(rows, (0, 0, 0, -len(rows) % (2 * lanes))).view(-1, 2, lanes, rows.shape[1])
+    halves = pad(rows.unflatten(0, (2, -1)), (0, 0, 0, -(len(rows) // 2) % lanes))
+    return halves.unflatten(1, (-1, lanes)).transpose(0, 1).contiguous()
+
+
+def _packed(panels: Tensor, format: Format) -> Tensor:
+    parts = {Format.WIDENED: 1, Format.PAIRS: 2, Format.BYTES: 4}[format]
+    if missing := -panels.shape[-1] % (parts * _STEPS):
+        panels = pad(panels, (0, missing))
+    chunks = panels.unflatten(3, (-1, parts, _STEPS))  # [panel, half, lane, chunk, part, step]
+    order = (0, 3, 5, 2, 1, 4) if format is Format.WIDENED else (0, 3, 5, 1, 2, 4)
+    return chunks.permute(order).contiguous()

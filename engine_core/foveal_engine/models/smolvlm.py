@@ -1,8 +1,9 @@
 """SmolVLM's tuned encoder, for both generations: a SigLIP tower, a pixel shuffle and a projection."""
 
 from torch import Tensor
-from torch.nn.functional import gelu, scaled_dot_product_attention
 
+from foveal_engine.kernels.blocks import Block
+from foveal_engine.kernels.choice import EncoderLayer
 from foveal_engine.models.base import ModelConfig
 from foveal_engine.models.weights import Weights
 
@@ -31,23 +32,19 @@ class Tile:
         return self._rows
 
 
-class VisionLayer:
-    def __init__(self, weights: Weights, name: str, vision: ModelConfig) -> None:
-        self._heads = vision.num_attention_heads
-        self._attention_norm = weights.layer_norm(f"{name}.layer_norm1", vision.layer_norm_eps)
-        self._qkv = weights.linear(*(f"{name}.self_attn.{part}_proj" for part in "qkv"))
-        self._out = weights.linear(f"{name}.self_attn.out_proj")
-        self._mlp_norm = weights.layer_norm(f"{name}.layer_norm2", vision.layer_norm_eps)
-        self._up = weights.linear(f"{name}.mlp.fc1")
-        self._down = weights.linear(f"{name}.mlp.fc2")
-
-    def update(self, hidden: Tensor) -> None:
-        rows = hidden.flatten(0, 1)
-        qkv = self._qkv(self._attention_norm(rows)).view(*hidden.shape[:2], 3, self._heads, -1)
-        query, keys, values = qkv.permute(2, 0, 3, 1, 4)
-        attended = scaled_dot_product_attention(query, keys, values).transpose(1, 2)
-        rows += self._out(attended.reshape(len(rows), -1))
-        rows += self._down(gelu(self._up(self._mlp_norm(rows)), approximate="tanh"))
+def _layer(weights: Weights, name: str, vision: ModelConfig) -> EncoderLayer:
+    block = Block(
+        heads=vision.num_attention_heads,
+        kv_heads=vision.num_attention_heads,
+        head_size=vision.hidden_size // vision.num_attention_heads,
+        attention_norm=weights.layer_norm(f"{name}.layer_norm1", vision.layer_norm_eps),
+        qkv=weights.dense(*(f"{name}.self_attn.{part}_proj" for part in "qkv")),
+        out=weights.dense(f"{name}.self_attn.out_proj"),
+        mlp_norm=weights.layer_norm(f"{name}.layer_norm2", vision.layer_norm_eps),
+        up=weights.dense(f"{name}.mlp.fc1"),
+        down=weights.dense(f"{name}.mlp.fc2"),
+    )
+    return weights.make.encoder_layer(name, block)
 
 
 class SmolVLMEncoder:
@@ -56,21 +53,20 @@ class SmolVLMEncoder:
     def __init__(self, weights: Weights, config: ModelConfig) -> None:
         vision = config.vision_config
         self.stages: int = vision.num_hidden_layers
+        self._dtype, self._inner_dtype = weights.placement.dtype, weights.make.dtype
         self._patch, self._shuffle = vision.patch_size, config.scale_factor
         self._side = vision.image_size // vision.patch_size
         # The patch convolution's stride is its size, so it is a linear layer over cut-up pixels.
         self._patches = weights.linear(f"{_TOWER}.embeddings.patch_embedding")
         self._positions = weights[f"{_TOWER}.embeddings.position_embedding.weight"]
-        self._layers = [
-            VisionLayer(weights, f"{_TOWER}.encoder.layers.{i}", vision) for i in range(self.stages)
-        ]
+        self._layers = [_layer(weights, f"{_TOWER}.encoder.layers.{i}", vision) for i in range(self.stages)]
         self._norm = weights.layer_norm(f"{_TOWER}.post_layernorm", vision.layer_norm_eps)
         self._project = weights.linear("model.connector.modality_projection.proj")
 
     def run(self, stage: int, value: Tensor) -> Tensor:
-        hidden = self._embed(value) if stage == 0 else value
-        self._layers[stage].update(hidden)
-        return self._rows(hidden) if stage == self.stages - 1 else hidden
+        hidden = self._embed(value.to(self._inner_dtype)) if stage == 0 else value
+        self._layers[stage](hidden)
+        return self._rows(hidden).to(self._dtype) if stage == self.stages - 1 else hidden
 
     def _embed(self, pixels: Tensor) -> Tensor:
         units, side, patch = len(pixels), self._side, self._patch

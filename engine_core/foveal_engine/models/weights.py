@@ -1,15 +1,17 @@
 """Read a checkpoint's tensors by name, and turn them into layers."""
 
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from pathlib import Path
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from foveal_engine.kernels.blocks import Dense, Norm
+from foveal_engine.kernels.choice import LayerMaker
 from foveal_engine.kernels.device import Placement
-from foveal_engine.kernels.linear import Linear, LinearMaker
+from foveal_engine.kernels.linear import Linear
 
 
 class Weights:
@@ -17,7 +19,7 @@ class Weights:
 
     def __init__(self, folder: Path, placement: Placement) -> None:
         self.placement = placement
-        self.make_linear = LinearMaker(placement)
+        self.make = LayerMaker(placement)
         self._folder = folder
         self._file_of: dict[str, Path] = {}
         for path in _files(folder):
@@ -33,19 +35,21 @@ class Weights:
     def __getitem__(self, name: str) -> Tensor:
         return self._joined([name])
 
-    def linear(self, *names: str) -> Linear:
+    def dense(self, *names: str) -> Dense:
         """One layer for all the named ones, which share an input. Their outputs come side by side."""
         weight = self._joined(f"{name}.weight" for name in names).flatten(1)
         bias = self._joined(f"{name}.bias" for name in names) if f"{names[0]}.bias" in self else None
-        return self.make_linear(weight, bias)
+        return Dense(weight, bias)
 
-    def layer_norm(self, name: str, eps: float) -> Callable[[Tensor], Tensor]:
-        weight, bias = self[f"{name}.weight"], self[f"{name}.bias"]
-        return lambda x: torch.layer_norm(x, weight.shape, weight, bias, eps)
+    def linear(self, name: str) -> Linear:
+        dense = self.dense(name)
+        return self.make.linear(dense.weight, dense.bias)
 
-    def rms_norm(self, name: str, eps: float) -> Callable[[Tensor], Tensor]:
-        weight = self[f"{name}.weight"]
-        return lambda x: torch.rms_norm(x, weight.shape, weight, eps)
+    def layer_norm(self, name: str, eps: float) -> Norm:
+        return Norm(self[f"{name}.weight"], self[f"{name}.bias"], eps).to(self.make.dtype)
+
+    def rms_norm(self, name: str, eps: float) -> Norm:
+        return Norm(self[f"{name}.weight"], None, eps).to(self.make.dtype)
 
     def _joined(self, names: Iterable[str]) -> Tensor:
         """The named tensors, one after another. Joining them is also the copy out of the mapped file."""

@@ -1,0 +1,161 @@
+/* Attention for many queries of one sequence, a span of keys at a time, without the matrix of scores.
+ *
+ * The queries stand in the lanes, as the columns of a panel, so a softmax needs no sum across lanes.
+ * Keys are the rows of the first product, and the values' dimensions those of the second.
+ */
+#pragma once
+#include "context.h"
+#include "team.h"
+
+#define HEIGHT (LANES == 16 ? 8 : 6) /* rows in a tile of keys or values */
+#ifndef SPAN
+#define SPAN (LANES == 16 ? 64 : 96) /* a multiple of HEIGHT and of 2 * STEPS */
+#endif
+
+typedef struct {
+    head_shape shape;
+    context memory;
+    const float *qkv; /* [count][qkv_width] */
+    float *out;       /* [count][heads * size] */
+    int64_t count, length; /* the queries are the last `count` of `length` positions */
+    int causal;
+} sequence;
+
+INLINE int64_t key_words(int format, int64_t size) { return SPAN * chunks_for(format, size) * STEPS; }
+INLINE int64_t value_tile_words(int format) { return HEIGHT * chunks_for(format, SPAN) * STEPS; }
+INLINE int64_t span_words(int format, int64_t size)
+{
+    return key_words(format, size) + pieces(size, HEIGHT) * value_tile_words(format);
+}
+
+/* The scratch that `attend_many` needs, in either format. */
+INLINE int64_t many_floats(head_shape h, int64_t length)
+{
+    return h.kv_heads * pieces(length, SPAN) * span_words(FLOATS, h.size);
+}
+
+/* Positions past the end become zeros: their slots may hold anything, and no mask removes a NaN. */
+INLINE void pack_span(int format, const sequence *s, int64_t head, int64_t first, word *to)
+{
+    int64_t size = s->shape.size, padded = pieces(size, HEIGHT) * HEIGHT;
+    int64_t key_tile_words = key_words(format, size) / (SPAN / HEIGHT);
+    float key[size + LANES], value[size + LANES], turned[padded][SPAN];
+    memset(turned, 0, sizeof turned);
+    memset(to, 0, 4 * key_words(format, size));
+    for (int64_t k = 0; k < least(SPAN, s->length - first); k++) {
+        const char *slot = slot_at(s->memory, first + k);
+        for (int64_t i = 0, at = head * size; i < size; i += LANES, at += LANES) {
+            *(floats *)(key + i) = load_from(slot, s->memory.narrow, at, size - i);
+            *(floats *)(value + i) = load_from(slot, s->memory.narrow, at + s->shape.kv_heads * size, size - i);
+        }
+        pack_row(format, key, size, to + k / HEIGHT * key_tile_words, HEIGHT, k % HEIGHT);
+        for (int64_t i = 0; i < size; i++)
+            turned[i][k] = value[i];
+    }
+    to += key_words(format, size);
+    for (int64_t i = 0; i < padded; i++)
+        pack_row(format, turned[i], SPAN, to + i / HEIGHT * value_tile_words(format), HEIGHT, i % HEIGHT);
+}
+
+/* Turn a span's scores into weights, and give the factor by which earlier sums shrink. */
+INLINE floats weigh(floats scores[][2], int half, int64_t keys, floats *top, floats *total)
+{
+    floats even = *top, odd = *top, sum = {0};
+    for (int64_t k = 0; k < keys; k += 2)
+        even = larger(even, scores[k][half]), odd = larger(odd, scores[k + 1][half]);
+    floats highest = larger(even, odd), shrink = power_of_two(*top - highest);
+#pragma GCC unroll 4
+    for (int64_t k = 0; k < keys; k++)
+        sum += scores[k][half] = power_of_two(scores[k][half] - highest);
+    *top = highest, *total = *total * shrink + sum;
+    return shrink;
+}
+
+/* One panel of queries. Those of a token that share the key head `head` are neighbours. */
+INLINE void attend_panel(int format, const sequence *s, int64_t head, int64_t first, const word *packed)
+{
+    head_shape h = s->shape;
+    int64_t sharing = h.heads / h.kv_heads, lanes = least(PANEL, s->count * sharing - first);
+    int64_t chunks = chunks_for(format, h.size), value_tiles = pieces(h.size, HEIGHT);
+    word queries[chunks * STEPS][PANEL] __attribute__((aligned(64))), query[chunks * STEPS];
+    int32_t seen[PANEL]; /* how many keys each query may see */
+    for (int lane = 0; lane < PANEL; lane++) {
+        int64_t index = first + least(lane, lanes - 1), token = index / sharing;
+        const float *from = s->qkv + token * qkv_width(h) + (head * sharing + index % sharing) * h.size;
+        float scaled[h.size + LANES];
+        for (int64_t i = 0; i < h.size; i += LANES)
+            *(floats *)(scaled + i) = load(from + i, h.size - i) * score_scale(h);
+        pack_row(format, scaled, h.size, query, 1, 0);
+        for (int64_t step = 0; step < chunks * STEPS; step++)
+            queries[step][lane] = query[step];
+        seen[lane] = s->causal ? s->length - s->count + token + 1 : s->length;
+    }
+
+    floats out[value_tiles * HEIGHT][2] __attribute__((aligned(64)));
+    floats scores[SPAN][2] __attribute__((aligned(64)));
+    floats top[2] = {splat(-__builtin_inff()), splat(-__builtin_inff())}, total[2] = {0}, shrink[2];
+    memset(out, 0, sizeof out);
+    for (int64_t start = 0; start < seen[PANEL - 1]; start += SPAN, packed += span_words(format, h.size)) {
+        int64_t key_chunks = chunks_for(format, least(SPAN, seen[PANEL - 1] - start));
+        int64_t keys = key_chunks * STEPS * inputs_in_word(format);
+        for (int64_t k = 0; k < keys; k += HEIGHT)
+            multiply_tile(format, HEIGHT, HEIGHT, packed + k * chunks * STEPS, (const words *)queries, chunks,
+                          (lookahead){0}, scores + k);
+        for (int half = 0; half < 2; half++) {
+            for (int64_t k = most(seen[0] - start, 0); k < keys; k++) {
+                ints visible = ((const ints *)seen)[half] > (int32_t)(start + k);
+                scores[k][half] = choose(visible, scores[k][half], splat(-__builtin_inff()));
+            }
+            shrink[half] = weigh(scores, half, keys, top + half, total + half);
+            for (int64_t step = 0; format == PAIRS && step < keys / 2; step++) {
+                int64_t k = step + step / STEPS * STEPS;
+                scores[step][half] = (floats)paired(scores[k][half], scores[k + STEPS][half]);
+            }
+        }
+        for (int64_t tile = 0; tile < value_tiles; tile++) {
+            const word *values = packed + key_words(format, h.size) + tile * value_tile_words(format);
+            floats sums[HEIGHT][2], (*so_far)[2] = out + tile * HEIGHT;
+            multiply_tile(
+                format, HEIGHT, HEIGHT, values, (const words *)scores, key_chunks, (lookahead){0}, sums);
+            UNROLLED for (int r = 0; r < HEIGHT; r++) {
+                so_far[r][0] = so_far[r][0] * shrink[0] + sums[r][0];
+                so_far[r][1] = so_far[r][1] * shrink[1] + sums[r][1];
+            }
+        }
+    }
+
+    floats inverse[2] = {1 / total[0], 1 / total[1]};
+    for (int64_t i = 0; i < h.size; i++)
+        out[i][0] *= inverse[0], out[i][1] *= inverse[1];
+    for (int64_t lane = 0, index = first; lane < lanes; lane++, index++) {
+        float *to = s->out + (index / sharing * h.heads + head * sharing + index % sharing) * h.size;
+        for (int64_t i = 0; i < h.size; i++)
+            to[i] = ((const float *)out)[i * PANEL + lane];
+    }
+}
+
+INLINE void attend_in(int format, const sequence *s, word *packed)
+{
+    head_shape h = s->shape;
+    int64_t spans = pieces(s->length, SPAN), panels = pieces(s->count * (h.heads / h.kv_heads), PANEL);
+    int64_t each = span_words(format, h.size);
+#pragma omp for schedule(static)
+    for (int64_t task = 0; task < h.kv_heads * spans; task++) {
+        int64_t head = task % h.kv_heads, span = task / h.kv_heads;
+        pack_span(format, s, head, span * SPAN, packed + (head * spans + span) * each);
+    }
+#pragma omp for schedule(dynamic)
+    for (int64_t task = 0; task < h.kv_heads * panels; task++) {
+        int64_t head = task / panels, panel = panels - 1 - task % panels; /* the longest first */
+        attend_panel(format, s, head, panel * PANEL, packed + head * spans * each);
+    }
+}
+
+/* Every thread calls this. `format` is FLOATS or PAIRS. */
+static void attend_many(int format, const sequence *s, float *scratch)
+{
+    if (format == PAIRS)
+        attend_in(PAIRS, s, (word *)scratch);
+    else
+        attend_in(FLOATS, s, (word *)scratch);
+}

@@ -1,0 +1,177 @@
+/* The innermost product: a tile of rows by a panel of 2 * LANES columns, with its sums in registers.
+ *
+ * Both sides are packed in words of 32 bits, and a step multiplies one word of each row by one word of
+ * each column. Inputs come in chunks of STEPS words. Word s of a chunk holds its inputs s, STEPS + s and
+ * so on, from the low bits up, so packing needs no shuffle. The last chunk is filled with zeros.
+ *
+ *   a tile   [chunks][rows][STEPS], and for BYTES a `group` for each row after each chunk
+ *   a panel  [chunks][STEPS][2 * LANES]; for WIDENED [chunks][STEPS][LANES], where word l holds the
+ *            bfloat16 of column l in its low half and that of column LANES + l in its high half
+ *
+ * Each sum is taken in one order whatever the number of rows, so batching never changes it.
+ */
+#pragma once
+#include "vectors.h"
+
+#define STEPS 16
+#define PANEL (2 * LANES)
+#define TILE (LANES == 16 ? 12 : 6) /* the most rows whose sums fit in the registers */
+
+enum format {
+    WIDENED, /* float32 rows by bfloat16 columns, which widen exactly */
+    PAIRS,   /* bfloat16 by bfloat16 */
+    BYTES,   /* signed bytes by bytes that are stored 128 too high */
+    FLOATS,  /* float32 by float32 */
+};
+
+/* Without VNNI two products are first added in 16 bits, which leaves the rows only 7. */
+#if defined INTRINSIC && !defined __AVX512VNNI__
+#define BYTE_RANGE 63
+#else
+#define BYTE_RANGE 127
+#endif
+
+typedef uint32_t word __attribute__((may_alias));
+typedef struct __attribute__((may_alias)) {
+    float scale;
+    int32_t offset; /* takes the columns' 128 out of the sum */
+} group;
+
+INLINE int inputs_in_word(int format) { return format == BYTES ? 4 : format == PAIRS ? 2 : 1; }
+INLINE int64_t chunks_for(int format, int64_t count) { return pieces(count, STEPS * inputs_in_word(format)); }
+INLINE int chunk_words(int format, int height) { return height * (STEPS + (format == BYTES ? 2 : 0)); }
+INLINE int step_vectors(int format) { return format == WIDENED ? 1 : 2; }
+
+INLINE floats add_pairs(floats sum, words a, words b)
+{
+#if defined __AVX512BF16__ && LANES == 16
+    __asm__("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b)); /* GCC spills around the intrinsic */
+    return sum;
+#else
+    return sum + high_half(a) * high_half(b) + low_half(a) * low_half(b);
+#endif
+}
+
+INLINE ints add_bytes(ints sum, words columns, words row)
+{
+#if defined __AVX512VNNI__ && LANES == 16
+    __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(columns), "v"(row));
+#elif defined INTRINSIC
+    NATIVE_INTS twos = INTRINSIC(maddubs_epi16)((NATIVE_INTS)columns, (NATIVE_INTS)row);
+    sum += (ints)INTRINSIC(madd_epi16)(twos, INTRINSIC(set1_epi16)(1));
+    __asm__("" : "+v"(sum)); /* keeps the sums in order, and so in registers */
+#else
+    for (int shift = 0; shift < 32; shift += 8)
+        sum += (ints)(columns >> shift & 255) * ((ints)(row << (24 - shift)) >> 24);
+#endif
+    return sum;
+}
+
+/* One chunk of a row as bytes, with a scale of its own so that an outlier coarsens only its neighbours. */
+INLINE group pack_bytes(const float *from, int64_t count, word *to)
+{
+    floats values[4 * STEPS / LANES], top = {0}, poison = {0}, sum = {0};
+    UNROLLED for (int i = 0; i < 4 * STEPS / LANES; i++) {
+        values[i] = load(from + i * LANES, count - i * LANES);
+        top = larger(top, (floats)((words)values[i] & 0x7fffffff));
+        poison += values[i] * 0; /* a byte cannot hold a NaN, so the scale does */
+    }
+    float scale = largest_of(top) / BYTE_RANGE, inverse = scale > 1e-30f ? 1 / scale : 0;
+    UNROLLED for (int v = 0; v < STEPS / LANES; v++) {
+        words bytes = {0};
+        UNROLLED for (int part = 0; part < 4; part++) {
+            floats shifted = values[part * STEPS / LANES + v] * inverse + ROUNDER;
+            bytes |= ((words)shifted & 255) << 8 * part;
+            sum += shifted - ROUNDER;
+        }
+        *(words *)(to + v * LANES) = bytes;
+    }
+    float total = sum_of(sum + poison);
+    return total == total ? (group){scale, -128 * (int32_t)total} : (group){total, 0};
+}
+
+/* Write `count` floats as row `row` of a tile of `height` rows. */
+INLINE void pack_row(int format, const float *from, int64_t count, word *tile, int height, int row)
+{
+    for (int inputs = STEPS * inputs_in_word(format); count > 0; count -= inputs, from += inputs) {
+        word *to = tile + row * STEPS;
+        if (format == BYTES)
+            ((group *)(tile + height * STEPS))[row] = pack_bytes(from, count, to);
+        else
+            UNROLLED for (int i = 0; i < STEPS; i += LANES) {
+                floats first = load(from + i, count - i);
+                *(words *)(to + i) =
+                    format == PAIRS ? paired(first, load(from + STEPS + i, count - STEPS - i)) : (words)first;
+            }
+        tile += chunk_words(format, height);
+    }
+}
+
+/* Memory to ask for while a tile is multiplied: `pace` bytes further at each step. */
+typedef struct { const char *next; int64_t pace; } lookahead;
+
+INLINE void look(int format, lookahead *ahead)
+{
+    if (__builtin_constant_p(ahead->pace) && !ahead->pace)
+        return;
+    for (int line = 0; line < 4 * LANES * step_vectors(format); line += 64)
+        __builtin_prefetch(ahead->next + line, 0, 2);
+    ahead->next += ahead->pace;
+}
+
+INLINE void add_chunk_of_bytes(
+    int rows, int height, const word *x, const words *panel, lookahead *ahead, floats sums[][2])
+{
+    const group *groups = (const group *)(x + height * STEPS);
+    ints low[TILE], high[TILE];
+    UNROLLED for (int r = 0; r < rows; r++)
+        low[r] = high[r] = groups[r].offset + (ints){0};
+#pragma GCC unroll 2
+    for (int s = 0; s < STEPS; s++) {
+        look(BYTES, ahead);
+        UNROLLED for (int r = 0; r < rows; r++) {
+            words row = x[r * STEPS + s] + (words){0};
+            low[r] = add_bytes(low[r], panel[2 * s], row);
+            high[r] = add_bytes(high[r], panel[2 * s + 1], row);
+        }
+    }
+    UNROLLED for (int r = 0; r < rows; r++) {
+        sums[r][0] += __builtin_convertvector(low[r], floats) * groups[r].scale;
+        sums[r][1] += __builtin_convertvector(high[r], floats) * groups[r].scale;
+    }
+}
+
+/* sums = the first `rows` rows of a tile by a panel. The first three arguments must be constants. */
+INLINE void multiply_tile(
+    int format, int rows, int height, const word *x, const words *panel, int64_t chunks, lookahead ahead,
+    floats sums[][2])
+{
+    floats low[TILE], high[TILE];
+    UNROLLED for (int r = 0; r < rows; r++)
+        low[r] = high[r] = (floats){0};
+    if (format == BYTES) {
+        memset(sums, 0, rows * sizeof *sums);
+        for (; chunks > 0; chunks--, x += chunk_words(format, height), panel += 2 * STEPS)
+            add_chunk_of_bytes(rows, height, x, panel, &ahead, sums);
+        return;
+    }
+    for (; chunks > 0; chunks--, x += chunk_words(format, height))
+#pragma GCC unroll 2
+        for (int s = 0; s < STEPS; s++, panel += step_vectors(format)) {
+            look(format, &ahead);
+            words first = format == WIDENED ? (words)low_half(panel[0]) : panel[0];
+            words second = format == WIDENED ? (words)high_half(panel[0]) : panel[1];
+            UNROLLED for (int r = 0; r < rows; r++)
+                if (format == PAIRS) {
+                    words row = x[r * STEPS + s] + (words){0};
+                    low[r] = add_pairs(low[r], first, row);
+                    high[r] = add_pairs(high[r], second, row);
+                } else {
+                    float row = ((const float *)x)[r * STEPS + s];
+                    low[r] += (floats)first * row;
+                    high[r] += (floats)second * row;
+                }
+        }
+    UNROLLED for (int r = 0; r < rows; r++)
+        sums[r][0] = low[r], sums[r][1] = high[r];
+}

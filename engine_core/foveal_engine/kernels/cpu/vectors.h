@@ -1,0 +1,113 @@
+/* Arithmetic on vectors of LANES floats. The build gives LANES: 8 for AVX2, 16 for AVX-512.
+ *
+ * Each instruction has a plain twin, so either layout also builds and can be tested on any processor.
+ */
+#pragma once
+#include <stdint.h>
+#include <string.h>
+
+#if defined __AVX512BW__ && LANES == 16
+#define INTRINSIC(name) _mm512_##name
+#define NATIVE_INTS __m512i
+#elif defined __AVX2__ && LANES == 8
+#define INTRINSIC(name) _mm256_##name
+#define NATIVE_INTS __m256i
+#endif
+#ifdef INTRINSIC
+#include <immintrin.h>
+#endif
+
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLLED _Pragma("GCC unroll 16")
+#define VECTOR(bytes) __attribute__((vector_size(bytes), aligned(2), may_alias))
+#define LOG2_E 1.44269504f
+#define ROUNDER 12582912.0f /* adding 1.5 * 2^23 leaves a float's nearest integer in its low bits */
+
+typedef float floats VECTOR(4 * LANES);
+typedef int32_t ints VECTOR(4 * LANES);
+typedef uint32_t words VECTOR(4 * LANES);
+typedef uint16_t halves VECTOR(2 * LANES);
+typedef float quad VECTOR(16);
+typedef union { floats all; quad quads[LANES / 4]; } quartered;
+
+INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
+INLINE int64_t most(int64_t a, int64_t b) { return a > b ? a : b; }
+INLINE int64_t pieces(int64_t count, int64_t size) { return (count + size - 1) / size; }
+INLINE floats splat(float value) { return value - (floats){0}; }
+INLINE floats choose(ints mask, floats yes, floats no)
+{
+    return (floats)((mask & (ints)yes) | (~mask & (ints)no));
+}
+
+/* A NaN in b comes through. */
+INLINE floats larger(floats a, floats b)
+{
+#ifdef INTRINSIC
+    return INTRINSIC(max_ps)(a, b);
+#else
+    return choose(a > b, a, b);
+#endif
+}
+
+INLINE float sum_of(floats v)
+{
+    quartered split = {v};
+    quad sum = split.quads[0];
+    UNROLLED for (int i = 1; i < LANES / 4; i++)
+        sum += split.quads[i];
+    return (sum[0] + sum[2]) + (sum[1] + sum[3]);
+}
+
+INLINE float largest_of(floats v)
+{
+#if defined INTRINSIC && LANES == 16
+    return _mm512_reduce_max_ps(v);
+#else
+    float top = v[0];
+    UNROLLED for (int i = 1; i < LANES; i++)
+        top = top > v[i] ? top : v[i];
+    return top;
+#endif
+}
+
+/* The first `count` floats, then zeros. `count` may be any number. */
+INLINE floats load(const float *from, int64_t count)
+{
+    if (__builtin_expect(count >= LANES, 1))
+        return *(const floats *)from;
+    floats v = {0};
+    memcpy(&v, from, 4 * most(count, 0));
+    return v;
+}
+
+INLINE void store(float *to, floats v, int64_t count)
+{
+    if (__builtin_expect(count >= LANES, 1))
+        *(floats *)to = v;
+    else
+        memcpy(to, &(floats[]){v}, 4 * most(count, 0));
+}
+
+/* The nearest bfloat16, in the high half of each word. The low half is left over. */
+INLINE words rounded(floats v) { return (words)v + 0x7fff + ((words)v >> 16 & 1); }
+INLINE floats low_half(words w) { return (floats)(w << 16); }
+INLINE floats high_half(words w) { return (floats)(w & 0xffff0000u); }
+INLINE words paired(floats low, floats high) { return rounded(low) >> 16 | (rounded(high) & 0xffff0000u); }
+
+/* 2^x to two roundings, for x up to 127. It is zero below -126.5. */
+INLINE floats power_of_two(floats x)
+{
+    x = larger(splat(-127), x);
+    floats shifted = x + ROUNDER, f = x - (shifted - ROUNDER);
+    floats series = (0.00132647271f * f + 0.00967151265f) * f + 0.0555073374f;
+    series = (series * f + 0.240222421f) * f + 0.693146978f;
+    return (series * f + 1) * (floats)(((words)shifted + 127) << 23);
+}
+
+INLINE floats times_sigmoid(floats x, floats of)
+{
+    return x / (1 + power_of_two(larger(splat(-80), of) * -LOG2_E));
+}
+
+/* The tanh form, since 1 + tanh(u) = 2 sigmoid(2u). */
+INLINE floats gelu(floats x) { return times_sigmoid(x, x * (1.59576912f + 0.0713548163f * x * x)); }
