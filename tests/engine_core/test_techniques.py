@@ -1,0 +1,296 @@
+"""The GPU's techniques change no answer. They are switched on here on the CPU, behind the engine's loop."""
+
+import asyncio
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from uuid import uuid4
+
+import pytest
+import torch
+import zmq.asyncio
+from msgspec.structs import replace
+
+from foveal_engine import graphs
+from foveal_engine.core import Core
+from foveal_engine.kernels.cuda.attention import TritonKernels
+from foveal_engine.startup import start_engine
+from foveal_engine.techniques import Techniques
+from foveal_shared.config import EngineConfig
+from foveal_shared.messages import Abort, Failed, Inspect, Pixels, Span, Stats, Submit, Unit
+from foveal_shared.sampling import SamplingParams
+from foveal_shared.wire import open_socket, pack_command, unpack_events
+from tests.support.checkpoints import ROWS, TILE, save_text_model
+from tests.support.kernels import interpreted, needs_cuda
+
+PLAIN, AHEAD, UNITS = Techniques(), Techniques(schedule_ahead=True), Techniques(batch_units=True)
+GRAPHS = Techniques(triton_attention=True, graph_rows=4, schedule_ahead=True)
+
+
+def engine_for(folder, techniques, **settings):
+    defaults = {"dtype": "float32", "device": "cpu", "kv_cache_mb": 1, "max_num_batched_tokens": 10_000}
+    return start_engine(EngineConfig(model=str(folder), **defaults | settings), techniques=techniques)
+
+
+def text(length, max_tokens=40, **sampling):
+    params = SamplingParams(**{"temperature": 0, "seed": 0, "max_tokens": max_tokens} | sampling)
+    return Submit(tokens=[50 + (length + 7 * n) % 200 for n in range(length)], sampling=params)
+
+
+def tiles(*shades):
+    """A prompt of tiles, each a ramp from its shade on."""
+    units = tuple(Unit(bytes([shade]), ROWS) for shade in shades)
+    ramps = [memoryview(bytes((shade + n) % 251 for n in range(3 * TILE * TILE))) for shade in shades]
+    return replace(
+        text(ROWS * len(shades), max_tokens=8),
+        units=units,
+        spans=tuple(Span(ROWS * n, ROWS, n) for n in range(len(shades))),
+        pixels=tuple(
+            Pixels(unit, (3, TILE, TILE), (128.0,) * 3, (64.0,) * 3, ramp)
+            for unit, ramp in zip(units, ramps, strict=True)
+        ),
+    )
+
+
+async def answers(engine, submits, commands=None):
+    """Each request's tokens, and last its error if it fails. `commands` go out after (request, tokens)."""
+    got, open_ids = defaultdict(list), set(submits)
+    ours, theirs = (open_socket(zmq.asyncio.Context.instance()) for _ in range(2))
+    ours.bind(address := f"inproc://{uuid4()}")
+    theirs.connect(address)
+
+    async def listen():
+        while open_ids:
+            for event in unpack_events(await ours.recv()):
+                own = got[event.request_id]
+                own.append(event.message if isinstance(event, Failed) else event.token)
+                if isinstance(event, Failed) or event.finish_reason:
+                    open_ids.discard(event.request_id)
+                for name, command in (commands or {}).get((event.request_id, len(own)), {}).items():
+                    (open_ids.discard if isinstance(command, Abort) else open_ids.add)(name)
+                    await ours.send_multipart(pack_command(name, command))
+        await ours.send_multipart(pack_command("", Inspect()))
+        while not isinstance(stats := unpack_events(await ours.recv())[-1], Stats):
+            pass
+        while engine.scheduler.has_work:  # noqa: ASYNC110 (a step that was scheduled ahead may still be out)
+            await asyncio.sleep(0.001)
+        return stats
+
+    for name, submit in submits.items():
+        engine.scheduler.add(name, submit)
+    with ours, theirs, ThreadPoolExecutor(1) as thread:
+        tasks = [asyncio.create_task(job) for job in (listen(), Core(engine, theirs, thread).run())]
+        done, _ = await asyncio.wait(tasks, timeout=120, return_when=asyncio.FIRST_COMPLETED)
+        for task in tasks:
+            task.cancel()
+        (stats,) = (task.result() for task in done)
+    assert stats.running == stats.waiting == stats.pinned_blocks == stats.pinned_units == 0
+    return dict(got), stats
+
+
+def spy(monkeypatch, owner, name, before=lambda *arguments: None):
+    """The arguments of each call. `before` sees them first, and may raise."""
+    calls, original = [], getattr(owner, name)
+
+    def spied(*arguments):
+        calls.append(arguments)
+        before(*arguments)
+        return original(*arguments)
+
+    monkeypatch.setattr(owner, name, spied)
+    return calls
+
+
+@pytest.fixture(scope="module")
+async def streams(tiny_vision):
+    """Requests of every kind, and what the plain engine answers."""
+    submits = {
+        "greedy": text(5),
+        "short": text(15, max_tokens=2),
+        "sampled": text(17, temperature=1.5, top_p=0.9, seed=3),
+        "penalised": text(9, frequency_penalty=2, repetition_penalty=1.5),
+        "photo": tiles(1, 2),
+    }
+    expected, _ = await answers(engine_for(tiny_vision, PLAIN), submits)
+    stop = expected["greedy"][10]
+    submits["stops"] = text(5, stop_token_ids=(stop,))
+    expected["stops"] = expected["greedy"][: expected["greedy"].index(stop) + 1]
+    return submits, expected
+
+
+@pytest.mark.parametrize(
+    ("settings", "preempts"),
+    [({}, False), ({"max_num_seqs": 2}, False), ({"kv_cache_mb": 7 / 256}, True)],
+    ids=["room for all", "two batch slots", "seven blocks"],
+)
+async def test_scheduling_ahead_changes_no_answer(tiny_vision, streams, monkeypatch, settings, preempts):
+    submits, expected = streams
+    engine = engine_for(tiny_vision, AHEAD, **settings)
+    relays = spy(monkeypatch, engine.runner, "relay")
+    got, stats = await answers(engine, submits)
+    assert got == expected
+    assert len(relays) > 10
+    assert bool(stats.preemptions) == preempts
+
+
+async def test_requests_may_come_and_go_between_steps_that_are_scheduled_ahead(tiny_vision, streams):
+    submits, expected = streams
+    first = {"greedy": submits["greedy"], "endless": replace(text(5), sampling=text(5, 2000).sampling)}
+    commands = {
+        ("greedy", 3): {"sampled": submits["sampled"]},
+        ("greedy", 12): {"endless": Abort(), "photo": submits["photo"]},
+    }
+    got, _ = await answers(engine_for(tiny_vision, AHEAD), first, commands)
+    aborted = got.pop("endless")
+    assert got == {name: expected[name] for name in ("greedy", "sampled", "photo")}
+    assert 12 <= len(aborted) < 2000
+    assert aborted[:12] == expected["greedy"][:12]
+
+
+@pytest.mark.parametrize(("fault", "message"), [("raises", "the decoder failed"), ("nan", "not finite")])
+async def test_a_failure_in_a_step_that_was_scheduled_ahead_ends_one_request(
+    tiny_vision, streams, monkeypatch, fault, message
+):
+    submits, expected = streams
+    engine = engine_for(tiny_vision, AHEAD)
+    logits = engine.runner._pass.logits
+
+    def faulty(chunks):
+        rows = [row for row, chunk in enumerate(chunks) if (chunk.request_id, chunk.start) == ("sampled", 30)]
+        if rows and fault == "raises":
+            raise RuntimeError("broken")
+        return logits(chunks).index_fill(0, torch.tensor(rows, dtype=torch.int64), torch.nan)
+
+    monkeypatch.setattr(engine.runner._pass, "logits", faulty)
+    got, _ = await answers(engine, submits)
+    assert message in got["sampled"].pop()
+    assert got == expected | {"sampled": expected["sampled"][: 31 - 17]}
+
+
+@pytest.mark.parametrize("impl", ["auto", "transformers"])
+async def test_like_units_share_a_pass_and_each_keeps_only_its_own_rows(tiny_vision, monkeypatch, impl):
+    submits = {"a": tiles(1, 2, 3), "b": tiles(4, 2)}
+    engine = engine_for(tiny_vision, UNITS, model_impl=impl)
+    passes = spy(monkeypatch, engine.runner._model.encoder, "run")
+    batches = spy(monkeypatch, engine.runner, "launch")
+    got, _ = await answers(engine, submits)
+    assert got == (await answers(engine_for(tiny_vision, PLAIN), submits))[0]
+    assert {len(value) for _, value in passes} == {4}
+    rows = [encode.entry.value for (batch,) in batches for encode in batch.encodes]
+    assert [own.untyped_storage().nbytes() for own in rows] == [own.nbytes for own in rows]
+
+
+async def test_units_that_pause_between_steps_are_grouped_by_their_stage(tiny_vision):
+    submits = {"a": tiles(1, 2, 3), "b": tiles(4, 3, 5), "c": tiles(6)}
+    expected, _ = await answers(engine_for(tiny_vision, PLAIN), submits)
+    for budget in (7, 40, 90):
+        got, _ = await answers(engine_for(tiny_vision, UNITS, max_num_batched_tokens=budget), submits)
+        assert got == expected
+
+
+async def test_a_unit_that_breaks_its_group_fails_alone(tiny_vision, monkeypatch):
+    def refuse_shade_9(stage, value):
+        if stage == 0 and (value[:, 0, 0, 0] == (9 - 128) / 64).any():
+            raise RuntimeError("broken")
+
+    good = {"before": tiles(1, 2), "after": tiles(3)}
+    engine = engine_for(tiny_vision, UNITS)
+    passes = spy(monkeypatch, engine.runner._model.encoder, "run", refuse_shade_9)
+    got, _ = await answers(engine, {"before": good["before"], "bad": tiles(4, 9), "after": good["after"]})
+    assert len(passes[0][1]) == 5
+    assert got.pop("bad") == ["the encoder failed: broken"]
+    assert got == (await answers(engine_for(tiny_vision, PLAIN), good))[0]
+
+
+@pytest.fixture(scope="module")
+def narrow_model(tmp_path_factory):
+    """Few heads keep the interpreter short. Weights that need float32 get torch's layers, as on a GPU."""
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 1}
+    return save_text_model(tmp_path_factory.mktemp("narrow"), exact_in_bf16=False, **heads)
+
+
+@pytest.fixture
+def replays(monkeypatch):
+    """The rows of each replay. As a graph does, it takes no argument and overwrites one output."""
+    sizes = []
+
+    class Recorder:
+        def __init__(self, device):
+            pass
+
+        def capture(self, run):
+            out = run()
+
+            def replay():
+                sizes.append(len(out))
+                return out.copy_(run())
+
+            return replay
+
+    monkeypatch.setattr(graphs, "Recorder", Recorder)
+    with interpreted():
+        yield sizes
+
+
+SHORT = {"a": text(14, 6), "b": text(3, 4, temperature=1.0), "c": text(70, 3)}
+
+
+async def test_padded_graphs_give_the_plain_answers_and_touch_no_requests_block(narrow_model, replays):
+    # Every block is in use, so a padding row that wrote to one would change an answer.
+    engine = engine_for(narrow_model, GRAPHS, kv_cache_mb=8 * 6 / 1024)
+    got, stats = await answers(engine, SHORT)
+    assert got == (await answers(engine_for(narrow_model, PLAIN), SHORT))[0]
+    assert (replays, stats.preemptions) == ([4, 4, 2, 1, 1], 0)
+    assert engine.runner.layers == 2 * 6
+
+
+async def test_a_step_with_more_rows_than_any_graph_runs_without_one(narrow_model, replays):
+    engine = engine_for(narrow_model, Techniques(triton_attention=True, graph_rows=1))
+    submits = {"a": text(3, 3), "b": text(4, 2)}
+    assert (await answers(engine, submits))[0] == (await answers(engine_for(narrow_model, PLAIN), submits))[0]
+    assert replays == [1]
+
+
+@pytest.mark.parametrize(
+    ("broken", "warning"), [("capture", "without CUDA graphs"), ("kernels", "without Triton's attention")]
+)
+async def test_what_does_not_work_at_start_up_is_left_out_with_a_warning(
+    narrow_model, replays, monkeypatch, caplog, broken, warning
+):
+    if broken == "capture":
+        monkeypatch.setattr(graphs.Recorder, "capture", lambda recorder, run: 1 / 0)
+    else:
+        monkeypatch.setattr(TritonKernels, "attend", lambda kernels, query, *rest: query.flatten(1))
+    submits = {"a": text(3, 3)}
+    got, _ = await answers(engine_for(narrow_model, GRAPHS), submits)
+    assert got == (await answers(engine_for(narrow_model, PLAIN), submits))[0]
+    assert warning in caplog.text
+    assert not replays
+
+
+@needs_cuda
+async def test_a_gpu_uses_every_technique_and_gives_the_plain_answers(
+    tiny_vision, streams, monkeypatch, caplog
+):
+    submits, _ = streams
+    engine = engine_for(tiny_vision, None, device="cuda")
+    replayed = spy(monkeypatch, torch.cuda.CUDAGraph, "replay")
+    got, _ = await answers(engine, submits)
+    assert got == (await answers(engine_for(tiny_vision, PLAIN, device="cuda"), submits))[0]
+    assert len(replayed) > 20
+    assert "will be slower" not in caplog.text
+
+
+@needs_cuda
+def test_launching_a_step_never_waits_for_the_gpu(tiny_vision, streams):
+    engine = engine_for(tiny_vision, None, device="cuda")
+    for name, submit in streams[0].items():
+        engine.scheduler.add(name, submit)
+    while batch := engine.scheduler.schedule():
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            step = engine.runner.launch(batch)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+        assert step.logits is not None
+        assert not step.result.failed_entries
+        engine.scheduler.complete(batch, engine.runner.finish(step))
