@@ -1,0 +1,273 @@
+"""`python bench/gpu.py`: the engine beside transformers' `generate` on a GPU, with random weights.
+
+Nothing is downloaded. Each model is written to a temporary folder, which needs 16 GB, and the engine is
+driven through its socket, with no frontend. The exit status is 1 if a target is missed.
+"""
+
+import argparse
+import asyncio
+import gc
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import dataclass
+from functools import partial
+from statistics import median
+from typing import Any
+from uuid import uuid4
+
+import torch
+import transformers
+import uvloop
+import zmq.asyncio
+from torch import Tensor
+from verdicts import Target, judge
+
+from foveal_engine.batch import Batch, Encode
+from foveal_engine.cache.encoder import Entry
+from foveal_engine.core import Core
+from foveal_engine.kernels.device import Placement, check_device, choose_placement
+from foveal_engine.models.base import ModelConfig
+from foveal_engine.models.smolvlm import Tile
+from foveal_engine.rates import read_bandwidth
+from foveal_engine.startup import start_engine
+from foveal_shared.config import EngineConfig
+from foveal_shared.keys import UnitKey
+from foveal_shared.messages import Failed, Pixels, Span, Submit, Token, Unit
+from foveal_shared.sampling import SamplingParams
+from foveal_shared.wire import open_socket, pack_command, unpack_events
+
+VISION, TEXT = "SmolVLM2-2.2B", "8B decoder"
+PROMPT = 32  # tokens of text
+TILES = 13  # of one photo
+STREAMS = 64
+IMAGE_TOKEN = 0
+H100_TFLOPS = 989  # dense bfloat16, SXM
+
+library: Any = transformers
+
+
+@dataclass(frozen=True)
+class Scale:
+    configs: dict[str, ModelConfig]
+    tokens: int  # of each stream
+    repeats: int
+
+
+def shapes(tiny: bool) -> Scale:
+    def layers(*sizes: int) -> dict[str, int]:
+        names = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads")
+        return dict(zip(names, (2, 32, 64, 4) if tiny else sizes, strict=True))
+
+    def decoder(body: dict[str, int], group: int, vocab_size: int) -> ModelConfig:
+        return library.LlamaConfig(
+            **body,
+            num_key_value_heads=body["num_attention_heads"] // group,
+            vocab_size=256 if tiny else vocab_size,
+            max_position_embeddings=2048,
+            eos_token_id=None,
+        )
+
+    vision = library.SmolVLMConfig(
+        vision_config=layers(27, 1152, 4304, 16) | {"image_size": 86 if tiny else 384, "patch_size": 14},
+        text_config=decoder(layers(24, 2048, 8192, 32), 1, 49_280),
+        scale_factor=3,
+        image_token_id=IMAGE_TOKEN,
+        pad_token_id=None,
+        tie_word_embeddings=False,
+    )
+    configs = {VISION: vision, TEXT: decoder(layers(32, 4096, 14_336, 32), 4, 128_256)}
+    return Scale(configs, tokens=4, repeats=1) if tiny else Scale(configs, tokens=256, repeats=3)
+
+
+@dataclass(frozen=True)
+class Job:
+    """Greedy streams that start together. The tiles are those of the one stream, and open its prompt."""
+
+    prompts: Tensor  # [streams, tokens]
+    tokens: int
+    tiles: Tensor | None = None  # uint8, [tiles, channels, side, side]
+
+
+def streams(config: ModelConfig, count: int, tokens: int) -> Job:
+    return Job(torch.randint(IMAGE_TOKEN + 1, config.get_text_config().vocab_size, (count, PROMPT)), tokens)
+
+
+def photo(config: ModelConfig) -> Job:
+    side = config.vision_config.image_size
+    tiles = torch.randint(256, (TILES, 3, side, side), dtype=torch.uint8)
+    placeholders = torch.full((1, TILES * Tile(config).rows_for((3, side, side))), IMAGE_TOKEN)
+    return Job(torch.cat([placeholders, streams(config, 1, 1).prompts], 1), 1, tiles)
+
+
+class Generate:
+    """transformers, with its default attention and cache. Its inputs are on the device before it starts."""
+
+    def __init__(self, config: ModelConfig, placement: Placement) -> None:
+        loader = "AutoModelForImageTextToText" if hasattr(config, "vision_config") else "AutoModelForCausalLM"
+        with placement.device:
+            self.model = getattr(library, loader).from_config(config, dtype=placement.dtype).eval()
+        self._placement = placement
+
+    @property
+    def step_bytes(self) -> int:
+        """The weights that a decode step reads: all of the decoder's but the embedding table."""
+        decoder = self.model.get_decoder()
+        parts = (decoder.layers, decoder.norm, self.model.get_output_embeddings())
+        return sum(weight.nbytes for part in parts for weight in part.parameters())
+
+    def seconds(self, job: Job) -> float:
+        device, prompts = self._placement.device, job.prompts.to(self._placement.device)
+        inputs = {"input_ids": prompts, "attention_mask": torch.ones_like(prompts)}
+        if job.tiles is not None:
+            inputs["pixel_values"] = (job.tiles[None] / 127.5 - 1).to(device, self._placement.dtype)
+        check_device(device)
+        start = time.perf_counter()
+        out = self.model.generate(**inputs, do_sample=False, use_cache=True, max_new_tokens=job.tokens).cpu()
+        assert out.shape[1] == prompts.shape[1] + job.tokens, "a stream ended early"
+        return time.perf_counter() - start
+
+
+class Foveal:
+    """The engine's own loop and thread, in this process. The loop runs while a job does."""
+
+    def __init__(self, folder: str, config: ModelConfig, placement: Placement) -> None:
+        self._config, self._thread, self._loop = config, ThreadPoolExecutor(1), uvloop.new_event_loop()
+        settings = EngineConfig(model=folder, device=str(placement.device), max_num_seqs=STREAMS)
+        self._engine = self._thread.submit(start_engine, settings).result()
+        self._context = zmq.asyncio.Context()
+        self._socket, other_end = open_socket(self._context), open_socket(self._context)
+        self._socket.bind("inproc://engine")
+        other_end.connect("inproc://engine")
+        self._core = self._loop.create_task(Core(self._engine, other_end, self._thread).run())
+
+    def close(self) -> None:
+        self._core.cancel()
+        self._loop.run_until_complete(asyncio.wait([self._core]))
+        self._context.destroy()
+        self._loop.close()
+        self._thread.shutdown()
+
+    def seconds(self, job: Job) -> float:
+        pixels = self._pixels(job)
+        units = tuple(own.unit for own in pixels)
+        spans = tuple(Span(index * unit.rows, unit.rows, index) for index, unit in enumerate(units))
+        greedy = SamplingParams(temperature=0, seed=0, max_tokens=job.tokens)
+        submits = [
+            Submit(tokens=prompt, sampling=greedy, units=units, spans=spans, pixels=pixels)
+            for prompt in job.prompts.tolist()
+        ]
+        start = time.perf_counter()
+        tasks = [self._core, self._loop.create_task(self._serve(submits))]
+        done, _ = self._loop.run_until_complete(asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED))
+        for task in done:
+            task.result()
+        return time.perf_counter() - start
+
+    def encoder_seconds(self, job: Job) -> float:
+        """From pixels in main memory to rows, as one step."""
+        stages = range(self._config.vision_config.num_hidden_layers)
+        batch = Batch([Encode(Entry(pixels.unit, pixels), stages) for pixels in self._pixels(job)])
+        start = time.perf_counter()
+        for message in self._thread.submit(self._engine.runner.run, batch).result().failed_entries.values():
+            raise RuntimeError(message)
+        return time.perf_counter() - start
+
+    async def _serve(self, submits: list[Submit]) -> None:
+        for index, submit in enumerate(submits):
+            await self._socket.send_multipart(pack_command(str(index), submit))
+        unfinished = len(submits)
+        while unfinished:
+            for event in unpack_events(await self._socket.recv()):
+                if isinstance(event, Failed):
+                    raise RuntimeError(event.message)
+                unfinished -= isinstance(event, Token) and event.finish_reason is not None
+
+    def _pixels(self, job: Job) -> tuple[Pixels, ...]:
+        if job.tiles is None:
+            return ()
+        shape, half = tuple(job.tiles.shape[1:]), (127.5,) * 3
+        rows = Tile(self._config).rows_for(shape)
+        return tuple(
+            Pixels(Unit(UnitKey(uuid4().bytes), rows), shape, half, half, memoryview(tile.numpy().tobytes()))
+            for tile in job.tiles
+        )
+
+
+def typical(seconds: Callable[[Job], float], new_job: Callable[[], Job], scale: Scale) -> float:
+    """The median after one warm-up. Every job is new, so no cache serves it."""
+    return median([seconds(new_job()) for _ in range(1 + scale.repeats)][1:])
+
+
+def workloads(side: Generate | Foveal, config: ModelConfig, scale: Scale) -> Iterator[tuple[str, float]]:
+    for count in (1, STREAMS):
+        seconds = typical(side.seconds, partial(streams, config, count, scale.tokens), scale)
+        yield f"decode_{count}, tokens/s", count * scale.tokens / seconds
+    if hasattr(config, "vision_config"):
+        yield "cold, ms", 1000 * typical(side.seconds, partial(photo, config), scale)
+
+
+def measure(config: ModelConfig, placement: Placement, scale: Scale) -> dict[str, dict[str, float]]:
+    """Each column's figures by workload. One side is on the device at a time."""
+    bandwidth = read_bandwidth(placement.device)
+    with tempfile.TemporaryDirectory(prefix="foveal-gpu-") as folder:
+        peer = Generate(config, placement)
+        theirs = dict(workloads(peer, config, scale))
+        limits = {"decode_1, tokens/s": bandwidth / peer.step_bytes}
+        peer.model.save_pretrained(folder, max_shard_size="4GB")
+        del peer
+        gc.collect()
+        with closing(Foveal(folder, config, placement)) as engine:
+            ours = dict(workloads(engine, config, scale))
+            if hasattr(config, "vision_config"):
+                flops = Tile(config).flops_per_row * int((photo(config).prompts == IMAGE_TOKEN).sum())
+                seconds = typical(engine.encoder_seconds, partial(photo, config), scale)
+                ours["encoder, TFLOP/s"] = flops / seconds / 1e12
+    return {"Foveal": ours, "transformers": theirs, "limit": limits}
+
+
+def print_table(name: str, columns: dict[str, dict[str, float]]) -> None:
+    print(f"\n{name:<24}" + "".join(f"{column:>14}" for column in columns))
+    for workload in columns["Foveal"]:
+        cells = (f"{column[workload]:.5g}" if workload in column else "" for column in columns.values())
+        print(f"{workload:<24}" + "".join(f"{cell:>14}" for cell in cells), flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tiny", action="store_true", help="try the command with tiny models on the CPU")
+    parser.add_argument("--peak-tflops", type=float, default=H100_TFLOPS, help="default: an H100 SXM's")
+    options = parser.parse_args()
+    if not (options.tiny or torch.cuda.is_available()):
+        parser.error("torch finds no CUDA device; --tiny tries the command on the CPU")
+    placement, scale = choose_placement("cpu" if options.tiny else "cuda", "auto"), shapes(options.tiny)
+    library.logging.disable_progress_bar()
+    torch.manual_seed(0)
+    print(f"{placement}; torch {torch.__version__}, transformers {library.__version__}")
+    tables = {}
+    for name, config in scale.configs.items():
+        tables[name] = measure(config, placement, scale)
+        if name == VISION:
+            tables[name]["limit"]["encoder, TFLOP/s"] = options.peak_tflops
+        print_table(f"{name}, tiny" if options.tiny else name, tables[name])
+        gc.collect()
+
+    def target(name: str, workload: str, column: str, bound: float) -> Target:
+        ratio = tables[name]["Foveal"][workload] / tables[name][column][workload]
+        label = f"{name}: {workload.partition(',')[0]} / {column}"
+        return label, None if options.tiny else ratio, "at least", bound
+
+    print()
+    judge(
+        [
+            target(TEXT, "decode_1, tokens/s", "limit", 0.7),
+            target(VISION, "encoder, TFLOP/s", "limit", 0.5),
+            *(target(name, f"decode_{STREAMS}, tokens/s", "transformers", 5) for name in tables),
+        ]
+    )
+
+
+if __name__ == "__main__":
+    main()

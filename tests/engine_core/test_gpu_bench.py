@@ -1,0 +1,38 @@
+"""The GPU benchmark, in its tiny mode."""
+
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+BENCH = Path(__file__).parents[2] / "bench"
+
+
+@pytest.fixture
+def bench(monkeypatch):
+    monkeypatch.syspath_prepend(BENCH)
+    monkeypatch.setattr("foveal_engine.rates.read_bandwidth", lambda device: 1e9)  # it takes seconds
+    return runpy.run_path(str(BENCH / "gpu.py"))
+
+
+def test_the_tiny_mode_measures_both_sides_and_judges_no_target(bench, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["gpu.py", "--tiny"])
+    with pytest.raises(SystemExit) as ending:
+        bench["main"]()
+    assert not ending.value.code
+    _, *tables, targets = (part.splitlines() for part in capsys.readouterr().out.split("\n\n"))
+    rows = [(row.partition(",")[0], row[24:].split()) for table in tables for row in table[1:]]
+    decoding = [("decode_1", 3), ("decode_64", 2)]
+    assert [(name, len(cells)) for name, cells in rows] == [*decoding, ("cold", 2), ("encoder", 2), *decoding]
+    assert all(float(cell) > 0 for _, cells in rows for cell in cells)
+    assert [line.endswith("not measured") for line in targets] == [True] * 4
+
+
+def test_the_full_shapes_have_the_parameters_of_the_published_models(bench):
+    placement = bench["Placement"](torch.device("meta"), torch.bfloat16)
+    peers = [bench["Generate"](config, placement) for config in bench["shapes"](False).configs.values()]
+    # SmolVLM2-2.2B-Instruct and Llama 3 8B.
+    assert [peer.model.num_parameters() for peer in peers] == [2_246_784_880, 8_030_261_248]
+    assert peers[1].step_bytes == 2 * (8_030_261_248 - 128_256 * 4096)
