@@ -6,13 +6,15 @@ Events go the other way as one frame that holds a list.
 """
 
 from collections.abc import Sequence
+from typing import Any, TypeVar
 
 import msgspec
 import zmq
-import zmq.asyncio
 from msgspec.structs import replace
 
 from foveal_shared.messages import Command, Event, Submit, Supply
+
+S = TypeVar("S", bound=zmq.Socket[Any])
 
 NUMBER_BYTES = 8
 
@@ -22,7 +24,7 @@ _commands = msgspec.msgpack.Decoder(Command)
 _events = msgspec.msgpack.Decoder(list[Event])
 
 
-def open_socket(context: zmq.asyncio.Context) -> zmq.asyncio.Socket:
+def open_socket(context: zmq.Context[S]) -> S:
     """One end of the link. It takes a single peer, so no third process can draw off or add a message.
 
     It has no high-water mark: a full queue would block a loop that must answer.

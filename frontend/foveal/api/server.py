@@ -71,9 +71,20 @@ def _cancel_on_signals() -> None:
 
 
 class _Server(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config) -> None:
+        super().__init__(config)
+        self.leaving = asyncio.Event()
+
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
         yield
+
+    async def main_loop(self) -> None:
+        """uvicorn's own wakes ten times a second, and each time takes a core from the engine."""
+        while not self.leaving.is_set():
+            await self.on_tick(0)  # sets the date header
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self.leaving.wait(), 1)
 
 
 @contextlib.asynccontextmanager
@@ -88,6 +99,8 @@ async def listening(
         ws="none",
         lifespan="off",
         log_config=None,
+        access_log=False,
+        proxy_headers=False,
         timeout_keep_alive=keep_alive,
     )
     server = _Server(options)
@@ -97,7 +110,7 @@ async def listening(
     try:
         yield f"http://{f'[{host}]' if ':' in host else host}:{port}"
     finally:
-        server.should_exit = True
+        server.leaving.set()
         if open_requests := len(server.server_state.tasks):
             logger.info("waiting for %d open requests; Ctrl-C ends them", open_requests)
         try:

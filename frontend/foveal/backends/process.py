@@ -6,11 +6,12 @@ import os
 import signal
 import tempfile
 from collections.abc import AsyncIterator, Callable, Sequence
+from functools import partial
 
 import msgspec
 import zmq
-import zmq.asyncio
 
+from foveal.backends.link import Link
 from foveal.backends.watchdog import Watchdog
 from foveal.nursery import Child, Nursery
 from foveal.tasks import abandon, first_of
@@ -28,9 +29,9 @@ def make_spare(config: EngineConfig) -> Nursery:
 
 
 class EngineProcess:
-    def __init__(self, child: Child, socket: zmq.asyncio.Socket, config: EngineConfig) -> None:
+    def __init__(self, child: Child, link: Link, config: EngineConfig) -> None:
         self.pid = child.process.pid
-        self._child, self._socket, self._config = child, socket, config
+        self._child, self._link, self._config = child, link, config
         self._watchdog = Watchdog(config)
         self._exit = asyncio.create_task(self._read_exit())
 
@@ -39,16 +40,15 @@ class EngineProcess:
 
     def send_frames(self, frames: Sequence[bytes | memoryview]) -> None:
         """Never waits. If the engine is gone they are dropped, and its requests go to the next one."""
-        sent = self._socket.send_multipart(frames, zmq.DONTWAIT, copy=False)
-        with contextlib.suppress(zmq.Again):
-            asyncio.ensure_future(sent).result()
+        self._link.send(frames)
 
     async def attend(self, hear: Callable[[Ready | RequestEvent], None]) -> str:
         """Pass on the engine's events for as long as it is sound, then say what became of it."""
-        return await first_of(self._listen(hear), self._watch(), self._exited())
+        return await first_of(self._link.listen(partial(self._take, hear)), self._watch(), self._exited())
 
     async def end(self) -> None:
         """Waits for the exit, which frees the device for the next engine."""
+        self._link.stop_listening()
         self._child.kill()
         try:
             await asyncio.wait([self._exit], timeout=self._config.engine_timeout)
@@ -56,20 +56,19 @@ class EngineProcess:
             abandon(self._exit)
             self._child.writer.close()
 
-    async def _listen(self, hear: Callable[[Ready | RequestEvent], None]) -> str:
-        while True:
-            frame = await self._socket.recv()
-            try:
-                events = unpack_events(frame)
-            except ValueError as error:  # it may have held a token, so no stream can go on from here
-                return f"the engine process sent a frame that cannot be decoded: {error}"
-            for event in events:
-                self._watchdog.hear(event)
-                if isinstance(event, CannotStart):
-                    return event.message
-                if not isinstance(event, Beat):
-                    hear(event)
-            await asyncio.sleep(0)  # `recv` does not yield while frames wait
+    def _take(self, hear: Callable[[Ready | RequestEvent], None], frame: bytes) -> str | None:
+        """Returns why the engine cannot go on, if it cannot."""
+        try:
+            events = unpack_events(frame)
+        except ValueError as error:  # it may have held a token, so no stream can go on from here
+            return f"the engine process sent a frame that cannot be decoded: {error}"
+        for event in events:
+            self._watchdog.hear(event)
+            if isinstance(event, CannotStart):
+                return event.message
+            if not isinstance(event, Beat):
+                hear(event)
+        return None
 
     async def _watch(self) -> str:
         while (problem := self._watchdog.tick()) is None:  # noqa: ASYNC110
@@ -97,12 +96,12 @@ async def spawn_engine(
     parent = None if len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_TEMP_PATH else "/tmp"
     with (
         tempfile.TemporaryDirectory(prefix="foveal-", dir=parent) as folder,  # only its owner can enter
-        open_socket(zmq.asyncio.Context.instance()) as socket,
+        open_socket(zmq.Context.instance()) as socket,
     ):
         path = os.path.join(folder, "engine")
         socket.bind(f"ipc://{path}")
         child = await spare.fork(msgspec.json.encode(Launch(path, config, fault_hooks)))
-        engine = EngineProcess(child, socket, config)
+        engine = EngineProcess(child, Link(socket), config)
         try:
             yield engine
         finally:

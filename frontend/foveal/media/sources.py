@@ -22,7 +22,7 @@ from foveal.tasks import SharedWork, gather_in_order
 ALLOWANCES: dict[Modality, Allowance] = {"image": Allowance(2**27, 20), "video": Allowance(2**30, 120)}
 
 _SCHEME = re.compile(r"\s*(data|https?|file):", re.IGNORECASE)
-_INLINE_CHARACTERS = 2**16  # a longer data URL is read on a thread, and so is a list of frames
+_INLINE_CHARACTERS = 2**19  # a longer data URL is read on a thread, and so is a list of frames
 
 
 class Frames(Struct, frozen=True):

@@ -49,6 +49,8 @@ class StopStrings:
 
     def push(self, text: str, last: bool) -> str:
         """The text that is safe to show. The stop that is completed first wins."""
+        if not self._stops:
+            return text
         text = self._held + text
         matches = [
             (start + len(stop), start, stop) for stop in self._stops if (start := text.find(stop)) >= 0
