@@ -10,12 +10,11 @@ import gc
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from statistics import median
-from typing import Any
+from typing import Any, TypeVar
 from uuid import uuid4
 
 import torch
@@ -33,6 +32,7 @@ from foveal_engine.models.base import ModelConfig
 from foveal_engine.models.smolvlm import Tile
 from foveal_engine.rates import read_bandwidth
 from foveal_engine.startup import start_engine
+from foveal_engine.thread import RunnerThread
 from foveal_shared.config import EngineConfig
 from foveal_shared.keys import UnitKey
 from foveal_shared.messages import Failed, Pixels, Span, Submit, Token, Unit
@@ -46,6 +46,7 @@ STREAMS = 64
 IMAGE_TOKEN = 0
 H100_TFLOPS = 989  # dense bfloat16, SXM
 
+T = TypeVar("T")
 library: Any = transformers
 
 
@@ -134,9 +135,9 @@ class Foveal:
     """The engine's own loop and thread, in this process. The loop runs while a job does."""
 
     def __init__(self, folder: str, config: ModelConfig, placement: Placement) -> None:
-        self._config, self._thread, self._loop = config, ThreadPoolExecutor(1), uvloop.new_event_loop()
+        self._config, self._thread, self._loop = config, RunnerThread(), uvloop.new_event_loop()
         settings = EngineConfig(model=folder, device=str(placement.device), max_num_seqs=STREAMS)
-        self._engine = self._thread.submit(start_engine, settings).result()
+        self._engine = self._on_thread(start_engine, settings)
         self._context = zmq.asyncio.Context()
         self._socket, other_end = open_socket(self._context), open_socket(self._context)
         self._socket.bind("inproc://engine")
@@ -147,8 +148,8 @@ class Foveal:
         self._core.cancel()
         self._loop.run_until_complete(asyncio.wait([self._core]))
         self._context.destroy()
+        self._thread.close()
         self._loop.close()
-        self._thread.shutdown()
 
     def seconds(self, job: Job) -> float:
         pixels = self._pixels(job)
@@ -171,9 +172,15 @@ class Foveal:
         stages = range(self._config.vision_config.num_hidden_layers)
         batch = Batch([Encode(Entry(pixels.unit, pixels), stages) for pixels in self._pixels(job)])
         start = time.perf_counter()
-        for message in self._thread.submit(self._engine.runner.run, batch).result().failed_entries.values():
+        for message in self._on_thread(self._engine.runner.run, batch).failed_entries.values():
             raise RuntimeError(message)
         return time.perf_counter() - start
+
+    def _on_thread(self, function: Callable[..., T], argument: object) -> T:
+        async def call() -> T:
+            return await self._thread.call(function, argument)
+
+        return self._loop.run_until_complete(call())
 
     async def _serve(self, submits: list[Submit]) -> None:
         for index, submit in enumerate(submits):

@@ -3,30 +3,25 @@
 import asyncio
 import gc
 import logging
-from collections.abc import Callable
-from concurrent.futures import Executor, ThreadPoolExecutor
-from typing import NoReturn, TypeVar
+from typing import NoReturn
 
 import zmq.asyncio
 
 from foveal_engine.batch import Batch, Result
 from foveal_engine.startup import Engine, start_engine
+from foveal_engine.thread import RunnerThread
 from foveal_shared.config import Launch
 from foveal_shared.messages import Abort, Beat, CannotStart, Inspect, Submit, Supply
 from foveal_shared.wire import open_socket, pack_events, unpack_command
 
 logger = logging.getLogger(__name__)
 
-T = TypeVar("T")
-
 
 async def serve(launch: Launch) -> None:
     """Load the model and serve, with a beat from the first moment on. An error in any part ends it."""
     socket = open_socket(zmq.asyncio.Context.instance())
     socket.connect(f"ipc://{launch.socket_path}")
-    # All torch work stays on this thread, loading too. OpenMP keeps a team for each thread that uses
-    # it, and with more threads than cores it sleeps between operators where it would have spun.
-    thread = ThreadPoolExecutor(1, thread_name_prefix="runner")
+    thread = RunnerThread()
     engine: Engine | None = None
 
     async def beat() -> NoReturn:
@@ -37,7 +32,7 @@ async def serve(launch: Launch) -> None:
 
     beating = asyncio.create_task(beat())
     try:
-        engine = await asyncio.wrap_future(thread.submit(start_engine, launch.config, launch.fault_hooks))
+        engine = await thread.call(start_engine, launch.config, launch.fault_hooks)
     except Exception as error:
         if not isinstance(error, ValueError):
             logger.exception("cannot start")
@@ -50,7 +45,7 @@ async def serve(launch: Launch) -> None:
 
 
 class Core:
-    def __init__(self, engine: Engine, socket: zmq.asyncio.Socket, thread: Executor) -> None:
+    def __init__(self, engine: Engine, socket: zmq.asyncio.Socket, thread: RunnerThread) -> None:
         self._door = engine.door
         self._scheduler = engine.scheduler
         self._runner = engine.runner
@@ -76,20 +71,17 @@ class Core:
         if self._schedules_ahead:
             await self._run_ahead(batch)
         else:
-            await self._complete(batch, await self._on_thread(self._runner.run, batch))
+            await self._complete(batch, await self._thread.call(self._runner.run, batch))
         return True
 
     async def _run_ahead(self, batch: Batch) -> None:
         """While the device runs one step, take in the step before it and schedule the step after it."""
-        step = await self._on_thread(self._runner.launch, batch)
+        step = await self._thread.call(self._runner.launch, batch)
         while ahead := self._scheduler.schedule_ahead():
-            result, step = await self._on_thread(self._runner.relay, step, ahead)
+            result, step = await self._thread.call(self._runner.relay, step, ahead)
             await self._complete(batch, result)
             batch = ahead
-        await self._complete(batch, await self._on_thread(self._runner.finish, step))
-
-    def _on_thread(self, call: Callable[..., T], *arguments: object) -> asyncio.Future[T]:
-        return asyncio.get_running_loop().run_in_executor(self._thread, call, *arguments)
+        await self._complete(batch, await self._thread.call(self._runner.finish, step))
 
     async def _complete(self, batch: Batch, result: Result) -> None:
         self._scheduler.complete(batch, result)

@@ -2,17 +2,18 @@
 
 from collections.abc import Callable, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from foveal_engine.batch import Chunk
 from foveal_engine.cache.blocks import blocks_for
 from foveal_engine.graphs import DecodeGraphs
-from foveal_engine.kernels.attention import PagedAttention
+from foveal_engine.kernels.attention import Attention, PagedAttention
 from foveal_engine.kernels.cuda.check import checked_kernels
 from foveal_engine.kernels.cuda.transfer import upload
 from foveal_engine.kernels.device import Placement
-from foveal_engine.models.base import Attention, Model
+from foveal_engine.models.base import Model
 from foveal_engine.techniques import Techniques
 
 
@@ -42,6 +43,7 @@ class DecoderPass:
         else:
             self._cache = shape.allocate(blocks, placement)
 
+    @torch.inference_mode()
     def logits(self, chunks: Sequence[Chunk]) -> Tensor:
         """One float32 row for each chunk that draws. The next call may overwrite them."""
         if self._graphs and self._graphs.takes(chunks):
@@ -58,7 +60,8 @@ class DecoderPass:
             if chunk.draw:
                 wanted.append(first - 1)
         attention = self._attention(self._cache, chunks, self._on_layer)
-        return self._decoder.forward(hidden, attention, self._indices(wanted)).float()
+        logits = self._decoder.forward(hidden, attention, self._indices(wanted))
+        return logits if logits.dtype is torch.float32 else logits.float()
 
     def _indices(self, numbers: list[int]) -> Tensor:
-        return upload(torch.tensor(numbers, dtype=torch.int64), self._device)
+        return upload(torch.from_numpy(np.array(numbers, np.int64)), self._device)

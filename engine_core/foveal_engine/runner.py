@@ -46,7 +46,6 @@ class Runner:
         result = self.finish(step)
         return result, self.launch(ahead.after(result))
 
-    @torch.inference_mode()
     def launch(self, batch: Batch) -> Step:
         """Give the device its work, without waiting for it. The step before must be finished."""
         result = Result()
@@ -59,7 +58,6 @@ class Runner:
             check_device(self._placement.device)
             return Step(chunks, result)
 
-    @torch.inference_mode()
     def finish(self, step: Step) -> Result:
         """Wait for the step, and draw its tokens. The scheduler must have completed the step before.
 
@@ -103,6 +101,7 @@ class Runner:
         for encode in encodes:
             self._encode_or_isolate([encode], result)
 
+    @torch.inference_mode()
     def _encode(self, encodes: Sequence[Encode]) -> None:
         encoder, stages, alone = self._model.encoder, encodes[0].stages, len(encodes) == 1
         assert encoder is not None, "the door admits no unit for a text model"

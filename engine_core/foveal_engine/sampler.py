@@ -22,6 +22,8 @@ def sample(logits: Tensor, draws: Sequence[Draw]) -> list[Sample | None]:
 
     Nothing before the download reads a value from a GPU, so a step waits for it once.
     """
+    if logits.is_cpu and all(_is_plain_greedy(draw) and draw.sampling.logprobs is None for draw in draws):
+        return [_greedy(row) for row in logits.numpy()]
     tokens = _argmax(logits)
     reports: list[Tensor] = []
     for index, draw in enumerate(draws):
@@ -31,7 +33,8 @@ def sample(logits: Tensor, draws: Sequence[Draw]) -> list[Sample | None]:
             logprobs = logits[index].log_softmax(0)
             reports.append(logprobs.gather(0, tokens[index, None]))
             reports += logprobs.topk(min(draw.sampling.logprobs, len(logprobs)))
-    lists = (tensor.tolist() for tensor in download([tokens, _sums(logits), *reports]))
+    # A sum is finite only if every term is, and it is one pass.
+    lists = (tensor.tolist() for tensor in download([tokens, logits.sum(1), *reports]))
     samples = []
     for draw, token, total in zip(draws, next(lists), next(lists), strict=True):
         report = None
@@ -42,14 +45,15 @@ def sample(logits: Tensor, draws: Sequence[Draw]) -> list[Sample | None]:
     return samples
 
 
+def _greedy(row: np.ndarray[tuple[int], np.dtype[np.float32]]) -> Sample | None:
+    """The weights have just flushed the processor's caches, so each further kind of operator costs dearly."""
+    token = int(row.argmax())  # that of a NaN, if there is one
+    return Sample(token) if math.isfinite(row.item(token) - row.item(row.argmin())) else None
+
+
 def _argmax(rows: Tensor) -> Tensor:
     """On the CPU numpy's is vectorised, and torch's is not. Both take the first of equals."""
     return torch.from_numpy(rows.numpy().argmax(1)) if rows.is_cpu else rows.argmax(1)
-
-
-def _sums(rows: Tensor) -> Tensor:
-    """A sum is finite only if every term is. On the CPU torch's would wake its threads for so little."""
-    return torch.from_numpy(np.einsum("ij->i", rows.numpy())) if rows.is_cpu else rows.sum(1)
 
 
 def _is_plain_greedy(draw: Draw) -> bool:

@@ -112,6 +112,7 @@ def test_greedy_sampling_heeds_penalties_and_biases(params):
 @pytest.mark.parametrize("params", [{"temperature": 0}, {"top_k": 2, "top_p": 0.5, "logprobs": 1}], ids=str)
 def test_a_row_that_is_not_finite_gets_no_sample_and_spoils_no_other(bad, params):
     logits = torch.tensor([[0.0, bad, 1.0], [0.0, 1.0, 2.0]])
-    spoilt, sound = sample(logits, [draw(**params), draw(temperature=0, logprobs=0)])
+    spoilt, sound = sample(logits, [draw(**params)] * 2)
     assert spoilt is None
-    assert (sound.token, sound.logprobs.chosen) == (2, logits[1].log_softmax(0)[2])
+    assert sound == sample_one(logits[1], draw(**params))
+    assert sound.token == 2

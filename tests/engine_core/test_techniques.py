@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import defaultdict
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from uuid import uuid4
 
 import pytest
@@ -15,6 +15,7 @@ from foveal_engine.core import Core
 from foveal_engine.kernels.cuda.attention import TritonKernels
 from foveal_engine.startup import start_engine
 from foveal_engine.techniques import Techniques
+from foveal_engine.thread import RunnerThread
 from foveal_shared.config import EngineConfig
 from foveal_shared.messages import Abort, Failed, Inspect, Pixels, Span, Stats, Submit, Unit
 from foveal_shared.sampling import SamplingParams
@@ -77,7 +78,7 @@ async def answers(engine, submits, commands=None):
 
     for name, submit in submits.items():
         engine.scheduler.add(name, submit)
-    with ours, theirs, ThreadPoolExecutor(1) as thread:
+    with ours, theirs, closing(RunnerThread()) as thread:
         tasks = [asyncio.create_task(job) for job in (listen(), Core(engine, theirs, thread).run())]
         done, _ = await asyncio.wait(tasks, timeout=120, return_when=asyncio.FIRST_COMPLETED)
         for task in tasks:

@@ -6,24 +6,13 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from foveal_engine.kernels.attention import KVShape
+from foveal_engine.kernels.attention import Attention, KVShape
 from foveal_engine.kernels.cuda.transfer import upload
 from foveal_engine.kernels.device import Placement
 from foveal_shared.messages import Pixels
 
 # A transformers configuration. Its attributes depend on the model, so no static type describes it.
 ModelConfig = Any
-
-
-class Attention(Protocol):
-    """One step's attention over the KV cache. On the CPU it is a `PagedAttention`."""
-
-    @property
-    def positions(self) -> Tensor:
-        """`[tokens]`."""
-
-    def __call__(self, layer: int, query: Tensor, keys_and_values: Tensor, scale: float) -> Tensor:
-        """Store the new keys and values, and attend. `[tokens, heads, head size]` in, `[tokens, -1]` out."""
 
 
 class Decoder(Protocol):

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 from transformers import MODEL_MAPPING, AttentionInterface, AutoModelForCausalLM, AutoModelForImageTextToText
 
+from foveal_engine.kernels.attention import Attention
 from foveal_engine.kernels.device import Placement
-from foveal_engine.models.base import Attention, ModelConfig
+from foveal_engine.models.base import ModelConfig
 
 _PAGED = "foveal"
 
