@@ -45,11 +45,11 @@ class Ticket:
     def take_places(self, count: int) -> None:
         """Have this many in all: one for each choice."""
         backlog = self._backlog
-        limit = f"the queue's limit of {backlog._most_places} choices (--max-num-queued-reqs)"
-        if count > backlog._most_places:
-            raise RequestError(f"n: the request has {count} choices, above {limit}", "n")
         with backlog._lock:
             if backlog.places + count - self._places > backlog._most_places:
+                limit = f"the queue's limit of {backlog._most_places} choices (--max-num-queued-reqs)"
+                if count > backlog._most_places:
+                    raise RequestError(f"n: the request has {count} choices, above {limit}", "n")
                 raise Overloaded(f"the server is at {limit}; try again")
             self._set_places(count)
 

@@ -88,7 +88,7 @@ class Pipeline:
         if len(parts) >= self.backend.max_model_len:
             raise self._too_long(prompt, f"{len(parts)} items")
         items, media_tokens = [], 0
-        identified = await self._library.identify(parts, tenant, ticket)
+        identified = await self._library.identify(parts, tenant, ticket) if parts else []
         for part, (content, facts) in zip(parts, identified, strict=True):
             items.append(self._library.plan(part, content, facts, tenant))
             media_tokens += len(items[-1].plan.tokens)

@@ -111,6 +111,8 @@ def _mark_items(
         placeholder = family.placeholders[modality]
         queues[placeholder] = deque(item for item in items if item.part.modality == modality)
         _check_count(modality, text.count(placeholder), len(queues[placeholder]), param)
+    if not items:
+        return text, []
     ordered: list[Item] = []
 
     def mark(found: re.Match[str]) -> str:

@@ -5,12 +5,11 @@ from collections.abc import Callable, Coroutine
 from functools import partial
 from typing import Any
 
-from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
-from starlette.middleware import Middleware
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.routing import Route
+from starlette.routing import Route, Router
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from foveal.api.chat import chat_completions
 from foveal.api.completions import completions
@@ -22,7 +21,7 @@ from foveal.api.tokenize import detokenize, tokenize
 from foveal.errors import RequestError, quoted
 
 
-def build_app(service: Service, config: ServerConfig) -> Starlette:
+def build_app(service: Service, config: ServerConfig) -> ASGIApp:
     started = int(time.time())
     backend = service.pipeline.backend
 
@@ -46,16 +45,16 @@ def build_app(service: Service, config: ServerConfig) -> Starlette:
         Route("/v1/models", models),
         Route("/health", health),
     ]
-    return Starlette(
-        routes=routes,
-        middleware=[Middleware(RequireKey, config.api_key)],
-        exception_handlers={HTTPException: _no_such_route},
-    )
+    return RequireKey(partial(_route, Router(routes)), config.api_key)
 
 
-async def _no_such_route(request: Request, error: Exception) -> Response:
-    assert isinstance(error, HTTPException)
-    message = f"{request.method} {quoted(request.scope['path'])}: {error.detail}"
-    response = error_response(RequestError(message, status=error.status_code))
-    response.headers.update(error.headers or {})
-    return response
+async def _route(router: Router, scope: Scope, receive: Receive, send: Send) -> None:
+    """Starlette's whole application would wrap every token's `send` twice."""
+    scope["app"] = router  # with it the router raises its errors, and leaves their shape to us
+    try:
+        await router(scope, receive, send)
+    except HTTPException as error:
+        message = f"{scope['method']} {quoted(scope['path'])}: {error.detail}"
+        response = error_response(RequestError(message, status=error.status_code))
+        response.headers.update(error.headers or {})
+        await response(scope, receive, send)

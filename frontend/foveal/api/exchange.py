@@ -6,7 +6,7 @@ from collections.abc import Callable, Coroutine
 from typing import Any, NoReturn
 
 import msgspec
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
@@ -56,11 +56,15 @@ class Exchange:
                 problem = f"is above the limit of {most_bytes / MIB:g} MiB (--max-body-mb)"
                 raise RequestError(f"the body {problem}", status=413)
 
-        request, gauge, data = Request(*self._asgi), JsonGauge(), bytearray()
-        declared = int(request.headers.get("content-length", 0))
+        (scope, receive, _), gauge, data = self._asgi, JsonGauge(), bytearray()
+        declared = int(dict(scope["headers"]).get(b"content-length", 0))
         check_size(declared)
         self.ticket.expect(declared)
-        async for piece in request.stream():
+        more = True
+        while more:
+            if (message := await receive())["type"] == "http.disconnect":
+                raise ClientDisconnect
+            piece, more = message.get("body", b""), message.get("more_body", False)
             check_size(len(data) + len(piece))
             self.ticket.hold(len(piece))
             gauge.feed(piece)

@@ -1,5 +1,6 @@
 """Read a JSON body into structs, with errors that name the field."""
 
+import functools
 import re
 from codecs import BOM_UTF8
 from typing import Any, ClassVar, TypeVar
@@ -28,6 +29,7 @@ G = TypeVar("G", bound=Fields)
 S = TypeVar("S", bound=Struct)
 
 
+@functools.cache
 def names_of(kind: type[Fields]) -> frozenset[str]:
     """Every field that it knows, supported or not."""
     return frozenset({*kind.__struct_fields__, *kind.unsupported, *kind.ignored})

@@ -1,8 +1,10 @@
 """The messages to and from the media workers. Each goes behind its length; a length of 0 reports progress.
 
 A job's media follows it as a message of its own. Encoding a film into the job would copy it, and hold up
-the frontend for seconds.
+the frontend for seconds. Each unit's pixels follow an answer in the same way.
 """
+
+from collections.abc import Iterator
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -52,3 +54,19 @@ def media_of(job: Job) -> bytes:
 
 def with_media(job: Job, media: bytes) -> Job:
     return replace(job, data=replace(job.data, pixels=media) if isinstance(job.data, Raster) else media)
+
+
+def pixels_of(answer: Answer) -> list[memoryview]:
+    pictures = answer.pictures if isinstance(answer, Pieces) else ()
+    return [piece.data for pieces in pictures for piece in pieces]
+
+
+def with_pixels(answer: Answer, pixels: Iterator[bytes]) -> Answer:
+    if not isinstance(answer, Pieces):
+        return answer
+    return Pieces(
+        tuple(
+            tuple(replace(piece, data=memoryview(next(pixels))) for piece in pieces)
+            for pieces in answer.pictures
+        )
+    )

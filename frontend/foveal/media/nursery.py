@@ -9,6 +9,7 @@ import os
 import signal
 import socket
 import sys
+from itertools import repeat
 from pathlib import Path
 from typing import BinaryIO, NoReturn
 
@@ -18,7 +19,7 @@ from PIL import Image
 
 from foveal.media import decoding
 from foveal.media.item import MAX_PIXELS, MediaError
-from foveal.media.jobs import Answer, Job, Refused, with_media
+from foveal.media.jobs import Answer, Job, Refused, pixels_of, with_media, with_pixels
 from foveal_shared.wire import NUMBER_BYTES, pack_number, unpack_number
 
 
@@ -47,9 +48,9 @@ def _answer(job: Job, link: socket.socket) -> None:
         answer: Answer = decoding.run(job, progress=lambda: link.sendall(pack_number(0)))
     except MediaError as error:
         answer = Refused(str(error))
-    body = msgspec.msgpack.encode(answer)
-    link.sendall(pack_number(len(body)))
-    link.sendall(body)
+    for message in (msgspec.msgpack.encode(with_pixels(answer, repeat(b""))), *pixels_of(answer)):
+        link.sendall(pack_number(len(message)))
+        link.sendall(message)
 
 
 def main() -> None:

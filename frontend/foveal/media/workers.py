@@ -9,7 +9,7 @@ import msgspec
 
 from foveal.errors import EngineError, StartError
 from foveal.media.item import MediaError
-from foveal.media.jobs import Answer, Cut, Job, Refused, media_of, with_media
+from foveal.media.jobs import Answer, Cut, Job, Refused, media_of, pixels_of, with_media, with_pixels
 from foveal.nursery import Child, NoChild, Nursery
 from foveal.tasks import abandon
 from foveal_shared.wire import pack_number
@@ -100,7 +100,10 @@ class MediaWorkers:
             async with asyncio.timeout(self._deadline):
                 if length := await worker.read_number():
                     answer: Answer = _answers.decode(await worker.reader.readexactly(length))
-                    return answer
+                    pixels = [
+                        await worker.reader.readexactly(await worker.read_number()) for _ in pixels_of(answer)
+                    ]
+                    return with_pixels(answer, iter(pixels))
 
     async def _take_worker(self) -> Child:
         while self._idle:
