@@ -14,6 +14,7 @@ from torch.nn.functional import pad
 
 from foveal_engine.kernels.compiler import load_library
 from foveal_engine.kernels.device import processor_has_bf16, processor_has_vnni
+from foveal_engine.kernels.pages import HugePages
 
 logger = logging.getLogger(__name__)
 
@@ -34,6 +35,7 @@ class Format(enum.IntEnum):
 class Kernel:
     def __init__(self, lanes: int, flags: Sequence[str]) -> None:
         self.lanes = lanes
+        self.pages = HugePages()
         library = load_library([f"-DLANES={lanes}", *flags])
         self.linear, self.encoder_layer = library.linear, library.encoder_layer
         self.decoder_layer = library.decoder_layer
@@ -97,7 +99,7 @@ class NativeLinear:
         else:
             weight = weight.to(torch.bfloat16)
         bias = panels(torch.zeros(len(weight), 1) if bias is None else bias.float()[:, None])
-        self._tensors = _packed(panels(weight), format), bias, scales
+        self._tensors = kernel.pages.copy_of(_in_order(panels(weight), format)), bias, scales
         addresses = (None if tensor is None else tensor.data_ptr() for tensor in self._tensors)
         self.matrix = Matrix(*addresses, format, self._inputs, self._outputs, len(bias))
 
@@ -126,10 +128,10 @@ def _in_panels(rows: Tensor, lanes: int, gated: bool) -> Tensor:
     return halves.unflatten(1, (-1, lanes)).transpose(0, 1).contiguous()
 
 
-def _packed(panels: Tensor, format: Format) -> Tensor:
+def _in_order(panels: Tensor, format: Format) -> Tensor:
     parts = {Format.WIDENED: 1, Format.PAIRS: 2, Format.BYTES: 4}[format]
     if missing := -panels.shape[-1] % (parts * _STEPS):
         panels = pad(panels, (0, missing))
     chunks = panels.unflatten(3, (-1, parts, _STEPS))  # [panel, half, lane, chunk, part, step]
     order = (0, 3, 5, 2, 1, 4) if format is Format.WIDENED else (0, 3, 5, 1, 2, 4)
-    return chunks.permute(order).contiguous()
+    return chunks.permute(order)

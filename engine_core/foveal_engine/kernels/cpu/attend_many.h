@@ -8,9 +8,7 @@
 #include "team.h"
 
 #define HEIGHT (LANES == 16 ? 8 : 6) /* rows in a tile of keys or values */
-#ifndef SPAN
 #define SPAN (LANES == 16 ? 64 : 96) /* a multiple of HEIGHT and of 2 * STEPS */
-#endif
 
 typedef struct {
     head_shape shape;
@@ -37,18 +35,23 @@ INLINE int64_t many_floats(head_shape h, int64_t length)
 /* Positions past the end become zeros: their slots may hold anything, and no mask removes a NaN. */
 INLINE void pack_span(int format, const sequence *s, int64_t head, int64_t first, word *to)
 {
-    int64_t size = s->shape.size, padded = pieces(size, HEIGHT) * HEIGHT;
+    int64_t size = s->shape.size, key_width = s->shape.kv_heads * size;
+    int64_t padded = pieces(size, HEIGHT) * HEIGHT;
     int64_t key_tile_words = key_words(format, size) / (SPAN / HEIGHT);
     float key[size + LANES], value[size + LANES], turned[padded][SPAN];
     memset(turned, 0, sizeof turned);
     memset(to, 0, 4 * key_words(format, size));
-    for (int64_t k = 0; k < least(SPAN, s->length - first); k++) {
+    for (int64_t k = 0, bytes = size * (s->memory.narrow ? 2 : 4); k < least(SPAN, s->length - first); k++) {
         const char *slot = slot_at(s->memory, first + k);
+        const char *later = slot_at(s->memory, least(first + k + 6, s->length - 1)) + head * bytes;
+        prefetch(later, bytes);
+        prefetch(later + s->shape.kv_heads * bytes, bytes);
         for (int64_t i = 0, at = head * size; i < size; i += LANES, at += LANES) {
             *(floats *)(key + i) = load_from(slot, s->memory.narrow, at, size - i);
-            *(floats *)(value + i) = load_from(slot, s->memory.narrow, at + s->shape.kv_heads * size, size - i);
+            *(floats *)(value + i) = load_from(slot, s->memory.narrow, at + key_width, size - i);
         }
         pack_row(format, key, size, to + k / HEIGHT * key_tile_words, HEIGHT, k % HEIGHT);
+#pragma GCC unroll 8
         for (int64_t i = 0; i < size; i++)
             turned[i][k] = value[i];
     }
@@ -79,16 +82,25 @@ INLINE void attend_panel(int format, const sequence *s, int64_t head, int64_t fi
     int64_t chunks = chunks_for(format, h.size), value_tiles = pieces(h.size, HEIGHT);
     word queries[chunks * STEPS][PANEL] __attribute__((aligned(64))), query[chunks * STEPS];
     int32_t seen[PANEL]; /* how many keys each query may see */
+    const float *from[PANEL];
+    float *to[PANEL], scale = score_scale(h);
     for (int lane = 0; lane < PANEL; lane++) {
         int64_t index = first + least(lane, lanes - 1), token = index / sharing;
-        const float *from = s->qkv + token * qkv_width(h) + (head * sharing + index % sharing) * h.size;
+        int64_t column = (head * sharing + index % sharing) * h.size;
+        from[lane] = s->qkv + token * qkv_width(h) + column;
+        to[lane] = s->out + token * h.heads * h.size + column;
+        seen[lane] = s->causal ? s->length - s->count + token + 1 : s->length;
+        prefetch(from[lane], 4 * h.size);
+    }
+    for (int lane = 0; lane < PANEL; lane++) {
         float scaled[h.size + LANES];
+        prefetch(to[lane], 4 * h.size);
         for (int64_t i = 0; i < h.size; i += LANES)
-            *(floats *)(scaled + i) = load(from + i, h.size - i) * score_scale(h);
+            *(floats *)(scaled + i) = load(from[lane] + i, h.size - i) * scale;
         pack_row(format, scaled, h.size, query, 1, 0);
+#pragma GCC unroll 8
         for (int64_t step = 0; step < chunks * STEPS; step++)
             queries[step][lane] = query[step];
-        seen[lane] = s->causal ? s->length - s->count + token + 1 : s->length;
     }
 
     floats out[value_tiles * HEIGHT][2] __attribute__((aligned(64)));
@@ -127,11 +139,10 @@ INLINE void attend_panel(int format, const sequence *s, int64_t head, int64_t fi
     floats inverse[2] = {1 / total[0], 1 / total[1]};
     for (int64_t i = 0; i < h.size; i++)
         out[i][0] *= inverse[0], out[i][1] *= inverse[1];
-    for (int64_t lane = 0, index = first; lane < lanes; lane++, index++) {
-        float *to = s->out + (index / sharing * h.heads + head * sharing + index % sharing) * h.size;
+    for (int lane = 0; lane < lanes; lane++)
+#pragma GCC unroll 8
         for (int64_t i = 0; i < h.size; i++)
-            to[i] = ((const float *)out)[i * PANEL + lane];
-    }
+            to[lane][i] = ((const float *)out)[i * PANEL + lane];
 }
 
 INLINE void attend_in(int format, const sequence *s, word *packed)

@@ -41,12 +41,12 @@ INLINE void attend_range(
     float *part)
 {
     int64_t head_bytes = size * (narrow ? 2 : 4), slot_bytes = 2 * h.kv_heads * head_bytes;
-    int64_t lines = pieces(LANES * slot_bytes, 64 * h.heads);
+    int64_t ahead = 64 * pieces(LANES * slot_bytes, 64 * h.heads); /* each head fetches a share */
     for (int64_t start = first; start < end; start += LANES) {
         const char *slots = slot_at(c, start), *next = start + LANES < end ? slot_at(c, start + LANES) : NULL;
         for (int64_t head = 0; head < h.heads; head++) {
-            for (int64_t line = 0; next && line < lines; line++)
-                __builtin_prefetch(next + 64 * (head * lines + line), 0, 2);
+            if (next)
+                prefetch(next + head * ahead, ahead);
             const char *keys = slots + head / (h.heads / h.kv_heads) * head_bytes;
             attend_slots(narrow, size, query + head * size, score_scale(h), keys, keys + slot_bytes / 2,
                          slot_bytes, least(LANES, end - start), part + head * head_floats(h));

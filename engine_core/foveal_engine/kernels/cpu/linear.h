@@ -2,9 +2,7 @@
 #pragma once
 #include "team.h"
 
-#ifndef AHEAD_BYTES
-#define AHEAD_BYTES 4096
-#endif
+#define AHEAD_BYTES 4096 /* how far ahead of a lone tile the weight is fetched */
 
 typedef struct {
     const words *weight;        /* panels, as tile.h lays them out */
@@ -87,21 +85,21 @@ static void finish_tile(const matrix *m, int finish, int64_t panel, int rows, fl
     }
 }
 
-static void pack_rows(const matrix *m, const norm *n, const float *x, range rows, word *packed)
+static void pack_rows(const matrix *m, const norm *n, const float *x, range rows, int height, word *packed)
 {
     int64_t tile_words = chunks_for(m->format, m->inputs) * chunk_words(m->format, TILE);
     float normal[n ? m->inputs : 1];
     for (int64_t r = rows.first; r < rows.end; r++) {
         const float *row = x + r * m->inputs;
-        word *tile = packed + r / TILE * tile_words;
+        word *tile = packed + r / height * tile_words;
         if (n)
             normalize(n, row, m->inputs, normal), row = normal;
         if (m->format == BYTES)
-            pack_row(BYTES, row, m->inputs, tile, TILE, r % TILE);
+            pack_row(BYTES, row, m->inputs, tile, TILE, r % height);
         else if (m->format == PAIRS)
-            pack_row(PAIRS, row, m->inputs, tile, TILE, r % TILE);
+            pack_row(PAIRS, row, m->inputs, tile, TILE, r % height);
         else
-            pack_row(WIDENED, row, m->inputs, tile, TILE, r % TILE);
+            pack_row(WIDENED, row, m->inputs, tile, TILE, r % height);
     }
 }
 
@@ -111,24 +109,25 @@ static void project(
     float *scratch)
 {
     word *packed = (word *)scratch;
-    pack_rows(m, n, x, share_of(t, rows), packed);
+    int64_t tiles = most(pieces(rows, TILE), 1), height = pieces(rows, tiles); /* 16 rows are 8 and 8 */
+    pack_rows(m, n, x, share_of(t, rows), height, packed);
     meet(t);
     __auto_type multiply =
         m->format == BYTES ? multiply_bytes : m->format == PAIRS ? multiply_pairs : multiply_widened;
-    int64_t chunks = chunks_for(m->format, m->inputs), tiles = pieces(rows, TILE);
+    int64_t chunks = chunks_for(m->format, m->inputs);
     int64_t tile_words = chunks * chunk_words(m->format, TILE), steps = chunks * STEPS;
-    int64_t step_bytes = step_vectors(m->format) * sizeof(words), pace = pieces(step_bytes, most(tiles, 1));
+    int64_t step_bytes = step_vectors(m->format) * sizeof(words), pace = pieces(step_bytes, tiles);
     range panels = share_of(t, m->panels);
     for (int64_t p = panels.first; p < panels.end; p++) {
         const words *panel = m->weight + p * steps * step_vectors(m->format);
         /* Several tiles fetch the next panel between them, so that memory is read at an even rate. */
         const char *next = (const char *)panel + (tiles > 1 ? steps * step_bytes : AHEAD_BYTES);
-        for (int64_t i = 0; i < tiles; i++) {
+        for (int64_t i = 0; i * height < rows; i++) {
             floats sums[TILE][2] __attribute__((aligned(64)));
-            int height = least(rows - i * TILE, TILE);
+            int count = least(rows - i * height, height);
             lookahead ahead = {next + i * steps * pace, pace};
-            multiply(height, packed + i * tile_words, panel, chunks, ahead, sums);
-            finish_tile(m, finish, p, height, sums, out + i * TILE * m->outputs);
+            multiply(count, packed + i * tile_words, panel, chunks, ahead, sums);
+            finish_tile(m, finish, p, count, sums, out + i * height * m->outputs);
         }
     }
     meet(t);

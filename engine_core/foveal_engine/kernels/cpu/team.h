@@ -2,12 +2,12 @@
 #pragma once
 #include <omp.h>
 #include <stdlib.h>
+#include <sys/mman.h>
 
 #include "tile.h"
 
-#ifndef BLOCK_ROWS
-#define BLOCK_ROWS 96 /* rows that stay in a core's own cache while the weights stream past */
-#endif
+#define HUGE_PAGE (2 << 20)
+#define BLOCK_ROWS 48 /* rows that stay in a core's own cache while the weights stream past */
 #define FEW_ROWS 36   /* below this many for each thread, reading the weights costs more than using them */
 
 /* The threads that work on the same rows. */
@@ -33,8 +33,9 @@ static float *scratch_of(int64_t count)
     static __thread int64_t size;
     if (count > size || !memory) {
         free(memory);
-        size = (pieces(count + count / 4, 16) + 1) * 16;
-        memory = aligned_alloc(64, 4 * size);
+        size = pieces(count + count / 4 + 1, HUGE_PAGE / 4) * (HUGE_PAGE / 4);
+        if ((memory = aligned_alloc(HUGE_PAGE, 4 * size)))
+            madvise(memory, 4 * size, MADV_HUGEPAGE);
     }
     return memory;
 }

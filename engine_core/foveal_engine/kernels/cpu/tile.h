@@ -42,14 +42,30 @@ INLINE int64_t chunks_for(int format, int64_t count) { return pieces(count, STEP
 INLINE int chunk_words(int format, int height) { return height * (STEPS + (format == BYTES ? 2 : 0)); }
 INLINE int step_vectors(int format) { return format == WIDENED ? 1 : 2; }
 
+/* The three sums are in assembly because GCC copies and spills registers around their intrinsics. */
+INLINE floats add_floats(floats sum, words a, words b)
+{
+#ifdef INTRINSIC
+    __asm__("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    return sum;
+#else
+    return sum + (floats)a * (floats)b;
+#endif
+}
+
 INLINE floats add_pairs(floats sum, words a, words b)
 {
 #if defined __AVX512BF16__ && LANES == 16
-    __asm__("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b)); /* GCC spills around the intrinsic */
+    __asm__("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
     return sum;
 #else
     return sum + high_half(a) * high_half(b) + low_half(a) * low_half(b);
 #endif
+}
+
+INLINE floats add_words(int format, floats sum, words a, words b)
+{
+    return format == PAIRS ? add_pairs(sum, a, b) : add_floats(sum, a, b);
 }
 
 INLINE ints add_bytes(ints sum, words columns, words row)
@@ -57,9 +73,10 @@ INLINE ints add_bytes(ints sum, words columns, words row)
 #if defined __AVX512VNNI__ && LANES == 16
     __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(columns), "v"(row));
 #elif defined INTRINSIC
-    NATIVE_INTS twos = INTRINSIC(maddubs_epi16)((NATIVE_INTS)columns, (NATIVE_INTS)row);
-    sum += (ints)INTRINSIC(madd_epi16)(twos, INTRINSIC(set1_epi16)(1));
-    __asm__("" : "+v"(sum)); /* keeps the sums in order, and so in registers */
+    static const int16_t ones[2 * LANES] = {[0 ... 2 * LANES - 1] = 1};
+    ints twos;
+    __asm__("vpmaddubsw %3, %2, %1; vpmaddwd %4, %1, %1; vpaddd %1, %0, %0"
+            : "+v"(sum), "=&v"(twos) : "v"(columns), "v"(row), "m"(ones));
 #else
     for (int shift = 0; shift < 32; shift += 8)
         sum += (ints)(columns >> shift & 255) * ((ints)(row << (24 - shift)) >> 24);
@@ -114,8 +131,8 @@ INLINE void look(int format, lookahead *ahead)
 {
     if (__builtin_constant_p(ahead->pace) && !ahead->pace)
         return;
-    for (int line = 0; line < 4 * LANES * step_vectors(format); line += 64)
-        __builtin_prefetch(ahead->next + line, 0, 2);
+    UNROLLED for (int line = 0; line < 4 * LANES * step_vectors(format); line += 64)
+        __builtin_prefetch(ahead->next + line);
     ahead->next += ahead->pace;
 }
 
@@ -126,7 +143,6 @@ INLINE void add_chunk_of_bytes(
     ints low[TILE], high[TILE];
     UNROLLED for (int r = 0; r < rows; r++)
         low[r] = high[r] = groups[r].offset + (ints){0};
-#pragma GCC unroll 2
     for (int s = 0; s < STEPS; s++) {
         look(BYTES, ahead);
         UNROLLED for (int r = 0; r < rows; r++) {
@@ -136,6 +152,8 @@ INLINE void add_chunk_of_bytes(
         }
     }
     UNROLLED for (int r = 0; r < rows; r++) {
+        PINNED(low[r]);
+        PINNED(high[r]);
         sums[r][0] += __builtin_convertvector(low[r], floats) * groups[r].scale;
         sums[r][1] += __builtin_convertvector(high[r], floats) * groups[r].scale;
     }
@@ -146,32 +164,29 @@ INLINE void multiply_tile(
     int format, int rows, int height, const word *x, const words *panel, int64_t chunks, lookahead ahead,
     floats sums[][2])
 {
-    floats low[TILE], high[TILE];
-    UNROLLED for (int r = 0; r < rows; r++)
-        low[r] = high[r] = (floats){0};
     if (format == BYTES) {
         memset(sums, 0, rows * sizeof *sums);
         for (; chunks > 0; chunks--, x += chunk_words(format, height), panel += 2 * STEPS)
             add_chunk_of_bytes(rows, height, x, panel, &ahead, sums);
         return;
     }
+    floats low[TILE], high[TILE];
+    UNROLLED for (int r = 0; r < rows; r++)
+        low[r] = high[r] = (floats){0};
     for (; chunks > 0; chunks--, x += chunk_words(format, height))
-#pragma GCC unroll 2
         for (int s = 0; s < STEPS; s++, panel += step_vectors(format)) {
             look(format, &ahead);
             words first = format == WIDENED ? (words)low_half(panel[0]) : panel[0];
             words second = format == WIDENED ? (words)high_half(panel[0]) : panel[1];
-            UNROLLED for (int r = 0; r < rows; r++)
-                if (format == PAIRS) {
-                    words row = x[r * STEPS + s] + (words){0};
-                    low[r] = add_pairs(low[r], first, row);
-                    high[r] = add_pairs(high[r], second, row);
-                } else {
-                    float row = ((const float *)x)[r * STEPS + s];
-                    low[r] += (floats)first * row;
-                    high[r] += (floats)second * row;
-                }
+            UNROLLED for (int r = 0; r < rows; r++) {
+                words row = x[r * STEPS + s] + (words){0};
+                low[r] = add_words(format, low[r], first, row);
+                high[r] = add_words(format, high[r], second, row);
+            }
         }
-    UNROLLED for (int r = 0; r < rows; r++)
+    UNROLLED for (int r = 0; r < rows; r++) {
+        PINNED(low[r]);
+        PINNED(high[r]);
         sums[r][0] = low[r], sums[r][1] = high[r];
+    }
 }

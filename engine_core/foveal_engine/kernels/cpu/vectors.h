@@ -8,13 +8,15 @@
 
 #if defined __AVX512BW__ && LANES == 16
 #define INTRINSIC(name) _mm512_##name
-#define NATIVE_INTS __m512i
 #elif defined __AVX2__ && LANES == 8
 #define INTRINSIC(name) _mm256_##name
-#define NATIVE_INTS __m256i
 #endif
 #ifdef INTRINSIC
 #include <immintrin.h>
+/* After a loop, this stops GCC from carrying a second copy of a sum through it, which would spill. */
+#define PINNED(sum) __asm__("" : "+v"(sum))
+#else
+#define PINNED(sum)
 #endif
 
 #define INLINE static inline __attribute__((always_inline))
@@ -68,6 +70,12 @@ INLINE float largest_of(floats v)
         top = top > v[i] ? top : v[i];
     return top;
 #endif
+}
+
+INLINE void prefetch(const void *from, int64_t bytes)
+{
+    for (int64_t line = 0; line < bytes; line += 64)
+        __builtin_prefetch((const char *)from + line, 0, 2);
 }
 
 /* The first `count` floats, then zeros. `count` may be any number. */
