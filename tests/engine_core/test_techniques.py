@@ -232,7 +232,7 @@ def replays(monkeypatch):
         yield sizes
 
 
-SHORT = {"a": text(14, 6), "b": text(3, 4, temperature=1.0), "c": text(70, 3)}
+SHORT = {"a": text(29, 6), "b": text(3, 4, temperature=1.0), "c": text(70, 3)}
 
 
 async def test_padded_graphs_give_the_plain_answers_and_touch_no_requests_block(narrow_model, replays):
