@@ -234,12 +234,12 @@ class TestTheKeptLibrary:
         self.source, self.runs, self.kept = (
             tmp_path / "layers.c",
             tmp_path / "runs",
-            tmp_path / "foveal/kernels",
+            tmp_path / "kernels",
         )
         self.source.write_text("int answer(void) { return 1; }")
         (tmp_path / "counting").write_text(f'echo >> "{self.runs}"\nexec cc "$@"\n')
         monkeypatch.setenv("CC", f"sh '{tmp_path}/counting'")
-        monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+        monkeypatch.setenv("FOVEAL_CACHE_DIR", str(tmp_path))
         monkeypatch.setattr(compiler, "_SOURCES", tmp_path)
 
     def answer_and_builds(self, *flags):

@@ -10,6 +10,8 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
+from foveal_shared.disk_cache import cache_folder
+
 _SOURCES = Path(__file__).with_name("cpu")
 _OPTIONS = ("-O2", "-ffp-contract=fast", "-fno-math-errno", "-fopenmp", "-shared", "-fPIC")
 
@@ -20,9 +22,8 @@ def load_library(flags: Sequence[str]) -> ctypes.CDLL:
     sources = [path.read_bytes() for path in sorted(_SOURCES.glob("*.[ch]"))]
     key = _digest(repr((command, sources, platform.machine(), platform.libc_ver())).encode())
     try:
-        home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        return _load_or_build(command, key, home / "foveal" / "kernels")
-    except (OSError, RuntimeError):  # no home, or one that cannot be written or hold programs
+        return _load_or_build(command, key, cache_folder().absolute() / "kernels")
+    except OSError:  # a folder that cannot be written, or hold programs
         with tempfile.TemporaryDirectory(prefix="foveal-kernels-") as folder:
             return _load_or_build(command, key, Path(folder))
 

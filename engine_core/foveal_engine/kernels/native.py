@@ -125,13 +125,13 @@ def _in_panels(rows: Tensor, lanes: int, gated: bool) -> Tensor:
     if not gated:
         return pad(rows, (0, 0, 0, -len(rows) % (2 * lanes))).view(-1, 2, lanes, rows.shape[1])
     halves = pad(rows.unflatten(0, (2, -1)), (0, 0, 0, -(len(rows) // 2) % lanes))
-    return halves.unflatten(1, (-1, lanes)).transpose(0, 1).contiguous()
+    return halves.view(2, -1, lanes, rows.shape[1]).transpose(0, 1).contiguous()
 
 
 def _in_order(panels: Tensor, format: Format) -> Tensor:
     parts = {Format.WIDENED: 1, Format.PAIRS: 2, Format.BYTES: 4}[format]
     if missing := -panels.shape[-1] % (parts * _STEPS):
         panels = pad(panels, (0, missing))
-    chunks = panels.unflatten(3, (-1, parts, _STEPS))  # [panel, half, lane, chunk, part, step]
+    chunks = panels.view(*panels.shape[:3], -1, parts, _STEPS)  # [panel, half, lane, chunk, part, step]
     order = (0, 3, 5, 2, 1, 4) if format is Format.WIDENED else (0, 3, 5, 1, 2, 4)
     return chunks.permute(order)
