@@ -93,10 +93,11 @@ async def spawn_engine(
     spare: Nursery, config: EngineConfig, fault_hooks: bool = False
 ) -> AsyncIterator[EngineProcess]:
     """Each engine has a new socket, so nothing that was meant for one reaches the next."""
+    context: zmq.Context[zmq.Socket[bytes]] = zmq.Context.instance()
     parent = None if len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_TEMP_PATH else "/tmp"
     with (
         tempfile.TemporaryDirectory(prefix="foveal-", dir=parent) as folder,  # only its owner can enter
-        open_socket(zmq.Context.instance()) as socket,
+        open_socket(context) as socket,
     ):
         path = os.path.join(folder, "engine")
         socket.bind(f"ipc://{path}")

@@ -78,7 +78,8 @@ class _Layout:
 
     def tiling(self, defaults: Defaults, stated: Mapping[str, Stated], split: bool) -> Tiling:
         given = {name: value for name, (value, _) in stated.items()}
-        size: int | Size = given.get("size.longest_edge", min(defaults["longest_edge"], _MAX_EDGE))
+        longest: int = min(defaults["longest_edge"], _MAX_EDGE)
+        size: int | Size = given.get("size.longest_edge", longest)
         sides = [stated[name] for name in ("size.height", "size.width") if name in stated]
         if sides and "size.longest_edge" not in stated:
             if len(sides) == 1:
@@ -116,7 +117,7 @@ class _Images:
 
     def resolve(self, stated: Mapping[str, Stated]) -> ImageOptions:
         given = {name: value for name, (value, _) in stated.items()}
-        split = given.get("do_image_splitting", self._defaults["do_image_splitting"])
+        split = bool(given.get("do_image_splitting", self._defaults["do_image_splitting"]))
         return ImageOptions(self._layout.tiling(self._defaults, stated, split), given.get("max_pixels"))
 
     def plan(self, facts: Size, options: ImageOptions) -> Plan:

@@ -48,7 +48,8 @@ def _answer(job: Job, link: socket.socket) -> None:
         answer: Answer = decoding.run(job, progress=lambda: link.sendall(pack_number(0)))
     except MediaError as error:
         answer = Refused(str(error))
-    for message in (msgspec.msgpack.encode(with_pixels(answer, repeat(b""))), *pixels_of(answer)):
+    head = msgspec.msgpack.encode(with_pixels(answer, repeat(b"")))
+    for message in (memoryview(head), *pixels_of(answer)):
         link.sendall(pack_number(len(message)))
         link.sendall(message)
 
