@@ -1,16 +1,19 @@
-"""`python bench/precision.py PHOTO...`: how far each dtype's logits are from transformers' in float32.
+"""`python bench/precision.py PHOTO...`: how far each precision is from transformers in float32.
 
-Each photo is one tile. Both sides score the same tokens, transformers' own greedy answer, so an early
-difference does not spread. Foveal computes them as it serves: a prefill, then one token a step.
+Each photo is one tile, and is asked every question. Both sides score the same tokens, transformers' own
+greedy answer, so an early difference does not spread. Foveal computes them as it serves: a prefill, then
+one token a step. Where all the top tokens agree, Foveal's own greedy answer is the same.
 """
 
 import sys
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 import torch
 import transformers
 from PIL import Image
+from torch import Tensor
 
 from foveal.cli.serve import DEFAULT_MODEL
 from foveal.download import find_model
@@ -20,45 +23,62 @@ from foveal_engine.kernels.attention import PagedAttention
 from foveal_engine.kernels.device import Placement, choose_placement
 from foveal_engine.models import load_model
 from foveal_engine.models.base import Model
-from foveal_shared.config import DType
 
 TOKENS = 32
-MESSAGES = [
-    {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "Describe this image."}]}
-]
+QUESTIONS = (
+    "Describe this image.",
+    "What is the main subject? Answer in a few words.",
+    "Which colours stand out?",
+    "Is there a person in this picture?",
+    "How many objects can you count?",
+)
 
 
-def transformers_answers(folder: Path, photos: list[str]) -> list[dict[str, Any]]:
+@dataclass(frozen=True)
+class Answer:
+    tokens: Tensor  # the prompt, and all of the answer but its last token
+    is_image: Tensor  # [prompt]
+    logits: Tensor  # [answer, vocabulary]
+
+
+@dataclass(frozen=True)
+class Photo:
+    pixels: Tensor
+    answers: list[Answer]
+
+
+def ask_transformers(folder: Path, paths: list[str]) -> list[Photo]:
     library: Any = transformers
     processor = library.AutoProcessor.from_pretrained(folder)
     model = library.AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
-    text = processor.apply_chat_template(MESSAGES, add_generation_prompt=True)
     options = {"do_sample": False, "use_cache": True, "output_logits": True, "return_dict_in_generate": True}
-    answers = []
-    for photo in photos:
-        inputs = processor(
-            text=text, images=[[Image.open(photo)]], do_image_splitting=False, return_tensors="pt"
-        )
-        out = model.generate(**inputs, **options, max_new_tokens=TOKENS)
-        answers.append(
-            {
-                "pixels": inputs["pixel_values"][0, 0],
-                "is_image": inputs["input_ids"][0] == processor.image_token_id,
-                "tokens": out.sequences[0, :-1],
-                "logits": torch.cat(out.logits),
-            }
-        )
-    return answers
+    photos = []
+    for path in paths:
+        image, answers = Image.open(path).convert("RGB"), []
+        for question in QUESTIONS:
+            messages = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": question}]}]
+            text = processor.apply_chat_template(messages, add_generation_prompt=True)
+            inputs = processor(text=text, images=[[image]], do_image_splitting=False, return_tensors="pt")
+            out = model.generate(**inputs, **options, max_new_tokens=TOKENS)
+            is_image = inputs["input_ids"][0] == processor.image_token_id
+            answers.append(Answer(out.sequences[0, :-1], is_image, torch.cat(out.logits)))
+        photos.append(Photo(inputs["pixel_values"][0], answers))
+    return photos
 
 
-def foveal_logits(model: Model, placement: Placement, answer: dict[str, Any]) -> torch.Tensor:
+def score(model: Model, placement: Placement, photo: Photo) -> list[Tensor]:
+    """Foveal's logits along each answer."""
     assert model.encoder is not None
-    rows = answer["pixels"].to(placement.device, placement.dtype)
+    rows = photo.pixels.to(placement.device, placement.dtype)
     for stage in range(model.encoder.stages):
-        rows = model.encoder.run(stage, rows[None])[0]
-    tokens, prompt = answer["tokens"], len(answer["is_image"])
+        rows = model.encoder.run(stage, rows)
+    return [decode(model, placement, rows[0], answer) for answer in photo.answers]
+
+
+def decode(model: Model, placement: Placement, rows: Tensor, answer: Answer) -> Tensor:
+    tokens, prompt = answer.tokens, len(answer.is_image)
     hidden = model.decoder.embed(tokens.to(placement.device))
-    hidden[:prompt][answer["is_image"]] = rows
+    hidden[:prompt][answer.is_image] = rows.to(hidden.dtype)
     blocks = list(range(blocks_for(len(tokens))))
     cache, logits, start = model.kv_shape.allocate(len(blocks), placement), [], 0
     for end in range(prompt, len(tokens) + 1):
@@ -73,17 +93,22 @@ def main() -> None:
     if len(sys.argv) < 2:
         sys.exit(__doc__)
     folder = find_model(DEFAULT_MODEL)
-    answers = transformers_answers(folder, sys.argv[1:])
-    expected = torch.cat([answer["logits"] for answer in answers])
-    print(
-        f"{len(answers)} photos, {len(expected)} positions, logits' standard deviation {expected.std():.2f}"
-    )
-    for dtype in get_args(DType)[1:]:
-        placement = choose_placement("auto", dtype)
+    photos = ask_transformers(folder, sys.argv[1:])
+    expected = [answer.logits for photo in photos for answer in photo.answers]
+    spread = torch.cat(expected).std()
+    print(f"{len(expected)} questions, {sum(map(len, expected))} positions, logits' deviation {spread:.2f}")
+    placements = [choose_placement("auto", dtype) for dtype in ("float32", "float16", "bfloat16")]
+    for placement in (*placements, choose_placement("cpu", "auto", "int8")):
         model = load_model(folder, placement, "auto")
-        logits = torch.cat([foveal_logits(model, placement, answer) for answer in answers])
-        error, same = (logits - expected).abs(), int((logits.argmax(1) == expected.argmax(1)).sum())
-        print(f"{placement}: mean error {error.mean():.2g}, largest {error.max():.2g}, same top token {same}")
+        logits = [ours for photo in photos for ours in score(model, placement, photo)]
+        error = (torch.cat(logits) - torch.cat(expected)).abs()
+        same = [ours.argmax(1) == theirs.argmax(1) for ours, theirs in zip(logits, expected, strict=True)]
+        print(
+            f"{placement}: mean error {error.mean():.2g}, largest {error.max():.2g}, "
+            f"same top token {torch.cat(same).sum()}, same first token {sum(int(s[0]) for s in same)}, "
+            f"same answer {sum(int(s.all()) for s in same)}",
+            flush=True,
+        )
 
 
 if __name__ == "__main__":
