@@ -1,3 +1,6 @@
+import os
+import tempfile
+
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -10,12 +13,11 @@ settings.register_profile("seeded", derandomize=True, deadline=None, suppress_he
 settings.load_profile("seeded")
 
 
-@pytest.fixture(scope="session", autouse=True)
-def disk_cache(tmp_path_factory):
-    """The tests neither read nor fill the user's own."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("FOVEAL_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
-        yield
+def pytest_configure(config):
+    """The tests neither read nor fill the user's cache. Collecting them builds the native kernel."""
+    folder = tempfile.TemporaryDirectory(prefix="cache-of-foveal-tests-")
+    config.add_cleanup(folder.cleanup)
+    os.environ["FOVEAL_CACHE_DIR"] = folder.name
 
 
 @pytest.fixture(scope="session")
