@@ -133,5 +133,7 @@ def _in_order(panels: Tensor, format: Format) -> Tensor:
     if missing := -panels.shape[-1] % (parts * _STEPS):
         panels = pad(panels, (0, missing))
     chunks = panels.view(*panels.shape[:3], -1, parts, _STEPS)  # [panel, half, lane, chunk, part, step]
-    order = (0, 3, 5, 2, 1, 4) if format is Format.WIDENED else (0, 3, 5, 1, 2, 4)
-    return chunks.permute(order)
+    if format is not Format.WIDENED:
+        return chunks.permute(0, 3, 5, 1, 2, 4)
+    runs = chunks.unflatten(2, (-1, 4 if panels.shape[2] == 8 else 1))  # the halves take turns, by runs
+    return runs.permute(0, 4, 6, 2, 1, 3, 5)

@@ -20,7 +20,7 @@ class Decoder(Protocol):
         """`[tokens]` to a new `[tokens, hidden]`."""
 
     def forward(self, hidden: Tensor, attention: Attention, wanted: Tensor) -> Tensor:
-        """Run the layers over the batch, and return the logits of the `wanted` rows."""
+        """Run the layers over the batch, and return the logits of the `wanted` rows, which ascend."""
 
 
 class Encoder(Protocol):

@@ -44,7 +44,7 @@ class LlamaDecoder:
         self._norm = weights.rms_norm(f"{prefix}norm", text.rms_norm_eps)
 
     def embed(self, tokens: Tensor) -> Tensor:
-        return self._table[tokens].to(self._dtype)
+        return self._table.index_select(0, tokens).to(self._dtype)
 
     def forward(self, hidden: Tensor, attention: Attention, wanted: Tensor) -> Tensor:
         cos, sin = self._rotary.at(attention.positions, self._dtype)
@@ -52,4 +52,4 @@ class LlamaDecoder:
             layer(index, hidden, cos, sin, attention)
         if not len(wanted):
             return hidden.new_empty(0, len(self._table))
-        return self._head(self._norm(hidden[wanted]))
+        return self._head(self._norm(hidden if len(wanted) == len(hidden) else hidden[wanted]))

@@ -16,10 +16,12 @@ class Rotary:
             from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS  # late: it takes seconds
 
             frequencies, self._gain = ROPE_INIT_FUNCTIONS[kind](text)
-        self._frequencies = frequencies.to(device)
+        self._frequencies = torch.cat([-frequencies, frequencies]).to(device)
 
     def at(self, positions: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         """Cosines and sines, `[tokens, 1, head size]`. The sines carry the sign of the rotated half."""
-        angles = positions[:, None, None].float() * self._frequencies
-        cos, sin = angles.cos() * self._gain, angles.sin() * self._gain
-        return torch.cat([cos, cos], -1).to(dtype), torch.cat([-sin, sin], -1).to(dtype)
+        angles = positions.view(-1, 1, 1) * self._frequencies
+        cos, sin = angles.cos(), angles.sin()
+        if self._gain != 1:
+            cos, sin = cos * self._gain, sin * self._gain
+        return cos.to(dtype), sin.to(dtype)

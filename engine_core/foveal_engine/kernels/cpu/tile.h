@@ -5,8 +5,8 @@
  * so on, from the low bits up, so packing needs no shuffle. The last chunk is filled with zeros.
  *
  *   a tile   [chunks][rows][STEPS], and for BYTES a `group` for each row after each chunk
- *   a panel  [chunks][STEPS][2 * LANES]; for WIDENED [chunks][STEPS][LANES], where word l holds the
- *            bfloat16 of column l in its low half and that of column LANES + l in its high half
+ *   a panel  [chunks][STEPS][2 * LANES]; for WIDENED [chunks][STEPS][LANES], whose bfloat16 come by turns
+ *            from the first LANES columns and from the others: four at a time in 8 lanes, and one in 16
  *
  * Each sum is taken in one order whatever the number of rows, so batching never changes it.
  */
@@ -41,6 +41,22 @@ INLINE int inputs_in_word(int format) { return format == BYTES ? 4 : format == P
 INLINE int64_t chunks_for(int format, int64_t count) { return pieces(count, STEPS * inputs_in_word(format)); }
 INLINE int chunk_words(int format, int height) { return height * (STEPS + (format == BYTES ? 2 : 0)); }
 INLINE int step_vectors(int format) { return format == WIDENED ? 1 : 2; }
+
+/* One half of a WIDENED panel's columns. On AVX2 a shuffle costs the multipliers less than a mask does. */
+INLINE words widened(words step, int half)
+{
+#if LANES == 16
+    return (words)(half ? high_half(step) : low_half(step));
+#elif defined INTRINSIC
+    __m256i zeros = {0}, both = (__m256i)step;
+    return (words)(half ? _mm256_unpackhi_epi16(zeros, both) : _mm256_unpacklo_epi16(zeros, both));
+#else
+    words wide;
+    UNROLLED for (int l = 0; l < LANES; l++)
+        wide[l] = step[l / 4 * 4 + 2 * half + l % 4 / 2] >> l % 2 * 16 << 16;
+    return wide;
+#endif
+}
 
 /* The three sums are in assembly because GCC copies and spills registers around their intrinsics. */
 INLINE floats add_floats(floats sum, words a, words b)
@@ -176,8 +192,8 @@ INLINE void multiply_tile(
     for (; chunks > 0; chunks--, x += chunk_words(format, height))
         for (int s = 0; s < STEPS; s++, panel += step_vectors(format)) {
             look(format, &ahead);
-            words first = format == WIDENED ? (words)low_half(panel[0]) : panel[0];
-            words second = format == WIDENED ? (words)high_half(panel[0]) : panel[1];
+            words first = format == WIDENED ? widened(panel[0], 0) : panel[0];
+            words second = format == WIDENED ? widened(panel[0], 1) : panel[1];
             UNROLLED for (int r = 0; r < rows; r++) {
                 words row = x[r * STEPS + s] + (words){0};
                 low[r] = add_words(format, low[r], first, row);
