@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+import transformers
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
@@ -32,6 +33,7 @@ WIDE = torch.backends.cpu.get_cpu_capability() == "AVX512"
 # The error allowed, over the size of what the layer adds: a few roundings of 24, 8 and 7 bits.
 ERRORS = {Format.WIDENED: 2e-6, Format.PAIRS: 0.02, Format.BYTES: 0.1}
 SHAPES = st.sampled_from([(48, 72, 6, 2, 8), (50, 33, 2, 2, 22), (128, 200, 3, 1, 64), (96, 64, 4, 2, 72)])
+PROMPTS = [list(range(first, first + 6)) for first in range(50, 140, 6)]
 each_format = pytest.mark.parametrize("format", ERRORS, ids=lambda format: format.name)
 
 
@@ -40,6 +42,11 @@ def kernel(request):
     if request.param == "this processor's":
         return native.load_kernel()
     return native.Kernel(8, native.AVX2) if WIDE else native.Kernel(16, [])
+
+
+def top_step(kernel):
+    """What a group's largest value is rounded to: 127, or 63 where products are first added in 16 bits."""
+    return 63 if kernel.lanes == 8 or (WIDE and not device.processor_has_vnni()) else 127
 
 
 def random_block(width, middle, heads, kv_heads, size, gated):
@@ -123,8 +130,7 @@ def test_a_decoder_layer_equals_the_torch_one_and_reads_no_unwritten_slot(kernel
 def test_the_narrow_formats_give_the_exact_product_of_their_rounded_operands(kernel, rows, inputs, outputs):
     torch.manual_seed(0)
     x, weight, bias = torch.randn(rows, inputs), torch.randn(outputs, inputs), torch.randn(outputs)
-    # A group's largest value takes the top step: 127, or 63 where products are first added in 16 bits.
-    top = 63 if kernel.lanes == 8 or (WIDE and not device.processor_has_vnni()) else 127
+    top = top_step(kernel)
     whole = torch.randint(-top, top + 1, x.shape).index_fill(1, torch.arange(0, inputs, 64), top)
     on_steps = whole * torch.rand(rows, 4).add(0.1).repeat_interleave(64, 1)[:, :inputs] / top
     numbers, scales = native.round_to_bytes(weight)
@@ -203,21 +209,47 @@ def test_int8_is_refused_where_it_cannot_run(monkeypatch, change, has_kernel, me
         choice.LayerMaker(replace(CPU, quantization="int8", **change))
 
 
-def first_logprobs(folder, **options):
+def first_logprobs(folder, prompts=(list(range(50, 90)),), **options):
     engine = start_engine(EngineConfig(model=str(folder), device="cpu", kv_cache_mb=4, **options))
     sampling = SamplingParams(temperature=0, max_tokens=1, seed=0, logprobs=20)
-    engine.scheduler.add("", Submit(tokens=list(range(50, 90)), sampling=sampling))
-    while batch := engine.scheduler.schedule():
-        engine.scheduler.complete(batch, engine.runner.run(batch))
-    return torch.tensor([logprob for _, logprob in engine.scheduler.take_events()[0].logprobs.top])
+    rows = []
+    for prompt in prompts:
+        engine.scheduler.add(str(prompt), Submit(tokens=prompt, sampling=sampling))
+        while batch := engine.scheduler.schedule():
+            engine.scheduler.complete(batch, engine.runner.run(batch))
+        rows.append([logprob for _, logprob in engine.scheduler.take_events()[0].logprobs.top])
+    return torch.tensor(rows)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_an_int8_engine_rounds_and_stays_near_the_exact_one(tiny_vision, dtype):
-    exact, plain = first_logprobs(tiny_vision, dtype="float32"), first_logprobs(tiny_vision, dtype=dtype)
-    rounded = first_logprobs(tiny_vision, dtype=dtype, quantization="int8")
-    assert not torch.equal(rounded, plain)
-    assert (rounded - exact).abs().max() < 0.15
+@torch.no_grad()
+def transformers_logprobs_with_int8_rounding(folder):
+    def on_steps(values, top):
+        step = values.abs().amax(-1, keepdim=True) / top
+        return (values / step).round() * step
+
+    def round_inputs(module, inputs):
+        top = top_step(native.load_kernel())
+        return torch.cat([on_steps(group, top) for group in inputs[0].split(64, -1)], -1)
+
+    model = transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
+    for module in model.get_decoder().layers.modules():
+        if isinstance(module, torch.nn.Linear):
+            module.weight.copy_(on_steps(module.weight, 127))
+            module.register_forward_pre_hook(round_inputs)
+    return model(torch.tensor(PROMPTS)).logits[:, -1].log_softmax(1).topk(20).values
+
+
+def test_an_int8_engine_loses_what_its_rounding_loses_and_no_more(tiny_vision):
+    exact = first_logprobs(tiny_vision, PROMPTS, dtype="float32")
+    expected = transformers_logprobs_with_int8_rounding(tiny_vision)
+    wide, narrow = (
+        first_logprobs(tiny_vision, PROMPTS, dtype=dtype, quantization="int8")
+        for dtype in ("float32", "bfloat16")
+    )
+    # A value between two steps may go either way: seldom in float32, and often after a 16-bit KV cache.
+    assert (wide - expected).abs().amax(1).median() < 1e-4
+    for rounded in (wide, narrow):
+        assert 0.5 < (rounded - exact).norm() / (expected - exact).norm() < 1.5
 
 
 def test_an_engine_without_a_compiler_gives_the_same_answer(tiny_vision, monkeypatch):
