@@ -2,12 +2,13 @@
 
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from foveal_engine.kernels.attention import Attention
-from foveal_engine.kernels.blocks import Block
+from foveal_engine.kernels.blocks import Block, Dense
 from foveal_engine.kernels.device import Placement, processor_has_amx, processor_has_bf16
 from foveal_engine.kernels.fused import FusedDecoderLayer, FusedEncoderLayer
 from foveal_engine.kernels.layers import TorchDecoderLayer, TorchEncoderLayer
@@ -44,25 +45,34 @@ class LayerMaker:
 
     def encoder_layer(self, name: str, block: Block) -> EncoderLayer:
         block.check(name, gated=False)
-        if kernel := self._kernel_of(block):
-            return FusedEncoderLayer(block, kernel, self._matrices, self._attention)
+        if native := self._native(block):
+            return FusedEncoderLayer(*native, self._matrices, self._attention)
         return TorchEncoderLayer(block, self.linear)
 
     def decoder_layer(self, name: str, block: Block) -> DecoderLayer:
         block.check(name, gated=True)
-        if kernel := self._kernel_of(block):
-            return FusedDecoderLayer(block, kernel, self._matrices, self._attention)
+        if native := self._native(block):
+            return FusedDecoderLayer(*native, self._matrices, self._attention)
         return TorchDecoderLayer(block, self.linear)
 
-    def _kernel_of(self, block: Block) -> Kernel | None:
+    def _native(self, block: Block) -> tuple[Block, Kernel] | None:
         """No weight is rounded unless the user asked for it."""
-        if self._kernel and (
-            self._placement.quantization or all(as_bfloat16(m.weight) is not None for m in block.matrices)
-        ):
+        if self._kernel and (ready := block if self._placement.quantization else _in_bfloat16(block)):
             self._counts[f"native layers in {_ARITHMETIC[self._matrices]}"] += 1
-            return self._kernel
+            return ready, self._kernel
         self._counts["layers of torch operators"] += 1
         return None
+
+
+def _in_bfloat16(block: Block) -> Block | None:
+    """The same block with its matrices at 16 bits, or `None` if one would be rounded."""
+    narrow = []
+    for matrix in block.matrices:
+        if (weight := as_bfloat16(matrix.weight)) is None:
+            return None
+        narrow.append(Dense(weight, matrix.bias))
+    qkv, out, up, down = narrow
+    return replace(block, qkv=qkv, out=out, up=up, down=down)
 
 
 def _kernel_for(placement: Placement) -> Kernel | None:

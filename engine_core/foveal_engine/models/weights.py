@@ -13,15 +13,19 @@ from foveal_engine.kernels.choice import LayerMaker
 from foveal_engine.kernels.device import Placement
 from foveal_engine.kernels.linear import Linear
 
+_MOST_MAPPED_BYTES = 64 * 2**20  # reopening a file lets go of its pages, but parses its header again
+
 
 class Weights:
-    """Tensors are copied out one at a time, so no file stays mapped and the peak is one layer more."""
+    """Tensors are copied out one at a time, so the peak is about one layer more than the model."""
 
     def __init__(self, folder: Path, placement: Placement) -> None:
         self.placement = placement
         self.make = LayerMaker(placement)
         self._folder = folder
         self._file_of: dict[str, Path] = {}
+        self._open: dict[Path, safe_open] = {}
+        self._mapped_bytes = 0
         for path in _files(folder):
             try:
                 with safe_open(path, "pt") as file:
@@ -60,9 +64,12 @@ class Weights:
     def _mapped(self, name: str) -> Tensor:
         if name not in self._file_of:
             raise ValueError(f"the weights in {self._folder} have no tensor {name}")
-        with safe_open(self._file_of[name], "pt") as file:
-            tensor: Tensor = file.get_tensor(name)
-            return tensor
+        path = self._file_of[name]
+        if path not in self._open or self._mapped_bytes > _MOST_MAPPED_BYTES:
+            self._open, self._mapped_bytes = {path: safe_open(path, "pt")}, 0
+        tensor: Tensor = self._open[path].get_tensor(name)
+        self._mapped_bytes += tensor.nbytes
+        return tensor
 
 
 def _files(folder: Path) -> list[Path]:
