@@ -96,7 +96,9 @@ def _measure(model: str, scenario: Scenario, size: int) -> dict[str, float]:
             before = sum(map(_peak_mb, pids))
             return await scenario(server, size) | {_MEMORY: sum(map(_peak_mb, pids)) - before}
 
-    with foveal_serve(model, "--max-num-seqs", str(_FACTOR * _STREAMS), "--kv-cache-mb", "256") as server:
+    flags = "--max-num-seqs", str(_FACTOR * _STREAMS), "--kv-cache-mb", "256"
+    # By default malloc keeps freed blocks of up to 32 MB, in which the small size's memory would hide.
+    with foveal_serve(model, *flags, MALLOC_MMAP_THRESHOLD_=str(2**20)) as server:
         return uvloop.run(run(server.url, [server.pid, engine_pid(server.url)]))
 
 

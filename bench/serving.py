@@ -33,12 +33,12 @@ class Server:
     start_seconds: float  # from the command to the answer of a one-token chat, so that no warm-up hides
 
 
-def foveal_serve(*flags: str) -> contextlib.AbstractContextManager[Server]:
+def foveal_serve(*flags: str, **variables: str) -> contextlib.AbstractContextManager[Server]:
     def find_url(log: str) -> str | None:
         found = re.search(r"serving .* at (http://\S+)\n", log)
         return found[1] if found else None
 
-    return _running([sys.executable, "-m", "foveal", "serve", "--port", "0", *flags], find_url)
+    return _running([sys.executable, "-m", "foveal", "serve", "--port", "0", *flags], find_url, **variables)
 
 
 def peer_serve(command: str) -> contextlib.AbstractContextManager[Server]:
@@ -48,7 +48,9 @@ def peer_serve(command: str) -> contextlib.AbstractContextManager[Server]:
 
 
 @contextlib.contextmanager
-def _running(command: Sequence[str], find_url: Callable[[str], str | None]) -> Iterator[Server]:
+def _running(
+    command: Sequence[str], find_url: Callable[[str], str | None], **variables: str
+) -> Iterator[Server]:
     """Raises `BenchError` if it does not come to serve."""
     with tempfile.NamedTemporaryFile() as file, httpx.Client(timeout=_START_SECONDS, trust_env=False) as http:
 
@@ -58,7 +60,12 @@ def _running(command: Sequence[str], find_url: Callable[[str], str | None]) -> I
         began = time.perf_counter()
         try:
             process = subprocess.Popen(
-                command, stdin=subprocess.DEVNULL, stdout=file, stderr=file, start_new_session=True
+                command,
+                stdin=subprocess.DEVNULL,
+                stdout=file,
+                stderr=file,
+                start_new_session=True,
+                env=os.environ | variables,
             )
         except OSError as error:
             raise BenchError(f"cannot run {command[0]}: {error.strerror}") from error
