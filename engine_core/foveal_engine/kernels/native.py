@@ -135,5 +135,5 @@ def _in_order(panels: Tensor, format: Format) -> Tensor:
     chunks = panels.view(*panels.shape[:3], -1, parts, _STEPS)  # [panel, half, lane, chunk, part, step]
     if format is not Format.WIDENED:
         return chunks.permute(0, 3, 5, 1, 2, 4)
-    runs = chunks.unflatten(2, (-1, 4 if panels.shape[2] == 8 else 1))  # the halves take turns, by runs
+    runs: Tensor = chunks.unflatten(2, (-1, 4 if panels.shape[2] == 8 else 1))  # the halves take turns
     return runs.permute(0, 4, 6, 2, 1, 3, 5)
