@@ -21,5 +21,5 @@ bench: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/pip install $(PIP_ARGS) --constraint constraints.txt --editable '.[dev]'
 	touch $@
