@@ -29,7 +29,7 @@ from foveal_engine.cache.encoder import Entry
 from foveal_engine.core import Core
 from foveal_engine.kernels.device import Placement, check_device, choose_placement
 from foveal_engine.models.base import ModelConfig
-from foveal_engine.models.smolvlm import Tile
+from foveal_engine.models.towers.tiles import SmolVLMTower
 from foveal_engine.rates import read_bandwidth
 from foveal_engine.startup import start_engine
 from foveal_engine.thread import RunnerThread
@@ -96,10 +96,14 @@ def streams(config: ModelConfig, count: int, tokens: int) -> Job:
     return Job(torch.randint(IMAGE_TOKEN + 1, config.get_text_config().vocab_size, (count, PROMPT)), tokens)
 
 
+def rows_of_a_tile(config: ModelConfig) -> int:
+    return SmolVLMTower(config).blank(0).unit.rows
+
+
 def photo(config: ModelConfig) -> Job:
     side = config.vision_config.image_size
     tiles = torch.randint(256, (TILES, 3, side, side), dtype=torch.uint8)
-    placeholders = torch.full((1, TILES * Tile(config).rows_for((3, side, side))), IMAGE_TOKEN)
+    placeholders = torch.full((1, TILES * rows_of_a_tile(config)), IMAGE_TOKEN)
     return Job(torch.cat([placeholders, streams(config, 1, 1).prompts], 1), 1, tiles)
 
 
@@ -143,6 +147,11 @@ class Foveal:
         self._socket.bind("inproc://engine")
         other_end.connect("inproc://engine")
         self._core = self._loop.create_task(Core(self._engine, other_end, self._thread).run())
+
+    @property
+    def flops_per_row(self) -> float:
+        encoder = self._engine.runner.model.encoder
+        return encoder.flops_per_row if encoder else 0
 
     def close(self) -> None:
         self._core.cancel()
@@ -196,7 +205,7 @@ class Foveal:
         if job.tiles is None:
             return ()
         shape, half = tuple(job.tiles.shape[1:]), (127.5,) * 3
-        rows = Tile(self._config).rows_for(shape)
+        rows = rows_of_a_tile(self._config)
         return tuple(
             Pixels(Unit(UnitKey(uuid4().bytes), rows), shape, half, half, memoryview(tile.numpy().tobytes()))
             for tile in job.tiles
@@ -229,7 +238,7 @@ def measure(config: ModelConfig, placement: Placement, scale: Scale) -> dict[str
         with closing(Foveal(folder, config, placement)) as engine:
             ours = dict(workloads(engine, config, scale))
             if hasattr(config, "vision_config"):
-                flops = Tile(config).flops_per_row * int((photo(config).prompts == IMAGE_TOKEN).sum())
+                flops = engine.flops_per_row * int((photo(config).prompts == IMAGE_TOKEN).sum())
                 seconds = typical(engine.encoder_seconds, partial(photo, config), scale)
                 ours["encoder, TFLOP/s"] = flops / seconds / 1e12
     return {"Foveal": ours, "transformers": theirs, "limit": limits}

@@ -14,8 +14,8 @@ class Door:
 
     vocab_size: int
     max_model_len: int
-    # The rows that the encoder gives for pixels of a shape. `None` for a model that reads only text.
-    rows_for: Callable[[tuple[int, ...]], int] | None
+    # The rows that the encoder gives for these pixels. `None` for a model that reads only text.
+    rows_for: Callable[[Pixels], int] | None
 
     def check_submit(self, submit: Submit) -> None:
         check_sampling(submit.sampling, self.vocab_size)
@@ -40,14 +40,14 @@ class Door:
         for pixels in sent:
             if self.rows_for is None:
                 raise ValueError("the model takes no media")
-            rows = self.rows_for(pixels.shape)
+            rows = self.rows_for(pixels)
             if rows != pixels.unit.rows:
                 raise ValueError(
                     f"a unit is said to have {pixels.unit.rows} rows, but its pixels give {rows}"
                 )
             if pixels.data.nbytes != math.prod(pixels.shape):
                 raise ValueError(f"{pixels.data.nbytes} bytes are not pixels of shape {pixels.shape}")
-            channels = pixels.shape[0]
+            channels = pixels.shape[-3] if len(pixels.shape) >= 3 else 0
             finite = all(map(math.isfinite, pixels.mean + pixels.std))
             if not (len(pixels.mean) == len(pixels.std) == channels and finite and all(pixels.std)):
                 raise ValueError(f"mean and std must be {channels} finite numbers each, and std not zero")
@@ -62,6 +62,8 @@ class Door:
                 raise ValueError(f"{span} is empty, out of order or outside the prompt")
             if not 0 <= span.unit < len(placed) or span.row != placed[span.unit]:
                 raise ValueError(f"{span} does not continue one of the {len(placed)} units")
+            if span.grid and not (0 < span.grid.columns <= span.length and 0 <= span.grid.time < 2**31):
+                raise ValueError(f"{span} has a grid that is out of range")
             placed[span.unit] += span.length
             position = span.end
         for index, (unit, rows) in enumerate(zip(submit.units, placed, strict=True)):

@@ -1,9 +1,10 @@
 """All that passes between the scheduler and the runner: a batch one way, a result the other."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from foveal_engine.cache.encoder import Entry
+from foveal_engine.positions import Axes
 from foveal_shared.messages import Logprobs
 from foveal_shared.sampling import SamplingParams
 
@@ -51,6 +52,9 @@ class Chunk:
     blocks: Sequence[int]
     feeds: Sequence[Feed]
     draw: Draw | None
+    # A token's rotary position is its place plus `shift`, unless `axes` gives every token three.
+    shift: int = 0
+    axes: Axes | None = None
 
     @property
     def end(self) -> int:
@@ -70,7 +74,7 @@ class Batch:
     def after(self, result: "Result") -> "Batch":
         """This batch of `PENDING` tokens with those that were drawn. A request that failed is left out."""
         chunks = [
-            Chunk(chunk.request_id, chunk.start, (sample.token,), chunk.blocks, chunk.feeds, chunk.draw)
+            replace(chunk, tokens=(sample.token,))
             for chunk in self.chunks
             if (sample := result.samples.get(chunk.request_id))
         ]

@@ -32,7 +32,7 @@ async def serve(launch: Launch) -> None:
 
     beating = asyncio.create_task(beat())
     try:
-        engine = await thread.call(start_engine, launch.config, launch.fault_hooks)
+        engine = await thread.call(start_engine, launch.config, launch.fault_hooks, None, launch.budgets)
     except Exception as error:
         if not isinstance(error, ValueError):
             logger.exception("cannot start")

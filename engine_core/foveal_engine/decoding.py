@@ -1,6 +1,7 @@
 """One pass of the decoder over a batch's chunks, by the fastest way that works on the device."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 import torch
@@ -13,7 +14,7 @@ from foveal_engine.kernels.attention import Attention, PagedAttention
 from foveal_engine.kernels.cuda.check import checked_kernels
 from foveal_engine.kernels.cuda.transfer import upload
 from foveal_engine.kernels.device import Placement
-from foveal_engine.models.base import Model
+from foveal_engine.models.base import Extras, Model
 from foveal_engine.techniques import Techniques
 
 
@@ -33,7 +34,8 @@ class DecoderPass:
         self._graphs: DecodeGraphs | None = None
         heads, shape = model.text.num_attention_heads, model.kv_shape
         kernels = checked_kernels(heads, shape, placement) if techniques.triton_attention else None
-        self._attention = kernels.attention if kernels else PagedAttention
+        self._attention = kernels.attention if kernels else partial(PagedAttention, masking=model.masking)
+        self._depth = model.tower.depth if model.tower else 0
         if kernels and techniques.graph_rows:
             self._cache = shape.allocate(blocks + 1, placement)  # one block for the graphs' padding
             row_blocks = min(blocks, blocks_for(model.context))
@@ -51,16 +53,23 @@ class DecoderPass:
                 self._on_layer()
             return self._graphs.logits(chunks)
         hidden = self._decoder.embed(self._indices([token for chunk in chunks for token in chunk.tokens]))
+        deep = [torch.zeros_like(hidden) for _ in range(self._depth * any(chunk.feeds for chunk in chunks))]
+        attention = self._attention(self._cache, chunks, self._on_layer)
+        axes = attention.positions.repeat(3, 1) if any(chunk.axes is not None for chunk in chunks) else None
         wanted, first = [], 0
         for chunk in chunks:
             for feed in chunk.feeds:
-                start = first + feed.offset
-                hidden[start : start + feed.length] = feed.entry.value[feed.row : feed.row + feed.length]
+                start, rows = first + feed.offset, feed.entry.value[feed.row : feed.row + feed.length]
+                for into, part in zip((hidden, *deep), rows.chunk(1 + len(deep), 1), strict=True):
+                    into[start : start + feed.length] = part
+            if axes is not None and chunk.axes is not None:
+                axes[:, first : first + len(chunk.tokens)] = upload(
+                    torch.from_numpy(chunk.axes), self._device
+                )
             first += len(chunk.tokens)
             if chunk.draw:
                 wanted.append(first - 1)
-        attention = self._attention(self._cache, chunks, self._on_layer)
-        logits = self._decoder.forward(hidden, attention, self._indices(wanted))
+        logits = self._decoder.forward(hidden, attention, self._indices(wanted), Extras(axes, deep))
         return logits if logits.dtype is torch.float32 else logits.float()
 
     def _indices(self, numbers: list[int]) -> Tensor:

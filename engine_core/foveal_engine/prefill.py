@@ -11,14 +11,16 @@ from foveal_shared.messages import Unit
 def chunk_of(request: Request, end: int, feeds: list[Feed]) -> Chunk:
     draw = request.draw if end == len(request.tokens) else None
     tokens = request.tokens[request.computed : end]
-    return Chunk(request.id, request.computed, tokens, request.blocks, feeds, draw)
+    shift, axes = request.positions.between(request.computed, end)
+    return Chunk(request.id, request.computed, tokens, request.blocks, feeds, draw, shift, axes)
 
 
 class Prefiller:
     """Costs are in decoder tokens. `row_cost` is the encoder's arithmetic for one row, in that measure."""
 
-    def __init__(self, entries: EncoderCache, row_cost: float) -> None:
+    def __init__(self, entries: EncoderCache, row_cost: float, whole_spans: bool) -> None:
         self._entries = entries
+        self._whole_spans = whole_spans
         self._row_cost = row_cost
 
     def cost(self, request: Request) -> float:
@@ -38,9 +40,9 @@ class Prefiller:
             budget = self._encode(request, entry, batch, budget)
             if budget == 0:
                 break
-            rows = min(span.end - end, budget)
+            rows = span.end - end if self._whole_spans else min(span.end - end, budget)
             feeds.append(Feed(entry, span.row + end - span.start, end - request.computed, rows))
-            end, budget = end + rows, budget - rows
+            end, budget = end + rows, max(budget - rows, 0)
         else:
             text = min(len(request.tokens) - end, budget)
             end, budget = end + text, budget - text

@@ -7,6 +7,7 @@ from typing import Any
 from foveal_engine.batch import Draw
 from foveal_engine.cache.blocks import BLOCK_TOKENS, block_key
 from foveal_engine.cache.encoder import Entry
+from foveal_engine.positions import Positions
 from foveal_shared.keys import BlockKey
 from foveal_shared.messages import FinishReason, Pixels, Span, Submit, Unit
 from foveal_shared.sampling import SamplingParams
@@ -23,6 +24,7 @@ class Request:
         self.tenant = submit.tenant
         self.units = submit.units
         self.spans = submit.spans
+        self.positions = Positions(submit.spans)
         self.tokens = [*submit.tokens, *submit.generated]
         self.prompt_length = len(submit.tokens)
         self.draw = Draw(self.sampling, self.choice, self.tokens, self.prompt_length)
@@ -68,7 +70,7 @@ class Request:
         return self._consumed_at.get(unit, 0) <= self.computed
 
     def block_key(self, index: int) -> BlockKey:
-        """The key of a full block: a chain over the tenant, the tokens and the unit rows laid over them."""
+        """The key of a full block: a chain over the tenant, the tokens, and the spans laid over them."""
         while len(self._block_keys) <= index:
             start = len(self._block_keys) * BLOCK_TOKENS
             parent = self._block_keys[-1] if self._block_keys else b"tenant:" + self.tenant
@@ -82,7 +84,7 @@ class Request:
             if span.start >= start + BLOCK_TOKENS:
                 break
             yield self.units[span.unit].key
-            yield f"{span.start} {span.length} {span.row}".encode()
+            yield f"{span.start} {span.length} {span.row} {span.grid}".encode()
 
     def append(self, token: int) -> FinishReason | None:
         """Add a generated token, and say why the request ends with it, if it does."""

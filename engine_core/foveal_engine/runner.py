@@ -12,7 +12,7 @@ from torch.nn.modules.module import register_module_forward_hook
 from foveal_engine.batch import Batch, Chunk, Encode, Result
 from foveal_engine.decoding import DecoderPass
 from foveal_engine.kernels.device import Placement, check_device, is_out_of_memory
-from foveal_engine.models.base import Model, normalize
+from foveal_engine.models.base import Model
 from foveal_engine.sampler import sample
 from foveal_engine.techniques import Techniques
 
@@ -33,9 +33,10 @@ class Runner:
 
     def __init__(self, model: Model, placement: Placement, blocks: int, techniques: Techniques) -> None:
         self.layers = 0  # run so far; the supervisor's sign of progress inside a long step
-        self._model = model
+        self.model = model
         self._placement = placement
-        self._batches_units = techniques.batch_units
+        self._stacks = model.encoder is not None and model.encoder.stacks
+        self._batches_units = techniques.batch_units and self._stacks
         self._pass = DecoderPass(model, placement, blocks, techniques, self._count_layer)
 
     def run(self, batch: Batch) -> Result:
@@ -103,18 +104,18 @@ class Runner:
 
     @torch.inference_mode()
     def _encode(self, encodes: Sequence[Encode]) -> None:
-        encoder, stages, alone = self._model.encoder, encodes[0].stages, len(encodes) == 1
+        encoder, stages, alone = self.model.encoder, encodes[0].stages, len(encodes) == 1
         assert encoder is not None, "the door admits no unit for a text model"
         entries = [encode.entry for encode in encodes]
-        values = [e.value if stages.start else normalize(e.value, self._placement) for e in entries]
-        value = values[0][None] if alone else torch.stack(values)
-        # On the reference path a stage is the whole tower, so its modules count too.
+        values = [entry.value if stages.start else encoder.begin(entry.value) for entry in entries]
+        value = values[0] if not self._stacks else values[0][None] if alone else torch.stack(values)
+        # One layer of a transformers tower can take long on a large picture, so its modules count too.
         with register_module_forward_hook(self._count_layer):
             for stage in stages:
                 value = encoder.run(stage, value)
                 self._count_layer()
         # A view would keep the whole group's memory for as long as one of its entries is cached.
-        values = [value[0]] if alone else [own.clone() for own in value]
+        values = [value] if not self._stacks else [value[0]] if alone else [own.clone() for own in value]
         for entry, own in zip(entries, values, strict=True):
             entry.value = own
 

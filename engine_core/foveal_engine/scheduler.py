@@ -27,6 +27,9 @@ class Policy:
     step_budget: int  # in decoder tokens
     encoder_row_cost: float  # in decoder tokens
     prefix_caching: bool
+    # A span's rows attend both ways, so no chunk may end inside one. A prefix hit may: its rows were
+    # computed with the whole span, and their blocks' keys cover the whole unit.
+    whole_spans: bool = False
 
 
 class Scheduler:
@@ -37,7 +40,7 @@ class Scheduler:
         self._blocks = blocks
         self._entries = entries
         self._exchange = PixelExchange(entries)
-        self._prefiller = Prefiller(entries, policy.encoder_row_cost)
+        self._prefiller = Prefiller(entries, policy.encoder_row_cost, policy.whole_spans)
         self._requests: dict[str, Request] = {}
         self._running: list[Request] = []
         self._waiting: list[Request] = []
@@ -140,7 +143,10 @@ class Scheduler:
             return Batch()
         for request, block in zip(full, taken, strict=True):
             request.blocks.append(block)
-        batch = Batch(chunks=[Chunk(r.id, len(r.tokens), (PENDING,), r.blocks, (), r.draw) for r in going_on])
+        chunks = [
+            Chunk(r.id, len(r.tokens), (PENDING,), r.blocks, (), r.draw, r.positions.shift) for r in going_on
+        ]
+        batch = Batch(chunks=chunks)
         self._batches_out += bool(batch)
         return batch
 
@@ -154,12 +160,14 @@ class Scheduler:
         for chunk in batch.chunks:
             if chunk.request_id not in self._in_batch:
                 continue
-            if chunk.request_id in result.out_of_memory and len(chunk.tokens) > 1:
-                self._in_batch[chunk.request_id].most_work = len(chunk.tokens) // 2
-            elif chunk.request_id in result.failed_requests:
-                self.fail(chunk.request_id, result.failed_requests[chunk.request_id])
+            request = self._in_batch[chunk.request_id]
+            work = min(len(chunk.tokens), request.most_work or len(chunk.tokens))  # a whole span exceeds it
+            if request.id in result.out_of_memory and work > 1:
+                request.most_work = work // 2
+            elif request.id in result.failed_requests:
+                self.fail(request.id, result.failed_requests[request.id])
             else:
-                self._advance(self._in_batch[chunk.request_id], chunk, result.samples.get(chunk.request_id))
+                self._advance(request, chunk, result.samples.get(request.id))
 
     def _advance(self, request: Request, chunk: Chunk, sample: Sample | None) -> None:
         request.computed = chunk.end

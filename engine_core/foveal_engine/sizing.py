@@ -7,6 +7,7 @@ from foveal_shared.config import EngineConfig
 
 MIB = 2**20
 _CONTEXTS = 64  # the default KV cache stops at this many, or at one for each batch slot if that is more
+_MOST_ENCODER_SHARE = 0.2
 
 
 @dataclass(frozen=True)
@@ -28,8 +29,19 @@ class Sizes:
     step_budget: int
 
 
-def choose_sizes(config: EngineConfig, device: str, free: int, block_bytes: int, model_context: int) -> Sizes:
-    """The context never exceeds the KV cache, so every request that passes the door fits by itself."""
+def choose_sizes(
+    config: EngineConfig,
+    device: str,
+    free: int,
+    block_bytes: int,
+    model_context: int,
+    item_rows: int = 0,
+    row_bytes: int = 0,
+) -> Sizes:
+    """The context never exceeds the KV cache, so every request that passes the door fits by itself.
+
+    By default the encoder cache holds the largest item, of `item_rows`, as far as the context admits it.
+    """
     defaults = DEFAULTS[device]
     context = config.max_model_len or model_context
     if context > model_context:
@@ -48,10 +60,12 @@ def choose_sizes(config: EngineConfig, device: str, free: int, block_bytes: int,
             f"{least * BLOCK_TOKENS}; raise --kv-cache-mb to {least * block_bytes / MIB:.4g} or more"
             + (", or lower --max-model-len" if config.max_model_len else "")
         )
-    encoder_mb = config.encoder_cache_mb
+    context, encoder_mb = min(context, blocks * BLOCK_TOKENS), config.encoder_cache_mb
+    item_bytes = min(min(item_rows, context) * row_bytes, free * _MOST_ENCODER_SHARE)
+    encoder_bytes = max(free * defaults.encoder_share, item_bytes) if encoder_mb is None else encoder_mb * MIB
     return Sizes(
         blocks=blocks,
-        max_model_len=min(context, blocks * BLOCK_TOKENS),
-        encoder_bytes=int(free * defaults.encoder_share if encoder_mb is None else encoder_mb * MIB),
+        max_model_len=context,
+        encoder_bytes=int(encoder_bytes),
         step_budget=config.max_num_batched_tokens or defaults.step_budget,
     )

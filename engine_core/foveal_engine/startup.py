@@ -1,6 +1,7 @@
 """Load the model, size the caches, and put the engine's parts together."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,11 +12,12 @@ from foveal_engine.cache.blocks import BLOCK_TOKENS, BlockPool
 from foveal_engine.cache.encoder import EncoderCache
 from foveal_engine.kernels.device import choose_placement, free_bytes
 from foveal_engine.models import load_model, warm_imports
+from foveal_engine.profile import encoder_peak
 from foveal_engine.runner import Runner
 from foveal_engine.scheduler import Policy, Scheduler
 from foveal_engine.sizing import MIB, choose_sizes
 from foveal_engine.techniques import Techniques, choose_techniques
-from foveal_shared.config import EngineConfig
+from foveal_shared.config import Budget, EngineConfig
 from foveal_shared.messages import Ready
 
 logger = logging.getLogger(__name__)
@@ -35,11 +37,14 @@ def warm_up(config: EngineConfig) -> None:
 
     Neither CUDA nor OpenMP's threads survive a fork, so this touches no device and computes no tensor.
     """
-    warm_imports(Path(config.model), config.model_impl)
+    warm_imports(Path(config.model), config.model_impl, config.trust_remote_code)
 
 
 def start_engine(
-    config: EngineConfig, fault_hooks: bool = False, techniques: Techniques | None = None
+    config: EngineConfig,
+    fault_hooks: bool = False,
+    techniques: Techniques | None = None,
+    budgets: Sequence[Budget] = (),
 ) -> Engine:
     """`config.model` is a folder by now. Raises `ValueError` for what the user can put right.
 
@@ -48,14 +53,18 @@ def start_engine(
     placement = choose_placement(config.device, config.dtype, config.quantization)
     if placement.device.type == "cuda":
         torch.cuda.set_device(placement.device)  # Triton and graphs launch on the thread's current device
-    model = load_model(Path(config.model), placement, config.model_impl)
+    model = load_model(Path(config.model), placement, config.model_impl, config.trust_remote_code)
     logger.info("%s; %s", placement, model.path)
 
     block_bytes = model.kv_shape.block_bytes(placement.dtype)
+    row_bytes = model.row_width * placement.dtype.itemsize
+    item_rows = max((budget.tokens for budget in budgets), default=0)
+    unit_rows = min(max((b.unit_rows for b in budgets), default=0), config.max_model_len or model.context)
+    working = encoder_peak(model, placement.device, unit_rows)
+    free = free_bytes(placement.device) - working
     sizes = choose_sizes(
-        config, placement.device.type, free_bytes(placement.device), block_bytes, model.context
+        config, placement.device.type, free, block_bytes, model.context, item_rows, row_bytes
     )
-    row_bytes = model.text.hidden_size * placement.dtype.itemsize
     make_runner = Runner
     if fault_hooks:
         from foveal_engine.fault_hooks import FaultyRunner, tighten
@@ -69,6 +78,9 @@ def start_engine(
         sizes.max_model_len,
         sizes.step_budget,
     )
+    if item_rows:
+        rows = min(item_rows, sizes.max_model_len)
+        logger.info("the largest item by default takes %.1f MiB of the encoder cache", rows * row_bytes / MIB)
     if config.max_model_len is None and sizes.max_model_len < model.context:
         logger.warning(
             "the model's context is %d tokens; a larger --kv-cache-mb would hold it", model.context
@@ -77,14 +89,15 @@ def start_engine(
     policy = Policy(
         max_num_seqs=config.max_num_seqs,
         step_budget=sizes.step_budget,
-        encoder_row_cost=model.units.flops_per_row / model.flops_per_token if model.units else 0,
+        encoder_row_cost=model.encoder.flops_per_row / model.flops_per_token if model.encoder else 0,
         prefix_caching=config.enable_prefix_caching,
+        whole_spans=model.masking.both_ways,
     )
     entries = EncoderCache(sizes.encoder_bytes, row_bytes, model.encoder.stages if model.encoder else 0)
     door = Door(
         vocab_size=model.text.vocab_size,
         max_model_len=sizes.max_model_len,
-        rows_for=model.units.rows_for if model.units else None,
+        rows_for=model.tower.rows_for if model.tower else None,
     )
     scheduler = Scheduler(policy, BlockPool(sizes.blocks), entries)
     techniques = techniques or choose_techniques(model, placement, config.max_num_seqs)

@@ -20,4 +20,9 @@ def choose_techniques(model: Model, placement: Placement, max_num_seqs: int) -> 
         return Techniques()
     # transformers' modules may read a tensor's value, which a graph cannot record.
     graph_rows = max_num_seqs if isinstance(model.decoder, LlamaDecoder) else 0
-    return Techniques(triton_attention=True, graph_rows=graph_rows, batch_units=True, schedule_ahead=True)
+    return Techniques(
+        triton_attention=not model.masking,  # the kernels are causal
+        graph_rows=graph_rows,
+        batch_units=True,
+        schedule_ahead=True,
+    )

@@ -20,6 +20,7 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
     dtype: DType = "auto"
     quantization: Quantization | None = None
     model_impl: ModelImpl = "auto"
+    trust_remote_code: bool = False
     max_model_len: Count | None = None
     max_num_seqs: Count = 64
     max_num_batched_tokens: Count | None = None
@@ -35,9 +36,18 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
         return min(self.engine_timeout, self.stall_timeout, 10) / 10
 
 
+class Budget(Struct, frozen=True):
+    """The most that one item of a modality takes under the server's own options."""
+
+    tokens: int  # embedding rows
+    unit_rows: int  # of one unit: the bound on an image's or a frame's size
+    frames: int = 1
+
+
 class Launch(Struct, frozen=True):
     """The order to start one engine. No flag, variable or request sets `fault_hooks`: only the drill does."""
 
     socket_path: str
     config: EngineConfig
     fault_hooks: bool = False
+    budgets: tuple[Budget, ...] = ()

@@ -21,6 +21,14 @@ class Unit(Struct, frozen=True, array_like=True):
     rows: int
 
 
+class Grid(Struct, frozen=True, array_like=True):
+    """Rows that take rotary positions on three axes: time, height and width, each counted from an origin."""
+
+    columns: int
+    time: int = 0
+    continues: bool = False  # the origin is that of the grid before, not the next free position
+
+
 class Span(Struct, frozen=True, array_like=True):
     """Positions `start` to `end` take the rows of unit number `unit`, from its row `row` on."""
 
@@ -28,6 +36,7 @@ class Span(Struct, frozen=True, array_like=True):
     length: int
     unit: int
     row: int = 0
+    grid: Grid | None = None
 
     @property
     def end(self) -> int:
@@ -35,13 +44,17 @@ class Span(Struct, frozen=True, array_like=True):
 
 
 class Pixels(Struct, frozen=True, weakref=True):
-    """A unit's uint8 pixels, channels first. The encoder reads `(data - mean) / std`, by channel."""
+    """A unit's input: uint8 of shape `[..., channels, height, width]`, read as `(data - mean) / std`.
+
+    With a shape of one axis it is a safetensors file instead, which holds a processor's own output.
+    """
 
     unit: Unit
     shape: tuple[int, ...]
     mean: tuple[float, ...]
     std: tuple[float, ...]
     data: memoryview
+    form: tuple[int, ...] = ()  # whatever else shapes the unit's rows; its family says what
 
 
 class Submit(Struct, frozen=True, tag=True, kw_only=True):

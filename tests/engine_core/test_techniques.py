@@ -168,14 +168,14 @@ async def test_a_failure_in_a_step_that_was_scheduled_ahead_ends_one_request(
 
 
 @pytest.mark.parametrize("impl", ["auto", "transformers"])
-async def test_like_units_share_a_pass_and_each_keeps_only_its_own_rows(tiny_vision, monkeypatch, impl):
+async def test_like_units_share_a_tuned_pass_and_each_keeps_only_its_own_rows(tiny_vision, monkeypatch, impl):
     submits = {"a": tiles(1, 2, 3), "b": tiles(4, 2)}
     engine = engine_for(tiny_vision, UNITS, model_impl=impl)
     passes = spy(monkeypatch, engine.runner._model.encoder, "run")
     batches = spy(monkeypatch, engine.runner, "launch")
     got, _ = await answers(engine, submits)
     assert got == (await answers(engine_for(tiny_vision, PLAIN), submits))[0]
-    assert {len(value) for _, value in passes} == {4}
+    assert len(passes) == (3 if impl == "auto" else 4 * 3)  # four units, and three layers
     rows = [encode.entry.value for (batch,) in batches for encode in batch.encodes]
     assert [own.untyped_storage().nbytes() for own in rows] == [own.nbytes for own in rows]
 

@@ -24,7 +24,7 @@ class Attention(Protocol):
 
     @property
     def positions(self) -> Tensor:
-        """`[tokens]`."""
+        """`[tokens]`: each one's place, plus its chunk's shift."""
 
     def __call__(self, layer: int, query: Tensor, keys_and_values: Tensor, scale: float) -> Tensor:
         """Store the new keys and values, and attend. `[tokens, heads, head size]` in, `[tokens, -1]` out."""
@@ -46,12 +46,26 @@ class KVShape:
 
 
 @dataclass(frozen=True)
+class Masking:
+    """How a model's attention departs from the causal."""
+
+    windows: Sequence[int | None] = ()  # by layer: a token sees only so many places, its own included
+    both_ways: bool = False  # the rows of a span also see its later ones
+
+    def __bool__(self) -> bool:
+        return self.both_ways or any(self.windows)
+
+
+CAUSAL = Masking()
+
+
+@dataclass(frozen=True)
 class _Run:
     """A chunk of several tokens."""
 
     rows: slice
     slots: Tensor  # [context]
-    mask: Tensor | None  # [tokens, context]; None when the chunk is the whole context
+    mask: Tensor | None  # [tokens, context]; None when the chunk is the whole context, and causal
 
     def attend(self, query: Tensor, cache: Tensor, scale: float) -> Tensor:
         keys, values = cache.index_select(0, self.slots).transpose(0, 1).unsqueeze(1).chunk(2)
@@ -91,17 +105,25 @@ class PagedAttention:
     """One step's attention. The batch's tokens are its chunks laid end to end."""
 
     def __init__(
-        self, cache: Sequence[Tensor], chunks: Sequence[Chunk], on_layer: Callable[[], None] = lambda: None
+        self,
+        cache: Sequence[Tensor],
+        chunks: Sequence[Chunk],
+        on_layer: Callable[[], None] = lambda: None,
+        masking: Masking = CAUSAL,
     ) -> None:
-        self._cache, self._chunks, self._on_layer = cache, chunks, on_layer
+        self._cache, self._chunks, self._on_layer, self._masking = cache, chunks, on_layer, masking
+        self._plans: dict[int | None, tuple[Tensor, list[_Run | _Singles]]] = {}
         self._device, self._dtype = cache[0].device, cache[0].dtype
-        positions = [position for chunk in chunks for position in range(chunk.start, chunk.end)]
+        positions = [p for chunk in chunks for p in range(chunk.start + chunk.shift, chunk.end + chunk.shift)]
         self.rows = len(positions)
         self.positions = self._upload(np.array(positions, dtype=np.int64))
 
     def __call__(self, layer: int, query: Tensor, keys_and_values: Tensor, scale: float) -> Tensor:
         self._on_layer()
-        cache, (written, groups) = self._cache[layer], self._plan
+        window = self._masking.windows[layer] if self._masking.windows else None
+        if window not in self._plans:
+            self._plans[window] = self._plan(window)
+        cache, (written, groups) = self._cache[layer], self._plans[window]
         cache.index_copy_(0, written, keys_and_values)
         if len(groups) == 1:
             return groups[0].attend(query, cache, scale)
@@ -133,8 +155,7 @@ class PagedAttention:
         step = (chunks.buffer_info()[0], blocks.buffer_info()[0], len(self._chunks), row)
         return array("q", (*step, self._dtype is torch.bfloat16)), chunks, blocks
 
-    @cached_property
-    def _plan(self) -> tuple[Tensor, list[_Run | _Singles]]:
+    def _plan(self, window: int | None) -> tuple[Tensor, list[_Run | _Singles]]:
         """The slots that the step writes, and its chunks in groups that attend together."""
         groups: list[_Run | _Singles] = []
         # Lengths within a factor of two share a group, so padding at most doubles the work.
@@ -144,19 +165,26 @@ class PagedAttention:
             blocks = np.asarray(chunk.blocks, dtype=np.int64)
             slots = (blocks[:, None] * BLOCK_TOKENS + np.arange(BLOCK_TOKENS)).ravel()[: chunk.end]
             written.append(slots[chunk.start :])
+            slots = slots[max(chunk.start + 1 - window, 0) :] if window else slots
             if len(chunk.tokens) == 1:
-                singles[max(chunk.end, 64).bit_length()][row] = slots
+                singles[max(len(slots), 64).bit_length()][row] = slots
             else:
-                groups.append(self._run(row, chunk, slots))
+                groups.append(self._run(row, chunk, slots, window))
             row += len(chunk.tokens)
         groups += [self._singles(contexts, row) for contexts in singles.values()]
         return self._upload(np.concatenate(written)), groups
 
-    def _run(self, row: int, chunk: Chunk, slots: Slots) -> _Run:
+    def _run(self, row: int, chunk: Chunk, slots: Slots, window: int | None) -> _Run:
         count, mask = len(chunk.tokens), None
-        if chunk.start:
-            mask = torch.full((count, chunk.end), -torch.inf, dtype=self._dtype, device=self._device)
-            mask.triu_(chunk.start + 1)
+        earlier = len(slots) - count
+        if earlier or self._masking:
+            hidden = torch.full((count, len(slots)), -torch.inf, dtype=self._dtype, device=self._device)
+            mask = hidden.triu(earlier + 1)
+            for feed in chunk.feeds if self._masking.both_ways else ():
+                end = feed.offset + feed.length
+                mask[feed.offset : end, : earlier + end] = 0
+            if window:
+                mask += hidden.tril_(earlier - window)
         return _Run(slice(row, row + count), self._upload(slots), mask)
 
     def _singles(self, contexts: dict[int, Slots], batch_rows: int) -> _Singles:

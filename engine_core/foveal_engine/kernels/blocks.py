@@ -42,6 +42,7 @@ class Block:
     mlp_norm: Norm
     up: Dense  # a decoder's has the gates, then the outputs that they weigh
     down: Dense
+    head_norms: tuple[Norm, ...] = ()  # a decoder may have one for each query head, and one for each key head
 
     @property
     def matrices(self) -> tuple[Dense, ...]:
@@ -62,9 +63,9 @@ class Block:
             "up": (middle * (1 + gated), width),
             "down": (width, middle),
         }
-        for part, shape in expected.items():
-            weight, bias = getattr(self, part).weight, getattr(self, part).bias
-            for found, wanted in ((weight, shape), (bias, shape[:1])):
+        parts = [(part, getattr(self, part), shape) for part, shape in expected.items()]
+        for part, own, shape in [*parts, *(("head norm", n, (self.head_size,)) for n in self.head_norms)]:
+            for found, wanted in ((own.weight, shape), (own.bias, shape[:1])):
                 if found is not None and found.shape != wanted:
                     raise ValueError(
                         f"{name} has a {part} tensor of shape {tuple(found.shape)}, where the "

@@ -20,6 +20,7 @@ class _Parts(ctypes.Structure):
         *((name, _Norm) for name in ("attention_norm", "mlp_norm")),
         *((name, Matrix) for name in ("qkv", "out", "up", "down")),
         *((name, c_int64) for name in ("heads", "kv_heads", "head_size", "attention_format")),
+        *((name, _Norm) for name in ("query_norm", "key_norm")),
     )
 
 
@@ -43,15 +44,16 @@ class _Layer:
         self._kernel, self._threads = kernel, torch.get_num_threads()
         self._width, self._slot = len(block.mlp_norm.weight), (2 * block.kv_heads, block.head_size)
         # These two own the memory that the struct points to.
-        self._norms = [norm.to(torch.float32) for norm in (block.attention_norm, block.mlp_norm)]
+        self._norms = [n.to(torch.float32) for n in (block.attention_norm, block.mlp_norm, *block.head_norms)]
         self._linears = [
             NativeLinear(kernel, m.weight, m.bias, matrices, self._gated and m is block.up)
             for m in block.matrices
         ]
         self._parts = _Parts(
-            *map(_norm, self._norms),
+            *map(_norm, self._norms[:2]),
             *(linear.matrix for linear in self._linears),
             *(block.heads, block.kv_heads, block.head_size, attention),
+            *map(_norm, self._norms[2:]),
         )
         self._layer = ctypes.addressof(self._parts)
 

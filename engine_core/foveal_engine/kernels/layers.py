@@ -14,6 +14,7 @@ class _Layer:
     def __init__(self, block: Block, make_linear: Callable[[Tensor, Tensor | None], Linear]) -> None:
         self._heads, self._kv_heads, self._head_size = block.heads, block.kv_heads, block.head_size
         self._attention_norm, self._mlp_norm = block.attention_norm, block.mlp_norm
+        self._head_norms = block.head_norms
         self._qkv, self._out, self._up, self._down = (make_linear(m.weight, m.bias) for m in block.matrices)
 
 
@@ -31,6 +32,8 @@ class TorchDecoderLayer(_Layer):
     def __call__(self, index: int, hidden: Tensor, cos: Tensor, sin: Tensor, attention: Attention) -> None:
         qkv = self._qkv(self._attention_norm(hidden)).unflatten(1, (-1, self._head_size))
         qk = qkv[:, : self._heads + self._kv_heads]
+        for norm, heads in zip(self._head_norms, qk.tensor_split([self._heads], 1), strict=False):
+            heads.copy_(norm(heads))
         turned = qk.roll(self._head_size // 2, -1)
         qk.mul_(cos).addcmul_(turned, sin)
         query, keys_and_values = qkv[:, : self._heads], qkv[:, self._heads :]

@@ -1,45 +1,76 @@
 """What the runner needs of a model, on either path."""
 
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+import safetensors.torch
 import torch
 from torch import Tensor
 
-from foveal_engine.kernels.attention import Attention, KVShape
+from foveal_engine.kernels.attention import CAUSAL, Attention, KVShape, Masking
 from foveal_engine.kernels.cuda.transfer import upload
 from foveal_engine.kernels.device import Placement
-from foveal_shared.messages import Pixels
+from foveal_shared.keys import UnitKey
+from foveal_shared.messages import Pixels, Unit
 
-# A transformers configuration. Its attributes depend on the model, so no static type describes it.
+# A transformers configuration, and a model. Their attributes depend on the family, so no type describes them.
 ModelConfig = Any
+Module = Any
+
+
+@dataclass(frozen=True)
+class Extras:
+    """What media adds to a pass in some families, besides its rows."""
+
+    axes: Tensor | None = None  # [3, tokens]; rotary positions in place of the attention's own
+    deep: Sequence[Tensor] = ()  # [tokens, hidden] each; added after the first layers
+
+
+NO_EXTRAS = Extras()
 
 
 class Decoder(Protocol):
     def embed(self, tokens: Tensor) -> Tensor:
         """`[tokens]` to a new `[tokens, hidden]`."""
 
-    def forward(self, hidden: Tensor, attention: Attention, wanted: Tensor) -> Tensor:
+    def forward(self, hidden: Tensor, attention: Attention, wanted: Tensor, extras: Extras = ...) -> Tensor:
         """Run the layers over the batch, and return the logits of the `wanted` rows, which ascend."""
 
 
 class Encoder(Protocol):
-    @property
-    def stages(self) -> int:
-        """How many pieces a unit's encoding has. The scheduler may pause between them."""
+    stacks: bool  # its values are tensors with a first axis of like units, and not one unit each
+    stages: int  # the pieces of a unit's encoding, between which the scheduler may pause
+    flops_per_row: float
 
-    def run(self, stage: int, value: Tensor) -> Tensor:
-        """Stage 0 takes the stacked pixels of like units, and the last gives `[units, rows, hidden]`."""
+    def begin(self, pixels: Pixels) -> Any:
+        """One unit's value for stage 0."""
+
+    def run(self, stage: int, value: Any) -> Any:
+        """The last stage gives `[rows, width]` for each unit."""
 
 
-class UnitShape(Protocol):
-    """What follows from a family's configuration alone."""
+class Tower(ABC):
+    """A family's units, and the call that has transformers encode one."""
 
-    @property
-    def flops_per_row(self) -> float: ...
+    depth = 0  # a row also holds this many of `Extras.deep`, after its embedding
+    both_ways = False  # see `Masking`
+    any_size = False  # attention runs over a whole picture, unmasked, however large it is
+    patches_per_row: float = 1  # what the tower's layers work on
 
-    def rows_for(self, shape: tuple[int, ...]) -> int:
-        """The rows that pixels of this shape give. `ValueError` if the encoder cannot take them."""
+    @abstractmethod
+    def rows_for(self, pixels: Pixels) -> int:
+        """`ValueError` if the encoder cannot take them."""
+
+    @abstractmethod
+    def encode(self, model: Module, pixels: Pixels, placement: Placement) -> Tensor:
+        """`[rows, width]`."""
+
+    @abstractmethod
+    def blank(self, rows: int) -> Pixels:
+        """As costly to encode as any unit of that many rows."""
 
 
 @dataclass(frozen=True)
@@ -47,24 +78,33 @@ class Model:
     text: ModelConfig
     decoder: Decoder
     encoder: Encoder | None
-    units: UnitShape | None
+    tower: Tower | None
     path: str  # for the log
+    masking: Masking = CAUSAL
 
     @property
     def kv_shape(self) -> KVShape:
-        return KVShape(self.text.num_hidden_layers, self.text.num_key_value_heads, head_size(self.text))
+        return kv_shape(self.text)
+
+    @property
+    def row_width(self) -> int:
+        width: int = self.text.hidden_size * (1 + (self.tower.depth if self.tower else 0))
+        return width
 
     @property
     def flops_per_token(self) -> float:
-        text = self.text
-        attention = 2 * (text.num_attention_heads + text.num_key_value_heads) * head_size(text)
-        return float(2 * text.num_hidden_layers * text.hidden_size * (attention + 3 * text.intermediate_size))
+        text, shape = self.text, self.kv_shape
+        attention = 2 * (text.num_attention_heads + shape.heads) * shape.head_size
+        middle = getattr(text, "intermediate_size", None)
+        middle = middle if isinstance(middle, int) else 3 * text.hidden_size
+        return float(2 * shape.layers * text.hidden_size * (attention + 3 * middle))
 
     @property
     def context(self) -> int:
-        """Attention here has no sliding window, so a model that has one is served within it."""
+        """A model whose sliding window is not in its masking is served within the window."""
         longest: int = self.text.max_position_embeddings
-        return min(longest, getattr(self.text, "sliding_window", None) or longest)
+        window = None if self.masking.windows else getattr(self.text, "sliding_window", None)
+        return min(longest, window or longest)
 
 
 def head_size(text: ModelConfig) -> int:
@@ -72,8 +112,31 @@ def head_size(text: ModelConfig) -> int:
     return size
 
 
+def kv_shape(text: ModelConfig) -> KVShape:
+    heads = getattr(text, "num_key_value_heads", None) or text.num_attention_heads
+    return KVShape(text.num_hidden_layers, heads, head_size(text))
+
+
 def normalize(pixels: Pixels, placement: Placement) -> Tensor:
     """The encoder's input. Pixels reach the device as uint8, at a quarter of the bytes."""
     data = torch.frombuffer(bytearray(pixels.data), dtype=torch.uint8).view(pixels.shape)
     mean, std = upload(torch.tensor([pixels.mean, pixels.std]), placement.device)[..., None, None]
     return upload(data, placement.device).float().sub_(mean).div_(std).to(placement.dtype)
+
+
+def unpack(pixels: Pixels, placement: Placement) -> dict[str, Tensor]:
+    """The encoder's inputs, where they came as a processor's own tensors."""
+    return {
+        name: tensor.to(placement.device, placement.dtype if tensor.is_floating_point() else None)
+        for name, tensor in safetensors.torch.load(bytes(pixels.data)).items()
+    }
+
+
+def black(rows: int, shape: tuple[int, ...], form: tuple[int, ...] = ()) -> Pixels:
+    data = memoryview(bytes(math.prod(shape)))
+    return Pixels(Unit(UnitKey(b""), rows), shape, (0.0,) * 3, (1.0,) * 3, data, form)
+
+
+def packed(rows: int, tensors: dict[str, Tensor], form: tuple[int, ...] = ()) -> Pixels:
+    data = memoryview(safetensors.torch.save({name: own.contiguous() for name, own in tensors.items()}))
+    return Pixels(Unit(UnitKey(b""), rows), (len(data),), (), (), data, form)

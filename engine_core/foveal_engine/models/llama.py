@@ -7,16 +7,31 @@ from foveal_engine.kernels.attention import Attention
 from foveal_engine.kernels.blocks import Block
 from foveal_engine.kernels.choice import DecoderLayer
 from foveal_engine.kernels.linear import as_bfloat16
-from foveal_engine.models.base import ModelConfig, head_size
+from foveal_engine.models.base import NO_EXTRAS, Extras, ModelConfig, head_size
 from foveal_engine.models.rotary import Rotary
 from foveal_engine.models.weights import Weights
 
+_TYPES = ("llama", "mistral", "qwen2", "qwen2_vl_text", "qwen2_5_vl_text")
+_TYPES_WITH_HEAD_NORMS = ("qwen3", "qwen3_vl_text")
+# Where checkpoints of different families and ages keep the decoder and the output head.
+_PREFIXES = (
+    "model.",
+    "model.text_model.",
+    "model.language_model.",
+    "language_model.",
+    "language_model.model.",
+)
+_HEADS = ("lm_head", "language_model.lm_head")
+
 
 def fits(text: ModelConfig) -> bool:
+    if text.model_type not in _TYPES + _TYPES_WITH_HEAD_NORMS:
+        return False
     return bool(text.hidden_act == "silu" and text.rope_parameters.get("partial_rotary_factor", 1) == 1)
 
 
 def _layer(weights: Weights, name: str, text: ModelConfig) -> DecoderLayer:
+    normed = "qk" if text.model_type in _TYPES_WITH_HEAD_NORMS else ""
     block = Block(
         heads=text.num_attention_heads,
         kv_heads=text.num_key_value_heads,
@@ -27,16 +42,18 @@ def _layer(weights: Weights, name: str, text: ModelConfig) -> DecoderLayer:
         mlp_norm=weights.rms_norm(f"{name}.post_attention_layernorm", text.rms_norm_eps),
         up=weights.dense(f"{name}.mlp.gate_proj", f"{name}.mlp.up_proj"),
         down=weights.dense(f"{name}.mlp.down_proj"),
+        head_norms=tuple(weights.rms_norm(f"{name}.self_attn.{p}_norm", text.rms_norm_eps) for p in normed),
     )
     return weights.make.decoder_layer(name, block)
 
 
 class LlamaDecoder:
-    def __init__(self, weights: Weights, prefix: str, text: ModelConfig, tied: bool) -> None:
+    def __init__(self, weights: Weights, text: ModelConfig, tied: bool) -> None:
         self._dtype = weights.make.dtype
+        prefix = next((p for p in _PREFIXES if f"{p}embed_tokens.weight" in weights), _PREFIXES[0])
+        head = next((name for name in _HEADS if f"{name}.weight" in weights), None)
         table = weights[f"{prefix}embed_tokens.weight"]
-        shared = tied and "lm_head.weight" not in weights
-        self._head = weights.make.linear(table) if shared else weights.linear("lm_head")
+        self._head = weights.make.linear(table) if tied and not head else weights.linear(head or _HEADS[0])
         narrow = as_bfloat16(table) if table.dtype is torch.float32 else None
         self._table = table if narrow is None else narrow
         self._rotary = Rotary(text, weights.placement.device)
@@ -46,10 +63,14 @@ class LlamaDecoder:
     def embed(self, tokens: Tensor) -> Tensor:
         return self._table.index_select(0, tokens).to(self._dtype)
 
-    def forward(self, hidden: Tensor, attention: Attention, wanted: Tensor) -> Tensor:
-        cos, sin = self._rotary.at(attention.positions, self._dtype)
+    def forward(
+        self, hidden: Tensor, attention: Attention, wanted: Tensor, extras: Extras = NO_EXTRAS
+    ) -> Tensor:
+        cos, sin = self._rotary.at(attention.positions if extras.axes is None else extras.axes, self._dtype)
         for index, layer in enumerate(self._layers):
             layer(index, hidden, cos, sin, attention)
+            if index < len(extras.deep):
+                hidden += extras.deep[index]
         if not len(wanted):
             return hidden.new_empty(0, len(self._table))
         return self._head(self._norm(hidden if len(wanted) == len(hidden) else hidden[wanted]))

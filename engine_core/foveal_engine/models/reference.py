@@ -1,17 +1,21 @@
 """The reference path: transformers' own modules, with Foveal's paged attention plugged in."""
 
+import contextlib
+import copy
 from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor
-from transformers import MODEL_MAPPING, AttentionInterface, AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers import MODEL_MAPPING, AttentionInterface
 
 from foveal_engine.kernels.attention import Attention
 from foveal_engine.kernels.device import Placement
-from foveal_engine.models.base import ModelConfig
+from foveal_engine.models.base import NO_EXTRAS, Extras, ModelConfig, Module
 
 _PAGED = "foveal"
+_UNSUPPORTED = {"softcap": "caps its attention scores", "s_aux": "has attention sinks"}
 
 
 def _attend(
@@ -21,13 +25,16 @@ def _attend(
     value: Tensor,
     mask: None,
     *,
-    scaling: float,
     paged_attention: Attention,
-    **unused: object,
+    scaling: float | None = None,
+    **others: object,
 ) -> tuple[Tensor, None]:
     """transformers passes `[1, heads, tokens, head size]`, and hands `paged_attention` down unread."""
-    keys_and_values = torch.cat([key[0], value[0]]).transpose(0, 1)
-    return paged_attention(module.layer_idx, query[0].transpose(0, 1), keys_and_values, scaling)[None], None
+    for name, trait in _UNSUPPORTED.items():
+        if others.get(name) is not None:
+            raise ValueError(f"its decoder {trait}")
+    keys_and_values, scale = torch.cat([key[0], value[0]]).transpose(0, 1), scaling or query.shape[-1] ** -0.5
+    return paged_attention(module.layer_idx, query[0].transpose(0, 1), keys_and_values, scale)[None], None
 
 
 AttentionInterface.register(_PAGED, _attend)
@@ -35,44 +42,71 @@ AttentionInterface.register(_PAGED, _attend)
 
 def import_classes(config: ModelConfig) -> None:
     """transformers imports a model's module when its class is first looked up."""
-    for part in (config, config.get_text_config()):
-        MODEL_MAPPING[type(part)]
+    for part in (config, config.get_text_config(), getattr(config, "vision_config", config)):
+        with contextlib.suppress(KeyError):
+            MODEL_MAPPING[type(part)]
 
 
-class ReferenceModel:
-    """Both decoder and encoder. A unit is encoded in one stage, since transformers cannot pause."""
-
-    stages = 1
-
-    def __init__(self, folder: Path, placement: Placement, reads_images: bool) -> None:
-        loader: Any = AutoModelForImageTextToText if reads_images else AutoModelForCausalLM
-        attention = {"text_config": _PAGED} if reads_images else _PAGED
-        model, report = loader.from_pretrained(
+def load_modules(
+    folder: Path, config: ModelConfig, placement: Placement, with_decoder: bool, trust_remote_code: bool
+) -> Module:
+    """Without the decoder, its layers are never read, and its two large tables never reach the device."""
+    config = copy.deepcopy(config)
+    if not with_decoder:
+        config.get_text_config().num_hidden_layers = 0
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()  # it would list every tensor that is left unread
+    transformers.logging.disable_progress_bar()
+    try:
+        model, report = _loader(config).from_pretrained(
             folder,
+            config=config,
             dtype=placement.dtype,
-            attn_implementation=attention,
             use_safetensors=True,
             output_loading_info=True,
+            trust_remote_code=trust_remote_code,
         )
-        if report["missing_keys"]:  # transformers would fill them with random values
-            raise ValueError(f"the weights in {folder} have no tensor {min(report['missing_keys'])}")
-        self._model = model.to(placement.device).eval()
+    finally:
+        transformers.logging.set_verbosity(verbosity)
+    if report["missing_keys"]:  # transformers would fill them with random values
+        raise ValueError(f"the weights in {folder} have no tensor {min(report['missing_keys'])}")
+    if not with_decoder:
+        for table in (model.get_input_embeddings(), model.get_output_embeddings()):
+            table.weight = torch.nn.Parameter(table.weight.new_empty(0))
+    return model.to(placement.device).eval().requires_grad_(False)
+
+
+def _loader(config: ModelConfig) -> Any:
+    if config.model_type == "qwen2_audio":
+        return transformers.Qwen2AudioForConditionalGeneration
+    is_text = config.get_text_config() is config
+    return transformers.AutoModelForCausalLM if is_text else transformers.AutoModelForImageTextToText
+
+
+class ReferenceDecoder:
+    def __init__(self, model: Module) -> None:
+        self._model, self._layers = model, model.get_decoder()
+        self._layers.config._attn_implementation = _PAGED
 
     def embed(self, tokens: Tensor) -> Tensor:
         hidden: Tensor = self._model.get_input_embeddings()(tokens)
         return hidden
 
-    def forward(self, hidden: Tensor, attention: Attention, wanted: Tensor) -> Tensor:
-        out = self._model.get_decoder()(
-            inputs_embeds=hidden[None],
-            position_ids=attention.positions[None],
-            use_cache=False,
-            paged_attention=attention,
-        )
-        logits: Tensor = self._model.get_output_embeddings()(out.last_hidden_state[0, wanted])
-        return logits
+    def forward(
+        self, hidden: Tensor, attention: Attention, wanted: Tensor, extras: Extras = NO_EXTRAS
+    ) -> Tensor:
+        positions = attention.positions if extras.axes is None else extras.axes
+        return run_decoder(self._model, hidden, positions, wanted, extras, paged_attention=attention)
 
-    def run(self, stage: int, value: Tensor) -> Tensor:
-        # One by one: among several, transformers drops an image of zeros as padding.
-        encode = self._model.get_image_features
-        return torch.stack([encode(unit[None, None], return_dict=True).pooler_output[0] for unit in value])
+
+def run_decoder(
+    model: Module, hidden: Tensor, positions: Tensor, wanted: Tensor, extras: Extras, **more: object
+) -> Tensor:
+    if extras.deep:  # they are zero where there is text
+        everywhere = hidden.new_ones(1, len(hidden), dtype=torch.bool)
+        more |= {"visual_pos_masks": everywhere, "deepstack_visual_embeds": extras.deep}
+    out = model.get_decoder()(
+        inputs_embeds=hidden[None], position_ids=positions.unsqueeze(-2), use_cache=False, **more
+    )
+    logits: Tensor = model.get_output_embeddings()(out.last_hidden_state[0, wanted])
+    return logits

@@ -17,11 +17,32 @@ class Rotary:
 
             frequencies, self._gain = ROPE_INIT_FUNCTIONS[kind](text)
         self._frequencies = torch.cat([-frequencies, frequencies]).to(device)
+        self._axes = _axis_of_each_frequency(text, len(frequencies)).repeat(2).to(device)
 
     def at(self, positions: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-        """Cosines and sines, `[tokens, 1, head size]`. The sines carry the sign of the rotated half."""
-        angles = positions.view(-1, 1, 1) * self._frequencies
+        """Cosines and sines, `[tokens, 1, head size]`, at `[tokens]` or `[3, tokens]`.
+
+        The sines carry the sign of the rotated half.
+        """
+        places = positions.view(-1, 1, 1) if positions.ndim == 1 else positions.T[:, None, self._axes]
+        angles = places.contiguous() * self._frequencies
         cos, sin = angles.cos(), angles.sin()
         if self._gain != 1:
             cos, sin = cos * self._gain, sin * self._gain
         return cos.to(dtype), sin.to(dtype)
+
+
+def _axis_of_each_frequency(text: ModelConfig, count: int) -> Tensor:
+    """Qwen2 gives time, height and width a run of frequencies each. In Qwen3 they take turns."""
+    sections, axes = text.rope_parameters.get("mrope_section"), torch.zeros(count, dtype=torch.int64)
+    model_type = getattr(text, "model_type", "")
+    if model_type == "qwen3_vl_text":
+        for axis in (1, 2):
+            axes[axis : 3 * (sections or (24, 20, 20))[axis] : 3] = axis
+    elif model_type in ("qwen2_vl_text", "qwen2_5_vl_text"):
+        axes = torch.tensor(
+            [axis % 3 for axis, run in enumerate(sections or (16, 24, 24)) for _ in range(run)]
+        )
+        if len(axes) != count:
+            raise ValueError(f"mrope_section adds up to {len(axes)}, but a head has {count} frequencies")
+    return axes

@@ -4,32 +4,16 @@ from torch import Tensor
 
 from foveal_engine.kernels.blocks import Block
 from foveal_engine.kernels.choice import EncoderLayer
-from foveal_engine.models.base import ModelConfig
+from foveal_engine.models.base import ModelConfig, normalize
 from foveal_engine.models.weights import Weights
+from foveal_shared.messages import Pixels
 
 _TOWER = "model.vision_model"
 
 
 def fits(config: ModelConfig) -> bool:
-    return bool(config.vision_config.hidden_act == "gelu_pytorch_tanh")
-
-
-class Tile:
-    """The unit: one square of the tower's own size."""
-
-    def __init__(self, config: ModelConfig) -> None:
-        vision = config.vision_config
-        self._shape = (vision.num_channels, vision.image_size, vision.image_size)
-        patches = (vision.image_size // vision.patch_size) ** 2
-        self._rows: int = patches // config.scale_factor**2
-        width = vision.hidden_size
-        per_patch = 4 * width * (2 * width + vision.intermediate_size + patches) * vision.num_hidden_layers
-        self.flops_per_row: float = per_patch * patches / self._rows
-
-    def rows_for(self, shape: tuple[int, ...]) -> int:
-        if shape != self._shape:
-            raise ValueError(f"the encoder takes tiles of shape {self._shape}, not {shape}")
-        return self._rows
+    is_smolvlm = config.model_type in ("smolvlm", "idefics3")
+    return bool(is_smolvlm and config.vision_config.hidden_act == "gelu_pytorch_tanh")
 
 
 def _layer(weights: Weights, name: str, vision: ModelConfig) -> EncoderLayer:
@@ -50,10 +34,12 @@ def _layer(weights: Weights, name: str, vision: ModelConfig) -> EncoderLayer:
 class SmolVLMEncoder:
     """A stage is one layer. The first also embeds the patches, and the last also projects the rows."""
 
+    stacks = True
+
     def __init__(self, weights: Weights, config: ModelConfig) -> None:
         vision = config.vision_config
         self.stages: int = vision.num_hidden_layers
-        self._dtype, self._inner_dtype = weights.placement.dtype, weights.make.dtype
+        self._placement, self._inner_dtype = weights.placement, weights.make.dtype
         self._patch, self._shuffle = vision.patch_size, config.scale_factor
         self._side = vision.image_size // vision.patch_size
         # The patch convolution's stride is its size, so it is a linear layer over cut-up pixels.
@@ -62,11 +48,17 @@ class SmolVLMEncoder:
         self._layers = [_layer(weights, f"{_TOWER}.encoder.layers.{i}", vision) for i in range(self.stages)]
         self._norm = weights.layer_norm(f"{_TOWER}.post_layernorm", vision.layer_norm_eps)
         self._project = weights.linear("model.connector.modality_projection.proj")
+        width, patches = vision.hidden_size, self._side**2
+        per_patch = 4 * width * (2 * width + vision.intermediate_size + patches) * self.stages
+        self.flops_per_row: float = per_patch * self._shuffle**2
+
+    def begin(self, pixels: Pixels) -> Tensor:
+        return normalize(pixels, self._placement)
 
     def run(self, stage: int, value: Tensor) -> Tensor:
         hidden = self._embed(value.to(self._inner_dtype)) if stage == 0 else value
         self._layers[stage](hidden)
-        return self._rows(hidden).to(self._dtype) if stage == self.stages - 1 else hidden
+        return self._rows(hidden).to(self._placement.dtype) if stage == self.stages - 1 else hidden
 
     def _embed(self, pixels: Tensor) -> Tensor:
         units, side, patch = len(pixels), self._side, self._patch

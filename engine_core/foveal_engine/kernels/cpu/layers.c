@@ -14,6 +14,7 @@ typedef struct {
     matrix qkv, out, up, down;
     head_shape shape;
     int64_t attention_format;
+    norm query_norm, key_norm; /* of each head; their weights are NULL in a layer that has none */
 } layer;
 
 /* Consecutive positions of one request. `blocks` is where its blocks begin in the step's list. */
@@ -113,6 +114,13 @@ static void rotate(head_shape h, float *x, const float *cos, const float *sin)
         }
 }
 
+static void normalize_heads(const layer *l, float *x)
+{
+    head_shape h = l->shape;
+    for (int64_t head = 0; l->query_norm.weight && head < h.heads + h.kv_heads; head++, x += h.size)
+        normalize(head < h.heads ? &l->query_norm : &l->key_norm, x, h.size, x);
+}
+
 INLINE context context_of(head_shape h, const step *s, char *cache, const chunk *c)
 {
     return (context){cache, 2 * h.kv_heads * h.size, s->narrow, s->blocks + c->blocks};
@@ -128,6 +136,7 @@ static void remember(const pass *p, const step *s, char *cache, const float *cos
             c++;
         float *qkv = p->qkv + row * qkv_width(h);
         context memory = context_of(h, s, cache, c);
+        normalize_heads(p->layer, qkv);
         rotate(h, qkv, cos + row * h.size, sin + row * h.size);
         store_in(slot_at(memory, c->start + row - c->row), s->narrow, qkv + h.heads * h.size, memory.stride);
     }

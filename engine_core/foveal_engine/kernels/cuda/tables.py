@@ -58,7 +58,7 @@ def lay_out(chunks: Sequence[Chunk], tile_tokens: int) -> tuple[Layout, Tensor]:
         for first in range(start, end, tile_tokens):
             tiles += row + first - start, first, min(first + tile_tokens, end), len(blocks)
         own = range(start, end)
-        positions += own
+        positions += range(start + chunk.shift, end + chunk.shift)
         slots += [chunk.blocks[p // BLOCK_TOKENS] * BLOCK_TOKENS + p % BLOCK_TOKENS for p in own]
         blocks += chunk.blocks
     numbers = array("q", positions + slots + singles + runs + blocks)

@@ -1,0 +1,66 @@
+"""Before the generic family serves a model, hold what it would compute to the model's own forward pass.
+
+A model may add positions, masks, features or scales of its own, which would silently change every answer.
+"""
+
+import torch
+from torch import Tensor
+
+from foveal_engine.batch import Chunk
+from foveal_engine.cache.blocks import blocks_for
+from foveal_engine.kernels.attention import Masking, PagedAttention
+from foveal_engine.kernels.device import Placement
+from foveal_engine.models.base import Extras, Module, kv_shape, unpack
+from foveal_engine.models.reference import ReferenceDecoder, run_decoder
+from foveal_engine.models.towers.generic import GenericTower
+from foveal_engine.positions import Positions
+from foveal_shared.architecture import takes_grids
+from foveal_shared.messages import Grid, Span
+
+# Of the logits' own size. The first comparison runs the same kernels twice, and the second different ones.
+_SAME, _ALIKE_AT_16_BITS = 1e-3, 0.1
+
+
+@torch.inference_mode()
+def try_out(model: Module, tower: GenericTower, masking: Masking, placement: Placement) -> None:
+    """Raises if they differ. The model must still have its own attention."""
+    inputs = unpack(tower.sample(160, 224, "Look at this: ", " What is it?"), placement)
+    tokens = inputs["input_ids"][0]
+    wanted = torch.arange(len(tokens), device=placement.device)
+    expected = model(**inputs, use_cache=False).logits[0]
+
+    hidden, is_row = model.get_input_embeddings()(tokens), tokens == tower.row_token
+    deep = [torch.zeros_like(hidden) for _ in range(tower.depth)]
+    rows = tower.encode(model, tower.sample(160, 224), placement)
+    for into, part in zip((hidden, *deep), rows.chunk(1 + tower.depth, 1), strict=True):
+        into[is_row] = part
+    axes = _axes(model, inputs, is_row)
+    logits = run_decoder(model, hidden, wanted if axes is None else axes, wanted, Extras(axes, deep))
+    if not _close(logits, expected, _SAME):
+        raise ValueError("it does more with an image than lay its rows into a causal prompt")
+
+    decoder, blocks = ReferenceDecoder(model), range(blocks_for(len(tokens)))
+    cache, pieces = kv_shape(model.config.get_text_config()).allocate(len(blocks), placement), []
+    for piece in (slice(0, len(tokens) - 3), slice(len(tokens) - 3, None)):
+        chunk = Chunk("", piece.start, tokens[piece].tolist(), blocks, (), None)
+        extras = Extras(None if axes is None else axes[:, piece], [own[piece] for own in deep])
+        attention = PagedAttention(cache, [chunk], masking=masking)
+        pieces.append(decoder.forward(hidden[piece], attention, wanted[: len(chunk.tokens)], extras))
+    limit = _SAME if placement.dtype is torch.float32 else _ALIKE_AT_16_BITS
+    if not _close(pieces[1], expected[-3:], limit):
+        raise ValueError("its decoder needs more than keys and values to go on from a prompt")
+
+
+def _axes(model: Module, inputs: dict[str, Tensor], is_row: Tensor) -> Tensor | None:
+    """As the frontend lays them out."""
+    if not takes_grids(model.config.to_dict()):
+        return None
+    (_, height, width), rows = inputs["image_grid_thw"][0].tolist(), int(is_row.sum())
+    grid = Grid(round(width * (rows / (height * width)) ** 0.5))
+    _, axes = Positions([Span(int(is_row.nonzero()[0]), rows, 0, grid=grid)]).between(0, len(is_row))
+    return torch.as_tensor(axes, device=is_row.device)
+
+
+def _close(ours: Tensor, expected: Tensor, limit: float) -> bool:
+    ours, expected = ours.float(), expected.float()
+    return bool((ours - expected).norm() <= limit * (expected - expected.mean(1, keepdim=True)).norm())

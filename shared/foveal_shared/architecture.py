@@ -1,0 +1,43 @@
+"""What a checkpoint's `config.json` alone says about how it is served, or why it cannot be."""
+
+from collections.abc import Mapping
+from typing import Any
+
+TEXT_MODELS = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe")
+
+# These types join any tower to any decoder. Their families know only the usual ones.
+_COMPOSITES = ("idefics3", "internvl", "llava", "llava_onevision", "qwen2_audio", "smolvlm")
+_PLAIN_LAYERS = {"full_attention", "sliding_attention"}
+
+Config = Mapping[str, Any]
+
+
+def has_unusual_parts(config: Config) -> bool:
+    """Whether the checkpoint needs the generic family, though its type has one of its own."""
+    decoder, tower = ((config.get(part) or {}).get("model_type") for part in ("text_config", "vision_config"))
+    return config["model_type"] in _COMPOSITES and (decoder not in (None, *TEXT_MODELS) or tower == "pixtral")
+
+
+def takes_grids(config: Config) -> bool:
+    """Whether an image's rows have rotary positions on three axes."""
+    return "mrope_section" in ((config.get("text_config") or config).get("rope_parameters") or {})
+
+
+def refuse_what_cannot_run(config: Config) -> None:
+    """Raises `ValueError`."""
+    text = config.get("text_config") or config
+    if quantization := config.get("quantization_config") or text.get("quantization_config"):
+        raise ValueError(
+            f"the checkpoint is quantised ({quantization.get('quant_method')}), which cannot run"
+        )
+    if config.get("quantization"):
+        raise ValueError("the checkpoint is quantised (mlx), which cannot run")
+    others = set(text.get("layer_types") or ()) - _PLAIN_LAYERS
+    if config.get("is_encoder_decoder") or text.get("cross_attention_layers"):
+        others.add("cross-attention")
+    if others:
+        raise ValueError(cannot_serve(config["model_type"], f"its decoder has {min(others)} layers"))
+
+
+def cannot_serve(model_type: str, cause: str) -> str:
+    return f"model type {model_type} cannot be served: {cause}"
