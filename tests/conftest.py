@@ -1,3 +1,4 @@
+import functools
 import os
 import tempfile
 
@@ -5,6 +6,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from tests.support.checkpoints import save_vision_model
+from tests.support.families import KINDS, save
 from tests.support.oracle import Oracle
 from tests.support.servers import serving
 from tests.support.sites import Site
@@ -28,6 +30,12 @@ def tiny_vision(tmp_path_factory):
 @pytest.fixture(scope="session")
 def oracle(tiny_vision):
     return Oracle(tiny_vision)
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """From a model type to the folder of its tiny checkpoint."""
+    return functools.cache(lambda name: save(tmp_path_factory.mktemp(name), *KINDS[name].make()))
 
 
 @pytest.fixture(scope="session")

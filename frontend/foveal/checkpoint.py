@@ -3,15 +3,17 @@
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import tokenizers
 from msgspec import Struct
 
-from foveal.download import SMALL_FILES, read_model_type
+from foveal.download import CODE_FILES, SMALL_FILES
 from foveal.errors import StartError
-from foveal.families import FAMILIES
-from foveal.families.base import Family
+from foveal.families.base import Family, Settings
+from foveal.families.choice import choose_family
+from foveal.families.generic import Generic
+from foveal.families.processing import Source
 from foveal.media import resize
 from foveal.template import ChatTemplate
 from foveal.tokenizer import Tokenizer
@@ -29,6 +31,7 @@ class Checkpoint:
     family: Family | None  # None for a model that reads only text
     eos_tokens: tuple[int, ...]
     sampling: SamplingParams  # the defaults
+    bos_text: str | None
 
 
 class _Contents(Struct, frozen=True):
@@ -39,45 +42,48 @@ class _Contents(Struct, frozen=True):
     special_tokens: dict[str, Any]
     eos_tokens: tuple[int, ...]
     sampling: dict[str, Any]
-    family: dict[str, Any]
+    family: Settings | None
 
 
-def load_checkpoint(folder: Path) -> Checkpoint:
-    make_family = FAMILIES[read_model_type(folder)]
+def load_checkpoint(folder: Path, trust_remote_code: bool = False) -> Checkpoint:
+    make_family = choose_family(Source(str(folder), trust_remote_code))
+    # The other families are written for transformers' own classes, so a checkpoint's code has no part there.
+    source = Source(str(folder), trust_remote_code and make_family is Generic)
     code = [Path(__file__), *Path(__file__).parent.glob("families/*.py"), Path(resize.__file__)]
+    patterns = (*SMALL_FILES, CODE_FILES) if source.trust_remote_code else SMALL_FILES
     try:
-        files = [file for pattern in SMALL_FILES for file in folder.glob(pattern)]
-        contents = remembered(_Contents, sorted(code) + sorted(files), partial(_read, folder, make_family))
-        tokenizer = Tokenizer(
-            tokenizers.Tokenizer.from_str(contents.tokenizer),
-            make_family.placeholders.values() if make_family else (),
-        )
-        family = make_family(contents.family, tokenizer) if make_family else None
+        files = [file for pattern in patterns for file in folder.glob(pattern)]
+        contents = remembered(_Contents, sorted(code) + sorted(files), partial(_read, source, make_family))
+        settings = contents.family
+        reserved = [*settings.placeholders.values(), *settings.row_tokens] if settings else []
+        tokenizer = Tokenizer(tokenizers.Tokenizer.from_str(contents.tokenizer), reserved)
+        family = make_family(settings, tokenizer, source) if make_family and settings else None
     except Exception as error:  # transformers raises many kinds for a missing or damaged file
         raise StartError(f"cannot load the tokenizer or the processor in {folder}: {error}") from error
 
-    source = contents.template
-    for_video = (family and family.video_template) or source
+    usual = contents.template
+    for_video = (settings and settings.video_template) or usual
     return Checkpoint(
         tokenizer=tokenizer,
-        template=ChatTemplate(source, contents.special_tokens) if source else None,
+        template=ChatTemplate(usual, contents.special_tokens) if usual else None,
         video_template=ChatTemplate(for_video, contents.special_tokens) if for_video else None,
         family=family,
         eos_tokens=contents.eos_tokens,
         sampling=SamplingParams(**contents.sampling),
+        bos_text=contents.special_tokens.get("bos_token"),
     )
 
 
-def _read(folder: Path, family: type[Family] | None) -> _Contents:
+def _read(source: Source, family: type[Family] | None) -> _Contents:
     # Imported late: these bring in torch and torchvision, which take seconds.
     from transformers import AutoConfig, AutoProcessor, AutoTokenizer, GenerationConfig
 
-    loader: Any = AutoProcessor if family else AutoTokenizer
-    processor = loader.from_pretrained(folder, trust_remote_code=False)
+    folder, loader = Path(source.folder), cast(Any, AutoProcessor if family else AutoTokenizer)
+    processor = loader.from_pretrained(folder, trust_remote_code=source.trust_remote_code)
+    config = AutoConfig.from_pretrained(folder, trust_remote_code=source.trust_remote_code)
     if (folder / "generation_config.json").exists():
         generation = GenerationConfig.from_pretrained(folder)
     else:
-        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
         generation = GenerationConfig.from_model_config(config)
     tokenizer = processor.tokenizer if family else processor
     template = processor.chat_template or tokenizer.chat_template
@@ -91,5 +97,5 @@ def _read(folder: Path, family: type[Family] | None) -> _Contents:
             sorted({*(eos if isinstance(eos, list) else [eos]), tokenizer.eos_token_id} - {None})
         ),
         sampling={key: stated[key] for key in _SAMPLING_DEFAULTS if stated.get(key) is not None},
-        family=family.settings_of(processor) if family else {},
+        family=family.settings_of(processor, config) if family else None,
     )

@@ -1,20 +1,21 @@
 """Turn a model's name into a folder on this machine."""
 
-import json
 import logging
 import os
 from pathlib import Path
 
 from foveal.errors import StartError
-from foveal.families import FAMILIES
+from foveal.families.choice import choose_family
+from foveal.families.processing import Source
 
 logger = logging.getLogger(__name__)
 
 SMALL_FILES = ("*.json", "*.jinja", "*.txt", "*.model")
-_NEEDED = [*SMALL_FILES, "model*.safetensors"]
+CODE_FILES = "*.py"
+_WEIGHTS = "model*.safetensors"
 
 
-def find_model(model: str) -> Path:
+def find_model(model: str, trust_remote_code: bool = False) -> Path:
     """A folder is used as it is. A hub name is downloaded, with progress on standard error."""
     if os.path.isdir(folder := os.path.expanduser(model)):
         return Path(folder).resolve()
@@ -23,20 +24,10 @@ def find_model(model: str) -> Path:
     logger.info("looking for %s on the Hugging Face hub and in its cache", model)
     try:
         # An architecture that cannot run is refused before its gigabytes are fetched.
-        read_model_type(Path(hf_hub_download(model, "config.json")).parent)
-        return Path(snapshot_download(model, allow_patterns=_NEEDED, ignore_patterns="*/*"))
+        choose_family(Source(os.path.dirname(hf_hub_download(model, "config.json")), trust_remote_code))
+        needed = [*SMALL_FILES, _WEIGHTS, *([CODE_FILES] if trust_remote_code else [])]
+        return Path(snapshot_download(model, allow_patterns=needed, ignore_patterns="*/*"))
     except StartError:
         raise
     except Exception as error:  # the hub's errors share no base class with those of its HTTP client
         raise StartError(f"{model} is not a folder, and the hub did not give it: {error}") from error
-
-
-def read_model_type(folder: Path) -> str:
-    """The checkpoint's `model_type`, which must be one that Foveal serves."""
-    try:
-        model_type = str(json.loads((folder / "config.json").read_bytes())["model_type"])
-    except (OSError, ValueError, LookupError, TypeError) as error:
-        raise StartError(f"{folder} has no config.json with a model_type: {error}") from error
-    if model_type not in FAMILIES:
-        raise StartError(f"model type {model_type} cannot be served; these can: {', '.join(FAMILIES)}")
-    return model_type

@@ -3,19 +3,21 @@
 import asyncio
 import secrets
 from collections.abc import AsyncIterator, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, closing
 from pathlib import Path
 
 import msgspec
 from msgspec.structs import replace
 
 from foveal.backends.local import LocalBackend
+from foveal.backends.process import make_spare
 from foveal.backends.stream import Choice
 from foveal.backlog import MIB, Backlog, Ticket
 from foveal.checkpoint import Checkpoint, load_checkpoint
-from foveal.download import read_model_type
 from foveal.errors import RequestError, mistake
-from foveal.families import FAMILIES
+from foveal.families.choice import choose_family
+from foveal.families.processing import Source
+from foveal.media.budgets import derive_budgets
 from foveal.media.config import MediaConfig
 from foveal.media.counts import ItemLimits
 from foveal.media.library import MediaLibrary
@@ -83,7 +85,7 @@ class Pipeline:
         self.check_ids(prompt.ids or [], prompt.param)
         if prompt.length > self.backend.max_model_len * self.checkpoint.tokenizer.longest_token:
             raise self._too_long(prompt, f"{prompt.length} {'tokens' if prompt.ids else 'characters'}")
-        parts, tenant = prompt.media, prompt.tenant
+        parts, tenant = self._library.together(prompt.media), prompt.tenant
         self._item_limits.check(parts, prompt.param)
         if len(parts) >= self.backend.max_model_len:
             raise self._too_long(prompt, f"{len(parts)} items")
@@ -138,24 +140,27 @@ async def start_pipeline(
     fault_hooks: bool = False,
     spare: Nursery | None = None,
 ) -> AsyncIterator[Pipeline]:
-    """`config.model` is a folder. The engine, the media workers and the tokenizer all load at once.
+    """`config.model` is a folder. The spare, the media workers and the tokenizer all load at once.
 
     `spare` is one that the caller has started early.
     """
-    folder = Path(config.model)
-    reads_media = FAMILIES[read_model_type(folder)] is not None
+    source = Source(config.model, config.trust_remote_code)
     sources, names = Sources(media, backlog), Names(int(media.uuid_cache_mb * MIB))
     item_limits = ItemLimits(media.limit_mm_per_prompt)
     async with AsyncExitStack() as stack:
-        backend = await stack.enter_async_context(LocalBackend.start(config, fault_hooks, spare))
-        workers = await stack.enter_async_context(MediaWorkers())
+        spare = stack.enter_context(closing(spare or make_spare(config)))
+        spare.start()
+        reads_media = await asyncio.to_thread(choose_family, source) is not None
+        workers = await stack.enter_async_context(MediaWorkers(source=source))
         if reads_media:
             workers.start()
-        checkpoint = await asyncio.to_thread(load_checkpoint, folder)
+        checkpoint = await asyncio.to_thread(load_checkpoint, Path(config.model), config.trust_remote_code)
         family = checkpoint.family
-        options = OptionBook(
-            family.planners if family else {}, media.mm_processor_kwargs, media.media_io_kwargs
-        )
+        planners = family.planners if family else {}
+        options = OptionBook(planners, media.mm_processor_kwargs, media.media_io_kwargs)
+        budgets = await asyncio.to_thread(derive_budgets, planners, options)
+        allowed = tuple(budget for modality, budget in budgets.items() if item_limits.of(modality))
+        backend = await stack.enter_async_context(LocalBackend.start(config, fault_hooks, allowed, spare))
         if reads_media:
             await workers.ready()
         await backend.ready()

@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Sequence
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from foveal.checkpoint import Checkpoint
 from foveal.errors import RequestError, mistake
@@ -31,7 +32,7 @@ class Prompt(Struct, frozen=True):
 
     content: Conversation | Raw
     param: str  # the request field that it came from
-    add_special_tokens: bool = False
+    add_special_tokens: bool | None = False  # None leaves it to the model
     cache_salt: str | None = None
     owner: bytes = b""  # the pipeline takes it from the request's ticket
 
@@ -80,15 +81,24 @@ def lay_out(prompt: Prompt, items: Sequence[Item], checkpoint: Checkpoint) -> In
         if not text.isascii() and _SURROGATE.search(text):  # JSON has none, but a Python string can
             raise mistake(prompt.param, "has a lone surrogate, which is not a character")
         if family and prompt.content.media is not None:
-            marked, items = _mark_items(text, items, family, checkpoint.tokenizer, prompt.param)
-        tokens = checkpoint.tokenizer.encode(marked, prompt.add_special_tokens)
+            marked, items = _mark_items(family.bare(text), items, family, checkpoint.tokenizer, prompt.param)
+        tokens = checkpoint.tokenizer.encode(marked, _adds_special_tokens(prompt, text, checkpoint))
     elif videos := [item for item in items if item.part.modality == "video"]:
         raise mistake(videos[0].part.param, "needs a text prompt with its placeholder, not token ids")
     spans: tuple[Span, ...] = ()
     if family:
-        _check_count("image", tokens.count(family.item_token), len(items), prompt.param)
+        _check_count(next(iter(family.planners)), tokens.count(family.item_token), len(items), prompt.param)
+        if text is None:
+            tokens = _with_plain_ends(tokens, items, family.item_token, checkpoint.tokenizer)
         tokens, spans = _expand(tokens, items, family.item_token)
     return Intermediate(tokens, spans, tuple(items), prompt.tenant, text)
+
+
+def _adds_special_tokens(prompt: Prompt, text: str, checkpoint: Checkpoint) -> bool:
+    """In a chat, transformers' tokenizers add none. Its processors do, unless the template has."""
+    if prompt.add_special_tokens is not None:
+        return prompt.add_special_tokens
+    return bool(checkpoint.family and not (checkpoint.bos_text and text.startswith(checkpoint.bos_text)))
 
 
 def _render(prompt: Prompt, checkpoint: Checkpoint) -> str:
@@ -127,6 +137,21 @@ def _check_count(modality: Modality, placeholders: int, items: int, param: str) 
         raise mistake(param, f"has {placeholders} {modality} placeholders, but {items} {modality}s")
 
 
+def _with_plain_ends(
+    tokens: list[int], items: Sequence[Item], item_token: int, tokenizer: Tokenizer
+) -> list[int]:
+    """For a prompt of ids. In one of text, they were tokenized with the rest."""
+    plans = (item.plan for item in items)
+    whole: list[int] = []
+    for token in tokens:
+        if token != item_token:
+            whole.append(token)
+        else:
+            plan = next(plans)
+            whole += [*tokenizer.encode(plan.before), token, *tokenizer.encode(plan.after)]
+    return whole
+
+
 def _expand(tokens: list[int], items: Sequence[Item], item_token: int) -> tuple[list[int], tuple[Span, ...]]:
     expanded: list[int] = []
     spans: list[Span] = []
@@ -134,7 +159,7 @@ def _expand(tokens: list[int], items: Sequence[Item], item_token: int) -> tuple[
     for item in items:
         found = tokens.index(item_token, position)
         expanded += tokens[position:found]
-        spans += (Span(len(expanded) + s.start, s.length, units + s.unit, s.row) for s in item.plan.spans)
+        spans += (replace(s, start=len(expanded) + s.start, unit=units + s.unit) for s in item.plan.spans)
         expanded += item.plan.tokens
         position, units = found + 1, units + len(item.plan.unit_rows)
     return expanded + tokens[position:], tuple(spans)

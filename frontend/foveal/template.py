@@ -57,7 +57,9 @@ class ChatTemplate:
         content: object
         if self._takes_parts:
             content = [
-                {"type": "text", "text": escape(part)} if isinstance(part, str) else {"type": part.modality}
+                {"type": "text", "text": escape(part)}
+                if isinstance(part, str)
+                else {"type": part.modality, part.modality: ""}  # some templates look for the field
                 for part in message.parts or ("",)
             ]
         else:

@@ -20,7 +20,12 @@ class Tokenizer:
     """Safe to use from several threads: nothing is set after construction."""
 
     def __init__(self, backend: tokenizers.Tokenizer, placeholders: Iterable[str] = ()) -> None:
-        """`escape` disguises the placeholders too, since not every model's are special tokens."""
+        """A placeholder that is a token becomes a special one. `escape` disguises the others too."""
+        placeholders = set(placeholders)
+        for added in backend.get_added_tokens_decoder().values():
+            if added.content in placeholders and not added.special:
+                added.special = True
+                backend.add_special_tokens([added])
         backend.no_truncation()
         backend.no_padding()
         self._backend = backend
@@ -69,6 +74,12 @@ class Tokenizer:
             return _encode(self._backend, text, add_special_tokens)
         text = self.unescape(self._special_text.sub(lambda found: self._alias[found[0]], text))
         return [self._token_of_alias.get(t, t) for t in _encode(self._literal, text, add_special_tokens)]
+
+    def split_plain_ends(self, text: str) -> tuple[str, str, str]:
+        """Before its first special token, from there through its last, and after that."""
+        found = list(self._special_text.finditer(text))
+        start, end = found[0].start(), found[-1].end()
+        return text[:start], text[start:end], text[end:]
 
     def special_token(self, text: str) -> int:
         token: int | None = self._backend.token_to_id(text)

@@ -190,7 +190,7 @@ def test_a_request_that_breaks_a_step_fails_alone(tiny_vision, oracle, bad, mess
 
 
 def with_little_memory(engine, monkeypatch, most_tokens):
-    decoder = engine.runner._model.decoder
+    decoder = engine.runner.model.decoder
     forward = decoder.forward
 
     def forward_or_fail(hidden, *rest):

@@ -171,7 +171,7 @@ async def test_a_failure_in_a_step_that_was_scheduled_ahead_ends_one_request(
 async def test_like_units_share_a_tuned_pass_and_each_keeps_only_its_own_rows(tiny_vision, monkeypatch, impl):
     submits = {"a": tiles(1, 2, 3), "b": tiles(4, 2)}
     engine = engine_for(tiny_vision, UNITS, model_impl=impl)
-    passes = spy(monkeypatch, engine.runner._model.encoder, "run")
+    passes = spy(monkeypatch, engine.runner.model.encoder, "run")
     batches = spy(monkeypatch, engine.runner, "launch")
     got, _ = await answers(engine, submits)
     assert got == (await answers(engine_for(tiny_vision, PLAIN), submits))[0]
@@ -195,7 +195,7 @@ async def test_a_unit_that_breaks_its_group_fails_alone(tiny_vision, monkeypatch
 
     good = {"before": tiles(1, 2), "after": tiles(3)}
     engine = engine_for(tiny_vision, UNITS)
-    passes = spy(monkeypatch, engine.runner._model.encoder, "run", refuse_shade_9)
+    passes = spy(monkeypatch, engine.runner.model.encoder, "run", refuse_shade_9)
     got, _ = await answers(engine, {"before": good["before"], "bad": tiles(4, 9), "after": good["after"]})
     assert len(passes[0][1]) == 5
     assert got.pop("bad") == ["the encoder failed: broken"]

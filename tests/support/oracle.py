@@ -11,6 +11,8 @@ import transformers
 from PIL import Image
 from transformers.video_utils import VideoMetadata, load_video
 
+from tests.support.families import model_class
+
 
 @dataclass
 class Answer:
@@ -40,9 +42,10 @@ def listed(pictures, fps=1, positions=None, duration=None):
 
 class Oracle:
     def __init__(self, folder):
-        self.reads_images = hasattr(transformers.AutoConfig.from_pretrained(folder), "vision_config")
-        loader = "AutoModelForImageTextToText" if self.reads_images else "AutoModelForCausalLM"
-        self.model = getattr(transformers, loader).from_pretrained(folder, dtype=torch.float32)
+        config = transformers.AutoConfig.from_pretrained(folder)
+        self.reads_media = config.get_text_config() is not config
+        loader = model_class(config) if self.reads_media else transformers.AutoModelForCausalLM
+        self.model = loader.from_pretrained(folder, dtype=torch.float32)
         self.processor = transformers.AutoProcessor.from_pretrained(folder)
         self.tokenizer = getattr(self.processor, "tokenizer", self.processor)
 
@@ -51,7 +54,7 @@ class Oracle:
 
     def inputs(self, messages, **options):
         """`options` go to the processor. For video parts they include `videos` and their metadata."""
-        if not self.reads_images:
+        if not self.reads_media:
             return self.processor.apply_chat_template(
                 messages, add_generation_prompt=True, return_tensors="pt"
             )
@@ -63,7 +66,26 @@ class Oracle:
             for message in messages
         ]
         text = self.processor.apply_chat_template(plain, add_generation_prompt=True)
-        return self.processor(text=text, images=[images] if images else None, return_tensors="pt", **options)
+        options |= {"images": [images]} if images else {}
+        if text.startswith(self.tokenizer.bos_token):  # as `apply_chat_template` does when it tokenizes
+            options["add_special_tokens"] = False
+        inputs = self.processor(text=text, return_tensors="pt", **options)
+        if images and "videos" in options:
+            self._take_frames_as_images(inputs, images, options.get("images_kwargs", {}))
+        return inputs
+
+    def _take_frames_as_images(self, inputs, images, options):
+        """In two families transformers fails on an image and then a clip, whose rows have the same token."""
+        if self.model.config.model_type == "smolvlm":
+            for name, own in self.processor.image_processor([images], return_tensors="pt", **options).items():
+                inputs[name] = torch.cat([own, inputs[name]], 1)
+        elif self.model.config.model_type == "glm4v":
+            ((pairs, height, width),) = inputs.pop("video_grid_thw").tolist()
+            inputs["image_grid_thw"] = torch.tensor(
+                inputs["image_grid_thw"].tolist() + [[1, height, width]] * pairs
+            )
+            inputs["pixel_values"] = torch.cat([inputs["pixel_values"], inputs.pop("pixel_values_videos")])
+            inputs["mm_token_type_ids"].clamp_(max=1)
 
     def generate(self, inputs, max_tokens, ignore_eos=False):
         out = self.model.generate(

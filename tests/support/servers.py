@@ -8,18 +8,23 @@ import signal
 import subprocess
 import sys
 import time
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
+from unittest.mock import patch
 
 import httpx
 import openai
 import psutil
+import torch
 
 from foveal.api.config import ServerConfig
 from foveal.api.openai import Service
 from foveal.api.server import bind, listening
+from foveal.backends.process import SPARE_ENVIRONMENT
+from foveal.media import workers
 from foveal.media.config import MediaConfig
+from foveal.nursery import Nursery
 from foveal.pipeline import Pipeline, start_pipeline
 from foveal_shared.config import EngineConfig
 
@@ -89,8 +94,20 @@ class Server:
         return reader, writer
 
 
+class KeptNursery(Nursery):
+    """It outlives each server, so that the next one need not import torch again."""
+
+    def close(self):
+        if self._running and self._running[0].poll() is not None:
+            super().close()
+
+
+KEPT_SPARE = KeptNursery("foveal_engine", SPARE_ENVIRONMENT, 60)
+KEPT_MEDIA_NURSERY = KeptNursery("foveal.media.nursery", workers.MediaWorkers()._nursery._environment, 60)
+
+
 @asynccontextmanager
-async def serving(folder, fault_hooks=False, **settings):
+async def serving(folder, fault_hooks=False, own_nurseries=False, **settings):
     """`settings` are flags of `foveal serve`."""
 
     def take(kind):
@@ -99,9 +116,24 @@ async def serving(folder, fault_hooks=False, **settings):
     settings = {"dtype": "float32", "shutdown_timeout": 0} | settings
     media, server = take(MediaConfig), take(ServerConfig)
     config = EngineConfig(model=str(folder), **settings)
+
+    @asynccontextmanager
+    async def started():
+        async with AsyncExitStack() as stack:
+            with (
+                nullcontext()
+                if own_nurseries
+                else patch.object(workers, "Nursery", lambda *_: KEPT_MEDIA_NURSERY)
+            ):
+                spare = None if own_nurseries else KEPT_SPARE
+                pipeline = await stack.enter_async_context(
+                    start_pipeline(config, media, server.backlog(), fault_hooks, spare)
+                )
+            yield pipeline
+
     with bind("127.0.0.1", 0) as listener:
         async with (
-            start_pipeline(config, media, server.backlog(), fault_hooks) as pipeline,
+            started() as pipeline,
             # A test blocks this loop while transformers runs, and its idle connections must outlast that.
             listening(Service(pipeline, "model"), server, listener, keep_alive=3600) as url,
             openai.AsyncOpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0) as client,
@@ -150,6 +182,19 @@ def foveal_serve(folder, *arguments, program=FOVEAL, env=None):
 def http_post(body, route="/v1/chat/completions"):
     data = json.dumps(body).encode()
     return b"POST %s HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n" % (route.encode(), len(data)) + data
+
+
+async def agrees(server, messages, expected, **fields):
+    """The prompt, the greedy tokens and each one's 20 largest logits are the oracle's. Gives the reuse."""
+    reply = await server.chat(
+        messages, len(expected.tokens), ignore_eos=True, logprobs=True, top_logprobs=20, **fields
+    )
+    assert (reply.prompt_token_ids, tokens_of(reply)) == (expected.prompt, expected.tokens)
+    ours = [[top.logprob for top in step.top_logprobs] for step in reply.choices[0].logprobs.content]
+    torch.testing.assert_close(
+        torch.tensor(ours), expected.logits.log_softmax(1).topk(20).values, atol=1e-4, rtol=0
+    )
+    return details(reply)
 
 
 def details(reply):

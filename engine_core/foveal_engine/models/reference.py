@@ -42,7 +42,8 @@ AttentionInterface.register(_PAGED, _attend)
 
 def import_classes(config: ModelConfig) -> None:
     """transformers imports a model's module when its class is first looked up."""
-    for part in (config, config.get_text_config(), getattr(config, "vision_config", config)):
+    parts: list[ModelConfig] = [config, config.get_text_config(), getattr(config, "vision_config", None)]
+    for part in parts:
         with contextlib.suppress(KeyError):
             MODEL_MAPPING[type(part)]
 

@@ -11,6 +11,7 @@ from foveal.api.reader import Fields, Reader
 from foveal.errors import mistake, quoted
 from foveal.media.item import MediaPart, Modality, check_uuid
 from foveal.media.options import Level, OptionBook
+from foveal.media.sources import scheme_of
 from foveal.prompt import Prompt
 from foveal.template import Conversation, Message
 
@@ -23,6 +24,8 @@ _MEDIA_FIELDS: dict[str, tuple[Modality, str]] = {
     "input_image": ("image", "image_url"),
     "image_pil": ("image", "image_pil"),  # from Python
     "video_url": ("video", "video_url"),
+    "audio_url": ("audio", "audio_url"),
+    "input_audio": ("audio", "input_audio"),
 }
 
 
@@ -40,7 +43,7 @@ class ChatFields(Fields, frozen=True, kw_only=True):
     messages: list[Any]
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
-    add_special_tokens: bool = False
+    add_special_tokens: bool | None = None
     cache_salt: str | None = None
     mm_processor_kwargs: Any = None
     media_io_kwargs: Any = None
@@ -81,6 +84,8 @@ class _MediaPart(Fields, frozen=True):
 
     image_url: str | dict[str, Any] | None = None
     video_url: str | dict[str, Any] | None = None
+    audio_url: str | dict[str, Any] | None = None
+    input_audio: dict[str, Any] | None = None
     image_pil: Any = None
     uuid: Any = None
     detail: Any = None
@@ -90,6 +95,12 @@ class _MediaPart(Fields, frozen=True):
 class _Url(Fields, frozen=True):
     url: str | None = None
     detail: Any = None
+
+
+class _InlineSound(Fields, frozen=True):
+    ignored = frozenset({"format"})  # the content decides
+
+    data: str | None = None
 
 
 def read_chat(reader: Reader, book: OptionBook, chat: ChatFields, param: str = "messages") -> Prompt:
@@ -150,7 +161,8 @@ class _MessageReader:
         if isinstance(kind, str) and kind in _MEDIA_FIELDS:
             return self._media(self._reader.read(_MediaPart, value, path), *_MEDIA_FIELDS[kind], path)
         if not (isinstance(kind, str) and kind in _TEXT_FIELDS):
-            raise mistake(f"{path}.type", f"is {quoted(kind)}, but must be text, image_url or video_url")
+            kinds = "text, image_url, video_url, audio_url or input_audio"
+            raise mistake(f"{path}.type", f"is {quoted(kind)}, but must be {kinds}")
         text: str | None = getattr(self._reader.read(_TextPart, value, path), _TEXT_FIELDS[kind])
         if text is None:
             raise mistake(f"{path}.{_TEXT_FIELDS[kind]}", "is required")
@@ -159,10 +171,13 @@ class _MessageReader:
     def _media(self, part: _MediaPart, modality: Modality, field: str, path: str) -> MediaPart:
         source, param = getattr(part, field), f"{path}.{field}"
         levels = [*self._levels, self._book.read_detail(modality, part.detail, f"{path}.detail")]
-        for other in {"image_url", "video_url", "image_pil"} - {field}:
+        for other in {name for _, name in _MEDIA_FIELDS.values()} - {field}:
             if getattr(part, other) is not None:
                 raise mistake(f"{path}.{other}", f"does not belong in this part, whose type takes {field}")
-        if isinstance(source, dict):
+        if field == "input_audio" and source is not None:
+            data, required = self._reader.read(_InlineSound, source, param).data, f"{param}.data"
+            source = data if not data or scheme_of(data) == "data" else f"data:;base64,{data}"
+        elif isinstance(source, dict):
             url = self._reader.read(_Url, source, param)
             levels.append(self._book.read_detail(modality, url.detail, f"{param}.detail"))
             source, required = url.url, f"{param}.url"

@@ -15,7 +15,7 @@ from foveal.errors import EngineError, Quarantined
 from foveal.media.library import MediaLibrary
 from foveal.nursery import Nursery
 from foveal.tasks import abandon
-from foveal_shared.config import EngineConfig
+from foveal_shared.config import Budget, EngineConfig
 from foveal_shared.messages import Inspect, Ready, RequestEvent, Stats
 
 logger = logging.getLogger(__name__)
@@ -28,7 +28,9 @@ class LocalBackend:
     vocab_size: int
     cache_mb: float  # for KV and encoder entries together
 
-    def __init__(self, config: EngineConfig, fault_hooks: bool, spare: Nursery | None) -> None:
+    def __init__(
+        self, config: EngineConfig, fault_hooks: bool, budgets: tuple[Budget, ...], spare: Nursery
+    ) -> None:
         self.engine: EngineProcess | None = None
         self.restarts = 0
         self.interrupted = 0  # streams that were in flight when an engine was lost
@@ -38,16 +40,16 @@ class LocalBackend:
         self._inspections: dict[str, asyncio.Queue[Stats | None]] = {}
         self._refusal: str | None = None
         self._started = asyncio.Event()
-        self._supervising = asyncio.create_task(Supervisor(config, fault_hooks, self, spare).run())
+        self._supervising = asyncio.create_task(Supervisor(config, fault_hooks, budgets, self, spare).run())
         self._supervising.add_done_callback(self._give_up)
 
     @classmethod
     @asynccontextmanager
     async def start(
-        cls, config: EngineConfig, fault_hooks: bool = False, spare: Nursery | None = None
+        cls, config: EngineConfig, fault_hooks: bool, budgets: tuple[Budget, ...], spare: Nursery
     ) -> AsyncIterator[Self]:
         """Returns while the engine still loads. Await `ready` before the first request."""
-        backend = cls(config, fault_hooks, spare)
+        backend = cls(config, fault_hooks, budgets, spare)
         try:
             yield backend
         finally:

@@ -15,7 +15,7 @@ from foveal.backends.link import Link
 from foveal.backends.watchdog import Watchdog
 from foveal.nursery import Child, Nursery
 from foveal.tasks import abandon, first_of
-from foveal_shared.config import EngineConfig, Launch
+from foveal_shared.config import Budget, EngineConfig, Launch
 from foveal_shared.messages import Beat, CannotStart, Command, Ready, RequestEvent
 from foveal_shared.wire import open_socket, pack_command, unpack_events
 
@@ -90,7 +90,7 @@ class EngineProcess:
 
 @contextlib.asynccontextmanager
 async def spawn_engine(
-    spare: Nursery, config: EngineConfig, fault_hooks: bool = False
+    spare: Nursery, config: EngineConfig, fault_hooks: bool = False, budgets: tuple[Budget, ...] = ()
 ) -> AsyncIterator[EngineProcess]:
     """Each engine has a new socket, so nothing that was meant for one reaches the next."""
     context: zmq.Context[zmq.Socket[bytes]] = zmq.Context.instance()
@@ -101,7 +101,7 @@ async def spawn_engine(
     ):
         path = os.path.join(folder, "engine")
         socket.bind(f"ipc://{path}")
-        child = await spare.fork(msgspec.json.encode(Launch(path, config, fault_hooks)))
+        child = await spare.fork(msgspec.json.encode(Launch(path, config, fault_hooks, budgets)))
         engine = EngineProcess(child, Link(socket), config)
         try:
             yield engine

@@ -1,7 +1,6 @@
 """Keep an engine running: start it, and start another whenever it is lost."""
 
 import asyncio
-import contextlib
 import logging
 import time
 from typing import NoReturn, Protocol
@@ -9,10 +8,10 @@ from typing import NoReturn, Protocol
 import zmq
 from msgspec.structs import replace
 
-from foveal.backends.process import EngineProcess, make_spare, spawn_engine
+from foveal.backends.process import EngineProcess, spawn_engine
 from foveal.errors import StartError
 from foveal.nursery import NoChild, Nursery
-from foveal_shared.config import EngineConfig
+from foveal_shared.config import Budget, EngineConfig
 from foveal_shared.messages import Ready, RequestEvent, Token
 
 logger = logging.getLogger(__name__)
@@ -32,34 +31,38 @@ class Client(Protocol):
 
 class Supervisor:
     def __init__(
-        self, config: EngineConfig, fault_hooks: bool, client: Client, spare: Nursery | None
+        self,
+        config: EngineConfig,
+        fault_hooks: bool,
+        budgets: tuple[Budget, ...],
+        client: Client,
+        spare: Nursery,
     ) -> None:
         self._config, self._fault_hooks, self._client = config, fault_hooks, client
-        self._spare = spare or make_spare(config)
+        self._budgets, self._spare = budgets, spare
         self._up_since: float | None = None  # of the present engine
         self._fruitless = 0
 
     async def run(self) -> NoReturn:
         """Raises `StartError` if the first engine cannot start, or several later ones in a row."""
         attempts = 1
-        with contextlib.closing(self._spare):
-            while attempts:
-                reason = await self._run_one()
-                attempts = attempts - 1 if self._up_since is None else _FAILED_RESTARTS
-                if self._up_since is not None and time.monotonic() - self._up_since > _STEADY_SECONDS:
-                    self._fruitless = 0
-                if attempts:
-                    delay = _DELAYS[min(self._fruitless, len(_DELAYS) - 1)]
-                    self._fruitless += 1
-                    logger.warning("%s; starting another engine%s", reason, f" in {delay} s" if delay else "")
-                    await asyncio.sleep(delay)
+        while attempts:
+            reason = await self._run_one()
+            attempts = attempts - 1 if self._up_since is None else _FAILED_RESTARTS
+            if self._up_since is not None and time.monotonic() - self._up_since > _STEADY_SECONDS:
+                self._fruitless = 0
+            if attempts:
+                delay = _DELAYS[min(self._fruitless, len(_DELAYS) - 1)]
+                self._fruitless += 1
+                logger.warning("%s; starting another engine%s", reason, f" in {delay} s" if delay else "")
+                await asyncio.sleep(delay)
         raise StartError(f"the engine cannot start: {reason}")
 
     async def _run_one(self) -> str:
         """Returns what ended it."""
         self._up_since = None
         try:
-            async with spawn_engine(self._spare, self._config, self._fault_hooks) as engine:
+            async with spawn_engine(self._spare, self._config, self._fault_hooks, self._budgets) as engine:
                 reason = await engine.attend(lambda event: self._hear(engine, event))
                 if self._up_since is not None:
                     self._client.engine_down(reason)

@@ -36,6 +36,9 @@ def add_engine_flags(parser: argparse.ArgumentParser, dtype: DType = "auto") -> 
     )
     add("--quantization", choices=get_args(Quantization), help="faster, and less exact (none)")
     add("--model-impl", choices=get_args(ModelImpl), help="transformers runs the reference path (auto)")
+    add(
+        "--trust-remote-code", action="store_true", help="run the Python files that come with a model (never)"
+    )
     add("--engine-timeout", type=seconds, metavar="S", help="silence after which the engine is replaced (10)")
     add("--stall-timeout", type=seconds, metavar="S", help="the same, for work that finishes no layer (60)")
 
@@ -116,7 +119,7 @@ def read_configs(arguments: argparse.Namespace) -> tuple[EngineConfig, MediaConf
     """Downloads the model if it must."""
     from foveal.download import find_model
 
-    given = _given(arguments) | {"model": str(find_model(arguments.model))}
+    given = _given(arguments) | {"model": str(find_model(arguments.model, arguments.trust_remote_code))}
     return convert(given, EngineConfig), convert(given, MediaConfig), convert(given, ServerConfig)
 
 

@@ -1,17 +1,34 @@
-"""The model types that Foveal serves, each with its family. `None` marks a model that reads only text."""
+"""The model types that read media, each with its family."""
 
 from typing import TypeAlias
 
 from foveal.families.base import Family
+from foveal.families.gemma3 import Gemma3
+from foveal.families.glm4v import Glm4V
+from foveal.families.internvl import InternVL
+from foveal.families.llava import Llava
+from foveal.families.onevision import OneVision
+from foveal.families.processing import Processing
+from foveal.families.qwen2_audio import Qwen2Audio
+from foveal.families.qwen_vl import Qwen2VL, Qwen3VL
 from foveal.families.smolvlm import SmolVLM
+from foveal.families.spectrum import Spectrum
 from foveal.families.tiling import Tiling
+from foveal.families.views import Views
 
-AnyCutter: TypeAlias = Tiling  # the union of the families' cutters, which msgspec tells apart by tag
+AnyCutter: TypeAlias = Processing | Spectrum | Tiling | Views  # msgspec tells them apart by tag
 
-FAMILIES: dict[str, type[Family] | None] = {
-    "smolvlm": SmolVLM,
+FAMILIES: dict[str, type[Family]] = {
+    "gemma3": Gemma3,
+    "glm4v": Glm4V,
     "idefics3": SmolVLM,
-    "llama": None,
-    "mistral": None,
-    "qwen2": None,
+    "internvl": InternVL,
+    "llava": Llava,
+    "llava_onevision": OneVision,
+    "qwen2_5_vl": Qwen2VL,
+    "qwen2_audio": Qwen2Audio,
+    "qwen2_vl": Qwen2VL,
+    "qwen3_vl": Qwen3VL,
+    "qwen3_vl_moe": Qwen3VL,
+    "smolvlm": SmolVLM,
 }

@@ -1,56 +1,57 @@
 """SmolVLM and SmolVLM2: their options, and the tokens of an image's tiles and of a clip's frames."""
 
-import functools
+import math
 from collections.abc import Mapping
 from datetime import timedelta
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Any
 
 import numpy as np
-from msgspec import Meta, Struct
+from msgspec import Struct
 from num2words import num2words
 
 from foveal.errors import mistake
-from foveal.families.base import Planner
+from foveal.families.base import Family, Planner, Settings
+from foveal.families.layout import Layout
+from foveal.families.processing import Source
+from foveal.families.sampling import FRAME_KEYS
 from foveal.families.tiling import Tiling
 from foveal.media.content import Clip, Size
 from foveal.media.item import MAX_UNITS, MediaError, Modality, Plan
-from foveal.media.options import BUDGET_KEYS, FLAG, SAMPLING_KEYS, Key, Stated
+from foveal.media.options import BUDGET_KEYS, FLAG, Stated, count_up_to, fixed, values_of
 from foveal.media.resize import PIXEL_KEYS, Defaults, normalization, pixel_defaults, resizer
 from foveal.tokenizer import Tokenizer
-from foveal_shared.messages import Span
+from foveal_shared.config import Budget
 
 _MAX_EDGE = 4096
 _ROW, _EDGE, _WHOLE = "<image>", "<fake_token_around_image>", "<global-img>"
-_LENGTH = Key(Annotated[int, Meta(ge=1, le=_MAX_EDGE)], f"an integer from 1 to {_MAX_EDGE}")
+_WHOLE_TILE = f"{_EDGE}{_WHOLE}{_ROW}{_EDGE}"
 
 
-class SmolVLM:
-    placeholders: ClassVar[Mapping[Modality, str]] = {"image": _ROW, "video": "<video>"}
-
+class SmolVLM(Family):
     @staticmethod
-    def settings_of(processor: Any) -> dict[str, Any]:
+    def settings_of(processor: Any, config: Any) -> Settings:
         from transformers.models.smolvlm.processing_smolvlm import DEFAULT_CHAT_TEMPLATE
 
         images, videos = processor.image_processor, getattr(processor, "video_processor", None)
-        return {
+        values = {
             "rows": processor.image_seq_len,
             "tile": images.max_image_size["longest_edge"],
             "image": _defaults_of(images, "do_image_splitting"),
             "video": None if videos is None else _defaults_of(videos, "fps", "num_frames"),
-            "video_template": DEFAULT_CHAT_TEMPLATE,
         }
+        return Settings({"image": _ROW, "video": "<video>"}, values, video_template=DEFAULT_CHAT_TEMPLATE)
 
-    def __init__(self, settings: Mapping[str, Any], tokenizer: Tokenizer) -> None:
-        images, videos = settings["image"], settings["video"]
+    def make_planners(
+        self, values: Mapping[str, Any], tokenizer: Tokenizer, source: Source
+    ) -> Mapping[Modality, Planner[Any, Any]]:
+        images, videos = values["image"], values["video"]
         if images["do_resize"] and images["longest_edge"] > _MAX_EDGE:
             raise ValueError(f"size.longest_edge is {images['longest_edge']}, above the limit of {_MAX_EDGE}")
-        layout = _Layout(tokenizer, settings["rows"], settings["tile"])
-        planners: dict[Modality, Planner[Any, Any]] = {"image": _Images(images, layout)}
+        tiles = _Tiles(tokenizer, values["rows"], values["tile"])
+        planners: dict[Modality, Planner[Any, Any]] = {"image": _Images(images, tiles)}
         if videos is not None:
-            planners["video"] = _Videos(videos, layout)
-        self.item_token = layout.row_token
-        self.planners: Mapping[Modality, Planner[Any, Any]] = planners
-        self.video_template: str | None = settings["video_template"]
+            planners["video"] = _Videos(videos, tiles)
+        return planners
 
 
 def _defaults_of(processor: Any, *names: str) -> Defaults:
@@ -58,26 +59,22 @@ def _defaults_of(processor: Any, *names: str) -> Defaults:
     return {**pixel_defaults(processor), **own, "longest_edge": processor.size["longest_edge"]}
 
 
-class _Layout:
+class _Tiles:
     """What images and clips share: the tile, its options, and its tokens."""
 
     def __init__(self, tokenizer: Tokenizer, rows: int, tile: int) -> None:
-        self.row_token = tokenizer.special_token(_ROW)
-        self.unit = _ROW * rows
-        self.whole = f"{_EDGE}{_WHOLE}{self.unit}{_EDGE}"
         self.keys = {
             **BUDGET_KEYS,
             **PIXEL_KEYS,
-            **dict.fromkeys(["size.longest_edge", "size.height", "size.width"], _LENGTH),
+            **dict.fromkeys(["size.longest_edge", "size.height", "size.width"], count_up_to(_MAX_EDGE)),
             "do_resize": FLAG,
             "do_pad": FLAG,  # tiles are all of one size, so it changes nothing
-            "max_image_size.longest_edge": Key(Literal[tile], f"{tile}, the tile size of the weights"),
+            "max_image_size.longest_edge": fixed(tile, "the tile size of the weights"),
         }
-        self._tokenizer, self._rows, self._tile = tokenizer, rows, tile
-        self._read = functools.lru_cache(64)(self._tokens_and_spans)
+        self.rows, self._tile, self._layout = rows, tile, Layout(tokenizer, _ROW)
 
     def tiling(self, defaults: Defaults, stated: Mapping[str, Stated], split: bool) -> Tiling:
-        given = {name: value for name, (value, _) in stated.items()}
+        given = values_of(stated)
         longest: int = min(defaults["longest_edge"], _MAX_EDGE)
         size: int | Size = given.get("size.longest_edge", longest)
         sides = [stated[name] for name in ("size.height", "size.width") if name in stated]
@@ -96,13 +93,10 @@ class _Layout:
         )
 
     def plan(self, text: str, tiling: Tiling, **rest: Any) -> Plan:
-        tokens, spans = self._read(text)
-        return Plan(tokens, spans, (self._rows,) * len(spans), tiling, 3 * self._tile**2 * len(spans), **rest)
-
-    def _tokens_and_spans(self, text: str) -> tuple[tuple[int, ...], tuple[Span, ...]]:
-        tokens = tuple(self._tokenizer.encode(text))
-        starts = [place for place, token in enumerate(tokens) if token == self.row_token][:: self._rows]
-        return tokens, tuple(Span(start, self._rows, index) for index, start in enumerate(starts))
+        count = text.count(_ROW)
+        return self._layout.plan(
+            text, [self.rows] * count, tiling, pixel_bytes=3 * self._tile**2 * count, **rest
+        )
 
 
 class ImageOptions(Struct, frozen=True):
@@ -110,27 +104,35 @@ class ImageOptions(Struct, frozen=True):
     max_pixels: int | None
 
 
-class _Images:
-    def __init__(self, defaults: Defaults, layout: _Layout) -> None:
-        self.keys = layout.keys | {"do_image_splitting": FLAG}
-        self._defaults, self._layout = defaults, layout
+class _Images(Planner[Size, ImageOptions]):
+    def __init__(self, defaults: Defaults, tiles: _Tiles) -> None:
+        self.keys = tiles.keys | {"do_image_splitting": FLAG}
+        self._defaults, self._tiles = defaults, tiles
 
     def resolve(self, stated: Mapping[str, Stated]) -> ImageOptions:
-        given = {name: value for name, (value, _) in stated.items()}
+        given = values_of(stated)
         split = bool(given.get("do_image_splitting", self._defaults["do_image_splitting"]))
-        return ImageOptions(self._layout.tiling(self._defaults, stated, split), given.get("max_pixels"))
+        return ImageOptions(self._tiles.tiling(self._defaults, stated, split), given.get("max_pixels"))
 
     def plan(self, facts: Size, options: ImageOptions) -> Plan:
         tiling = options.tiling.within(options.max_pixels, facts) if options.max_pixels else options.tiling
         rows, columns = tiling.grid(facts)
         if rows * columns >= MAX_UNITS:
             raise MediaError(f"would be {rows * columns + 1} tiles, above the limit of {MAX_UNITS}")
-        unit = self._layout.unit
         lines = [
-            "".join(f"{_EDGE}<row_{row + 1}_col_{column + 1}>{unit}" for column in range(columns)) + "\n"
+            "".join(f"{_EDGE}<row_{row + 1}_col_{column + 1}>{_ROW}" for column in range(columns)) + "\n"
             for row in range(rows)
         ]
-        return self._layout.plan("".join(lines) + ("\n" if lines else "") + self._layout.whole, tiling)
+        return self._tiles.plan("".join(lines) + ("\n" if lines else "") + _WHOLE_TILE, tiling)
+
+    def budget(self, options: ImageOptions) -> Budget:
+        """A square has the most tiles."""
+        tiling = options.tiling
+        tiles = math.prod(tiling.grid(Size(_MAX_EDGE, _MAX_EDGE))) if tiling.size else MAX_UNITS - 1
+        tiles = min(tiles, options.max_pixels // tiling.tile**2) if options.max_pixels else tiles
+        return Budget(
+            (min(tiles, MAX_UNITS - 1) + 1 if tiles > 1 else 1) * self._tiles.rows, self._tiles.rows
+        )
 
 
 class VideoOptions(Struct, frozen=True):
@@ -142,18 +144,18 @@ class VideoOptions(Struct, frozen=True):
     num_frames: int | None
 
 
-class _Videos:
+class _Videos(Planner[Clip, VideoOptions]):
     """A frame is always one tile, so `size` and `max_pixels` move no count."""
 
-    def __init__(self, defaults: Defaults, layout: _Layout) -> None:
-        self.keys = layout.keys | SAMPLING_KEYS | {"do_sample_frames": FLAG}
-        self._defaults, self._layout = defaults, layout
+    def __init__(self, defaults: Defaults, tiles: _Tiles) -> None:
+        self.keys = tiles.keys | FRAME_KEYS
+        self._defaults, self._tiles = defaults, tiles
         self._fps: float = defaults["fps"] or 1
         self._most_frames: int = defaults["num_frames"] or 64
 
     def resolve(self, stated: Mapping[str, Stated]) -> VideoOptions:
-        given = {name: value for name, (value, _) in stated.items()}
-        tiling = self._layout.tiling(self._defaults, stated, split=False)
+        given = values_of(stated)
+        tiling = self._tiles.tiling(self._defaults, stated, split=False)
         # transformers' default is to take every frame, which no real clip's context holds.
         sample = given.get("do_sample_frames", True)
         return VideoOptions(tiling, sample, given.get("fps"), given.get("num_frames"))
@@ -171,8 +173,12 @@ class _Videos:
             f"You are provided the following series of {num2words(len(frames))} frames "
             f"from a {timedelta(seconds=int(duration))} [H:MM:SS] video.\n"
         )
-        text = self._layout.whole.join(["", *labels[1:], ""])
-        return self._layout.plan(text, options.tiling, frames=frames, before=intro + labels[0], after="\n\n")
+        text = intro + "".join(label + _WHOLE_TILE for label in labels) + "\n\n"
+        return self._tiles.plan(text, options.tiling, frames=frames)
+
+    def budget(self, options: VideoOptions) -> Budget:
+        frames = (options.num_frames or self._most_frames) if options.sample else MAX_UNITS
+        return Budget(frames * self._tiles.rows, self._tiles.rows, frames)
 
     def _choose(
         self, clip: Clip, options: VideoOptions, rate: float, duration: float

@@ -1,7 +1,7 @@
 """SmolVLM's geometry: a picture becomes a grid of square tiles, then one tile of the whole."""
 
 import math
-from typing import Self
+from typing import ClassVar, Self
 
 import numpy as np
 from msgspec import Struct
@@ -15,6 +15,8 @@ from foveal.media.resize import Resizer
 
 class Tiling(Struct, frozen=True, tag=True, kw_only=True):
     """Sizes go through floats as in the processor: their rounding moves counts."""
+
+    form: ClassVar[tuple[int, ...]] = ()
 
     size: int | Size | None  # the longest edge, or both edges, or None for the picture's own
     tile: int

@@ -1,7 +1,8 @@
 """vLLM's prompt dicts, read into the pipeline's own."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from numbers import Real
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, get_args
 
@@ -14,10 +15,12 @@ from foveal.media.content import Clip
 from foveal.media.item import MAX_SECONDS, MediaPart, Modality, check_uuid
 from foveal.media.objects import is_array, is_image
 from foveal.media.options import OptionBook
+from foveal.media.samples import Samples
 from foveal.media.sources import Frames, scheme_of
 from foveal.prompt import Prompt, Raw
 
 _FILES = (str, os.PathLike, bytes, bytearray, memoryview)
+_LEAST_RATE, _USUAL_RATE, _MOST_RATE = 1000, 16_000, 768_000
 
 
 class _Prompt(Fields, frozen=True):
@@ -67,12 +70,12 @@ def read_prompt(reader: Reader, book: OptionBook, value: object, param: str) -> 
         path = f"{param}.multi_modal_data.{name}"
         modality: Modality | None = next((known for known in get_args(Modality) if known == name), None)
         if modality is None:
-            raise mistake(path, f"is not a modality that can be read; give {' or '.join(get_args(Modality))}")
+            raise mistake(path, f"is not a modality that can be read; give {', '.join(get_args(Modality))}")
         for index, (item, uuid) in enumerate(_pair(modality, entry, uuids.get(name), param)):
             place = f"{path}[{index}]"
             if item is None and uuid is None:
                 raise mistake(place, "is None and has no uuid; give one or the other")
-            source = _source(item) if modality == "image" else _clip(reader, item, place)
+            source = _READERS[modality](reader, item, place)
             parts.append(MediaPart(modality, source, place, book.resolve(modality, levels, place), uuid))
     return Prompt(Raw(content, tuple(parts)), param, add_special_tokens=True, cache_salt=given.cache_salt)
 
@@ -89,6 +92,9 @@ def _pair(modality: Modality, data: Any, uuids: object, param: str) -> list[tupl
 
 
 def _items(modality: Modality, data: Any) -> list[object]:
+    if modality == "audio":
+        is_one = not isinstance(data, list | tuple) or _has_rate(data) or (data and isinstance(data[0], Real))
+        return [data] if is_one else list(data)
     if is_array(data):
         return list(data) if data.ndim == (4 if modality == "image" else 5) else [data]
     if not isinstance(data, list | tuple):
@@ -99,6 +105,10 @@ def _items(modality: Modality, data: Any) -> list[object]:
 
 def _has_metadata(clip: object) -> bool:
     return isinstance(clip, tuple) and len(clip) == 2 and isinstance(clip[1], Mapping)
+
+
+def _has_rate(sound: object) -> bool:
+    return isinstance(sound, tuple | list) and [isinstance(own, Real) for own in sound[:3]] == [False, True]
 
 
 def _source(item: object) -> object:
@@ -127,5 +137,30 @@ def _clip(reader: Reader, item: Any, param: str) -> object:
     sampled = not (whole if meta.do_sample_frames is None else meta.do_sample_frames)
     total = meta.total_num_frames or (max(positions) + 1 if positions else len(frames))
     duration = meta.duration or (total / meta.fps if meta.fps else None)
-    clip = Clip(frames=len(frames), rate=meta.fps, sampled=sampled, positions=positions, duration=duration)
+    clip = Clip(
+        frames=len(frames),
+        rate=meta.fps,
+        sampled=sampled,
+        positions=positions,
+        duration=duration,
+        total=total,
+    )
     return Frames(frames, clip)
+
+
+def _sound(reader: Reader, item: Any, param: str) -> object:
+    if item is None or isinstance(item, _FILES):
+        return _source(item)
+    values, rate = item if _has_rate(item) else (item, _USUAL_RATE)
+    if not (_LEAST_RATE <= rate <= _MOST_RATE and rate % 1 == 0):
+        raise mistake(
+            f"{param}[1]", f"must be a rate from {_LEAST_RATE} to {_MOST_RATE} Hz, but is {quoted(rate)}"
+        )
+    return Samples(values, int(rate))
+
+
+_READERS: dict[Modality, Callable[[Reader, Any, str], object]] = {
+    "image": lambda reader, item, param: _source(item),
+    "video": _clip,
+    "audio": _sound,
+}

@@ -25,8 +25,7 @@ class _Others(Fields, frozen=True):
         "store": (),
         "tokenizer": (),
     }
-    # A checkpoint's code never runs, and the rest are for a server.
-    ignored = frozenset({"trust_remote_code", "host", "port", "served_model_name"})
+    ignored = frozenset({"host", "port", "served_model_name"})  # they are for a server
     ignored |= {
         *EngineConfig.__struct_fields__,
         *MediaConfig.__struct_fields__,

@@ -21,9 +21,15 @@ class Clip(Struct, frozen=True, tag=True, kw_only=True):
     frames: int
     rate: float | None = None
     sampled: bool = False  # the caller has chosen these frames already
-    # Where they were chosen from a longer clip: each one's number in it, and its length in seconds.
+    # Where they were chosen from a longer clip: each one's number in it, and its seconds and frames.
     positions: tuple[int, ...] | None = None
     duration: float | None = None
+    total: int | None = None
+    size: Size | None = None  # of the first frame, for a planner that asks
+
+
+class Sound(Struct, frozen=True, tag=True):
+    seconds: float
 
 
 class Raster(Struct, frozen=True):

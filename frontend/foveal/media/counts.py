@@ -22,9 +22,12 @@ class ItemLimits:
                 raise StartError(f"limit_mm_per_prompt.{modality} must be a count, but is {quoted(limit)}")
             self._limits[modality] = limit
 
+    def of(self, modality: str) -> int:
+        return self._limits.get(modality, _DEFAULT)
+
     def check(self, parts: Iterable[MediaPart], param: str) -> None:
         for modality, count in Counter(part.modality for part in parts).items():
-            if count > (limit := self._limits.get(modality, _DEFAULT)):
+            if count > (limit := self.of(modality)):
                 raise mistake(
                     param, f"has {count} {modality}s, above the limit of {limit} (--limit-mm-per-prompt)"
                 )

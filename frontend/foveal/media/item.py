@@ -2,21 +2,22 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol
 
 import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
 from foveal.errors import mistake, quoted
-from foveal.media.content import Clip, Size, Stored
+from foveal.media.content import Clip, Size, Sound, Stored
 from foveal_shared.keys import ItemKey
-from foveal_shared.messages import Span
+from foveal_shared.messages import Pixels, Span
 
-Modality = Literal["image", "video"]
+Modality = Literal["image", "video", "audio"]
 
 # Of one item.
 MAX_UNITS = 1024
+MAX_ROWS = 2**21
 MAX_PIXELS = 200_000_000  # in a picture
 MAX_SECONDS = 7 * 24 * 3600
 _MAX_UUID = 1024
@@ -33,7 +34,10 @@ class MediaPart(Struct, frozen=True):
 
 
 class Cutter(Protocol):
-    """A family's frozen, tagged struct that says how one picture becomes units. It crosses to the workers."""
+    """A frozen, tagged struct that says how one picture or sound becomes pieces. It crosses to the workers.
+
+    `mean`, `std` and `form` are those of each piece's `Pixels`.
+    """
 
     @property
     def mean(self) -> tuple[float, ...]: ...
@@ -41,7 +45,11 @@ class Cutter(Protocol):
     @property
     def std(self) -> tuple[float, ...]: ...
 
-    def cut(self, image: NDArray[np.uint8]) -> list[NDArray[np.uint8]]: ...
+    @property
+    def form(self) -> tuple[int, ...]: ...
+
+    def cut(self, decoded: NDArray[Any], /) -> list[NDArray[np.uint8]]:
+        """From a picture with its channels first, or from a sound's samples."""
 
 
 class Plan(Struct, frozen=True):
@@ -52,14 +60,22 @@ class Plan(Struct, frozen=True):
     unit_rows: tuple[int, ...]
     cutter: Cutter
     pixel_bytes: int  # of all its units, once they are cut
-    frames: tuple[int, ...] = (0,)  # those of a clip that are taken; each gives as many units
+    frames: tuple[int, ...] = (0,)  # those of a clip that are taken; each is cut into as many pieces
+    stack: int = 1  # pieces in a unit
+    closing: tuple[Pixels, ...] = ()  # further units, which depend on no picture
     # Plain text around the tokens. It is tokenized with its neighbours, which can merge with it.
     before: str = ""
     after: str = ""
 
+    @property
+    def piece_rows(self) -> tuple[int, ...]:
+        """For each piece of one picture, the rows of its unit."""
+        units = len(self.unit_rows) - len(self.closing)
+        return self.unit_rows[: max(units // len(self.frames), 1)]
+
 
 class Picture(Struct, frozen=True):
-    """An image, or one frame of a clip. Its key covers its content, its cutter, the model and the tenant."""
+    """An image, a frame or a sound. Its key covers its content, its cutter, the model and the tenant."""
 
     key: bytes
     stored: Stored
@@ -67,7 +83,7 @@ class Picture(Struct, frozen=True):
 
 
 class Item(Struct, frozen=True):
-    """One image or clip, identified and planned. Its encoded bytes stay until the request ends."""
+    """One image, clip or sound, identified and planned. Its encoded bytes stay until the request ends."""
 
     part: MediaPart
     key: ItemKey
@@ -75,12 +91,8 @@ class Item(Struct, frozen=True):
     pictures: tuple[Picture, ...]
     plan: Plan
 
-    @property
-    def units_per_picture(self) -> int:
-        return len(self.plan.unit_rows) // len(self.pictures)
 
-
-Facts = Size | Clip  # what a plan needs to know of an image, or of a clip
+Facts = Size | Clip | Sound  # what a plan needs to know of an item
 
 
 class MediaError(ValueError):
@@ -98,6 +110,13 @@ def check_pixels(width: int, height: int) -> None:
         raise MediaError(f"is {width}x{height}, which has no pixels")
     if width * height > MAX_PIXELS:
         raise MediaError(f"is {width}x{height}, above the limit of {MAX_PIXELS} pixels")
+
+
+def check_resized(size: Size) -> None:
+    if size.width * size.height > MAX_PIXELS:
+        raise MediaError(
+            f"would be resized to {size.width}x{size.height}, above the limit of {MAX_PIXELS} pixels"
+        )
 
 
 @contextmanager

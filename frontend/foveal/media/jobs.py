@@ -10,6 +10,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from foveal.families import AnyCutter
+from foveal.families.processing import Measured, Question
 from foveal.media.content import Raster
 from foveal.media.item import Facts, Modality
 from foveal_shared.messages import Pixels
@@ -20,16 +21,24 @@ class Probe(Struct, frozen=True, tag=True):
 
     data: bytes
     modality: Modality
+    with_frame_size: bool = False  # that takes the first frame, since only frames say how they are turned
+
+
+class Measure(Struct, frozen=True, tag=True):
+    """Ask a model's own processor what a picture of some size costs."""
+
+    question: Question
+    data: bytes = b""
 
 
 class Cut(Struct, frozen=True, tag=True):
-    """Decode an image or a video's frames, cut each into units of these rows, and give each unit its key."""
+    """Decode a sound, an image or a video's frames, and cut each into pieces with keys and these rows."""
 
     data: bytes | Raster
     cutter: AnyCutter
     unit_rows: tuple[int, ...]
     scope: bytes  # the model and the tenant, which every key covers
-    frames: tuple[int, ...] | None = None  # None for an image
+    frames: tuple[int, ...] | None = None  # of a video
 
 
 class Probed(Struct, frozen=True, tag=True):
@@ -44,8 +53,8 @@ class Refused(Struct, frozen=True, tag=True):
     message: str
 
 
-Job = Probe | Cut
-Answer = Probed | Pieces | Refused
+Job = Probe | Measure | Cut
+Answer = Probed | Measured | Pieces | Refused
 
 
 def media_of(job: Job) -> bytes:

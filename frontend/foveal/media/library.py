@@ -1,26 +1,30 @@
 """Identify and plan items, and make their units on demand. A repeat costs one hash.
 
-Only what no engine can outdate is remembered: a file's facts, and the keys of a picture's units. Whether
+Only what no engine can outdate is remembered: a file's facts, and the keys of a picture's pieces. Whether
 a unit is cached is the engine's knowledge alone.
 """
 
 import asyncio
-from collections.abc import Collection, Iterable, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial
-from typing import cast
+from typing import Any, cast
 
 import msgspec
 from cachetools import LRUCache
+from msgspec.structs import replace
 
 from foveal.backlog import MIB, Ticket
 from foveal.families import AnyCutter
 from foveal.families.base import Family
+from foveal.families.processing import Measured, Question
 from foveal.media.content import Content, FrameList, Raster, Size
 from foveal.media.item import Facts, Item, MediaError, MediaPart, Modality, Picture, blamed_on, in_frame
-from foveal.media.jobs import Answer, Cut, Pieces, Probe, Probed
+from foveal.media.jobs import Answer, Cut, Measure, Pieces, Probe, Probed
 from foveal.media.names import Names
 from foveal.media.sources import Sources
+from foveal.media.units import closing_units, joined_pixels, joined_unit, pieces_of
 from foveal.media.workers import MediaWorkers
 from foveal.tasks import SharedWork, gather_in_order
 from foveal_shared.keys import ItemKey, digest
@@ -29,6 +33,7 @@ from foveal_shared.messages import Pixels, Unit
 # A picture's keys spare work only while an engine holds its units, which take over a hundred times the bytes.
 _MEMO_SHARE, _LEAST_MEMO_MB, _MOST_MEMO_MB = 1 / 128, 1, 32
 _FILES_PER_MB = 1024
+_MEASURES = 256
 _FETCHES_AT_ONCE = 32  # for one request
 
 
@@ -48,13 +53,22 @@ class MediaLibrary:
         self._planners = family.planners if family else {}
         self._workers, self._sources, self._names = workers, sources, names
         self._facts: LRUCache[tuple[bytes, Modality, bytes], Facts] = LRUCache(memo_mb * _FILES_PER_MB)
-        self._units: LRUCache[bytes, tuple[Unit, ...]] = LRUCache(memo_mb * MIB, _estimate_bytes)
+        self._pieces: LRUCache[bytes, tuple[Unit, ...]] = LRUCache(memo_mb * MIB, _estimate_bytes)
+        self._measures: LRUCache[Question, Measured] = LRUCache(_MEASURES)
         self._jobs: SharedWork[Answer] = SharedWork()
+
+    def together(self, parts: Sequence[MediaPart]) -> list[MediaPart]:
+        """The parts of one prompt, with whatever their company does to their options."""
+        counts = Counter(part.modality for part in parts)
+        return [
+            replace(part, options=self._planners[part.modality].among(part.options, counts[part.modality]))
+            for part in parts
+        ]
 
     async def identify(
         self, parts: Iterable[MediaPart], tenant: bytes, ticket: Ticket
-    ) -> list[tuple[Content, Facts]]:
-        """Read a request's parts, all at once, without decoding a pixel."""
+    ) -> list[tuple[Content, Any]]:
+        """Read a request's parts, all at once. Each comes with the facts that its planner takes."""
         slots = asyncio.Semaphore(_FETCHES_AT_ONCE)
 
         def held(content: Content) -> Content:
@@ -66,14 +80,16 @@ class MediaLibrary:
             await self._probe(content, part.modality, tenant)  # a uuid names only what can be read
             return content
 
-        async def identify(part: MediaPart) -> tuple[Content, Facts]:
+        async def identify(part: MediaPart) -> tuple[Content, Any]:
             with blamed_on(part.param):
                 content = held(await self._names.resolve(part, tenant, partial(load, part)))
-                return content, await self._probe(content, part.modality, tenant)
+                facts = await self._probe(content, part.modality, tenant)
+                question = self._planners[part.modality].question(facts, part.options)
+                return content, facts if question is None else await self._measure(question)
 
         return await gather_in_order(map(identify, parts))
 
-    def plan(self, part: MediaPart, content: Content, facts: Facts, tenant: bytes) -> Item:
+    def plan(self, part: MediaPart, content: Content, facts: object, tenant: bytes) -> Item:
         with blamed_on(part.param):
             plan = self._planners[part.modality].plan(facts, part.options)
         scope = digest(self._model, tenant, msgspec.msgpack.encode(plan.cutter))
@@ -84,40 +100,68 @@ class MediaLibrary:
             pictures.append(Picture(digest(scope, stored.key, repr(frame).encode()), stored, frame))
         key = ItemKey(digest(*(picture.key for picture in pictures)))
         # The source can be as large as the content, which has taken its place.
-        return Item(msgspec.structs.replace(part, source=None), key, tenant, tuple(pictures), plan)
+        return Item(replace(part, source=None), key, tenant, tuple(pictures), plan)
 
     async def units(self, item: Item) -> tuple[tuple[Unit, ...], list[Pixels]]:
         """The item's units, with the pixels of those that had to be made to learn their keys."""
-        known = [self._units.get(picture.key, ()) for picture in item.pictures]
-        made = await self._cut(item, [place for place, units in enumerate(known) if not units])
-        for place, pieces in made.items():
-            known[place] = self._units[item.pictures[place].key] = tuple(piece.unit for piece in pieces)
-        units = tuple(unit for units in known for unit in units)
-        return units, [piece for pieces in made.values() for piece in pieces]
+        known = [self._pieces.get(picture.key, ()) for picture in item.pictures]
+        made = await self._cut(item, [place for place, pieces in enumerate(known) if not pieces])
+        for place, own in made.items():
+            known[place] = self._pieces[item.pictures[place].key] = tuple(piece.unit for piece in own)
+        plan, pieces = item.plan, [piece for own in known for piece in own]
+        closing = closing_units(plan, self._scope(item))
+        groups = (pieces_of(plan, number) for number in range(len(plan.unit_rows) - len(closing)))
+        units = [joined_unit(pieces[group.start : group.stop]) for group in groups]
+        return (*units, *(own.unit for own in closing)), await self._assemble(item, made)
 
     async def pixels(self, item: Item, units: Sequence[Unit], wanted: Collection[Unit]) -> list[Pixels]:
         """Of those among the item's `units` that are wanted. Only their pictures are decoded."""
-        places = {unit: n // item.units_per_picture for n, unit in enumerate(units) if unit in wanted}
-        made = await self._cut(item, sorted(set(places.values())))
-        pixels = {piece.unit: piece for pieces in made.values() for piece in pieces}
+        plan, numbers = item.plan, {unit: number for number, unit in enumerate(units) if unit in wanted}
+        places = {piece // len(plan.piece_rows) for n in numbers.values() for piece in pieces_of(plan, n)}
+        made = await self._assemble(item, await self._cut(item, sorted(places)))
+        pixels = {own.unit: own for own in made}
         with blamed_on(item.part.param):
-            if not places.keys() <= pixels.keys():
+            if not numbers.keys() <= pixels.keys():
                 for picture in item.pictures:
-                    self._units.pop(picture.key, None)
+                    self._pieces.pop(picture.key, None)
                 raise MediaError("is damaged: it decodes differently each time")
-        return [pixels[unit] for unit in places]
+        return [pixels[unit] for unit in numbers]
+
+    async def _assemble(self, item: Item, made: Mapping[int, Sequence[Pixels]]) -> list[Pixels]:
+        """The units of which every piece was made."""
+        plan, each = item.plan, len(item.plan.piece_rows)
+        pieces = {place * each + n: piece for place, own in made.items() for n, piece in enumerate(own)}
+        units = closing_units(plan, self._scope(item))
+        for number in dict.fromkeys(piece // plan.stack for piece in pieces):
+            if all(piece in pieces for piece in pieces_of(plan, number)):
+                units.append(joined_pixels([pieces[piece] for piece in pieces_of(plan, number)]))
+                if plan.stack > 1:
+                    await asyncio.sleep(0)  # joining copies, and a whole clip would hold up other streams
+        return units
+
+    def _scope(self, item: Item) -> bytes:
+        return digest(self._model, item.tenant)
+
+    async def _measure(self, question: Question) -> Measured:
+        if (measured := self._measures.get(question)) is None:
+            answer = await self._jobs.run(question, lambda: self._workers.run(Measure(question)))
+            assert isinstance(answer, Measured)
+            measured = self._measures[question] = answer
+        return measured
 
     async def _probe(self, content: Content, modality: Modality, tenant: bytes) -> Facts:
         if isinstance(content, FrameList):
+            sizes = []
             for number, frame in enumerate(content.frames):
                 with in_frame(number):
-                    await self._probe(frame, "image", tenant)
-            return content.clip
+                    sizes.append(await self._probe(frame, "image", tenant))
+            return replace(content.clip, size=sizes[0])
         data, key = content.data, (tenant, modality, content.key)
         if isinstance(data, Raster):
             return Size(data.width, data.height) if data.orientation >= 5 else Size(data.height, data.width)
         if (facts := self._facts.get(key)) is None:
-            probed = await self._jobs.run(key, lambda: self._workers.run(Probe(data, modality)))
+            job = Probe(data, modality, modality == "video" and self._planners[modality].needs_frame_size)
+            probed = await self._jobs.run(key, lambda: self._workers.run(job))
             assert isinstance(probed, Probed)
             facts = self._facts[key] = probed.facts
         return facts
@@ -142,8 +186,8 @@ class MediaLibrary:
         job = Cut(
             data=pictures[0].stored.data,
             cutter=cast(AnyCutter, item.plan.cutter),
-            unit_rows=item.plan.unit_rows[: item.units_per_picture],
-            scope=digest(self._model, item.tenant),
+            unit_rows=item.plan.piece_rows,
+            scope=self._scope(item),
             frames=frames or None,
         )
         listed = item.part.modality == "video" and not frames

@@ -17,9 +17,12 @@ import msgspec
 import torch
 from PIL import Image
 
+from foveal.families.choice import choose_family
+from foveal.families.processing import Source
 from foveal.media import decoding
 from foveal.media.item import MAX_PIXELS, MediaError
 from foveal.media.jobs import Answer, Job, Refused, pixels_of, with_media, with_pixels
+from foveal.media.workers import SOURCE_VARIABLE
 from foveal_shared.wire import NUMBER_BYTES, pack_number, unpack_number
 
 
@@ -54,9 +57,17 @@ def _answer(job: Job, link: socket.socket) -> None:
         link.sendall(message)
 
 
+def _preload() -> None:
+    source = msgspec.json.decode(os.environ[SOURCE_VARIABLE], type=Source | None)
+    with contextlib.suppress(Exception):  # the frontend meets the same error, and can report it
+        if source and (family := choose_family(source)):
+            family.preload(source)
+
+
 def main() -> None:
     control = socket.socket(fileno=sys.stdin.fileno())
     torch.set_num_threads(1)
+    _preload()
     Image.init()
     Image.MAX_IMAGE_PIXELS = MAX_PIXELS
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # no zombies

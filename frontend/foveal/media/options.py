@@ -11,10 +11,13 @@ from foveal.media.item import MAX_UNITS, Modality
 
 LOW_DETAIL_PIXELS = 262_144
 
-_SCOPES: dict[str, Modality] = {"images_kwargs": "image", "videos_kwargs": "video"}
+_SCOPES: dict[str, Modality] = {"images_kwargs": "image", "videos_kwargs": "video", "audio_kwargs": "audio"}
+_NOUNS: dict[Modality, str] = {"image": "images", "video": "video", "audio": "sound"}
 # Each row lists the ways to say one thing. A level that uses one discards the others from weaker levels.
 _SPELLINGS = (
     ({"max_pixels"}, {"size.longest_edge"}, {"size.height", "size.width"}),
+    ({"max_pixels"}, {"max_patches"}),
+    ({"min_pixels"}, {"size.shortest_edge"}),
     ({"fps"}, {"num_frames"}),
 )
 # vLLM's loaders read these, and they would change the answer.
@@ -27,6 +30,7 @@ class Key(NamedTuple):
     type: object
     wanted: str
     per_channel: bool = False  # three such values will do as well as one
+    scoped_only: bool = False  # flat, the name means something else to transformers
 
 
 class Stated(NamedTuple):
@@ -84,7 +88,7 @@ class OptionBook:
         self._read_media_io(flat, media_io, param.replace("mm_processor", "media_io"), unknown)
         for name, value in _entries(kwargs, param):
             path = f"{param}.{name}"
-            if name == "audio_kwargs":
+            if name == "audio_kwargs" and "audio" not in self._modalities:
                 if list(_entries(value, path)):
                     raise mistake(path, "cannot be honoured: this model takes no sound")
             elif name in _SCOPES:
@@ -92,7 +96,9 @@ class OptionBook:
                 for inner, stated in _entries(value, path):
                     self._state(scoped, own, inner, Stated(stated, f"{path}.{inner}"), unknown)
             else:
-                self._state(flat, reached, name, Stated(value, path), unknown)
+                keys = {modality: self._modalities[modality].keys.get(name) for modality in reached}
+                own = [modality for modality, key in keys.items() if not (key and key.scoped_only)]
+                self._state(flat, own, name, Stated(value, path), unknown)
         return [flat, scoped]
 
     def read_detail(self, modality: Modality, detail: object, param: str) -> Level:
@@ -105,7 +111,8 @@ class OptionBook:
     def resolve(self, modality: Modality, levels: Sequence[Level], param: str) -> object:
         """The effective options of the item at `param`. `levels` run from weakest to strongest."""
         if modality not in self._modalities:
-            reads = "text and images" if self._modalities else "text"
+            *others, last = "text", *(_NOUNS[known] for known in self._modalities)
+            reads = f"{', '.join(others)} and {last}" if others else last
             raise RequestError(f"{param}: this model reads only {reads}", param)
         merged: dict[str, Stated] = {}
         for level in (*self._server, *levels):
@@ -147,6 +154,19 @@ class OptionBook:
                     own[name] = Stated(value, stated.param)
                 elif value == "low":
                     own.setdefault("max_pixels", Stated(LOW_DETAIL_PIXELS, stated.param))
+
+
+def values_of(stated: Mapping[str, Stated]) -> dict[str, Any]:
+    return {name: value for name, (value, _) in stated.items()}
+
+
+def fixed(value: object, reason: str = "as the weights need") -> Key:
+    """A key that the processor knows, though only one value can run."""
+    return Key(Literal[value], f"{msgspec.json.encode(value).decode()}, {reason}")
+
+
+def count_up_to(most: int, least: int = 1) -> Key:
+    return Key(Annotated[int, Meta(ge=least, le=most)], f"an integer from {least} to {most}")
 
 
 def _entries(value: object, param: str) -> Iterator[tuple[str, object]]:

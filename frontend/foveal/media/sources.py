@@ -17,9 +17,14 @@ from foveal.media.files import allowed_folder, path_of, read_file
 from foveal.media.hosts import HostRules
 from foveal.media.item import MediaError, Modality, in_frame
 from foveal.media.objects import copy_frames, copy_image
+from foveal.media.samples import Samples
 from foveal.tasks import SharedWork, gather_in_order
 
-ALLOWANCES: dict[Modality, Allowance] = {"image": Allowance(2**27, 20), "video": Allowance(2**30, 120)}
+ALLOWANCES: dict[Modality, Allowance] = {
+    "image": Allowance(2**27, 20),
+    "video": Allowance(2**30, 120),
+    "audio": Allowance(2**28, 40),
+}
 
 _SCHEME = re.compile(r"\s*(data|https?|file):", re.IGNORECASE)
 _INLINE_CHARACTERS = 2**19  # a longer data URL is read on a thread, and so is a list of frames
@@ -104,6 +109,8 @@ class Sources:
 def _read_at_hand(source: object, modality: Modality) -> Content:
     if isinstance(source, bytes | bytearray | memoryview):
         return store(bytes(source))
+    if isinstance(source, Samples):
+        return store(source.as_wav())
     if not isinstance(source, str):
         return store(copy_image(source))
     data = read_data_url(source, may_be_frames=modality == "video")

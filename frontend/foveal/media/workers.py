@@ -8,6 +8,7 @@ from typing import Self
 import msgspec
 
 from foveal.errors import EngineError, StartError
+from foveal.families.processing import Source
 from foveal.media.item import MediaError
 from foveal.media.jobs import Answer, Cut, Job, Refused, media_of, pixels_of, with_media, with_pixels
 from foveal.nursery import Child, NoChild, Nursery
@@ -17,14 +18,16 @@ from foveal_shared.wire import pack_number
 _FORK_SECONDS = 10
 _PIECE_BYTES = 2**20  # a transport copies what it cannot send at once
 # One thread for each library, since a process with threads cannot fork safely.
-_ENVIRONMENT = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+_ENVIRONMENT = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
+SOURCE_VARIABLE = "FOVEAL_MEDIA_SOURCE"
 _answers = msgspec.msgpack.Decoder(Answer)
 
 
 class MediaWorkers:
     """Workers are forked as they are needed. One that dies or passes its deadline costs only its job."""
 
-    def __init__(self, deadline: float = 60) -> None:
+    def __init__(self, deadline: float = 60, source: Source | None = None) -> None:
+        """`source` is the checkpoint whose family's cutters will run."""
         self.size = min(max((os.cpu_count() or 1) // 2, 2), 8)
         self._deadline = deadline
         self._slots = asyncio.Semaphore(self.size)
@@ -33,7 +36,8 @@ class MediaWorkers:
         self._workers: set[Child] = set()
         self._idle: list[Child] = []
         self._busy: set[asyncio.Task[Answer]] = set()
-        self._nursery = Nursery("foveal.media.nursery", _ENVIRONMENT, _FORK_SECONDS)
+        environment = _ENVIRONMENT | {SOURCE_VARIABLE: msgspec.json.encode(source).decode()}
+        self._nursery = Nursery("foveal.media.nursery", environment, _FORK_SECONDS)
 
     async def __aenter__(self) -> Self:
         return self

@@ -1,0 +1,53 @@
+"""The cutter of sound: Whisper's log-mel features of one window, by transformers' own extractor."""
+
+import functools
+from typing import Any, ClassVar
+
+import numpy as np
+import safetensors.numpy
+from msgspec import Struct
+from numpy.typing import NDArray
+
+
+class Extractor(Struct, frozen=True):
+    """The arguments of `WhisperFeatureExtractor`. Dither is left out: a cache never changes an answer."""
+
+    feature_size: int
+    sampling_rate: int
+    hop_length: int
+    chunk_length: int
+    n_fft: int
+
+
+class Spectrum(Struct, frozen=True, tag=True):
+    mean: ClassVar[tuple[float, ...]] = ()
+    std: ClassVar[tuple[float, ...]] = ()
+
+    extractor: Extractor
+    samples: int  # that are taken, at the extractor's rate
+    normalize: bool
+
+    @property
+    def rate(self) -> int:
+        return self.extractor.sampling_rate
+
+    @property
+    def form(self) -> tuple[int, ...]:
+        """The frames that hold sound."""
+        return (-(-self.samples // self.extractor.hop_length),)
+
+    def cut(self, samples: NDArray[np.float32]) -> list[NDArray[np.uint8]]:
+        out = _built(self.extractor)(samples, sampling_rate=self.rate, do_normalize=self.normalize)
+        features = np.ascontiguousarray(out["input_features"], np.float32)
+        return [np.frombuffer(safetensors.numpy.save({"input_features": features}), np.uint8)]
+
+
+def extractor_class() -> Any:
+    from transformers import WhisperFeatureExtractor  # late: it takes seconds
+
+    return WhisperFeatureExtractor
+
+
+@functools.cache
+def _built(extractor: Extractor) -> Any:
+    return extractor_class()(**{name: getattr(extractor, name) for name in extractor.__struct_fields__})
