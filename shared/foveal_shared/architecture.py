@@ -27,9 +27,8 @@ def refuse_what_cannot_run(config: Config) -> None:
     """Raises `ValueError`."""
     text = config.get("text_config") or config
     if quantization := config.get("quantization_config") or text.get("quantization_config"):
-        raise ValueError(
-            f"the checkpoint is quantised ({quantization.get('quant_method')}), which cannot run"
-        )
+        method = quantization.get("quant_method", "bitsandbytes")  # which wrote none at first
+        raise ValueError(f"the checkpoint is quantised ({method}), which cannot run")
     if config.get("quantization"):
         raise ValueError("the checkpoint is quantised (mlx), which cannot run")
     others = set(text.get("layer_types") or ()) - _PLAIN_LAYERS

@@ -41,6 +41,13 @@ TEXT_MODELS = {
     "linear rope": {"rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 500.0}},
     "mistral": {"model_type": "mistral", "head_dim": 8, "sliding_window": 128},
     "qwen2": {"model_type": "qwen2"},
+    "qwen3": {"model_type": "qwen3", "head_dim": 16},
+    "qwen3 with experts": {
+        "model_type": "qwen3_moe",
+        "num_experts": 4,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 16,
+    },
     "an activation that only the reference path has": {"hidden_act": "gelu"},
 }
 
@@ -139,6 +146,8 @@ def test_a_lower_precision_errs_no_more_than_twice_as_much_as_transformers_in_it
 
 def test_a_model_with_a_sliding_window_is_served_within_it(tmp_path):
     assert engine_for(save_text_model(tmp_path, **TEXT_MODELS["mistral"])).door.max_model_len == 128
+    save_text_model(tmp_path, "qwen2", use_sliding_window=True, sliding_window=20, max_window_layers=1)
+    assert engine_for(tmp_path).door.max_model_len == 20
 
 
 @pytest.mark.parametrize(

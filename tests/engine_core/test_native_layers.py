@@ -49,7 +49,7 @@ def top_step(kernel):
     return 63 if kernel.lanes == 8 or (WIDE and not device.processor_has_vnni()) else 127
 
 
-def random_block(width, middle, heads, kv_heads, size, gated):
+def random_block(width, middle, heads, kv_heads, size, gated, head_norms=False):
     def dense(outputs, inputs):
         weight = torch.randn(outputs, inputs) * 1.2 / inputs**0.5
         return Dense(weight.bfloat16().float(), torch.randn(outputs) * 0.2)
@@ -68,6 +68,7 @@ def random_block(width, middle, heads, kv_heads, size, gated):
         mlp_norm=norm(),
         up=dense(middle * (1 + gated), width),
         down=dense(width, middle),
+        head_norms=tuple(Norm(torch.randn(size) * 0.2 + 1, None, 1e-5) for _ in range(2 * head_norms)),
     )
 
 
@@ -118,6 +119,21 @@ def test_a_decoder_layer_equals_the_torch_one_and_reads_no_unwritten_slot(kernel
         first.append(Chunk("", 0, [0] * start, blocks, [], None))
         second.append(Chunk("", start, [0] * count, blocks, [], None))
     steps = [(step, torch.randn(sum(len(c.tokens) for c in step), shape[0])) for step in (first, second)]
+    layer = FusedDecoderLayer(block, kernel, format, attention_for(format))
+    ours = run_steps(layer, block, steps, torch.bfloat16 if format is Format.PAIRS else torch.float32)
+    expected = run_steps(TorchDecoderLayer(block, TorchLinear), block, steps, torch.float32)
+    for our_rows, expected_rows, (_, before) in zip(ours, expected, steps, strict=True):
+        assert_rows_close(our_rows, expected_rows, before, format)
+
+
+@each_format
+@pytest.mark.parametrize("shape", [(48, 72, 6, 2, 8), (128, 200, 3, 1, 64), (96, 64, 4, 2, 72)], ids=str)
+def test_a_decoder_layer_that_norms_each_head_equals_the_torch_one(kernel, format, shape):
+    block = random_block(*shape, gated=True, head_norms=True)
+    steps = [
+        ([Chunk("", start, [0] * n, [3, 1], [], None)], torch.randn(n, shape[0]))
+        for start, n in [(0, 20), (20, 1)]
+    ]
     layer = FusedDecoderLayer(block, kernel, format, attention_for(format))
     ours = run_steps(layer, block, steps, torch.bfloat16 if format is Format.PAIRS else torch.float32)
     expected = run_steps(TorchDecoderLayer(block, TorchLinear), block, steps, torch.float32)

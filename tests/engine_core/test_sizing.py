@@ -38,3 +38,13 @@ def test_the_default_context_shrinks_to_the_kv_cache():
 def test_sizes_that_cannot_work_are_refused_with_what_would(flags, message):
     with pytest.raises(ValueError, match=message):
         sizes(**flags)
+
+
+def test_the_encoder_cache_grows_to_hold_the_largest_item_that_the_context_admits():
+    def encoder_mb(item_rows, **flags):
+        config = EngineConfig(model="", **flags)
+        return choose_sizes(config, "cpu", 1000 * MIB, MIB, 1600, item_rows, MIB // 8).encoder_bytes / MIB
+
+    assert [encoder_mb(rows) for rows in (8, 800, 10**6)] == [50, 100, 200]
+    assert encoder_mb(10**6, max_model_len=640) == 80
+    assert encoder_mb(800, encoder_cache_mb=3) == 3

@@ -5,6 +5,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from transformers import AutoImageProcessor, AutoProcessor
 
+from foveal.families.processing import Source
 from foveal.families.smolvlm import SmolVLM
 from foveal.media import decoding, image
 from foveal.media.jobs import Cut
@@ -35,9 +36,8 @@ def pair(request, tmp_path_factory):
     vision_processor(**settings).save_pretrained(folder)
     processor = AutoProcessor.from_pretrained(folder)
     processor.image_processor = AutoImageProcessor.from_pretrained(folder, backend=backend)
-    return processor, SmolVLM(
-        SmolVLM.settings_of(processor), Tokenizer(processor.tokenizer.backend_tokenizer)
-    )
+    tokenizer = Tokenizer(processor.tokenizer.backend_tokenizer)
+    return processor, SmolVLM(SmolVLM.settings_of(processor, None), tokenizer, Source(str(folder)))
 
 
 @given(width=st.integers(1, 300), height=st.integers(1, 300))

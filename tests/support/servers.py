@@ -103,7 +103,11 @@ class KeptNursery(Nursery):
 
 
 KEPT_SPARE = KeptNursery("foveal_engine", SPARE_ENVIRONMENT, 60)
-KEPT_MEDIA_NURSERY = KeptNursery("foveal.media.nursery", workers.MediaWorkers()._nursery._environment, 60)
+KEPT_MEDIA_NURSERY = KeptNursery(
+    "tests.support.warm_nursery",
+    {**workers.MediaWorkers()._nursery._environment, "PYTHONPATH": str(Path(__file__).parents[2])},
+    60,
+)
 
 
 @asynccontextmanager

@@ -61,7 +61,8 @@ def _tower(choice: Choice, folder: Path, trust_remote_code: bool) -> Tower | Non
 
 def _tuned(weights: Weights, config: ModelConfig, tower: Tower | None, encoder: Encoder | None) -> Model:
     text = config.get_text_config()
-    decoder = LlamaDecoder(weights, text, config.tie_word_embeddings)
+    tied = any(getattr(part, "tie_word_embeddings", False) for part in (config, text))
+    decoder = LlamaDecoder(weights, text, tied)
     path = "tuned decoder with transformers' tower" if encoder else "tuned path"
     if tower and not encoder:
         encoder = SmolVLMEncoder(weights, config)

@@ -68,8 +68,9 @@ class _Images(Planner[Measured, _Options]):
         )
         tokens = tokens[special[0] : special[-1] + 1]
         spans = self._spans(tokens, facts.patches)
-        if not 0 < (rows := sum(span.length for span in spans)) <= MAX_ROWS:
-            raise MediaError(f"would be {rows} tokens, but must be 1 to {MAX_ROWS}")
+        # Some of transformers' models squeeze away the axis of a single row, and then fail.
+        if not 1 < (rows := sum(span.length for span in spans)) <= MAX_ROWS:
+            raise MediaError(f"would have a token count of {rows}, and the limits are 2 and {MAX_ROWS}")
         return Plan(tokens, spans, (rows,), facts.cutter, facts.nbytes, before=before, after=after)
 
     def budget(self, options: _Options) -> Budget:

@@ -91,9 +91,11 @@ class Question(Struct, frozen=True):
         best = self._measure(None)
         scale = math.sqrt(min((self.max_pixels or 0) / (size.height * size.width), 1))
         while self.max_pixels and math.prod(best.shape) > 3 * copies * self.max_pixels:
-            shrunk = Size(max(int(size.height * scale), 1), max(int(size.width * scale), 1))
+            shrunk = Size(
+                *(max(int(side * scale), min(side, _LEAST_SIDE)) for side in (size.height, size.width))
+            )
             best = min(best, self._measure(shrunk), key=lambda measured: math.prod(measured.shape))
-            if min(shrunk.height, shrunk.width) * _SHRINK < _LEAST_SIDE:
+            if max(shrunk.height, shrunk.width) <= _LEAST_SIDE:
                 break
             scale *= _SHRINK
         return best

@@ -1,0 +1,151 @@
+"""Checkpoints as they are published: their layouts, their own code, and those that cannot run."""
+
+import asyncio
+import json
+
+import pytest
+import transformers as hf
+
+from foveal.errors import StartError
+from foveal.families.choice import choose_family
+from foveal.families.processing import Source
+from tests.support.clips import video
+from tests.support.families import FAMILIES, KINDS, decoder, llava, save, siglip, template, tokenizer_with
+from tests.support.layouts import age, editing
+from tests.support.oracle import Oracle, listed
+from tests.support.pictures import noise, user
+from tests.support.servers import agrees, foveal_serve, serving, tokens_of
+from tests.support.sounds import RATE, melody, recording, sound
+
+PICTURE = noise(3, 100, 100)
+
+
+def questions(name, oracle):
+    if name == "qwen2_audio":
+        asked = [([user(sound(recording(melody())))], {"audio": [melody()], "sampling_rate": RATE})]
+    else:
+        asked = [([user(PICTURE)], {"images_kwargs": dict(KINDS[name].small)})]
+    if KINDS[name].sampling is not None:
+        asked.append(([user(video([PICTURE, noise(4, 100, 100)]))], listed([PICTURE, noise(4, 100, 100)])))
+    return [(messages, oracle.chat(messages, 3, True, **options)) for messages, options in asked]
+
+
+@pytest.mark.parametrize("name", [*FAMILIES, "qwen2_audio"])
+async def test_older_files_with_shards_and_current_names_with_tied_weights_load(tmp_path, name):
+    """The other tests' checkpoints are one file, untied, with the older names and the current small files."""
+    older, current, kind = tmp_path / "older", tmp_path / "current", KINDS[name]
+    config, processor = kind.make()
+    save(older, config, processor, max_shard_size="60KB")
+    assert len(list(older.glob("*.safetensors"))) > 1
+    expected = {older: questions(name, Oracle(older))}
+    age(older)
+
+    config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = True
+    expected[current] = questions(name, Oracle(save(current, config, processor, save_original_format=False)))
+    for folder, asked in expected.items():
+        async with serving(folder, mm_processor_kwargs={"images_kwargs": kind.small}) as server:
+            await asyncio.gather(*(agrees(server, *own) for own in asked))
+
+
+OWN_CODE = """
+import os, pathlib
+from transformers import LlavaConfig, LlavaForConditionalGeneration
+
+pathlib.Path(os.environ["CODE_RAN"]).touch()
+
+
+class OwnConfig(LlavaConfig):
+    model_type = "own"
+
+
+class OwnModel(LlavaForConditionalGeneration):
+    config_class = OwnConfig
+"""
+
+
+async def test_a_checkpoint_s_own_code_runs_only_with_the_flag(tmp_path, monkeypatch):
+    folder, ran, messages = save(tmp_path / "model", *llava()), tmp_path / "ran", [user(PICTURE)]
+    expected = Oracle(folder).chat(messages, 3, True)
+    save(folder, *llava(), save_original_format=False)
+    (folder / "own.py").write_text(OWN_CODE)
+    monkeypatch.setenv("CODE_RAN", str(ran))
+    monkeypatch.setenv("HF_MODULES_CACHE", str(tmp_path / "modules"))
+    with editing(folder / "config.json") as config:
+        config["auto_map"] = {"AutoConfig": "own.OwnConfig", "AutoModelForImageTextToText": "own.OwnModel"}
+    async with serving(folder) as server:  # transformers has a class for its type
+        await agrees(server, messages, expected)
+
+    with editing(folder / "config.json") as config:
+        config["model_type"] = "own"
+    with pytest.raises(StartError, match=r"model type own .* only with --trust-remote-code"):
+        async with serving(folder):
+            pass
+    assert not ran.exists()
+
+    with (
+        foveal_serve(tmp_path, folder, "--trust-remote-code", "--dtype", "float32") as server,
+        server.client() as client,
+    ):
+        extra = {"return_token_ids": True, "ignore_eos": True}
+        reply = client.chat.completions.create(
+            model="", messages=messages, max_tokens=3, temperature=0, extra_body=extra
+        )
+    assert (tokens_of(reply), ran.exists()) == (expected.tokens, True)
+    assert "image budget: 576 tokens" in server.log.read_text()
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        (
+            {"model_type": "qwen3_5"},
+            "model type qwen3_5 cannot be served: its decoder has linear_attention layers",
+        ),
+        (
+            {"model_type": "lfm2_vl", "text_config": {"full_attn_idxs": [2]}},
+            "lfm2_vl cannot be served: .* conv",
+        ),
+        ({"model_type": "mllama"}, "model type mllama cannot be served: its decoder has cross-attention"),
+        (
+            {"model_type": "florence2"},
+            "model type florence2 cannot be served: its decoder has cross-attention",
+        ),
+        ({"model_type": "bert"}, "model type bert cannot be served"),
+        ({"model_type": "qwen2_vl", "quantization_config": {"quant_method": "gptq"}}, r"quantised \(gptq\)"),
+        (
+            {"model_type": "gemma3", "quantization_config": {"load_in_4bit": True}},
+            r"quantised \(bitsandbytes\)",
+        ),
+        ({"model_type": "llava", "quantization": {"bits": 4}}, r"quantised \(mlx\)"),
+    ],
+    ids=lambda own: own["model_type"] if isinstance(own, dict) else "",
+)
+def test_what_cannot_run_is_refused_by_name_from_its_configuration_alone(tmp_path, config, message):
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(StartError, match=message):
+        choose_family(Source(str(tmp_path)))
+
+
+async def test_a_generic_model_that_would_answer_otherwise_than_transformers_is_refused(tmp_path):
+    """PaliGemma's prompt attends both ways, and Gemma 2 caps its attention scores."""
+    tokenizer = tokenizer_with()
+    config = hf.PaliGemmaConfig(
+        vision_config=siglip(56),
+        text_config=decoder(tokenizer, "gemma", head_dim=8),
+        projection_dim=48,
+        hidden_size=48,
+    )
+    images = hf.SiglipImageProcessor(size={"height": 56, "width": 56}, image_seq_length=16)
+    processor = hf.PaliGemmaProcessor(images, tokenizer, chat_template=template("<image>"))
+    config.image_token_index, config.text_config.vocab_size = processor.image_token_id, len(tokenizer)
+    with pytest.raises(StartError, match="model type paligemma cannot be served"):
+        async with serving(save(tmp_path / "paligemma", config, processor)):
+            pass
+
+    config, processor = llava()
+    config.text_config = hf.Gemma2Config(
+        **decoder(processor.tokenizer, head_dim=8, attn_logit_softcapping=2.0)
+    )
+    with pytest.raises(StartError, match="model type llava cannot be served: its decoder caps its attention"):
+        async with serving(save(tmp_path / "capped", config, processor)):
+            pass
