@@ -6,8 +6,9 @@ BIN := .venv/bin
 serve: .venv/installed
 	$(BIN)/foveal serve $(ARGS)
 
+# Two files at a time, each on one thread: most tests cannot use a second core. ARGS=-n0 runs them in turn.
 test: .venv/installed
-	$(BIN)/pytest $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -42,7 +42,7 @@ MISTAKES = {
     "message is a number": ({"messages": [3]}, "messages[0]", "must be a JSON object"),
     "unknown role": ({"messages": [{"role": "<image>"}]}, "messages[0].role", "must be one of"),
     "no content": ({"messages": [{"role": "user", "text": "hi"}]}, "messages[0].content", "is required"),
-    "unknown part": (with_part(type="file"), "messages[0].content[1].type", "must be text, image_url or"),
+    "unknown part": (with_part(type="file"), "messages[0].content[1].type", "must be text, image_url,"),
     "no url": (with_part(type="image_url", image_url={}), f"{PART}.url", "is required"),
     "a path": (with_part(type="image_url", image_url={"url": "cat.png"}), PART, "must be a data URL"),
     "bad base64": (with_part(type="image_url", image_url="data:;base64,é!"), PART, "not valid base64"),

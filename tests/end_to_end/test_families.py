@@ -163,9 +163,9 @@ async def test_no_request_changes_what_the_next_one_counts(family, served):
 @pytest.mark.parametrize(("width", "height"), [(1, 1), (3000, 8), (8, 3000)])
 async def test_a_speck_or_a_strip_gets_an_answer_or_the_model_s_limit(family, served, width, height):
     reply = await served.post([user(noise(0, width, height))], mm_processor_kwargs={"max_pixels": 200_000})
-    assert reply.status_code == 200 or (reply.status_code == 400 and re.search("200:1|limits", reply.text)), (
-        reply.text
-    )
+    assert reply.status_code == 200 or (
+        reply.status_code == 400 and re.search("200:1|than 200|limits", reply.text)
+    ), reply.text
 
 
 async def test_qwen2_5_tells_the_same_frames_at_two_rates_apart_and_encodes_them_once(tiny):

@@ -7,7 +7,7 @@ import pytest
 
 from foveal.download import find_model
 from foveal.media.options import OptionBook
-from tests.support.checkpoints import SMOLLM2, SMOLVLM, SMOLVLM2, with_image_options
+from tests.support.checkpoints import SMOLLM2, SMOLVLM, SMOLVLM2, SMOLVLM2_500M, with_image_options
 from tests.support.clips import film, video
 from tests.support.oracle import Oracle, sampled
 from tests.support.pictures import image, photos, shape, turn, user
@@ -130,6 +130,20 @@ async def test_greedy_tokens_on_a_video_equal_those_of_transformers(budgeted):
     expected = Oracle(find_model(SMOLVLM2)).chat(messages, TOKENS, ignore_eos=True, **sampled(data))
     (reuse,) = await check(budgeted, [(messages, expected)], together=False)
     assert reuse.multimodal_tokens == {"video": 3 * 64}
+
+
+async def test_the_500m_model_answers_rightly_about_a_picture_and_a_clip():
+    settings = {"dtype": "auto", "mm_processor_kwargs": {"max_pixels": 262144}}
+    questions = {
+        "red": user(shape("red"), "What colour is the circle?"),
+        "square": user(shape("blue", "rectangle"), "Is this shape a circle or a square?"),
+        "green": user(video([shape("green")] * 2), "What colour is the circle in this video?"),
+    }
+    async with serving(find_model(SMOLVLM2_500M), **settings) as server:
+        for word, question in questions.items():
+            answer = (await server.chat([question], 24)).choices[0].message.content.lower()
+            assert word in answer
+            assert word != "square" or "circle" not in answer
 
 
 async def test_a_text_model_matches_and_answers_rightly():

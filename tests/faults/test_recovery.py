@@ -61,7 +61,7 @@ async def test_eight_streams_outlive_a_killed_and_a_frozen_engine_with_default_s
 
 @pytest.fixture(scope="module")
 async def fragile_server(tiny_vision):
-    async with serving(tiny_vision, fault_hooks=True, engine_timeout=3) as running:
+    async with serving(tiny_vision, fault_hooks=True, own_nurseries=True, engine_timeout=3) as running:
         yield running
 
 

@@ -10,6 +10,7 @@ from tokenizers import decoders, models, pre_tokenizers, trainers
 from foveal.download import find_model
 
 SMOLVLM2 = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
+SMOLVLM2_500M = "HuggingFaceTB/SmolVLM2-500M-Video-Instruct"
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

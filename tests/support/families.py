@@ -176,6 +176,7 @@ def internvl():
     config = hf.InternVLConfig(
         vision_config=dict(TOWER),
         text_config=decoder(tokenizer, "qwen2"),
+        tie_word_embeddings=False,
         **ids(tokenizer, image="<IMG_CONTEXT>"),
     )
     images, videos = (
@@ -190,6 +191,10 @@ def gemma3():
     named = {f"{name}_token": token for name, token in tokens.items()}
     tokenizer = tokenizer_with(plain=["\n\n\n"], adds_bos=True, **named)
     layers = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": WINDOW}
+    layers["rope_parameters"] = {
+        "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
+        "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e6},
+    }
     config = hf.Gemma3Config(
         text_config=decoder(tokenizer, head_dim=16, query_pre_attn_scalar=20, **layers),
         vision_config=siglip(896),

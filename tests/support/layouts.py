@@ -1,7 +1,10 @@
-"""Rewrite a saved checkpoint's small files as the releases before transformers 5 laid them out."""
+"""Rewrite a saved checkpoint as the releases before transformers 5 laid it out."""
 
 import json
+import re
 from contextlib import contextmanager
+
+import safetensors.torch
 
 
 @contextmanager
@@ -18,6 +21,8 @@ def age(folder):
     with editing(folder / "config.json") as config, editing(folder / "processor_config.json") as processor:
         is_qwen2 = config["model_type"] in ("qwen2_vl", "qwen2_5_vl")
         _age_config(config, flat=is_qwen2)
+        if config["model_type"] in ("llava", "llava_onevision", "gemma3"):
+            _nest_the_tower(folder)
         first = processor.pop("image_processor", None) or processor.pop("feature_extractor")
         if is_qwen2:  # one file for images and video, with the bounds under their own names
             bounds = first.pop("size")
@@ -38,3 +43,20 @@ def _age_config(config, flat):
     if flat:
         text["rope_scaling"] = {"type": "mrope", "mrope_section": text["rope_scaling"]["mrope_section"]}
         config |= {name: value for name, value in config.pop("text_config").items() if name != "model_type"}
+
+
+def _nest_the_tower(folder):
+    """CLIP's and SigLIP's names had one more level."""
+
+    def renamed(named):
+        return {
+            re.sub(r"^vision_tower\.(vision_model\.)?", "vision_tower.vision_model.", n): named[n]
+            for n in named
+        }
+
+    for shard in folder.glob("*.safetensors"):
+        safetensors.torch.save_file(
+            renamed(safetensors.torch.load(shard.read_bytes())), shard, {"format": "pt"}
+        )
+    with editing(folder / "model.safetensors.index.json") as index:
+        index["weight_map"] = renamed(index["weight_map"])
