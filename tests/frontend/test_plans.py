@@ -102,7 +102,7 @@ def image_options(name, images):
 
 
 def video_options(name, videos, frames, rate):
-    """A count is never above the clip's own, nor below a pair: there transformers fails, or repeats frames."""
+    """A count is never above the clip's own, nor below a pair: there transformers fails or repeats."""
     counts = st.integers(1, frames // 2).map(lambda pairs: {"num_frames": 2 * pairs})
     rates = st.floats(2 * rate / frames + 0.01, rate).map(lambda fps: {"fps": fps})
     sampling = rates if name in ("glm4v", "smolvlm") else rates | counts

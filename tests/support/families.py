@@ -22,7 +22,8 @@ def template(image="", video="", audio="", start=""):
     return (
         f"{start}{{% for m in messages %}}<|im_start|>{{{{ m.role }}}}\n{{% for p in m.content %}}"
         f"{{{{ {{'image': {image!r}, 'video': {video!r}, 'audio': {audio!r}}}.get(p.type, p.text) }}}}"
-        "{% endfor %}<end_of_utterance>\n{% endfor %}{{ '<|im_start|>assistant\\n' if add_generation_prompt }}"
+        "{% endfor %}<end_of_utterance>\n{% endfor %}"
+        "{{ '<|im_start|>assistant\\n' if add_generation_prompt }}"
     )
 
 
