@@ -137,7 +137,7 @@ async def test_a_uuid_serves_what_it_names_and_typed_placeholders_stay_text(fami
     assert reply.prompt_token_ids.count(family.oracle.model.config.image_token_id) == rows
 
 
-async def test_no_request_changes_what_the_next_one_counts(family, served):
+async def test_a_request_never_changes_what_the_next_one_counts(family, served):
     messages = [user(Image.new("RGB", (700, 500)), "?")]
     default = len(family.oracle.inputs(messages)["input_ids"][0])
     overrides = [

@@ -1,15 +1,33 @@
 import math
+from contextlib import suppress
 
 import numpy as np
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from foveal.media import sound
 from foveal.media.item import MediaError
 from foveal.media.samples import Samples
 from tests.support.clips import film, moving
+from tests.support.mutations import CASES, damaged
 from tests.support.pictures import encoded, noise
 from tests.support.sounds import RATE, melody, recording
+
+FORMATS = [
+    ("wav", "pcm_s16le", 16_000, 0.001),
+    ("wav", "pcm_s24le", 44_100, 0.001),
+    ("wav", "pcm_mulaw", 8000, 0.03),
+    ("flac", "flac", 44_100, 0.001),
+    ("aiff", "pcm_s16be", 22_050, 0.001),
+    ("caf", "pcm_s16le", 22_050, 0.001),
+    ("au", "pcm_s16be", 22_050, 0.001),
+    ("mp3", "libmp3lame", 44_100, 0.1),
+    ("ipod", "aac", 44_100, 0.1),
+    ("webm", "libopus", 48_000, 0.1),
+    ("ogg", "libopus", 48_000, 0.1),
+]
 
 
 def heard(data):
@@ -17,20 +35,7 @@ def heard(data):
 
 
 @pytest.mark.parametrize("channels", [1, 2])
-@pytest.mark.parametrize(
-    ("container", "codec", "rate", "error"),
-    [
-        ("wav", "pcm_s16le", 16_000, 0.001),
-        ("wav", "pcm_s24le", 44_100, 0.001),
-        ("wav", "pcm_mulaw", 8000, 0.03),
-        ("flac", "flac", 44_100, 0.001),
-        ("aiff", "pcm_s16be", 22_050, 0.001),
-        ("mp3", "libmp3lame", 44_100, 0.1),
-        ("ipod", "aac", 44_100, 0.1),
-        ("webm", "libopus", 48_000, 0.1),
-        ("ogg", "libopus", 48_000, 0.1),
-    ],
-)
+@pytest.mark.parametrize(("container", "codec", "rate", "error"), FORMATS)
 def test_a_file_is_mixed_and_resampled_to_the_wave_that_was_recorded(container, codec, rate, error, channels):
     """The two channels differ by another tune, which only their mean is free of."""
     wave, other = melody(rate=rate), melody(rate=rate, seed=1) / 2
@@ -95,3 +100,17 @@ def test_samples_in_any_usual_form_are_the_same_sound(form):
 def test_what_is_no_array_of_samples_is_refused(values):
     with pytest.raises(MediaError, match=r"must be floats|is not an array"):
         Samples(values, RATE).as_wav()
+
+
+@pytest.fixture(scope="module")
+def files():
+    return [recording([melody(0.2, rate)] * 2, rate, *kind) for *kind, rate, _ in FORMATS]
+
+
+@settings(max_examples=CASES)
+@given(data=st.data())
+def test_a_damaged_file_gives_finite_samples_or_a_refusal(files, data):
+    file = data.draw(damaged(files[data.draw(st.integers(0, len(files) - 1))]))
+    with suppress(MediaError):
+        assert 0 < sound.probe(file).seconds <= 3600
+        assert np.isfinite(sound.decode(file, RATE, RATE)).all()
