@@ -2,8 +2,10 @@
 
 import asyncio
 import json
+import re
 
 import pytest
+import safetensors.torch
 import transformers as hf
 
 from foveal.errors import StartError
@@ -45,6 +47,19 @@ async def test_older_files_with_shards_and_current_names_with_tied_weights_load(
     for folder, asked in expected.items():
         async with serving(folder, mm_processor_kwargs={"images_kwargs": kind.small}) as server:
             await asyncio.gather(*(agrees(server, *own) for own in asked))
+
+
+async def test_the_decoder_is_found_under_the_longer_names_that_transformers_5_17_saves(tmp_path):
+    folder = save(tmp_path, *KINDS["qwen2_audio"].make())
+    (asked,), file = questions("qwen2_audio", Oracle(folder)), folder / "model.safetensors"
+    named = safetensors.torch.load(file.read_bytes())
+    longer = {
+        re.sub(r"^language_model(\.model)+\.", "language_model.model.model.", n): named[n] for n in named
+    }
+    assert "language_model.model.model.embed_tokens.weight" in longer
+    safetensors.torch.save_file(longer, file, {"format": "pt"})
+    async with serving(folder) as server:
+        await agrees(server, *asked)
 
 
 OWN_CODE = """

@@ -13,15 +13,6 @@ from foveal_engine.models.weights import Weights
 
 _TYPES = ("llama", "mistral", "qwen2", "qwen2_vl_text", "qwen2_5_vl_text")
 _TYPES_WITH_HEAD_NORMS = ("qwen3", "qwen3_vl_text")
-# Where checkpoints of different families and ages keep the decoder and the output head.
-_PREFIXES = (
-    "model.",
-    "model.text_model.",
-    "model.language_model.",
-    "language_model.",
-    "language_model.model.",
-)
-_HEADS = ("lm_head", "language_model.lm_head")
 
 
 def fits(text: ModelConfig) -> bool:
@@ -50,10 +41,10 @@ def _layer(weights: Weights, name: str, text: ModelConfig) -> DecoderLayer:
 class LlamaDecoder:
     def __init__(self, weights: Weights, text: ModelConfig, tied: bool) -> None:
         self._dtype = weights.make.dtype
-        prefix = next((p for p in _PREFIXES if f"{p}embed_tokens.weight" in weights), _PREFIXES[0])
-        head = next((name for name in _HEADS if f"{name}.weight" in weights), None)
+        prefix, head = weights.prefix_of("embed_tokens.weight"), weights.prefix_of("lm_head.weight")
         table = weights[f"{prefix}embed_tokens.weight"]
-        self._head = weights.make.linear(table) if tied and not head else weights.linear(head or _HEADS[0])
+        shared = tied and f"{head}lm_head.weight" not in weights
+        self._head = weights.make.linear(table) if shared else weights.linear(f"{head}lm_head")
         narrow = as_bfloat16(table) if table.dtype is torch.float32 else None
         self._table = table if narrow is None else narrow
         self._rotary = Rotary(text, weights.placement.device)

@@ -39,6 +39,11 @@ class Weights:
     def __getitem__(self, name: str) -> Tensor:
         return self._joined([name])
 
+    def prefix_of(self, name: str) -> str:
+        """The shortest, if any. It varies with the family, and with the transformers that saved it."""
+        found = (own.removesuffix(name) for own in self._file_of if f".{own}".endswith(f".{name}"))
+        return min(found, key=len, default="")
+
     def dense(self, *names: str) -> Dense:
         """One layer for all the named ones, which share an input. Their outputs come side by side."""
         weight = self._joined(f"{name}.weight" for name in names).flatten(1)
