@@ -35,8 +35,7 @@ class Runner:
         self.layers = 0  # run so far; the supervisor's sign of progress inside a long step
         self.model = model
         self._placement = placement
-        self._stacks = model.encoder is not None and model.encoder.stacks
-        self._batches_units = techniques.batch_units and self._stacks
+        self._batches_units = techniques.batch_units and model.encoder is not None and model.encoder.stacks
         self._pass = DecoderPass(model, placement, blocks, techniques, self._count_layer)
 
     def run(self, batch: Batch) -> Result:
@@ -108,14 +107,18 @@ class Runner:
         assert encoder is not None, "the door admits no unit for a text model"
         entries = [encode.entry for encode in encodes]
         values = [entry.value if stages.start else encoder.begin(entry.value) for entry in entries]
-        value = values[0] if not self._stacks else values[0][None] if alone else torch.stack(values)
+        value = values[0]
+        if encoder.stacks:
+            value = value[None] if alone else torch.stack(values)
         # One layer of a transformers tower can take long on a large picture, so its modules count too.
         with register_module_forward_hook(self._count_layer):
             for stage in stages:
                 value = encoder.run(stage, value)
                 self._count_layer()
-        # A view would keep the whole group's memory for as long as one of its entries is cached.
-        values = [value] if not self._stacks else [value[0]] if alone else [own.clone() for own in value]
+        values = [value]
+        if encoder.stacks:
+            # A view would keep the whole group's memory for as long as one of its entries is cached.
+            values = [value[0]] if alone else [own.clone() for own in value]
         for entry, own in zip(entries, values, strict=True):
             entry.value = own
 

@@ -176,6 +176,8 @@ async def test_like_units_share_a_tuned_pass_and_each_keeps_only_its_own_rows(ti
     got, _ = await answers(engine, submits)
     assert got == (await answers(engine_for(tiny_vision, PLAIN), submits))[0]
     assert len(passes) == (3 if impl == "auto" else 4 * 3)  # four units, and three layers
+    if impl == "auto":
+        assert {len(value) for _, value in passes} == {4}
     rows = [encode.entry.value for (batch,) in batches for encode in batch.encodes]
     assert [own.untyped_storage().nbytes() for own in rows] == [own.nbytes for own in rows]
 

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from foveal_engine.kernels.attention import CAUSAL, Masking
+from foveal_engine.kernels.attention import Masking
 from foveal_engine.kernels.device import Placement
 from foveal_engine.models.base import Encoder, Model, ModelConfig, Module, Tower
 from foveal_engine.models.configuration import Choice, choose_path
@@ -72,7 +72,7 @@ def _tuned(weights: Weights, config: ModelConfig, tower: Tower | None, encoder: 
 def _masking(text: ModelConfig, tower: Tower | None) -> Masking:
     layers = getattr(text, "layer_types", None) or ()
     windows = [text.sliding_window if kind == "sliding_attention" else None for kind in layers]
-    return Masking(windows if any(windows) else (), bool(tower and tower.both_ways)) or CAUSAL
+    return Masking(windows if any(windows) else (), bool(tower and tower.both_ways))
 
 
 def _try_out(

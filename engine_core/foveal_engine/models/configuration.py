@@ -9,7 +9,7 @@ from typing import Any
 from foveal_engine.models import llama, smolvlm
 from foveal_engine.models.base import ModelConfig
 from foveal_engine.models.towers import TOWERS
-from foveal_shared.architecture import TEXT_MODELS, cannot_serve, has_unusual_parts, refuse_what_cannot_run
+from foveal_shared.architecture import TEXT_MODELS, has_unusual_parts, refuse_what_cannot_run
 from foveal_shared.config import ModelImpl
 from foveal_shared.disk_cache import remembered
 
@@ -59,11 +59,9 @@ def choose_path(folder: Path, impl: ModelImpl, trust_remote_code: bool) -> Choic
     text = config.get_text_config()
     if generic and text is config:
         raise ValueError(f"a {model_type} decoder cannot run here; these can: {', '.join(TEXT_MODELS)}")
-    if generic and getattr(config, "image_token_id", None) is None:
-        raise ValueError(cannot_serve(model_type, "it has no token that stands for an image's rows"))
     rope_types = _rope_types(text)
-    for kind in rope_types - {*_ROPE_TYPES}:
-        raise ValueError(f"rope_type {kind} cannot run here; these can: {', '.join(_ROPE_TYPES)}")
+    if others := rope_types - {*_ROPE_TYPES}:
+        raise ValueError(f"rope_type {min(others)} cannot run here; these can: {', '.join(_ROPE_TYPES)}")
     tuned = impl == "auto" and not generic and llama.fits(text)
     needs_modules = not tuned or (model_type in TOWERS and not smolvlm.fits(config))
     if not generic and (needs_modules or rope_types != {"default"}):

@@ -25,9 +25,8 @@ Facts = TypeVar("Facts")
 
 
 def grid_defaults(processor: Any, *names: str) -> Defaults:
-    own = {name: getattr(processor, name, None) for name in ("do_resize", *_FIXED, *names)}
     bounds = {f"size.{edge}": processor.size[edge] for edge in ("shortest_edge", "longest_edge")}
-    return {**pixel_defaults(processor), **own, **bounds}
+    return {**pixel_defaults(processor, "do_resize", *_FIXED, *names), **bounds}
 
 
 class Bounds(Struct, frozen=True):

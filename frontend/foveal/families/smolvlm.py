@@ -55,8 +55,7 @@ class SmolVLM(Family):
 
 
 def _defaults_of(processor: Any, *names: str) -> Defaults:
-    own = {name: getattr(processor, name, None) for name in ("do_resize", *names)}
-    return {**pixel_defaults(processor), **own, "longest_edge": processor.size["longest_edge"]}
+    return {**pixel_defaults(processor, "do_resize", *names), "longest_edge": processor.size["longest_edge"]}
 
 
 class _Tiles:

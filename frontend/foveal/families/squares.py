@@ -20,10 +20,8 @@ Facts = TypeVar("Facts")
 def square_defaults(processor: Any, config: Any, rows: int, *names: str) -> Defaults:
     """`rows` are those of one square. Its side is the weights' own, whatever the processor's file says."""
     side = config.vision_config.image_size
-    own = {name: getattr(processor, name, None) for name in names}
     return {
-        **pixel_defaults(processor),
-        **own,
+        **pixel_defaults(processor, *names),
         "tile": side if isinstance(side, int) else side[0],
         "rows": rows,
     }

@@ -33,6 +33,15 @@ class Key(NamedTuple):
     scoped_only: bool = False  # flat, the name means something else to transformers
 
 
+def fixed(value: object, reason: str = "as the weights need") -> Key:
+    """A key that the processor knows, though only one value can run."""
+    return Key(Literal[value], f"{msgspec.json.encode(value).decode()}, {reason}")
+
+
+def count_up_to(most: int, least: int = 1) -> Key:
+    return Key(Annotated[int, Meta(ge=least, le=most)], f"an integer from {least} to {most}")
+
+
 class Stated(NamedTuple):
     value: Any
     param: str
@@ -46,7 +55,7 @@ BUDGET_KEYS = {
 }
 SAMPLING_KEYS = {
     "fps": Key(Annotated[float, Meta(ge=0.001, le=1000)], "a number from 0.001 to 1000"),
-    "num_frames": Key(Annotated[int, Meta(ge=1, le=MAX_UNITS)], f"an integer from 1 to {MAX_UNITS}"),
+    "num_frames": count_up_to(MAX_UNITS),
 }
 
 Level = dict[Modality, dict[str, Stated]]
@@ -158,15 +167,6 @@ class OptionBook:
 
 def values_of(stated: Mapping[str, Stated]) -> dict[str, Any]:
     return {name: value for name, (value, _) in stated.items()}
-
-
-def fixed(value: object, reason: str = "as the weights need") -> Key:
-    """A key that the processor knows, though only one value can run."""
-    return Key(Literal[value], f"{msgspec.json.encode(value).decode()}, {reason}")
-
-
-def count_up_to(most: int, least: int = 1) -> Key:
-    return Key(Annotated[int, Meta(ge=least, le=most)], f"an integer from {least} to {most}")
 
 
 def _entries(value: object, param: str) -> Iterator[tuple[str, object]]:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from foveal.media.content import Size
-from foveal.media.options import FLAG, Key
+from foveal.media.options import FLAG, Key, fixed
 
 Defaults = Mapping[str, Any]  # the settings of one of transformers' processors, as plain data
 
@@ -20,7 +20,7 @@ _Positive = Annotated[float, Meta(ge=1e-5, le=1000)]
 
 PIXEL_KEYS = {
     "resample": Key(Literal[0, 1, 2, 3], "0 (nearest), 1 (Lanczos), 2 (bilinear) or 3 (bicubic)"),
-    "do_convert_rgb": Key(Literal[True], "true, since the weights read RGB"),
+    "do_convert_rgb": fixed(True, "since the weights read RGB"),
     "do_rescale": FLAG,
     "rescale_factor": Key(_Positive, "a number from 0.00001 to 1000"),
     "do_normalize": FLAG,
@@ -65,12 +65,13 @@ def _resize_as_torchvision(
     return np.asarray(resized.round_().byte() if resized.is_floating_point() else resized)
 
 
-def pixel_defaults(processor: Any) -> Defaults:
+def pixel_defaults(processor: Any, *names: str) -> Defaults:
+    """With the further settings that are named. One that the processor lacks is None."""
     from transformers.utils.import_utils import is_torchvision_greater_or_equal
 
     library = getattr(processor, "backend", "torchvision")
     has_lanczos = library == "pil" or is_torchvision_greater_or_equal("0.27")
-    stated = {name: getattr(processor, name, None) for name in PIXEL_KEYS}
+    stated = {name: getattr(processor, name, None) for name in (*PIXEL_KEYS, *names)}
     return stated | {"library": library, "has_lanczos": has_lanczos}
 
 
