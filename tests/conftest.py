@@ -5,7 +5,8 @@ import tempfile
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.support.checkpoints import save_vision_model
+from foveal.download import find_model
+from tests.support.checkpoints import WHISPER, save_vision_model
 from tests.support.families import KINDS, save
 from tests.support.oracle import Oracle
 from tests.support.servers import serving
@@ -54,6 +55,18 @@ async def shared_server(tiny_vision, media_folder):
     media = {"allowed_media_domains": ["127.0.0.1"], "allowed_local_media_path": str(media_folder)}
     async with serving(tiny_vision, kv_cache_mb=64, **media) as running:
         yield running
+
+
+@pytest.fixture(scope="session")
+async def shared_whisper():
+    async with serving(find_model(WHISPER)) as running:
+        yield running
+
+
+@pytest.fixture
+async def whisper(shared_whisper):
+    yield shared_whisper
+    await shared_whisper.audit()
 
 
 @pytest.fixture

@@ -16,6 +16,7 @@ class Door:
     max_model_len: int
     # The rows that the encoder gives for these pixels. `None` for a model that reads only text.
     rows_for: Callable[[Pixels], int] | None
+    attends: bool = False  # the model has cross-attention
 
     def check_submit(self, submit: Submit) -> None:
         check_sampling(submit.sampling, self.vocab_size)
@@ -55,6 +56,10 @@ class Door:
     def _check_spans(self, submit: Submit) -> None:
         if submit.units and self.rows_for is None:
             raise ValueError("the model takes no media")
+        if self.attends:
+            if len(submit.units) != 1 or submit.spans:
+                raise ValueError("the model takes one unit and no span")
+            return
         placed = [0] * len(submit.units)
         position = 0
         for span in submit.spans:
@@ -67,5 +72,5 @@ class Door:
             placed[span.unit] += span.length
             position = span.end
         for index, (unit, rows) in enumerate(zip(submit.units, placed, strict=True)):
-            if rows != unit.rows:
+            if rows != unit.rows or not rows:
                 raise ValueError(f"unit {index} has {unit.rows} rows, but its spans take {rows}")

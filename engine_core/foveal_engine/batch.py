@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any, Protocol
 
 from foveal_engine.cache.encoder import Entry
 from foveal_engine.positions import Axes
@@ -29,6 +30,15 @@ class Feed:
     length: int
 
 
+class Guide(Protocol):
+    """One request's constraint, as it stands. Only the runner's thread uses it."""
+
+    error: str | None  # set once it cannot go on; it completes a sentence about the constraint
+
+    def restrict(self, scores: Any, tokens: Sequence[int], start: int) -> None:
+        """Rule out, in place, what may not follow. The answer so far is `tokens[start:]`."""
+
+
 @dataclass(frozen=True, slots=True)
 class Draw:
     """What the sampler needs to choose the token that follows `tokens`.
@@ -40,6 +50,7 @@ class Draw:
     choice: int
     tokens: Sequence[int]
     prompt_length: int
+    guide: Guide | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,10 +66,15 @@ class Chunk:
     # A token's rotary position is its place plus `shift`, unless `axes` gives every token three.
     shift: int = 0
     axes: Axes | None = None
+    context: Entry | None = None  # what its cross-attention reads
 
     @property
     def end(self) -> int:
         return self.start + len(self.tokens)
+
+    @property
+    def entries(self) -> list[Entry]:
+        return [self.context] if self.context else [feed.entry for feed in self.feeds]
 
 
 @dataclass(slots=True)
@@ -94,5 +110,6 @@ class Result:
     samples: dict[str, Sample] = field(default_factory=dict)
     failed_requests: dict[str, str] = field(default_factory=dict)
     failed_entries: dict[Entry, str] = field(default_factory=dict)
+    stuck: dict[str, str] = field(default_factory=dict)  # the requests whose guides cannot go on
     # The failed requests whose cause was the device's memory. A shorter chunk may fit.
     out_of_memory: set[str] = field(default_factory=set)

@@ -8,10 +8,11 @@ from typing import NoReturn
 import zmq.asyncio
 
 from foveal_engine.batch import Batch, Result
+from foveal_engine.guides.porter import Porter
 from foveal_engine.startup import Engine, start_engine
 from foveal_engine.thread import RunnerThread
 from foveal_shared.config import Launch
-from foveal_shared.messages import Abort, Beat, CannotStart, Inspect, Submit, Supply
+from foveal_shared.messages import Abort, Beat, CannotStart, Inspect, Submit, Supply, Vocabulary
 from foveal_shared.wire import open_socket, pack_events, unpack_command
 
 logger = logging.getLogger(__name__)
@@ -48,6 +49,7 @@ class Core:
     def __init__(self, engine: Engine, socket: zmq.asyncio.Socket, thread: RunnerThread) -> None:
         self._door = engine.door
         self._scheduler = engine.scheduler
+        self._porter = Porter(engine.scheduler, engine.door.vocab_size, self._announce)
         self._runner = engine.runner
         self._schedules_ahead = engine.techniques.schedule_ahead
         self._socket = socket
@@ -90,8 +92,11 @@ class Core:
     async def _listen_for_ever(self) -> NoReturn:
         while True:
             self._handle([frame.buffer for frame in await self._socket.recv_multipart(copy=False)])
-            self._news.set()
-            await self._send_events()
+            await self._announce()
+
+    async def _announce(self) -> None:
+        self._news.set()
+        await self._send_events()
 
     def _handle(self, frames: list[memoryview]) -> None:
         request_id = bytes(frames[0]).decode(errors="replace")
@@ -107,13 +112,15 @@ class Core:
             return
         match command:
             case Submit():
-                self._scheduler.add(request_id, command)
+                self._porter.submit(request_id, command)
             case Supply():
                 self._scheduler.supply(request_id, command.pixels)
             case Abort():
-                self._scheduler.abort(request_id)
+                self._porter.abort(request_id)
             case Inspect():
                 self._scheduler.report(request_id)
+            case Vocabulary():
+                self._porter.grammars.vocabulary = command
 
     async def _send_events(self) -> None:
         if events := self._scheduler.take_events():

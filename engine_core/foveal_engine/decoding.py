@@ -56,7 +56,7 @@ class DecoderPass:
         deep = [torch.zeros_like(hidden) for _ in range(self._depth * any(chunk.feeds for chunk in chunks))]
         attention = self._attention(self._cache, chunks, self._on_layer)
         axes = attention.positions.repeat(3, 1) if any(chunk.axes is not None for chunk in chunks) else None
-        wanted, first = [], 0
+        wanted, contexts, first = [], [], 0
         for chunk in chunks:
             for feed in chunk.feeds:
                 start, rows = first + feed.offset, feed.entry.value[feed.row : feed.row + feed.length]
@@ -66,10 +66,12 @@ class DecoderPass:
                 axes[:, first : first + len(chunk.tokens)] = upload(
                     torch.from_numpy(chunk.axes), self._device
                 )
+            if chunk.context:
+                contexts.append((slice(first, first + len(chunk.tokens)), chunk.context.value))
             first += len(chunk.tokens)
             if chunk.draw:
                 wanted.append(first - 1)
-        logits = self._decoder.forward(hidden, attention, self._indices(wanted), Extras(axes, deep))
+        logits = self._decoder.forward(hidden, attention, self._indices(wanted), Extras(axes, deep, contexts))
         return logits if logits.dtype is torch.float32 else logits.float()
 
     def _indices(self, numbers: list[int]) -> Tensor:

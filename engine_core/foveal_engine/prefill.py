@@ -12,7 +12,9 @@ def chunk_of(request: Request, end: int, feeds: list[Feed]) -> Chunk:
     draw = request.draw if end == len(request.tokens) else None
     tokens = request.tokens[request.computed : end]
     shift, axes = request.positions.between(request.computed, end)
-    return Chunk(request.id, request.computed, tokens, request.blocks, feeds, draw, shift, axes)
+    return Chunk(
+        request.id, request.computed, tokens, request.blocks, feeds, draw, shift, axes, request.context
+    )
 
 
 class Prefiller:
@@ -30,6 +32,11 @@ class Prefiller:
 
     def advance(self, request: Request, batch: Batch, budget: int) -> int:
         """Add as much of the request to the batch as the budget allows, and return what is left of it."""
+        if request.context_unit and request.lacks_context:
+            entry = self._pin(request, request.context_unit)
+            if entry is None or not (budget := self._encode(request, entry, batch, budget)):
+                return budget
+            request.context = entry
         end = request.computed
         feeds = []
         for span in request.spans_from(end):

@@ -4,10 +4,11 @@ from bisect import bisect_right
 from collections.abc import Iterator
 from typing import Any
 
-from foveal_engine.batch import Draw
+from foveal_engine.batch import Draw, Guide
 from foveal_engine.cache.blocks import BLOCK_TOKENS, block_key
 from foveal_engine.cache.encoder import Entry
 from foveal_engine.positions import Positions
+from foveal_shared.constraints import Grammar
 from foveal_shared.keys import BlockKey
 from foveal_shared.messages import FinishReason, Pixels, Span, Submit, Unit
 from foveal_shared.sampling import SamplingParams
@@ -16,7 +17,7 @@ from foveal_shared.sampling import SamplingParams
 class Request:
     """One choice of one prompt. Spans are in order and never overlap: admission has checked that."""
 
-    def __init__(self, request_id: str, submit: Submit, arrival: int) -> None:
+    def __init__(self, request_id: str, submit: Submit, arrival: int, guide: Guide | None = None) -> None:
         self.id = request_id
         self.arrival = arrival
         self.sampling = submit.sampling
@@ -24,16 +25,19 @@ class Request:
         self.tenant = submit.tenant
         self.units = submit.units
         self.spans = submit.spans
+        # The unit that every position attends to, in a model with cross-attention.
+        self.context_unit = submit.units[0] if submit.units and not submit.spans else None
         self.positions = Positions(submit.spans)
         self.tokens = [*submit.tokens, *submit.generated]
         self.prompt_length = len(submit.tokens)
-        self.draw = Draw(self.sampling, self.choice, self.tokens, self.prompt_length)
+        self.draw = Draw(self.sampling, self.choice, self.tokens, self.prompt_length, guide)
         self.kv_transfer_params = _transfer_params(submit.sampling, "kv_transfer_params")
         self.ec_transfer_params = _transfer_params(submit.sampling, "ec_transfer_params")
 
         self.computed = 0  # positions whose keys and values are in `blocks`
         self.blocks: list[int] = []
         self.pinned: dict[Unit, Entry] = {}
+        self.context: Entry | None = None  # that of `context_unit`, once it is pinned and encoded
         self.pixels: dict[Unit, Pixels] = {}
         self.asked: list[Unit] = []
         self.most_work: int | None = None  # in one step; set once a chunk has run the device out of memory
@@ -50,7 +54,22 @@ class Request:
 
     @property
     def decoding(self) -> bool:
-        return self.remaining == 1 and self.computed >= self.prompt_length
+        return self.remaining == 1 and self.computed >= self.prompt_length and not self.lacks_context
+
+    @property
+    def lacks_context(self) -> bool:
+        return self.context is None and self.context_unit is not None
+
+    @property
+    def next_unit(self) -> Unit | None:
+        """The one that the next position needs."""
+        span = next(self.spans_from(self.computed), None)
+        return self.units[span.unit] if span and span.start <= self.computed else self.context_unit
+
+    @property
+    def constraint_field(self) -> str | None:
+        constraint = self.sampling.constraint
+        return constraint.field if isinstance(constraint, Grammar) else None
 
     @property
     def tokens_to_draw(self) -> int:
@@ -64,13 +83,15 @@ class Request:
         return (self.spans[index] for index in range(first, len(self.spans)))
 
     def units_from(self, position: int) -> list[Unit]:
+        if self.context_unit:
+            return [self.context_unit]
         return list(dict.fromkeys(self.units[span.unit] for span in self.spans_from(position)))
 
     def has_consumed(self, unit: Unit) -> bool:
-        return self._consumed_at.get(unit, 0) <= self.computed
+        return unit != self.context_unit and self._consumed_at.get(unit, 0) <= self.computed
 
     def block_key(self, index: int) -> BlockKey:
-        """The key of a full block: a chain over the tenant, the tokens, and the spans laid over them."""
+        """The key of a full block: a chain over the tenant, the tokens, and the units that they see."""
         while len(self._block_keys) <= index:
             start = len(self._block_keys) * BLOCK_TOKENS
             parent = self._block_keys[-1] if self._block_keys else b"tenant:" + self.tenant
@@ -80,6 +101,8 @@ class Request:
         return self._block_keys[index]
 
     def _media_in_block(self, start: int) -> Iterator[bytes]:
+        if self.context_unit:
+            yield self.context_unit.key
         for span in self.spans_from(start):
             if span.start >= start + BLOCK_TOKENS:
                 break

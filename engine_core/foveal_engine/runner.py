@@ -51,7 +51,7 @@ class Runner:
         result = Result()
         for encodes in self._groups(batch.encodes):
             self._encode_or_isolate(encodes, result)
-        chunks = [c for c in batch.chunks if not any(feed.entry in result.failed_entries for feed in c.feeds)]
+        chunks = [c for c in batch.chunks if result.failed_entries.keys().isdisjoint(c.entries)]
         try:
             return Step(chunks, result, self._pass.logits(chunks) if chunks else None)
         except Exception:  # `finish` finds the culprit
@@ -142,8 +142,12 @@ class Runner:
         if not draws:
             check_device(self._placement.device)  # it waits, so that steps do not pile up on a GPU
             return
-        for request_id, drawn in zip(draws, sample(logits, list(draws.values())), strict=True):
-            if drawn:
+        for (request_id, draw), drawn in zip(
+            draws.items(), sample(logits, list(draws.values())), strict=True
+        ):
+            if draw.guide and draw.guide.error:
+                result.stuck[request_id] = draw.guide.error
+            elif drawn:
                 result.samples[request_id] = drawn
             else:
                 result.failed_requests[request_id] = "the model's logits are not finite; try a wider --dtype"

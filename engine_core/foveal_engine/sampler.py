@@ -15,6 +15,7 @@ from foveal_shared.messages import Logprobs
 from foveal_shared.sampling import SamplingParams
 
 _GREEDY_BELOW = 1e-5  # dividing by a smaller temperature could overflow
+_LAST_RESORT = -1e9
 
 
 def sample(logits: Tensor, draws: Sequence[Draw]) -> list[Sample | None]:
@@ -23,11 +24,11 @@ def sample(logits: Tensor, draws: Sequence[Draw]) -> list[Sample | None]:
     Nothing before the download reads a value from a GPU, so a step waits for it once.
     """
     if logits.is_cpu and all(_is_plain_greedy(draw) and draw.sampling.logprobs is None for draw in draws):
-        return [_greedy(row) for row in logits.numpy()]
+        return [_greedy(row, draw) for row, draw in zip(logits.numpy(), draws, strict=True)]
     tokens = _argmax(logits)
     reports: list[Tensor] = []
     for index, draw in enumerate(draws):
-        if not _is_plain_greedy(draw):
+        if draw.guide or not _is_plain_greedy(draw):
             tokens[index] = _argmax(_scores(logits[index], draw)[None])[0]
         if draw.sampling.logprobs is not None:
             logprobs = logits[index].log_softmax(0)
@@ -45,10 +46,16 @@ def sample(logits: Tensor, draws: Sequence[Draw]) -> list[Sample | None]:
     return samples
 
 
-def _greedy(row: np.ndarray[tuple[int], np.dtype[np.float32]]) -> Sample | None:
+def _greedy(row: np.ndarray[tuple[int], np.dtype[np.float32]], draw: Draw) -> Sample | None:
     """The weights have just flushed the processor's caches, so each further kind of operator costs dearly."""
     token = int(row.argmax())  # that of a NaN, if there is one
-    return Sample(token) if math.isfinite(row.item(token) - row.item(row.argmin())) else None
+    if not math.isfinite(row.item(token) - row.item(row.argmin())):
+        return None
+    if draw.guide:
+        row = row.copy()
+        draw.guide.restrict(torch.from_numpy(row), draw.tokens, draw.prompt_length)
+        token = int(row.argmax())
+    return Sample(token)
 
 
 def _argmax(rows: Tensor) -> Tensor:
@@ -69,6 +76,8 @@ def _is_plain_greedy(draw: Draw) -> bool:
 def _scores(logits: Tensor, draw: Draw) -> Tensor:
     """The token is the one that scores highest."""
     scores = adjust(logits, draw)
+    if draw.guide:  # it may allow nothing but the end token that `min_tokens` has ruled out
+        draw.guide.restrict(scores.clamp_(min=_LAST_RESORT), draw.tokens, draw.prompt_length)
     if draw.sampling.temperature < _GREEDY_BELOW:
         return scores
     return truncate(scores / draw.sampling.temperature, draw.sampling) + _gumbel_noise(scores, draw)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from itertools import count
 from operator import attrgetter
 
-from foveal_engine.batch import PENDING, Batch, Chunk, Result, Sample
+from foveal_engine.batch import PENDING, Batch, Chunk, Guide, Result, Sample
 from foveal_engine.cache.blocks import BLOCK_TOKENS, BlockPool, blocks_for
 from foveal_engine.cache.encoder import EncoderCache
 from foveal_engine.cache.pixels import PixelExchange
@@ -52,11 +52,11 @@ class Scheduler:
         self._generated = 0
         self._preemptions = 0
 
-    def add(self, request_id: str, submit: Submit) -> None:
+    def add(self, request_id: str, submit: Submit, guide: Guide | None = None) -> None:
         if request_id in self._requests:
             self.fail(request_id, "the request id is already in use")
             return
-        request = self._requests[request_id] = Request(request_id, submit, next(self._arrivals))
+        request = self._requests[request_id] = Request(request_id, submit, next(self._arrivals), guide)
         self._exchange.receive(request, submit.pixels)
         self._waiting.append(request)
 
@@ -77,9 +77,9 @@ class Scheduler:
         self._release(request)
         request.pixels.clear()
 
-    def fail(self, request_id: str, message: str) -> None:
+    def fail(self, request_id: str, message: str, field: str | None = None) -> None:
         self.abort(request_id)
-        self._events.append(Failed(request_id, message))
+        self._events.append(Failed(request_id, message, field))
 
     @property
     def has_work(self) -> bool:
@@ -144,7 +144,8 @@ class Scheduler:
         for request, block in zip(full, taken, strict=True):
             request.blocks.append(block)
         chunks = [
-            Chunk(r.id, len(r.tokens), (PENDING,), r.blocks, (), r.draw, r.positions.shift) for r in going_on
+            Chunk(r.id, len(r.tokens), (PENDING,), r.blocks, (), r.draw, r.positions.shift, None, r.context)
+            for r in going_on
         ]
         batch = Batch(chunks=chunks)
         self._batches_out += bool(batch)
@@ -166,6 +167,8 @@ class Scheduler:
                 request.most_work = work // 2
             elif request.id in result.failed_requests:
                 self.fail(request.id, result.failed_requests[request.id])
+            elif request.id in result.stuck:
+                self.fail(request.id, result.stuck[request.id], request.constraint_field)
             else:
                 self._advance(request, chunk, result.samples.get(request.id))
 
@@ -199,9 +202,7 @@ class Scheduler:
                 continue
             if request.decoding and len(request.blocks) == blocks_for(len(request.tokens)):
                 continue
-            span = next(request.spans_from(request.computed), None)
-            at_span = span is not None and span.start <= request.computed
-            if span and at_span and self._exchange.absent(request, [request.units[span.unit]]):
+            if (unit := request.next_unit) and self._exchange.absent(request, [unit]):
                 self._set_aside(request)  # evicted since admission; it keeps its blocks while it asks
             elif not self._reserve(request, [], victims=self._requests.values()):
                 self._preempt(request)
@@ -273,4 +274,4 @@ class Scheduler:
         for entry in request.pinned.values():
             self._entries.unpin(entry)
         # New containers: a batch that is out may still read the old ones.
-        request.blocks, request.pinned, request.computed = [], {}, 0
+        request.blocks, request.pinned, request.context, request.computed = [], {}, None, 0

@@ -69,3 +69,8 @@ def choose_sizes(
         encoder_bytes=int(encoder_bytes),
         step_budget=config.max_num_batched_tokens or defaults.step_budget,
     )
+
+
+def most_pinned(free: int, unit_bytes: int) -> int:
+    """How many requests may run, where each keeps one unit pinned until it ends."""
+    return max(int(free * _MOST_ENCODER_SHARE) // unit_bytes, 1)

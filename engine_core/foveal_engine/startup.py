@@ -15,7 +15,7 @@ from foveal_engine.models import load_model, warm_imports
 from foveal_engine.profile import encoder_peak
 from foveal_engine.runner import Runner
 from foveal_engine.scheduler import Policy, Scheduler
-from foveal_engine.sizing import MIB, choose_sizes
+from foveal_engine.sizing import MIB, choose_sizes, most_pinned
 from foveal_engine.techniques import Techniques, choose_techniques
 from foveal_shared.config import Budget, EngineConfig
 from foveal_shared.messages import Ready
@@ -59,7 +59,9 @@ def start_engine(
     block_bytes = model.kv_shape.block_bytes(placement.dtype)
     row_bytes = model.row_width * placement.dtype.itemsize
     item_rows = max((budget.tokens for budget in budgets), default=0)
-    unit_rows = min(max((b.unit_rows for b in budgets), default=0), config.max_model_len or model.context)
+    unit_rows = max((budget.unit_rows for budget in budgets), default=0)
+    if not model.attends:  # its rows are positions of the prompt
+        unit_rows = min(unit_rows, config.max_model_len or model.context)
     working = encoder_peak(model, placement.device, unit_rows)
     free = free_bytes(placement.device) - working
     sizes = choose_sizes(
@@ -79,15 +81,20 @@ def start_engine(
         sizes.step_budget,
     )
     if item_rows:
-        rows = min(item_rows, sizes.max_model_len)
+        rows = item_rows if model.attends else min(item_rows, sizes.max_model_len)
         logger.info("the largest item by default takes %.1f MiB of the encoder cache", rows * row_bytes / MIB)
     if config.max_model_len is None and sizes.max_model_len < model.context:
         logger.warning(
             "the model's context is %d tokens; a larger --kv-cache-mb would hold it", model.context
         )
 
+    slots = config.max_num_seqs
+    if model.attends and unit_rows and (fitting := most_pinned(free, unit_rows * row_bytes)) < slots:
+        slots = fitting
+        logger.info("%d requests run at once, since each holds its window's keys and values", slots)
+
     policy = Policy(
-        max_num_seqs=config.max_num_seqs,
+        max_num_seqs=slots,
         step_budget=sizes.step_budget,
         encoder_row_cost=model.encoder.flops_per_row / model.flops_per_token if model.encoder else 0,
         prefix_caching=config.enable_prefix_caching,
@@ -98,6 +105,7 @@ def start_engine(
         vocab_size=model.text.vocab_size,
         max_model_len=sizes.max_model_len,
         rows_for=model.tower.rows_for if model.tower else None,
+        attends=model.attends,
     )
     scheduler = Scheduler(policy, BlockPool(sizes.blocks), entries)
     techniques = techniques or choose_techniques(model, placement, config.max_num_seqs)

@@ -78,17 +78,33 @@ class Ticket:
                 backlog._holders[claim] += 1
                 backlog.bytes += new
 
+    @contextmanager
+    def for_a_while(self) -> Iterator[None]:
+        """The bytes that are claimed inside the block are given back at its end."""
+        own_bytes, shared = self._own_bytes, set(self._shared)
+        try:
+            yield
+        finally:
+            with self._backlog._lock:
+                self._give_back(own_bytes, shared)
+
     def close(self) -> None:
-        backlog = self._backlog
-        with backlog._lock:
+        with self._backlog._lock:
             self._closed = True
             self._set_places(0)
-            backlog.bytes -= self._own_bytes
-            for claim in self._shared:
-                backlog._holders[claim] -= 1
-                if not backlog._holders[claim]:
-                    del backlog._holders[claim]
-                    backlog.bytes -= claim[1]
+            self._give_back(0, set())
+
+    def _give_back(self, kept_bytes: int, kept: set[tuple[Hashable, int]]) -> None:
+        backlog, extra = self._backlog, max(self._own_bytes - kept_bytes, 0)
+        backlog.bytes -= extra
+        self._own_bytes -= extra
+        for claim in self._shared - kept:
+            self._shared_bytes -= claim[1]
+            backlog._holders[claim] -= 1
+            if not backlog._holders[claim]:
+                del backlog._holders[claim]
+                backlog.bytes -= claim[1]
+        self._shared &= kept
 
     def _set_places(self, count: int) -> None:
         self._backlog.places += count - self._places

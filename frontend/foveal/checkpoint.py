@@ -1,5 +1,6 @@
 """What the frontend reads from a model's folder: all but the weights."""
 
+import json
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -9,7 +10,7 @@ import tokenizers
 from msgspec import Struct
 
 from foveal.download import CODE_FILES, SMALL_FILES
-from foveal.errors import StartError
+from foveal.errors import StartError, quoted
 from foveal.families.base import Family, Settings
 from foveal.families.choice import choose_family
 from foveal.families.generic import Generic
@@ -45,7 +46,10 @@ class _Contents(Struct, frozen=True):
     family: Settings | None
 
 
-def load_checkpoint(folder: Path, trust_remote_code: bool = False) -> Checkpoint:
+def load_checkpoint(
+    folder: Path, trust_remote_code: bool = False, chat_template: str | None = None
+) -> Checkpoint:
+    """`chat_template` replaces the checkpoint's own."""
     make_family = choose_family(Source(str(folder), trust_remote_code))
     # The other families are written for transformers' own classes, so a checkpoint's code has no part there.
     source = Source(str(folder), trust_remote_code and make_family is Generic)
@@ -61,17 +65,35 @@ def load_checkpoint(folder: Path, trust_remote_code: bool = False) -> Checkpoint
     except Exception as error:  # transformers raises many kinds for a missing or damaged file
         raise StartError(f"cannot load the tokenizer or the processor in {folder}: {error}") from error
 
-    usual = contents.template
-    for_video = (settings and settings.video_template) or usual
+    usual: ChatTemplate | None
+    for_video: ChatTemplate | None
+    if chat_template is not None:
+        usual = for_video = _own_template(chat_template, contents.special_tokens)
+    else:
+        sources = contents.template, (settings and settings.video_template) or contents.template
+        usual, for_video = (ChatTemplate(own, contents.special_tokens) if own else None for own in sources)
     return Checkpoint(
         tokenizer=tokenizer,
-        template=ChatTemplate(usual, contents.special_tokens) if usual else None,
-        video_template=ChatTemplate(for_video, contents.special_tokens) if for_video else None,
+        template=usual,
+        video_template=for_video,
         family=family,
         eos_tokens=contents.eos_tokens,
         sampling=SamplingParams(**contents.sampling),
         bos_text=contents.special_tokens.get("bos_token"),
     )
+
+
+def _own_template(given: str, special_tokens: dict[str, Any]) -> ChatTemplate:
+    """Jinja text, or a file of it, or a JSON file with it under `chat_template`."""
+    try:
+        source = given if "{{" in given or "{%" in given else Path(given).expanduser().read_text("utf-8-sig")
+        if source is not given and given.endswith(".json"):
+            source = json.loads(source)["chat_template"]
+        template = ChatTemplate(source, special_tokens)
+        template.check()
+    except Exception as error:
+        raise StartError(f"--chat-template {quoted(given, 200)} cannot be used: {error}") from error
+    return template
 
 
 def _read(source: Source, family: type[Family] | None) -> _Contents:

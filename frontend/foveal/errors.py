@@ -64,6 +64,10 @@ class BenchError(RuntimeError):
     """A benchmark or a drill cannot go on. The message is all that the user needs."""
 
 
+class BatchError(RuntimeError):
+    """A batch's files cannot be used. The message is all that the user needs."""
+
+
 def mistake(param: str, problem: str) -> RequestError:
     """`problem` completes a sentence that starts with the field's name."""
     return RequestError(f"{param} {problem}", param)

@@ -14,9 +14,12 @@ from foveal.backends.process import make_spare
 from foveal.backends.stream import Choice
 from foveal.backlog import MIB, Backlog, Ticket
 from foveal.checkpoint import Checkpoint, load_checkpoint
+from foveal.conversation import Conversation
 from foveal.errors import RequestError, mistake
 from foveal.families.choice import choose_family
 from foveal.families.processing import Source
+from foveal.grammars.chat import ChatGrammar, enforced_schemas
+from foveal.grammars.check import GrammarCheck
 from foveal.media.budgets import derive_budgets
 from foveal.media.config import MediaConfig
 from foveal.media.counts import ItemLimits
@@ -27,8 +30,10 @@ from foveal.media.sources import Sources
 from foveal.media.workers import MediaWorkers
 from foveal.nursery import Nursery
 from foveal.outputs.generation import Generation
-from foveal.prompt import Intermediate, Prompt, lay_out
+from foveal.prompt import Intermediate, Prompt, Raw, lay_out
 from foveal_shared.config import EngineConfig
+from foveal_shared.constraints import Constraint, Grammar
+from foveal_shared.messages import Vocabulary
 from foveal_shared.sampling import SamplingError, SamplingParams, check_sampling
 
 _INLINE_CHARACTERS = 4096  # a longer prompt is tokenized off the event loop
@@ -51,8 +56,11 @@ class Pipeline:
         self.options = options
         self.backend = backend
         self.backlog = backlog
+        self.library = library
         self._item_limits = item_limits
-        self._library = library
+        self._grammar_check = GrammarCheck()
+        invites_thought = checkpoint.template is not None and checkpoint.template.mentions_thinking
+        self._chat_grammar = ChatGrammar(checkpoint.tokenizer.added_tokens, invites_thought)
 
     @asynccontextmanager
     async def generate(
@@ -69,14 +77,16 @@ class Pipeline:
         ticket.take_places(len(prompts) * params.n)
         choices = []
         for prompt in prompts:
+            self._check_the_context(prompt)
             prepared = await self.prepare(ticket, prompt)
-            fitted = self._fit(params, len(prepared.tokens), prompt, clip_max_tokens)
+            constrained = replace(params, constraint=await self._constraint(params, prompt, prepared))
+            fitted = self._fit(constrained, len(prepared.tokens), prompt, clip_max_tokens)
             packed = len(msgspec.msgpack.encode(fitted))
             ticket.hold(params.n * (len(prepared.tokens) * _TOKEN_BYTES + packed * _PARAMETER_BYTES))
             for item in prepared.items:
                 ticket.share(item.key, item.plan.pixel_bytes)
             choices += [Choice(prepared, fitted, number) for number in range(params.n)]
-        async with self.backend.open(choices, self._library) as stream:
+        async with self.backend.open(choices, self.library) as stream:
             yield Generation(choices, stream, self.checkpoint.tokenizer)
 
     async def prepare(self, ticket: Ticket, prompt: Prompt) -> Intermediate:
@@ -85,14 +95,14 @@ class Pipeline:
         self.check_ids(prompt.ids or [], prompt.param)
         if prompt.length > self.backend.max_model_len * self.checkpoint.tokenizer.longest_token:
             raise self._too_long(prompt, f"{prompt.length} {'tokens' if prompt.ids else 'characters'}")
-        parts, tenant = self._library.together(prompt.media), prompt.tenant
+        parts, tenant = self.library.together(prompt.media), prompt.tenant
         self._item_limits.check(parts, prompt.param)
         if len(parts) >= self.backend.max_model_len:
             raise self._too_long(prompt, f"{len(parts)} items")
         items, media_tokens = [], 0
-        identified = await self._library.identify(parts, tenant, ticket) if parts else []
+        identified = await self.library.identify(parts, tenant, ticket) if parts else []
         for part, (content, facts) in zip(parts, identified, strict=True):
-            items.append(self._library.plan(part, content, facts, tenant))
+            items.append(self.library.plan(part, content, facts, tenant))
             media_tokens += len(items[-1].plan.tokens)
             if media_tokens > max(_MOST_COUNTED, self.backend.max_model_len):
                 raise self._too_long(prompt, f"{media_tokens} tokens or more")
@@ -104,6 +114,22 @@ class Pipeline:
         last = self.backend.vocab_size - 1
         if wrong := [token for token in tokens if not 0 <= token <= last]:
             raise mistake(param, f"has token {wrong[0]}, but ids run from 0 to {last}")
+
+    def _check_the_context(self, prompt: Prompt) -> None:
+        family = self.checkpoint.family
+        if family and family.attends and not (isinstance(prompt.content, Raw) and len(prompt.media) == 1):
+            problem = "this model only transcribes one sound; use /v1/audio/transcriptions"
+            raise RequestError(f"{prompt.param}: {problem}", prompt.param)
+
+    async def _constraint(
+        self, params: SamplingParams, prompt: Prompt, prepared: Intermediate
+    ) -> Constraint | None:
+        """What the caller asked of the answer, with a chat's thought and tool calls around it."""
+        chat = prompt.content if isinstance(prompt.content, Conversation) else None
+        answer = params.constraint if isinstance(params.constraint, Grammar) else None
+        schemas = enforced_schemas(chat.tools if chat else None).values()
+        await self._grammar_check.check([answer, *schemas] if answer else schemas, prepared.tenant)
+        return self._chat_grammar.of(chat, prepared.markup, answer) if chat else params.constraint
 
     def _too_long(self, prompt: Prompt, size: str) -> RequestError:
         return RequestError(
@@ -125,7 +151,8 @@ class Pipeline:
                 f"length is {self.backend.max_model_len} tokens; ask for at most {room}"
             )
             raise SamplingError("max_tokens", problem)
-        eos = () if params.ignore_eos else self.checkpoint.eos_tokens
+        # Nothing may follow a complete answer, so under a constraint the end token always ends it.
+        eos = () if params.ignore_eos and not params.constraint else self.checkpoint.eos_tokens
         stops = tuple({*params.stop_token_ids, *eos})
         fitted = replace(params, max_tokens=min(params.max_tokens or room, room), stop_token_ids=stops)
         check_sampling(fitted, self.backend.vocab_size)
@@ -154,13 +181,19 @@ async def start_pipeline(
         workers = await stack.enter_async_context(MediaWorkers(source=source))
         if reads_media:
             workers.start()
-        checkpoint = await asyncio.to_thread(load_checkpoint, Path(config.model), config.trust_remote_code)
+        checkpoint = await asyncio.to_thread(
+            load_checkpoint, Path(config.model), config.trust_remote_code, config.chat_template
+        )
         family = checkpoint.family
         planners = family.planners if family else {}
         options = OptionBook(planners, media.mm_processor_kwargs, media.media_io_kwargs)
         budgets = await asyncio.to_thread(derive_budgets, planners, options)
         allowed = tuple(budget for modality, budget in budgets.items() if item_limits.of(modality))
-        backend = await stack.enter_async_context(LocalBackend.start(config, fault_hooks, allowed, spare))
+        vocabulary = Vocabulary(checkpoint.tokenizer.as_json(), checkpoint.eos_tokens)
+        starting = LocalBackend.start(
+            replace(config, chat_template=None), fault_hooks, allowed, vocabulary, spare
+        )
+        backend = await stack.enter_async_context(starting)
         if reads_media:
             await workers.ready()
         await backend.ready()

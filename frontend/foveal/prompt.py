@@ -8,10 +8,11 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from foveal.checkpoint import Checkpoint
+from foveal.conversation import Conversation
 from foveal.errors import RequestError, mistake
 from foveal.families.base import Family
+from foveal.markup import END_THINK, THINK, Markup
 from foveal.media.item import Item, MediaPart, Modality
-from foveal.template import Conversation
 from foveal.tokenizer import Tokenizer
 from foveal_shared.keys import digest
 from foveal_shared.messages import Span
@@ -54,10 +55,12 @@ class Prompt(Struct, frozen=True):
 
     @property
     def tenant(self) -> bytes:
-        """Goes into every key, so that tenants share no cache entry."""
-        return digest(
-            self.owner, *([] if self.cache_salt is None else [self.cache_salt.encode(errors="surrogatepass")])
-        )
+        return tenant_of(self.owner, self.cache_salt)
+
+
+def tenant_of(owner: bytes, cache_salt: str | None) -> bytes:
+    """It goes into every key, so that tenants share no cache entry."""
+    return digest(owner, *([] if cache_salt is None else [cache_salt.encode(errors="surrogatepass")]))
 
 
 class Intermediate(Struct, frozen=True):
@@ -71,11 +74,14 @@ class Intermediate(Struct, frozen=True):
     items: tuple[Item, ...]
     tenant: bytes
     text: str | None  # with placeholders, and escaped; None if the prompt came as ids
+    markup: Markup
 
 
 def lay_out(prompt: Prompt, items: Sequence[Item], checkpoint: Checkpoint) -> Intermediate:
     """`items` are those of `prompt.media`. Each takes the next placeholder of its own modality."""
     family, tokens, text = checkpoint.family, prompt.ids, None
+    if family and family.attends:  # its item takes no place, and its prompt states its own markers
+        family, prompt = None, replace(prompt, add_special_tokens=False)
     if tokens is None:
         marked = text = _render(prompt, checkpoint)
         if not text.isascii() and _SURROGATE.search(text):  # JSON has none, but a Python string can
@@ -91,7 +97,25 @@ def lay_out(prompt: Prompt, items: Sequence[Item], checkpoint: Checkpoint) -> In
         if text is None:
             tokens = _with_plain_ends(tokens, items, family.item_token, checkpoint.tokenizer)
         tokens, spans = _expand(tokens, items, family.item_token)
-    return Intermediate(tokens, spans, tuple(items), prompt.tenant, text)
+    return Intermediate(
+        tokens, spans, tuple(items), prompt.tenant, text, _markup(prompt, text or "", checkpoint)
+    )
+
+
+def _markup(prompt: Prompt, text: str, checkpoint: Checkpoint) -> Markup:
+    """Only the prompt's very end counts, which is the template's own text and never a user's."""
+    if not isinstance(chat := prompt.content, Conversation):
+        return Markup()
+    tools = frozenset(tool.name for tool in chat.tools.allowed) if chat.tools else frozenset()
+    mentioned = checkpoint.template is not None and checkpoint.template.mentions_thinking
+    if not (mentioned or THINK in checkpoint.tokenizer.added_tokens):
+        return Markup("no", tools)
+    if not chat.add_generation_prompt:
+        begun = "".join(part for part in chat.messages[-1].parts if isinstance(part, str))
+        is_open = chat.continue_final_message and begun.rfind(THINK) > begun.rfind(END_THINK)
+        return Markup("open" if is_open else "no", tools)
+    end = text.rstrip()
+    return Markup("open" if end.endswith(THINK) else "no" if end.endswith(END_THINK) else "possible", tools)
 
 
 def _adds_special_tokens(prompt: Prompt, text: str, checkpoint: Checkpoint) -> bool:
@@ -107,7 +131,7 @@ def _render(prompt: Prompt, checkpoint: Checkpoint) -> str:
     has_video = any(part.modality == "video" for part in prompt.media)
     template = checkpoint.video_template if has_video else checkpoint.template
     if template is None:
-        problem = "this model has no chat template; use /v1/completions"
+        problem = "this model has no chat template; use /v1/completions, or serve it with --chat-template"
         raise RequestError(f"{prompt.param}: {problem}", prompt.param)
     return template.render(prompt.content, checkpoint.tokenizer.escape)
 

@@ -32,6 +32,7 @@ class Tokenizer:
         self._added = backend.get_added_tokens_decoder()
         special = {token: added for token, added in self._added.items() if added.special}
         self.special_tokens = frozenset(special)
+        self.added_tokens = {added.content: token for token, added in self._added.items()}
         self.longest_token: int = max(map(len, backend.get_vocab()))
         self._alphabet = _byte_level_alphabet() if "ByteLevel" in repr(backend.decoder) else None
 
@@ -61,6 +62,10 @@ class Tokenizer:
         self._special_text = re.compile(_any_of(self._alias))
         self._lookalike = re.compile(rf"(?={firsts})(?={whole}|{starts}\s*\Z).", re.DOTALL)
         self._disguised = re.compile(rf"\({self._secret}(\d+)\)")
+
+    def as_json(self) -> str:
+        source: str = self._backend.to_str()
+        return source
 
     def escape(self, text: str) -> str:
         """Disguise what looks like a special token, so that `encode` will read it as plain text."""

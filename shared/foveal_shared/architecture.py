@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 TEXT_MODELS = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe")
+WHISPER = "whisper"  # the one model with cross-attention
 
 # These types join any tower to any decoder. Their families know only the usual ones.
 _COMPOSITES = ("idefics3", "internvl", "llava", "llava_onevision", "qwen2_audio", "smolvlm")
@@ -32,7 +33,8 @@ def refuse_what_cannot_run(config: Config) -> None:
     if config.get("quantization"):
         raise ValueError("the checkpoint is quantised (mlx), which cannot run")
     others = set(text.get("layer_types") or ()) - _PLAIN_LAYERS
-    if config.get("is_encoder_decoder") or text.get("cross_attention_layers"):
+    attends = config.get("is_encoder_decoder") or text.get("cross_attention_layers")
+    if attends and config["model_type"] != WHISPER:
         others.add("cross-attention")
     if others:
         raise ValueError(cannot_serve(config["model_type"], f"its decoder has {min(others)} layers"))

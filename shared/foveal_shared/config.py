@@ -21,6 +21,7 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
     quantization: Quantization | None = None
     model_impl: ModelImpl = "auto"
     trust_remote_code: bool = False
+    chat_template: str | None = None  # a path or Jinja text; like the model's own, only the frontend reads it
     max_model_len: Count | None = None
     max_num_seqs: Count = 64
     max_num_batched_tokens: Count | None = None

@@ -58,7 +58,10 @@ class Pixels(Struct, frozen=True, weakref=True):
 
 
 class Submit(Struct, frozen=True, tag=True, kw_only=True):
-    """Generate one choice. Pixels may be left out: the engine asks for those that it needs."""
+    """Generate one choice. Pixels may be left out: the engine asks for those that it needs.
+
+    For a model with cross-attention there is one unit and no span: every position attends to it.
+    """
 
     tokens: list[int]
     sampling: SamplingParams
@@ -85,7 +88,14 @@ class Inspect(Struct, frozen=True, tag=True):
     """Ask for `Stats`."""
 
 
-Command = Submit | Supply | Abort | Inspect
+class Vocabulary(Struct, frozen=True, tag=True):
+    """What grammars need to know of the tokenizer. It is an engine's first command."""
+
+    tokenizer: str  # as JSON
+    end_tokens: tuple[int, ...]
+
+
+Command = Submit | Supply | Abort | Inspect | Vocabulary
 
 
 class Ready(Struct, frozen=True, tag=True):
@@ -140,6 +150,7 @@ class Failed(Struct, frozen=True, tag=True):
 
     request_id: str
     message: str
+    field: str | None = None  # of the request, if the fault is the caller's
 
 
 class Stats(Struct, frozen=True, tag=True):

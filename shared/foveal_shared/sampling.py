@@ -5,6 +5,8 @@ from typing import Any
 
 from msgspec import Struct
 
+from foveal_shared.constraints import Constraint, ids_in
+
 MAX_CHOICES = 128
 MAX_LOGPROBS = 20
 MAX_STOPS = 64
@@ -34,6 +36,7 @@ class SamplingParams(Struct, frozen=True, kw_only=True, omit_defaults=True):
     skip_special_tokens: bool = True
     include_stop_str_in_output: bool = False
     extra_args: dict[str, Any] | None = None
+    constraint: Constraint | None = None
 
 
 class SamplingError(ValueError):
@@ -76,7 +79,12 @@ def check_sampling(params: SamplingParams, vocab_size: int) -> None:
     if len(params.stop) > MAX_STOPS or not all(0 < len(stop) <= MAX_STOP_CHARS for stop in params.stop):
         raise SamplingError("stop", f"takes at most {MAX_STOPS} strings of 1 to {MAX_STOP_CHARS} characters")
     biases = params.logit_bias or {}
-    for field, tokens in (("stop_token_ids", params.stop_token_ids), ("logit_bias", biases)):
+    named = {
+        "stop_token_ids": params.stop_token_ids,
+        "logit_bias": biases,
+        "constraint": ids_in(params.constraint),
+    }
+    for field, tokens in named.items():
         for token in tokens:
             if not 0 <= token < vocab_size:
                 raise SamplingError(field, f"names token {token}, but ids run from 0 to {vocab_size - 1}")

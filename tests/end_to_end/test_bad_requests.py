@@ -121,8 +121,9 @@ MISTAKES = {
     "bias outside the vocabulary": ({"logit_bias": {"99999": 1}}, "logit_bias", "names token 99999"),
     "bias by word": ({"logit_bias": {"cat": 1}}, "logit_bias", "Expected `int`"),
     "stop is a number": ({"stop": [1]}, "stop[0]", "Expected `str`"),
-    "tools": ({"tools": [{"type": "function"}]}, "tools", "not supported"),
-    "schema": ({"response_format": {"type": "json_object"}}, "response_format", "not supported"),
+    "tools": ({"tools": [{"type": "function"}]}, "tools[0].function", "is required"),
+    "old schema": ({"guided_json": {}}, "guided_json", "not supported"),
+    "template": ({"chat_template": "{{ 1 }}"}, "chat_template", "not supported"),
 }
 
 

@@ -202,7 +202,7 @@ async def test_tokenize_and_detokenize_undo_each_other(server, oracle):
     [
         ("/tokenize", {}, 400, "messages"),
         ("/tokenize", {"prompt": "a", "messages": []}, 400, "prompt"),
-        ("/tokenize", {"messages": [turn("user", "a")], "tools": [{}]}, 400, "tools"),
+        ("/tokenize", {"messages": [turn("user", "a")], "tools": [{}]}, 400, "tools[0].function"),
         ("/tokenize", {"prompt": "a", "model": "gpt"}, 404, "model"),
         ("/detokenize", {"tokens": [-1]}, 400, "tokens"),
         ("/detokenize", {"tokens": ["a"]}, 400, "tokens[0]"),

@@ -215,7 +215,7 @@ def test_a_mistake_is_a_value_error_that_names_its_prompt(llm, cause):
         (lambda llm: llm.generate(["a", "b"], [GREEDY]), "1 entries for 2 prompts"),
         (lambda llm: llm.generate("a", SamplingParams(stop_token_ids=[10**6])), "stop_token_ids"),
         (lambda llm: llm.chat("hello"), "messages"),
-        (lambda llm: llm.chat([user("a")], tools=[{}]), "tools is not supported"),
+        (lambda llm: llm.chat([user("a")], documents=[{}]), "documents is not supported"),
         (lambda llm: llm.chat([[user("a")], [user(image("a.png"))]]), r"messages\[1\]\[0\].* a data URL"),
         (lambda llm: LLM("any", max_num_seqs=0), "max_num_seqs"),
         (lambda llm: LLM("any", quantization="awq"), "quantization is not supported"),

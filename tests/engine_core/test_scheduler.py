@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from foveal_engine.cache.blocks import blocks_for
-from tests.support.simulation import Simulation, pixels_of, right_answer, submission, unit
+from tests.support.simulation import Simulation, attending, pixels_of, right_answer, submission, unit
 
 A, B, C = unit("a"), unit("b"), unit("c")
 
@@ -40,7 +40,11 @@ machines = st.fixed_dictionaries(
 
 @settings(max_examples=600)
 @given(
-    st.lists(submissions, min_size=1, max_size=12), st.lists(events, max_size=40), machines, st.integers(0, 8)
+    st.lists(submissions, min_size=1, max_size=12)
+    | st.lists(submissions.map(attending), min_size=1, max_size=12),
+    st.lists(events, max_size=40),
+    machines,
+    st.integers(0, 8),
 )
 def test_under_any_pressure_every_request_gets_its_right_answer_and_nothing_stays_held(
     submits, events, machine, spare_blocks

@@ -95,7 +95,7 @@ async def test_items_are_counted_by_modality_before_any_is_fetched(tight, site):
 
 
 async def test_a_huge_picture_or_budget_is_refused_before_a_pixel_is_made(tight, monkeypatch):
-    workers, jobs = tight.pipeline._library._workers, []
+    workers, jobs = tight.pipeline.library._workers, []
     monkeypatch.setattr(
         workers, "run", lambda job, run=workers.run: jobs.append(type(job).__name__) or run(job)
     )

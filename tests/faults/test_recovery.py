@@ -171,7 +171,7 @@ async def test_a_normal_server_has_no_fault_hooks(server):
 
 async def test_a_decoder_that_segfaults_costs_one_request(server):
     await server.chat([user(noise(7000))])
-    pool = server.pipeline._library._workers
+    pool = server.pipeline.library._workers
     workers = [worker.process for worker in pool._workers]
     for worker in workers:
         worker.suspend()

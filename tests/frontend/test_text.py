@@ -8,9 +8,10 @@ from tokenizers import decoders, models, pre_tokenizers, processors
 
 from foveal.api.messages import ChatFields, read_chat
 from foveal.api.reader import Reader
+from foveal.conversation import Conversation, Message
 from foveal.media.options import OptionBook
 from foveal.outputs.text import Detokenizer, StopStrings
-from foveal.template import ChatTemplate, Conversation, Message
+from foveal.template import ChatTemplate
 from foveal.tokenizer import Tokenizer
 from tests.support.checkpoints import PARTS_TEMPLATE, STRING_TEMPLATE, tiny_tokenizer
 

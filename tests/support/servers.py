@@ -13,14 +13,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from unittest.mock import patch
 
+import anthropic
 import httpx
 import openai
 import psutil
 import torch
 
 from foveal.api.config import ServerConfig
-from foveal.api.openai import Service
 from foveal.api.server import bind, listening
+from foveal.api.service import Service
 from foveal.backends.process import SPARE_ENVIRONMENT
 from foveal.media import workers
 from foveal.media.config import MediaConfig
@@ -29,6 +30,7 @@ from foveal.pipeline import Pipeline, start_pipeline
 from foveal_shared.config import EngineConfig
 
 FOVEAL = str(Path(sys.executable).with_name("foveal"))
+_STRICT = {"api_key": "none", "max_retries": 0, "_strict_response_validation": True}
 
 
 async def eventually(condition):
@@ -43,6 +45,9 @@ class Server:
     pipeline: Pipeline
     openai: openai.AsyncOpenAI
     http: httpx.AsyncClient
+    # These two hold every reply and every event to the SDK's own type.
+    strict: openai.AsyncOpenAI
+    anthropic: anthropic.AsyncAnthropic
 
     async def chat(self, messages, max_tokens=8, temperature=0, stream=False, **fields):
         return await self.openai.chat.completions.create(
@@ -141,9 +146,11 @@ async def serving(folder, fault_hooks=False, own_nurseries=False, **settings):
             # A test blocks this loop while transformers runs, and its idle connections must outlast that.
             listening(Service(pipeline, "model"), server, listener, keep_alive=3600) as url,
             openai.AsyncOpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0) as client,
+            openai.AsyncOpenAI(base_url=f"{url}/v1", **_STRICT) as strict,
+            anthropic.AsyncAnthropic(base_url=url, **_STRICT) as other,
             httpx.AsyncClient(base_url=url, timeout=120, limits=httpx.Limits(max_connections=None)) as http,
         ):
-            yield Server(url, pipeline, client, http)
+            yield Server(url, pipeline, client, http, strict, other)
 
 
 @dataclass

@@ -6,6 +6,8 @@ slots read. A wrong block, row, stage or reuse therefore changes the answer.
 
 from collections import Counter, defaultdict
 
+from msgspec.structs import replace
+
 from foveal_engine.batch import Result, Sample
 from foveal_engine.cache.blocks import BLOCK_TOKENS, BlockPool
 from foveal_engine.cache.encoder import EncoderCache
@@ -46,15 +48,21 @@ def submission(*pieces, max_tokens=3, with_pixels=False, tenant=b"", split_units
     )
 
 
+def attending(submit):
+    """As a model with cross-attention gets it: its first unit alone, and no span."""
+    return replace(submit, units=submit.units[:1], spans=(), pixels=submit.pixels[:1])
+
+
 def right_answer(submit):
     content = list(submit.tokens)
+    context = submit.units[0].key if submit.units and not submit.spans else None
     for span in submit.spans:
         key = submit.units[span.unit].key
         content[span.start : span.end] = [(key, span.row + row) for row in range(span.length)]
     slots, answer = [], []
     while len(answer) < submit.sampling.max_tokens:
         for value in content[len(slots) :]:
-            slots.append(hash((slots[-1] if slots else submit.tenant, value)))
+            slots.append(hash((slots[-1] if slots else submit.tenant, value, context)))
         answer.append(hash(tuple(slots)) % 1000)
         content.append(answer[-1])
         if answer[-1] in submit.sampling.stop_token_ids:
@@ -148,9 +156,11 @@ class Simulation:
                 result.failed_entries[entry] = "broken"
         written = set()
         for chunk in batch.chunks:
-            if any(feed.entry in result.failed_entries for feed in chunk.feeds):
+            if any(entry in result.failed_entries for entry in chunk.entries):
                 continue
             content = list(chunk.tokens)
+            context, stages = chunk.context.value if chunk.context else (None, self.entries.stages)
+            assert stages == self.entries.stages
             for feed in chunk.feeds:
                 key, stages = feed.entry.value
                 assert stages == self.entries.stages
@@ -161,7 +171,7 @@ class Simulation:
             assert written.isdisjoint(where)
             for position, value in enumerate(content, chunk.start):
                 before = self.slots[where[position - 1]] if position else self.tenants[chunk.request_id]
-                self.slots[where[position]] = hash((before, value))
+                self.slots[where[position]] = hash((before, value, context))
                 written.add(where[position])
             if chunk.draw:
                 result.samples[chunk.request_id] = Sample(

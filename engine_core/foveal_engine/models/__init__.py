@@ -12,7 +12,8 @@ from foveal_engine.models.smolvlm import SmolVLMEncoder
 from foveal_engine.models.towers import TOWERS
 from foveal_engine.models.towers.generic import GenericTower
 from foveal_engine.models.weights import Weights
-from foveal_shared.architecture import cannot_serve
+from foveal_engine.models.whisper import load_whisper
+from foveal_shared.architecture import WHISPER, cannot_serve
 from foveal_shared.config import ModelImpl
 from foveal_shared.disk_cache import remembered
 
@@ -20,6 +21,10 @@ from foveal_shared.disk_cache import remembered
 def load_model(folder: Path, placement: Placement, impl: ModelImpl, trust_remote_code: bool = False) -> Model:
     choice = choose_path(folder, impl, trust_remote_code)
     config, text = choice.config, choice.config.get_text_config()
+    if config.model_type == WHISPER:
+        if placement.quantization or impl != "auto":
+            raise ValueError("Whisper has one path, which takes neither --quantization nor --model-impl")
+        return load_whisper(Weights(folder, placement), config)
     if placement.quantization and not choice.tuned_decoder:
         cause = "--model-impl transformers" if impl == "transformers" else "this model"
         raise ValueError(f"only the tuned path has --quantization, and {cause} takes the reference path")

@@ -27,6 +27,7 @@ class Extras:
 
     axes: Tensor | None = None  # [3, tokens]; rotary positions in place of the attention's own
     deep: Sequence[Tensor] = ()  # [tokens, hidden] each; added after the first layers
+    contexts: Sequence[tuple[slice, Tensor]] = ()  # each chunk's rows, and what their cross-attention reads
 
 
 NO_EXTRAS = Extras()
@@ -49,28 +50,34 @@ class Encoder(Protocol):
         """One unit's value for stage 0."""
 
     def run(self, stage: int, value: Any) -> Any:
-        """The last stage gives `[rows, width]` for each unit."""
+        """The last stage gives `[rows, width]` for each unit, or what the decoder's cross-attention reads."""
 
 
-class Tower(ABC):
-    """A family's units, and the call that has transformers encode one."""
+class Units(ABC):
+    """What a family's encoder takes and gives."""
 
     depth = 0  # a row also holds this many of `Extras.deep`, after its embedding
-    both_ways = False  # see `Masking`
-    any_size = False  # attention runs over a whole picture, unmasked, however large it is
-    patches_per_row: float = 1  # what the tower's layers work on
+    attended = False  # a row holds each decoder layer's key and value for cross-attention, and no embedding
 
     @abstractmethod
     def rows_for(self, pixels: Pixels) -> int:
         """`ValueError` if the encoder cannot take them."""
 
     @abstractmethod
-    def encode(self, model: Module, pixels: Pixels, placement: Placement) -> Tensor:
-        """`[rows, width]`."""
-
-    @abstractmethod
     def blank(self, rows: int) -> Pixels:
         """As costly to encode as any unit of that many rows."""
+
+
+class Tower(Units):
+    """A family's units, and the call that has transformers encode one."""
+
+    both_ways = False  # see `Masking`
+    any_size = False  # attention runs over a whole picture, unmasked, however large it is
+    patches_per_row: float = 1  # what the tower's layers work on
+
+    @abstractmethod
+    def encode(self, model: Module, pixels: Pixels, placement: Placement) -> Tensor:
+        """`[rows, width]`."""
 
 
 @dataclass(frozen=True)
@@ -78,7 +85,7 @@ class Model:
     text: ModelConfig
     decoder: Decoder
     encoder: Encoder | None
-    tower: Tower | None
+    tower: Units | None
     path: str  # for the log
     masking: Masking = CAUSAL
 
@@ -87,8 +94,13 @@ class Model:
         return kv_shape(self.text)
 
     @property
+    def attends(self) -> bool:
+        return self.tower is not None and self.tower.attended
+
+    @property
     def row_width(self) -> int:
-        width: int = self.text.hidden_size * (1 + (self.tower.depth if self.tower else 0))
+        parts = 2 * self.kv_shape.layers if self.attends else 1 + (self.tower.depth if self.tower else 0)
+        width: int = self.text.hidden_size * parts
         return width
 
     @property

@@ -9,7 +9,7 @@ from typing import Any
 from foveal_engine.models import llama, smolvlm
 from foveal_engine.models.base import ModelConfig
 from foveal_engine.models.towers import TOWERS
-from foveal_shared.architecture import TEXT_MODELS, has_unusual_parts, refuse_what_cannot_run
+from foveal_shared.architecture import TEXT_MODELS, WHISPER, has_unusual_parts, refuse_what_cannot_run
 from foveal_shared.config import ModelImpl
 from foveal_shared.disk_cache import remembered
 
@@ -41,7 +41,7 @@ class _PlainConfig(SimpleNamespace):
 def choose_path(folder: Path, impl: ModelImpl, trust_remote_code: bool) -> Choice:
     stated = json.loads((folder / "config.json").read_bytes())
     model_type = stated["model_type"]
-    generic = model_type not in (*TEXT_MODELS, *TOWERS) or has_unusual_parts(stated)
+    generic = model_type not in (*TEXT_MODELS, *TOWERS, WHISPER) or has_unusual_parts(stated)
 
     def read() -> ModelConfig:
         from transformers import AutoConfig
@@ -56,6 +56,8 @@ def choose_path(folder: Path, impl: ModelImpl, trust_remote_code: bool) -> Choic
         )
         config = _PlainConfig(values)
     refuse_what_cannot_run(values)
+    if model_type == WHISPER:
+        return Choice(config, generic=False, tuned_decoder=True, needs_modules=False)
     text = config.get_text_config()
     if generic and text is config:
         raise ValueError(f"a {model_type} decoder cannot run here; these can: {', '.join(TEXT_MODELS)}")

@@ -1,20 +1,20 @@
 """`POST /v1/completions`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from msgspec.structs import replace
 
 from foveal.api.exchange import Exchange
-from foveal.api.openai import GenerationFields, Json, Service, respond
+from foveal.api.openai import GenerationFields, check_choices, respond
 from foveal.api.reader import Reader
+from foveal.api.service import Json, Service
 from foveal.errors import RequestError
 from foveal.outputs.generation import Step
 from foveal.prompt import Prompt, Raw
 from foveal.tokenizer import Tokenizer
 
 _DEFAULT_MAX_TOKENS = 16  # OpenAI's, on this route
-_MAX_CHOICES = 1024
 
 
 class CompletionRequest(GenerationFields, frozen=True, kw_only=True):
@@ -36,13 +36,9 @@ async def completions(service: Service, exchange: Exchange) -> None:
     if body.echo and body.logprobs is not None:
         raise RequestError("echo with logprobs is not supported: the prompt's are not computed", "echo")
     checkpoint = service.pipeline.checkpoint
-    params = body.sampling(replace(checkpoint.sampling, max_tokens=_DEFAULT_MAX_TOKENS), body.logprobs)
+    params = body.params(reader, replace(checkpoint.sampling, max_tokens=_DEFAULT_MAX_TOKENS), body.logprobs)
     contents = _read_prompts(body.prompt)
-    if len(contents) > 1 and len(contents) * params.n > _MAX_CHOICES:
-        problem = (
-            f"{len(contents)} prompts of {params.n} choices each, above the limit of {_MAX_CHOICES} choices"
-        )
-        raise RequestError(f"prompt has {problem}", "prompt")
+    check_choices(len(contents), params.n, "prompt")
     prompts = [
         Prompt(Raw(content), param, body.add_special_tokens, body.cache_salt)
         for param, content in contents.items()
@@ -72,7 +68,6 @@ class _CompletionFormat:
     chunk_object = "text_completion"
 
     def __init__(self, tokenizer: Tokenizer, echo: Sequence[str | list[int]], n: int) -> None:
-        self.field_names: Mapping[str, str] = {}
         self._tokenizer = tokenizer
         self._echo = echo
         self._n = n

@@ -5,7 +5,7 @@ import asyncio
 import msgspec
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from foveal.api.exchange import error_body
+from foveal.api.error_shapes import error_body
 from foveal.errors import RequestError
 
 MAX_HEAD_BYTES = 2**16

@@ -1,8 +1,9 @@
-"""One HTTP request and its reply: a bounded body, JSON or events, errors in OpenAI's shape, and hang-ups."""
+"""One HTTP request and its reply: a bounded body, JSON or events, errors, and hang-ups."""
 
 import asyncio
 import logging
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Mapping
+from functools import partial
 from typing import Any, NoReturn
 
 import msgspec
@@ -10,8 +11,8 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from foveal.api.json_shape import JsonGauge
-from foveal.api.reader import parse_json
+from foveal.api.bodies import FormBody, JsonBody
+from foveal.api.error_shapes import Failure, error_body, error_response, json_response
 from foveal.backlog import MIB, Backlog, Ticket
 from foveal.errors import EngineError, RequestError
 from foveal.tasks import first_of
@@ -23,20 +24,6 @@ KEEP_ALIVE_SECONDS = 5
 _EVENT_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
 
 
-def json_response(content: object, status: int = 200) -> Response:
-    return Response(msgspec.json.encode(content), status, media_type="application/json")
-
-
-def error_body(error: RequestError | EngineError) -> dict[str, object]:
-    return {"error": {"message": str(error), "type": error.type, "param": error.param, "code": error.status}}
-
-
-def error_response(error: RequestError | EngineError) -> Response:
-    response = json_response(error_body(error), error.status)
-    response.headers.update(error.headers)
-    return response
-
-
 class Exchange:
     """`ticket` and `body` are there by the time that a handler sees it."""
 
@@ -46,9 +33,10 @@ class Exchange:
     def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._asgi = scope, receive, send
         self._send = send
-        self._streaming = self._silent = False
+        self._streaming = self._silent = self._named = False
+        self._failure: Callable[[Failure], Mapping[str, object]] = partial(error_body, path=scope["path"])
 
-    async def read_json(self, most_bytes: float) -> None:
+    async def read_body(self, most_bytes: float, takes_forms: bool) -> None:
         """Each limit is held to the declared length first, and then to every piece that arrives."""
 
         def check_size(size: int) -> None:
@@ -56,8 +44,10 @@ class Exchange:
                 problem = f"is above the limit of {most_bytes / MIB:g} MiB (--max-body-mb)"
                 raise RequestError(f"the body {problem}", status=413)
 
-        (scope, receive, _), gauge, data = self._asgi, JsonGauge(), bytearray()
-        declared = int(dict(scope["headers"]).get(b"content-length", 0))
+        scope, receive, _ = self._asgi
+        headers, size = dict(scope["headers"]), 0
+        declared, kind = int(headers.get(b"content-length", 0)), headers.get(b"content-type", b"")
+        body = FormBody(kind) if takes_forms and kind.lower().startswith(b"multipart/") else JsonBody()
         check_size(declared)
         self.ticket.expect(declared)
         more = True
@@ -65,25 +55,31 @@ class Exchange:
             if (message := await receive())["type"] == "http.disconnect":
                 raise ClientDisconnect
             piece, more = message.get("body", b""), message.get("more_body", False)
-            check_size(len(data) + len(piece))
+            check_size(size := size + len(piece))
             self.ticket.hold(len(piece))
-            gauge.feed(piece)
-            data += piece
-        self.body = parse_json(data)
+            body.feed(piece)
+        self.body = body.value()
 
     async def reply(self, content: object) -> None:
         await json_response(content)(*self._asgi)
 
-    async def begin_events(self) -> None:
-        await self._send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
-        self._streaming = True
+    async def reply_text(self, text: str, media_type: str) -> None:
+        await Response(text, media_type=media_type)(*self._asgi)
 
-    async def event(self, content: object) -> None:
-        await self._write(b"data: " + msgspec.json.encode(content) + b"\n\n")
+    async def begin_events(
+        self, named: bool = False, failure: Callable[[Failure], Mapping[str, object]] | None = None
+    ) -> None:
+        """`named` events go by their `type`, and end without `[DONE]`. `failure` makes an error's event."""
+        await self._send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
+        self._streaming, self._named, self._failure = True, named, failure or self._failure
+
+    async def event(self, content: Mapping[str, object]) -> None:
+        name = f"event: {content['type']}\n".encode() if self._named else b""
+        await self._write(name + b"data: " + msgspec.json.encode(content) + b"\n\n")
 
     async def end_events(self) -> None:
         self._streaming = False
-        await self._send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
+        await self._send({"type": "http.response.body", "body": b"" if self._named else b"data: [DONE]\n\n"})
 
     async def keep_alive(self) -> NoReturn:
         """Comments keep proxies from closing a stream that waits, in the queue or for a restart."""
@@ -93,12 +89,12 @@ class Exchange:
             if self._streaming and self._silent:
                 await self._write(b": keep-alive\n\n")
 
-    async def fail(self, error: RequestError | EngineError) -> None:
+    async def fail(self, error: Failure) -> None:
         if self._streaming:
-            await self.event(error_body(error))
+            await self.event(self._failure(error))
             await self.end_events()
         else:
-            await error_response(error)(*self._asgi)
+            await error_response(error, self._asgi[0]["path"])(*self._asgi)
 
     async def _write(self, data: bytes) -> None:
         self._silent = False
@@ -109,15 +105,20 @@ class Endpoint:
     """An ASGI application around a handler. A client that hangs up cancels it, wherever it waits."""
 
     def __init__(
-        self, handler: Callable[[Exchange], Coroutine[Any, Any, None]], backlog: Backlog, max_body_mb: float
+        self,
+        handler: Callable[[Exchange], Coroutine[Any, Any, None]],
+        backlog: Backlog,
+        max_body_mb: float,
+        takes_forms: bool,
     ) -> None:
+        self._takes_forms = takes_forms
         self._handler, self._backlog, self._most_bytes = handler, backlog, max_body_mb * MIB
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange = Exchange(scope, receive, send)
         try:
             with self._backlog.ticket(scope.get(OWNER, b"")) as exchange.ticket:
-                await exchange.read_json(self._most_bytes)
+                await exchange.read_body(self._most_bytes, self._takes_forms)
                 await first_of(self._handler(exchange), _hang_up(receive), exchange.keep_alive())
         except ClientDisconnect:
             pass

@@ -5,11 +5,12 @@ from collections.abc import Iterator, Sequence
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from foveal.api.exchange import OWNER, error_response
+from foveal.api.error_shapes import error_response
+from foveal.api.exchange import OWNER
 from foveal.errors import Unauthorized
 from foveal_shared.keys import digest
 
-_OPEN_PATHS = ("/health",)
+_OPEN_PATHS = ("/health", "/ping")
 
 
 class RequireKey:
@@ -25,7 +26,9 @@ class RequireKey:
             scope[OWNER] = next((owner for owner in given if owner in self._owners), None)
             if scope[OWNER] is None:
                 problem = "the API key is not one of this server's" if given else "an API key is required"
-                app = error_response(Unauthorized(f"{problem}; send `Authorization: Bearer KEY`"))
+                app = error_response(
+                    Unauthorized(f"{problem}; send `Authorization: Bearer KEY`"), scope["path"]
+                )
         await app(scope, receive, send)
 
 

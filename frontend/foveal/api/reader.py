@@ -2,7 +2,6 @@
 
 import functools
 import re
-from codecs import BOM_UTF8
 from typing import Any, ClassVar, TypeVar
 
 import msgspec
@@ -35,12 +34,8 @@ def names_of(kind: type[Fields]) -> frozenset[str]:
     return frozenset({*kind.__struct_fields__, *kind.unsupported, *kind.ignored})
 
 
-def parse_json(body: bytearray) -> Any:
-    """`body` has passed a `JsonGauge`."""
-    try:
-        return msgspec.json.decode(memoryview(body)[len(BOM_UTF8) * body.startswith(BOM_UTF8) :])
-    except (msgspec.DecodeError, UnicodeError) as error:
-        raise RequestError(f"the body is not valid JSON: {error}") from error
+def has_field(body: Any, name: str) -> bool:
+    return isinstance(body, dict) and body.get(name) is not None
 
 
 class Reader:
@@ -51,7 +46,13 @@ class Reader:
 
     @property
     def warnings(self) -> list[str]:
-        return [f"unknown field {quoted(path, 160)} was ignored" for path in self.unknown[:_MAX_WARNINGS]]
+        paths = list(dict.fromkeys(self.unknown))[:_MAX_WARNINGS]
+        return [f"unknown field {quoted(path, 160)} was ignored" for path in paths]
+
+    @property
+    def remarks(self) -> dict[str, Any]:
+        """To be merged into a reply, or into a stream's first event."""
+        return {"warnings": self.warnings} if self.unknown else {}
 
     def read(self, kind: type[F], value: object, path: str = "") -> F:
         """`null` stands for a field's default."""

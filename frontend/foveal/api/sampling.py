@@ -1,10 +1,13 @@
 """A caller's sampling fields, under OpenAI's and vLLM's names."""
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from msgspec.structs import replace
 
-from foveal.api.reader import Fields
+from foveal.api.formats import read_structured_outputs
+from foveal.api.reader import Fields, Reader
+from foveal.errors import mistake
+from foveal_shared.constraints import Grammar
 from foveal_shared.sampling import SamplingParams
 
 
@@ -19,7 +22,6 @@ class SamplingFields(Fields, frozen=True, kw_only=True):
         "logits_processors": ([],),
         "prompt_logprobs": (),
         "spaces_between_special_tokens": (True,),
-        "structured_outputs": (),
         "truncate_prompt_tokens": (),
         "use_beam_search": (False,),
     }
@@ -41,9 +43,20 @@ class SamplingFields(Fields, frozen=True, kw_only=True):
     ignore_eos: bool | None = None
     skip_special_tokens: bool | None = None
     include_stop_str_in_output: bool | None = None
+    structured_outputs: dict[str, Any] | None = None
 
-    def sampling(self, defaults: SamplingParams, logprobs: int | None) -> SamplingParams:
+    def sampling(
+        self,
+        reader: Reader,
+        defaults: SamplingParams,
+        logprobs: int | None = None,
+        form: Grammar | None = None,
+    ) -> SamplingParams:
+        """`form` is what the protocol's own field asks of the answer."""
+        structured = read_structured_outputs(reader, self.structured_outputs)
+        if structured and form:
+            raise mistake("structured_outputs", f"cannot be given together with {form.field}")
         given = {name: getattr(self, name, None) for name in SamplingParams.__struct_fields__}
-        given["logprobs"] = logprobs
+        given |= {"logprobs": logprobs, "constraint": structured or form}
         given["stop"] = tuple(filter(None, [self.stop] if isinstance(self.stop, str) else self.stop))
         return replace(defaults, **{name: value for name, value in given.items() if value is not None})

@@ -14,7 +14,7 @@ import uvicorn
 from foveal.api.app import build_app
 from foveal.api.config import ServerConfig
 from foveal.api.connection import Connection
-from foveal.api.openai import Service
+from foveal.api.service import Service
 from foveal.errors import StartError, quoted
 from foveal.media.config import MediaConfig
 from foveal.nursery import Nursery

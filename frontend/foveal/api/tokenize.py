@@ -1,14 +1,13 @@
 """`POST /tokenize` and `POST /detokenize`. Neither needs the engine."""
 
 import asyncio
-from typing import Any
 
 from foveal.api.chat import ChatRequest
 from foveal.api.completions import CompletionRequest
 from foveal.api.exchange import Exchange
 from foveal.api.messages import ChatFields, read_chat
-from foveal.api.openai import Json, Service
-from foveal.api.reader import Fields, Reader, names_of
+from foveal.api.reader import Fields, Reader, has_field, names_of
+from foveal.api.service import Service
 from foveal.errors import mistake
 from foveal.prompt import Prompt, Raw
 
@@ -37,8 +36,8 @@ class _Tokens(Fields, frozen=True, kw_only=True):
 async def tokenize(service: Service, exchange: Exchange) -> None:
     reader, pipeline, given = Reader(), service.pipeline, exchange.body
     body: _ChatCount | _TextCount
-    if _has(given, "prompt"):
-        if _has(given, "messages"):
+    if has_field(given, "prompt"):
+        if has_field(given, "messages"):
             raise mistake("prompt", "cannot be given together with messages")
         body = reader.read(_TextCount, given)
         prompt = Prompt(Raw(body.prompt), "prompt", body.add_special_tokens)
@@ -49,7 +48,7 @@ async def tokenize(service: Service, exchange: Exchange) -> None:
     tokens = (await pipeline.prepare(exchange.ticket, prompt)).tokens
     pieces = list(map(pipeline.checkpoint.tokenizer.piece, tokens)) if body.return_token_strs else None
     counts = {"count": len(tokens), "max_model_len": pipeline.backend.max_model_len}
-    await exchange.reply({**counts, "tokens": tokens, "token_strs": pieces, **_warnings(reader)})
+    await exchange.reply({**counts, "tokens": tokens, "token_strs": pieces, **reader.remarks})
 
 
 async def detokenize(service: Service, exchange: Exchange) -> None:
@@ -58,12 +57,4 @@ async def detokenize(service: Service, exchange: Exchange) -> None:
     service.check_model(body.model)
     pipeline.check_ids(body.tokens, "tokens")
     text = await asyncio.to_thread(pipeline.checkpoint.tokenizer.decode_long, body.tokens)
-    await exchange.reply({"prompt": text, **_warnings(reader)})
-
-
-def _has(body: Any, field: str) -> bool:
-    return isinstance(body, dict) and body.get(field) is not None
-
-
-def _warnings(reader: Reader) -> Json:
-    return {"warnings": reader.warnings} if reader.warnings else {}
+    await exchange.reply({"prompt": text, **reader.remarks})

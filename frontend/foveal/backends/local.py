@@ -16,7 +16,7 @@ from foveal.media.library import MediaLibrary
 from foveal.nursery import Nursery
 from foveal.tasks import abandon
 from foveal_shared.config import Budget, EngineConfig
-from foveal_shared.messages import Inspect, Ready, RequestEvent, Stats
+from foveal_shared.messages import Inspect, Ready, RequestEvent, Stats, Vocabulary
 
 logger = logging.getLogger(__name__)
 
@@ -29,11 +29,17 @@ class LocalBackend:
     cache_mb: float  # for KV and encoder entries together
 
     def __init__(
-        self, config: EngineConfig, fault_hooks: bool, budgets: tuple[Budget, ...], spare: Nursery
+        self,
+        config: EngineConfig,
+        fault_hooks: bool,
+        budgets: tuple[Budget, ...],
+        vocabulary: Vocabulary,
+        spare: Nursery,
     ) -> None:
         self.engine: EngineProcess | None = None
         self.restarts = 0
         self.interrupted = 0  # streams that were in flight when an engine was lost
+        self._vocabulary = vocabulary
         self._names = map(str, count())
         self._streams: dict[str, Stream] = {}  # oldest first
         self._quarantine: Quarantine[Stream] = Quarantine()
@@ -46,10 +52,15 @@ class LocalBackend:
     @classmethod
     @asynccontextmanager
     async def start(
-        cls, config: EngineConfig, fault_hooks: bool, budgets: tuple[Budget, ...], spare: Nursery
+        cls,
+        config: EngineConfig,
+        fault_hooks: bool,
+        budgets: tuple[Budget, ...],
+        vocabulary: Vocabulary,
+        spare: Nursery,
     ) -> AsyncIterator[Self]:
         """Returns while the engine still loads. Await `ready` before the first request."""
-        backend = cls(config, fault_hooks, budgets, spare)
+        backend = cls(config, fault_hooks, budgets, vocabulary, spare)
         try:
             yield backend
         finally:
@@ -120,6 +131,7 @@ class LocalBackend:
         self.max_model_len, self.vocab_size = ready.max_model_len, ready.vocab_size
         self.cache_mb = ready.kv_cache_mb + ready.encoder_cache_mb
         self._started.set()
+        engine.send("", self._vocabulary)
         self._place_all(engine)
         for name in self._inspections:
             engine.send(name, Inspect())

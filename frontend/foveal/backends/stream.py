@@ -10,7 +10,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from foveal.backends.process import EngineProcess
-from foveal.errors import EngineError
+from foveal.errors import EngineError, mistake
 from foveal.media.item import Item
 from foveal.media.library import MediaLibrary
 from foveal.prompt import Intermediate
@@ -114,7 +114,7 @@ class Stream:
         if isinstance(event, Token):
             self._take(index, event)
         elif isinstance(event, Failed):
-            self.fail(EngineError(event.message))
+            self.fail(mistake(event.field, event.message) if event.field else EngineError(event.message))
         else:
             # Its own task: other requests may wait for these units, and this stream's reader may be slow.
             task = asyncio.create_task(self._supply(event, self._choices[index].prompt.items))

@@ -2,23 +2,27 @@
 
 import argparse
 import os
-from contextlib import closing
-from typing import Any, get_args
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from typing import TYPE_CHECKING, Any, get_args
 
 from msgspec import convert
 
 from foveal.api.config import ServerConfig
-from foveal.cli.values import api_key, json_object, within
+from foveal.cli.values import ExtendOrigins, api_key, json_object, within
 from foveal.errors import StartError
 from foveal.media.config import MediaConfig
 from foveal_shared.config import DType, EngineConfig, ModelImpl, Quantization
+
+if TYPE_CHECKING:
+    from foveal.nursery import Nursery
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
 _KEY_VARIABLE = "FOVEAL_API_KEY"
 
 
 def add_engine_flags(parser: argparse.ArgumentParser, dtype: DType = "auto") -> None:
-    """Those that `serve` and `drill` share."""
+    """Those that every command with an engine takes."""
     add, seconds = parser.add_argument, within(float, 1)
     add(
         "model",
@@ -43,13 +47,12 @@ def add_engine_flags(parser: argparse.ArgumentParser, dtype: DType = "auto") -> 
     add("--stall-timeout", type=seconds, metavar="S", help="the same, for work that finishes no layer (60)")
 
 
-def add_to(parser: argparse.ArgumentParser) -> None:
-    count, mebibytes = within(int, 1), within(float, 0)
-    add = parser.add_argument
-    add("--host", default="127.0.0.1", help="the address to listen on (%(default)s)")
-    add("--port", type=within(int, 0, 65535), default=8000, help="0 takes a free one (%(default)s)")
+def add_model_flags(parser: argparse.ArgumentParser) -> None:
+    """Those that `serve` and `run-batch` share."""
+    add, count, mebibytes = parser.add_argument, within(int, 1), within(float, 0)
     add("--served-model-name", metavar="NAME", help="the name that requests use (MODEL)")
     add_engine_flags(parser)
+    add("--chat-template", metavar="FILE", help="a Jinja file, or the template's text (the model's)")
     add("--max-model-len", type=count, metavar="N", help="tokens of prompt and answer together (the model's)")
     add("--max-num-seqs", type=count, metavar="N", help="choices that run at once (64)")
     add("--max-num-batched-tokens", type=count, metavar="N", help="work in one step (256; 4096 on CUDA)")
@@ -82,6 +85,21 @@ def add_to(parser: argparse.ArgumentParser) -> None:
         help="items in a prompt, such as '{\"image\": 4}' (1024 of each)",
     )
     add("--uuid-cache-mb", type=mebibytes, metavar="MB", help="the media that uuids name (1024)")
+    add("--response-cache-mb", type=mebibytes, metavar="MB", help="for previous_response_id (256)")
+
+
+def add_to(parser: argparse.ArgumentParser) -> None:
+    add, count, mebibytes = parser.add_argument, within(int, 1), within(float, 0)
+    add("--host", default="127.0.0.1", help="the address to listen on (%(default)s)")
+    add("--port", type=within(int, 0, 65535), default=8000, help="0 takes a free one (%(default)s)")
+    add_model_flags(parser)
+    add(
+        "--allowed-origins",
+        nargs="+",
+        action=ExtendOrigins,
+        metavar="ORIGIN",
+        help="the sites whose pages may call this server, or '*' (none)",
+    )
     add(
         "--api-key",
         nargs="+",
@@ -98,14 +116,11 @@ def add_to(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from foveal.backends.process import make_spare
-
     if not arguments.api_key and _KEY_VARIABLE in os.environ:
         arguments.api_key = os.environ[_KEY_VARIABLE].split()
         if not arguments.api_key:
             raise StartError(f"{_KEY_VARIABLE} is empty; unset it to serve without a key")
-    with closing(make_spare(convert(_given(arguments), EngineConfig))) as spare:
-        spare.start()  # its imports are the longest part of a start, so all else goes on beside them
+    with early_spare(arguments) as spare:
         import uvloop
 
         from foveal.api.server import bind, serve
@@ -113,6 +128,16 @@ def run(arguments: argparse.Namespace) -> None:
         name = arguments.served_model_name or arguments.model
         with bind(arguments.host, arguments.port) as listener:
             uvloop.run(serve(*read_configs(arguments), name, listener, spare))
+
+
+@contextmanager
+def early_spare(arguments: argparse.Namespace) -> Iterator["Nursery"]:
+    """Its imports are the longest part of a start, so all else goes on beside them."""
+    from foveal.backends.process import make_spare
+
+    with closing(make_spare(convert(_given(arguments), EngineConfig))) as spare:
+        spare.start()
+        yield spare
 
 
 def read_configs(arguments: argparse.Namespace) -> tuple[EngineConfig, MediaConfig, ServerConfig]:

@@ -1,11 +1,14 @@
-"""Flag values that need parsing: numbers within a range, keys, and JSON."""
+"""Flag values that need parsing: numbers within a range, keys, origins, and JSON."""
 
 import argparse
 import json
+import re
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 Number = TypeVar("Number", int, float)
+
+_ORIGIN = re.compile(r"\*|null|[a-zA-Z][\w+.-]*://[^/*\s]+/?")
 
 
 def within(kind: type[Number], low: int, high: int = 2**31) -> Callable[[str], Number]:
@@ -26,6 +29,27 @@ def api_key(text: str) -> str:
     if not text.strip():
         raise argparse.ArgumentTypeError("a key cannot be empty")
     return text.strip()
+
+
+class ExtendOrigins(argparse.Action):
+    """Each value is an origin, or a JSON list of them as vLLM takes it."""
+
+    def __call__(
+        self, parser: Any, namespace: argparse.Namespace, values: Any, option_string: Any = None
+    ) -> None:
+        origins = list(getattr(namespace, self.dest) or ())
+        for value in values:
+            try:
+                listed = json.loads(value) if value.lstrip().startswith("[") else [value]
+            except ValueError as error:
+                raise argparse.ArgumentError(self, f"{value!r} is not JSON: {error}") from error
+            for origin in listed:
+                if not (isinstance(origin, str) and _ORIGIN.fullmatch(origin)):
+                    raise argparse.ArgumentError(
+                        self, f"{origin!r} is not '*' or like https://example.com:8080"
+                    )
+                origins.append(origin.lower().rstrip("/"))  # as browsers write it
+        setattr(namespace, self.dest, origins)
 
 
 def json_object(text: str) -> dict[str, object]:

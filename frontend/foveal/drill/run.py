@@ -13,8 +13,8 @@ import httpx
 from msgspec.structs import replace
 
 from foveal.api.config import ServerConfig
-from foveal.api.openai import Service
 from foveal.api.server import bind, listening
+from foveal.api.service import Service
 from foveal.drill.faults import RESTARTING, Faults
 from foveal.drill.load import Load
 from foveal.drill.report import Outcome

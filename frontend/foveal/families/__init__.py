@@ -12,11 +12,12 @@ from foveal.families.processing import Processing
 from foveal.families.qwen2_audio import Qwen2Audio
 from foveal.families.qwen_vl import Qwen2VL, Qwen3VL
 from foveal.families.smolvlm import SmolVLM
-from foveal.families.spectrum import Spectrum
+from foveal.families.spectrum import Spectrum, Waveform
 from foveal.families.tiling import Tiling
 from foveal.families.views import Views
+from foveal.families.whisper import Whisper
 
-AnyCutter: TypeAlias = Processing | Spectrum | Tiling | Views  # msgspec tells them apart by tag
+AnyCutter: TypeAlias = Processing | Spectrum | Tiling | Views | Waveform  # msgspec tells them apart by tag
 
 FAMILIES: dict[str, type[Family]] = {
     "gemma3": Gemma3,
@@ -31,4 +32,5 @@ FAMILIES: dict[str, type[Family]] = {
     "qwen3_vl": Qwen3VL,
     "qwen3_vl_moe": Qwen3VL,
     "smolvlm": SmolVLM,
+    "whisper": Whisper,
 }

@@ -53,10 +53,13 @@ class Settings(Struct, frozen=True):
 
 
 class Family(ABC):
+    attends = False  # the decoder reads a prompt's one item by cross-attention, so there is no placeholder
+
     def __init__(self, settings: Settings, tokenizer: Tokenizer, source: Source) -> None:
         self.placeholders = settings.placeholders
-        # It stands for an item of any modality in the ids, until the item's plan is laid in.
-        self.item_token = tokenizer.special_token(next(iter(settings.placeholders.values())))
+        if not self.attends:
+            # It stands for an item of any modality in the ids, until the item's plan is laid in.
+            self.item_token = tokenizer.special_token(next(iter(settings.placeholders.values())))
         self.planners = self.make_planners(settings.values, tokenizer, source)
 
     @staticmethod

@@ -1,4 +1,4 @@
-"""The cutter of sound: Whisper's log-mel features of one window, by transformers' own extractor."""
+"""The cutters of sound: a window's log-mel features, by transformers' own extractor, or plain samples."""
 
 import functools
 from typing import Any, ClassVar
@@ -40,6 +40,20 @@ class Spectrum(Struct, frozen=True, tag=True):
         out = _built(self.extractor)(samples, sampling_rate=self.rate, do_normalize=self.normalize)
         features = np.ascontiguousarray(out["input_features"], np.float32)
         return [np.frombuffer(safetensors.numpy.save({"input_features": features}), np.uint8)]
+
+
+class Waveform(Struct, frozen=True, tag=True):
+    """Its one piece is a whole sound in float32, for the frontend to take windows from."""
+
+    mean: ClassVar[tuple[float, ...]] = ()
+    std: ClassVar[tuple[float, ...]] = ()
+    form: ClassVar[tuple[int, ...]] = ()
+
+    rate: int
+    samples: int
+
+    def cut(self, samples: NDArray[np.float32]) -> list[NDArray[np.uint8]]:
+        return [samples.view(np.uint8)]
 
 
 def extractor_class() -> Any:

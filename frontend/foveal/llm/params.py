@@ -25,6 +25,16 @@ class _Fields(SamplingFields, frozen=True, kw_only=True):
     extra_args: dict[str, Any] | None = None
 
 
+@dataclass(kw_only=True)
+class StructuredOutputsParams:
+    """The form of an answer. Give exactly one."""
+
+    json: str | dict[str, Any] | None = None  # a JSON schema
+    regex: str | None = None
+    choice: list[str] | None = None
+    json_object: bool | None = None
+
+
 @dataclass(init=False)
 class SamplingParams:
     """How tokens are chosen, and when an answer ends. `max_tokens=None` allows the rest of the context.
@@ -51,6 +61,7 @@ class SamplingParams:
     skip_special_tokens: bool = True
     include_stop_str_in_output: bool = False
     extra_args: dict[str, Any] | None = None
+    structured_outputs: StructuredOutputsParams | dict[str, Any] | None = None
 
     def __init__(self, **given: Any) -> None:
         own = {field.name: given.get(field.name, field.default) for field in fields(self)}
@@ -69,7 +80,9 @@ def read_params(reader: Reader, params: object, defaults: sampling.SamplingParam
 
 
 def _read(reader: Reader, given: dict[str, Any]) -> sampling.SamplingParams:
+    if isinstance(structured := given.get("structured_outputs"), StructuredOutputsParams):
+        given = given | {"structured_outputs": vars(structured)}
     read = reader.read(_Fields, {name: plain(value) for name, value in given.items()})
-    params = read.sampling(sampling.SamplingParams(), read.logprobs)
+    params = read.sampling(reader, sampling.SamplingParams(), read.logprobs)
     sampling.check_sampling(params, vocab_size=sys.maxsize)  # the pipeline holds ids to the model's
     return replace(params, extra_args=check_extra_args(read.extra_args))

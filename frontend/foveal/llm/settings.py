@@ -14,7 +14,6 @@ _DTYPES = {"half": "float16", "float": "float32"}
 class _Others(Fields, frozen=True):
     unsupported: ClassVar[dict[str, tuple[object, ...]]] = {
         "backend": (),
-        "chat_template": (),
         "enable_lora": (False,),
         "engines": (1,),
         "generation_config": ("auto",),

@@ -1,5 +1,7 @@
 """Media once it has been read: the bytes, their hash, and what their structure says."""
 
+import math
+
 import msgspec
 from msgspec import Struct
 
@@ -30,6 +32,9 @@ class Clip(Struct, frozen=True, tag=True, kw_only=True):
 
 class Sound(Struct, frozen=True, tag=True):
     seconds: float
+
+    def samples_at(self, rate: int) -> int:
+        return math.ceil(round(self.seconds * rate, 3))
 
 
 class Raster(Struct, frozen=True):

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from foveal.families.processing import Measured
-from foveal.families.spectrum import Spectrum
+from foveal.families.spectrum import Spectrum, Waveform
 from foveal.media import animation, image, sound, video
 from foveal.media.content import Size
 from foveal.media.item import Facts, MediaError
@@ -52,7 +52,7 @@ def _probe(job: Probe) -> Facts:
 
 
 def _decode(job: Cut) -> Iterator[NDArray[Any]]:
-    if isinstance(job.cutter, Spectrum):
+    if isinstance(job.cutter, Spectrum | Waveform):
         assert isinstance(job.data, bytes)
         yield sound.decode(job.data, job.cutter.rate, job.cutter.samples)
     elif job.frames is None:

@@ -31,6 +31,7 @@ class MediaPart(Struct, frozen=True):
     param: str  # where in the request it stands
     options: object  # the effective ones, of a type that only the model's family reads
     uuid: str | None = None
+    own_levels: tuple[Any, ...] = ()  # of options, as the part itself stated them
 
 
 class Cutter(Protocol):
@@ -85,7 +86,7 @@ class Picture(Struct, frozen=True):
 class Item(Struct, frozen=True):
     """One image, clip or sound, identified and planned. Its encoded bytes stay until the request ends."""
 
-    part: MediaPart
+    part: MediaPart  # its source is the content that was read
     key: ItemKey
     tenant: bytes
     pictures: tuple[Picture, ...]

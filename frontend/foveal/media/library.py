@@ -12,14 +12,17 @@ from functools import partial
 from typing import Any, cast
 
 import msgspec
+import numpy as np
 from cachetools import LRUCache
 from msgspec.structs import replace
+from numpy.typing import NDArray
 
 from foveal.backlog import MIB, Ticket
 from foveal.families import AnyCutter
 from foveal.families.base import Family
 from foveal.families.processing import Measured, Question
-from foveal.media.content import Content, FrameList, Raster, Size
+from foveal.families.spectrum import Waveform
+from foveal.media.content import Content, FrameList, Raster, Size, Stored
 from foveal.media.item import Facts, Item, MediaError, MediaPart, Modality, Picture, blamed_on, in_frame
 from foveal.media.jobs import Answer, Cut, Measure, Pieces, Probe, Probed
 from foveal.media.names import Names
@@ -99,8 +102,8 @@ class MediaLibrary:
             frame = number if stored is content and part.modality == "video" else None
             pictures.append(Picture(digest(scope, stored.key, repr(frame).encode()), stored, frame))
         key = ItemKey(digest(*(picture.key for picture in pictures)))
-        # The source can be as large as the content, which has taken its place.
-        return Item(replace(part, source=None), key, tenant, tuple(pictures), plan)
+        # The source can be as large as the content, so that takes its place.
+        return Item(replace(part, source=content), key, tenant, tuple(pictures), plan)
 
     async def units(self, item: Item) -> tuple[tuple[Unit, ...], list[Pixels]]:
         """The item's units, with the pixels of those that had to be made to learn their keys."""
@@ -126,6 +129,12 @@ class MediaLibrary:
                     self._pieces.pop(picture.key, None)
                 raise MediaError("is damaged: it decodes differently each time")
         return [pixels[unit] for unit in numbers]
+
+    async def samples(self, sound: Stored, waveform: Waveform) -> NDArray[np.float32]:
+        """Raises `MediaError`."""
+        answer = await self._workers.run(Cut(sound.data, waveform, (0,), b""))
+        assert isinstance(answer, Pieces)
+        return np.frombuffer(answer.pictures[0][0].data, np.float32)
 
     async def _assemble(self, item: Item, made: Mapping[int, Sequence[Pixels]]) -> list[Pixels]:
         """The units of which every piece was made."""

@@ -63,6 +63,8 @@ class Sources:
         self, source: object, modality: Modality, tenant: bytes, slots: asyncio.Semaphore
     ) -> Content:
         """A string is always a URL, and only Python can give a `Path`. `slots` bounds a request's fetches."""
+        if isinstance(source, Stored | FrameList):
+            return source
         if isinstance(source, Frames):
             return FrameList(tuple(await self._read_frames(source.frames, tenant, slots)), source.clip)
         if (address := address_of(source)) is not None:

@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Sequence
 from msgspec import Struct
 
 from foveal.backends.stream import Choice, Stream
+from foveal.outputs.pieces import Piece, Splitter
 from foveal.outputs.text import Detokenizer, StopStrings
 from foveal.tokenizer import Tokenizer
 from foveal_shared.messages import FinishReason, Logprobs, Token
@@ -20,6 +21,8 @@ class Step(Struct, frozen=True):
     logprobs: Logprobs | None
     finish_reason: FinishReason | None
     stop_reason: str | None  # the stop string that ended the choice
+    pieces: list[Piece]  # `text` without its markup; they lag further while a tag may be unfinished
+    calls: int  # so far
 
 
 class PromptTokensDetails(Struct, frozen=True):
@@ -38,8 +41,10 @@ class Usage(Struct, frozen=True):
 class _Progress:
     def __init__(self, choice: Choice, tokenizer: Tokenizer) -> None:
         self.choice = choice
-        self.generated = self.cached = self.encoded = 0
-        self._text = Detokenizer(tokenizer, choice.prompt.tokens, choice.sampling.skip_special_tokens)
+        self.generated = self.reasoned = self.cached = self.encoded = 0
+        prompt, skip = choice.prompt, choice.sampling.skip_special_tokens
+        self._text = Detokenizer(tokenizer, prompt.tokens, skip, prompt.markup.tags)
+        self._splitter = Splitter(prompt.markup)
         self._stops = StopStrings(choice.sampling.stop, choice.sampling.include_stop_str_in_output)
 
     def take(self, index: int, event: Token) -> Step:
@@ -50,7 +55,12 @@ class _Progress:
             "" if hidden else self._text.push(event.token), event.finish_reason is not None
         )
         reason = "stop" if self._stops.found else event.finish_reason
-        return Step(index, event.token, text, event.logprobs, reason, self._stops.found)
+        splitter, was_reasoning = self._splitter, self._splitter.is_reasoning
+        pieces = splitter.push(text, reason is not None)
+        self.reasoned += was_reasoning or splitter.is_reasoning
+        return Step(
+            index, event.token, text, event.logprobs, reason, self._stops.found, pieces, splitter.calls
+        )
 
 
 class Generation:
@@ -65,6 +75,10 @@ class Generation:
             if step.stop_reason:
                 self._stream.abort(index)
             yield step
+
+    @property
+    def reasoning_tokens(self) -> int:
+        return sum(progress.reasoned for progress in self._progress)
 
     @property
     def usage(self) -> Usage:

@@ -11,10 +11,14 @@ _CONTEXT = 4  # tokens of the prompt, which decide whether the first word keeps 
 class Detokenizer:
     """A token's text depends on its neighbours, so new tokens are decoded behind those already given out."""
 
-    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], skip_special_tokens: bool) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, prompt: Sequence[int], skip_special_tokens: bool, tags: Sequence[str] = ()
+    ) -> None:
+        """`tags` are shown even if they are special tokens."""
         self._tokenizer = tokenizer
-        self._skip_special_tokens = skip_special_tokens
-        self._given = list(prompt[-_CONTEXT:])
+        self._skipped = tokenizer.special_tokens if skip_special_tokens else frozenset()
+        self._kept = {tokenizer.added_tokens.get(tag) for tag in tags}
+        self._given = [token for token in prompt[-_CONTEXT:] if token not in self._skipped]
         self._held: list[int] = []
         if self._decode(self._given).endswith(_REPLACEMENT):
             self._given = []
@@ -22,7 +26,7 @@ class Detokenizer:
 
     def push(self, token: int) -> str:
         """The characters that this token completes. A last character that stays unfinished is never shown."""
-        if self._skip_special_tokens and token in self._tokenizer.special_tokens:
+        if token in self._skipped and token not in self._kept:
             return ""
         self._held.append(token)
         text = self._decode(self._given + self._held)
@@ -35,7 +39,7 @@ class Detokenizer:
         return new
 
     def _decode(self, tokens: list[int]) -> str:
-        return self._tokenizer.decode(tokens, self._skip_special_tokens)
+        return self._tokenizer.decode(tokens, False)
 
 
 class StopStrings:

@@ -1,0 +1,1 @@
+"""Guides rule out the tokens that a request's constraint forbids."""

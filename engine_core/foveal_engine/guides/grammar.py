@@ -1,0 +1,66 @@
+"""Hold a choice to a grammar, through llguidance."""
+
+import threading
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from cachetools import LRUCache
+from llguidance import LLMatcher, LLTokenizer
+from torch import Tensor
+
+from foveal_engine.kernels.cuda.transfer import upload
+from foveal_shared.grammars import compile_grammar, error_of
+from foveal_shared.messages import Vocabulary
+
+_KEPT_GRAMMARS = 32
+
+
+class GrammarGuide:
+    def __init__(self, matcher: LLMatcher) -> None:
+        self.error: str | None = None
+        self._matcher = matcher
+        self._consumed = 0
+
+    def restrict(self, scores: Tensor, tokens: Sequence[int], start: int) -> None:
+        matcher = self._matcher
+        matcher.consume_tokens(list(tokens[start + self._consumed :]))
+        self._consumed = len(tokens) - start
+        allowed = np.frombuffer(matcher.compute_logit_bias(), np.uint8, len(scores))
+        if matcher.is_error():
+            self.error = f"cannot be followed any further: {error_of(matcher)}"
+        elif scores.is_cpu:
+            np.putmask(scores.numpy(), allowed == 0, -np.inf)
+        else:
+            scores.masked_fill_(upload(torch.from_numpy(allowed == 0), scores.device), -torch.inf)
+
+
+class Grammars:
+    """Compiles on any thread but the runner's. The tokenizer is indexed for the first grammar."""
+
+    def __init__(self, vocab_size: int) -> None:
+        self.vocabulary: Vocabulary | None = None
+        self._vocab_size = vocab_size
+        self._tokenizer: LLTokenizer | None = None
+        self._compiled: LRUCache[tuple[bytes, str], LLMatcher] = LRUCache(_KEPT_GRAMMARS)
+        self._lock = threading.Lock()
+
+    def guide(self, lark: str, tenant: bytes) -> GrammarGuide:
+        """Raises `ValueError`."""
+        with self._lock:
+            tokenizer = self._tokenizer = self._tokenizer or self._index()
+            if matcher := self._compiled.get((tenant, lark)):
+                return GrammarGuide(matcher.deep_copy())
+        matcher = compile_grammar(tokenizer, lark)
+        with self._lock:
+            self._compiled[tenant, lark] = matcher.deep_copy()
+        return GrammarGuide(matcher)
+
+    def _index(self) -> LLTokenizer:
+        if not (self.vocabulary and self.vocabulary.end_tokens):
+            raise ValueError("needs a model with an end token")
+        source, ends = self.vocabulary.tokenizer, list(self.vocabulary.end_tokens)
+        try:
+            return LLTokenizer(source, self._vocab_size, ends)
+        except ValueError:  # the tokenizer may have tokens past the model's last
+            return LLTokenizer(source, None, ends)

@@ -1,0 +1,178 @@
+"""Whisper, the one model with cross-attention. A unit is a window of log-mel features.
+
+The encoder's last stage projects its rows to each decoder layer's keys and values, and the cache keeps those.
+"""
+
+from collections.abc import Sequence
+from types import SimpleNamespace
+
+import torch
+from torch import Tensor
+from torch.nn.functional import gelu, pad, scaled_dot_product_attention
+
+from foveal_engine.kernels.attention import Attention
+from foveal_engine.kernels.linear import Linear
+from foveal_engine.models.base import NO_EXTRAS, Extras, Model, ModelConfig, Units, packed, unpack
+from foveal_engine.models.weights import Weights
+from foveal_shared.messages import Pixels
+
+_EPS = 1e-5
+
+
+def load_whisper(weights: Weights, config: ModelConfig) -> Model:
+    if config.activation_function != "gelu":
+        raise ValueError(f"Whisper runs here with gelu, not with {config.activation_function}")
+    text = SimpleNamespace(
+        vocab_size=config.vocab_size,
+        hidden_size=config.d_model,
+        intermediate_size=config.decoder_ffn_dim,
+        num_hidden_layers=config.decoder_layers,
+        num_attention_heads=config.decoder_attention_heads,
+        max_position_embeddings=config.max_target_positions,
+    )
+    decoder, encoder = _Decoder(weights, config), _Encoder(weights, config)
+    return Model(text, decoder, encoder, _Windows(config), f"Whisper's path, {weights.make}")
+
+
+class _Windows(Units):
+    attended = True
+
+    def __init__(self, config: ModelConfig) -> None:
+        self._rows: int = config.max_source_positions
+        self._bands: int = config.num_mel_bins
+
+    def rows_for(self, pixels: Pixels) -> int:
+        if len(pixels.shape) != 1:
+            raise ValueError("the encoder takes the features of a window of sound")
+        return self._rows
+
+    def blank(self, rows: int) -> Pixels:
+        return packed(self._rows, {"input_features": torch.zeros(1, self._bands, 2 * self._rows)})
+
+
+def _projections(weights: Weights, name: str, parts: str) -> Linear:
+    """Side by side. Keys have no bias."""
+    dense = [weights.dense(f"{name}.{part}_proj") for part in parts]
+    biases = [own.weight.new_zeros(len(own.weight)) if own.bias is None else own.bias for own in dense]
+    return weights.make.linear(torch.cat([own.weight for own in dense]), torch.cat(biases))
+
+
+class _Layer:
+    """What the encoder's and the decoder's layers share. Each call updates `hidden` in place."""
+
+    def __init__(self, weights: Weights, name: str, heads: int) -> None:
+        self._heads, self._attention_dtype = heads, weights.placement.dtype
+        self._norm = weights.layer_norm(f"{name}.self_attn_layer_norm", _EPS)
+        self._qkv = _projections(weights, f"{name}.self_attn", "qkv")
+        self._out = weights.linear(f"{name}.self_attn.out_proj")
+        self._mlp_norm = weights.layer_norm(f"{name}.final_layer_norm", _EPS)
+        self._up, self._down = weights.linear(f"{name}.fc1"), weights.linear(f"{name}.fc2")
+
+    def _heads_of(self, hidden: Tensor) -> Tensor:
+        """`[rows, query heads then key heads then value heads, head size]`."""
+        return self._qkv(self._norm(hidden)).to(self._attention_dtype).unflatten(1, (3 * self._heads, -1))
+
+    def _mlp(self, hidden: Tensor) -> None:
+        hidden += self._down(gelu(self._up(self._mlp_norm(hidden))))
+
+
+def _attend(query: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    """`[heads, rows, head size]` in, `[rows, width]` out."""
+    out: Tensor = scaled_dot_product_attention(query[None], keys[None], values[None])[0]
+    return torch.flatten(out.transpose(0, 1), 1)
+
+
+class _EncoderLayer(_Layer):
+    def __call__(self, hidden: Tensor) -> None:
+        hidden += self._out(_attend(*self._heads_of(hidden).transpose(0, 1).chunk(3)).to(hidden.dtype))
+        self._mlp(hidden)
+
+
+class _DecoderLayer(_Layer):
+    def __init__(self, weights: Weights, name: str, heads: int) -> None:
+        super().__init__(weights, name, heads)
+        self._cross_norm = weights.layer_norm(f"{name}.encoder_attn_layer_norm", _EPS)
+        self._cross_query = weights.linear(f"{name}.encoder_attn.q_proj")
+        self._cross_out = weights.linear(f"{name}.encoder_attn.out_proj")
+
+    def __call__(
+        self, index: int, hidden: Tensor, attention: Attention, contexts: Sequence[tuple[slice, Tensor]]
+    ) -> None:
+        query, keys_and_values = self._heads_of(hidden).tensor_split([self._heads], 1)
+        hidden += self._out(attention(index, query, keys_and_values, query.shape[2] ** -0.5).to(hidden.dtype))
+        query = self._cross_query(self._cross_norm(hidden)).to(self._attention_dtype)
+        query = query.unflatten(1, (self._heads, -1)).transpose(0, 1)
+        heard = torch.cat([_attend(query[:, rows], *context[index]) for rows, context in contexts])
+        hidden += self._cross_out(heard.to(hidden.dtype))
+        self._mlp(hidden)
+
+
+class _Encoder:
+    """A stage is one layer. It ends with `[decoder layers, keys and values, heads, rows, head size]`."""
+
+    stacks = False
+
+    def __init__(self, weights: Weights, config: ModelConfig) -> None:
+        name, width = "model.encoder", config.d_model
+        self.stages: int = config.encoder_layers
+        self._placement, self._dtype = weights.placement, weights.make.dtype
+        self._convolutions = [weights.linear(f"{name}.conv{number}") for number in (1, 2)]
+        self._positions = weights[f"{name}.embed_positions.weight"]
+        self._shape = (1, config.num_mel_bins, 2 * len(self._positions))
+        heads, self._decoder_heads = config.encoder_attention_heads, config.decoder_attention_heads
+        self._layers = [_EncoderLayer(weights, f"{name}.layers.{i}", heads) for i in range(self.stages)]
+        self._norm = weights.layer_norm(f"{name}.layer_norm", _EPS)
+        self._keys_and_values = [
+            _projections(weights, f"model.decoder.layers.{i}.encoder_attn", "kv")
+            for i in range(config.decoder_layers)
+        ]
+        per_layer = 4 * width * (2 * width + config.encoder_ffn_dim + len(self._positions))
+        self.flops_per_row: float = per_layer * self.stages
+
+    def begin(self, pixels: Pixels) -> Tensor:
+        features = unpack(pixels, self._placement)["input_features"]
+        if features.shape != self._shape:
+            raise ValueError(f"the features have shape {tuple(features.shape)}, not {self._shape}")
+        return features[0].T.to(self._dtype)
+
+    def run(self, stage: int, value: Tensor) -> Tensor:
+        hidden = self._embed(value) if stage == 0 else value
+        self._layers[stage](hidden)
+        return self._context(self._norm(hidden)) if stage == self.stages - 1 else hidden
+
+    def _embed(self, frames: Tensor) -> Tensor:
+        """A convolution over time is a linear layer over each three neighbouring frames."""
+        for stride, convolution in enumerate(self._convolutions, 1):
+            frames = gelu(convolution(pad(frames, (0, 0, 1, 1)).unfold(0, 3, stride).flatten(1)))
+        return frames.add_(self._positions)
+
+    def _context(self, rows: Tensor) -> Tensor:
+        layers = (project(rows).to(self._placement.dtype) for project in self._keys_and_values)
+        return torch.stack([own.unflatten(1, (2, self._decoder_heads, -1)).movedim(0, 2) for own in layers])
+
+
+class _Decoder:
+    def __init__(self, weights: Weights, config: ModelConfig) -> None:
+        name, heads = "model.decoder", config.decoder_attention_heads
+        self._dtype = weights.make.dtype
+        self._table = weights[f"{name}.embed_tokens.weight"]
+        own_head = "proj_out.weight" in weights
+        self._head = weights.linear("proj_out") if own_head else weights.make.linear(self._table)
+        self._positions = weights[f"{name}.embed_positions.weight"]
+        self._layers = [
+            _DecoderLayer(weights, f"{name}.layers.{i}", heads) for i in range(config.decoder_layers)
+        ]
+        self._norm = weights.layer_norm(f"{name}.layer_norm", _EPS)
+
+    def embed(self, tokens: Tensor) -> Tensor:
+        return self._table.index_select(0, tokens).to(self._dtype)
+
+    def forward(
+        self, hidden: Tensor, attention: Attention, wanted: Tensor, extras: Extras = NO_EXTRAS
+    ) -> Tensor:
+        hidden += self._positions[attention.positions]
+        for index, layer in enumerate(self._layers):
+            layer(index, hidden, attention, extras.contexts)
+        return (
+            self._head(self._norm(hidden[wanted])) if len(wanted) else hidden.new_empty(0, len(self._table))
+        )

@@ -1,0 +1,1 @@
+"""Answer a file of requests in OpenAI's batch format, through the server's own routes."""

@@ -1,0 +1,84 @@
+"""The grammar of a chat's whole answer: a thought, then tool calls or text in the form asked for."""
+
+from collections.abc import Mapping
+
+from foveal.conversation import Conversation, Tool, Tools
+from foveal.errors import mistake
+from foveal.grammars.rules import literal, of_schema
+from foveal.markup import CALL, END_CALL, END_THINK, THINK, Markup, around_arguments
+from foveal_shared.constraints import Grammar
+
+_NO_ARGUMENTS = {"additionalProperties": False}
+_ANY_ARGUMENTS = of_schema({"type": "object"}, "tools")
+
+
+def enforced_schemas(tools: Tools | None) -> dict[str, Grammar]:
+    """By the tool's name. Where the model may choose, only a strict tool is held to its own."""
+    if tools is None:
+        return {}
+    return {tool.name: _arguments(tool) for tool in tools.allowed if tool.strict or tools.choice != "auto"}
+
+
+def _arguments(tool: Tool) -> Grammar:
+    schema = tool.function.get("parameters")
+    return of_schema({**(_NO_ARGUMENTS if schema is None else schema), "type": "object"}, tool.param)
+
+
+class ChatGrammar:
+    """`added_tokens` are the tokenizer's. `invites_thought` is true of a model that is known to think."""
+
+    def __init__(self, added_tokens: Mapping[str, int], invites_thought: bool) -> None:
+        self._added, self._invites_thought = added_tokens, invites_thought
+
+    def of(self, chat: Conversation, markup: Markup, answer: Grammar | None) -> Grammar | None:
+        """None if nothing limits the answer."""
+        tools = chat.tools if markup.tools else None
+        budget = chat.thinking_budget if markup.thinking != "no" else None
+        limits_calls = tools and (not tools.parallel or enforced_schemas(tools))
+        if not (field := answer.field if answer else "tools" if limits_calls else budget and budget.param):
+            return None
+        rules = [
+            "TEXT: /(?s:.*)/",
+            r"GAP: /[\x20\x0A]{1,4}/",
+            f"answer: {answer.start if answer else 'TEXT'}",
+        ]
+        rules += [answer.rules if answer else "", *(self._calls(tools) if tools else ())]
+        start = self._body(tools, answer) if tools else "answer"
+        if budget:
+            if END_THINK not in self._added:
+                raise mistake(budget.param, f"cannot be kept, since this model has no token for {END_THINK}")
+            rules += [f"thought: within {self._tag(END_THINK)}", f"within[max_tokens={budget.tokens}]: TEXT"]
+        else:
+            rules.append(self._through("thought", END_THINK))
+        if markup.thinking == "open":
+            start = f"thought GAP? ({start})"
+        elif markup.thinking == "possible" and (self._invites_thought or not answer):
+            start = f"({self._tag(THINK)} thought GAP?)? ({start})"
+        return Grammar(start, field, "\n".join(rules))
+
+    def _body(self, tools: Tools, answer: Grammar | None) -> str:
+        several = tools.parallel and not isinstance(tools.choice, Tool)
+        calls = f"{self._tag(CALL)} call" + (f' ("\\n" {self._tag(CALL)} call)*' if several else "")
+        if tools.choice != "auto":
+            return calls
+        if answer:
+            return f"{calls} | answer"
+        return "(lead call)* TEXT" if several else "lead call | TEXT"
+
+    def _calls(self, tools: Tools) -> list[str]:
+        schemas, ways = enforced_schemas(tools), []
+        rules = [self._through("lead", CALL), f"anything: {_ANY_ARGUMENTS.start}"]
+        for number, tool in enumerate(tools.allowed):
+            arguments, (before, after) = "anything", around_arguments(tool.name)
+            if tool.name in schemas:
+                rules.append(f"{(arguments := f'arguments_{number}')}: {schemas[tool.name].start}")
+            ways.append(f"{literal(before)} {arguments} {literal(after)}")
+        return [*rules, f"call: ({' | '.join(ways)}) {self._tag(END_CALL)}"]
+
+    def _tag(self, tag: str) -> str:
+        """To llguidance an added token in angle brackets is no text, and only its id matches it."""
+        return f"<[{self._added[tag]}]>" if tag in self._added else literal(tag)
+
+    def _through(self, name: str, tag: str) -> str:
+        """A rule for any text up to and with a tag."""
+        return f"{name}{'' if tag in self._added else '[lazy]'}: TEXT {self._tag(tag)}"

@@ -1,0 +1,45 @@
+"""The grammar of a schema, a pattern or a choice. A caller's text only ever stands quoted in it."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import msgspec
+from llguidance import regex_to_lark
+
+from foveal.errors import mistake
+from foveal_shared.constraints import Grammar
+
+_MAX_CHARACTERS = 2**20
+# A space, or a new line with its indent. Small models never leave whitespace that has no bound.
+_JSON_OPTIONS = {"whitespace_pattern": r"\x20|\x0A[\x20\x09]{0,40}"}
+
+
+def of_schema(schema: Mapping[str, Any], param: str) -> Grammar:
+    return _bounded("%json " + literal({**schema, "x-guidance": _JSON_OPTIONS}, param), param)
+
+
+def of_pattern(pattern: str, param: str) -> Grammar:
+    literal(pattern, param)
+    return _bounded(f"/{regex_to_lark(pattern, 'dw')}/" if pattern else '""', param)
+
+
+def of_choice(choices: Sequence[str], param: str) -> Grammar:
+    if not choices:
+        raise mistake(param, "is empty; give at least one string")
+    # One terminal, since the parser bounds the alternatives of a rule.
+    choice = _bounded(" | ".join(literal(text, param) for text in choices), param)
+    return Grammar("CHOICE", param, f"CHOICE: {choice.start}")
+
+
+def literal(value: object, param: str = "") -> str:
+    """Lark's strings are JSON's, but for the one control character that JSON leaves as it is."""
+    try:
+        return msgspec.json.encode(value).decode().replace("\x7f", "\\u007f")
+    except (TypeError, ValueError, RecursionError) as error:  # only from Python
+        raise mistake(param, f"is not JSON: {error}") from error
+
+
+def _bounded(start: str, param: str) -> Grammar:
+    if len(start) > _MAX_CHARACTERS:
+        raise mistake(param, f"is above the limit of {_MAX_CHARACTERS} characters")
+    return Grammar(start, param)

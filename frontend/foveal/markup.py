@@ -1,0 +1,33 @@
+"""The tags that set reasoning and tool calls apart in an answer. They are those of the Qwen families."""
+
+import json
+from typing import Literal
+
+from msgspec import Struct
+
+THINK, END_THINK = "<think>", "</think>"
+CALL, END_CALL = "<tool_call>", "</tool_call>"
+
+
+class Markup(Struct, frozen=True):
+    """What to look for in one prompt's answer."""
+
+    # "open": the prompt has begun a thought. "possible": the answer may begin with one.
+    thinking: Literal["no", "possible", "open"] = "no"
+    tools: frozenset[str] = frozenset()
+
+    @property
+    def tags(self) -> tuple[str, ...]:
+        return *((THINK, END_THINK) if self.thinking != "no" else ()), *(
+            (CALL, END_CALL) if self.tools else ()
+        )
+
+
+def around_arguments(name: str) -> tuple[str, str]:
+    """What stands before and after a call's arguments, between its tags."""
+    return f'\n{{"name": {as_json(name)}, "arguments": ', "}\n"
+
+
+def as_json(value: object) -> str:
+    """Spaced as chat templates write it."""
+    return json.dumps(value, ensure_ascii=False)

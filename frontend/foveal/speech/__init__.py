@@ -1,0 +1,1 @@
+"""Transcribe a sound of any length with Whisper, one window after another."""

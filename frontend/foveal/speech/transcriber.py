@@ -1,0 +1,205 @@
+"""Drive Whisper through a sound. Each step is an ordinary request, so it is cached and survives a restart."""
+
+import math
+import re
+import zlib
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import asynccontextmanager
+from statistics import fmean
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from foveal.backlog import Ticket
+from foveal.errors import mistake, quoted
+from foveal.families.spectrum import Waveform
+from foveal.families.whisper import Language, Whisper
+from foveal.media.content import Stored
+from foveal.media.item import MediaPart, blamed_on
+from foveal.media.samples import Samples
+from foveal.outputs.generation import Generation, Step
+from foveal.pipeline import Pipeline
+from foveal.prompt import Prompt, Raw, tenant_of
+from foveal.speech.segments import split_window
+from foveal.speech.transcript import Segment, Transcript
+from foveal_shared.constraints import OneOf
+from foveal_shared.sampling import SamplingParams, check_sampling
+
+_LEAST_SECONDS = 0.2  # a shorter rest of a sound holds no word, and Whisper would invent one
+_MAX_HINT = 2**14  # characters
+
+
+class Job(Struct, frozen=True, kw_only=True):
+    sound: MediaPart
+    task: str  # "transcribe" or "translate"
+    language: str | None  # that of the sound; None has it detected
+    hint: str  # text that might have come before, which steers spelling and style
+    params: SamplingParams
+    cache_salt: str | None
+    timed: bool  # segments are wanted
+    scored: bool  # and with them the chance that their window has no speech
+
+
+class Transcriber:
+    """`on_text` gets the text as it comes: by token, or by window where there are timestamps.
+
+    It also gets an empty one whenever the engine is given a window, so its first call means "accepted".
+    """
+
+    def __init__(
+        self,
+        pipeline: Pipeline,
+        whisper: Whisper,
+        ticket: Ticket,
+        job: Job,
+        on_text: Callable[[str], Awaitable[None]] | None,
+    ) -> None:
+        """Raises a caller's mistakes."""
+        check_sampling(job.params, pipeline.backend.vocab_size)
+        if job.task == "translate" and not whisper.markers.languages:
+            raise mistake("model", "knows only English, so it cannot translate")
+        self._transcript, self._on_text = Transcript(), on_text
+        self._pipeline, self._ticket, self._job, self._markers = pipeline, ticket, job, whisper.markers
+        self._tokenizer = pipeline.checkpoint.tokenizer
+        self._rate = whisper.extractor.sampling_rate
+        self._window = whisper.extractor.chunk_length * self._rate
+        self._tick = self._window // whisper.markers.rows  # the samples between two timestamps
+        self._language = self._stated_language()
+        self._lead = [*self._hint(), whisper.markers.start]
+
+    async def run(self) -> Transcript:
+        length, window_at = await self._open()
+        timed, start = self._job.timed or length > self._window, 0
+        while not start or length - start >= _LEAST_SECONDS * self._rate:
+            sound, ticks = window_at(start), math.ceil(min(length - start, self._window) / self._tick)
+            steps = await self._hear(sound, timed)
+            if timed:
+                ticks = await self._add_segments(sound, steps, start, ticks)
+            start += ticks * self._tick
+        self._transcript.language = self._language.name if self._language else "english"
+        return self._transcript
+
+    async def _open(self) -> tuple[int, Callable[[int], MediaPart]]:
+        """The sound's length, and the window at a sample. A file that is heard at one go is its own."""
+        part, library = self._job.sound, self._pipeline.library
+        tenant = tenant_of(self._ticket.owner, self._job.cache_salt)
+        ((content, facts),) = await library.identify([part], tenant, self._ticket)
+        assert isinstance(content, Stored)
+        self._transcript.seconds, length = facts.seconds, facts.samples_at(self._rate)
+        whole = replace(part, source=content, uuid=None)
+        if length <= self._window and not self._job.timed:
+            return length, lambda start: whole
+        self._ticket.hold(4 * length)
+        with blamed_on(part.param):
+            samples = await library.samples(content, Waveform(self._rate, length))
+        return length, lambda at: replace(whole, source=Samples(samples[at : at + self._window], self._rate))
+
+    async def _hear(self, sound: MediaPart, timed: bool) -> list[Step]:
+        markers, tokens = self._markers, [*self._lead]
+        if markers.languages:
+            if self._language is None:
+                by_token = {language.token: language for language in markers.languages}
+                self._language = by_token[(await self._probe(sound, [markers.start], tuple(by_token))).token]
+            tokens += [self._language.token, markers.tasks[self._job.task]]
+        tokens += [] if timed else [markers.no_timestamps]
+        rules = replace(markers.rules, first_timestamp=markers.no_timestamps + 1 if timed else None)
+        params = replace(self._job.params, constraint=rules, logprobs=0 if timed else None)
+        steps = []
+        async with self._generating(sound, tokens, params) as generation:
+            async for step in generation:
+                steps.append(step)
+                if not timed and step.token < rules.end:
+                    await self._add_text(step.text)
+        usage, transcript = generation.usage, self._transcript
+        transcript.prompt_tokens += usage.prompt_tokens
+        transcript.completion_tokens += usage.completion_tokens
+        transcript.cached_tokens += usage.prompt_tokens_details.cached_tokens
+        transcript.sound_tokens += markers.rows
+        return steps
+
+    async def _add_segments(self, sound: MediaPart, steps: Sequence[Step], start: int, ticks: int) -> int:
+        """Returns how many of the window's ticks they cover."""
+        markers, transcript = self._markers, self._transcript
+        tokens = [step.token for step in steps if step.finish_reason != "stop"]
+        segments, covered = split_window(tokens, markers.no_timestamps + 1, ticks)
+        text = self._words([token for segment in segments for token in segment.tokens])
+        silence = await self._probe(sound, self._lead, (markers.no_speech,)) if self._job.scored else None
+        scores = {
+            "avg_logprob": fmean(step.logprobs.chosen for step in steps if step.logprobs),
+            "compression_ratio": len(text.encode()) / len(zlib.compress(text.encode())),
+            "no_speech_prob": math.exp(silence.logprobs.chosen) if silence and silence.logprobs else 0.0,
+        }
+
+        def seconds(tick: int) -> float:
+            return round(min((start + tick * self._tick) / self._rate, transcript.seconds), 3)
+
+        for segment in segments:
+            if (words := self._words(segment.tokens)).strip():
+                transcript.segments.append(
+                    Segment(
+                        id=len(transcript.segments),
+                        seek=start * 100 // self._rate,
+                        start=seconds(segment.start),
+                        end=seconds(segment.end),
+                        text=words,
+                        tokens=list(segment.tokens),
+                        temperature=self._job.params.temperature,
+                        **scores,
+                    )
+                )
+        await self._add_text(text)
+        return covered
+
+    async def _probe(self, sound: MediaPart, tokens: list[int], among: tuple[int, ...]) -> Step:
+        """The likeliest of some tokens, with its probability."""
+        params = SamplingParams(temperature=0, max_tokens=1, logprobs=0, constraint=OneOf(among))
+        params = replace(params, extra_args=self._job.params.extra_args)
+        async with self._generating(sound, tokens, params) as generation:
+            (step,) = [step async for step in generation]
+        return step
+
+    @asynccontextmanager
+    async def _generating(
+        self, sound: MediaPart, tokens: list[int], params: SamplingParams
+    ) -> AsyncIterator[Generation]:
+        prompt = Prompt(Raw(tokens, (sound,)), "prompt", cache_salt=self._job.cache_salt)
+        with self._ticket.for_a_while():
+            async with self._pipeline.generate(
+                self._ticket, [prompt], params, clip_max_tokens=True
+            ) as generation:
+                await self._tell("")
+                yield generation
+        self._transcript.encoded_tokens += generation.usage.prompt_tokens_details.encoded_tokens
+
+    async def _add_text(self, text: str) -> None:
+        if text := text if self._transcript.text else text.lstrip():
+            self._transcript.text += text
+            await self._tell(text)
+
+    async def _tell(self, text: str) -> None:
+        if self._on_text:
+            await self._on_text(text)
+
+    def _words(self, tokens: Sequence[int]) -> str:
+        return self._tokenizer.decode([token for token in tokens if token < self._markers.rules.end], True)
+
+    def _stated_language(self) -> Language | None:
+        """A code, a code with a region, or a name."""
+        if (given := self._job.language) is None:
+            return None
+        wanted = re.split("[-_]", given.strip().lower())[0]
+        languages = self._markers.languages or (Language("en", "english", self._markers.start),)
+        if language := next((own for own in languages if wanted in (own.code, own.name)), None):
+            return language
+        codes = ", ".join(sorted(language.code for language in languages))
+        raise mistake("language", f"is {quoted(given)}, but must be one of {codes}")
+
+    def _hint(self) -> list[int]:
+        """Its end, in half of the context at most. It is cut where it looks like a marker, to stay text."""
+        room = self._pipeline.backend.max_model_len // 2 - 1
+        if not (hint := self._job.hint[-_MAX_HINT:].strip()) or room < 1:
+            return []
+        tokens = [
+            token for text in re.split(r"(?<=<)(?=\|)", f" {hint}") for token in self._tokenizer.encode(text)
+        ]
+        return [self._markers.previous, *tokens[-room:]]

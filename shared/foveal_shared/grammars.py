@@ -1,0 +1,24 @@
+"""Compile a grammar with llguidance, in the one way that the frontend's check and the engine share."""
+
+import re
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+
+_LIMITS = LLParserLimits(verbose_errors=False)
+_PLACE = re.compile(r"^at \d+\(\d+\): |\n\s*\d+ \| .*|\n<non-verbose/>.*", re.DOTALL)
+_LONGEST_ERROR = 300
+
+
+def compile_grammar(tokenizer: LLTokenizer, lark: str) -> LLMatcher:
+    """Raises `ValueError`. A grammar that nothing satisfies shows only when its first mask is computed."""
+    matcher = LLMatcher(tokenizer, lark, log_level=0, limits=_LIMITS)
+    matcher.compute_bitmask()
+    if matcher.is_error():
+        raise ValueError(f"cannot be compiled: {error_of(matcher)}")
+    return matcher
+
+
+def error_of(matcher: LLMatcher) -> str:
+    """Without its place in the Lark text, which the caller never saw."""
+    error = " ".join(_PLACE.sub("", matcher.get_error()).split())[:_LONGEST_ERROR]
+    return "no text satisfies it" if error.startswith("NoExtension") else error

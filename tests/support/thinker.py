@@ -1,0 +1,55 @@
+"""A tiny Qwen3 with hand-set weights. Each token fixes the next, so it thinks and calls a tool unprompted."""
+
+from itertools import pairwise
+
+import torch
+import transformers
+
+from tests.support.checkpoints import DECODER, tiny_tokenizer
+
+TAGS = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
+THOUGHT, REMARK, ARGUMENTS = "It is about weather.", "Let me look.", '{"city": "Zürich"}'
+SCRIPT = [
+    *("\n", "<think>", "\nIt is about", " weather.\n", "</think>", "\n\nLet me", " look.\n", "<tool_call>"),
+    *('\n{"name": "get_', 'weather", "arguments": {"ci', 'ty": "Zü', 'rich"}}\n', "</tool_call>"),
+]
+CITY = {"type": "object", "properties": {"city": {"enum": ["Oslo", "Zürich"]}}, "required": ["city"]}
+WEATHER = {
+    "name": "get_weather",
+    "description": "The weather",
+    "parameters": CITY | {"additionalProperties": False},
+}
+CLOCK = {"name": "get_time"}
+
+# It lists tools, and writes calls, results and thoughts as the Qwen families do.
+TOOLS_TEMPLATE = (
+    "{% if tools %}<|im_start|>tools\n{% for t in tools %}{{ t | tojson }}\n{% endfor %}{% endif %}"
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n"
+    "{% if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}"
+    "{% if m.content is string %}{{ m.content }}{% else %}"
+    "{% for p in m.content %}{{ p.text if p.type == 'text' else '<image>' }}{% endfor %}{% endif %}"
+    "{% for c in m.tool_calls or [] %}<tool_call>\n"
+    '{"name": "{{ c.function.name }}", "arguments": {{ c.function.arguments | tojson }}}\n</tool_call>'
+    "{% endfor %}<end_of_utterance>{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n"
+    "{{ '<think></think>' if enable_thinking is false else '<think>' if opens_thought }}{% endif %}"
+)
+
+
+def save_thinker(folder, special_tags=False):
+    tokenizer = tiny_tokenizer()
+    tokenizer.add_tokens(TAGS, special_tokens=special_tags)
+    tokenizer.add_tokens([piece for piece in SCRIPT[1:] if piece not in TAGS])
+    tokenizer.chat_template = TOOLS_TEMPLATE
+    config = transformers.Qwen3Config(**DECODER, head_dim=8, vocab_size=len(tokenizer) + 5)
+    model = transformers.Qwen3ForCausalLM(config).requires_grad_(False)
+    for name, weight in model.named_parameters():
+        weight.fill_("norm" in name)
+    table, head = model.model.embed_tokens.weight, model.lm_head.weight
+    tokens = [tokenizer.encode(piece)[0] for piece in SCRIPT]
+    table[:, 0], head[tokenizer.eos_token_id, 0] = 1, 8  # what is not in the script is followed by the end
+    for state, (token, following) in enumerate(pairwise(tokens), 1):
+        table[token], head[following, state] = torch.eye(config.hidden_size)[state], 8
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
