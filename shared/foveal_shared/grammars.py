@@ -5,13 +5,15 @@ import re
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 _LIMITS = LLParserLimits(verbose_errors=False)
+# Otherwise llguidance tokenizes fixed text itself, and would find special tokens in a caller's.
+_OPTIONS = '%llguidance {"no_forcing": true}\n'
 _PLACE = re.compile(r"^at \d+\(\d+\): |\n\s*\d+ \| .*|\n<non-verbose/>.*", re.DOTALL)
 _LONGEST_ERROR = 300
 
 
 def compile_grammar(tokenizer: LLTokenizer, lark: str) -> LLMatcher:
     """Raises `ValueError`. A grammar that nothing satisfies shows only when its first mask is computed."""
-    matcher = LLMatcher(tokenizer, lark, log_level=0, limits=_LIMITS)
+    matcher = LLMatcher(tokenizer, _OPTIONS + lark, log_level=0, limits=_LIMITS)
     matcher.compute_bitmask()
     if matcher.is_error():
         raise ValueError(f"cannot be compiled: {error_of(matcher)}")

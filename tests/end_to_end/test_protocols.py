@@ -161,7 +161,7 @@ async def test_the_model_s_own_sampling_defaults_hold_on_every_route(tmp_path):
             assert (len(await answers(route)), len(await answers(route, top_k=0))) == (1, 2)
 
 
-TEMPLATE = "{{ greeting | default('hi') }}:{% for m in messages %}{{ m.content }}{% endfor %}{{ 1 // (zero | default(1)) }}"
+TEMPLATE = "{{ greeting or 'hi' }}:{{ messages[0].content }}{{ 1 // (zero | default(1)) }}"
 
 
 @pytest.fixture(scope="module")

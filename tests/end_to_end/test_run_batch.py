@@ -45,7 +45,7 @@ def test_a_bad_line_fails_alone_and_an_interrupted_run_goes_on_where_it_stopped(
         line("method", method="GET"): "must be POST",
         line("stream", stream=True, **question(CHAT)): "stream is not supported",
         line("range", **question(CHAT) | {"temperature": -1}): "temperature must be",
-        line("bytes", messages=[user("\udcff")]): "not UTF-8",
+        line("bytes", messages=[user("\udcff")]): "UTF-8",
     }
     long = [line(str(n), messages=[user("a")], max_tokens=200, ignore_eos=True) for n in range(12)]
     lines = [

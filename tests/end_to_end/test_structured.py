@@ -165,6 +165,8 @@ async def test_a_constrained_stream_outlives_the_engine_and_preemption(tiny_visi
             jsonschema.validate(json.loads(text), schema)
 
 
+SLOW = "".join(rf"(?i:[\p{{Any}}--{n}])" for n in range(20000))
+CHAIN = {str(n): {"items": {"$ref": f"#/$defs/{n + 1}"}} for n in range(15000)}  # it overflows the stack
 SCHEMA_PARAM = "response_format.json_schema.schema"
 MISTAKES = {
     "type": (in_the_form({"type": "colour"}), SCHEMA_PARAM, "colour"),
@@ -176,11 +178,8 @@ MISTAKES = {
     "impossible": (in_the_form({"type": "integer", "minimum": 2, "maximum": 1}), SCHEMA_PARAM, "minimum"),
     "endless": (in_the_form({"$ref": "#"}), SCHEMA_PARAM, "no text satisfies it"),
     "dangling": (in_the_form({"$ref": "#/$defs/a"}), SCHEMA_PARAM, "cannot be compiled"),
-    "slow": (
-        {"structured_outputs": {"regex": "((a{1000}){1000}){100000}"}},
-        "structured_outputs.regex",
-        "too complex",
-    ),
+    "slow": (in_the_form({"type": "string", "pattern": SLOW}), SCHEMA_PARAM, "too complex"),
+    "deep": (in_the_form({"$ref": "#/$defs/0", "$defs": CHAIN | {"15000": {}}}), SCHEMA_PARAM, "too complex"),
     "long": (in_the_form({"const": "a" * 2**20}), SCHEMA_PARAM, "above the limit"),
     "none": ({"response_format": {"type": "json_schema"}}, "response_format", "no schema"),
     "format": ({"response_format": {"type": "yaml"}}, "response_format.type", "yaml"),

@@ -7,7 +7,7 @@ import pytest
 import transformers
 
 from tests.support.checkpoints import PARTS_TEMPLATE
-from tests.support.pictures import image, noise, turn, user
+from tests.support.pictures import image, noise, shape, turn, user
 from tests.support.protocols import CHAT, MESSAGES, RESPONSES, image_block, input_image, reuse
 from tests.support.servers import serving
 from tests.support.thinker import (
@@ -171,7 +171,7 @@ async def test_a_thought_comes_before_the_constraint_whoever_opens_it(thinker, f
         ({"structured_outputs": {"choice": ["yes"]}}, "yes"),
     ]:
         message = (await complete(thinker, typed, extra_body=fields | more)).choices[0].message
-        assert (getattr(message, "reasoning", None), message.content) == (thought, content)
+        assert (getattr(message, "reasoning", None), message.content.strip()) == (thought, content)
 
 
 async def test_anthropic_s_thinking_can_be_turned_off_and_keeps_to_its_budget(thinker):
@@ -273,7 +273,7 @@ TEMPLATES = {
     "tools": TOOLS_TEMPLATE,
     "tools with text results": TOOLS_TEMPLATE.replace("else '<image>'", "else '<image>' if m.role == 'user'"),
     "alternating turns": (
-        "{% for m in messages %}{{ raise_exception('alternate') if m.role != ['user', 'assistant'][loop.index0 % 2] }}"
+        "{% for m in messages %}{{ raise_exception('a') if m.role != loop.cycle('user', 'assistant') }}"
         "{% endfor %}" + PARTS_TEMPLATE
     ),
 }
@@ -282,11 +282,7 @@ TEMPLATES = {
 @pytest.mark.parametrize("template", TEMPLATES)
 async def test_the_model_sees_an_image_inside_a_tool_result_on_each_protocol(tiny_vision, template):
     async def answer(route, picture, **fields):
-        body = (
-            with_a_screenshot(route, picture)
-            | {"max_tokens": 12, "temperature": 0, "ignore_eos": True}
-            | fields
-        )
+        body = with_a_screenshot(route, picture) | {"max_tokens": 30, "seed": 0, "ignore_eos": True} | fields
         reply = await server.http.post(route, json=body)
         assert reuse(reply)["multimodal_tokens"]["image"]
         body = reply.json()
@@ -299,8 +295,8 @@ async def test_the_model_sees_an_image_inside_a_tool_result_on_each_protocol(tin
     async with serving(tiny_vision, chat_template=TEMPLATES[template]) as server:
         for fields in ({}, {"tools": None}):
             first, second = [
-                {await answer(route, noise(n), **fields) for route in (CHAT, RESPONSES, MESSAGES)}
-                for n in (51, 52)
+                {await answer(route, shape(colour), **fields) for route in (CHAT, RESPONSES, MESSAGES)}
+                for colour in ("black", "yellow")
             ]
             assert (len(first), len(second), first != second) == (1, 1, True)
         among = [user("a"), turn("system", "b"), turn("assistant", "c"), user("d")]

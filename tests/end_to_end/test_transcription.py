@@ -22,7 +22,7 @@ from tests.support.speech import spoken
 
 SENTENCES = [
     "The quick brown fox jumps over the lazy dog.",
-    "Please call me back tomorrow morning about the new contract.",
+    "Please send the letter to my office tomorrow morning.",
     "We walked along the river until the sun went down.",
     "My brother keeps a small boat in the harbor.",
 ]
@@ -62,7 +62,7 @@ def two_minutes():
     """Every sentence is spoken once and then reused. The pauses differ, so no two windows are alike."""
     half = [SENTENCES[(n + n // 4) % 4] for n in range(14)]
     said = [START, *half, MIDDLE, *half[::-1], END]
-    samples = np.concatenate([np.pad(spoken(text), (0, 300 * n)) for n, text in enumerate(said)])
+    samples = np.concatenate([np.pad(spoken(text), (0, 800 * n)) for n, text in enumerate(said)])
     assert len(samples) > 120 * RATE
     return said, recording(samples)
 

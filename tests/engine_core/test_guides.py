@@ -1,4 +1,4 @@
-"""Whisper's rules, against transformers' logits processors."""
+"""Whisper's rules against transformers' logits processors, and grammars over each kind of tokenizer."""
 
 from types import SimpleNamespace
 
@@ -6,8 +6,13 @@ import pytest
 import torch
 import transformers
 
+from foveal.grammars.rules import of_choice
+from foveal.tokenizer import Tokenizer
+from foveal_engine.guides.grammar import Grammars
 from foveal_engine.guides.speech import SpeechGuide
 from foveal_shared.constraints import Speech
+from foveal_shared.messages import Vocabulary
+from tests.support.checkpoints import sentencepiece_style, tiny_tokenizer
 
 END, FIRST, SIZE = 6, 10, 40
 PROMPT = [7, 8]
@@ -41,3 +46,20 @@ def test_timestamps_are_ruled_as_in_transformers(latest_start):
             tokens.append(int(scores.argmax()))
             pairs += min(tokens[-2:]) >= FIRST
     assert pairs > 50
+
+
+@pytest.mark.parametrize("backend", [lambda: tiny_tokenizer().backend_tokenizer, sentencepiece_style])
+@pytest.mark.parametrize("padding", [5, -1])
+@pytest.mark.parametrize("text", ["a b", " a", "<image>é<end_of_utterance>", "a<think>b"])
+def test_a_grammar_gives_its_very_bytes_and_no_special_token_but_the_end(backend, padding, text):
+    (backend := backend()).add_tokens(["<think>", "<past the model's last>"])
+    tokenizer, end = Tokenizer(backend), backend.token_to_id("<end_of_utterance>")
+    grammars, tokens = Grammars(size := backend.get_vocab_size() + padding), []
+    grammars.vocabulary = Vocabulary(tokenizer.as_json(), (end,))
+    guide = grammars.guide(of_choice([text], "").lark, b"")
+    while end not in tokens:
+        guide.restrict(scores := torch.arange(float(size)), tokens, 0)
+        assert guide.error is None
+        tokens.append(int(scores.argmax()))
+    assert tokenizer.special_tokens.isdisjoint(tokens[:-1])
+    assert b"".join(map(tokenizer.token_bytes, tokens[:-1])) == text.encode()

@@ -1,10 +1,8 @@
 """Text on its way in (tokenizer, template) and on its way out (detokenizer, stop strings)."""
 
 import pytest
-import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
-from tokenizers import decoders, models, pre_tokenizers, processors
 
 from foveal.api.messages import ChatFields, read_chat
 from foveal.api.reader import Reader
@@ -13,26 +11,7 @@ from foveal.media.options import OptionBook
 from foveal.outputs.text import Detokenizer, StopStrings
 from foveal.template import ChatTemplate
 from foveal.tokenizer import Tokenizer
-from tests.support.checkpoints import PARTS_TEMPLATE, STRING_TEMPLATE, tiny_tokenizer
-
-
-def sentencepiece_style():
-    """Llama 2's kind: a space is a mark, the first word gets one, and rare characters fall back to bytes."""
-    pieces = ["<s>", "<image>", "<end_of_utterance>", "\u2581", *"abc<>", "\u2581a"]
-    pieces += [f"<0x{byte:02X}>" for byte in range(256)]
-    vocabulary = {piece: index for index, piece in enumerate(pieces)}
-    backend = tokenizers.Tokenizer(models.BPE(vocabulary, [("\u2581", "a")], byte_fallback=True))
-    backend.add_special_tokens(pieces[:3])
-    backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
-    backend.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
-    steps = [
-        decoders.Replace("\u2581", " "),
-        decoders.ByteFallback(),
-        decoders.Fuse(),
-        decoders.Strip(" ", 1, 0),
-    ]
-    backend.decoder = decoders.Sequence(steps)
-    return backend
+from tests.support.checkpoints import PARTS_TEMPLATE, STRING_TEMPLATE, sentencepiece_style, tiny_tokenizer
 
 
 @pytest.fixture(scope="module", params=["byte-level", "sentencepiece"])

@@ -5,7 +5,7 @@ import json
 import tokenizers
 import torch
 import transformers
-from tokenizers import decoders, models, pre_tokenizers, trainers
+from tokenizers import decoders, models, pre_tokenizers, processors, trainers
 
 from foveal.download import find_model
 
@@ -55,6 +55,25 @@ def tiny_tokenizer():
     return transformers.PreTrainedTokenizerFast(
         tokenizer_object=backend, bos_token="<|im_start|>", eos_token="<end_of_utterance>"
     )
+
+
+def sentencepiece_style():
+    """Llama 2's kind: a space is a mark, the first word gets one, and rare characters fall back to bytes."""
+    pieces = ["<s>", "<image>", "<end_of_utterance>", "\u2581", *"abc<>", "\u2581a"]
+    pieces += [f"<0x{byte:02X}>" for byte in range(256)]
+    vocabulary = {piece: index for index, piece in enumerate(pieces)}
+    backend = tokenizers.Tokenizer(models.BPE(vocabulary, [("\u2581", "a")], byte_fallback=True))
+    backend.add_special_tokens(pieces[:3])
+    backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+    backend.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
+    steps = [
+        decoders.Replace("\u2581", " "),
+        decoders.ByteFallback(),
+        decoders.Fuse(),
+        decoders.Strip(" ", 1, 0),
+    ]
+    backend.decoder = decoders.Sequence(steps)
+    return backend
 
 
 def randomize(model, exact_in_bf16):

@@ -70,7 +70,7 @@ class _Layer:
 
     def _heads_of(self, hidden: Tensor) -> Tensor:
         """`[rows, query heads then key heads then value heads, head size]`."""
-        return self._qkv(self._norm(hidden)).to(self._attention_dtype).unflatten(1, (3 * self._heads, -1))
+        return self._qkv(self._norm(hidden)).to(self._attention_dtype).view(len(hidden), 3 * self._heads, -1)
 
     def _mlp(self, hidden: Tensor) -> None:
         hidden += self._down(gelu(self._up(self._mlp_norm(hidden))))
@@ -79,7 +79,7 @@ class _Layer:
 def _attend(query: Tensor, keys: Tensor, values: Tensor) -> Tensor:
     """`[heads, rows, head size]` in, `[rows, width]` out."""
     out: Tensor = scaled_dot_product_attention(query[None], keys[None], values[None])[0]
-    return torch.flatten(out.transpose(0, 1), 1)
+    return out.transpose(0, 1).flatten(1)
 
 
 class _EncoderLayer(_Layer):

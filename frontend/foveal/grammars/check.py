@@ -34,7 +34,7 @@ class GrammarCheck:
         lines = await self._trials.run(tuple(new), lambda: self._try([own.lark for own in new.values()]))
         for number, (key, grammar) in enumerate(new.items()):
             if number == len(lines):
-                problem = f"compiling it takes more than {trial.CPU_SECONDS} s, or too much memory"
+                problem = f"compiling it takes more than {trial.CPU_SECONDS} s, or too much memory or depth"
                 raise mistake(grammar.field, f"is too complex: {problem}")
             if lines[number]:
                 raise mistake(grammar.field, msgspec.json.decode(lines[number]))

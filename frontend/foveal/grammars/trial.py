@@ -13,12 +13,14 @@ from foveal_shared.grammars import compile_grammar
 
 CPU_SECONDS = 2
 _MEMORY_BYTES = 2**30
+_STACK_BYTES = 2**19  # compiling recurses, and the engine's threads have four times as much or more
 
 
 def main() -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     resource.setrlimit(resource.RLIMIT_CPU, (CPU_SECONDS, CPU_SECONDS))
     resource.setrlimit(resource.RLIMIT_DATA, (_MEMORY_BYTES, _MEMORY_BYTES))
+    resource.setrlimit(resource.RLIMIT_STACK, (_STACK_BYTES, _STACK_BYTES))
     tokenizer = LLTokenizer("byte")
     print("ready", flush=True)
     for lark in json.load(sys.stdin.buffer):
