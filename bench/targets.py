@@ -20,6 +20,7 @@ from overhead import measure_overhead
 from peers import measure_peer, read_peers
 from recovery import measure_pause
 from scaling import measure_scaling
+from schema import measure_schema
 from serving import Server, foveal_serve
 from verdicts import Target, judge
 from video import measure_video
@@ -32,7 +33,7 @@ from foveal.cli.bench import WORKLOADS
 from foveal.errors import BenchError
 
 _ON_A_SERVER = (START, *WORKLOADS)
-_ON_FOVEAL = (*_ON_A_SERVER, OVERHEAD, "idle", "memory", "recovery")
+_ON_FOVEAL = (*_ON_A_SERVER, OVERHEAD, "schema", "idle", "memory", "recovery")
 _PARTS = (*_ON_FOVEAL, INT8, "scaling", "video")
 
 
@@ -75,6 +76,9 @@ def measure_foveal(ours: Figures, parts: Collection[str], flags: Sequence[str]) 
             if OVERHEAD in parts:
                 with ours.noting_failure(OVERHEAD):
                     ours.medians[OVERHEAD] = measure_overhead(server.url)
+            if "schema" in parts:
+                with ours.noting_failure("schema"):
+                    targets += measure_schema(server.url)
             for part, measure in (("idle", idle), ("memory", memory), ("recovery", recovery)):
                 if part in parts:
                     with ours.noting_failure(part):
