@@ -31,19 +31,21 @@ def with_calls_written(message: Message) -> Message:
 
 def as_user_turns(messages: Sequence[Message], is_shown: Callable[[int, Message], bool]) -> list[Message]:
     """One that is not shown joins the user's turns beside it, as some templates need turns to alternate."""
-    turns: list[Message] = []
+    runs: list[list[Message]] = []
     takes_more = False
     for index, message in enumerate(messages):
         recast = not is_shown(index, message)
         if recast:
             tags = ("<tool_response>", "</tool_response>") if message.role == "tool" else ("", "")
             message = Message("user", _joined([tags[0], *message.parts, tags[1]]))
-        if turns and turns[-1].role == message.role == "user" and (recast or takes_more):
-            turns[-1] = replace(turns[-1], parts=_joined([*turns[-1].parts, *message.parts]))
-        else:
-            turns.append(message)
+        if not (runs and runs[-1][0].role == message.role == "user" and (recast or takes_more)):
+            runs.append([])
+        runs[-1].append(message)
         takes_more = recast
-    return turns
+    return [
+        replace(run[0], parts=_joined(part for own in run for part in own.parts)) if run[1:] else run[0]
+        for run in runs
+    ]
 
 
 def _call(name: str, arguments: object) -> str:

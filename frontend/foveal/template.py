@@ -28,6 +28,7 @@ RESERVED_VARIABLES = frozenset(
 _FUNCTION = {"name": "Q3", "description": "Q4", "parameters": {"type": "object", "properties": {}}}
 _CALLED = {"id": "123456789", "type": "function", "function": {"name": "Q3", "arguments": {}}}
 _ASKS, _ANSWERS = Message("user", ("Q0",)), Message("assistant", ("Q0",))
+_INSTRUCTS = Message("system", ("Q5",))
 _CALLS = Message("assistant", ("",), {"tool_calls": [_CALLED]})
 
 
@@ -108,12 +109,14 @@ class ChatTemplate:
 
         def rendered(*parts: Part) -> str:
             message = Message(role, parts, {"tool_call_id": _CALLED["id"]} if role == "tool" else {})
-            around = [_ASKS, _CALLS] if role == "tool" else [] if is_first else [_ASKS, _ANSWERS]
+            around = [_ASKS, _CALLS] if role == "tool" else [] if is_first else [_INSTRUCTS, _ASKS, _ANSWERS]
             after = [] if role == "tool" else [_ASKS]
             return self._try([self._message(own, str) for own in (*around, message, *after)])
 
         text = rendered("Q1")
         if modality is None:
+            if role == "system" and not is_first and "Q5" not in text:  # only the last one is printed
+                return False
             return "Q1" in text and "'Q1'" not in text  # the second is a list of parts, printed as it is
         return rendered("Q1", MediaPart(modality, None, "", None)) not in (text, "")
 

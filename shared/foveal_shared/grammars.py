@@ -4,7 +4,8 @@ import re
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
-_LIMITS = LLParserLimits(verbose_errors=False)
+# Each running choice grows a lexer of its own, and a state can take a kilobyte.
+_LIMITS = LLParserLimits(max_lexer_states=50_000, verbose_errors=False)
 # Otherwise llguidance tokenizes fixed text itself, and would find special tokens in a caller's.
 _OPTIONS = '%llguidance {"no_forcing": true}\n'
 _PLACE = re.compile(r"^at \d+\(\d+\): |\n\s*\d+ \| .*|\n<non-verbose/>.*", re.DOTALL)

@@ -219,7 +219,8 @@ async def test_a_grammar_that_runs_into_a_dead_end_fails_alone_as_the_caller_s_m
         "$defs": {"a": {"$ref": "#/$defs/a"}},
     }
     refusal = await server.post([user("a")], max_tokens=100, **in_the_form(schema))
-    assert (refusal.status_code, refusal.json()["error"]["param"]) == (400, SCHEMA_PARAM)
+    assert refusal.status_code == 400
+    assert refusal.json()["error"]["message"].startswith(f"{SCHEMA_PARAM} cannot be followed")
 
 
 def test_llm_takes_a_constraint_a_tool_and_a_template(tiny_vision):

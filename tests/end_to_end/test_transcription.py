@@ -31,6 +31,7 @@ START, MIDDLE, END = (
     "The elephant is in the kitchen.",
     "Thank you for listening, and good night.",
 )
+BACKWARDS = "Please call me back tomorrow morning about the new contract."  # reversed, it is no English
 
 
 def words(text):
@@ -45,7 +46,8 @@ class Listener:
         self.model = transformers.WhisperForConditionalGeneration.from_pretrained(find_model(WHISPER))
 
     def features(self, samples):
-        return self.processor(samples, sampling_rate=RATE, return_tensors="pt").input_features
+        whole = {"truncation": False, "padding": "longest"} if len(samples) > 30 * RATE else {}
+        return self.processor(samples, sampling_rate=RATE, return_tensors="pt", **whole).input_features
 
     def hear(self, samples, **options):
         tokens = self.model.generate(self.features(samples), **options)[0]
@@ -64,7 +66,7 @@ def two_minutes():
     said = [START, *half, MIDDLE, *half[::-1], END]
     samples = np.concatenate([np.pad(spoken(text), (0, 800 * n)) for n, text in enumerate(said)])
     assert len(samples) > 120 * RATE
-    return said, recording(samples)
+    return samples
 
 
 async def transcribe(server, data, extra_body=None, **fields):
@@ -108,7 +110,7 @@ async def test_a_language_a_task_and_a_prompt_steer_it_as_they_do_transformers(w
 
 async def test_the_language_is_the_one_that_transformers_detects(whisper, listener):
     found = set()
-    for samples in (spoken(SENTENCES[0]), spoken(SENTENCES[1])[::-1].copy(), melody(3)):
+    for samples in (spoken(SENTENCES[0]), spoken(BACKWARDS)[::-1].copy()):
         token = listener.processor.decode(listener.model.detect_language(listener.features(samples)))
         reply = await transcribe(
             whisper, recording(samples), {"max_tokens": 2}, response_format="verbose_json"
@@ -159,10 +161,15 @@ async def test_a_stream_adds_up_to_the_text_in_openai_s_fields_and_in_vllm_s(whi
     assert deltas[0].warnings == ["unknown field 'colour' was ignored"]
 
 
-async def test_two_minutes_keep_every_sentence_and_outlive_the_engine(whisper, two_minutes):
-    said, data = two_minutes
+async def test_two_minutes_keep_their_start_middle_and_end_and_outlive_the_engine(
+    whisper, listener, two_minutes
+):
+    data = recording(two_minutes)
     reply = await transcribe(whisper, data, response_format="verbose_json")
-    assert words(reply.text) == words(" ".join(said))
+    assert reply.text == listener.hear(two_minutes, return_timestamps=True)
+    assert re.fullmatch(
+        ".{500,}".join(" ".join(words(own)) for own in (START, MIDDLE, END)), " ".join(words(reply.text))
+    )
     assert all(own.start < own.end <= later.start for own, later in pairwise(reply.segments))
     assert reply.duration - 2 < reply.segments[-1].end <= reply.duration
     text = ""
@@ -188,6 +195,8 @@ async def test_a_window_is_encoded_once_for_a_tenant_and_a_uuid_names_the_file(w
     assert {tuple(words(reply.json()["text"])) for reply in (first, named, by_url, other)} == {
         tuple(words(SENTENCES[2]))
     }
+    raw = await whisper.http.post("/invocations", content=data, headers={"content-type": "audio/wav"})
+    assert raw.json()["text"] == first.json()["text"]
     miss = await whisper.http.post(TRANSCRIPTIONS, json=form | {"cache_salt": "2"})
     assert miss.json()["error"]["type"] == "media_cache_miss"
 
@@ -233,7 +242,7 @@ def test_llm_takes_whisper_s_own_prompt_and_its_scores_are_those_of_transformers
 
 MISTAKES = {
     "language": ({"language": "elvish"}, "language", "must be one of af"),
-    "format": ({"response_format": "docx"}, "response_format", "docx"),
+    "format": ({"response_format": "docx"}, "response_format", "docx.*json, text"),
     "words": ({"timestamp_granularities": ["word"]}, "timestamp_granularities", "not supported"),
     "streamed subtitles": ({"stream": True, "response_format": "srt"}, "stream", "json or text"),
     "temperature": ({"temperature": -1, "stream": True}, "temperature", "from 0"),

@@ -1,6 +1,7 @@
 """The GPU's techniques change no answer. They are switched on here on the CPU, behind the engine's loop."""
 
 import asyncio
+import re
 from collections import defaultdict
 from contextlib import closing
 from uuid import uuid4
@@ -10,6 +11,7 @@ import torch
 import zmq.asyncio
 from msgspec.structs import replace
 
+from foveal.download import find_model
 from foveal_engine import graphs
 from foveal_engine.core import Core
 from foveal_engine.kernels.cuda.attention import TritonKernels
@@ -17,10 +19,11 @@ from foveal_engine.startup import start_engine
 from foveal_engine.techniques import Techniques
 from foveal_engine.thread import RunnerThread
 from foveal_shared.config import EngineConfig
-from foveal_shared.messages import Abort, Failed, Inspect, Pixels, Span, Stats, Submit, Unit
+from foveal_shared.constraints import Grammar, Speech
+from foveal_shared.messages import Abort, Failed, Inspect, Pixels, Span, Stats, Submit, Unit, Vocabulary
 from foveal_shared.sampling import SamplingParams
 from foveal_shared.wire import open_socket, pack_command, unpack_events
-from tests.support.checkpoints import ROWS, TILE, save_text_model
+from tests.support.checkpoints import ROWS, TILE, WHISPER, save_text_model, tiny_tokenizer
 from tests.support.kernels import interpreted, needs_cuda
 
 PLAIN, AHEAD, UNITS = Techniques(), Techniques(schedule_ahead=True), Techniques(batch_units=True)
@@ -297,3 +300,32 @@ def test_launching_a_step_never_waits_for_the_gpu(tiny_vision, streams):
         assert step.logits is not None
         assert not step.result.failed_entries
         engine.scheduler.complete(batch, engine.runner.finish(step))
+
+
+async def test_a_grammar_sees_each_token_in_time_when_steps_are_scheduled_ahead(tiny_vision):
+    tokenizer = tiny_tokenizer()
+    held = text(9, constraint=Grammar("/(a[0-9]){8}/", "pattern"), stop_token_ids=(1,))
+    commands = {
+        ("free", 1): {"held": Vocabulary(tokenizer.backend_tokenizer.to_str(), (1,))},
+        ("free", 2): {"held": held},
+    }
+    plain, ahead = [
+        (await answers(engine_for(tiny_vision, own), {"free": text(5)}, commands))[0]
+        for own in (PLAIN, AHEAD)
+    ]
+    assert ahead == plain
+    assert re.fullmatch("(a[0-9]){8}<end_of_utterance>", tokenizer.decode(ahead["held"]))
+
+
+async def test_whisper_keeps_its_window_when_steps_are_scheduled_ahead():
+    async def heard(techniques):
+        engine = engine_for(find_model(WHISPER), techniques)
+        pixels, rules = (
+            engine.runner.model.tower.blank(0),
+            Speech(never=(50257,), never_first=(), end=50257, first_timestamp=50364),
+        )
+        submit = replace(text(3, 20, constraint=rules), tokens=[50258, 50259, 50359], units=(pixels.unit,))
+        return (await answers(engine, {"first": replace(submit, pixels=(pixels,)), "second": submit}))[0]
+
+    plain = await heard(PLAIN)
+    assert (await heard(AHEAD), len(plain["first"]), plain["second"]) == (plain, 20, plain["first"])

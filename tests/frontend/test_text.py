@@ -89,6 +89,25 @@ def test_a_template_gets_content_in_the_form_that_it_reads(source, expected):
     assert ChatTemplate(source, {"bos_token": "<s>"}).render(conversation, str) == expected
 
 
+@pytest.mark.parametrize(
+    ("system", "expected"),
+    [
+        ("{{ m.content }}", "a<b>c<d>"),
+        ("{{ m.content if loop.first }}", "a<b\nc\nd>"),
+        ("{{ m.content if m == (messages | selectattr('role', '==', 'system') | list)[-1] }}", "a<b\nc\nd>"),
+        ("{{ raise_exception('no') }}", "<a\nb\nc\nd>"),
+    ],
+    ids=["any", "the first", "the last", "none"],
+)
+def test_a_system_message_is_never_lost_whichever_a_template_prints(system, expected):
+    source = "{% for m in messages %}{% if m.role == 'system' %}SYSTEM{% else %}<{{ m.content }}>{% endif %}"
+    template = ChatTemplate(source.replace("SYSTEM", system) + "{% endfor %}", {})
+    messages = tuple(
+        Message(role, (text,)) for role, text in zip(["system", "user"] * 2, "abcd", strict=True)
+    )
+    assert template.render(Conversation(messages), str) == expected
+
+
 def test_a_tool_call_reaches_the_template_and_stays_text():
     tokenizer = Tokenizer(tiny_tokenizer().backend_tokenizer)
     template = ChatTemplate("{{ messages[0].tool_calls[0].function.arguments | tojson }}", {})

@@ -55,9 +55,9 @@ def build_app(service: Service, config: ServerConfig) -> ASGIApp:
             raise RequestError(f"the body must be an object with one of {', '.join(handlers)}")
         await handlers[field](service, exchange)
 
-    def post(path: str, handler: Handler, takes_forms: bool = False) -> Route:
+    def post(path: str, handler: Handler, takes_files: bool = False) -> Route:
         endpoint = Endpoint(
-            partial(handler, service), service.pipeline.backlog, config.max_body_mb, takes_forms
+            partial(handler, service), service.pipeline.backlog, config.max_body_mb, takes_files
         )
         return Route(path, endpoint, methods=["POST"])
 
@@ -69,9 +69,9 @@ def build_app(service: Service, config: ServerConfig) -> ASGIApp:
         Route("/v1/responses/{id}", responses.stored, methods=["GET", "DELETE"]),
         post("/v1/messages", anthropic.messages),
         post("/v1/messages/count_tokens", anthropic.count_tokens),
-        post("/v1/audio/transcriptions", transcriptions, takes_forms=True),
-        post("/v1/audio/translations", translations, takes_forms=True),
-        post("/invocations", invocations, takes_forms=True),
+        post("/v1/audio/transcriptions", transcriptions, takes_files=True),
+        post("/v1/audio/translations", translations, takes_files=True),
+        post("/invocations", invocations, takes_files=True),
         post("/tokenize", tokenize),
         post("/detokenize", detokenize),
         Route("/v1/models", models),

@@ -1,4 +1,4 @@
-"""Take in a body piece by piece, as JSON or as a form. Both give the same values."""
+"""Take in a body piece by piece: JSON, a form, or a sound file. Each gives a request's fields."""
 
 import re
 from codecs import BOM_UTF8
@@ -35,6 +35,19 @@ class JsonBody:
             )
         except (msgspec.DecodeError, UnicodeError) as error:
             raise RequestError(f"the body is not valid JSON: {error}") from error
+
+
+class FileBody:
+    """As SageMaker's clients send a sound."""
+
+    def __init__(self) -> None:
+        self._data = bytearray()
+
+    def feed(self, piece: bytes) -> None:
+        self._data += piece
+
+    def value(self) -> dict[str, Any]:
+        return {_FILE: self._data}
 
 
 class FormBody:
@@ -124,6 +137,18 @@ class FormBody:
             into[last].append(value)
         else:
             raise mistake(parsed[1], "is given twice")
+
+
+def body_for(content_type: bytes, takes_files: bool) -> JsonBody | FileBody | FormBody:
+    """Any other type is read as JSON, since curl's default is not JSON's."""
+    kind = content_type.lower().partition(b"/")[0] if takes_files else b""
+    return (
+        FormBody(content_type)
+        if kind == b"multipart"
+        else FileBody()
+        if kind in (b"audio", b"video")
+        else JsonBody()
+    )
 
 
 def _not_a_form(cause: object) -> RequestError:

@@ -11,7 +11,7 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from foveal.api.bodies import FormBody, JsonBody
+from foveal.api.bodies import body_for
 from foveal.api.error_shapes import Failure, error_body, error_response, json_response
 from foveal.backlog import MIB, Backlog, Ticket
 from foveal.errors import EngineError, RequestError
@@ -36,7 +36,7 @@ class Exchange:
         self._streaming = self._silent = self._named = False
         self._failure: Callable[[Failure], Mapping[str, object]] = partial(error_body, path=scope["path"])
 
-    async def read_body(self, most_bytes: float, takes_forms: bool) -> None:
+    async def read_body(self, most_bytes: float, takes_files: bool) -> None:
         """Each limit is held to the declared length first, and then to every piece that arrives."""
 
         def check_size(size: int) -> None:
@@ -47,7 +47,7 @@ class Exchange:
         scope, receive, _ = self._asgi
         headers, size = dict(scope["headers"]), 0
         declared, kind = int(headers.get(b"content-length", 0)), headers.get(b"content-type", b"")
-        body = FormBody(kind) if takes_forms and kind.lower().startswith(b"multipart/") else JsonBody()
+        body = body_for(kind, takes_files)
         check_size(declared)
         self.ticket.expect(declared)
         more = True
@@ -109,16 +109,16 @@ class Endpoint:
         handler: Callable[[Exchange], Coroutine[Any, Any, None]],
         backlog: Backlog,
         max_body_mb: float,
-        takes_forms: bool,
+        takes_files: bool,
     ) -> None:
-        self._takes_forms = takes_forms
+        self._takes_files = takes_files
         self._handler, self._backlog, self._most_bytes = handler, backlog, max_body_mb * MIB
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange = Exchange(scope, receive, send)
         try:
             with self._backlog.ticket(scope.get(OWNER, b"")) as exchange.ticket:
-                await exchange.read_body(self._most_bytes, self._takes_forms)
+                await exchange.read_body(self._most_bytes, self._takes_files)
                 await first_of(self._handler(exchange), _hang_up(receive), exchange.keep_alive())
         except ClientDisconnect:
             pass

@@ -2,7 +2,7 @@
 
 import functools
 import re
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, Literal, TypeVar, get_args, get_origin, get_type_hints
 
 import msgspec
 from msgspec import Struct
@@ -82,13 +82,16 @@ def convert(given: dict[str, Any], kind: type[S], prefix: str = "") -> S:
     try:
         return msgspec.convert(given, kind, str_keys=True)
     except msgspec.ValidationError as error:
-        raise _explain(str(error), prefix) from error
+        raise _explain(str(error), kind, prefix) from error
 
 
-def _explain(message: str, prefix: str) -> RequestError:
+def _explain(message: str, kind: type[Struct], prefix: str) -> RequestError:
     if missing := _MSGSPEC_MISSING.fullmatch(message):
         return RequestError(f"{prefix}{missing[1]} is required", prefix + missing[1])
     place = _MSGSPEC_PLACE.fullmatch(message)
     assert place is not None
     param = prefix + (place[2] or "").replace("[...]", "")
-    return RequestError(f"{param}: {place[1][:200].replace(' | null', '')}", param)
+    problem = place[1][:200].replace(" | null", "")
+    if get_origin(wanted := get_type_hints(kind).get(place[2])) is Literal:
+        problem += f"; use one of {', '.join(get_args(wanted))}"
+    return RequestError(f"{param}: {problem}", param)

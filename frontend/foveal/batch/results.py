@@ -6,7 +6,7 @@ import shutil
 import stat
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -83,6 +83,10 @@ class Results:
             sorted_path.replace(path)
 
     def _resume(self) -> None:
+        try:
+            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError as error:
+            raise BatchError(f"another run is writing {self._path}") from error
         self._file.seek(0)
         wanted = set(self._ids)
         for number, line in enumerate(self._file, 1):
@@ -118,11 +122,16 @@ def _writing(path: Path) -> Iterator[None]:
 
 @contextmanager
 def open_results(path: Path, requests: Requests) -> Iterator[Results]:
-    with _writing(path), path.open("a+b" if path.is_file() or not path.exists() else "ab") as file:
-        if os.path.samestat(os.fstat(file.fileno()), requests.stat):
-            raise BatchError(f"{path} is the input file; choose another --output-file")
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError as error:
-            raise BatchError(f"another run is writing {path}") from error
-        yield Results(file, path, requests)
+    with ExitStack() as stack:
+        with _writing(path):
+            file = path.open("a+b" if path.is_file() or not path.exists() else "ab")
+            stack.callback(_close, file)
+            if os.path.samestat(os.fstat(file.fileno()), requests.stat):
+                raise BatchError(f"{path} is the input file; choose another --output-file")
+            results = Results(file, path, requests)
+        yield results
+
+
+def _close(file: BinaryIO) -> None:
+    with suppress(OSError):  # it repeats a write that has failed, and been reported
+        file.close()
