@@ -1,6 +1,7 @@
 """Ways to run coroutines together that leave no task behind."""
 
 import asyncio
+import signal
 from collections import Counter, deque
 from collections.abc import Callable, Coroutine, Hashable, Iterable
 from typing import Any, Generic, TypeVar
@@ -43,6 +44,16 @@ def abandon(task: asyncio.Task[Any]) -> None:
     """Cancel a task whose outcome no longer matters, be it an error."""
     task.cancel()
     task.add_done_callback(lambda done: done.cancelled() or done.exception())
+
+
+def cancel_on_signals() -> None:
+    """Cancel the task. Wrappers relay SIGTERM, so only a second Ctrl-C cuts its clean-up short."""
+    loop, task = asyncio.get_running_loop(), asyncio.current_task()
+    assert task is not None
+    signal.signal(signal.SIGINT, lambda *_: loop.call_soon_threadsafe(task.cancel))
+    signal.signal(
+        signal.SIGTERM, lambda *_: loop.call_soon_threadsafe(lambda: task.cancelling() or task.cancel())
+    )
 
 
 class SharedWork(Generic[T]):

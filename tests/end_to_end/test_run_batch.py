@@ -59,7 +59,8 @@ def test_a_bad_line_fails_alone_and_an_interrupted_run_goes_on_where_it_stopped(
     (tmp_path / "in.jsonl").write_bytes("\r\n".join(lines).encode("utf-8-sig", "surrogateescape"))
     output, arguments = tmp_path / "out.jsonl", command(tmp_path, tiny_vision, "--max-num-seqs", "2")
 
-    with subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True) as first:
+    in_background = ["sh", "-c", 'trap "" INT; exec "$@"', "sh", *arguments]  # as a script's `&` leaves it
+    with subprocess.Popen(in_background, stderr=subprocess.PIPE, text=True) as first:
         while not (output.exists() and output.read_bytes().count(b"\n") >= 16):
             assert first.poll() is None, first.stderr.read()
             time.sleep(0.005)

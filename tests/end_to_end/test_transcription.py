@@ -171,7 +171,8 @@ async def test_two_minutes_keep_their_start_middle_and_end_and_outlive_the_engin
         ".{500,}".join(" ".join(words(own)) for own in (START, MIDDLE, END)), " ".join(words(reply.text))
     )
     assert all(own.start < own.end <= later.start for own, later in pairwise(reply.segments))
-    assert reply.duration - 2 < reply.segments[-1].end <= reply.duration
+    silence = np.argmax(two_minutes[::-1] != 0) / RATE
+    assert reply.segments[-1].end == pytest.approx(reply.duration - silence, abs=1)
     text = ""
     async for event in await transcribe(whisper, data, stream=True):
         if not text:

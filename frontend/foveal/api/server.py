@@ -5,7 +5,6 @@ import contextlib
 import gc
 import logging
 import resource
-import signal
 import socket
 from collections.abc import AsyncIterator, Iterator
 
@@ -19,6 +18,7 @@ from foveal.errors import StartError, quoted
 from foveal.media.config import MediaConfig
 from foveal.nursery import Nursery
 from foveal.pipeline import start_pipeline
+from foveal.tasks import cancel_on_signals
 from foveal_shared.config import EngineConfig
 
 logger = logging.getLogger(__name__)
@@ -49,7 +49,7 @@ async def serve(
     spare: Nursery,
 ) -> None:
     """Returns after a signal. Raises `StartError` if no engine can be started, at first or later."""
-    _cancel_on_signals()
+    cancel_on_signals()  # which begins the drain
     with contextlib.suppress(asyncio.CancelledError):
         async with start_pipeline(config, media, server.backlog(), spare=spare) as pipeline:
             for path in pipeline.options.unknown:
@@ -58,16 +58,6 @@ async def serve(
             async with listening(Service(pipeline, model_name), server, listener) as url:
                 logger.info("serving %s at %s", model_name, url)
                 await pipeline.backend.lost()
-
-
-def _cancel_on_signals() -> None:
-    """The first begins the drain. Another Ctrl-C ends it; another SIGTERM, which wrappers relay, does not."""
-    loop, task = asyncio.get_running_loop(), asyncio.current_task()
-    assert task is not None
-    signal.signal(signal.SIGINT, lambda *_: loop.call_soon_threadsafe(task.cancel))
-    signal.signal(
-        signal.SIGTERM, lambda *_: loop.call_soon_threadsafe(lambda: task.cancelling() or task.cancel())
-    )
 
 
 class _Server(uvicorn.Server):

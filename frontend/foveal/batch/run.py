@@ -1,6 +1,5 @@
 """Send each request through the server's routes, without a socket, as many at once as the engine runs."""
 
-import signal
 from collections.abc import Iterator
 
 import httpx
@@ -18,7 +17,7 @@ from foveal.errors import quoted
 from foveal.media.config import MediaConfig
 from foveal.nursery import Nursery
 from foveal.pipeline import start_pipeline
-from foveal.tasks import first_of, gather_in_order
+from foveal.tasks import cancel_on_signals, first_of, gather_in_order
 from foveal_shared.config import EngineConfig
 
 _ROUTES = (
@@ -44,8 +43,8 @@ async def answer_all(
     requests: Requests,
     results: Results,
 ) -> None:
-    """Raises `StartError` if the engine is lost for good. SIGTERM ends it as Ctrl-C does."""
-    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
+    """Raises `StartError` if the engine is lost for good, and `CancelledError` after a signal."""
+    cancel_on_signals()
     pending: Iterator[Request] = (request for request in requests if request.id not in results)
     async with start_pipeline(config, media, Backlog(), spare=spare) as pipeline:
         transport = httpx.ASGITransport(build_app(Service(pipeline, model_name), server))

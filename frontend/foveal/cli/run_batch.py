@@ -26,6 +26,8 @@ def add_to(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    from asyncio import CancelledError
+
     import uvloop
 
     from foveal.batch.requests import open_requests
@@ -42,7 +44,10 @@ def run(arguments: argparse.Namespace) -> None:
             print(f"{kept} results of an earlier run are kept", file=sys.stderr)
         if kept < len(requests.ids):
             with early_spare(arguments) as spare:
-                uvloop.run(answer_all(*read_configs(arguments), name, spare, requests, results))
+                try:
+                    uvloop.run(answer_all(*read_configs(arguments), name, spare, requests, results))
+                except CancelledError:
+                    raise KeyboardInterrupt from None
         results.finish()
     print(
         f"{len(results) - results.failed} requests were answered, and {results.failed} failed",
