@@ -142,9 +142,8 @@ class Runner:
         if not draws:
             check_device(self._placement.device)  # it waits, so that steps do not pile up on a GPU
             return
-        for (request_id, draw), drawn in zip(
-            draws.items(), sample(logits, list(draws.values())), strict=True
-        ):
+        samples = sample(logits, list(draws.values()))
+        for (request_id, draw), drawn in zip(draws.items(), samples, strict=True):
             if draw.guide and draw.guide.error:
                 result.stuck[request_id] = draw.guide.error
             elif drawn:

@@ -51,9 +51,7 @@ class ChatTemplate:
                 add_generation_prompt=conversation.add_generation_prompt,
                 continue_final_message=conversation.continue_final_message,
             )
-        except (
-            Exception
-        ) as error:  # a template is a program, and a caller's values can make it fail in any way
+        except Exception as error:  # a template is a program, which a caller's values can break in any way
             raise RequestError(
                 f"messages: the model's chat template refuses them: {str(error)[:500]}", "messages"
             ) from error

@@ -175,6 +175,8 @@ MISTAKES = {
         SCHEMA_PARAM,
         "uniqueItems",
     ),
+    "overlap": (in_the_form({"oneOf": [{"type": "number"}, {"type": "integer"}]}), SCHEMA_PARAM, "oneOf"),
+    "unknown format": (in_the_form({"type": "string", "format": "colour"}), SCHEMA_PARAM, "format"),
     "impossible": (in_the_form({"type": "integer", "minimum": 2, "maximum": 1}), SCHEMA_PARAM, "minimum"),
     "endless": (in_the_form({"$ref": "#"}), SCHEMA_PARAM, "no text satisfies it"),
     "dangling": (in_the_form({"$ref": "#/$defs/a"}), SCHEMA_PARAM, "cannot be compiled"),
