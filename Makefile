@@ -7,6 +7,7 @@ serve: .venv/installed
 	$(BIN)/foveal serve $(ARGS)
 
 # Two files at a time, each on one thread: most tests cannot use a second core. ARGS=-n0 runs them in turn.
+# ARGS="-m long" runs those that are left out for their length.
 test: .venv/installed
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 

@@ -32,7 +32,12 @@ def questions(name, oracle):
     return [(messages, oracle.chat(messages, 3, True, **options)) for messages, options in asked]
 
 
-@pytest.mark.parametrize("name", [*FAMILIES, "qwen2_audio"])
+SAMPLE = ["qwen2_vl", "gemma3", "qwen2_audio"]
+
+
+@pytest.mark.parametrize(
+    "name", [*SAMPLE, *(pytest.param(own, marks=pytest.mark.long) for own in FAMILIES if own not in SAMPLE)]
+)
 async def test_older_files_with_shards_and_current_names_with_tied_weights_load(tmp_path, name):
     """The other tests' checkpoints are one file, untied, with the older names and the current small files."""
     older, current, kind = tmp_path / "older", tmp_path / "current", KINDS[name]

@@ -25,11 +25,14 @@ from tests.support.servers import FOVEAL, details, foveal_serve
 ROOT = Path(__file__).parents[2]
 
 
-def test_the_default_model_answers_rightly_and_looks_once(tmp_path):
-    # Faint noise makes all 13 tiles differ. Equal tiles would be encoded once.
-    picture = Image.blend(shape("red", size=(1024, 768)), noise(0, 1024, 768), 0.03)
+@pytest.mark.parametrize(
+    ("height", "rows", "tokens"), [(256, 320, 344), pytest.param(768, 832, 874, marks=pytest.mark.long)]
+)
+def test_the_default_model_answers_rightly_and_looks_once(tmp_path, height, rows, tokens):
+    # Faint noise makes all the tiles differ. Equal tiles would be encoded once.
+    picture = Image.blend(shape("red", size=(1024, height)), noise(0, 1024, height), 0.03)
     changed = picture.copy()
-    changed.paste("blue", (964, 708, 1024, 768))
+    changed.paste("blue", (964, height - 60, 1024, height))
     with foveal_serve(tmp_path) as server, server.client() as client:
 
         def ask(picture, text="Describe this image.", tokens=1):
@@ -39,8 +42,8 @@ def test_the_default_model_answers_rightly_and_looks_once(tmp_path):
             )
 
         first = ask(picture)
-        assert first.usage.prompt_tokens == 874
-        assert (details(first).multimodal_tokens, details(first).encoded_tokens) == ({"image": 832}, 832)
+        assert first.usage.prompt_tokens == tokens
+        assert (details(first).multimodal_tokens, details(first).encoded_tokens) == ({"image": rows}, rows)
         assert details(ask(picture)).encoded_tokens == 0
         assert 0 < details(ask(changed)).encoded_tokens <= 2 * 64
         assert "red" in ask(picture, "What colour is the circle?", 12).choices[0].message.content.lower()
@@ -58,7 +61,7 @@ def succeed(*command, **options):
     return done.stdout
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.long)])
 def test_an_installed_foveal_serves_outside_the_checkout(tmp_path, tiny_vision, oracle, source):
     project, home = tmp_path / "project", tmp_path / "venv"
     shutil.copytree(ROOT, project, ignore=shutil.ignore_patterns(".*", "__pycache__", "dist"))

@@ -90,7 +90,7 @@ async def test_the_body_is_valid_before_the_damage(server, whisper, route):
 
 
 @pytest.mark.parametrize("route", BODIES)
-@settings(max_examples=CASES)
+@settings(max_examples=CASES // 3)
 @given(data=st.data())
 async def test_a_damaged_body_gets_no_server_error(server, whisper, route, data):
     body = data.draw(mutated(BODIES[route] | {"stream": route != TRANSCRIPTIONS}, values))

@@ -58,6 +58,7 @@ async def test_greedy_tokens_are_equal_alone_after_a_prefix_hit_and_in_a_batch_o
         await server.audit()
 
 
+@pytest.mark.long
 async def test_greedy_tokens_are_equal_in_small_chunks_after_an_encoder_hit_and_after_preemption(
     one_tile, cases
 ):
@@ -72,6 +73,7 @@ async def test_greedy_tokens_are_equal_in_small_chunks_after_an_encoder_hit_and_
         assert (await server.audit()).preemptions > before.preemptions
 
 
+@pytest.mark.long
 async def test_the_first_generation_matches_on_a_picture_of_several_tiles():
     folder, messages = find_model(SMOLVLM), [user(photos()[0].resize((800, 190)), DESCRIBE)]
     cases = [(messages, Oracle(folder).chat(messages, TOKENS, ignore_eos=True))]
@@ -110,7 +112,7 @@ async def test_the_known_counts_hold_on_the_server_the_request_and_the_part(
         monkeypatch.setattr(pipeline, "options", OptionBook(pipeline.checkpoint.family.planners, own, None))
         messages = described(mm_processor_kwargs=part)
         assert await budgeted.count(messages, mm_processor_kwargs=request) == tokens
-        if options not in ({}, {"images_kwargs": {}}):  # the command's test runs all 13 tiles
+        if options not in ({}, {"images_kwargs": {}}):  # the command's long test runs all 13 tiles
             reply = await budgeted.chat(messages, 1, mm_processor_kwargs=request)
             assert (reply.usage.prompt_tokens, details(reply).multimodal_tokens) == (tokens, {"image": rows})
 
@@ -124,6 +126,7 @@ async def test_a_request_s_size_beats_the_server_s_budget_and_a_part_s_detail_be
     assert (reply.usage.prompt_tokens, details(reply).multimodal_tokens) == (79, {"image": 64})
 
 
+@pytest.mark.long
 async def test_greedy_tokens_on_a_video_equal_those_of_transformers(budgeted):
     data = film([np.asarray(photo.resize((320, 240))) for photo in photos()[:3] for _ in range(10)])
     messages = [user("Watch: ", video(data), "What happens in this video?")]
@@ -132,6 +135,7 @@ async def test_greedy_tokens_on_a_video_equal_those_of_transformers(budgeted):
     assert reuse.multimodal_tokens == {"video": 3 * 64}
 
 
+@pytest.mark.long
 async def test_the_500m_model_answers_rightly_about_a_picture_and_a_clip():
     settings = {"dtype": "auto", "mm_processor_kwargs": {"max_pixels": 262144}}
     questions = {

@@ -32,10 +32,11 @@ async def test_a_fault_under_eight_streams_loses_changes_and_leaks_nothing(drill
     assert outcome.interrupted >= 8 * (fault in RESTARTS)
 
 
-async def test_fifty_kills_lose_and_repeat_nothing(drill):
-    outcome = await drill.run("kill", 50)
-    assert (outcome.complaints, outcome.restarts) == ([], 50)
-    assert outcome.interrupted > 50 * 7
+@pytest.mark.parametrize("kills", [8, pytest.param(50, marks=pytest.mark.long)])
+async def test_many_kills_lose_and_repeat_nothing(drill, kills):
+    outcome = await drill.run("kill", kills)
+    assert (outcome.complaints, outcome.restarts) == ([], kills)
+    assert outcome.interrupted > kills * 7
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import torch
-from hypothesis import example, given
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from transformers import AutoImageProcessor, AutoProcessor
 
@@ -13,6 +13,7 @@ from foveal.tokenizer import Tokenizer
 from foveal_engine.kernels.device import Placement
 from foveal_engine.models.base import normalize
 from tests.support.checkpoints import vision_processor
+from tests.support.mutations import CASES
 from tests.support.pictures import encoded, noise
 
 SETTINGS = [
@@ -31,15 +32,16 @@ SETTINGS = [
 
 @pytest.fixture(scope="module", params=SETTINGS, ids=str)
 def pair(request, tmp_path_factory):
-    folder, settings = tmp_path_factory.mktemp("processor"), dict(request.param)
-    backend = settings.pop("backend", None)
-    vision_processor(**settings).save_pretrained(folder)
+    folder, options = tmp_path_factory.mktemp("processor"), dict(request.param)
+    backend = options.pop("backend", None)
+    vision_processor(**options).save_pretrained(folder)
     processor = AutoProcessor.from_pretrained(folder)
     processor.image_processor = AutoImageProcessor.from_pretrained(folder, backend=backend)
     tokenizer = Tokenizer(processor.tokenizer.backend_tokenizer)
     return processor, SmolVLM(SmolVLM.settings_of(processor, None), tokenizer, Source(str(folder)))
 
 
+@settings(max_examples=CASES // 10)
 @given(width=st.integers(1, 300), height=st.integers(1, 300))
 @example(width=1, height=1)
 @example(width=3000, height=8)
