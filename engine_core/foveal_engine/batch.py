@@ -83,9 +83,10 @@ class Batch:
 
     encodes: list[Encode] = field(default_factory=list)
     chunks: list[Chunk] = field(default_factory=list)
+    skipped: list[Chunk] = field(default_factory=list)  # of requests that only encode; the runner leaves them
 
     def __bool__(self) -> bool:
-        return bool(self.encodes or self.chunks)
+        return bool(self.encodes or self.chunks or self.skipped)
 
     def after(self, result: "Result") -> "Batch":
         """This batch of `PENDING` tokens with those that were drawn. A request that failed is left out."""

@@ -1,8 +1,10 @@
 """The engine's loop. It owns the socket and all state, and hands each batch to one worker thread."""
 
 import asyncio
+import contextlib
 import gc
 import logging
+from functools import partial
 from typing import NoReturn
 
 import zmq.asyncio
@@ -10,9 +12,13 @@ import zmq.asyncio
 from foveal_engine.batch import Batch, Result
 from foveal_engine.guides.porter import Porter
 from foveal_engine.startup import Engine, start_engine
+from foveal_engine.store.copier import Copier
+from foveal_engine.store.courier import Courier
+from foveal_engine.store.errands import Errand
 from foveal_engine.thread import RunnerThread
 from foveal_shared.config import Launch
-from foveal_shared.messages import Abort, Beat, CannotStart, Inspect, Submit, Supply, Vocabulary
+from foveal_shared.messages import Abort, Beat, CannotStart, Inspect, StoreNote, Submit, Supply, Vocabulary
+from foveal_shared.store import Store
 from foveal_shared.wire import open_socket, pack_events, unpack_command
 
 logger = logging.getLogger(__name__)
@@ -22,18 +28,21 @@ async def serve(launch: Launch) -> None:
     """Load the model and serve, with a beat from the first moment on. An error in any part ends it."""
     socket = open_socket(zmq.asyncio.Context.instance())
     socket.connect(f"ipc://{launch.socket_path}")
-    thread = RunnerThread()
+    config, thread = launch.config, RunnerThread()
     engine: Engine | None = None
 
     async def beat() -> NoReturn:
         while True:
             sign = Beat(engine.runner.layers, engine.scheduler.has_work) if engine else Beat()
             await socket.send(pack_events([sign]))
-            await asyncio.sleep(launch.config.beat_seconds)
+            await asyncio.sleep(config.beat_seconds)
 
     beating = asyncio.create_task(beat())
     try:
-        engine = await thread.call(start_engine, launch.config, launch.fault_hooks, None, launch.budgets)
+        start = partial(
+            start_engine, config, launch.fault_hooks, budgets=launch.budgets, number=launch.number
+        )
+        engine = await thread.call(start)
     except Exception as error:
         if not isinstance(error, ValueError):
             logger.exception("cannot start")
@@ -41,12 +50,21 @@ async def serve(launch: Launch) -> None:
         await beating  # the frontend ends this process once it has read the reason
     gc.collect()
     gc.freeze()
+
+    def note(news: StoreNote) -> None:
+        socket.send(pack_events([news]))  # it has no high-water mark, so this never waits
+
+    if store := config.store and Store(config.store, config.store_max_gb, note):
+        with contextlib.suppress(ValueError):  # the frontend has judged the address
+            await store.check()  # this clears away what the engine before it left unfinished
     await socket.send(pack_events([engine.ready]))
-    await asyncio.gather(beating, Core(engine, socket, thread).run())
+    await asyncio.gather(beating, Core(engine, socket, thread, store or None).run())
 
 
 class Core:
-    def __init__(self, engine: Engine, socket: zmq.asyncio.Socket, thread: RunnerThread) -> None:
+    def __init__(
+        self, engine: Engine, socket: zmq.asyncio.Socket, thread: RunnerThread, store: Store | None = None
+    ) -> None:
         self._door = engine.door
         self._scheduler = engine.scheduler
         self._porter = Porter(engine.scheduler, engine.door.vocab_size, self._announce)
@@ -55,9 +73,14 @@ class Core:
         self._socket = socket
         self._thread = thread
         self._news = asyncio.Event()
+        self._courier: Courier | None = None
+        if store and engine.store_keys:
+            copier = Copier(engine.runner.model, engine.runner.kv)
+            self._courier = Courier(store, engine.store_keys, copier, thread, self._settle)
 
     async def run(self) -> None:
-        await asyncio.gather(self._step_for_ever(), self._listen_for_ever())
+        errands = [self._courier.run()] if self._courier else []
+        await asyncio.gather(*errands, self._step_for_ever(), self._listen_for_ever())
 
     async def _step_for_ever(self) -> NoReturn:
         while True:
@@ -91,14 +114,18 @@ class Core:
 
     async def _listen_for_ever(self) -> NoReturn:
         while True:
-            self._handle([frame.buffer for frame in await self._socket.recv_multipart(copy=False)])
+            await self._handle([frame.buffer for frame in await self._socket.recv_multipart(copy=False)])
             await self._announce()
+
+    async def _settle(self, errand: Errand) -> None:
+        self._scheduler.settle(errand)
+        await self._announce()
 
     async def _announce(self) -> None:
         self._news.set()
         await self._send_events()
 
-    def _handle(self, frames: list[memoryview]) -> None:
+    async def _handle(self, frames: list[memoryview]) -> None:
         request_id = bytes(frames[0]).decode(errors="replace")
         try:
             command = unpack_command(frames[1:])
@@ -118,10 +145,14 @@ class Core:
             case Abort():
                 self._porter.abort(request_id)
             case Inspect():
+                if command.flush and self._courier:
+                    await self._courier.flush()
                 self._scheduler.report(request_id)
             case Vocabulary():
                 self._porter.grammars.vocabulary = command
 
     async def _send_events(self) -> None:
+        if self._courier:
+            self._courier.send(self._scheduler.take_errands())
         if events := self._scheduler.take_events():
             await self._socket.send(pack_events(events))

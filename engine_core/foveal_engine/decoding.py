@@ -36,14 +36,14 @@ class DecoderPass:
         kernels = checked_kernels(heads, shape, placement) if techniques.triton_attention else None
         self._attention = kernels.attention if kernels else partial(PagedAttention, masking=model.masking)
         self._depth = model.tower.depth if model.tower else 0
+        padding = 1 if kernels and techniques.graph_rows else 0  # the graphs' idle rows write there
+        self.kv = shape.allocate_whole(blocks + padding, placement)
+        self._cache = list(self.kv)
         if kernels and techniques.graph_rows:
-            self._cache = shape.allocate(blocks + 1, placement)  # one block for the graphs' padding
             row_blocks = min(blocks, blocks_for(model.context))
             self._graphs = DecodeGraphs(
                 model.decoder, kernels, self._cache, techniques.graph_rows, row_blocks
             )
-        else:
-            self._cache = shape.allocate(blocks, placement)
 
     @torch.inference_mode()
     def logits(self, chunks: Sequence[Chunk]) -> Tensor:

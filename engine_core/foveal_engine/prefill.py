@@ -54,11 +54,11 @@ class Prefiller:
             text = min(len(request.tokens) - end, budget)
             end, budget = end + text, budget - text
         if end > request.computed:
-            batch.chunks.append(chunk_of(request, end, feeds))
+            (batch.skipped if request.only_encodes else batch.chunks).append(chunk_of(request, end, feeds))
         return budget
 
     def _pin(self, request: Request, unit: Unit) -> Entry | None:
-        if unit not in request.pinned and (entry := self._entries.pin(unit, request.pixels.get(unit))):
+        if unit not in request.pinned and (entry := self._entries.pin(unit, request.inputs.get(unit))):
             request.pinned[unit] = entry
         return request.pinned.get(unit)
 

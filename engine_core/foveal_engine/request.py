@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from foveal_engine.batch import Draw, Guide
-from foveal_engine.cache.blocks import BLOCK_TOKENS, block_key
-from foveal_engine.cache.encoder import Entry
+from foveal_engine.cache.blocks import BLOCK_TOKENS, block_key, blocks_for
+from foveal_engine.cache.encoder import Entry, Rows
 from foveal_engine.positions import Positions
 from foveal_shared.constraints import Grammar
 from foveal_shared.keys import BlockKey
@@ -33,13 +33,21 @@ class Request:
         self.draw = Draw(self.sampling, self.choice, self.tokens, self.prompt_length, guide)
         self.kv_transfer_params = _transfer_params(submit.sampling, "kv_transfer_params")
         self.ec_transfer_params = _transfer_params(submit.sampling, "ec_transfer_params")
+        # Only these three values are read. Anything else in the dicts is another engine's business.
+        kv, ec = self.kv_transfer_params or {}, self.ec_transfer_params or {}
+        self.only_encodes = ec.get("encode_only") is True and not (self.context_unit or submit.generated)
+        self.takes_over_kv = kv.get("do_remote_prefill") is True
+        self.hands_over_kv = kv.get("do_remote_decode") is True and not self.only_encodes
+        self.hands_over_units = bool(self.spans) and (self.only_encodes or self.sampling.max_tokens == 1)
 
         self.computed = 0  # positions whose keys and values are in `blocks`
         self.blocks: list[int] = []
         self.pinned: dict[Unit, Entry] = {}
         self.context: Entry | None = None  # that of `context_unit`, once it is pinned and encoded
-        self.pixels: dict[Unit, Pixels] = {}
+        self.inputs: dict[Unit, Pixels | Rows] = {}
         self.asked: list[Unit] = []
+        self.blocks_in_store = False  # as last seen
+        self.units_in_store: set[Unit] = set()
         self.most_work: int | None = None  # in one step; set once a chunk has run the device out of memory
 
         self.cached_tokens: int | None = None  # set once, when the request first runs
@@ -51,6 +59,15 @@ class Request:
     @property
     def remaining(self) -> int:
         return len(self.tokens) - self.computed
+
+    @property
+    def blocks_needed(self) -> int:
+        return 0 if self.only_encodes else blocks_for(len(self.tokens))
+
+    @property
+    def prompt_blocks(self) -> int:
+        """The full ones."""
+        return self.prompt_length // BLOCK_TOKENS
 
     @property
     def decoding(self) -> bool:
@@ -91,7 +108,10 @@ class Request:
         return unit != self.context_unit and self._consumed_at.get(unit, 0) <= self.computed
 
     def block_key(self, index: int) -> BlockKey:
-        """The key of a full block: a chain over the tenant, the tokens, and the units that they see."""
+        """The key of a full block: a chain over the tenant, the tokens, and the units that they see.
+
+        Stored entries lie under it, so it is part of their format.
+        """
         while len(self._block_keys) <= index:
             start = len(self._block_keys) * BLOCK_TOKENS
             parent = self._block_keys[-1] if self._block_keys else b"tenant:" + self.tenant
@@ -107,7 +127,8 @@ class Request:
             if span.start >= start + BLOCK_TOKENS:
                 break
             yield self.units[span.unit].key
-            yield f"{span.start} {span.length} {span.row} {span.grid}".encode()
+            grid = (span.grid.columns, span.grid.time, span.grid.continues) if span.grid else ()
+            yield b" ".join(b"%d" % number for number in (span.start, span.length, span.row, *grid))
 
     def append(self, token: int) -> FinishReason | None:
         """Add a generated token, and say why the request ends with it, if it does."""

@@ -37,6 +37,7 @@ class Runner:
         self._placement = placement
         self._batches_units = techniques.batch_units and model.encoder is not None and model.encoder.stacks
         self._pass = DecoderPass(model, placement, blocks, techniques, self._count_layer)
+        self.kv = self._pass.kv
 
     def run(self, batch: Batch) -> Result:
         return self.finish(self.launch(batch))

@@ -2,21 +2,38 @@
 
 A request is running (it has a batch slot, and blocks for all its tokens) or waiting. When blocks run
 out, the youngest holder gives its own up. The oldest request therefore always advances.
+
+With a store it may also be away: it keeps its slot and blocks, and no step runs it, while they are read or
+written. Every errand ends by a deadline.
 """
 
 from bisect import insort
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import count
 from operator import attrgetter
 
+from msgspec.structs import replace
+
 from foveal_engine.batch import PENDING, Batch, Chunk, Guide, Result, Sample
-from foveal_engine.cache.blocks import BLOCK_TOKENS, BlockPool, blocks_for
+from foveal_engine.cache.blocks import BLOCK_TOKENS, BlockPool
 from foveal_engine.cache.encoder import EncoderCache
 from foveal_engine.cache.pixels import PixelExchange
 from foveal_engine.prefill import Prefiller, chunk_of
 from foveal_engine.request import Request
-from foveal_shared.messages import Failed, Missing, Pixels, RequestEvent, Stats, Submit, Token
+from foveal_engine.store.errands import Errand, Errands, Fetch, Keep, Save
+from foveal_shared.keys import BlockKey
+from foveal_shared.messages import (
+    NO_TOKEN,
+    Failed,
+    Handover,
+    Missing,
+    Pixels,
+    RequestEvent,
+    Stats,
+    Submit,
+    Token,
+)
 
 _by_age = attrgetter("arrival")
 
@@ -30,10 +47,11 @@ class Policy:
     # A span's rows attend both ways, so no chunk may end inside one. A prefix hit may: its rows were
     # computed with the whole span, and their blocks' keys cover the whole unit.
     whole_spans: bool = False
+    has_store: bool = False
 
 
 class Scheduler:
-    """`add`, `supply`, `abort` and `fail` may be called at any time, also while a batch is out."""
+    """`add`, `supply`, `settle`, `abort` and `fail` may be called at any time, also while a batch is out."""
 
     def __init__(self, policy: Policy, blocks: BlockPool, entries: EncoderCache) -> None:
         self._policy = policy
@@ -41,9 +59,11 @@ class Scheduler:
         self._entries = entries
         self._exchange = PixelExchange(entries)
         self._prefiller = Prefiller(entries, policy.encoder_row_cost, policy.whole_spans)
+        self._errands = Errands(entries, policy.has_store)
         self._requests: dict[str, Request] = {}
         self._running: list[Request] = []
         self._waiting: list[Request] = []
+        self._away: list[Request] = []
         self._in_batch: dict[str, Request] = {}
         self._batches_out = 0
         self._events: list[RequestEvent] = []
@@ -59,6 +79,7 @@ class Scheduler:
         request = self._requests[request_id] = Request(request_id, submit, next(self._arrivals), guide)
         self._exchange.receive(request, submit.pixels)
         self._waiting.append(request)
+        self._errands.look(request, self._lacking_keys(request))
 
     def supply(self, request_id: str, pixels: Sequence[Pixels]) -> None:
         if (request := self._requests.get(request_id)) is None:
@@ -71,11 +92,12 @@ class Scheduler:
     def abort(self, request_id: str) -> None:
         if (request := self._requests.pop(request_id, None)) is None:
             return
-        (self._running if request in self._running else self._waiting).remove(request)
+        next(own for own in (self._running, self._away, self._waiting) if request in own).remove(request)
         self._in_batch.pop(request_id, None)
+        self._errands.cancel(request)
         self._exchange.cancel(request)
         self._release(request)
-        request.pixels.clear()
+        request.inputs.clear()
 
     def fail(self, request_id: str, message: str, field: str | None = None) -> None:
         self.abort(request_id)
@@ -83,18 +105,41 @@ class Scheduler:
 
     @property
     def has_work(self) -> bool:
-        """Whether a step is out or due. None is due while the only requests wait for pixels."""
-        can_start = self._waiting and not any(request.asked for request in self._waiting)
+        """Whether a step is out or due. None is due while the only requests wait for pixels or the store."""
+        can_start = (
+            self._waiting and not self._errands and not any(request.asked for request in self._waiting)
+        )
         return bool(self._batches_out or self._running or can_start)
 
     def take_events(self) -> list[RequestEvent]:
         events, self._events = self._events, []
         return events
 
+    def take_errands(self) -> list[Errand | Keep]:
+        return self._errands.take()
+
+    def settle(self, errand: Errand) -> None:
+        """Take in an errand's outcome."""
+        if errand.cancelled:
+            return
+        self._errands.close(errand)
+        request = errand.request
+        if isinstance(errand, Fetch):
+            self._exchange.receive_rows(request, errand.rows)
+            self._publish(request, errand.blocks[: errand.filled])
+            if not request.computed:  # it is admitted like any other, and finds its prefix in the pool
+                self._release(request)
+            _move(request, self._away, self._waiting)
+        elif isinstance(errand, Save):
+            tokens = errand.saved * BLOCK_TOKENS if request.hands_over_kv else None
+            units = [u in errand.has_units for u in request.units] if request.hands_over_units else None
+            _move(request, self._away, self._running)
+            self._give(replace(errand.token, handover=Handover(tokens, units)))
+
     def report(self, request_id: str) -> None:
         stats = Stats(
             request_id,
-            running=len(self._running),
+            running=len(self._running) + len(self._away),
             waiting=len(self._waiting),
             pinned_blocks=self._blocks.pinned,
             pinned_units=self._entries.pinned,
@@ -133,7 +178,7 @@ class Scheduler:
         A request that turns out to have ended wastes its row. That writes to a block which no other can
         read yet, and whoever gets the block next runs in a later step.
         """
-        if not all(request.decoding for request in self._running):
+        if not all(request.decoding and request.id in self._in_batch for request in self._running):
             return Batch()
         going_on = [request for request in self._running if request.tokens_to_draw > 1]
         if len(going_on) < self._policy.max_num_seqs and not all(r.asked for r in self._waiting):
@@ -158,7 +203,8 @@ class Scheduler:
             self._entries.discard(entry)
             for request in [r for r in self._requests.values() if r.pinned.get(entry.unit) is entry]:
                 self.fail(request.id, message)
-        for chunk in batch.chunks:
+        self._errands.keep(batch)
+        for chunk in batch.chunks + batch.skipped:
             if chunk.request_id not in self._in_batch:
                 continue
             request = self._in_batch[chunk.request_id]
@@ -174,42 +220,58 @@ class Scheduler:
 
     def _advance(self, request: Request, chunk: Chunk, sample: Sample | None) -> None:
         request.computed = chunk.end
-        if self._policy.prefix_caching:
-            for index in range(chunk.start // BLOCK_TOKENS, chunk.end // BLOCK_TOKENS):
-                self._blocks.publish(request.blocks[index], request.block_key(index))
-        if request.pinned or request.pixels:
+        if self._policy.prefix_caching and not request.only_encodes:
+            self._publish(request, range(chunk.start // BLOCK_TOKENS, chunk.end // BLOCK_TOKENS))
+        if request.pinned or request.inputs:
             self._drop_consumed(request)
-        if sample is None:
-            return
-        reason = request.append(sample.token)
-        self._generated += 1
         cached, encoded = request.cached_tokens or 0, request.encoded_tokens
-        self._events.append(Token(request.id, sample.token, sample.logprobs, reason, cached, encoded))
-        if reason:
-            self.abort(request.id)
+        if sample:
+            token = Token(
+                request.id, sample.token, sample.logprobs, request.append(sample.token), cached, encoded
+            )
+            self._generated += 1
+        elif request.only_encodes and chunk.draw:
+            token = Token(request.id, NO_TOKEN, None, "stop", cached, encoded)
+        else:
+            return
+        if chunk.end == request.prompt_length and (save := self._errands.save_for(request, token)):
+            _move(request, self._running, self._away)
+            self._errands.send(save)
+        else:
+            self._give(token)
+
+    def _give(self, token: Token) -> None:
+        self._events.append(token)
+        if token.finish_reason:
+            self.abort(token.request_id)
+
+    def _publish(self, request: Request, blocks: range) -> None:
+        for index in blocks:
+            self._blocks.publish(request.blocks[index], request.block_key(index))
 
     def _drop_consumed(self, request: Request) -> None:
         for unit in [unit for unit in request.pinned if request.has_consumed(unit)]:
             self._entries.unpin(request.pinned.pop(unit))
-        request.pixels = {
-            unit: held for unit, held in request.pixels.items() if not request.has_consumed(unit)
+        request.inputs = {
+            unit: held for unit, held in request.inputs.items() if not request.has_consumed(unit)
         }
 
     def _keep_running(self) -> None:
         """Give each running request a block for its next token, and set aside those that cannot go on."""
         for request in list(self._running):
-            if not request.blocks:  # preempted for an older request a moment ago
+            if not (request.blocks or request.only_encodes):  # preempted for an older request a moment ago
                 continue
-            if request.decoding and len(request.blocks) == blocks_for(len(request.tokens)):
+            if request.decoding and len(request.blocks) == request.blocks_needed:
                 continue
             if (unit := request.next_unit) and self._exchange.absent(request, [unit]):
-                self._set_aside(request)  # evicted since admission; it keeps its blocks while it asks
+                _move(request, self._running, self._waiting)  # evicted since admission; it keeps its blocks
             elif not self._reserve(request, [], victims=self._requests.values()):
                 self._preempt(request)
 
     def _admit(self) -> None:
         for request in list(self._waiting):
-            if len(self._running) >= self._policy.max_num_seqs:
+            # None passes a request that is still looking in the store, so they start in the order they came.
+            if len(self._running) + len(self._away) >= self._policy.max_num_seqs or request in self._errands:
                 return
             if request.asked:
                 continue
@@ -217,27 +279,38 @@ class Scheduler:
             if not request.blocks and self._follows_another(request, len(hit)):
                 continue
             start = request.computed + len(hit) * BLOCK_TOKENS
-            if absent := self._exchange.absent(request, request.units_from(start)):
+            needed = request.units_from(start)
+            lacking = range(len(hit), 0 if request.blocks else self._reusable_blocks(request))
+            fetch = self._errands.fetch_for(request, lacking, self._exchange.unencoded(request, needed))
+            if not fetch and (absent := self._exchange.absent(request, needed)):
                 if units := self._exchange.ask(request, absent):
                     self._events.append(Missing(request.id, units))
                 continue
             if not self._reserve(request, hit, victims=self._waiting):
                 return
+            if fetch:
+                _move(request, self._waiting, self._away)
+                self._errands.send(fetch)
+                continue
             request.computed = start
             if request.cached_tokens is None:
                 request.cached_tokens = start
-            self._waiting.remove(request)
-            insort(self._running, request, key=_by_age)
+            _move(request, self._waiting, self._running)
 
     def _reusable_blocks(self, request: Request) -> int:
-        # The last token is always computed, because its logits are needed.
-        return (len(request.tokens) - 1) // BLOCK_TOKENS if self._policy.prefix_caching else 0
+        if request.only_encodes or not (self._policy.prefix_caching or request.takes_over_kv):
+            return 0
+        return (len(request.tokens) - 1) // BLOCK_TOKENS  # the last token's logits are needed
 
     def _find_prefix(self, request: Request) -> list[int]:
         return self._blocks.find(map(request.block_key, range(self._reusable_blocks(request))))
 
+    def _lacking_keys(self, request: Request) -> Iterator[BlockKey]:
+        found = len(self._find_prefix(request))
+        yield from map(request.block_key, range(found, self._reusable_blocks(request)))
+
     def _follows_another(self, request: Request, found: int) -> bool:
-        """Whether a running request is about to compute at least half of what this one still lacks."""
+        """Whether another request is about to compute or fetch at least half of what this one still lacks."""
         reusable = self._reusable_blocks(request)
         if found == reusable:
             return False
@@ -245,14 +318,14 @@ class Scheduler:
         return any(
             other.computed < (middle + 1) * BLOCK_TOKENS <= len(other.tokens)
             and other.block_key(middle) == request.block_key(middle)
-            for other in self._running
+            for other in self._running + self._away
         )
 
     def _reserve(self, request: Request, hit: list[int], victims: Iterable[Request]) -> bool:
         """Get blocks for all of the request's tokens, preempting those victims that are younger."""
-        needed = blocks_for(len(request.tokens)) - len(request.blocks) - len(hit)
+        needed = request.blocks_needed - len(request.blocks) - len(hit)
         while (taken := self._blocks.take(needed, hit)) is None:
-            holders = [other for other in victims if other.blocks and other.arrival > request.arrival]
+            holders = [r for r in victims if r.blocks and r.arrival > request.arrival and r not in self._away]
             if not holders:
                 return False
             self._preempt(max(holders, key=_by_age))
@@ -263,11 +336,7 @@ class Scheduler:
         self._preemptions += 1
         self._release(request)
         if request in self._running:
-            self._set_aside(request)
-
-    def _set_aside(self, request: Request) -> None:
-        self._running.remove(request)
-        insort(self._waiting, request, key=_by_age)
+            _move(request, self._running, self._waiting)
 
     def _release(self, request: Request) -> None:
         self._blocks.release(request.blocks)
@@ -275,3 +344,8 @@ class Scheduler:
             self._entries.unpin(entry)
         # New containers: a batch that is out may still read the old ones.
         request.blocks, request.pinned, request.context, request.computed = [], {}, None, 0
+
+
+def _move(request: Request, source: list[Request], target: list[Request]) -> None:
+    source.remove(request)
+    insort(target, request, key=_by_age)

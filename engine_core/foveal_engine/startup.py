@@ -10,12 +10,15 @@ import torch
 from foveal_engine.admission import Door
 from foveal_engine.cache.blocks import BLOCK_TOKENS, BlockPool
 from foveal_engine.cache.encoder import EncoderCache
-from foveal_engine.kernels.device import choose_placement, free_bytes
+from foveal_engine.kernels.device import Placement, choose_placement, free_bytes
 from foveal_engine.models import load_model, warm_imports
+from foveal_engine.models.base import Model
 from foveal_engine.profile import encoder_peak
 from foveal_engine.runner import Runner
 from foveal_engine.scheduler import Policy, Scheduler
+from foveal_engine.share import take_share
 from foveal_engine.sizing import MIB, choose_sizes, most_pinned
+from foveal_engine.store.keys import StoreKeys
 from foveal_engine.techniques import Techniques, choose_techniques
 from foveal_shared.config import Budget, EngineConfig
 from foveal_shared.messages import Ready
@@ -30,6 +33,7 @@ class Engine:
     runner: Runner
     techniques: Techniques
     ready: Ready
+    store_keys: StoreKeys | None
 
 
 def warm_up(config: EngineConfig) -> None:
@@ -45,15 +49,18 @@ def start_engine(
     fault_hooks: bool = False,
     techniques: Techniques | None = None,
     budgets: Sequence[Budget] = (),
+    number: int = 0,
 ) -> Engine:
     """`config.model` is a folder by now. Raises `ValueError` for what the user can put right.
 
     The runner must be used on the calling thread. The device chooses the techniques unless they are given.
     """
-    placement = choose_placement(config.device, config.dtype, config.quantization)
+    placement = choose_placement(
+        take_share(config.device, number, config.engines), config.dtype, config.quantization
+    )
     if placement.device.type == "cuda":
         torch.cuda.set_device(placement.device)  # Triton and graphs launch on the thread's current device
-    model = load_model(Path(config.model), placement, config.model_impl, config.trust_remote_code)
+    model, store_keys = _load(config, placement)
     logger.info("%s; %s", placement, model.path)
 
     block_bytes = model.kv_shape.block_bytes(placement.dtype)
@@ -63,7 +70,8 @@ def start_engine(
     if not model.attends:  # its rows are positions of the prompt
         unit_rows = min(unit_rows, config.max_model_len or model.context)
     working = encoder_peak(model, placement.device, unit_rows)
-    free = free_bytes(placement.device) - working
+    sharers = 1 if placement.device.type == "cuda" else config.engines
+    free = free_bytes(placement.device) // sharers - working
     sizes = choose_sizes(
         config, placement.device.type, free, block_bytes, model.context, item_rows, row_bytes
     )
@@ -99,6 +107,7 @@ def start_engine(
         encoder_row_cost=model.encoder.flops_per_row / model.flops_per_token if model.encoder else 0,
         prefix_caching=config.enable_prefix_caching,
         whole_spans=model.masking.both_ways,
+        has_store=store_keys is not None,
     )
     entries = EncoderCache(sizes.encoder_bytes, row_bytes, model.encoder.stages if model.encoder else 0)
     door = Door(
@@ -113,4 +122,13 @@ def start_engine(
     ready = Ready(
         door.max_model_len, door.vocab_size, sizes.blocks * block_bytes / MIB, sizes.encoder_bytes / MIB
     )
-    return Engine(door, scheduler, runner, techniques, ready)
+    return Engine(door, scheduler, runner, techniques, ready, store_keys)
+
+
+def _load(config: EngineConfig, placement: Placement) -> tuple[Model, StoreKeys | None]:
+    folder, remote = Path(config.model), config.trust_remote_code
+    keys = StoreKeys.of_checkpoint(folder, placement, remote) if config.store else None
+    model = load_model(folder, placement, config.model_impl, remote)
+    if keys and keys != StoreKeys.of_checkpoint(folder, placement, remote):
+        raise ValueError(f"the files in {folder} changed while they were loaded")
+    return model, keys

@@ -27,11 +27,14 @@ from foveal.media.library import MediaLibrary
 from foveal.media.names import Names
 from foveal.media.options import OptionBook
 from foveal.media.sources import Sources
+from foveal.media.stored_names import StoredNames
 from foveal.media.workers import MediaWorkers
+from foveal.metrics import Metrics
 from foveal.nursery import Nursery
 from foveal.outputs.generation import Generation
 from foveal.prompt import Intermediate, Prompt, Raw, lay_out
-from foveal_shared.config import EngineConfig
+from foveal.storage import StoreLog, open_store
+from foveal_shared.config import EngineConfig, Launch
 from foveal_shared.constraints import Constraint, Grammar
 from foveal_shared.messages import Vocabulary
 from foveal_shared.sampling import SamplingError, SamplingParams, check_sampling
@@ -51,7 +54,9 @@ class Pipeline:
         library: MediaLibrary,
         backend: LocalBackend,
         backlog: Backlog,
+        metrics: Metrics,
     ) -> None:
+        self.metrics = metrics
         self.checkpoint = checkpoint
         self.options = options
         self.backend = backend
@@ -172,11 +177,15 @@ async def start_pipeline(
     `spare` is one that the caller has started early.
     """
     source = Source(config.model, config.trust_remote_code)
-    sources, names = Sources(media, backlog), Names(int(media.uuid_cache_mb * MIB))
-    item_limits = ItemLimits(media.limit_mm_per_prompt)
+    sources, item_limits, metrics = Sources(media, backlog), ItemLimits(media.limit_mm_per_prompt), Metrics()
+    store_log, stored_names = StoreLog(metrics), None
     async with AsyncExitStack() as stack:
         spare = stack.enter_context(closing(spare or make_spare(config)))
         spare.start()
+        if config.store is not None:
+            store = await stack.enter_async_context(open_store(config.store, config.store_max_gb, store_log))
+            config, stored_names = replace(config, store=store.address), StoredNames(store)
+            stack.push_async_callback(stored_names.close)
         reads_media = await asyncio.to_thread(choose_family, source) is not None
         workers = await stack.enter_async_context(MediaWorkers(source=source))
         if reads_media:
@@ -190,12 +199,12 @@ async def start_pipeline(
         budgets = await asyncio.to_thread(derive_budgets, planners, options)
         allowed = tuple(budget for modality, budget in budgets.items() if item_limits.of(modality))
         vocabulary = Vocabulary(checkpoint.tokenizer.as_json(), checkpoint.eos_tokens)
-        starting = LocalBackend.start(
-            replace(config, chat_template=None), fault_hooks, allowed, vocabulary, spare
-        )
-        backend = await stack.enter_async_context(starting)
+        launch = Launch(replace(config, chat_template=None), fault_hooks, allowed)
+        backend = LocalBackend(launch, vocabulary, spare, metrics, store_log.hear)
+        await stack.enter_async_context(backend.running(flush=config.store is not None))
         if reads_media:
             await workers.ready()
         await backend.ready()
-        library = MediaLibrary(config.model, family, workers, sources, names, backend.cache_mb)
-        yield Pipeline(checkpoint, options, item_limits, library, backend, backlog)
+        names = Names(int(media.uuid_cache_mb * MIB), stored_names)
+        library = MediaLibrary(family, workers, sources, names, backend.cache_mb)
+        yield Pipeline(checkpoint, options, item_limits, library, backend, backlog, metrics)

@@ -11,6 +11,9 @@ Count = Annotated[int, Meta(ge=1, le=2**31)]
 Mebibytes = Annotated[float, Meta(ge=0, le=2**31)]
 Seconds = Annotated[float, Meta(ge=1, le=2**31)]
 
+MAX_ENGINES = 256
+MAX_STORE_GB = 2**20
+
 
 class EngineConfig(Struct, frozen=True, kw_only=True):
     """Each field is the `foveal serve` flag of the same name. `None` leaves the choice to the engine."""
@@ -30,6 +33,9 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
     kv_cache_mb: Mebibytes | None = None
     engine_timeout: Seconds = 10
     stall_timeout: Seconds = 60
+    engines: Annotated[int, Meta(ge=1, le=MAX_ENGINES)] = 1
+    store: str | None = None
+    store_max_gb: Annotated[float, Meta(ge=0, le=MAX_STORE_GB)] = 10
 
     @property
     def beat_seconds(self) -> float:
@@ -48,7 +54,8 @@ class Budget(Struct, frozen=True):
 class Launch(Struct, frozen=True):
     """The order to start one engine. No flag, variable or request sets `fault_hooks`: only the drill does."""
 
-    socket_path: str
     config: EngineConfig
     fault_hooks: bool = False
     budgets: tuple[Budget, ...] = ()
+    number: int = 0  # among `config.engines`; it decides the GPU, or the share of the cores
+    socket_path: str = ""  # each process gets its own as it is forked

@@ -1,4 +1,4 @@
-"""Keep what transformers reads from a checkpoint's small files, so that later starts need not import it."""
+"""Keep what is slow to learn about a checkpoint, such as what transformers reads, for later starts."""
 
 import contextlib
 import hashlib
@@ -25,12 +25,14 @@ def cache_folder() -> Path:
 
 
 def remembered(kind: type[T], files: Iterable[Path], read: Callable[[], T]) -> T:
-    """What `read` gives, now or earlier. `files` are all that decide it: its inputs, and its own code.
-
-    The value is always decoded from its stored form, so the first start gets what later ones get.
-    """
+    """What `read` gives, now or earlier. `files` are all that decide it: its inputs, and its own code."""
     versions = [importlib.metadata.version(name).encode() for name in _READERS]
-    path = cache_folder() / f"{digest(*versions, *map(_fingerprint, files)).hex()}.msgpack"
+    return remembered_as(kind, digest(*versions, *map(_fingerprint, files)), read)
+
+
+def remembered_as(kind: type[T], key: bytes, read: Callable[[], T]) -> T:
+    """The value is always decoded from its stored form, so the first start gets what later ones get."""
+    path = cache_folder() / f"{key.hex()}.msgpack"
     with contextlib.suppress(OSError, ValueError):  # absent or damaged
         return msgspec.msgpack.decode(path.read_bytes(), type=kind)
     data = msgspec.msgpack.encode(read())

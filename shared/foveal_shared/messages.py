@@ -12,6 +12,11 @@ from foveal_shared.keys import UnitKey
 from foveal_shared.sampling import SamplingParams
 
 FinishReason = Literal["stop", "length"]
+EntryKind = Literal["rows", "block", "name", "media"]  # in the store
+Direction = Literal["read", "write"]
+Fault = Literal["damaged", "unfinished", "refused", "unreachable"]
+
+NO_TOKEN = -1  # the one `Token` of a request that is only to be encoded
 
 
 class Unit(Struct, frozen=True, array_like=True):
@@ -87,6 +92,8 @@ class Abort(Struct, frozen=True, tag=True):
 class Inspect(Struct, frozen=True, tag=True):
     """Ask for `Stats`."""
 
+    flush: bool = False  # they come once the writes to the store have ended
+
 
 class Vocabulary(Struct, frozen=True, tag=True):
     """What grammars need to know of the tokenizer. It is an engine's first command."""
@@ -127,6 +134,13 @@ class Logprobs(Struct, frozen=True, array_like=True):
     top: list[tuple[int, float]]
 
 
+class Handover(Struct, frozen=True):
+    """What another server can now read of a request in the store. `None` for what was not to be there."""
+
+    tokens: int | None  # of the prompt, from its start, whose KV is there
+    units: list[bool] | None  # for each one of the submission
+
+
 class Token(Struct, frozen=True, tag=True):
     """One generated token, with the request's counts so far."""
 
@@ -136,6 +150,7 @@ class Token(Struct, frozen=True, tag=True):
     finish_reason: FinishReason | None
     cached_tokens: int
     encoded_tokens: int
+    handover: Handover | None = None  # with the first token of a split request
 
 
 class Missing(Struct, frozen=True, tag=True):
@@ -170,5 +185,21 @@ class Stats(Struct, frozen=True, tag=True):
     asked_units: int
 
 
+class StoreTraffic(Struct, frozen=True, tag=True):
+    kind: EntryKind
+    direction: Direction
+    entries: int
+    bytes: int
+
+
+class StoreFault(Struct, frozen=True, tag=True):
+    """It cost time, and no answer. The frontend counts it and logs it, for every process."""
+
+    fault: Fault
+    message: str
+    count: int = 1
+
+
+StoreNote = StoreTraffic | StoreFault
 RequestEvent = Token | Missing | Failed | Stats
-Event = Ready | CannotStart | Beat | RequestEvent
+Event = Ready | CannotStart | Beat | RequestEvent | StoreNote

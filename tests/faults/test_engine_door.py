@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from foveal.backends.process import make_spare, spawn_engine
-from foveal_shared.config import EngineConfig
+from foveal_shared.config import EngineConfig, Launch
 from foveal_shared.messages import (
     Abort,
     Failed,
@@ -59,7 +59,7 @@ BAD = {
 async def engine(tiny_vision):
     config, events = EngineConfig(model=str(tiny_vision), kv_cache_mb=2), asyncio.Queue()
     with closing(make_spare(config)) as spare:
-        async with spawn_engine(spare, config) as process:
+        async with spawn_engine(spare, Launch(config)) as process:
             attending = asyncio.create_task(process.attend(events.put_nowait))
             attending.add_done_callback(events.put_nowait)  # no test expects this among its events
             process.receive = events.get

@@ -110,7 +110,7 @@ async def test_videos_leave_a_worker_for_images_and_stop_when_nobody_waits(worke
 def library(workers, family, monkeypatch):
     """Gives an item's units and the pixels at hand, and lists the jobs that it took."""
     run = workers.run
-    media = MediaLibrary("model", family, workers, Sources(MediaConfig(), Backlog()), Names(0), cache_mb=0)
+    media = MediaLibrary(family, workers, Sources(MediaConfig(), Backlog()), Names(0), cache_mb=0)
 
     async def units(url, modality="image", tenant=b"", **options):
         stated = {name: Stated(value, name) for name, value in options.items()}

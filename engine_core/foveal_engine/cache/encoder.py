@@ -1,10 +1,19 @@
 """The encoder cache: each unit's embedding rows, reference-counted and evicted LRU by bytes."""
 
 from collections import OrderedDict
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 from foveal_shared.messages import Pixels, Unit
+
+
+@dataclass(frozen=True, eq=False)
+class Rows:
+    """A unit's finished value, read from the store. It stands in for the pixels."""
+
+    unit: Unit
+    value: Any
 
 
 @dataclass(eq=False, slots=True)
@@ -43,13 +52,21 @@ class EncoderCache:
         if unit in self._idle:
             self._idle.move_to_end(unit)
 
-    def pin(self, unit: Unit, pixels: Pixels | None) -> Entry | None:
-        """Hold the unit's entry, begun from `pixels` if there is none. `None` when both are absent."""
+    def finished(self, units: Iterable[Unit]) -> dict[Unit, Any]:
+        """The values of those that are here and encoded. No batch with encodes may be out."""
+        entries = filter(None, map(self._entries.get, units))
+        return {entry.unit: entry.value for entry in entries if entry.stage == self.stages}
+
+    def pin(self, unit: Unit, source: Pixels | Rows | None) -> Entry | None:
+        """Hold the unit's entry, begun from `source` if there is none. `None` when both are absent."""
         entry = self._entries.get(unit)
         if entry is None:
-            if pixels is None:
+            if source is None:
                 return None
-            entry = self._entries[unit] = Entry(unit, pixels)
+            entry = (
+                Entry(unit, source.value, self.stages) if isinstance(source, Rows) else Entry(unit, source)
+            )
+            self._entries[unit] = entry
             self.bytes += unit.rows * self._row_bytes
         entry.pins += 1
         self._idle.pop(unit, None)

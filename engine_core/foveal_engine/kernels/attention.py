@@ -40,9 +40,13 @@ class KVShape:
         return self.layers * BLOCK_TOKENS * 2 * self.heads * self.head_size * dtype.itemsize
 
     def allocate(self, blocks: int, placement: Placement) -> list[Tensor]:
-        """For each layer `[slots, key heads then value heads, head size]`. No slot is read unwritten."""
+        """By layer."""
+        return list(self.allocate_whole(blocks, placement))
+
+    def allocate_whole(self, blocks: int, placement: Placement) -> Tensor:
+        """`[layers, slots, key heads then value heads, head size]`. No slot is read unwritten."""
         shape = (self.layers, blocks * BLOCK_TOKENS, 2 * self.heads, self.head_size)
-        return list(torch.empty(shape, dtype=placement.dtype, device=placement.device))
+        return torch.empty(shape, dtype=placement.dtype, device=placement.device)
 
 
 @dataclass(frozen=True)

@@ -103,6 +103,13 @@ class Model:
         width: int = self.text.hidden_size * parts
         return width
 
+    def entry_shape(self, rows: int) -> tuple[int, ...]:
+        """Of what the encoder gives for a unit."""
+        shape = self.kv_shape
+        return (
+            (shape.layers, 2, shape.heads, rows, shape.head_size) if self.attends else (rows, self.row_width)
+        )
+
     @property
     def flops_per_token(self) -> float:
         text, shape = self.text, self.kv_shape

@@ -26,7 +26,7 @@ class Weights:
         self._file_of: dict[str, Path] = {}
         self._open: dict[Path, safe_open] = {}
         self._mapped_bytes = 0
-        for path in _files(folder):
+        for path in weight_files(folder):
             try:
                 with safe_open(path, "pt") as file:
                     self._file_of.update(dict.fromkeys(file.keys(), path))
@@ -77,7 +77,7 @@ class Weights:
         return tensor
 
 
-def _files(folder: Path) -> list[Path]:
+def weight_files(folder: Path) -> list[Path]:
     single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
     if single.exists():
         return [single]

@@ -5,6 +5,7 @@ from collections.abc import Callable, Coroutine
 from functools import partial
 from typing import Any
 
+from prometheus_client.exposition import choose_encoder
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
@@ -42,6 +43,10 @@ def build_app(service: Service, config: ServerConfig) -> ASGIApp:
         pids = backend.pids
         return json_response({"engines": [{"pid": pid} for pid in pids]}, 200 if pids else 503)
 
+    async def metrics(request: Request) -> Response:
+        encode, media_type = choose_encoder(request.headers.get("accept", ""))
+        return Response(encode(service.pipeline.metrics.registry), media_type=media_type)
+
     async def invocations(service: Service, exchange: Exchange) -> None:
         """SageMaker's one route. The body says which it stands for."""
         handlers: dict[str, Handler] = {
@@ -76,6 +81,7 @@ def build_app(service: Service, config: ServerConfig) -> ASGIApp:
         post("/detokenize", detokenize),
         Route("/v1/models", models),
         Route("/health", health),
+        Route("/metrics", metrics),
         Route("/ping", health, methods=["GET", "POST"]),
     ]
     app: ASGIApp = RequireKey(partial(_route, Router(routes)), config.api_key)

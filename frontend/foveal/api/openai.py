@@ -12,6 +12,7 @@ from foveal.api.service import ENTRY_BYTES, Json, RouteFields, Service, new_id
 from foveal.errors import mistake
 from foveal.outputs.generation import Generation, Step
 from foveal.prompt import Prompt
+from foveal_shared.messages import NO_TOKEN
 from foveal_shared.sampling import SamplingParams
 
 _MAX_CHOICES = 1024
@@ -127,7 +128,9 @@ class _Writer:
     def _message(self, choices: list[Json], with_usage: bool) -> Json:
         once, self._once = self._once, {}
         usage = {"usage": self._generation.usage} if with_usage else {}
-        return {**self._envelope, "choices": choices, **usage, **once}
+        ends = any(choice["finish_reason"] for choice in choices)
+        transfer = self._generation.transfer_params if ends else {}
+        return {**self._envelope, "choices": choices, **usage, **transfer, **once}
 
     def _choice(self, steps: Sequence[Step]) -> Json:
         last = steps[-1]
@@ -140,5 +143,5 @@ class _Writer:
             "stop_reason": last.stop_reason,
         }
         if self._body.return_token_ids:
-            choice["token_ids"] = [step.token for step in steps]
+            choice["token_ids"] = [step.token for step in steps if step.token != NO_TOKEN]
         return choice

@@ -1,75 +1,83 @@
-"""The local backend: an engine process on this machine, and the streams that outlive it."""
+"""The local backend: engine processes on this machine, and the streams that outlive them."""
 
 import asyncio
+import contextlib
 import logging
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 from itertools import count
-from typing import Self
+from typing import NoReturn, Self
+
+from msgspec.structs import astuple, replace
 
 from foveal.backends.process import EngineProcess
 from foveal.backends.quarantine import STRIKES, Quarantine
+from foveal.backends.router import Router
 from foveal.backends.stream import Choice, Stream
 from foveal.backends.supervisor import Supervisor
 from foveal.errors import EngineError, Quarantined
 from foveal.media.library import MediaLibrary
+from foveal.metrics import Metrics
 from foveal.nursery import Nursery
-from foveal.tasks import abandon
-from foveal_shared.config import Budget, EngineConfig
-from foveal_shared.messages import Inspect, Ready, RequestEvent, Stats, Vocabulary
+from foveal.tasks import abandon, gather_in_order
+from foveal_shared.config import Launch
+from foveal_shared.messages import Failed, Missing, Ready, Stats, StoreNote, Token, Vocabulary
 
 logger = logging.getLogger(__name__)
 
+_FLUSH_SECONDS = 30
+_POLL_SECONDS = 0.01
+
 
 class LocalBackend:
-    """Puts streams on the engine that serves now. A request id starts with its stream's name and a dot."""
+    """Puts streams on the engines that serve now. A request id starts with its stream's name and a dot."""
 
+    # Each holds for every engine.
     max_model_len: int
     vocab_size: int
-    cache_mb: float  # for KV and encoder entries together
 
     def __init__(
         self,
-        config: EngineConfig,
-        fault_hooks: bool,
-        budgets: tuple[Budget, ...],
+        launch: Launch,
         vocabulary: Vocabulary,
         spare: Nursery,
+        metrics: Metrics,
+        on_note: Callable[[StoreNote], None],
     ) -> None:
-        self.engine: EngineProcess | None = None
         self.restarts = 0
         self.interrupted = 0  # streams that were in flight when an engine was lost
-        self._vocabulary = vocabulary
+        self._vocabulary, self._metrics, self._on_note = vocabulary, metrics, on_note
         self._names = map(str, count())
         self._streams: dict[str, Stream] = {}  # oldest first
+        self._router: Router[Supervisor] = Router(launch.config.max_num_seqs)
         self._quarantine: Quarantine[Stream] = Quarantine()
-        self._inspections: dict[str, asyncio.Queue[Stats | None]] = {}
         self._refusal: str | None = None
+        self._readies: dict[Supervisor, Ready] = {}
         self._started = asyncio.Event()
-        self._supervising = asyncio.create_task(Supervisor(config, fault_hooks, budgets, self, spare).run())
+        self._supervisors = [
+            Supervisor(replace(launch, number=number), self, spare) for number in range(launch.config.engines)
+        ]
+        self._court = self._supervisors[0]  # where suspects are tried
+        self._supervising = asyncio.create_task(self._supervise())
         self._supervising.add_done_callback(self._give_up)
 
-    @classmethod
     @asynccontextmanager
-    async def start(
-        cls,
-        config: EngineConfig,
-        fault_hooks: bool,
-        budgets: tuple[Budget, ...],
-        vocabulary: Vocabulary,
-        spare: Nursery,
-    ) -> AsyncIterator[Self]:
-        """Returns while the engine still loads. Await `ready` before the first request."""
-        backend = cls(config, fault_hooks, budgets, vocabulary, spare)
+    async def running(self, flush: bool) -> AsyncIterator[Self]:
+        """The engines still load on entry. With `flush`, they end their writes to the store at exit."""
         try:
-            yield backend
+            yield self
         finally:
-            backend.stop("the engine has been shut down")
-            abandon(backend._supervising)
-            await asyncio.wait([backend._supervising])
+            self.stop("the engine has been shut down")
+            try:
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(_FLUSH_SECONDS):
+                        await gather_in_order(own.inspect(flush=True) for own in self._supervisors if flush)
+            finally:
+                abandon(self._supervising)
+                await asyncio.wait([self._supervising])
 
     async def ready(self) -> None:
-        """Raises `StartError`."""
+        """Await it before the first request. Raises `StartError`."""
         await self._started.wait()
         if self._supervising.done():
             await self.lost()
@@ -79,9 +87,18 @@ class LocalBackend:
         await asyncio.shield(self._supervising)
 
     @property
+    def engines(self) -> list[EngineProcess]:
+        """Those that can serve now."""
+        return [own.engine for own in self._supervisors if own.engine and not self._refusal]
+
+    @property
     def pids(self) -> list[int]:
-        """Of the engines that can serve now."""
-        return [self.engine.pid] if self.engine else []
+        return [engine.pid for engine in self.engines]
+
+    @property
+    def cache_mb(self) -> float:
+        """For KV and encoder entries, in all engines together."""
+        return sum(ready.kv_cache_mb + ready.encoder_cache_mb for ready in self._readies.values())
 
     @asynccontextmanager
     async def open(self, choices: Sequence[Choice], library: MediaLibrary) -> AsyncIterator[Stream]:
@@ -92,78 +109,111 @@ class LocalBackend:
         self._check_not_stopped()
         self._streams[name] = stream
         try:
-            self._place(stream)
+            self._place([stream])
             yield stream
         finally:
             del self._streams[name]
             stream.close()
 
     async def stats(self) -> Stats:
-        """Of the engine that serves now, or else of the next."""
-        self._check_not_stopped()
-        name = next(self._names)
-        answers = self._inspections[name] = asyncio.Queue()
-        try:
-            if self.engine:
-                self.engine.send(name, Inspect())
-            if (stats := await answers.get()) is None:
-                raise EngineError(str(self._refusal), 503)
-            return stats
-        finally:
-            del self._inspections[name]
+        """Summed over the engines. It waits for one that is being replaced."""
+        while True:
+            self._check_not_stopped()
+            answers = await gather_in_order(own.inspect() for own in self._supervisors)
+            if all(answers):
+                return Stats("", *map(sum, zip(*(astuple(own)[1:] for own in answers if own), strict=True)))
+            await asyncio.sleep(_POLL_SECONDS)
 
     def stop(self, reason: str) -> None:
         """Fail the open requests and all later ones."""
         self._refusal = self._refusal or reason
-        self._place_all(None)
         for stream in self._streams.values():
             stream.fail(EngineError(self._refusal, 503))
-        for answers in self._inspections.values():
-            answers.put_nowait(None)
         self._started.set()
 
-    def engine_up(self, engine: EngineProcess, ready: Ready) -> None:
+    def engine_up(self, supervisor: Supervisor, engine: EngineProcess, ready: Ready) -> None:
         if self._refusal:
             return
-        if self._started.is_set():
+        if supervisor in self._readies:
             self.restarts += 1
-            logger.info("engine %d serves, and %d open requests go on", engine.pid, len(self._streams))
-        self.max_model_len, self.vocab_size = ready.max_model_len, ready.vocab_size
-        self.cache_mb = ready.kv_cache_mb + ready.encoder_cache_mb
-        self._started.set()
+            self._metrics.engine_restarts.inc()
+            waiting = sum(stream.engine is None for stream in self._streams.values())
+            logger.info("engine %d serves, and %d open requests go on", engine.pid, waiting)
+        self._readies[supervisor] = ready
+        self.max_model_len = min(own.max_model_len for own in self._readies.values())
+        self.vocab_size = ready.vocab_size
+        if len(self._readies) >= len(self._supervisors):
+            self._started.set()
         engine.send("", self._vocabulary)
-        self._place_all(engine)
-        for name in self._inspections:
-            engine.send(name, Inspect())
+        self._place_all()
 
-    def engine_down(self, reason: str) -> None:
-        in_flight = [stream for stream in self._streams.values() if stream.in_flight]
+    def engine_down(self, supervisor: Supervisor, engine: EngineProcess, reason: str) -> None:
+        in_flight = [own for own in self._streams.values() if own.engine is engine and own.in_flight]
         self.interrupted += len(in_flight)
-        self._place_all(None)
+        self._router.forget(supervisor)
+        if self._quarantine.on_trial is None:
+            self._court = supervisor  # a trial there puts no healthy engine at risk
         if culprit := self._quarantine.crashed(in_flight):
             cause = f"the engine was lost {STRIKES} times while it ran alone; the last time, {reason}"
             logger.error("a request is quarantined: %s", cause)
             culprit.fail(Quarantined(f"this request is quarantined: {cause}"))
+        self._place_all()
 
-    def hear(self, event: RequestEvent) -> None:
-        if isinstance(event, Stats):
-            if answers := self._inspections.get(event.request_id):
-                answers.put_nowait(event)
+    def hear(self, event: Token | Missing | Failed | StoreNote) -> None:
+        if isinstance(event, StoreNote):
+            self._on_note(event)
         elif stream := self._streams.get(event.request_id.partition(".")[0]):
             stream.hear(event)
 
+    async def _supervise(self) -> NoReturn:
+        """All must start at first. After that the server goes on for as long as one can."""
+        tasks = {asyncio.create_task(own.run()): own for own in self._supervisors}
+        try:
+            while True:
+                for task in (await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED))[0]:
+                    if len(tasks) == 1 or not self._started.is_set():
+                        await task
+                    self._supervisors.remove(retired := tasks.pop(task))
+                    logger.error("%s; %d others go on", task.exception(), len(tasks))
+                    self._court = self._supervisors[0] if self._court is retired else self._court
+                    self._place_all()
+        finally:
+            for task in tasks:
+                abandon(task)
+            await asyncio.wait(tasks)
+
     def _progressed(self, stream: Stream) -> None:
         if self._quarantine.clear(stream):
-            self._place_all(self.engine)
+            self._place_all()
 
-    def _place_all(self, engine: EngineProcess | None) -> None:
-        """The stream on trial goes last, once the others have left."""
-        self.engine = engine
-        for stream in sorted(self._streams.values(), key=lambda stream: stream is self._quarantine.on_trial):
-            self._place(stream)
+    def _place_all(self) -> None:
+        """The stream on trial goes last, once the others have left its engine."""
+        self._place(sorted(self._streams.values(), key=lambda stream: stream is self._quarantine.on_trial))
 
-    def _place(self, stream: Stream) -> None:
-        stream.run_on(self.engine if self._quarantine.on_trial in (None, stream) else None)
+    def _place(self, streams: Sequence[Stream]) -> None:
+        """A stream stays where it is, if it may."""
+        on_trial = self._quarantine.on_trial
+        serving = {own.engine: own for own in self._supervisors if own.engine and not self._refusal}
+        free = {engine: own for engine, own in serving.items() if not (on_trial and own is self._court)}
+        loads = self._loads(free)
+        for stream in streams:
+            if stream is on_trial:
+                stream.run_on(self._court.engine if self._court.engine in serving else None)
+            elif stream in self._quarantine or not free:
+                stream.run_on(None)
+            elif stream.engine not in free and len(self._supervisors) == 1:
+                stream.run_on(next(iter(free)))
+            elif stream.engine not in free:
+                chosen = self._router.choose(stream.marks(), loads)
+                loads[chosen] += stream.load
+                stream.run_on(chosen.engine)
+
+    def _loads(self, engines: dict[EngineProcess, Supervisor]) -> dict[Supervisor, int]:
+        loads = dict.fromkeys(engines.values(), 0)
+        for stream in self._streams.values() if len(engines) > 1 else ():
+            if stream.engine in engines:
+                loads[engines[stream.engine]] += stream.load
+        return loads
 
     def _check_not_stopped(self) -> None:
         if self._refusal:

@@ -10,14 +10,17 @@ from functools import partial
 
 import msgspec
 import zmq
+from msgspec.structs import replace
 
 from foveal.backends.link import Link
 from foveal.backends.watchdog import Watchdog
 from foveal.nursery import Child, Nursery
 from foveal.tasks import abandon, first_of
-from foveal_shared.config import Budget, EngineConfig, Launch
-from foveal_shared.messages import Beat, CannotStart, Command, Ready, RequestEvent
+from foveal_shared.config import EngineConfig, Launch
+from foveal_shared.messages import Beat, CannotStart, Command, Ready, RequestEvent, StoreNote
 from foveal_shared.wire import open_socket, pack_command, unpack_events
+
+Heard = Ready | RequestEvent | StoreNote
 
 _LONGEST_TEMP_PATH = 64  # a socket's whole path must fit in 104 bytes
 # torch's usual way to look for a GPU starts CUDA, which a forked process can then never use.
@@ -42,7 +45,7 @@ class EngineProcess:
         """Never waits. If the engine is gone they are dropped, and its requests go to the next one."""
         self._link.send(frames)
 
-    async def attend(self, hear: Callable[[Ready | RequestEvent], None]) -> str:
+    async def attend(self, hear: Callable[[Heard], None]) -> str:
         """Pass on the engine's events for as long as it is sound, then say what became of it."""
         return await first_of(self._link.listen(partial(self._take, hear)), self._watch(), self._exited())
 
@@ -56,7 +59,7 @@ class EngineProcess:
             abandon(self._exit)
             self._child.writer.close()
 
-    def _take(self, hear: Callable[[Ready | RequestEvent], None], frame: bytes) -> str | None:
+    def _take(self, hear: Callable[[Heard], None], frame: bytes) -> str | None:
         """Returns why the engine cannot go on, if it cannot."""
         try:
             events = unpack_events(frame)
@@ -89,9 +92,7 @@ class EngineProcess:
 
 
 @contextlib.asynccontextmanager
-async def spawn_engine(
-    spare: Nursery, config: EngineConfig, fault_hooks: bool = False, budgets: tuple[Budget, ...] = ()
-) -> AsyncIterator[EngineProcess]:
+async def spawn_engine(spare: Nursery, launch: Launch) -> AsyncIterator[EngineProcess]:
     """Each engine has a new socket, so nothing that was meant for one reaches the next."""
     context: zmq.Context[zmq.Socket[bytes]] = zmq.Context.instance()
     parent = None if len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_TEMP_PATH else "/tmp"
@@ -101,8 +102,8 @@ async def spawn_engine(
     ):
         path = os.path.join(folder, "engine")
         socket.bind(f"ipc://{path}")
-        child = await spare.fork(msgspec.json.encode(Launch(path, config, fault_hooks, budgets)))
-        engine = EngineProcess(child, Link(socket), config)
+        child = await spare.fork(msgspec.json.encode(replace(launch, socket_path=path)))
+        engine = EngineProcess(child, Link(socket), launch.config)
         try:
             yield engine
         finally:

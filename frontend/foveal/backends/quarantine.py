@@ -1,7 +1,7 @@
 """Find the request that keeps killing the engine. Free of sockets and time.
 
 A request that was in flight at two crashes, and gave no token between them, is a suspect. Suspects are
-tried one at a time, alone on the engine. A token clears one, and a crash is a strike. Progress is judged
+tried one at a time, alone on an engine. A token clears one, and a crash is a strike. Progress is judged
 request by request, so others that advance meanwhile do not hide a slow culprit.
 """
 
@@ -19,16 +19,20 @@ class Quarantine(Generic[R]):
         self._strikes: dict[R, int] = {}
         self._suspects: list[R] = []
 
+    def __contains__(self, request: R) -> bool:
+        """Whether it is a suspect."""
+        return request in self._suspects
+
     @property
     def on_trial(self) -> R | None:
-        """The only request that may run now, or `None` if all may."""
+        """The only suspect that may run now. It has an engine to itself."""
         return self._suspects[0] if self._suspects else None
 
     def crashed(self, in_flight: Sequence[R]) -> R | None:
         """Take note of a crash under these requests, oldest first. Returns the culprit, once it is known."""
         tried = self.on_trial
-        if tried is None:
-            self._suspects = [request for request in in_flight if request in self._strikes]
+        if tried is None or tried not in in_flight:
+            self._suspects += [own for own in in_flight if own in self._strikes and own not in self._suspects]
             self._strikes = dict.fromkeys(in_flight, 0) | self._strikes
         elif list(in_flight) == [tried]:
             self._strikes[tried] += 1

@@ -10,6 +10,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from foveal.backends.process import EngineProcess
+from foveal.backends.router import Marks, marks_of
 from foveal.errors import EngineError, mistake
 from foveal.media.item import Item
 from foveal.media.library import MediaLibrary
@@ -46,7 +47,7 @@ class Stream:
         self._choices, self._library, self._ids, self._on_progress = choices, library, ids, on_progress
         self._units: dict[ItemKey, tuple[Unit, ...]] = {}
         self._at_hand: dict[Unit, Pixels] = {}
-        self._engine: EngineProcess | None = None
+        self.engine: EngineProcess | None = None
         self._unfinished: dict[int, list[int]] = {index: [] for index in range(len(choices))}  # with tokens
         self._submitted: dict[str, int] = {}
         self._firsts: dict[int, Token] = {}
@@ -59,6 +60,15 @@ class Stream:
     def in_flight(self) -> bool:
         return bool(self._submitted)
 
+    @property
+    def load(self) -> int:
+        return len(self._unfinished)
+
+    def marks(self) -> Marks:
+        prompts = (choice.prompt for choice in self._choices if choice.number == 0)
+        each = (marks_of(own.tenant, own.tokens, own.spans, self._units_of(own)) for own in prompts)
+        return {mark: work for marks in each for mark, work in marks.items()}
+
     async def make_units(self) -> None:
         items = {item.key: item for choice in self._choices for item in choice.prompt.items}
         if not items:
@@ -70,9 +80,9 @@ class Stream:
 
     def run_on(self, engine: EngineProcess | None) -> None:
         """`None` makes it wait."""
-        if engine is not self._engine:
+        if engine is not self.engine:
             self._withdraw()
-            self._engine = engine
+            self.engine = engine
             self._submit()
 
     async def tokens(self) -> AsyncIterator[tuple[int, Token]]:
@@ -135,11 +145,11 @@ class Stream:
         self._on_progress(self)
 
     def _submit(self) -> None:
-        if self._engine is None or self._backed_up:
+        if self.engine is None or self._backed_up:
             return
         for index, generated in self._unfinished.items():
             choice, request_id = self._choices[index], next(self._ids)
-            units = tuple(unit for item in choice.prompt.items for unit in self._units[item.key])
+            units = self._units_of(choice.prompt)
             submit = Submit(
                 tokens=choice.prompt.tokens,
                 sampling=choice.sampling,
@@ -151,7 +161,10 @@ class Stream:
                 pixels=tuple(self._at_hand.pop(unit) for unit in units if unit in self._at_hand),
             )
             self._submitted[request_id] = index
-            self._engine.send(request_id, submit)
+            self.engine.send(request_id, submit)
+
+    def _units_of(self, prompt: Intermediate) -> tuple[Unit, ...]:
+        return tuple(unit for item in prompt.items for unit in self._units[item.key])
 
     def _withdraw(self) -> None:
         self._abort(list(self._submitted))
@@ -160,9 +173,9 @@ class Stream:
 
     def _abort(self, request_ids: Iterable[str]) -> None:
         for request_id in request_ids:
-            assert self._engine is not None
+            assert self.engine is not None
             del self._submitted[request_id]
-            self._engine.send(request_id, Abort())
+            self.engine.send(request_id, Abort())
 
     async def _supply(self, missing: Missing, items: Iterable[Item]) -> None:
         owners, units = {item.key: item for item in items}.values(), set(missing.units)
@@ -171,6 +184,6 @@ class Stream:
         except Exception as error:
             self.fail(error)
             return
-        assert self._engine is not None, "leaving an engine cancels this task"
+        assert self.engine is not None, "leaving an engine cancels this task"
         pixels = {pixels.unit: pixels for pieces in made for pixels in pieces}
-        self._engine.send(missing.request_id, Supply(tuple(pixels.values())))
+        self.engine.send(missing.request_id, Supply(tuple(pixels.values())))

@@ -1,18 +1,19 @@
-"""Keep an engine running: start it, and start another whenever it is lost."""
+"""Keep one engine running: start it, and start another whenever it is lost."""
 
 import asyncio
 import logging
 import time
+from itertools import count
 from typing import NoReturn, Protocol
 
 import zmq
 from msgspec.structs import replace
 
-from foveal.backends.process import EngineProcess, spawn_engine
+from foveal.backends.process import EngineProcess, Heard, spawn_engine
 from foveal.errors import StartError
 from foveal.nursery import NoChild, Nursery
-from foveal_shared.config import Budget, EngineConfig
-from foveal_shared.messages import Ready, RequestEvent, Token
+from foveal_shared.config import Launch
+from foveal_shared.messages import Failed, Inspect, Missing, Ready, Stats, StoreNote, Token
 
 logger = logging.getLogger(__name__)
 
@@ -22,26 +23,21 @@ _FAILED_RESTARTS = 5
 
 
 class Client(Protocol):
-    def engine_up(self, engine: EngineProcess, ready: Ready) -> None: ...
+    def engine_up(self, supervisor: "Supervisor", engine: EngineProcess, ready: Ready) -> None: ...
 
-    def engine_down(self, reason: str) -> None: ...
+    def engine_down(self, supervisor: "Supervisor", engine: EngineProcess, reason: str) -> None: ...
 
-    def hear(self, event: RequestEvent) -> None: ...
+    def hear(self, event: Token | Missing | Failed | StoreNote) -> None: ...
 
 
 class Supervisor:
-    def __init__(
-        self,
-        config: EngineConfig,
-        fault_hooks: bool,
-        budgets: tuple[Budget, ...],
-        client: Client,
-        spare: Nursery,
-    ) -> None:
-        self._config, self._fault_hooks, self._client = config, fault_hooks, client
-        self._budgets, self._spare = budgets, spare
+    def __init__(self, launch: Launch, client: Client, spare: Nursery) -> None:
+        self.engine: EngineProcess | None = None  # while it can serve
+        self._launch, self._client, self._spare = launch, client, spare
         self._up_since: float | None = None  # of the present engine
         self._fruitless = 0
+        self._inspections: dict[str, asyncio.Queue[Stats | None]] = {}
+        self._names = map(str, count())
 
     async def run(self) -> NoReturn:
         """Raises `StartError` if the first engine cannot start, or several later ones in a row."""
@@ -58,29 +54,50 @@ class Supervisor:
                 await asyncio.sleep(delay)
         raise StartError(f"the engine cannot start: {reason}")
 
+    async def inspect(self, flush: bool = False) -> Stats | None:
+        """`None` if there is no engine, or if it is lost first."""
+        if self.engine is None:
+            return None
+        name = f"inspection {next(self._names)}"
+        answers = self._inspections[name] = asyncio.Queue()
+        try:
+            self.engine.send(name, Inspect(flush))
+            return await answers.get()
+        finally:
+            del self._inspections[name]
+
     async def _run_one(self) -> str:
         """Returns what ended it."""
         self._up_since = None
         try:
-            async with spawn_engine(self._spare, self._config, self._fault_hooks, self._budgets) as engine:
-                reason = await engine.attend(lambda event: self._hear(engine, event))
+            async with spawn_engine(self._spare, self._launch) as engine:
+                try:
+                    reason = await engine.attend(lambda event: self._hear(engine, event))
+                finally:
+                    self.engine = None
+                    for answers in self._inspections.values():
+                        answers.put_nowait(None)
                 if self._up_since is not None:
-                    self._client.engine_down(reason)
+                    self._client.engine_down(self, engine, reason)
                 return reason
         except NoChild as error:
             return f"the engine process {error}"
         except (OSError, zmq.ZMQError) as error:
             return f"the engine's socket cannot be made: {error}"
 
-    def _hear(self, engine: EngineProcess, event: Ready | RequestEvent) -> None:
+    def _hear(self, engine: EngineProcess, event: Heard) -> None:
         if isinstance(event, Ready):
-            self._up_since = time.monotonic()
+            self.engine, self._up_since = engine, time.monotonic()
             # Open requests were admitted under these bounds, so later engines must not choose others.
-            self._config = replace(
-                self._config, max_model_len=event.max_model_len, kv_cache_mb=event.kv_cache_mb
+            config = replace(
+                self._launch.config, max_model_len=event.max_model_len, kv_cache_mb=event.kv_cache_mb
             )
-            self._client.engine_up(engine, event)
-            return
-        if isinstance(event, Token):
-            self._fruitless = 0
-        self._client.hear(event)
+            self._launch = replace(self._launch, config=config)
+            self._client.engine_up(self, engine, event)
+        elif isinstance(event, Stats):
+            if answers := self._inspections.get(event.request_id):
+                answers.put_nowait(event)
+        else:
+            if isinstance(event, Token):
+                self._fruitless = 0
+            self._client.hear(event)

@@ -12,7 +12,7 @@ from foveal.api.config import ServerConfig
 from foveal.cli.values import ExtendOrigins, api_key, json_object, within
 from foveal.errors import StartError
 from foveal.media.config import MediaConfig
-from foveal_shared.config import DType, EngineConfig, ModelImpl, Quantization
+from foveal_shared.config import MAX_ENGINES, MAX_STORE_GB, DType, EngineConfig, ModelImpl, Quantization
 
 if TYPE_CHECKING:
     from foveal.nursery import Nursery
@@ -83,6 +83,23 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
         type=json_object,
         metavar="JSON",
         help="items in a prompt, such as '{\"image\": 4}' (1024 of each)",
+    )
+    add(
+        "--engines",
+        type=within(int, 1, MAX_ENGINES),
+        metavar="N",
+        help="one a GPU, or a share of the cores (1)",
+    )
+    add(
+        "--store",
+        metavar="DIR|URL",
+        help="a folder or redis://HOST that keeps work for restarts and other servers",
+    )
+    add(
+        "--store-max-gb",
+        type=within(float, 0, MAX_STORE_GB),
+        metavar="GB",
+        help="the most that it holds (10)",
     )
     add("--uuid-cache-mb", type=mebibytes, metavar="MB", help="the media that uuids name (1024)")
     add("--response-cache-mb", type=mebibytes, metavar="MB", help="for previous_response_id (256)")

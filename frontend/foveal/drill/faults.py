@@ -64,7 +64,7 @@ class Faults:
                 raise BenchError("the poison request was answered")
 
     async def garbage(self) -> None:
-        if (engine := self._backend.engine) is None:
+        if (engine := next(iter(self._backend.engines), None)) is None:
             raise BenchError("there is no engine to send garbage to")
         for _ in range(20):
             engine.send_frames([b"garbage", *garbage_frames(self._rng)])

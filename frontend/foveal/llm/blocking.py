@@ -115,7 +115,7 @@ class LLM:
                 async for step in generation:
                     transcript.add(step)
             advance()
-            return transcript.output(generation.usage)
+            return transcript.output(generation)
 
         tasks = [asyncio.create_task(answer(request)) for request in requests]
         try:

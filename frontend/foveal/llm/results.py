@@ -1,11 +1,12 @@
 """What Python callers get back, under vLLM's names."""
 
 from dataclasses import dataclass, field, replace
+from typing import Any
 
-from foveal.outputs.generation import Step, Usage
+from foveal.outputs.generation import Generation, Step, Usage
 from foveal.prompt import Intermediate
 from foveal.tokenizer import Tokenizer
-from foveal_shared.messages import Logprobs
+from foveal_shared.messages import NO_TOKEN, Logprobs
 
 
 @dataclass
@@ -37,6 +38,8 @@ class RequestOutput:
     finished: bool
     num_cached_tokens: int
     usage: Usage
+    kv_transfer_params: dict[str, Any] | None = None
+    ec_transfer_params: dict[str, Any] | None = None
 
 
 def aborted(output: RequestOutput) -> RequestOutput:
@@ -56,14 +59,16 @@ class Transcript:
     def add(self, step: Step) -> None:
         choice = self._choices[step.index]
         choice.text += step.text
-        choice.token_ids.append(step.token)
         choice.finish_reason, choice.stop_reason = step.finish_reason, step.stop_reason
+        if step.token == NO_TOKEN:
+            return
+        choice.token_ids.append(step.token)
         if step.logprobs:
             choice.cumulative_logprob = (choice.cumulative_logprob or 0) + step.logprobs.chosen
             choice.logprobs = choice.logprobs or []
             choice.logprobs.append(self._scores(step.token, step.logprobs))
 
-    def output(self, usage: Usage) -> RequestOutput:
+    def output(self, generation: Generation) -> RequestOutput:
         """A copy, which later steps do not change."""
         outputs = [
             replace(
@@ -72,8 +77,11 @@ class Transcript:
             for choice in self._choices
         ]
         finished = all(output.finish_reason for output in outputs)
+        usage, transfer = generation.usage, generation.transfer_params if finished else {}
         cached = usage.prompt_tokens_details.cached_tokens
-        return RequestOutput(self._request_id, self._text, self._tokens, outputs, finished, cached, usage)
+        return RequestOutput(
+            self._request_id, self._text, self._tokens, outputs, finished, cached, usage, **transfer
+        )
 
     def _scores(self, token: int, scores: Logprobs) -> dict[int, Logprob]:
         ranks = {other: rank for rank, (other, _) in enumerate(scores.top, 1)}

@@ -15,13 +15,11 @@ class _Others(Fields, frozen=True):
     unsupported: ClassVar[dict[str, tuple[object, ...]]] = {
         "backend": (),
         "enable_lora": (False,),
-        "engines": (1,),
         "generation_config": ("auto",),
         "hf_overrides": ({},),
         "override_generation_config": ({},),
         "quantization": get_args(Quantization),
         "revision": ("main",),
-        "store": (),
         "tokenizer": (),
     }
     ignored = frozenset({"host", "port", "served_model_name"})  # they are for a server

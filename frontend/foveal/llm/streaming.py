@@ -122,7 +122,7 @@ async def _publish(
     async with generating(pipeline, request_id, prompt, params) as (generation, transcript):
         async for step in generation:
             transcript.add(step)
-            post(transcript.output(generation.usage))
+            post(transcript.output(generation))
 
 
 class _Latest:

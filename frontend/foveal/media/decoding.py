@@ -71,6 +71,6 @@ def _cut(job: Cut, decoded: NDArray[Any]) -> tuple[Pixels, ...]:
     pieces = []
     for array, rows in zip(arrays, job.unit_rows, strict=True):
         data = np.ascontiguousarray(array).data.cast("B")
-        key = UnitKey(digest(job.scope, msgspec.msgpack.encode((array.shape, mean, std, form)), data))
+        key = UnitKey(digest(job.tenant, msgspec.msgpack.encode((array.shape, mean, std, form)), data))
         pieces.append(Pixels(Unit(key, rows), array.shape, mean, std, data, form))
     return tuple(pieces)

@@ -76,7 +76,7 @@ class Plan(Struct, frozen=True):
 
 
 class Picture(Struct, frozen=True):
-    """An image, a frame or a sound. Its key covers its content, its cutter, the model and the tenant."""
+    """An image, a frame or a sound. Its key covers its content, its cutter and the tenant."""
 
     key: bytes
     stored: Stored

@@ -37,7 +37,7 @@ class Cut(Struct, frozen=True, tag=True):
     data: bytes | Raster
     cutter: AnyCutter
     unit_rows: tuple[int, ...]
-    scope: bytes  # the model and the tenant, which every key covers
+    tenant: bytes  # every key covers it
     frames: tuple[int, ...] | None = None  # of a video
 
 

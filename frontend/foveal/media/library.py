@@ -43,7 +43,6 @@ _FETCHES_AT_ONCE = 32  # for one request
 class MediaLibrary:
     def __init__(
         self,
-        model: str,
         family: Family | None,
         workers: MediaWorkers,
         sources: Sources,
@@ -52,7 +51,6 @@ class MediaLibrary:
     ) -> None:
         """`cache_mb` is the size of the engine's caches."""
         memo_mb = min(max(int(cache_mb * _MEMO_SHARE), _LEAST_MEMO_MB), _MOST_MEMO_MB)
-        self._model = model.encode(errors="surrogateescape")
         self._planners = family.planners if family else {}
         self._workers, self._sources, self._names = workers, sources, names
         self._facts: LRUCache[tuple[bytes, Modality, bytes], Facts] = LRUCache(memo_mb * _FILES_PER_MB)
@@ -95,7 +93,7 @@ class MediaLibrary:
     def plan(self, part: MediaPart, content: Content, facts: object, tenant: bytes) -> Item:
         with blamed_on(part.param):
             plan = self._planners[part.modality].plan(facts, part.options)
-        scope = digest(self._model, tenant, msgspec.msgpack.encode(plan.cutter))
+        scope = digest(tenant, msgspec.msgpack.encode(plan.cutter))
         pictures = []
         for number in plan.frames:
             stored = content.frames[number] if isinstance(content, FrameList) else content
@@ -112,7 +110,7 @@ class MediaLibrary:
         for place, own in made.items():
             known[place] = self._pieces[item.pictures[place].key] = tuple(piece.unit for piece in own)
         plan, pieces = item.plan, [piece for own in known for piece in own]
-        closing = closing_units(plan, self._scope(item))
+        closing = closing_units(plan, item.tenant)
         groups = (pieces_of(plan, number) for number in range(len(plan.unit_rows) - len(closing)))
         units = [joined_unit(pieces[group.start : group.stop]) for group in groups]
         return (*units, *(own.unit for own in closing)), await self._assemble(item, made)
@@ -140,16 +138,13 @@ class MediaLibrary:
         """The units of which every piece was made."""
         plan, each = item.plan, len(item.plan.piece_rows)
         pieces = {place * each + n: piece for place, own in made.items() for n, piece in enumerate(own)}
-        units = closing_units(plan, self._scope(item))
+        units = closing_units(plan, item.tenant)
         for number in dict.fromkeys(piece // plan.stack for piece in pieces):
             if all(piece in pieces for piece in pieces_of(plan, number)):
                 units.append(joined_pixels([pieces[piece] for piece in pieces_of(plan, number)]))
                 if plan.stack > 1:
                     await asyncio.sleep(0)  # joining copies, and a whole clip would hold up other streams
         return units
-
-    def _scope(self, item: Item) -> bytes:
-        return digest(self._model, item.tenant)
 
     async def _measure(self, question: Question) -> Measured:
         if (measured := self._measures.get(question)) is None:
@@ -196,7 +191,7 @@ class MediaLibrary:
             data=pictures[0].stored.data,
             cutter=cast(AnyCutter, item.plan.cutter),
             unit_rows=item.plan.piece_rows,
-            scope=self._scope(item),
+            tenant=item.tenant,
             frames=frames or None,
         )
         listed = item.part.modality == "video" and not frames

@@ -14,8 +14,8 @@ def pieces_of(plan: Plan, unit: int) -> range:
     return range(len(plan.frames) * len(plan.piece_rows))[unit * plan.stack : (unit + 1) * plan.stack]
 
 
-def closing_units(plan: Plan, scope: bytes) -> list[Pixels]:
-    keys = (UnitKey(digest(scope, pixels.unit.key)) for pixels in plan.closing)
+def closing_units(plan: Plan, tenant: bytes) -> list[Pixels]:
+    keys = (UnitKey(digest(tenant, pixels.unit.key)) for pixels in plan.closing)
     return [replace(own, unit=Unit(key, own.unit.rows)) for own, key in zip(plan.closing, keys, strict=True)]
 
 

@@ -2,6 +2,8 @@
 
 from collections import Counter
 from collections.abc import AsyncIterator, Sequence
+from itertools import islice
+from typing import Any
 
 from msgspec import Struct
 
@@ -9,14 +11,14 @@ from foveal.backends.stream import Choice, Stream
 from foveal.outputs.pieces import Piece, Splitter
 from foveal.outputs.text import Detokenizer, StopStrings
 from foveal.tokenizer import Tokenizer
-from foveal_shared.messages import FinishReason, Logprobs, Token
+from foveal_shared.messages import NO_TOKEN, FinishReason, Handover, Logprobs, Token
 
 
 class Step(Struct, frozen=True):
     """One token of one choice. `text` lags behind while a character or a stop string may be unfinished."""
 
     index: int
-    token: int
+    token: int  # or `NO_TOKEN`
     text: str
     logprobs: Logprobs | None
     finish_reason: FinishReason | None
@@ -41,6 +43,7 @@ class Usage(Struct, frozen=True):
 class _Progress:
     def __init__(self, choice: Choice, tokenizer: Tokenizer) -> None:
         self.choice = choice
+        self.handover: Handover | None = None
         self.generated = self.reasoned = self.cached = self.encoded = 0
         prompt, skip = choice.prompt, choice.sampling.skip_special_tokens
         self._text = Detokenizer(tokenizer, prompt.tokens, skip, prompt.markup.tags)
@@ -48,8 +51,11 @@ class _Progress:
         self._stops = StopStrings(choice.sampling.stop, choice.sampling.include_stop_str_in_output)
 
     def take(self, index: int, event: Token) -> Step:
-        self.generated += 1
         self.cached, self.encoded = event.cached_tokens, event.encoded_tokens
+        self.handover = event.handover or self.handover
+        if event.token == NO_TOKEN:
+            return Step(index, NO_TOKEN, "", None, "stop", None, [], 0)
+        self.generated += 1
         hidden = event.finish_reason == "stop" and not self.choice.sampling.include_stop_str_in_output
         text = self._stops.push(
             "" if hidden else self._text.push(event.token), event.finish_reason is not None
@@ -79,6 +85,26 @@ class Generation:
     @property
     def reasoning_tokens(self) -> int:
         return sum(progress.reasoned for progress in self._progress)
+
+    @property
+    def transfer_params(self) -> dict[str, Any]:
+        """The top-level fields of a split reply. They report what the store has; no reader needs that."""
+        fields: dict[str, Any] = {}
+        for progress in self._progress:
+            if progress.handover and progress.handover.tokens is not None:
+                flags = {"do_remote_prefill": True, "do_remote_decode": False, "remote_num_tokens": 0}
+                fields.setdefault("kv_transfer_params", flags)["remote_num_tokens"] += (
+                    progress.handover.tokens
+                )
+            if progress.handover and progress.handover.units is not None:
+                stored, items = iter(progress.handover.units), fields.setdefault("ec_transfer_params", {})
+                for item in progress.choice.prompt.items:
+                    if False not in list(islice(stored, len(item.plan.unit_rows))):
+                        items[item.key.hex()] = {
+                            "modality": item.part.modality,
+                            "tokens": sum(item.plan.unit_rows),
+                        }
+        return fields
 
     @property
     def usage(self) -> Usage:

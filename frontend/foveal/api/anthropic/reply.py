@@ -19,7 +19,7 @@ class MessageWriter:
             exchange.ticket.hold(ENTRY_BYTES)
         content = [_content(block) for block in self._blocks.all]
         await exchange.reply(
-            {**self._envelope, "content": content, **self._end(), "usage": self._usage(), **self._remarks}
+            {**self._envelope, "content": content, **self._end(), **self._tail(), **self._remarks}
         )
 
     async def stream(self, exchange: Exchange) -> None:
@@ -33,7 +33,7 @@ class MessageWriter:
                 )
             for name, fields in _events(change, block):
                 await exchange.event({"type": f"content_block_{name}", "index": block.index, **fields})
-        await exchange.event({"type": "message_delta", "delta": self._end(), "usage": self._usage()})
+        await exchange.event({"type": "message_delta", "delta": self._end(), **self._tail()})
         await exchange.event({"type": "message_stop"})
         await exchange.end_events()
 
@@ -47,6 +47,9 @@ class MessageWriter:
         else:
             reason = "stop_sequence" if last.stop_reason else "end_turn"
         return {"stop_reason": reason, "stop_sequence": last.stop_reason}
+
+    def _tail(self) -> Json:
+        return {"usage": self._usage(), **self._generation.transfer_params}
 
     def _usage(self) -> Json:
         """Here the input tokens are those that were not cached."""

@@ -66,6 +66,7 @@ class ResponseWriter:
                 "total_tokens": usage.total_tokens,
                 "prompt_tokens_details": details,
             },
+            **self._generation.transfer_params,
         }
         return response | {"store": self._keep is not None and self._keep(response)}
 

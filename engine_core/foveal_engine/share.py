@@ -1,0 +1,42 @@
+"""One engine's part of a machine that runs several: a GPU, or some of the cores."""
+
+import os
+from collections.abc import Collection
+from pathlib import Path
+
+import torch
+
+_TOPOLOGY = Path("/sys/devices/system/cpu")
+
+
+def take_share(device: str, number: int, engines: int) -> str:
+    """Returns the engine's device. On a CPU it binds the calling thread, and those that it will start."""
+    if engines == 1:
+        return device
+    if device.startswith("cuda:"):
+        raise ValueError(
+            f"--engines is {engines}, so choose the GPUs with CUDA_VISIBLE_DEVICES, not --device"
+        )
+    if device == "cuda" or (device == "auto" and torch.cuda.is_available()):
+        if (gpus := torch.cuda.device_count()) < engines:
+            raise ValueError(f"--engines is {engines}, one for each GPU, but torch finds {gpus} CUDA devices")
+        return f"cuda:{number}"
+    processors = share_of(os.sched_getaffinity(0), number, engines)
+    threads = min(max(torch.get_num_threads() // engines, 1), len(processors))
+    os.sched_setaffinity(0, processors)
+    torch.set_num_threads(threads)
+    return device
+
+
+def share_of(processors: Collection[int], number: int, engines: int, topology: Path = _TOPOLOGY) -> list[int]:
+    """Neighbours stay together, since they share a core or a socket. With too few, engines double up."""
+
+    def place(processor: int) -> list[int]:
+        folder = topology / f"cpu{processor}" / "topology"
+        try:
+            return [*(int((folder / n).read_text()) for n in ("physical_package_id", "core_id")), processor]
+        except (OSError, ValueError):
+            return [processor]
+
+    first, end = (len(processors) * own // engines for own in (number, number + 1))
+    return sorted(processors, key=place)[first : max(end, first + 1)]

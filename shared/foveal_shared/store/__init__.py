@@ -1,0 +1,176 @@
+"""The store that engines and frontends share, as an event loop sees it: no call blocks, hangs or raises.
+
+Whatever goes wrong is a miss or a write that did not happen, and a note of it.
+"""
+
+import asyncio
+import concurrent.futures
+import contextlib
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import TypeVar
+
+from foveal_shared.messages import EntryKind, StoreFault, StoreNote, StoreTraffic
+from foveal_shared.store.address import open_medium
+from foveal_shared.store.entry import Body, Damaged, OtherVersion, body_of, header_of
+from foveal_shared.store.medium import Refused
+
+T = TypeVar("T")
+
+# A call's deadline: its own seconds, and more for each key and each byte.
+READ_SECONDS, WRITE_SECONDS = 2.0, 5.0
+_KEY_SECONDS, _BYTE_SECONDS = 0.005, 1e-7
+_RETRY_SECONDS = 0.5
+_READERS, _WRITERS = 4, 2
+
+
+@dataclass
+class Reading:
+    bodies: dict[bytes, memoryview] = field(default_factory=dict)
+    is_sure: bool = False  # the others are absent, not damaged or out of reach
+
+
+class Store:
+    """Once a call has failed or timed out, all fail at once until a check in the background succeeds."""
+
+    def __init__(self, address: str, most_gb: float, on_note: Callable[[StoreNote], None]) -> None:
+        """Raises `ValueError`. `on_note` is called on the loop."""
+        self.address, self.note, self._loop = address, on_note, asyncio.get_running_loop()
+        self._medium = open_medium(address, int(most_gb * 2**30), self._note_unfinished)
+        self._readers, self._writers = asyncio.Semaphore(_READERS), asyncio.Semaphore(_WRITERS)
+        self._outage: str | None = None
+        self._waiting: asyncio.Task[None] | None = None
+
+    async def check(self) -> None:
+        """Raises `ValueError` for a mistake in the address. One that is only out of reach may come back."""
+
+        def find_mistake() -> ValueError | None:
+            try:
+                self._medium.check()
+            except ValueError as error:
+                return error
+            return None
+
+        if mistake := await self._call(self._writers, WRITE_SECONDS, find_mistake):
+            raise mistake
+
+    def close(self) -> None:
+        if self._waiting:
+            self._waiting.cancel()
+        self._medium.close()
+
+    async def touch(self, keys: Sequence[bytes]) -> set[bytes]:
+        """Those that are there. They go to the end of the line for eviction."""
+        if not keys:
+            return set()
+        seconds = _deadline(READ_SECONDS, len(keys))
+        found = await self._call(self._readers, seconds, partial(self._medium.touch, keys))
+        return {key for key, is_there in zip(keys, found or (), strict=False) if is_there}
+
+    async def read(self, kind: EntryKind, sizes: Mapping[bytes, int | None]) -> Reading:
+        """From each key to its body's size, if that is known. A damaged entry is deleted."""
+        if not sizes:
+            return Reading(is_sure=True)
+        seconds = _deadline(READ_SECONDS, len(sizes), sum(size or 0 for size in sizes.values()))
+        if (found := await self._call(self._readers, seconds, partial(self._read, sizes))) is None:
+            return Reading()
+        bodies, problems = found
+        for key, problem in problems.items():
+            self.note(StoreFault("damaged", f"the {kind} entry {key.hex()} {problem}"))
+        if bodies:
+            self.note(StoreTraffic(kind, "read", len(bodies), sum(map(len, bodies.values()))))
+        return Reading(bodies, is_sure=not problems)
+
+    async def write(self, kind: EntryKind, bodies: Mapping[bytes, Body]) -> bool:
+        """Whether all were written. Each body has one axis, of bytes."""
+
+        def write() -> bool:
+            for key, body in bodies.items():
+                self._medium.write(key, header_of(key, body), body)
+            return True
+
+        if not bodies:
+            return True
+        size = sum(map(len, bodies.values()))
+        if written := await self._call(self._writers, _deadline(WRITE_SECONDS, len(bodies), size), write):
+            self.note(StoreTraffic(kind, "write", len(bodies), size))
+        return bool(written)
+
+    async def delete(self, key: bytes) -> bool:
+        def delete() -> bool:
+            self._medium.delete([key])
+            return True
+
+        return bool(await self._call(self._writers, WRITE_SECONDS, delete))
+
+    def _read(self, sizes: Mapping[bytes, int | None]) -> tuple[dict[bytes, memoryview], dict[bytes, str]]:
+        bodies, problems = {}, {}
+        for (key, size), entry in zip(sizes.items(), self._medium.read(list(sizes)), strict=True):
+            if entry is None:
+                continue
+            try:
+                body = body_of(key, entry)
+                if size not in (None, len(body)):
+                    raise Damaged(f"holds {len(body)} bytes, not {size}")
+                bodies[key] = body
+            except Damaged as error:
+                problems[key] = str(error)
+                if not isinstance(error, OtherVersion):
+                    with contextlib.suppress(Refused):
+                        self._medium.delete([key])
+        return bodies, problems
+
+    async def _call(self, threads: asyncio.Semaphore, seconds: float, work: Callable[[], T]) -> T | None:
+        async with threads:  # the deadline is for the medium, not for this queue
+            try:
+                if self._outage is None:
+                    return await _on_a_thread(work, seconds)
+            except Refused as error:
+                self.note(StoreFault("refused", f"a write was refused: {error}"))
+                return None
+            except Exception as error:
+                if self._outage is None:
+                    self._outage = str(error) or repr(error)
+                    self._waiting = asyncio.create_task(self._wait_for_its_return())
+        self.note(StoreFault("unreachable", f"it cannot be reached: {self._outage}"))
+        return None
+
+    async def _wait_for_its_return(self) -> None:
+        while self._outage is not None:
+            await asyncio.sleep(_RETRY_SECONDS)
+            with contextlib.suppress(Exception):
+                await _on_a_thread(self._medium.check, None)
+                self._outage = None
+
+    def _note_unfinished(self, count: int) -> None:
+        message = "a process died during a write, and its unfinished file was deleted"
+        with contextlib.suppress(RuntimeError):  # the loop has closed
+            self._loop.call_soon_threadsafe(self.note, StoreFault("unfinished", message, count))
+
+
+def _deadline(seconds: float, keys: int, size: int = 0) -> float:
+    return seconds + keys * _KEY_SECONDS + size * _BYTE_SECONDS
+
+
+async def _on_a_thread(work: Callable[[], T], seconds: float | None) -> T:
+    """A new one: a thread that a frozen medium holds must keep neither a later call nor the exit waiting."""
+    outcome: concurrent.futures.Future[T] = concurrent.futures.Future()
+    loop, ended = asyncio.get_running_loop(), asyncio.Event()
+
+    def run() -> None:
+        try:
+            outcome.set_result(work())
+        except Exception as error:
+            outcome.set_exception(error)
+        with contextlib.suppress(RuntimeError):  # the loop has closed
+            loop.call_soon_threadsafe(ended.set)
+
+    threading.Thread(target=run, name="store", daemon=True).start()
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            await ended.wait()
+    if not outcome.done():  # asked again, because the loop itself may have been held up
+        raise TimeoutError(f"no answer came in {seconds:.1f} s")
+    return outcome.result()
