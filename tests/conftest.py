@@ -11,6 +11,7 @@ from tests.support.families import KINDS, save
 from tests.support.oracle import Oracle
 from tests.support.servers import serving
 from tests.support.sites import Site
+from tests.support.stores import MEDIA, empty_store
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")
@@ -48,6 +49,13 @@ def media_folder(tmp_path_factory):
 def site():
     with Site() as running:
         yield running
+
+
+@pytest.fixture(params=MEDIA)
+def place(request, tmp_path):
+    """Where a store may lie."""
+    with empty_store(request.param, tmp_path) as empty:
+        yield empty
 
 
 @pytest.fixture(scope="session")

@@ -104,6 +104,31 @@ async def test_batched_answers_equal_transformers_on_either_path_and_after_a_res
                 assert (await server.audit()).asked_units
 
 
+@pytest.mark.parametrize(
+    "family",
+    [
+        pytest.param(n, marks=() if n in ("gemma3", "qwen3_vl") else pytest.mark.long)
+        for n in FAMILIES | OTHERS
+    ],
+    indirect=True,
+)
+async def test_the_reference_path_takes_over_rows_and_blocks_from_the_store(family, cases, tmp_path):
+    async with serving(family.folder, store=str(tmp_path)) as server:
+        await check(server, cases, kv_transfer_params={"do_remote_decode": True})
+    async with serving(family.folder, store=str(tmp_path), model_impl="transformers") as server:
+        for case, hit in zip(cases, await check(server, cases), strict=True):
+            assert (len(case.expected.prompt) - hit.cached_tokens <= 16, hit.encoded_tokens) == (True, 0)
+    # At 16 bits other chunks would round differently, and encoding takes a part of a step's budget.
+    async with serving(
+        family.folder, store=str(tmp_path), dtype="bfloat16", max_num_batched_tokens=2**20
+    ) as server:
+        replies = []
+        for _ in range(2):
+            replies.append(await server.chat(cases[1].messages, 1, logprobs=True, **cases[1].fields))
+            await server.kill_the_engine()
+    assert (replies[1].choices, details(replies[1]).encoded_tokens) == (replies[0].choices, 0)
+
+
 async def test_a_prefix_hit_that_ends_inside_an_image_changes_nothing(family, served):
     """The block that holds the image's last rows also holds the question."""
     for opening in ("", "Now, look at it:"):

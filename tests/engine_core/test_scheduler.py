@@ -6,7 +6,17 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from foveal_engine.cache.blocks import blocks_for
-from tests.support.simulation import Simulation, attending, pixels_of, right_answer, submission, unit
+from tests.support.simulation import (
+    DECODE,
+    ENCODE_ONLY,
+    PREFILL,
+    Simulation,
+    attending,
+    pixels_of,
+    right_answer,
+    submission,
+    unit,
+)
 
 A, B, C = unit("a"), unit("b"), unit("c")
 
@@ -21,9 +31,13 @@ submissions = st.builds(
     tenant=st.sampled_from([b"", b"", b"other"]),
     split_units=st.booleans(),
     stops=st.sampled_from([(), (), tuple(range(100))]),
+    extra=st.sampled_from([None, None, None, PREFILL, PREFILL, DECODE, ENCODE_ONLY]),
 )
 events = st.tuples(
-    st.sampled_from(["add", "add", "step", "step", "answer", "abort", "abort in step"]), st.integers(0, 11)
+    st.sampled_from(
+        ["add", "add", "step", "step", "answer", "abort", "abort in step", "errand", "errand in step", "lose"]
+    ),
+    st.integers(0, 11),
 )
 machines = st.fixed_dictionaries(
     {
@@ -45,12 +59,20 @@ machines = st.fixed_dictionaries(
     st.lists(events, max_size=40),
     machines,
     st.integers(0, 8),
+    st.sampled_from(["no store", "empty", "filled"]),
 )
 def test_under_any_pressure_every_request_gets_its_right_answer_and_nothing_stays_held(
-    submits, events, machine, spare_blocks
+    submits, events, machine, spare_blocks, stored
 ):
     needed = max(blocks_for(len(submit.tokens) + submit.sampling.max_tokens) for submit in submits)
-    simulation = Simulation(blocks=needed + spare_blocks, **machine)
+    store = None if stored == "no store" else {}
+    if stored == "filled":
+        other = Simulation(stages=machine["stages"], budget=1000, store=store)
+        for index, submit in enumerate(submits):
+            sampling = replace(submit.sampling, max_tokens=1, extra_args=PREFILL)
+            other.add(str(index), replace(submit, sampling=sampling, pixels=()))
+        other.drain()
+    simulation = Simulation(blocks=needed + spare_blocks, store=store, **machine)
     answers = {str(index): right_answer(submit) for index, submit in enumerate(submits)}
     queue, aborted = list(enumerate(submits)), set()
 
@@ -76,6 +98,14 @@ def test_under_any_pressure_every_request_gets_its_right_answer_and_nothing_stay
             abort(number)
         elif event == "abort in step":
             simulation.step(meanwhile=partial(abort, number))
+        elif event == "errand":
+            simulation.run_an_errand(number)
+        elif event == "errand in step":
+            for _ in range(number):
+                simulation.step(meanwhile=partial(simulation.run_an_errand, number))
+        elif event == "lose" and store:
+            for key in list(store)[number::12]:
+                del store[key]
     while queue:
         add()
     simulation.drain()
@@ -84,6 +114,24 @@ def test_under_any_pressure_every_request_gets_its_right_answer_and_nothing_stay
     for request_id, answer in answers.items():
         got = simulation.tokens[request_id]
         assert got == (answer[: len(got)] if request_id in aborted else answer)
+
+
+def test_a_request_that_only_encodes_takes_no_block_and_lets_go_of_each_unit():
+    simulation = Simulation(blocks=0, cache_rows=0, budget=20, store=(store := {}))
+    simulation.add("a", submission([1], A, B, C, [2], extra=ENCODE_ONLY, with_pixels=True))
+    while simulation.step() or simulation.run_an_errand():
+        assert simulation.entries.bytes <= 2 * A.rows
+    assert (store.keys(), simulation.finished["a"].encoded_tokens) == ({A, B, C}, 60)
+
+
+def test_no_step_is_due_while_the_only_requests_wait_for_the_store():
+    simulation = Simulation(seqs=1, store={A: (A.key, 3)})
+    for name in "ab":
+        simulation.add(name, submission(A))
+    for _ in range(3):  # two looks, and the first one's fetch
+        assert (bool(simulation.step()), simulation.scheduler.has_work) == (False, False)
+        simulation.run_an_errand()
+    assert (simulation.drain().asked_units, simulation.encodings) == (0, {})
 
 
 def test_the_engine_asks_once_for_all_the_absent_units_and_only_for_those():

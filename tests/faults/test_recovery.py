@@ -12,24 +12,7 @@ from foveal import LLM, AsyncLLM, SamplingParams
 from foveal.backends import process
 from tests.support.pictures import noise, user
 from tests.support.servers import eventually, foveal_serve, serving, tokens_of
-
-LONG = 500
-POISON = {"vllm_xargs": {"fault": "crash"}}
-
-
-async def read(client, messages, begun=None, **fields):
-    """A stream's tokens, its text and its usage."""
-    extra = {"ignore_eos": True, "return_token_ids": True, "stream_options": {"include_usage": True}}
-    stream = await client.chat.completions.create(
-        model="", messages=messages, max_tokens=LONG, stream=True, extra_body=extra | fields
-    )
-    tokens, text = [], ""
-    async for chunk in stream:
-        for choice in chunk.choices:
-            tokens, text = tokens + choice.token_ids, text + choice.delta.content
-        if begun:
-            begun.set()
-    return tokens, text, chunk.usage
+from tests.support.streams import LONG, POISON, read
 
 
 async def test_eight_streams_outlive_a_killed_and_a_frozen_engine_with_default_settings(

@@ -5,15 +5,20 @@ slots read. A wrong block, row, stage or reuse therefore changes the answer.
 """
 
 from collections import Counter, defaultdict
+from itertools import takewhile
 
 from msgspec.structs import replace
 
 from foveal_engine.batch import Result, Sample
 from foveal_engine.cache.blocks import BLOCK_TOKENS, BlockPool
-from foveal_engine.cache.encoder import EncoderCache
+from foveal_engine.cache.encoder import EncoderCache, Rows
 from foveal_engine.scheduler import Policy, Scheduler
-from foveal_shared.messages import Failed, Missing, Pixels, Span, Submit, Token, Unit
+from foveal_engine.store.errands import Fetch, Keep, Look, Save
+from foveal_shared.messages import NO_TOKEN, Failed, Missing, Pixels, Span, Submit, Token, Unit
 from foveal_shared.sampling import SamplingParams
+
+ENCODE_ONLY = {"ec_transfer_params": {"encode_only": True}}
+PREFILL, DECODE = ({"kv_transfer_params": {f"do_remote_{role}": True}} for role in ("decode", "prefill"))
 
 
 def unit(name, rows=20):
@@ -24,7 +29,7 @@ def pixels_of(unit):
     return Pixels(unit, (1,), (0.0,), (1.0,), memoryview(unit.key))
 
 
-def submission(*pieces, max_tokens=3, with_pixels=False, tenant=b"", split_units=False, stops=()):
+def submission(*pieces, max_tokens=3, with_pixels=False, tenant=b"", split_units=False, stops=(), extra=None):
     """Each piece is a list of tokens or a unit. A split unit has a text token in the middle of its rows."""
     tokens, units, spans = [], [], []
     for piece in pieces:
@@ -40,7 +45,7 @@ def submission(*pieces, max_tokens=3, with_pixels=False, tenant=b"", split_units
         units.append(piece)
     return Submit(
         tokens=tokens,
-        sampling=SamplingParams(max_tokens=max_tokens, seed=0, stop_token_ids=stops),
+        sampling=SamplingParams(max_tokens=max_tokens, seed=0, stop_token_ids=stops, extra_args=extra),
         tenant=tenant,
         units=tuple(units),
         spans=tuple(spans),
@@ -56,6 +61,8 @@ def attending(submit):
 def right_answer(submit):
     content = list(submit.tokens)
     context = submit.units[0].key if submit.units and not submit.spans else None
+    if submit.sampling.extra_args == ENCODE_ONLY and not context:
+        return [NO_TOKEN]
     for span in submit.spans:
         key = submit.units[span.unit].key
         content[span.start : span.end] = [(key, span.row + row) for row in range(span.length)]
@@ -72,10 +79,25 @@ def right_answer(submit):
 
 class Simulation:
     def __init__(
-        self, blocks=100, cache_rows=1000, budget=64, seqs=8, stages=3, row_cost=2.0, prefix=True, ahead=False
+        self,
+        blocks=100,
+        cache_rows=1000,
+        budget=64,
+        seqs=8,
+        stages=3,
+        row_cost=2.0,
+        prefix=True,
+        ahead=False,
+        store=None,
     ):
+        """`store` is a dict."""
+        self.store, self.errands = store, []
         self.policy = Policy(
-            max_num_seqs=seqs, step_budget=budget, encoder_row_cost=row_cost, prefix_caching=prefix
+            max_num_seqs=seqs,
+            step_budget=budget,
+            encoder_row_cost=row_cost,
+            prefix_caching=prefix,
+            has_store=store is not None,
         )
         self.entries = EncoderCache(cache_rows, 1, stages)
         self.scheduler = Scheduler(self.policy, BlockPool(blocks), self.entries)
@@ -100,6 +122,31 @@ class Simulation:
         for ask in self.unanswered:
             self.scheduler.supply(ask.request_id, [pixels_of(unit) for unit in ask.units])
         self.unanswered = []
+
+    def run_an_errand(self, place=0):
+        self.errands += self.scheduler.take_errands()
+        if not self.errands:
+            return False
+        errand, store = self.errands.pop(place % len(self.errands)), self.store
+        if isinstance(errand, Keep):
+            store[errand.unit] = errand.value
+            return True
+        request = errand.request
+        if isinstance(errand, Look):
+            errand.has_block, errand.has_units = errand.block in store, store.keys() & set(request.units)
+        elif isinstance(errand, Fetch) and not errand.cancelled:
+            for index in takewhile(lambda index: request.block_key(index) in store, errand.blocks):
+                self.slots |= zip(
+                    _slots_of(request.blocks[index]), store[request.block_key(index)], strict=True
+                )
+                errand.filled += 1
+            errand.rows = [Rows(unit, store[unit]) for unit in errand.units if unit in store]
+            errand.lost = [unit for unit in errand.units if unit not in store]
+        elif isinstance(errand, Save) and not errand.cancelled:
+            for index in errand.blocks:
+                store[request.block_key(index)] = [self.slots[s] for s in _slots_of(request.blocks[index])]
+        self.scheduler.settle(errand)
+        return True
 
     def step(self, meanwhile=lambda: None):
         batch, before = self._launched or (self.scheduler.schedule(), None)
@@ -128,7 +175,7 @@ class Simulation:
     def drain(self):
         """Run until idle, as the engine's loop would: it sleeps on an empty batch. Then audit."""
         for _ in range(100_000):
-            if not (self.step() or self.unanswered):
+            if not (self.step() or self.unanswered or self.run_an_errand()):
                 break
             self.answer_asks()
         stats = self.stats()
@@ -178,3 +225,7 @@ class Simulation:
                     hash(tuple(self.slots[slot] for slot in where)) % 1000
                 )
         return result
+
+
+def _slots_of(block):
+    return [(block, place) for place in range(BLOCK_TOKENS)]

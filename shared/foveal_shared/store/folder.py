@@ -114,7 +114,7 @@ class Folder:
     def _evict(self, most_bytes: int) -> int:
         """Returns the bytes that are left. Drafts are counted first, since they turn into entries."""
         used = sum(size for _, size, _ in _files(self._drafts, _DRAFT))
-        entries = [file for shard in self._entries.glob("??") for file in _files(shard, _ENTRY)]
+        entries = [file for shard in self._entries.glob("??/") for file in _files(shard, _ENTRY)]
         used += sum(size for _, size, _ in entries)
         for _, size, path in sorted(entries):
             if used <= most_bytes:
