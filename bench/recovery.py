@@ -15,21 +15,26 @@ _TOKENS = 64
 
 
 def measure_pause(url: str, repeats: int) -> float:
-    return median(asyncio.run(_pause(url, engine_pid(url))) for _ in range(repeats))
+    return median(pause_after_a_kill(url, engine_pid(url)) for _ in range(repeats))
 
 
 def engine_pid(url: str) -> int:
     return int(httpx.get(f"{url}/health").json()["engines"][0]["pid"])
 
 
-async def _pause(url: str, pid: int) -> float:
-    timing = Timing()
+def pause_after_a_kill(url: str, pid: int, streams: int = 1) -> float:
+    """The longest among the streams. There must be one for each engine, so that the kill meets one."""
+    return asyncio.run(_pause(url, pid, [Timing() for _ in range(streams)]))
+
+
+async def _pause(url: str, pid: int, timings: list[Timing]) -> float:
     async with connect(Target(url)) as client:
-        story = asyncio.create_task(client.ask([{"type": "text", "text": "Tell a story."}], _TOKENS, timing))
-        while len(timing.arrivals) < _TOKENS // 4 and not story.done():  # noqa: ASYNC110
+        asks = (client.ask([{"type": "text", "text": "Tell a story."}], _TOKENS, own) for own in timings)
+        stories = asyncio.gather(*asks)
+        while min(len(own.arrivals) for own in timings) < _TOKENS // 4 and not stories.done():  # noqa: ASYNC110
             await asyncio.sleep(0.001)
-        if story.done():
-            raise BenchError(f"the stream ended before the kill: {story.exception()}")
+        if stories.done():
+            raise BenchError(f"the stream ended before the kill: {stories.exception()}")
         os.kill(pid, signal.SIGKILL)
-        await story
-    return max(later - earlier for earlier, later in pairwise(timing.arrivals))
+        await stories
+    return max(later - earlier for own in timings for earlier, later in pairwise(own.arrivals))

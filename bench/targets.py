@@ -22,6 +22,7 @@ from recovery import measure_pause
 from scaling import measure_scaling
 from schema import measure_schema
 from serving import Server, foveal_serve
+from store import measure_store
 from verdicts import Target, judge
 from video import measure_video
 
@@ -34,7 +35,7 @@ from foveal.errors import BenchError
 
 _ON_A_SERVER = (START, *WORKLOADS)
 _ON_FOVEAL = (*_ON_A_SERVER, OVERHEAD, "schema", "idle", "memory", "recovery")
-_PARTS = (*_ON_FOVEAL, INT8, "scaling", "video")
+_PARTS = (*_ON_FOVEAL, INT8, "store", "scaling", "video")
 
 
 def main() -> None:
@@ -86,6 +87,9 @@ def measure_foveal(ours: Figures, parts: Collection[str], flags: Sequence[str]) 
     if INT8 in parts:
         with ours.noting_failure(INT8):
             ours.medians[INT8] = cold_in_int8(flags, ours.seconds)
+    if "store" in parts:
+        with ours.noting_failure("store"):
+            targets += measure_store(flags)
     if "scaling" in parts:
         with ours.noting_failure("scaling"):
             targets += measure_scaling()

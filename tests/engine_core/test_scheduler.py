@@ -124,6 +124,19 @@ def test_a_request_that_only_encodes_takes_no_block_and_lets_go_of_each_unit():
     assert (store.keys(), simulation.finished["a"].encoded_tokens) == ({A, B, C}, 60)
 
 
+def test_a_request_that_is_back_from_the_store_ends_the_steps_that_run_ahead():
+    simulation, split = Simulation(ahead=True, store={}), submission([2] * 16, extra=PREFILL)
+    simulation.add("long", submission([1], max_tokens=40))
+    simulation.add("split", split)
+    for _ in range(4):
+        simulation.step()
+    assert (simulation.steps_ahead > 0, simulation.tokens["split"]) == (True, [])
+    simulation.run_an_errand()
+    for _ in range(5):
+        simulation.step()
+    assert simulation.tokens["split"] == right_answer(split)
+
+
 def test_no_step_is_due_while_the_only_requests_wait_for_the_store():
     simulation = Simulation(seqs=1, store={A: (A.key, 3)})
     for name in "ab":

@@ -1,0 +1,30 @@
+"""One engine on all the cores, against two on half of them each. Arguments go to `foveal serve`."""
+
+import sys
+import time
+from collections.abc import Sequence
+from statistics import median
+
+import httpx
+from figures import Figures
+from recovery import engine_pid, pause_after_a_kill
+from serving import foveal_serve
+
+_WORKLOADS = ("cold", "decode_1", "decode_16")
+
+
+def compare_engines(flags: Sequence[str] = ()) -> None:
+    for count in (1, 2):
+        figures, pauses = Figures(f"--engines {count}", seconds=30), []
+        with foveal_serve(*flags, "--engines", str(count)) as server:
+            figures.measure(server.url, _WORKLOADS)
+            for _ in range(3):
+                while len(httpx.get(f"{server.url}/health").json()["engines"]) < count:
+                    time.sleep(0.1)
+                pauses.append(pause_after_a_kill(server.url, engine_pid(server.url), streams=2))
+        medians = (f"{name} {value:.3g}" for name, value in figures.medians.items())
+        print(figures.name, *medians, f"pause {median(pauses):.3g}", *figures.failures.values(), sep="; ")
+
+
+if __name__ == "__main__":
+    compare_engines(sys.argv[1:])
