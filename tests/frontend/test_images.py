@@ -10,7 +10,7 @@ import torch
 from PIL import Image, ImageCms, ImageFile, ImageOps
 
 from foveal.media import image
-from foveal.media.content import Size, store
+from foveal.media.content import Size, hashed
 from foveal.media.item import MediaError
 from foveal.media.objects import copy_frames, copy_image
 from tests.support.clips import film, moving
@@ -225,4 +225,4 @@ def test_objects_with_the_same_bytes_and_another_shape_type_mode_or_palette_have
     arrays = [data.reshape(20, 30, 3), data.reshape(30, 20, 3), data.reshape(20, 90)]
     modes = [Image.frombytes(mode, (20, 30), data.tobytes()) for mode in ("HSV", "YCbCr")]
     objects = [*arrays, data.view(np.uint16).reshape(20, 45), *modes, red, blue]
-    assert len({store(copy_image(value)).key for value in objects}) == len(objects)
+    assert len({hashed(copy_image(value)).key for value in objects}) == len(objects)

@@ -73,7 +73,7 @@ class FrameList(Struct, frozen=True):
 Content = Stored | FrameList
 
 
-def store(data: bytes | Raster) -> Stored:
+def hashed(data: bytes | Raster) -> Stored:
     """The one place where media is hashed."""
     if isinstance(data, bytes):
         return Stored(digest(data), data)

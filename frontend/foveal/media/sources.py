@@ -10,7 +10,7 @@ from msgspec import Struct
 from foveal.backlog import Backlog
 from foveal.errors import quoted
 from foveal.media.config import MediaConfig
-from foveal.media.content import Clip, Content, FrameList, Stored, store
+from foveal.media.content import Clip, Content, FrameList, Stored, hashed
 from foveal.media.data_urls import read_data_url
 from foveal.media.fetch import Allowance, fetch
 from foveal.media.files import allowed_folder, path_of, read_file
@@ -76,7 +76,7 @@ class Sources:
 
     async def _read_frames(self, frames: object, tenant: bytes, slots: asyncio.Semaphore) -> list[Stored]:
         if not isinstance(frames, Sequence):
-            return await asyncio.to_thread(lambda: [store(frame) for frame in copy_frames(frames)])
+            return await asyncio.to_thread(lambda: [hashed(frame) for frame in copy_frames(frames)])
 
         async def read_frame(number: int, source: object) -> Stored:
             with in_frame(number):
@@ -101,21 +101,21 @@ class Sources:
     def _read_file(self, address: str | Path, allowance: Allowance) -> Stored:
         path = address if isinstance(address, Path) else path_of(address.strip(), self._folder)
         with self._backlog.ticket(places=0) as ticket:
-            return store(read_file(path, allowance, ticket))
+            return hashed(read_file(path, allowance, ticket))
 
     async def _fetch(self, url: str, allowance: Allowance) -> Stored:
         with self._backlog.ticket(places=0) as ticket:
-            return await asyncio.to_thread(store, await fetch(url, self._hosts, allowance, ticket))
+            return await asyncio.to_thread(hashed, await fetch(url, self._hosts, allowance, ticket))
 
 
 def _read_at_hand(source: object, modality: Modality) -> Content:
     if isinstance(source, bytes | bytearray | memoryview):
-        return store(bytes(source))
+        return hashed(bytes(source))
     if isinstance(source, Samples):
-        return store(source.as_wav())
+        return hashed(source.as_wav())
     if not isinstance(source, str):
-        return store(copy_image(source))
+        return hashed(copy_image(source))
     data = read_data_url(source, may_be_frames=modality == "video")
     if isinstance(data, bytes):
-        return store(data)
-    return FrameList(tuple(map(store, data)), Clip(frames=len(data), sampled=True))
+        return hashed(data)
+    return FrameList(tuple(map(hashed, data)), Clip(frames=len(data), sampled=True))
