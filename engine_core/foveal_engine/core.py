@@ -1,7 +1,6 @@
 """The engine's loop. It owns the socket and all state, and hands each batch to one worker thread."""
 
 import asyncio
-import contextlib
 import gc
 import logging
 from functools import partial
@@ -54,11 +53,9 @@ async def serve(launch: Launch) -> None:
     def note(news: StoreNote) -> None:
         socket.send(pack_events([news]))  # it has no high-water mark, so this never waits
 
-    if store := config.store and Store(config.store, config.store_max_gb, note):
-        with contextlib.suppress(ValueError):  # the frontend has judged the address
-            await store.check()  # this clears away what the engine before it left unfinished
+    store = Store(config.store, config.store_max_gb, note) if config.store else None
     await socket.send(pack_events([engine.ready]))
-    await asyncio.gather(beating, Core(engine, socket, thread, store or None).run())
+    await asyncio.gather(beating, Core(engine, socket, thread, store).run())
 
 
 class Core:

@@ -32,7 +32,7 @@ class StoreLog:
         self._metrics.store_faults.labels(note.fault).inc(note.count)
         if time.monotonic() - self._logged.get(note.fault, -math.inf) >= _QUIET_SECONDS:
             self._logged[note.fault] = time.monotonic()
-            logger.warning("the store is passed over, and no answer changes: %s", quoted(note.message, 300))
+            logger.warning("the store has a fault, and requests go on: %s", quoted(note.message, 300))
 
 
 @asynccontextmanager

@@ -76,20 +76,18 @@ def test_the_command_and_the_python_class_share_a_store(tmp_path, tiny_vision, p
 
 @only_folder
 def test_an_object_s_uuid_outlives_the_process_but_yields_to_a_new_object(tiny_vision, place):
-    def ask(llm, picture):
+    def ask(llm, picture, name):
         prompt = {
             "prompt": "<image>",
             "multi_modal_data": {"image": picture},
-            "multi_modal_uuids": {"image": "a"},
+            "multi_modal_uuids": {"image": name},
         }
         return llm.generate(prompt, SamplingParams(temperature=0, max_tokens=8))[0].outputs[0].token_ids
 
     with LLM(tiny_vision, store=place.path) as llm:
-        first = ask(llm, np.asarray(PICTURE))
+        first, _ = (ask(llm, np.asarray(PICTURE), name) for name in "ab")
     with LLM(tiny_vision, store=place.path) as llm:
-        assert ask(llm, None) == first
-    with LLM(tiny_vision, store=place.path) as llm:
-        assert ask(llm, OTHER) == ask(llm, None) != first
+        assert ask(llm, OTHER, "b") == ask(llm, None, "b") != first == ask(llm, None, "a")
 
 
 @only_folder

@@ -132,12 +132,26 @@ async def test_other_files_in_the_folder_are_left_alone_and_entries_are_private(
 
 
 @only_folder
-@pytest.mark.parametrize("count", [b"", b"12", b"x" * 20, b"9" * 20, b"\xff" * 50])
+@pytest.mark.parametrize("count", [b"", bytes(4), bytes(2052), b"\xff" * 3000], ids=len)
 async def test_a_damaged_ledger_is_counted_anew(store, place, count):
     for key in KEYS:
         assert await store.write("rows", {key: bytes(8000)})
         assert sum(map(len, place.entries().values())) <= 100 * 1024
         (place.path / "foveal.ledger").write_bytes(count)
+
+
+@only_folder
+async def test_a_large_folder_evicts_old_entries_from_samples_and_keeps_its_bound(place, monkeypatch):
+    monkeypatch.setattr("foveal_shared.store.folder._SAMPLE_ENTRIES", 64)
+    keys = [digest(b"%d" % number) for number in range(1500)]
+    with closing(Store(place.address, 500 * 4 * KIB, lambda note: None)) as store:
+        for _ in range(400):  # each is booked, and none takes more room
+            await store.write("name", {keys[0]: b"rebound"})
+        assert await store.write("rows", dict.fromkeys(keys, b"body"))
+        assert 450 < len(place.entries()) <= 500
+        assert await store.touch(keys[-100:] + keys[:100]) == set(keys[-100:])
+        assert await store.write("media", {KEYS[0]: bytes(400 * 4096 - 40)})
+        assert len(place.entries()) <= 101
 
 
 @only_redis

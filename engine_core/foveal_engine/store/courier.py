@@ -4,6 +4,7 @@ Only the copies to and from the device take the runner's thread, between steps, 
 """
 
 import asyncio
+import contextlib
 import logging
 from collections.abc import Callable, Coroutine, Iterable, Iterator, Sequence
 from itertools import takewhile
@@ -21,7 +22,7 @@ logger = logging.getLogger(__name__)
 
 _PIECE_BYTES = 2**23
 _MOST_UNWRITTEN_BYTES = 2**30
-_TRANSFERS = 4  # at once; each holds a piece
+_TRANSFERS = 4  # at once. Each holds a piece, and they leave the store threads for a newcomer's look.
 
 
 class Courier:
@@ -45,6 +46,8 @@ class Courier:
     async def run(self) -> None:
         """Errands may be sent while this runs. It raises what `on_return` does."""
         async with self._tasks:
+            with contextlib.suppress(ValueError):  # the frontend has judged the address
+                await self._store.check()  # it clears away what the engine before this one left unfinished
             await asyncio.Event().wait()
 
     def send(self, errands: Iterable[Errand | Keep]) -> None:

@@ -23,7 +23,7 @@ T = TypeVar("T")
 READ_SECONDS, WRITE_SECONDS = 2.0, 5.0
 _KEY_SECONDS, _BYTE_SECONDS = 0.005, 1e-7
 _RETRY_SECONDS = 0.5
-_READERS, _WRITERS = 4, 2
+_READERS, _WRITERS = 8, 2
 
 
 @dataclass
@@ -100,7 +100,7 @@ class Store:
 
     async def delete(self, key: bytes) -> bool:
         def delete() -> bool:
-            self._medium.delete([key])
+            self._medium.delete(key)
             return True
 
         return bool(await self._call(self._writers, WRITE_SECONDS, delete))
@@ -119,7 +119,7 @@ class Store:
                 problems[key] = str(error)
                 if not isinstance(error, OtherVersion):
                     with contextlib.suppress(Refused):
-                        self._medium.delete([key])
+                        self._medium.delete(key)
         return bodies, problems
 
     async def _call(self, threads: asyncio.Semaphore, seconds: float, work: Callable[[], T]) -> T | None:

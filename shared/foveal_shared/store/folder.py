@@ -1,7 +1,7 @@
 """A store in a folder: one file an entry, whose modification time is that of its last use.
 
-Processes share the bound through a ledger, a file that holds a count of bytes. Room is booked there before
-it is taken, so the count can only err upwards. At the bound, a walk over the entries puts it right.
+An entry's shard is the first byte of its key. Keys are hashes, so a few shards are a fair sample of all, and
+eviction takes the oldest entries of such a sample. A walk over a whole store would hold writers for seconds.
 """
 
 import contextlib
@@ -12,16 +12,24 @@ import secrets
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 from foveal_shared.store.entry import Body
+from foveal_shared.store.ledger import POLL_SECONDS, SHARDS, locked_counts, open_privately, try_to_lock
 from foveal_shared.store.medium import OnUnfinished, Refused
 
 _PAGE_BYTES = 4096  # a file takes whole ones
-_KEPT_SHARE = 0.9  # of the bound, after an eviction; so walks are rare
-_LOCK_SECONDS = 2
+_SAMPLE_ENTRIES = 1024
+_SPARE_SHARE = 0.1  # of a sample's bytes; so much more is evicted than is needed, so that samples are rare
 # Nothing of another name is counted or deleted: the folder may hold other things too.
 _ENTRY, _DRAFT = re.compile(r"[0-9a-f]{64}"), re.compile(r"[0-9a-f]{32}\.draft")
+
+
+class _File(NamedTuple):
+    used: int
+    room: int
+    shard: int
+    path: str
 
 
 class Folder:
@@ -46,23 +54,17 @@ class Folder:
     def write(self, key: bytes, header: bytes, body: Body) -> None:
         """There is no `fsync`. An entry that a power cut has damaged fails its checksum."""
         path = self._path(key)
-        try:
-            with self._draft(len(header) + len(body)) as file:
-                file.write(header)
-                file.write(body)
-                file.flush()
-                for folder in (self._entries, path.parent):
-                    folder.mkdir(0o700, exist_ok=True)
-                os.replace(file.name, path)
-        except OSError as error:
-            raise Refused(error.strerror or repr(error)) from error
+        with _refusing(), self._draft(key[0], len(header) + len(body)) as file:
+            file.write(header)
+            file.write(body)
+            file.flush()
+            for folder in (self._entries, path.parent):
+                folder.mkdir(0o700, exist_ok=True)
+            os.replace(file.name, path)
 
-    def delete(self, keys: Sequence[bytes]) -> None:
-        try:
-            for key in keys:
-                self._path(key).unlink(missing_ok=True)
-        except OSError as error:
-            raise Refused(error.strerror or repr(error)) from error
+    def delete(self, key: bytes) -> None:
+        with _refusing():
+            self._path(key).unlink(missing_ok=True)
 
     def close(self) -> None:
         pass
@@ -71,77 +73,86 @@ class Folder:
         return self._entries / key[:1].hex() / key.hex()
 
     @contextlib.contextmanager
-    def _draft(self, size: int) -> Iterator[BinaryIO]:
+    def _draft(self, shard: int, size: int) -> Iterator[BinaryIO]:
         """A file with its room booked. It is locked for as long as its writer lives."""
-        path = self._drafts / f"{secrets.token_hex(16)}.draft"
+        path, room = self._drafts / f"{shard:02x}{secrets.token_hex(15)}.draft", _in_pages(size)
+        if room > self._most_bytes:
+            raise Refused(f"an entry of {size} bytes is above --store-max-gb")
         with contextlib.ExitStack() as stack:
-            with self._ledger() as ledger:
-                self._sweep()
-                self._book(ledger, _in_pages(size))
-                file = stack.enter_context(open(path, "xb", opener=_open_privately))
-                stack.callback(path.unlink, missing_ok=True)
-                fcntl.flock(file, fcntl.LOCK_EX)
-                file.truncate(size)
+            while True:
+                with self._ledger() as counts:
+                    self._sweep()
+                    if self._make_room(counts, self._most_bytes - room):
+                        counts[shard] += room
+                        file = stack.enter_context(open(path, "xb", opener=open_privately))
+                        stack.callback(path.unlink, missing_ok=True)
+                        fcntl.flock(file, fcntl.LOCK_EX)
+                        file.truncate(size)
+                        break
+                time.sleep(2 * POLL_SECONDS)  # other writers get their turn
             yield file
 
-    @contextlib.contextmanager
-    def _ledger(self) -> Iterator[int]:
-        """Its descriptor, locked. The folder may have been deleted since the last call."""
-        for folder in (self._root, self._drafts):
+    def _ledger(self) -> contextlib.AbstractContextManager[list[int]]:
+        for folder in (self._root, self._drafts):  # they may have been deleted since the last call
             folder.mkdir(0o700, parents=True, exist_ok=True)
-        ledger = _open_privately(self._root / "foveal.ledger", os.O_RDWR | os.O_CREAT)
-        try:
-            deadline = time.monotonic() + _LOCK_SECONDS
-            while not _try_to_lock(ledger):
-                if time.monotonic() > deadline:
-                    raise Refused(f"another writer has held its ledger for {_LOCK_SECONDS} s")
-                time.sleep(0.001)
-            yield ledger
-        finally:
-            os.close(ledger)
+        return locked_counts(self._root / "foveal.ledger", lambda shard: self._look_at(shard)[0])
 
-    def _book(self, ledger: int, size: int) -> None:
-        if size > self._most_bytes:
-            raise Refused(f"an entry of {size} bytes is above --store-max-gb")
-        count = os.pread(ledger, 20, 0)
-        used = int(count) if len(count) == 20 and count.isdigit() else self._evict(self._most_bytes - size)
-        if used + size > self._most_bytes:
-            used = self._evict(int(self._most_bytes * _KEPT_SHARE) - size)
-        if used + size > self._most_bytes:
-            raise Refused("the writes in progress fill --store-max-gb")
-        os.pwrite(ledger, b"%020d" % (used + size), 0)
-
-    def _evict(self, most_bytes: int) -> int:
-        """Returns the bytes that are left. Drafts are counted first, since they turn into entries."""
-        used = sum(size for _, size, _ in _files(self._drafts, _DRAFT))
-        entries = [file for shard in self._entries.glob("??/") for file in _files(shard, _ENTRY)]
-        used += sum(size for _, size, _ in entries)
-        for _, size, path in sorted(entries):
-            if used <= most_bytes:
+    def _make_room(self, counts: list[int], most_bytes: int) -> bool:
+        """Whether the counts are within `most_bytes`, after one sample at most."""
+        if sum(counts) <= most_bytes:
+            return True
+        fullest = max(SHARDS, key=counts.__getitem__)  # a name that is rebound often inflates its count
+        counts[fullest], _ = self._look_at(fullest)
+        sample: list[_File] = []
+        for shard in filter(counts.__getitem__, secrets.SystemRandom().sample(SHARDS, len(SHARDS))):
+            counts[shard], entries = self._look_at(shard)
+            if len(sample := sample + entries) >= _SAMPLE_ENTRIES:
                 break
-            Path(path).unlink(missing_ok=True)
-            used -= size
-        return used
+        if (excess := sum(counts) - most_bytes) <= 0:
+            return True
+        if not sample:
+            raise Refused("the writes in progress fill --store-max-gb")
+        excess += int(_SPARE_SHARE * sum(entry.room for entry in sample))
+        for entry in sorted(sample)[: max(len(sample), _SAMPLE_ENTRIES) // 4]:
+            if excess > 0:
+                Path(entry.path).unlink(missing_ok=True)
+                counts[entry.shard] -= entry.room
+                excess -= entry.room
+        return sum(counts) <= most_bytes
+
+    def _look_at(self, shard: int) -> tuple[int, list[_File]]:
+        """Its bytes and its entries. Drafts are counted first, since they turn into entries."""
+        drafts = [draft for draft in _files(self._drafts, _DRAFT) if draft.shard == shard]
+        entries = [own for own in _files(self._entries / f"{shard:02x}", _ENTRY) if own.shard == shard]
+        return sum(file.room for file in drafts + entries), entries
 
     def _sweep(self) -> None:
         """Delete the drafts of writers that have died."""
         swept = 0
-        for _, _, path in _files(self._drafts, _DRAFT):
-            with contextlib.suppress(FileNotFoundError), open(path, "r+b") as file:
-                if _try_to_lock(file.fileno()):
-                    os.unlink(path)
+        for draft in _files(self._drafts, _DRAFT):
+            with contextlib.suppress(FileNotFoundError), open(draft.path, "r+b") as file:
+                if try_to_lock(file.fileno()):
+                    os.unlink(draft.path)
                     swept += 1
         if swept:
             self._on_unfinished(swept)
 
 
-def _files(folder: Path, name: re.Pattern[str]) -> Iterator[tuple[int, int, str]]:
-    """Each one's last use, its room and its path."""
-    with os.scandir(folder) as listing:
+@contextlib.contextmanager
+def _refusing() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise Refused(error.strerror or repr(error)) from error
+
+
+def _files(folder: Path, name: re.Pattern[str]) -> Iterator[_File]:
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError), os.scandir(folder) as listing:
         for file in listing:
             with contextlib.suppress(FileNotFoundError):
                 if name.fullmatch(file.name):
-                    yield file.stat().st_mtime_ns, _in_pages(file.stat().st_size), file.path
+                    stat = file.stat()
+                    yield _File(stat.st_mtime_ns, _in_pages(stat.st_size), int(file.name[:2], 16), file.path)
 
 
 def _in_pages(size: int) -> int:
@@ -160,15 +171,3 @@ def _read(path: Path) -> bytes | None:
     with contextlib.suppress(FileNotFoundError):
         return path.read_bytes() if _touch(path) else None
     return None
-
-
-def _open_privately(path: str | Path, flags: int) -> int:
-    return os.open(path, flags, 0o600)
-
-
-def _try_to_lock(descriptor: int) -> bool:
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True

@@ -36,7 +36,6 @@ for place, name in ipairs(ARGV) do
 end
 return found
 """
-_DELETE = "for _, name in ipairs(ARGV) do drop(name) end"
 _BOOK = """
 local name, size, most = ARGV[1], tonumber(ARGV[2]), tonumber(ARGV[3])
 drop(name)
@@ -95,9 +94,9 @@ class Redis:
         except redis.ResponseError as error:  # its first part repeats the command, with the entry
             raise Refused(str(error).rpartition("caused error: ")[2]) from error
 
-    def delete(self, keys: Sequence[bytes]) -> None:
+    def delete(self, key: bytes) -> None:
         try:
-            _run(self._client, _DELETE, *map(_name, keys))
+            _run(self._client, "drop(ARGV[1])", _name(key))
         except redis.ResponseError as error:
             raise Refused(str(error)) from error
 
