@@ -27,6 +27,7 @@ class Sizes:
     max_model_len: int
     encoder_bytes: int
     step_budget: int
+    pinned_bytes: int  # what entries that running requests hold may take
 
 
 def choose_sizes(
@@ -43,12 +44,14 @@ def choose_sizes(
     By default the encoder cache holds the largest item, of `item_rows`, as far as the context admits it.
     """
     defaults = DEFAULTS[device]
+    # A stated size is held to all that is free: at a restart, the other engines have taken theirs.
+    share = free if device == "cuda" else free // config.engines
     context = config.max_model_len or model_context
     if context > model_context:
         raise ValueError(f"--max-model-len is {context}, but this model can be served up to {model_context}")
     if config.kv_cache_mb is None:
         most = max(config.max_num_seqs, _CONTEXTS) * blocks_for(context)
-        blocks = min(int(free * defaults.kv_share) // block_bytes, most)
+        blocks = min(int(share * defaults.kv_share) // block_bytes, most)
     elif config.kv_cache_mb * MIB > free:
         raise ValueError(f"--kv-cache-mb is {config.kv_cache_mb:g}, but only {free // MIB} MiB are free")
     else:
@@ -61,16 +64,19 @@ def choose_sizes(
             + (", or lower --max-model-len" if config.max_model_len else "")
         )
     context, encoder_mb = min(context, blocks * BLOCK_TOKENS), config.encoder_cache_mb
-    item_bytes = min(min(item_rows, context) * row_bytes, free * _MOST_ENCODER_SHARE)
-    encoder_bytes = max(free * defaults.encoder_share, item_bytes) if encoder_mb is None else encoder_mb * MIB
+    item_bytes = min(min(item_rows, context) * row_bytes, share * _MOST_ENCODER_SHARE)
+    encoder_bytes = (
+        max(share * defaults.encoder_share, item_bytes) if encoder_mb is None else encoder_mb * MIB
+    )
     return Sizes(
         blocks=blocks,
         max_model_len=context,
         encoder_bytes=int(encoder_bytes),
         step_budget=config.max_num_batched_tokens or defaults.step_budget,
+        pinned_bytes=int(share * _MOST_ENCODER_SHARE),
     )
 
 
-def most_pinned(free: int, unit_bytes: int) -> int:
+def most_pinned(sizes: Sizes, unit_bytes: int) -> int:
     """How many requests may run, where each keeps one unit pinned until it ends."""
-    return max(int(free * _MOST_ENCODER_SHARE) // unit_bytes, 1)
+    return max(sizes.pinned_bytes // unit_bytes, 1)

@@ -70,8 +70,7 @@ def start_engine(
     if not model.attends:  # its rows are positions of the prompt
         unit_rows = min(unit_rows, config.max_model_len or model.context)
     working = encoder_peak(model, placement.device, unit_rows)
-    sharers = 1 if placement.device.type == "cuda" else config.engines
-    free = free_bytes(placement.device) // sharers - working
+    free = free_bytes(placement.device) - working
     sizes = choose_sizes(
         config, placement.device.type, free, block_bytes, model.context, item_rows, row_bytes
     )
@@ -97,7 +96,7 @@ def start_engine(
         )
 
     slots = config.max_num_seqs
-    if model.attends and unit_rows and (fitting := most_pinned(free, unit_rows * row_bytes)) < slots:
+    if model.attends and unit_rows and (fitting := most_pinned(sizes, unit_rows * row_bytes)) < slots:
         slots = fitting
         logger.info("%d requests run at once, since each holds its window's keys and values", slots)
 

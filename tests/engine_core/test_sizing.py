@@ -14,6 +14,11 @@ def test_the_caches_grow_with_the_free_memory_and_leave_most_of_it():
     assert small.blocks * MIB + small.encoder_bytes < 500 * MIB
 
 
+def test_engines_on_a_cpu_share_the_default_sizes_and_a_stated_size_is_for_each():
+    assert sizes(1000, engines=2) == sizes(500)
+    assert sizes(1000, engines=2, kv_cache_mb=800).blocks == 800
+
+
 def test_flags_set_the_caches():
     chosen = sizes(kv_cache_mb=300, encoder_cache_mb=0)
     assert (chosen.blocks, chosen.encoder_bytes, chosen.max_model_len) == (300, 0, 1600)
