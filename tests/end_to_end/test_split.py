@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 from foveal import LLM, SamplingParams
 from tests.support.pictures import image, noise, user
 from tests.support.protocols import COMPLETIONS, IMAGE_ROUTES, RESPONSES, ask, prompt_tokens, reuse
-from tests.support.servers import agrees, details, serving, tokens_of
+from tests.support.servers import agrees, details, eventually, serving, tokens_of
 from tests.support.stores import MEDIA, counted, empty_store, free_port
 
 FIRST, SECOND = noise(1), noise(2, 30, 70)
@@ -154,6 +154,33 @@ async def test_a_uuid_that_one_rebinds_never_gives_the_other_the_earlier_picture
         expected = oracle.chat([user(picture)], 4, True)
         for server in servers:
             await agrees(server, [user(image(None, uuid="a"))], expected, **salt)
+
+
+@only_folder
+async def test_a_request_does_not_share_a_read_of_its_uuid_from_before_the_rebinding(
+    servers, oracle, salt, monkeypatch
+):
+    (a, b), named = servers, [user(image(None, uuid="a"))]
+    before, after = (oracle.chat([user(own)], 4, True) for own in (FIRST, SECOND))
+    await a.count([user(image(FIRST, uuid="a"))], **salt)
+    stored, gate, reads = a.pipeline.library._names._stored, asyncio.Event(), []
+
+    async def slow_read(*arguments, read=stored.read):
+        reads.append(found := await read(*arguments))
+        await gate.wait()
+        return found
+
+    monkeypatch.setattr(stored, "read", slow_read)
+    early = asyncio.create_task(agrees(a, named, before, **salt))
+    await eventually(lambda: reads)
+    await b.count([user(image(SECOND, uuid="a"))], **salt)
+    late = asyncio.gather(*(agrees(a, named, after, **salt) for _ in range(3)))
+    await eventually(
+        lambda: any(len(own.lock._waiters or ()) == 3 for own in a.pipeline.library._names._lines.values())
+    )
+    gate.set()
+    await asyncio.gather(early, late)
+    assert len(reads) == 2
 
 
 def test_python_splits_too_even_with_both_caches_off(tiny_vision, tmp_path, expected):

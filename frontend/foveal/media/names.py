@@ -1,11 +1,13 @@
 """uuids: callers' names for media. A name resolves to content, and never becomes a key itself."""
 
+import asyncio
 import os
 from collections.abc import Callable, Coroutine
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, field
+from itertools import count
 from pathlib import Path
 from typing import Any
+from weakref import WeakValueDictionary
 
 from cachetools import LRUCache
 
@@ -30,12 +32,21 @@ class _Claim:
     load: Load
 
 
+@dataclass(eq=False)
+class _Line:
+    """The requests that wait to look one name up in the store."""
+
+    lock: asyncio.Lock = field(default_factory=asyncio.Lock)
+    read_at: int = -1  # when the last read began
+
+
 class Names:
     """Requests take effect in the order in which they came, however long each one's media takes to load."""
 
     def __init__(self, capacity: int, stored: StoredNames | None = None) -> None:
         self._stored = stored
-        self._reads: SharedWork[Named | None] = SharedWork()
+        self._lines: WeakValueDictionary[Name, _Line] = WeakValueDictionary()
+        self._clock = count()
         self._named: LRUCache[Name, Named] = LRUCache(capacity, _size_of)
         self._claims: dict[Name, list[_Claim]] = {}  # oldest first
         self._loads: SharedWork[Content] = SharedWork()
@@ -45,10 +56,7 @@ class Names:
         if part.uuid is None:
             return await load()
         name, address = Name(tenant, part.modality, part.uuid), _hash_of(address_of(part.source))
-        named, may_be_stored = self._named.get(name), part.source is None or address is not None
-        # One that needs no read still waits for one that is under way, to keep its place in the order.
-        if self._stored and (name in self._reads or (may_be_stored and name not in self._claims)):
-            named = await self._reads.run(name, partial(self._read, self._stored, name))
+        named = await self._look_up(name, is_at_hand=part.source is not None and address is None)
         latest = self._claims[name][-1] if name in self._claims else named
         if latest is None and part.source is None:
             problem = f"has only the uuid {quoted(part.uuid, 300)}, which names no {part.modality} here"
@@ -65,9 +73,21 @@ class Names:
             if self._stored:
                 self._stored.delete(name)
 
-    async def _read(self, stored: StoredNames, name: Name) -> Named | None:
-        self._bind(name, named := await stored.read(name, self._named.get(name)))
-        return named
+    async def _look_up(self, name: Name, is_at_hand: bool) -> Named | None:
+        """Requests share a read only if it began after they came, since another server may rebind the name.
+
+        One whose media is at hand needs no read, but keeps its place in the line.
+        """
+        if self._stored is None:
+            return self._named.get(name)
+        came, line = next(self._clock), self._lines.setdefault(name, _Line())
+        async with line.lock:
+            named = self._named.get(name)
+            if not (is_at_hand or name in self._claims or (named and line.read_at > came)):
+                began = next(self._clock)
+                self._bind(name, named := await self._stored.read(name, named))
+                line.read_at = began
+            return named
 
     async def _settle(self, name: Name, claim: _Claim) -> Content:
         """A claim that succeeds outdates the older ones. One that fails leaves the name as it was."""
