@@ -201,7 +201,7 @@ async def start_pipeline(
         vocabulary = Vocabulary(checkpoint.tokenizer.as_json(), checkpoint.eos_tokens)
         launch = Launch(replace(config, chat_template=None), fault_hooks, allowed)
         backend = LocalBackend(launch, vocabulary, spare, metrics, store_log.hear)
-        await stack.enter_async_context(backend.running(flush=config.store is not None))
+        await stack.enter_async_context(backend.running())
         if reads_media:
             await workers.ready()
         await backend.ready()

@@ -6,7 +6,7 @@ import logging
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 from itertools import count
-from typing import NoReturn, Self
+from typing import NoReturn
 
 from msgspec.structs import astuple, replace
 
@@ -47,6 +47,7 @@ class LocalBackend:
         self.restarts = 0
         self.interrupted = 0  # streams that were in flight when an engine was lost
         self._vocabulary, self._metrics, self._on_note = vocabulary, metrics, on_note
+        self._has_store = launch.config.store is not None
         self._names = map(str, count())
         self._streams: dict[str, Stream] = {}  # oldest first
         self._router: Router[Supervisor] = Router(launch.config.max_num_seqs)
@@ -62,16 +63,17 @@ class LocalBackend:
         self._supervising.add_done_callback(self._give_up)
 
     @asynccontextmanager
-    async def running(self, flush: bool) -> AsyncIterator[Self]:
-        """The engines still load on entry. With `flush`, they end their writes to the store at exit."""
+    async def running(self) -> AsyncIterator[None]:
+        """The engines still load on entry. At exit they end their writes to the store."""
         try:
-            yield self
+            yield
         finally:
             self.stop("the engine has been shut down")
             try:
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(_FLUSH_SECONDS):
-                        await gather_in_order(own.inspect(flush=True) for own in self._supervisors if flush)
+                        if self._has_store:
+                            await gather_in_order(own.inspect(flush=True) for own in self._supervisors)
             finally:
                 abandon(self._supervising)
                 await asyncio.wait([self._supervising])
@@ -89,7 +91,7 @@ class LocalBackend:
     @property
     def engines(self) -> list[EngineProcess]:
         """Those that can serve now."""
-        return [own.engine for own in self._supervisors if own.engine and not self._refusal]
+        return list(self._serving())
 
     @property
     def pids(self) -> list[int]:
@@ -193,7 +195,7 @@ class LocalBackend:
     def _place(self, streams: Sequence[Stream]) -> None:
         """A stream stays where it is, if it may."""
         on_trial = self._quarantine.on_trial
-        serving = {own.engine: own for own in self._supervisors if own.engine and not self._refusal}
+        serving = self._serving()
         free = {engine: own for engine, own in serving.items() if not (on_trial and own is self._court)}
         loads = self._loads(free)
         for stream in streams:
@@ -207,6 +209,9 @@ class LocalBackend:
                 chosen = self._router.choose(stream.marks(), loads)
                 loads[chosen] += stream.load
                 stream.run_on(chosen.engine)
+
+    def _serving(self) -> dict[EngineProcess, Supervisor]:
+        return {own.engine: own for own in self._supervisors if own.engine and not self._refusal}
 
     def _loads(self, engines: dict[EngineProcess, Supervisor]) -> dict[Supervisor, int]:
         loads = dict.fromkeys(engines.values(), 0)

@@ -18,7 +18,7 @@ Marks = Mapping[int, int]  # from the hash of a unit or a prefix to the work tha
 
 # Work is counted in prompt tokens.
 _STRIDE = 64  # a prefix has a mark at every multiple
-_ROW_WORK = 8  # of the encoder; from 1 to 13 in the known families
+_ROW_WORK = 8  # of the encoder, roughly; by its arithmetic, SmolVLM's is 13
 _CHOICE_WORK = 64  # what is worth doing again to have one neighbour fewer
 _MOST_MARKS = 2**16  # for each engine
 

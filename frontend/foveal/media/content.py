@@ -56,7 +56,7 @@ class Stored(Struct, frozen=True):
 
     @property
     def nbytes(self) -> int:
-        return len(self.data if isinstance(self.data, bytes) else self.data.pixels)
+        return len(bytes_of(self.data))
 
 
 class FrameList(Struct, frozen=True):
@@ -71,6 +71,10 @@ class FrameList(Struct, frozen=True):
 
 
 Content = Stored | FrameList
+
+
+def bytes_of(data: bytes | Raster) -> bytes:
+    return data.pixels if isinstance(data, Raster) else data
 
 
 def hashed(data: bytes | Raster) -> Stored:

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from foveal.families import AnyCutter
 from foveal.families.processing import Measured, Question
-from foveal.media.content import Raster
+from foveal.media.content import Raster, bytes_of
 from foveal.media.item import Facts, Modality
 from foveal_shared.messages import Pixels
 
@@ -58,7 +58,7 @@ Answer = Probed | Measured | Pieces | Refused
 
 
 def media_of(job: Job) -> bytes:
-    return job.data.pixels if isinstance(job.data, Raster) else job.data
+    return bytes_of(job.data)
 
 
 def with_media(job: Job, media: bytes) -> Job:

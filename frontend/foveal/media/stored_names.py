@@ -13,7 +13,7 @@ from cachetools import LRUCache
 from msgspec import Struct
 from msgspec.structs import replace
 
-from foveal.media.content import Clip, Content, FrameList, Raster, Stored
+from foveal.media.content import Clip, Content, FrameList, Raster, Stored, bytes_of
 from foveal.media.item import Modality
 from foveal_shared.keys import digest
 from foveal_shared.messages import StoreFault
@@ -122,7 +122,7 @@ class StoredNames:
 
     async def _write_media(self, name: Name, content: Content) -> None:
         """What is there already is only marked as used."""
-        bodies = {_media_key(name, own.key): _bytes_of(own) for own in _files_of(content)}
+        bodies = {_media_key(name, own.key): bytes_of(own.data) for own in _files_of(content)}
         there = await self._store.touch(list(bodies))
         await self._store.write("media", {key: body for key, body in bodies.items() if key not in there})
 
@@ -170,10 +170,6 @@ def _media_key(name: Name, content_key: bytes) -> bytes:
 
 def _files_of(content: Content) -> tuple[Stored, ...]:
     return content.frames if isinstance(content, FrameList) else (content,)
-
-
-def _bytes_of(own: Stored) -> bytes:
-    return own.data.pixels if isinstance(own.data, Raster) else own.data
 
 
 def _binding_of(named: Named) -> _Binding:
