@@ -24,6 +24,14 @@ from foveal_shared.sampling import SamplingParams
 _SAMPLING_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
 
+class Outline(Struct, frozen=True):
+    """What the configuration says of the model, to compare a remote worker's with."""
+
+    model_type: str
+    vocab_size: int
+    context: int | None
+
+
 @dataclass(frozen=True)
 class Checkpoint:
     tokenizer: Tokenizer
@@ -33,6 +41,7 @@ class Checkpoint:
     eos_tokens: tuple[int, ...]
     sampling: SamplingParams  # the defaults
     bos_text: str | None
+    outline: Outline
 
 
 class _Contents(Struct, frozen=True):
@@ -44,15 +53,16 @@ class _Contents(Struct, frozen=True):
     eos_tokens: tuple[int, ...]
     sampling: dict[str, Any]
     family: Settings | None
+    outline: Outline
 
 
 def load_checkpoint(
-    folder: Path, trust_remote_code: bool = False, chat_template: str | None = None
+    folder: Path, trust_remote_code: bool = False, chat_template: str | None = None, remote: bool = False
 ) -> Checkpoint:
-    """`chat_template` replaces the checkpoint's own."""
-    make_family = choose_family(Source(str(folder), trust_remote_code))
+    """`chat_template` replaces the checkpoint's own. For `remote` workers, any decoder will do."""
+    make_family = choose_family(Source(str(folder), trust_remote_code), remote)
     # The other families are written for transformers' own classes, so a checkpoint's code has no part there.
-    source = Source(str(folder), trust_remote_code and make_family is Generic)
+    source = Source(str(folder), trust_remote_code and (make_family is Generic if make_family else remote))
     code = [Path(__file__), *Path(__file__).parent.glob("families/*.py"), Path(resize.__file__)]
     patterns = (*SMALL_FILES, CODE_FILES) if source.trust_remote_code else SMALL_FILES
     try:
@@ -80,6 +90,7 @@ def load_checkpoint(
         eos_tokens=contents.eos_tokens,
         sampling=SamplingParams(**contents.sampling),
         bos_text=contents.special_tokens.get("bos_token"),
+        outline=contents.outline,
     )
 
 
@@ -110,7 +121,7 @@ def _read(source: Source, family: type[Family] | None) -> _Contents:
     tokenizer = processor.tokenizer if family else processor
     template = processor.chat_template or tokenizer.chat_template
     eos: Any = generation.eos_token_id
-    stated = generation.to_diff_dict()
+    stated, text = generation.to_diff_dict(), config.get_text_config()
     return _Contents(
         tokenizer=tokenizer.backend_tokenizer.to_str(),
         template=template.get("default") if isinstance(template, dict) else template,
@@ -120,4 +131,5 @@ def _read(source: Source, family: type[Family] | None) -> _Contents:
         ),
         sampling={key: stated[key] for key in _SAMPLING_DEFAULTS if stated.get(key) is not None},
         family=family.settings_of(processor, config) if family else None,
+        outline=Outline(config.model_type, text.vocab_size, getattr(text, "max_position_embeddings", None)),
     )

@@ -15,8 +15,11 @@ CODE_FILES = "*.py"
 _WEIGHTS = "model*.safetensors"
 
 
-def find_model(model: str, trust_remote_code: bool = False) -> Path:
-    """A folder is used as it is. A hub name is downloaded, with progress on standard error."""
+def find_model(model: str, trust_remote_code: bool = False, remote: bool = False) -> Path:
+    """A folder is used as it is. A hub name is downloaded, with progress on standard error.
+
+    For `remote` workers the weights are left out.
+    """
     if os.path.isdir(folder := os.path.expanduser(model)):
         return Path(folder).resolve()
     from huggingface_hub import hf_hub_download, snapshot_download  # a folder needs no such slow import
@@ -24,8 +27,9 @@ def find_model(model: str, trust_remote_code: bool = False) -> Path:
     logger.info("looking for %s on the Hugging Face hub and in its cache", model)
     try:
         # An architecture that cannot run is refused before its gigabytes are fetched.
-        choose_family(Source(os.path.dirname(hf_hub_download(model, "config.json")), trust_remote_code))
-        needed = [*SMALL_FILES, _WEIGHTS, *([CODE_FILES] if trust_remote_code else [])]
+        folder = os.path.dirname(hf_hub_download(model, "config.json"))
+        choose_family(Source(folder, trust_remote_code), remote)
+        needed = [*SMALL_FILES, *([] if remote else [_WEIGHTS]), *([CODE_FILES] if trust_remote_code else [])]
         return Path(snapshot_download(model, allow_patterns=needed, ignore_patterns="*/*"))
     except StartError:
         raise

@@ -1,7 +1,6 @@
 """The one path of every request: identify, plan, prompt, backend, outputs."""
 
 import asyncio
-import secrets
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, closing
 from pathlib import Path
@@ -9,9 +8,10 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
+from foveal.backends.base import Backend, Choice
 from foveal.backends.local import LocalBackend
 from foveal.backends.process import make_spare
-from foveal.backends.stream import Choice
+from foveal.backends.remote import remote_backend
 from foveal.backlog import MIB, Backlog, Ticket
 from foveal.checkpoint import Checkpoint, load_checkpoint
 from foveal.conversation import Conversation
@@ -52,7 +52,7 @@ class Pipeline:
         options: OptionBook,
         item_limits: ItemLimits,
         library: MediaLibrary,
-        backend: LocalBackend,
+        backend: Backend,
         backlog: Backlog,
         metrics: Metrics,
     ) -> None:
@@ -77,8 +77,6 @@ class Pipeline:
         answer with a status. More `max_tokens` than fit are one, unless they are to be clipped.
         """
         check_sampling(params, self.backend.vocab_size)
-        if params.seed is None:
-            params = replace(params, seed=secrets.randbits(63))
         ticket.take_places(len(prompts) * params.n)
         choices = []
         for prompt in prompts:
@@ -179,28 +177,34 @@ async def start_pipeline(
     source = Source(config.model, config.trust_remote_code)
     sources, item_limits, metrics = Sources(media, backlog), ItemLimits(media.limit_mm_per_prompt), Metrics()
     store_log, stored_names = StoreLog(metrics), None
+    make_remote = remote_backend(config.backend)
+    remote = make_remote is not None
     async with AsyncExitStack() as stack:
         spare = stack.enter_context(closing(spare or make_spare(config)))
-        spare.start()
+        if not remote:
+            spare.start()
         if config.store is not None:
             store = await stack.enter_async_context(open_store(config.store, config.store_max_gb, store_log))
             config, stored_names = replace(config, store=store.address), StoredNames(store)
             stack.push_async_callback(stored_names.close)
-        reads_media = await asyncio.to_thread(choose_family, source) is not None
+        reads_media = await asyncio.to_thread(choose_family, source, remote) is not None
         workers = await stack.enter_async_context(MediaWorkers(source=source))
         if reads_media:
             workers.start()
         checkpoint = await asyncio.to_thread(
-            load_checkpoint, Path(config.model), config.trust_remote_code, config.chat_template
+            load_checkpoint, Path(config.model), config.trust_remote_code, config.chat_template, remote
         )
         family = checkpoint.family
         planners = family.planners if family else {}
         options = OptionBook(planners, media.mm_processor_kwargs, media.media_io_kwargs)
-        budgets = await asyncio.to_thread(derive_budgets, planners, options)
-        allowed = tuple(budget for modality, budget in budgets.items() if item_limits.of(modality))
-        vocabulary = Vocabulary(checkpoint.tokenizer.as_json(), checkpoint.eos_tokens)
-        launch = Launch(replace(config, chat_template=None), fault_hooks, allowed)
-        backend = LocalBackend(launch, vocabulary, spare, metrics, store_log.hear)
+        if make_remote:
+            backend = make_remote(config, checkpoint)
+        else:
+            budgets = await asyncio.to_thread(derive_budgets, planners, options)
+            allowed = tuple(budget for modality, budget in budgets.items() if item_limits.of(modality))
+            vocabulary = Vocabulary(checkpoint.tokenizer.as_json(), checkpoint.eos_tokens)
+            launch = Launch(replace(config, chat_template=None), fault_hooks, allowed)
+            backend = LocalBackend(launch, vocabulary, spare, metrics, store_log.hear)
         await stack.enter_async_context(backend.running())
         if reads_media:
             await workers.ready()

@@ -3,6 +3,8 @@
 import re
 from collections import deque
 from collections.abc import Sequence
+from functools import partial
+from typing import NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -12,7 +14,7 @@ from foveal.conversation import Conversation
 from foveal.errors import RequestError, mistake
 from foveal.families.base import Family
 from foveal.markup import END_THINK, THINK, Markup
-from foveal.media.item import Item, MediaPart, Modality
+from foveal.media.item import Item, MediaPart, Modality, Plan
 from foveal.tokenizer import Tokenizer
 from foveal_shared.keys import digest
 from foveal_shared.messages import Span
@@ -63,6 +65,18 @@ def tenant_of(owner: bytes, cache_salt: str | None) -> bytes:
     return digest(owner, *([] if cache_salt is None else [cache_salt.encode(errors="surrogatepass")]))
 
 
+class Range(NamedTuple):
+    start: int
+    length: int
+
+
+class Placement(Struct, frozen=True):
+    """Where an item stands among a prompt's tokens."""
+
+    whole: Range  # with its markers
+    patches: tuple[Range, ...] | None  # the runs of its rows; None if the whole is one
+
+
 class Intermediate(Struct, frozen=True):
     """A prepared prompt. It holds no pixels: the backend that wants them has them made.
 
@@ -70,9 +84,12 @@ class Intermediate(Struct, frozen=True):
     """
 
     tokens: list[int]
+    unexpanded: list[int]  # with one placeholder for each item, as the model's processor takes them
     spans: tuple[Span, ...]
     items: tuple[Item, ...]
+    placements: tuple[Placement, ...]  # one for each item
     tenant: bytes
+    param: str
     text: str | None  # with placeholders, and escaped; None if the prompt came as ids
     markup: Markup
 
@@ -82,23 +99,30 @@ def lay_out(prompt: Prompt, items: Sequence[Item], checkpoint: Checkpoint) -> In
     family, tokens, text = checkpoint.family, prompt.ids, None
     if family and family.attends:  # its item takes no place, and its prompt states its own markers
         family, prompt = None, replace(prompt, add_special_tokens=False)
+    unexpanded = tokens
     if tokens is None:
         marked = text = _render(prompt, checkpoint)
         if not text.isascii() and _SURROGATE.search(text):  # JSON has none, but a Python string can
             raise mistake(prompt.param, "has a lone surrogate, which is not a character")
         if family and prompt.content.media is not None:
             marked, items = _mark_items(family.bare(text), items, family, checkpoint.tokenizer, prompt.param)
-        tokens = checkpoint.tokenizer.encode(marked, _adds_special_tokens(prompt, text, checkpoint))
+        encode = partial(
+            checkpoint.tokenizer.encode, add_special_tokens=_adds_special_tokens(prompt, text, checkpoint)
+        )
+        tokens = encode(marked)
+        unexpanded = tokens if marked == text else encode(text)
     elif videos := [item for item in items if item.part.modality == "video"]:
         raise mistake(videos[0].part.param, "needs a text prompt with its placeholder, not token ids")
     spans: tuple[Span, ...] = ()
+    placements: tuple[Placement, ...] = ()
     if family:
         _check_count(next(iter(family.planners)), tokens.count(family.item_token), len(items), prompt.param)
         if text is None:
             tokens = _with_plain_ends(tokens, items, family.item_token, checkpoint.tokenizer)
-        tokens, spans = _expand(tokens, items, family.item_token)
+        tokens, spans, placements = _expand(tokens, items, family.item_token)
+    markup = _markup(prompt, text or "", checkpoint)
     return Intermediate(
-        tokens, spans, tuple(items), prompt.tenant, text, _markup(prompt, text or "", checkpoint)
+        tokens, unexpanded or [], spans, tuple(items), placements, prompt.tenant, prompt.param, text, markup
     )
 
 
@@ -176,14 +200,28 @@ def _with_plain_ends(
     return whole
 
 
-def _expand(tokens: list[int], items: Sequence[Item], item_token: int) -> tuple[list[int], tuple[Span, ...]]:
+def _expand(
+    tokens: list[int], items: Sequence[Item], item_token: int
+) -> tuple[list[int], tuple[Span, ...], tuple[Placement, ...]]:
     expanded: list[int] = []
     spans: list[Span] = []
+    placements = []
     position = units = 0
     for item in items:
         found = tokens.index(item_token, position)
         expanded += tokens[position:found]
         spans += (replace(s, start=len(expanded) + s.start, unit=units + s.unit) for s in item.plan.spans)
+        placements.append(_placement(item.plan, len(expanded)))
         expanded += item.plan.tokens
         position, units = found + 1, units + len(item.plan.unit_rows)
-    return expanded + tokens[position:], tuple(spans)
+    return expanded + tokens[position:], tuple(spans), tuple(placements)
+
+
+def _placement(plan: Plan, start: int) -> Placement:
+    runs: list[Range] = []
+    for span in plan.spans:
+        joins = runs and sum(runs[-1]) == start + span.start
+        first = runs.pop().start if joins else start + span.start
+        runs.append(Range(first, start + span.end - first))
+    whole = Range(start, len(plan.tokens))
+    return Placement(whole, None if runs == [whole] else tuple(runs))

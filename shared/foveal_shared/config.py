@@ -34,6 +34,7 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
     engine_timeout: Seconds = 10
     stall_timeout: Seconds = 60
     engines: Annotated[int, Meta(ge=1, le=MAX_ENGINES)] = 1
+    backend: tuple[str, ...] = ()  # the URLs of workers, which take the place of the local engines
     store: str | None = None
     store_max_gb: Annotated[float, Meta(ge=0, le=MAX_STORE_GB)] = 10
 

@@ -1,6 +1,18 @@
 """What limits the tokens that a choice may draw. The engine rebuilds its state from the tokens so far."""
 
+from typing import Literal
+
 from msgspec import Struct
+
+
+class Form(Struct, frozen=True, array_like=True):
+    """A grammar as other engines take it: a regex, or the JSON of a schema, a choice or a structural tag.
+
+    Where no such form exists, the text names the field of the request that is the cause.
+    """
+
+    kind: Literal["regex", "schema", "choice", "tag", "none"]
+    text: str
 
 
 class Grammar(Struct, frozen=True, tag=True):
@@ -9,6 +21,7 @@ class Grammar(Struct, frozen=True, tag=True):
     start: str  # the start rule's expansion
     field: str  # of the request, for errors
     rules: str = ""  # those that `start` names
+    form: Form = Form("none", "grammar")  # the local engine does not read it
 
     @property
     def lark(self) -> str:

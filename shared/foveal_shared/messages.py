@@ -4,7 +4,7 @@ No struct validates itself. msgspec would run `__post_init__` while decoding, an
 a request at its own door, where it can answer.
 """
 
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct
 
@@ -16,7 +16,7 @@ EntryKind = Literal["rows", "block", "name", "media"]  # in the store
 Direction = Literal["read", "write"]
 Fault = Literal["damaged", "unfinished", "refused", "unreachable"]
 
-NO_TOKEN = -1  # the one `Token` of a request that is only to be encoded
+NO_TOKEN = -1  # ends a choice without a token, as for a request that is only to be encoded
 
 
 class Unit(Struct, frozen=True, array_like=True):
@@ -139,6 +139,7 @@ class Handover(Struct, frozen=True):
 
     tokens: int | None  # of the prompt, from its start, whose KV is there
     units: list[bool] | None  # for each one of the submission
+    kv_transfer_params: dict[str, Any] | None = None  # a remote worker's own, in place of both
 
 
 class Token(Struct, frozen=True, tag=True):
@@ -149,7 +150,7 @@ class Token(Struct, frozen=True, tag=True):
     logprobs: Logprobs | None
     finish_reason: FinishReason | None
     cached_tokens: int
-    encoded_tokens: int
+    encoded_tokens: int | None  # a remote worker does not say
     handover: Handover | None = None  # with the first token of a split request
 
 

@@ -88,6 +88,9 @@ class Server:
         backlog = self.pipeline.backlog
         return await self.until(lambda stats: stats.held_pixels == backlog.places == backlog.bytes == 0)
 
+    async def audit_backlog(self):
+        await eventually(lambda: self.pipeline.backlog.places == self.pipeline.backlog.bytes == 0)
+
     async def prepare(self, prompt):
         with self.pipeline.backlog.ticket() as ticket:
             return await self.pipeline.prepare(ticket, prompt)

@@ -40,8 +40,8 @@ def build_app(service: Service, config: ServerConfig) -> ASGIApp:
         return json_response({"object": "list", "data": [card | {"max_model_len": backend.max_model_len}]})
 
     async def health(request: Request) -> Response:
-        pids = backend.pids
-        return json_response({"engines": [{"pid": pid} for pid in pids]}, 200 if pids else 503)
+        can_serve, report = backend.health()
+        return json_response(report, 200 if can_serve else 503)
 
     async def metrics(request: Request) -> Response:
         encode, media_type = choose_encoder(request.headers.get("accept", ""))

@@ -51,9 +51,7 @@ class _AudioRequest(RouteFields, frozen=True, kw_only=True):
             raise mistake("file", "must be uploaded in a form; in JSON, give file_url")
         source, param = (self.file, "file") if self.file_url is None else (self.file_url, "file_url")
         levels = book.read(self.mm_processor_kwargs, "mm_processor_kwargs", reader.unknown)
-        return MediaPart(
-            "audio", source, param, book.resolve("audio", levels, param), check_uuid(self.uuid, "uuid")
-        )
+        return book.settle(MediaPart("audio", source, param, None, check_uuid(self.uuid, "uuid")), levels)
 
 
 async def transcriptions(service: Service, exchange: Exchange) -> None:

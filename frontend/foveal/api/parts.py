@@ -128,9 +128,7 @@ class PartReader:
 
     def with_options(self, part: MediaPart) -> MediaPart:
         """This request's, under the part's own."""
-        return replace(
-            part, options=self._book.resolve(part.modality, [*self._levels, *part.own_levels], part.param)
-        )
+        return self._book.settle(part, [*self._levels, *part.own_levels])
 
     def call(self, call_id: str, name: str, arguments: object) -> dict[str, object]:
         """Templates expect the arguments as an object, and OpenAI's clients send them as JSON text."""

@@ -10,10 +10,11 @@ from typing import NoReturn
 
 from msgspec.structs import astuple, replace
 
+from foveal.backends.base import Backend, Choice
 from foveal.backends.process import EngineProcess
 from foveal.backends.quarantine import STRIKES, Quarantine
 from foveal.backends.router import Router
-from foveal.backends.stream import Choice, Stream
+from foveal.backends.stream import Stream
 from foveal.backends.supervisor import Supervisor
 from foveal.errors import EngineError, Quarantined
 from foveal.media.library import MediaLibrary
@@ -29,12 +30,8 @@ _FLUSH_SECONDS = 30
 _POLL_SECONDS = 0.01
 
 
-class LocalBackend:
+class LocalBackend(Backend):
     """Puts streams on the engines that serve now. A request id starts with its stream's name and a dot."""
-
-    # Each holds for every engine.
-    max_model_len: int
-    vocab_size: int
 
     def __init__(
         self,
@@ -79,13 +76,11 @@ class LocalBackend:
                 await asyncio.wait([self._supervising])
 
     async def ready(self) -> None:
-        """Await it before the first request. Raises `StartError`."""
         await self._started.wait()
         if self._supervising.done():
             await self.lost()
 
     async def lost(self) -> None:
-        """Waits for as long as engines can be started, and then raises `StartError`."""
         await asyncio.shield(self._supervising)
 
     @property
@@ -96,6 +91,9 @@ class LocalBackend:
     @property
     def pids(self) -> list[int]:
         return [engine.pid for engine in self.engines]
+
+    def health(self) -> tuple[bool, dict[str, object]]:
+        return bool(pids := self.pids), {"engines": [{"pid": pid} for pid in pids]}
 
     @property
     def cache_mb(self) -> float:
@@ -127,7 +125,6 @@ class LocalBackend:
             await asyncio.sleep(_POLL_SECONDS)
 
     def stop(self, reason: str) -> None:
-        """Fail the open requests and all later ones."""
         self._refusal = self._refusal or reason
         for stream in self._streams.values():
             stream.fail(EngineError(self._refusal, 503))

@@ -1,14 +1,15 @@
-"""One caller's choices: submit them, supply the pixels that the engine lacks, pass on the tokens.
+"""One caller's choices on a local engine: submit them, supply the pixels that it lacks, pass on the tokens.
 
 A stream keeps every token, so it can leave an engine at any moment and go on later, there or on another.
 """
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
+import secrets
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from msgspec import Struct
 from msgspec.structs import replace
 
+from foveal.backends.base import MAX_UNREAD, Choice, TokenStream
 from foveal.backends.process import EngineProcess
 from foveal.backends.router import Marks, marks_of
 from foveal.errors import EngineError, mistake
@@ -18,22 +19,12 @@ from foveal.prompt import Intermediate
 from foveal.tasks import abandon, gather_in_order
 from foveal_shared.keys import ItemKey
 from foveal_shared.messages import Abort, Failed, Missing, Pixels, Submit, Supply, Token, Unit
-from foveal_shared.sampling import SamplingParams
-
-MAX_UNREAD = 1024  # tokens; a stream then leaves the engine until its reader has taken half of them
 
 
-class Choice(Struct, frozen=True):
-    """One of a prompt's `n` answers. To the engine it is a request of its own."""
+class Stream(TokenStream):
+    """The engine knows a choice by a new id at each submission.
 
-    prompt: Intermediate
-    sampling: SamplingParams
-    number: int
-
-
-class Stream:
-    """Choices are known to the caller by their index, and to the engine by a new id at each submission.
-
+    At `MAX_UNREAD` tokens the stream leaves the engine, until its reader has taken half of them.
     `on_progress` is called for each token, and when no choice is left.
     """
 
@@ -44,6 +35,7 @@ class Stream:
         ids: Iterator[str],
         on_progress: Callable[["Stream"], None],
     ) -> None:
+        super().__init__(len(choices))
         self._choices, self._library, self._ids, self._on_progress = choices, library, ids, on_progress
         self._units: dict[ItemKey, tuple[Unit, ...]] = {}
         self._at_hand: dict[Unit, Pixels] = {}
@@ -52,8 +44,7 @@ class Stream:
         self._submitted: dict[str, int] = {}
         self._firsts: dict[int, Token] = {}
         self._supplying: set[asyncio.Task[None]] = set()
-        self._inbox: asyncio.Queue[tuple[int, Token] | Exception] = asyncio.Queue()
-        self._awaited = set(self._unfinished)  # by the reader
+        self._seed = secrets.randbits(63)  # for want of the caller's: a resumed choice draws as before
         self._backed_up = False
 
     @property
@@ -85,32 +76,12 @@ class Stream:
             self.engine = engine
             self._submit()
 
-    async def tokens(self) -> AsyncIterator[tuple[int, Token]]:
-        """Each token with its choice's index, until every choice has ended or been aborted."""
-        while self._awaited:
-            entry = await self._inbox.get()
-            if isinstance(entry, Exception):
-                raise entry
-            if self._backed_up and self._inbox.qsize() <= MAX_UNREAD // 2:
-                self._backed_up = False
-                self._submit()
-            index, token = entry
-            if index in self._awaited:
-                if token.finish_reason:
-                    self._awaited.remove(index)
-                yield entry
-
     def abort(self, index: int) -> None:
-        self._awaited.discard(index)
+        super().abort(index)
         self._unfinished.pop(index, None)
         self._abort([request_id for request_id, own in self._submitted.items() if own == index])
         if not self._unfinished:
             self.close()
-
-    def fail(self, error: Exception) -> None:
-        """The reader gets the error after the tokens that came before it."""
-        self._inbox.put_nowait(error)
-        self.close()
 
     def close(self) -> None:
         self._withdraw()
@@ -131,6 +102,11 @@ class Stream:
             self._supplying.add(task)
             task.add_done_callback(self._supplying.discard)
 
+    def _make_room(self) -> None:
+        if self._backed_up and self._inbox.qsize() <= MAX_UNREAD // 2:
+            self._backed_up = False
+            self._submit()
+
     def _take(self, index: int, token: Token) -> None:
         first = self._firsts.setdefault(index, token)
         if token.request_id != first.request_id:  # resumed; the prompt's counts are those of its first run
@@ -149,10 +125,10 @@ class Stream:
             return
         for index, generated in self._unfinished.items():
             choice, request_id = self._choices[index], next(self._ids)
-            units = self._units_of(choice.prompt)
+            units, sampling = self._units_of(choice.prompt), choice.sampling
             submit = Submit(
                 tokens=choice.prompt.tokens,
-                sampling=choice.sampling,
+                sampling=replace(sampling, seed=self._seed) if sampling.seed is None else sampling,
                 generated=tuple(generated),
                 choice=choice.number,
                 tenant=choice.prompt.tenant,

@@ -91,6 +91,12 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
         help="one a GPU, or a share of the cores (1)",
     )
     add(
+        "--backend",
+        action="append",
+        metavar="URL",
+        help="a worker to run on instead, as vllm://, sglang:// or trtllm://HOST:PORT; repeat it for more",
+    )
+    add(
         "--store",
         metavar="DIR|URL",
         help="a folder or redis://HOST that keeps work for restarts and other servers",
@@ -152,8 +158,10 @@ def early_spare(arguments: argparse.Namespace) -> Iterator["Nursery"]:
     """Its imports are the longest part of a start, so all else goes on beside them."""
     from foveal.backends.process import make_spare
 
-    with closing(make_spare(convert(_given(arguments), EngineConfig))) as spare:
-        spare.start()
+    config = convert(_given(arguments), EngineConfig)
+    with closing(make_spare(config)) as spare:
+        if not config.backend:
+            spare.start()
         yield spare
 
 
@@ -161,7 +169,8 @@ def read_configs(arguments: argparse.Namespace) -> tuple[EngineConfig, MediaConf
     """Downloads the model if it must."""
     from foveal.download import find_model
 
-    given = _given(arguments) | {"model": str(find_model(arguments.model, arguments.trust_remote_code))}
+    given = _given(arguments)
+    given["model"] = str(find_model(arguments.model, arguments.trust_remote_code, remote="backend" in given))
     return convert(given, EngineConfig), convert(given, MediaConfig), convert(given, ServerConfig)
 
 

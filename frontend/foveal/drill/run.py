@@ -15,13 +15,15 @@ from msgspec.structs import replace
 from foveal.api.config import ServerConfig
 from foveal.api.server import bind, listening
 from foveal.api.service import Service
+from foveal.backends.local import LocalBackend
+from foveal.backlog import Backlog
 from foveal.drill.faults import RESTARTING, Faults
 from foveal.drill.load import Load
 from foveal.drill.report import Outcome
 from foveal.drill.requests import questions
 from foveal.errors import BenchError
 from foveal.media.config import MediaConfig
-from foveal.pipeline import Pipeline, start_pipeline
+from foveal.pipeline import start_pipeline
 from foveal_shared.config import EngineConfig
 
 _PROMPT_ROOM = 256  # tokens
@@ -30,11 +32,11 @@ _AUDIT_SECONDS = 10
 
 
 class Drill:
-    def __init__(self, pipeline: Pipeline, load: Load, faults: Faults) -> None:
-        self._pipeline, self._load, self._faults = pipeline, load, faults
+    def __init__(self, backend: LocalBackend, backlog: Backlog, load: Load, faults: Faults) -> None:
+        self._backend, self._backlog, self._load, self._faults = backend, backlog, load, faults
 
     async def run(self, name: str, times: int) -> Outcome:
-        backend, problems = self._pipeline.backend, []
+        backend, problems = self._backend, []
         restarts, interrupted = backend.restarts, backend.interrupted
         self._faults.recoveries = []
         async with self._load.running() as tally:
@@ -53,7 +55,7 @@ class Drill:
 
     async def _leaks(self) -> list[str]:
         for _ in range(_AUDIT_SECONDS * 10):
-            stats, backlog = await self._pipeline.backend.stats(), self._pipeline.backlog
+            stats, backlog = await self._backend.stats(), self._backlog
             held = {
                 "requests": stats.running + stats.waiting,
                 "KV blocks": stats.pinned_blocks,
@@ -83,4 +85,6 @@ async def start_drill(config: EngineConfig, streams: int, tokens: int) -> AsyncI
             with_pictures = bool(pipeline.checkpoint.family and pipeline.checkpoint.template)
             load = Load(http, questions(streams, tokens, with_pictures, random.Random(0)), patience)
             await load.learn_the_answers()
-            yield Drill(pipeline, load, Faults(http, pipeline.backend, with_pictures, patience))
+            backend = pipeline.backend
+            assert isinstance(backend, LocalBackend)
+            yield Drill(backend, pipeline.backlog, load, Faults(http, backend, with_pictures, patience))

@@ -8,6 +8,7 @@ from foveal.families.glm4v import Glm4V
 from foveal.families.internvl import InternVL
 from foveal.families.llava import Llava
 from foveal.families.onevision import OneVision
+from foveal.families.png import Png
 from foveal.families.processing import Processing
 from foveal.families.qwen2_audio import Qwen2Audio
 from foveal.families.qwen_vl import Qwen2VL, Qwen3VL
@@ -17,7 +18,8 @@ from foveal.families.tiling import Tiling
 from foveal.families.views import Views
 from foveal.families.whisper import Whisper
 
-AnyCutter: TypeAlias = Processing | Spectrum | Tiling | Views | Waveform  # msgspec tells them apart by tag
+# msgspec tells them apart by tag.
+AnyCutter: TypeAlias = Png | Processing | Spectrum | Tiling | Views | Waveform
 
 FAMILIES: dict[str, type[Family]] = {
     "gemma3": Gemma3,

@@ -7,6 +7,7 @@ from typing import Any, Generic, TypeVar
 from msgspec import Struct
 
 from foveal.families.processing import Question, Source
+from foveal.families.tensors import Packer
 from foveal.media.item import Modality, Plan
 from foveal.media.options import Key, Stated
 from foveal.tokenizer import Tokenizer
@@ -21,6 +22,7 @@ class Planner(ABC, Generic[Known, Options]):
 
     keys: Mapping[str, Key]
     needs_frame_size = False  # in a clip's facts
+    packer: Packer | None = None  # without one, its items cannot go to an engine that takes tensors
 
     @abstractmethod
     def resolve(self, stated: Mapping[str, Stated]) -> Options:

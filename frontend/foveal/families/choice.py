@@ -17,35 +17,50 @@ from foveal_shared.architecture import (
 )
 
 
-def choose_family(source: Source) -> type[Family] | None:
-    """None for a model that reads only text. No code of the checkpoint's runs here. Raises `StartError`."""
+def choose_family(source: Source, remote: bool = False) -> type[Family] | None:
+    """None for a model that reads only text. No code of the checkpoint's runs here. Raises `StartError`.
+
+    Unless it is for `remote` workers, a model that the local engine cannot run is refused.
+    """
     try:
         config = json.loads(Path(source.folder, "config.json").read_bytes())
         model_type = config["model_type"] = str(config["model_type"])
     except (OSError, ValueError, LookupError, TypeError) as error:
         raise StartError(f"{source.folder} has no config.json with a model_type: {error}") from error
     try:
-        refuse_what_cannot_run(config)
+        if not remote:
+            refuse_what_cannot_run(config)
         if model_type in TEXT_MODELS:
             return None
         if model_type in FAMILIES and not has_unusual_parts(config):
             return FAMILIES[model_type]
-        _check_generic(config, source)
+        if remote and not _reads_images(config):
+            return None
+        _check_generic(config, source, remote)
     except (ValueError, AttributeError) as error:  # the second, for a part that is no object
         raise StartError(str(error)) from error
     return Generic
 
 
-def _check_generic(config: Config, source: Source) -> None:
-    # Imported late: they take seconds.
+def _is_of_transformers(config: Config) -> bool:
+    from transformers.models.auto import modeling_auto  # late: it takes seconds
+
+    return config["model_type"] in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+
+
+def _reads_images(config: Config) -> bool:
+    return _is_of_transformers(config) or "AutoModelForImageTextToText" in (config.get("auto_map") or ())
+
+
+def _check_generic(config: Config, source: Source, remote: bool) -> None:
     from transformers import AutoConfig
-    from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
     model_type = config["model_type"]
-    if model_type in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES:
-        # The file may leave the kinds of its layers to the class's defaults.
-        refuse_what_cannot_run(AutoConfig.from_pretrained(source.folder, trust_remote_code=False).to_dict())
-    elif "AutoModelForImageTextToText" not in (config.get("auto_map") or ()):
+    if _is_of_transformers(config):
+        if not remote:  # the file may leave the kinds of its layers to the class's defaults
+            whole = AutoConfig.from_pretrained(source.folder, trust_remote_code=False)
+            refuse_what_cannot_run(whole.to_dict())
+    elif not _reads_images(config):
         known = ", ".join(sorted({*FAMILIES, *TEXT_MODELS}))
         raise ValueError(
             cannot_serve(model_type, f"it is no image-text model of transformers, nor one of {known}")

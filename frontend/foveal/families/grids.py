@@ -9,9 +9,10 @@ from msgspec import Struct
 from foveal.families.base import Planner
 from foveal.families.layout import Layout
 from foveal.families.sampling import FRAME_KEYS, Sampling
+from foveal.families.tensors import PatchPacker
 from foveal.families.views import Views
 from foveal.media.content import Clip, Size
-from foveal.media.item import MAX_PIXELS, MediaError, Plan
+from foveal.media.item import MAX_PIXELS, MediaError, Modality, Plan
 from foveal.media.options import BUDGET_KEYS, FLAG, Key, Stated, count_up_to, fixed, values_of
 from foveal.media.resize import PIXEL_KEYS, Defaults, pixel_defaults
 from foveal_shared.config import Budget
@@ -47,6 +48,7 @@ class Cells(Struct, frozen=True):
 
 
 class _GridPlanner(Planner[Facts, Options], Generic[Facts, Options]):
+    modality: ClassVar[Modality]
     # Whether its processor first grows a picture that is thinner than one cell.
     grows_thin_pictures: ClassVar[bool] = False
 
@@ -62,6 +64,7 @@ class _GridPlanner(Planner[Facts, Options], Generic[Facts, Options]):
         self._defaults, self._layout = defaults, layout
         self._cell: int = defaults["patch_size"] * defaults["merge_size"]
         self._stack: int = defaults["temporal_patch_size"]
+        self.packer = PatchPacker(self.modality, *(defaults[name] for name in _FIXED))
 
     def _cells(self, given: Mapping[str, Any], copies: int | None = 1) -> Cells:
         """`min_pixels` and `max_pixels` spell `size`, which counts so many copies of a picture, or a clip."""
@@ -109,6 +112,7 @@ class _GridPlanner(Planner[Facts, Options], Generic[Facts, Options]):
 
 
 class GridImages(_GridPlanner[Size, Cells]):
+    modality = "image"
     counts_both_copies: ClassVar[bool] = False  # the encoder sees an image as a pair of equal frames
 
     def resolve(self, stated: Mapping[str, Stated]) -> Cells:
@@ -142,6 +146,7 @@ class ClipOptions(Struct, frozen=True):
 class GridVideos(_GridPlanner[Clip, ClipOptions]):
     """A unit is a pair of frames. Here `size` bounds the whole clip, and `max_pixels` one frame."""
 
+    modality = "video"
     needs_frame_size = True
     grows_thin_pictures = True
     own_keys: ClassVar[Mapping[str, Key]] = {}
@@ -156,7 +161,8 @@ class GridVideos(_GridPlanner[Clip, ClipOptions]):
         views, rows, columns = self._fit(facts.size, options.cells, self.bounds(options, len(frames)))
         text, grids = self.write(facts, options.sampling, frames, columns)
         rest = {"frames": frames, "stack": self._stack, "pixel_bytes": views.nbytes * len(frames)}
-        return self._layout.plan(text, [rows] * len(grids), views, grids, **rest)
+        seconds = self.unit_seconds(facts, options.sampling, frames)
+        return self._layout.plan(text, [rows] * len(grids), views, grids, unit_seconds=seconds, **rest)
 
     def budget(self, options: ClipOptions) -> Budget:
         most = options.sampling.most_frames
@@ -177,6 +183,9 @@ class GridVideos(_GridPlanner[Clip, ClipOptions]):
         seconds = sampling.seconds_of(clip, frames)
         pairs = [seconds[first : first + self._stack] for first in range(0, len(frames), self._stack)]
         return "".join(self.write_unit(pair[0], pair[-1]) for pair in pairs), [Grid(columns)] * len(pairs)
+
+    def unit_seconds(self, clip: Clip, sampling: Sampling, frames: Sequence[int]) -> float | None:
+        return None
 
     def write_unit(self, start: float, end: float) -> str:
         return self._layout.row

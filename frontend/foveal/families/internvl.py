@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 from msgspec import Struct
 
 from foveal.errors import mistake
@@ -11,6 +12,7 @@ from foveal.families.layout import Layout
 from foveal.families.processing import Source
 from foveal.families.sampling import Sampling
 from foveal.families.squares import FrameOptions, SquarePlanner, SquareVideos, square_defaults
+from foveal.families.tensors import Cut, Sliced, TilePacker, Values
 from foveal.families.views import Views
 from foveal.media.content import Clip, Size
 from foveal.media.item import Modality, Plan
@@ -28,7 +30,16 @@ class _Options(Struct, frozen=True):
     most: int
 
 
+class _Packer(TilePacker):
+    def sliced(self, items: Sequence[Cut], values: Values) -> Sliced:
+        sliced = super().sliced(items, values)
+        sliced.tensors["image_token_id"] = np.array([items[0].plan.row_token], np.int64)
+        return sliced
+
+
 class _Images(SquarePlanner[Size, _Options]):
+    packer = _Packer("image_num_patches")
+
     def own_keys(self) -> Mapping[str, Key]:
         return {"crop_to_patches": FLAG, **dict.fromkeys(_COUNTS, count_up_to(_MOST_TILES))}
 

@@ -10,6 +10,7 @@ from foveal.families.base import Family, Planner, Settings
 from foveal.families.layout import Layout
 from foveal.families.processing import Source
 from foveal.families.squares import SquarePlanner, square_defaults
+from foveal.families.tensors import TilePacker
 from foveal.families.views import View, Views, Window
 from foveal.media.content import Size
 from foveal.media.item import Modality, Plan
@@ -28,6 +29,8 @@ class _Options(Struct, frozen=True):
 
 
 class _Images(SquarePlanner[Size, _Options]):
+    packer = TilePacker(None)
+
     def own_keys(self) -> Mapping[str, Key]:
         return dict.fromkeys(_SIDES, count_up_to(4096)) | dict.fromkeys(_FLAGS, FLAG)
 

@@ -75,13 +75,17 @@ class _Qwen2Videos(_Videos):
     ) -> tuple[str, list[Grid]]:
         text, grids = super().write(clip, sampling, frames, columns)
         step = np.float32(1)
-        if per_second := self._defaults["tokens_per_second"]:
-            taken_a_second = len(frames) / (clip.total or clip.frames) * sampling.rate_of(clip)
-            step = np.float32(per_second) * np.float32(self._stack / taken_a_second)
+        if (seconds := self.unit_seconds(clip, sampling, frames)) is not None:
+            step = np.float32(self._defaults["tokens_per_second"]) * np.float32(seconds)
         times = np.arange(len(grids), dtype=np.float32) * step  # in the model's own precision
         if times[-1] >= 2**31:
             raise MediaError("is too long for the model's positions; check its fps and total_num_frames")
         return text, [Grid(columns, int(time), continues=unit > 0) for unit, time in enumerate(times)]
+
+    def unit_seconds(self, clip: Clip, sampling: Sampling, frames: Sequence[int]) -> float | None:
+        if not self._defaults["tokens_per_second"]:
+            return None
+        return self._stack / (len(frames) / (clip.total or clip.frames) * sampling.rate_of(clip))
 
 
 class _Qwen3Videos(_Videos):

@@ -1,7 +1,7 @@
 """SmolVLM and SmolVLM2: their options, and the tokens of an image's tiles and of a clip's frames."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -14,6 +14,7 @@ from foveal.families.base import Family, Planner, Settings
 from foveal.families.layout import Layout
 from foveal.families.processing import Source
 from foveal.families.sampling import FRAME_KEYS
+from foveal.families.tensors import PIXELS, Cut, Tensors, TilePacker, Values
 from foveal.families.tiling import Tiling
 from foveal.media.content import Clip, Size
 from foveal.media.item import MAX_UNITS, MediaError, Modality, Plan
@@ -98,12 +99,24 @@ class _Tiles:
         )
 
 
+class _Packer(TilePacker):
+    def whole(self, items: Sequence[Cut], values: Values) -> Tensors:
+        return {name: tiles[None] for name, tiles in self._tiles(items, values).items()}
+
+    def _tiles(self, items: Sequence[Cut], values: Values) -> Tensors:
+        tiles = super()._tiles(items, values)
+        count, _, *sides = tiles[PIXELS].shape
+        return tiles | {"pixel_attention_mask": np.ones((count, *sides), np.int64)}
+
+
 class ImageOptions(Struct, frozen=True):
     tiling: Tiling
     max_pixels: int | None
 
 
 class _Images(Planner[Size, ImageOptions]):
+    packer = _Packer("num_patches")
+
     def __init__(self, defaults: Defaults, tiles: _Tiles) -> None:
         self.keys = tiles.keys | {"do_image_splitting": FLAG}
         self._defaults, self._tiles = defaults, tiles

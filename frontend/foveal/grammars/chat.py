@@ -5,8 +5,9 @@ from collections.abc import Mapping
 from foveal.conversation import Conversation, Tool, Tools
 from foveal.errors import mistake
 from foveal.grammars.rules import literal, of_schema
+from foveal.grammars.tags import tag_of
 from foveal.markup import CALL, END_CALL, END_THINK, THINK, Markup, around_arguments
-from foveal_shared.constraints import Grammar
+from foveal_shared.constraints import Form, Grammar
 
 _NO_ARGUMENTS = {"additionalProperties": False}
 _ANY_ARGUMENTS = of_schema({"type": "object"}, "tools")
@@ -22,6 +23,13 @@ def enforced_schemas(tools: Tools | None) -> dict[str, Grammar]:
 def _arguments(tool: Tool) -> Grammar:
     schema = tool.function.get("parameters")
     return of_schema({**(_NO_ARGUMENTS if schema is None else schema), "type": "object"}, tool.param)
+
+
+def _form(answer: Form | None, tools: Tools | None, thought: str | None) -> Form:
+    if answer and not (tools or thought):
+        return answer
+    schemas = {name: grammar.form for name, grammar in enforced_schemas(tools).items()}
+    return tag_of(answer, tools, schemas, thought)
 
 
 class ChatGrammar:
@@ -50,11 +58,16 @@ class ChatGrammar:
             rules += [f"thought: within {self._tag(END_THINK)}", f"within[max_tokens={budget.tokens}]: TEXT"]
         else:
             rules.append(self._through("thought", END_THINK))
-        if markup.thinking == "open":
+        may_think = markup.thinking == "possible" and (self._invites_thought or not answer)
+        thought = markup.thinking if markup.thinking == "open" or may_think else None
+        if thought == "open":
             start = f"thought GAP? ({start})"
-        elif markup.thinking == "possible" and (self._invites_thought or not answer):
+        elif thought:
             start = f"({self._tag(THINK)} thought GAP?)? ({start})"
-        return Grammar(start, field, "\n".join(rules))
+        form = (
+            Form("none", budget.param) if budget else _form(answer.form if answer else None, tools, thought)
+        )
+        return Grammar(start, field, "\n".join(rules), form)
 
     def _body(self, tools: Tools, answer: Grammar | None) -> str:
         several = tools.parallel and not isinstance(tools.choice, Tool)

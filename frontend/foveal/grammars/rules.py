@@ -7,7 +7,7 @@ import msgspec
 from llguidance import regex_to_lark
 
 from foveal.errors import mistake
-from foveal_shared.constraints import Grammar
+from foveal_shared.constraints import Form, Grammar
 
 _MAX_CHARACTERS = 2**20
 # A space, or a new line with its indent. Small models never leave whitespace that has no bound.
@@ -15,12 +15,14 @@ _JSON_OPTIONS = {"whitespace_pattern": r"\x20|\x0A[\x20\x09]{0,40}"}
 
 
 def of_schema(schema: Mapping[str, Any], param: str) -> Grammar:
-    return _bounded("%json " + literal({**schema, "x-guidance": _JSON_OPTIONS}, param), param)
+    start = _bounded("%json " + literal({**schema, "x-guidance": _JSON_OPTIONS}, param), param)
+    return Grammar(start, param, form=Form("schema", literal(schema)))
 
 
 def of_pattern(pattern: str, param: str) -> Grammar:
     literal(pattern, param)
-    return _bounded(f"/{regex_to_lark(pattern, 'dw')}/" if pattern else '""', param)
+    start = _bounded(f"/{regex_to_lark(pattern, 'dw')}/" if pattern else '""', param)
+    return Grammar(start, param, form=Form("regex", pattern or "()"))  # other engines ignore an empty one
 
 
 def of_choice(choices: Sequence[str], param: str) -> Grammar:
@@ -28,7 +30,7 @@ def of_choice(choices: Sequence[str], param: str) -> Grammar:
         raise mistake(param, "is empty; give at least one string")
     # One terminal, since the parser bounds the alternatives of a rule.
     choice = _bounded(" | ".join(literal(text, param) for text in choices), param)
-    return Grammar("CHOICE", param, f"CHOICE: {choice.start}")
+    return Grammar("CHOICE", param, f"CHOICE: {choice}", Form("choice", literal(choices)))
 
 
 def literal(value: object, param: str = "") -> str:
@@ -39,7 +41,7 @@ def literal(value: object, param: str = "") -> str:
         raise mistake(param, f"is not JSON: {error}") from error
 
 
-def _bounded(start: str, param: str) -> Grammar:
+def _bounded(start: str, param: str) -> str:
     if len(start) > _MAX_CHARACTERS:
         raise mistake(param, f"is above the limit of {_MAX_CHARACTERS} characters")
-    return Grammar(start, param)
+    return start

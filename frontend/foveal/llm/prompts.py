@@ -76,7 +76,7 @@ def read_prompt(reader: Reader, book: OptionBook, value: object, param: str) -> 
             if item is None and uuid is None:
                 raise mistake(place, "is None and has no uuid; give one or the other")
             source = _READERS[modality](reader, item, place)
-            parts.append(MediaPart(modality, source, place, book.resolve(modality, levels, place), uuid))
+            parts.append(book.settle(MediaPart(modality, source, place, None, uuid), levels))
     return Prompt(Raw(content, tuple(parts)), param, add_special_tokens=True, cache_salt=given.cache_salt)
 
 

@@ -31,7 +31,8 @@ class Runtime:
 
     def __init__(self, reader: Reader, settings: dict[str, Any]) -> None:
         config, self._media, seed = read_settings(reader, settings)
-        folder = find_model(config.model, config.trust_remote_code)  # here, Ctrl-C can stop a download
+        # Here, Ctrl-C can stop a download.
+        folder = find_model(config.model, config.trust_remote_code, remote=bool(config.backend))
         self.config = replace(config, model=str(folder))
         self.started: concurrent.futures.Future[Pipeline] = concurrent.futures.Future()
         self.started.set_running_or_notify_cancel()  # a waiter that is cancelled does not cancel it

@@ -13,7 +13,6 @@ _DTYPES = {"half": "float16", "float": "float32"}
 
 class _Others(Fields, frozen=True):
     unsupported: ClassVar[dict[str, tuple[object, ...]]] = {
-        "backend": (),
         "enable_lora": (False,),
         "generation_config": ("auto",),
         "hf_overrides": ({},),
@@ -36,6 +35,8 @@ def read_settings(reader: Reader, given: dict[str, Any]) -> tuple[EngineConfig, 
     """The last is the seed of the requests that have none."""
     given = {name: value for name, value in given.items() if value is not None}
     given |= {name: os.fspath(value) for name, value in given.items() if isinstance(value, os.PathLike)}
+    if isinstance(given.get("backend"), str):
+        given["backend"] = [given["backend"]]
     if "device" in given:
         given["device"] = str(given["device"])
     if "dtype" in given:

@@ -1,6 +1,6 @@
 """The values that an item passes through."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, Literal, Protocol
 
@@ -32,6 +32,7 @@ class MediaPart(Struct, frozen=True):
     options: object  # the effective ones, of a type that only the model's family reads
     uuid: str | None = None
     own_levels: tuple[Any, ...] = ()  # of options, as the part itself stated them
+    stated: Mapping[str, str] = {}  # where each option stands, unless together they are the model's own
 
 
 class Cutter(Protocol):
@@ -67,6 +68,11 @@ class Plan(Struct, frozen=True):
     # Plain text around the tokens. It is tokenized with its neighbours, which can merge with it.
     before: str = ""
     after: str = ""
+    unit_seconds: float | None = None  # from one unit to the next, where their positions count time
+
+    @property
+    def row_token(self) -> int:
+        return self.tokens[self.spans[0].start]
 
     @property
     def piece_rows(self) -> tuple[int, ...]:

@@ -106,7 +106,7 @@ class MediaLibrary:
     async def units(self, item: Item) -> tuple[tuple[Unit, ...], list[Pixels]]:
         """The item's units, with the pixels of those that had to be made to learn their keys."""
         known = [self._pieces.get(picture.key, ()) for picture in item.pictures]
-        made = await self._cut(item, [place for place, pieces in enumerate(known) if not pieces])
+        made = await self.cut(item, [place for place, pieces in enumerate(known) if not pieces])
         for place, own in made.items():
             known[place] = self._pieces[item.pictures[place].key] = tuple(piece.unit for piece in own)
         plan, pieces = item.plan, [piece for own in known for piece in own]
@@ -119,7 +119,7 @@ class MediaLibrary:
         """Of those among the item's `units` that are wanted. Only their pictures are decoded."""
         plan, numbers = item.plan, {unit: number for number, unit in enumerate(units) if unit in wanted}
         places = {piece // len(plan.piece_rows) for n in numbers.values() for piece in pieces_of(plan, n)}
-        made = await self._assemble(item, await self._cut(item, sorted(places)))
+        made = await self._assemble(item, await self.cut(item, sorted(places)))
         pixels = {own.unit: own for own in made}
         with blamed_on(item.part.param):
             if not numbers.keys() <= pixels.keys():
@@ -127,6 +127,20 @@ class MediaLibrary:
                     self._pieces.pop(picture.key, None)
                 raise MediaError("is damaged: it decodes differently each time")
         return [pixels[unit] for unit in numbers]
+
+    async def cut(self, item: Item, places: Sequence[int]) -> dict[int, tuple[Pixels, ...]]:
+        """The pieces of the pictures at these places. A file's frames are one job, in one pass over it."""
+        in_one_file = item.pictures[0].frame is not None
+        groups = [places] if in_one_file and places else [[place] for place in places]
+        with blamed_on(item.part.param):
+            try:
+                made = await gather_in_order(
+                    (self._run_cut(item, group) for group in groups), self._workers.size
+                )
+            except MediaError:
+                self._names.forget(item.part, item.tenant)
+                raise
+        return dict(zip(places, (pieces for pictures in made for pieces in pictures), strict=True))
 
     async def samples(self, sound: Stored, waveform: Waveform) -> NDArray[np.float32]:
         """Raises `MediaError`."""
@@ -169,20 +183,6 @@ class MediaLibrary:
             assert isinstance(probed, Probed)
             facts = self._facts[key] = probed.facts
         return facts
-
-    async def _cut(self, item: Item, places: Sequence[int]) -> dict[int, tuple[Pixels, ...]]:
-        """The frames of a file are one job, which passes over it once. Any other picture is its own job."""
-        in_one_file = item.pictures[0].frame is not None
-        groups = [places] if in_one_file and places else [[place] for place in places]
-        with blamed_on(item.part.param):
-            try:
-                made = await gather_in_order(
-                    (self._run_cut(item, group) for group in groups), self._workers.size
-                )
-            except MediaError:
-                self._names.forget(item.part, item.tenant)
-                raise
-        return dict(zip(places, (pieces for pictures in made for pieces in pictures), strict=True))
 
     async def _run_cut(self, item: Item, places: Sequence[int]) -> tuple[tuple[Pixels, ...], ...]:
         pictures = [item.pictures[place] for place in places]

@@ -60,7 +60,7 @@ def _answer(job: Job, link: socket.socket) -> None:
 def _preload() -> None:
     source = msgspec.json.decode(os.environ[SOURCE_VARIABLE], type=Source | None)
     with contextlib.suppress(Exception):  # the frontend meets the same error, and can report it
-        if source and (family := choose_family(source)):
+        if source and (family := choose_family(source, remote=True)):
             family.preload(source)
 
 

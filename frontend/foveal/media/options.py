@@ -1,13 +1,15 @@
 """Processor options: every level is checked here, and merged here into one typed value an item."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Annotated, Any, Literal, NamedTuple, Protocol, TypeVar
 
 import msgspec
 from msgspec import Meta
+from msgspec.structs import replace
 
 from foveal.errors import RequestError, mistake, quoted
-from foveal.media.item import MAX_UNITS, Modality
+from foveal.media.item import MAX_UNITS, MediaPart, Modality
 
 LOW_DETAIL_PIXELS = 262_144
 
@@ -79,8 +81,11 @@ class OptionBook:
         self.unknown: list[str] = []  # among the server's
         self._modalities = modalities
         self._server = self.read(kwargs, "mm_processor_kwargs", self.unknown, media_io=media_io)
-        for modality in modalities:
+        self._usual: dict[Modality, object] = {}
+        for modality, planner in modalities.items():
             self.resolve(modality, [], "mm_processor_kwargs")
+            with suppress(RequestError):  # a checkpoint's own settings may need the server's over them
+                self._usual[modality] = planner.resolve({})
 
     def read(
         self,
@@ -119,6 +124,18 @@ class OptionBook:
 
     def resolve(self, modality: Modality, levels: Sequence[Level], param: str) -> object:
         """The effective options of the item at `param`. `levels` run from weakest to strongest."""
+        merged = self._merge(modality, levels, param)
+        return self._modalities[modality].resolve(merged)
+
+    def settle(self, part: MediaPart, levels: Sequence[Level]) -> MediaPart:
+        """The part with its effective options."""
+        merged, planner = self._merge(part.modality, levels, part.param), self._modalities[part.modality]
+        options = planner.resolve(merged)
+        is_usual = options == self._usual.get(part.modality)
+        stated = {} if is_usual else {name: own.param for name, own in merged.items()}
+        return replace(part, options=options, stated=stated)
+
+    def _merge(self, modality: Modality, levels: Sequence[Level], param: str) -> dict[str, Stated]:
         if modality not in self._modalities:
             *others, last = "text", *(_NOUNS[known] for known in self._modalities)
             reads = f"{', '.join(others)} and {last}" if others else last
@@ -131,7 +148,7 @@ class OptionBook:
                 dropped = {name for names in spellings if used and names not in used for name in names}
                 merged = {name: value for name, value in merged.items() if name not in dropped}
             merged |= stated
-        return self._modalities[modality].resolve(merged)
+        return merged
 
     def _read_media_io(self, level: Level, media_io: object, param: str, unknown: list[str]) -> None:
         video: list[Modality] = ["video"] if "video" in self._modalities else []

@@ -27,6 +27,7 @@ PIXEL_KEYS = {
     "image_mean": Key(_Mean, "one or three numbers from -1000 to 1000", per_channel=True),
     "image_std": Key(_Positive, "one or three numbers from 0.00001 to 1000", per_channel=True),
 }
+NORMALIZATION_KEYS = PIXEL_KEYS.keys() - {"resample", "do_convert_rgb"}
 
 
 class Resizer(Struct, frozen=True):

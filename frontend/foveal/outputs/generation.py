@@ -7,7 +7,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from foveal.backends.stream import Choice, Stream
+from foveal.backends.base import Choice, TokenStream
 from foveal.outputs.pieces import Piece, Splitter
 from foveal.outputs.text import Detokenizer, StopStrings
 from foveal.tokenizer import Tokenizer
@@ -30,7 +30,7 @@ class Step(Struct, frozen=True):
 class PromptTokensDetails(Struct, frozen=True):
     cached_tokens: int
     multimodal_tokens: dict[str, int]
-    encoded_tokens: int
+    encoded_tokens: int | None  # None where a remote worker may have encoded some
 
 
 class Usage(Struct, frozen=True):
@@ -44,7 +44,8 @@ class _Progress:
     def __init__(self, choice: Choice, tokenizer: Tokenizer) -> None:
         self.choice = choice
         self.handover: Handover | None = None
-        self.generated = self.reasoned = self.cached = self.encoded = 0
+        self.generated = self.reasoned = self.cached = 0
+        self.encoded: int | None = 0
         prompt, skip = choice.prompt, choice.sampling.skip_special_tokens
         self._text = Detokenizer(tokenizer, prompt.tokens, skip, prompt.markup.tags)
         self._splitter = Splitter(prompt.markup)
@@ -53,24 +54,24 @@ class _Progress:
     def take(self, index: int, event: Token) -> Step:
         self.cached, self.encoded = event.cached_tokens, event.encoded_tokens
         self.handover = event.handover or self.handover
-        if event.token == NO_TOKEN:
-            return Step(index, NO_TOKEN, "", None, "stop", None, [], 0)
-        self.generated += 1
-        hidden = event.finish_reason == "stop" and not self.choice.sampling.include_stop_str_in_output
+        is_token = event.token != NO_TOKEN
+        self.generated += is_token
+        is_end = event.finish_reason == "stop" and not self.choice.sampling.include_stop_str_in_output
+        hidden = is_end or not is_token
         text = self._stops.push(
             "" if hidden else self._text.push(event.token), event.finish_reason is not None
         )
         reason = "stop" if self._stops.found else event.finish_reason
         splitter, was_reasoning = self._splitter, self._splitter.is_reasoning
         pieces = splitter.push(text, reason is not None)
-        self.reasoned += was_reasoning or splitter.is_reasoning
+        self.reasoned += is_token and (was_reasoning or splitter.is_reasoning)
         return Step(
             index, event.token, text, event.logprobs, reason, self._stops.found, pieces, splitter.calls
         )
 
 
 class Generation:
-    def __init__(self, choices: Sequence[Choice], stream: Stream, tokenizer: Tokenizer) -> None:
+    def __init__(self, choices: Sequence[Choice], stream: TokenStream, tokenizer: Tokenizer) -> None:
         self.choices = choices
         self._stream = stream
         self._progress = [_Progress(choice, tokenizer) for choice in choices]
@@ -91,6 +92,8 @@ class Generation:
         """The top-level fields of a split reply. They report what the store has; no reader needs that."""
         fields: dict[str, Any] = {}
         for progress in self._progress:
+            if progress.handover and progress.handover.kv_transfer_params is not None:
+                fields["kv_transfer_params"] = progress.handover.kv_transfer_params
             if progress.handover and progress.handover.tokens is not None:
                 flags = {"do_remote_prefill": True, "do_remote_decode": False, "remote_num_tokens": 0}
                 fields.setdefault("kv_transfer_params", flags)["remote_num_tokens"] += (
@@ -116,9 +119,10 @@ class Generation:
                 media[item.part.modality] += sum(item.plan.unit_rows)
         prompt = sum(len(first.choice.prompt.tokens) for first in firsts)
         completion = sum(progress.generated for progress in self._progress)
+        encoded = [progress.encoded for progress in self._progress]
         details = PromptTokensDetails(
             cached_tokens=sum(first.cached for first in firsts),
             multimodal_tokens=dict(media),
-            encoded_tokens=sum(progress.encoded for progress in self._progress),
+            encoded_tokens=None if None in encoded else sum(filter(None, encoded)),
         )
         return Usage(prompt, completion, prompt + completion, details)

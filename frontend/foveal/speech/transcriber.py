@@ -169,7 +169,7 @@ class Transcriber:
             ) as generation:
                 await self._tell("")
                 yield generation
-        self._transcript.encoded_tokens += generation.usage.prompt_tokens_details.encoded_tokens
+        self._transcript.encoded_tokens += generation.usage.prompt_tokens_details.encoded_tokens or 0
 
     async def _add_text(self, text: str) -> None:
         if text := text if self._transcript.text else text.lstrip():

@@ -1,0 +1,97 @@
+"""What the pipeline asks of a backend: the local engines, or workers of other engines."""
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AbstractAsyncContextManager
+
+from msgspec import Struct
+
+from foveal.media.library import MediaLibrary
+from foveal.prompt import Intermediate
+from foveal_shared.messages import Token
+from foveal_shared.sampling import SamplingParams
+
+MAX_UNREAD = 1024  # tokens that a stream holds for a slow reader
+
+
+class Choice(Struct, frozen=True):
+    """One of a prompt's `n` answers. To an engine it is a request of its own."""
+
+    prompt: Intermediate
+    sampling: SamplingParams
+    number: int
+
+
+class TokenStream(ABC):
+    """The tokens of one caller's choices, which are known by their index."""
+
+    def __init__(self, choices: int) -> None:
+        self._inbox: asyncio.Queue[tuple[int, Token] | Exception] = asyncio.Queue()
+        self._awaited = set(range(choices))  # by the reader
+
+    async def tokens(self) -> AsyncIterator[tuple[int, Token]]:
+        """Each token with its choice's index, until every choice has ended or been aborted."""
+        while self._awaited:
+            entry = await self._inbox.get()
+            if isinstance(entry, Exception):
+                raise entry
+            self._make_room()
+            index, token = entry
+            if index in self._awaited:
+                if token.finish_reason:
+                    self._awaited.remove(index)
+                yield entry
+
+    def abort(self, index: int) -> None:
+        self._awaited.discard(index)
+
+    def fail(self, error: Exception) -> None:
+        """The reader gets the error after the tokens that came before it."""
+        self._inbox.put_nowait(error)
+        self.close()
+
+    @abstractmethod
+    def close(self) -> None:
+        """Abort every choice."""
+
+    @abstractmethod
+    def _make_room(self) -> None:
+        """The reader has taken a token."""
+
+
+class Backend(ABC):
+    # Each holds for every engine or worker, once the backend is ready.
+    max_model_len: int
+    vocab_size: int
+
+    @abstractmethod
+    def running(self) -> AbstractAsyncContextManager[None]:
+        """It still starts on entry."""
+
+    @abstractmethod
+    async def ready(self) -> None:
+        """Await it before the first request. Raises `StartError`."""
+
+    @abstractmethod
+    async def lost(self) -> None:
+        """Waits for as long as it may serve again, and then raises `StartError`."""
+
+    @abstractmethod
+    def open(
+        self, choices: Sequence[Choice], library: MediaLibrary
+    ) -> AbstractAsyncContextManager[TokenStream]:
+        """What it cannot run is a `RequestError` on entry. Leaving the block aborts what is unfinished."""
+
+    @abstractmethod
+    def stop(self, reason: str) -> None:
+        """Fail the open requests and all later ones."""
+
+    @abstractmethod
+    def health(self) -> tuple[bool, dict[str, object]]:
+        """Whether it can serve now, and the body of `/health`."""
+
+    @property
+    @abstractmethod
+    def cache_mb(self) -> float:
+        """The size of the caches that the keys of pictures' pieces can name."""

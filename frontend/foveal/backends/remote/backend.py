@@ -1,0 +1,172 @@
+"""The remote backend: a pool of workers, and the streams that outlive them."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from functools import partial
+
+from foveal.backends.base import MAX_UNREAD, Backend, Choice, TokenStream
+from foveal.backends.remote.address import read_addresses
+from foveal.backends.remote.dialect import KV_TRANSFER
+from foveal.backends.remote.pictures import Pictures
+from foveal.backends.remote.pool import Pool
+from foveal.backends.remote.relay import Relay
+from foveal.checkpoint import Checkpoint
+from foveal.errors import EngineError, StartError, mistake
+from foveal.media.library import MediaLibrary
+from foveal.tasks import abandon, gather_in_order
+from foveal_shared.config import EngineConfig
+from foveal_shared.messages import Token
+
+logger = logging.getLogger(__name__)
+
+_CACHE_MB = 1024
+_USUAL_CONTEXT = 8192  # where neither the workers nor the configuration state one
+# The flags that only a local engine reads.
+_LOCAL = (
+    "device",
+    "dtype",
+    "quantization",
+    "model_impl",
+    "engines",
+    "kv_cache_mb",
+    "max_num_batched_tokens",
+    "enable_prefix_caching",
+)
+
+
+class RemoteStream(TokenStream):
+    """At `MAX_UNREAD` tokens it stops reading, and the workers hold the rest."""
+
+    def __init__(self, choices: Sequence[Choice], pool: Pool, pictures: Pictures) -> None:
+        super().__init__(len(choices))
+        self._room = asyncio.Semaphore(MAX_UNREAD)
+        self._begun = asyncio.Event()
+        self._early_error: Exception | None = None
+        relays = (Relay(own, pool, pictures, partial(self._give, index)) for index, own in enumerate(choices))
+        self._tasks = [asyncio.create_task(self._run(relay)) for relay in relays]
+
+    async def begun(self) -> None:
+        """Waits for a first token, so that a worker's refusal can still be the reply's status."""
+        await self._begun.wait()
+        if self._early_error:
+            raise self._early_error
+
+    def abort(self, index: int) -> None:
+        super().abort(index)
+        abandon(self._tasks[index])
+
+    def fail(self, error: Exception) -> None:
+        if not self._begun.is_set():
+            self._early_error = error
+            self._begun.set()
+        super().fail(error)
+
+    def close(self) -> None:
+        for task in self._tasks:
+            abandon(task)
+
+    def _make_room(self) -> None:
+        self._room.release()
+
+    async def _run(self, relay: Relay) -> None:
+        try:
+            await relay.run()
+        except Exception as error:
+            self.fail(error)
+
+    async def _give(self, index: int, token: Token) -> None:
+        await self._room.acquire()
+        self._inbox.put_nowait((index, token))
+        self._begun.set()
+
+
+class RemoteBackend(Backend):
+    def __init__(self, config: EngineConfig, checkpoint: Checkpoint) -> None:
+        self.vocab_size = checkpoint.outline.vocab_size
+        self._config, self._context = config, checkpoint.outline.context
+        self._pool = Pool(read_addresses(config.backend), checkpoint, config)
+        self._pictures: Pictures | None = None
+        self._streams: set[RemoteStream] = set()
+        self._refusal: str | None = None
+        usual = EngineConfig(model=config.model)
+        for name in (name for name in _LOCAL if getattr(config, name) != getattr(usual, name)):
+            logger.warning("--%s has no effect with --backend; set it on the workers", name.replace("_", "-"))
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        workers = self._pool.workers
+        tasks = [asyncio.create_task(work) for work in (self._follow(), *(own.watch() for own in workers))]
+        try:
+            yield
+        finally:
+            self.stop("the server has been shut down")
+            for task in tasks:
+                abandon(task)
+            await asyncio.wait(tasks)
+            await gather_in_order(worker.close() for worker in workers)
+
+    async def ready(self) -> None:
+        """Every worker is asked once. One must serve, and the others join when they do."""
+        workers, patience = self._pool.workers, self._config.stall_timeout
+        await gather_in_order(worker.examine() for worker in workers)
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(patience):
+                while not any(own.serves or own.has_another_model for own in workers):
+                    await self._pool.changed()
+        for worker in (own for own in workers if own.has_another_model):
+            raise StartError(f"{worker.address} cannot be used: {worker.problem}")
+        if not any(worker.serves for worker in workers):
+            problems = "".join(f"\n  {worker.address}: {worker.problem}" for worker in workers)
+            raise StartError(f"no worker served within {patience:g} s (--stall-timeout):{problems}")
+        self._settle_the_context()
+
+    async def lost(self) -> None:
+        await asyncio.Event().wait()  # a worker may always come back
+
+    @asynccontextmanager
+    async def open(self, choices: Sequence[Choice], library: MediaLibrary) -> AsyncIterator[TokenStream]:
+        if self._refusal:
+            raise EngineError(self._refusal, 503)
+        if len(choices) > 1 and (choices[0].sampling.extra_args or {}).get(KV_TRANSFER):
+            raise mistake(KV_TRANSFER, "is for one choice on a remote worker; send one prompt, with n at 1")
+        self._pictures = self._pictures or Pictures(library, self.cache_mb)
+        stream = RemoteStream(choices, self._pool, self._pictures)
+        self._streams.add(stream)
+        try:
+            await stream.begun()
+            yield stream
+        finally:
+            self._streams.remove(stream)
+            stream.close()
+
+    def stop(self, reason: str) -> None:
+        self._refusal = self._refusal or reason
+        for stream in self._streams:
+            stream.fail(EngineError(self._refusal, 503))
+
+    def health(self) -> tuple[bool, dict[str, object]]:
+        """It needs no key, so it names no address."""
+        workers = [{"backend": own.address.kind, "serving": own.serves} for own in self._pool.workers]
+        return not self._refusal and any(own["serving"] for own in workers), {
+            "engines": [],
+            "workers": workers,
+        }
+
+    @property
+    def cache_mb(self) -> float:
+        given = self._config.encoder_cache_mb
+        return _CACHE_MB if given is None else given
+
+    async def _follow(self) -> None:
+        while True:
+            await self._pool.changed()
+            self._settle_the_context()
+
+    def _settle_the_context(self) -> None:
+        """The shortest, so that a stream fits every worker that it may move to."""
+        stated = [own.description.context for own in self._pool.workers if own.description]
+        known: list[int | None] = [*filter(None, stated)] or [self._context]
+        self.max_model_len = min(filter(None, [*known, self._config.max_model_len]), default=_USUAL_CONTEXT)

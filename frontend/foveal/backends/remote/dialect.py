@@ -1,0 +1,137 @@
+"""What one kind of worker must be able to do, and what all three kinds have in common."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from typing import Any, ClassVar
+
+import grpc
+from msgspec import Struct
+
+from foveal.backends.remote.identity import Description
+from foveal.backends.remote.pictures import Pictures
+from foveal.backlog import MIB
+from foveal.checkpoint import Checkpoint
+from foveal.errors import RequestError, mistake
+from foveal.families.tensors import Packer
+from foveal.media.item import Item, Modality
+from foveal.prompt import Intermediate
+from foveal_shared.constraints import Form, Grammar
+from foveal_shared.messages import Logprobs
+from foveal_shared.sampling import TRANSFER_KEYS, SamplingParams
+
+KV_TRANSFER = "kv_transfer_params"
+_NOUNS: dict[Modality, str] = {"image": "images", "video": "video", "audio": "sound"}
+_LEAST_LOGPROB = -9999.0  # JSON has no minus infinity
+
+
+class Attempt(Struct, frozen=True):
+    """What is left of one choice. To a worker, the tokens so far are the end of the prompt."""
+
+    id: str
+    prompt: Intermediate
+    generated: tuple[int, ...]
+    sampling: SamplingParams  # with the limits that remain
+
+    @property
+    def extra_args(self) -> dict[str, Any]:
+        return self.sampling.extra_args or {}
+
+    @property
+    def xargs(self) -> dict[str, Any]:
+        return {key: value for key, value in self.extra_args.items() if key not in TRANSFER_KEYS}
+
+    @property
+    def form(self) -> Form | None:
+        grammar = self.sampling.constraint
+        return grammar.form if isinstance(grammar, Grammar) else None
+
+
+class Progress(Struct, frozen=True):
+    """One message of a worker's. The last has a finish reason, and no tokens."""
+
+    tokens: Sequence[int] = ()
+    logprobs: Sequence[Logprobs] = ()
+    cached_tokens: int = 0
+    finish_reason: str | None = None
+    kv_transfer_params: dict[str, Any] | None = None
+
+
+class Dialect(ABC):
+    """Speaks to one worker."""
+
+    name: ClassVar[str]
+    method: ClassVar[str]  # the path of `Generate`
+    most_bytes: ClassVar[int]  # in a message that its server accepts
+
+    def __init__(self, channel: grpc.aio.Channel, checkpoint: Checkpoint) -> None:
+        self._checkpoint = checkpoint
+
+    @abstractmethod
+    async def describe(self) -> Description:
+        """It needs nothing of the engine, so a worker that is busy still answers at once."""
+
+    @abstractmethod
+    async def ailment(self) -> str | None:
+        """What the worker's own health check finds wrong."""
+
+    @abstractmethod
+    async def abort(self, request_id: str) -> None: ...
+
+    def check(self, attempt: Attempt) -> None:
+        """Raise `RequestError` for the first thing that the protocol cannot carry. It makes no pixel."""
+        if attempt.extra_args.get("ec_transfer_params"):
+            raise self._cannot_carry("ec_transfer_params")
+        if attempt.form and attempt.form.kind == "none":
+            raise self._cannot_carry(attempt.form.text)
+        if attempt.generated:
+            sampling = attempt.sampling
+            if isinstance(sampling.constraint, Grammar):
+                raise self._cannot_resume(sampling.constraint.field)
+            for penalty in ("presence_penalty", "frequency_penalty"):
+                if getattr(sampling, penalty):
+                    raise self._cannot_resume(penalty)
+
+    @abstractmethod
+    async def assemble(self, attempt: Attempt, pictures: Pictures) -> bytes:
+        """The serialised request, for an attempt that has passed `check`. Raises `RequestError`."""
+
+    @abstractmethod
+    def read(self, message: bytes) -> Progress: ...
+
+    def check_size(self, attempt: Attempt, size: int) -> None:
+        if size > self.most_bytes:
+            param, limit = attempt.prompt.param, f"{self.most_bytes / MIB:.0f} MiB"
+            problem = f"would be {size / MIB:.0f} MiB or more for {self.name}, whose limit is {limit}"
+            raise RequestError(f"{param} {problem}; send fewer or smaller items", param, 413)
+
+    def _packer(self, item: Item) -> Packer:
+        family, modality = self._checkpoint.family, item.part.modality
+        if not (packer := family and family.planners[modality].packer):
+            raise self._cannot_carry(item.part.param, f"this model's {_NOUNS[modality]} cannot go there")
+        return packer
+
+    def _check_only_images(self, items: Iterable[Item]) -> None:
+        for item in items:
+            if item.part.modality != "image":
+                raise self._cannot_carry(item.part.param, "it takes only text and images")
+
+    def _check_no_xargs(self, attempt: Attempt) -> None:
+        for key in attempt.xargs:
+            raise self._cannot_carry(f"vllm_xargs.{key}")
+
+    def _cannot_carry(self, param: str, cause: str = "its protocol has no place for it") -> RequestError:
+        return mistake(param, f"cannot be sent to {self.name}: {cause}")
+
+    def _cannot_resume(self, param: str) -> RequestError:
+        return mistake(param, f"depends on the answer so far, which {self.name} cannot be told")
+
+
+def logprobs_of(chosen: float, top: Iterable[tuple[int, float]]) -> Logprobs:
+    ranked = sorted(top, key=lambda pair: -pair[1])
+    return Logprobs(max(chosen, _LEAST_LOGPROB), [(token, max(own, _LEAST_LOGPROB)) for token, own in ranked])
+
+
+def listed_logprobs(output: Any) -> list[Logprobs]:
+    """From `OutputLogProbs`, which vLLM's protocol and SGLang's define alike."""
+    tops = [zip(top.token_ids, top.values, strict=True) for top in output.top_logprobs]
+    return [logprobs_of(own, tops[n] if tops else ()) for n, own in enumerate(output.token_logprobs)]

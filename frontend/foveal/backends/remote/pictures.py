@@ -1,0 +1,46 @@
+"""The pixels or files that workers are sent. A worker needs them with every request, so they are kept."""
+
+import contextlib
+
+from cachetools import LRUCache
+from msgspec.structs import replace
+
+from foveal.backlog import MIB
+from foveal.families.png import Png
+from foveal.families.tensors import Cut
+from foveal.media.item import Item, Picture
+from foveal.media.library import MediaLibrary
+from foveal_shared.keys import digest
+from foveal_shared.messages import Pixels
+
+_JPEG_OR_PNG = (b"\xff\xd8\xff", b"\x89PNG\r\n\x1a\n")
+_PIECE_BYTES = 1024  # the objects around one
+
+
+class Pictures:
+    def __init__(self, library: MediaLibrary, cache_mb: float) -> None:
+        self._library = library
+        self._pieces: LRUCache[bytes, tuple[Pixels, ...]] = LRUCache(cache_mb * MIB, _size)
+
+    async def cut(self, item: Item) -> Cut:
+        known = [self._pieces.get(picture.key, ()) for picture in item.pictures]
+        made = await self._library.cut(item, [place for place, pieces in enumerate(known) if not pieces])
+        for place, pieces in made.items():
+            known[place] = pieces
+            with contextlib.suppress(ValueError):  # larger than the cache
+                self._pieces[item.pictures[place].key] = pieces
+        return Cut(item.plan, [piece for pieces in known for piece in pieces])
+
+    async def file(self, image: Item) -> bytes:
+        """A JPEG or PNG as it came, and any other as a PNG."""
+        stored = image.pictures[0].stored
+        if isinstance(stored.data, bytes) and stored.data.startswith(_JPEG_OR_PNG):
+            return stored.data
+        picture = Picture(digest(b"png", image.tenant, stored.key), stored)
+        plan = replace(image.plan, cutter=Png(), unit_rows=(0,))
+        (piece,) = (await self.cut(replace(image, pictures=(picture,), plan=plan))).pieces
+        return bytes(piece.data)
+
+
+def _size(pieces: tuple[Pixels, ...]) -> int:
+    return sum(len(piece.data) + _PIECE_BYTES for piece in pieces)

@@ -1,0 +1,76 @@
+"""Choose a worker: one that can carry the request, serves now, and has seen its media if any has."""
+
+import asyncio
+import contextlib
+from collections.abc import Collection, Mapping, Sequence
+
+from foveal.backends.remote.address import Address
+from foveal.backends.remote.dialect import Attempt
+from foveal.backends.remote.worker import Worker
+from foveal.backends.router import Router, marks_of
+from foveal.checkpoint import Checkpoint
+from foveal.errors import EngineError, RequestError
+from foveal.prompt import Intermediate
+from foveal_shared.config import EngineConfig
+from foveal_shared.keys import UnitKey
+from foveal_shared.messages import Unit
+
+
+class Pool:
+    def __init__(self, addresses: Sequence[Address], checkpoint: Checkpoint, config: EngineConfig) -> None:
+        self.workers = [Worker(address, checkpoint, config, self._hear) for address in addresses]
+        self._router: Router[Worker] = Router(config.max_num_seqs)
+        self._patience = config.stall_timeout
+        self._changed = asyncio.Event()
+
+    async def choose(
+        self, attempt: Attempt, refusals: Mapping[str, RequestError], busy: Collection[Worker]
+    ) -> Worker:
+        """Waits while every worker that could take it is away. `busy` ones come last.
+
+        Raises the first worker's `RequestError` if none could, and `EngineError` if none comes back.
+        """
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(self._patience):
+                while not (serving := [own for own in self._able(attempt, refusals) if own.serves]):
+                    await self.changed()
+            loads = {own: own.load for own in [own for own in serving if own not in busy] or serving}
+            if len(self.workers) == 1:
+                return serving[0]
+            prompt = attempt.prompt
+            return self._router.choose(
+                marks_of(prompt.tenant, prompt.tokens, prompt.spans, _units(prompt)), loads
+            )
+        raise EngineError(f"no worker that can take this request has served for {self._patience:g} s", 503)
+
+    async def changed(self) -> None:
+        """Returns once any worker has been examined."""
+        await self._changed.wait()
+
+    def _able(self, attempt: Attempt, refusals: Mapping[str, RequestError]) -> list[Worker]:
+        able, errors = [], list(refusals.values())
+        for worker in (own for own in self.workers if own.address.kind not in refusals):
+            try:
+                worker.dialect.check(attempt)
+                able.append(worker)
+            except RequestError as error:
+                errors.append(error)
+        if not able:
+            raise errors[0]
+        return able
+
+    def _hear(self) -> None:
+        for worker in self.workers:
+            if not worker.serves:
+                self._router.forget(worker)
+        self._changed.set()
+        self._changed = asyncio.Event()
+
+
+def _units(prompt: Intermediate) -> list[Unit]:
+    """Workers keep whole items, so a unit is known by its item and its place. That takes no pixel."""
+    return [
+        Unit(UnitKey(item.key + place.to_bytes(2)), rows)
+        for item in prompt.items
+        for place, rows in enumerate(item.plan.unit_rows)
+    ]

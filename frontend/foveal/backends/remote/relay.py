@@ -1,0 +1,132 @@
+"""Carry one choice to its end, from worker to worker."""
+
+import asyncio
+import logging
+import uuid
+from collections.abc import Awaitable, Callable
+
+from grpc import StatusCode
+from msgspec.structs import replace
+
+from foveal.backends.base import Choice
+from foveal.backends.quarantine import STRIKES
+from foveal.backends.remote.dialect import KV_TRANSFER, Attempt, Progress
+from foveal.backends.remote.pictures import Pictures
+from foveal.backends.remote.pool import Pool
+from foveal.backends.remote.worker import Interrupted, Worker
+from foveal.errors import EngineError, Quarantined, RequestError, quoted
+from foveal_shared.messages import NO_TOKEN, FinishReason, Handover, Logprobs, Token
+from foveal_shared.sampling import MAX_CHOICES
+
+logger = logging.getLogger(__name__)
+
+_CALLERS_FAULT = (StatusCode.INVALID_ARGUMENT, StatusCode.OUT_OF_RANGE)
+_PASSING = (StatusCode.UNAVAILABLE, StatusCode.RESOURCE_EXHAUSTED, StatusCode.ABORTED, StatusCode.CANCELLED)
+_ROUNDS, _PAUSE_SECONDS = 3, 0.2  # of asking workers that are busy
+_LEAST_TOP_P = 1e-30  # the protocols have 32-bit floats, and read 0 as no limit
+
+
+class Relay:
+    def __init__(
+        self, choice: Choice, pool: Pool, pictures: Pictures, give: Callable[[Token], Awaitable[None]]
+    ) -> None:
+        self._choice, self._pool, self._pictures, self._give = choice, pool, pictures, give
+        self._generated: list[int] = []
+        self._last: Token | None = None  # it waits for the worker's closing message
+        self._cached: int | None = None  # as the first worker counted
+        self._refusals: dict[str, RequestError] = {}  # by kind: its other workers would say the same
+        # Since the last token.
+        self._busy: list[Worker] = []
+        self._strikes = 0
+
+    async def run(self) -> None:
+        """Raises `RequestError` and `EngineError`."""
+        while True:
+            attempt = self._attempt()
+            try:
+                worker = await self._pool.choose(attempt, self._refusals, self._busy)
+            except RequestError as error:
+                if not self._generated:
+                    raise
+                raise EngineError(f"the worker was lost, and no other can go on: {error}") from error
+            try:
+                return await self._finish(await worker.generate(attempt, self._pictures, self._take))
+            except RequestError as error:
+                self._refusals[worker.address.kind] = error
+            except Interrupted as interruption:
+                if self._last:
+                    return await self._finish(None)
+                await self._judge(worker, interruption)
+
+    def _attempt(self) -> Attempt:
+        own, done = self._choice.sampling, len(self._generated)
+        assert own.max_tokens is not None
+        extra_args = {
+            key: value for key, value in (own.extra_args or {}).items() if not done or key != KV_TRANSFER
+        }
+        sampling = replace(
+            own,
+            max_tokens=own.max_tokens - done,
+            min_tokens=max(own.min_tokens - done, 0),
+            # With the same seed, a second worker would draw the answer's first numbers again.
+            seed=None if own.seed is None else own.seed + self._choice.number + done * MAX_CHOICES,
+            top_k=own.top_k if 0 < own.top_k < 2**31 else 0,
+            top_p=max(own.top_p, _LEAST_TOP_P),
+            ignore_eos=own.ignore_eos and not own.constraint,
+            extra_args=extra_args,  # what was handed over is gone once it has been read
+        )
+        return Attempt(uuid.uuid4().hex, self._choice.prompt, tuple(self._generated), sampling)
+
+    async def _take(self, progress: Progress) -> bool:
+        """False if the worker goes on past the end of the answer."""
+        sampling = self._choice.sampling
+        for place, token in enumerate(progress.tokens):
+            if self._last:
+                return False
+            self._cached = progress.cached_tokens if self._cached is None else self._cached
+            scores = progress.logprobs[place] if place < len(progress.logprobs) else None
+            if len(self._generated) >= sampling.min_tokens and token in sampling.stop_token_ids:
+                self._last = self._token(token, scores, "stop")
+            elif len(self._generated) + 1 == sampling.max_tokens:
+                self._last = self._token(token, scores, "length")
+            else:
+                await self._give(self._token(token, scores, None))
+                self._generated.append(token)
+                self._busy, self._strikes = [], 0
+        return True
+
+    async def _finish(self, closing: Progress | None) -> None:
+        reason: FinishReason = "length" if closing and closing.finish_reason == "length" else "stop"
+        last = self._last or self._token(NO_TOKEN, None, reason)
+        if closing and closing.kv_transfer_params is not None:
+            last = replace(last, handover=Handover(None, None, closing.kv_transfer_params))
+        await self._give(last)
+
+    def _token(self, token: int, scores: Logprobs | None, reason: FinishReason | None) -> Token:
+        """No worker says what it encoded. It can have encoded nothing only if it had the KV of every row."""
+        prompt, wanted = self._choice.prompt, self._choice.sampling.logprobs
+        cached = min(self._cached or 0, len(prompt.tokens))
+        encoded = None if prompt.spans and prompt.spans[-1].end > cached else 0
+        scores = Logprobs(scores.chosen, scores.top[:wanted]) if scores and wanted is not None else None
+        return Token("", token, scores, reason, cached, encoded)
+
+    async def _judge(self, worker: Worker, interruption: Interrupted) -> None:
+        """Returns if the choice is to be tried again. A worker's address never goes to the caller."""
+        name, said = worker.dialect.name, quoted(str(interruption), 500)
+        if interruption.code in _CALLERS_FAULT:
+            self._refusals[worker.address.kind] = RequestError(f"{name} refused the request: {said}")
+            return
+        if not await worker.has_survived():
+            self._strikes += interruption.was_sent
+            if self._strikes == STRIKES:
+                cause = f"{STRIKES} workers were lost under it, with no token between"
+                logger.error("a request is quarantined: %s", cause)
+                raise Quarantined(f"this request is quarantined: {cause}")
+        elif interruption.code not in _PASSING:
+            raise EngineError(f"{name} failed the request: {said}")
+        else:
+            self._busy.append(worker)
+            if self._busy.count(worker) == _ROUNDS:
+                logger.warning("%s turned a request away %d times: %s", worker.address, _ROUNDS, said)
+                raise EngineError("the workers are too busy for this request; try again", 503)
+            await asyncio.sleep(_PAUSE_SECONDS * (self._busy.count(worker) - 1))

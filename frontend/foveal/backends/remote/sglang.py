@@ -1,0 +1,158 @@
+"""SGLang: expanded ids, the processor's tensors, and the ranges of the rows alone."""
+
+import asyncio
+from collections.abc import Iterable, Sequence
+
+import grpc
+from google.protobuf.json_format import MessageToDict
+from google.protobuf.struct_pb2 import Struct
+from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
+from smg_grpc_proto.generated import sglang_scheduler_pb2_grpc
+
+from foveal.backends.remote.dialect import KV_TRANSFER, Attempt, Dialect, Progress, listed_logprobs
+from foveal.backends.remote.identity import Description
+from foveal.backends.remote.pictures import Pictures
+from foveal.backends.remote.values import DTYPES, Tensor, serialise, values_in
+from foveal.backlog import MIB
+from foveal.checkpoint import Checkpoint
+from foveal.families.tensors import PIXELS, Cut
+from foveal.grammars.tags import pattern_of
+from foveal.prompt import Placement, Range
+from foveal.tasks import gather_in_order
+
+_DTYPE = "float32"
+
+
+class Sglang(Dialect):
+    name, method = "SGLang", "/sglang.grpc.scheduler.SglangScheduler/Generate"
+    most_bytes = 256 * MIB
+
+    def __init__(self, channel: grpc.aio.Channel, checkpoint: Checkpoint) -> None:
+        super().__init__(channel, checkpoint)
+        self._stub = sglang_scheduler_pb2_grpc.SglangSchedulerStub(channel)
+
+    async def describe(self) -> Description:
+        model = await self._stub.GetModelInfo(pb.GetModelInfoRequest())
+        return Description(
+            names=(model.model_path, model.served_model_name),
+            context=model.max_context_length,
+            model_type=model.model_type,
+            vocab_size=model.vocab_size,
+        )
+
+    async def ailment(self) -> str | None:
+        answer = await self._stub.HealthCheck(pb.HealthCheckRequest())
+        return None if answer.healthy else str(answer.message)
+
+    async def abort(self, request_id: str) -> None:
+        await self._stub.Abort(pb.AbortRequest(request_id=request_id))
+
+    def check(self, attempt: Attempt) -> None:
+        super().check(attempt)
+        sampling, items = attempt.sampling, attempt.prompt.items
+        if sampling.seed is not None and sampling.temperature:
+            raise self._cannot_carry("seed")
+        if attempt.generated and sampling.repetition_penalty != 1:  # it need not count the prompt's tokens
+            raise self._cannot_resume("repetition_penalty")
+        self._custom_params(attempt)
+        self._bootstrap(attempt)
+        self._check_only_images(items)
+        for item in items:
+            self._packer(item)
+        self.check_size(attempt, sum(item.plan.pixel_bytes for item in items) * DTYPES[_DTYPE].itemsize)
+
+    async def assemble(self, attempt: Attempt, pictures: Pictures) -> bytes:
+        if not attempt.prompt.items:
+            return self._request(attempt, ())
+        cuts = await gather_in_order(map(pictures.cut, attempt.prompt.items))
+        return await asyncio.to_thread(self._request, attempt, cuts)
+
+    def read(self, message: bytes) -> Progress:
+        response = pb.GenerateResponse.FromString(message)
+        if response.HasField("complete"):
+            return Progress(finish_reason=response.complete.finish_reason)
+        chunk = response.chunk
+        return Progress(chunk.token_ids, listed_logprobs(chunk.output_logprobs), chunk.cached_tokens)
+
+    def _custom_params(self, attempt: Attempt) -> Struct | None:
+        """A `Struct` holds JSON, with every number as a double."""
+        params = Struct()
+        for key, value in attempt.xargs.items():
+            try:
+                params.update({key: value})
+                if MessageToDict(params)[key] != value:
+                    raise ValueError("it would be rounded")
+            except (TypeError, ValueError) as error:
+                raise self._cannot_carry(
+                    f"vllm_xargs.{key}", "it is not JSON that doubles can hold"
+                ) from error
+        return params or None
+
+    def _bootstrap(self, attempt: Attempt) -> pb.DisaggregatedParams | None:
+        given, params = attempt.extra_args.get(KV_TRANSFER) or {}, pb.DisaggregatedParams()
+        for key, value in given.items():
+            try:
+                params.MergeFrom(pb.DisaggregatedParams(**{key: value}))
+            except (TypeError, ValueError) as error:
+                cause = "it takes bootstrap_host as text, and bootstrap_port and bootstrap_room in 31 bits"
+                raise self._cannot_carry(f"{KV_TRANSFER}.{key}", cause) from error
+        return params if given else None
+
+    def _request(self, attempt: Attempt, cuts: Sequence[Cut]) -> bytes:
+        return pb.GenerateRequest(
+            request_id=attempt.id,
+            tokenized=pb.TokenizedInput(input_ids=[*attempt.prompt.tokens, *attempt.generated]),
+            mm_inputs=self._images(attempt, cuts) if cuts else None,
+            sampling_params=self._sampling(attempt),
+            return_logprob=attempt.sampling.logprobs is not None,
+            logprob_start_len=-1,  # none for the prompt, which would turn its prefix cache off
+            top_logprobs_num=attempt.sampling.logprobs,
+            disaggregated_params=self._bootstrap(attempt),
+            stream=True,
+        ).SerializeToString()
+
+    def _images(self, attempt: Attempt, cuts: Sequence[Cut]) -> pb.MultimodalInputs:
+        first = attempt.prompt.items[0]
+        whole = self._packer(first).whole(cuts, values_in(_DTYPE))
+        tensors = {key: _tensor(serialise(key, value)) for key, value in whole.items()}
+        ranges = _patch_ranges(attempt.prompt.placements)
+        return pb.MultimodalInputs(
+            pixel_values=tensors.pop(PIXELS),
+            model_specific_tensors=tensors,
+            im_token_id=first.plan.row_token,
+            mm_placeholders=[pb.PlaceholderRange(offset=start, length=length) for start, length in ranges],
+        )
+
+    def _sampling(self, attempt: Attempt) -> pb.SamplingParams:
+        own = attempt.sampling
+        params = pb.SamplingParams(
+            n=1,
+            temperature=own.temperature,
+            top_p=own.top_p,
+            top_k=own.top_k or -1,
+            min_p=own.min_p,
+            presence_penalty=own.presence_penalty,
+            frequency_penalty=own.frequency_penalty,
+            repetition_penalty=own.repetition_penalty,
+            logit_bias={str(token): bias for token, bias in (own.logit_bias or {}).items()},
+            max_new_tokens=own.max_tokens,
+            min_new_tokens=own.min_tokens,
+            stop_token_ids=own.stop_token_ids,
+            ignore_eos=own.ignore_eos,
+            no_stop_trim=True,
+            custom_params=self._custom_params(attempt),
+        )
+        if (form := attempt.form) and form.kind in ("regex", "choice"):
+            params.regex = pattern_of(form)
+        elif form:
+            setattr(params, "json_schema" if form.kind == "schema" else "structural_tag", form.text)
+        return params
+
+
+def _patch_ranges(placements: Iterable[Placement]) -> list[Range]:
+    """The scheduler writes rows over every position of a range, so markers must lie outside."""
+    return [own for placement in placements for own in placement.patches or (placement.whole,)]
+
+
+def _tensor(tensor: Tensor) -> pb.TensorData:
+    return pb.TensorData(shape=tensor.shape, dtype=tensor.dtype, data=bytes(tensor.data))

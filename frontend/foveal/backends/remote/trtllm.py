@@ -1,0 +1,136 @@
+"""TensorRT-LLM: unexpanded ids and image files. It runs the model's processor itself."""
+
+import asyncio
+from collections.abc import Sequence
+
+import grpc
+from smg_grpc_proto.generated import trtllm_service_pb2 as pb
+from smg_grpc_proto.generated import trtllm_service_pb2_grpc
+
+from foveal.backends.remote.dialect import KV_TRANSFER, Attempt, Dialect, Progress, logprobs_of
+from foveal.backends.remote.identity import Description
+from foveal.backends.remote.pictures import Pictures
+from foveal.backlog import MIB
+from foveal.checkpoint import Checkpoint
+from foveal.grammars.tags import pattern_of
+from foveal.prompt import Intermediate
+from foveal.tasks import gather_in_order
+from foveal_shared.constraints import Form
+
+_Guide = pb.GuidedDecodingParams
+
+
+class Trtllm(Dialect):
+    name, method = "TensorRT-LLM", "/trtllm.TrtllmService/Generate"
+    most_bytes = 32 * MIB
+
+    def __init__(self, channel: grpc.aio.Channel, checkpoint: Checkpoint) -> None:
+        super().__init__(channel, checkpoint)
+        self._stub = trtllm_service_pb2_grpc.TrtllmServiceStub(channel)
+        self._biased = checkpoint.outline.vocab_size  # the length that it wants of a bias
+
+    async def describe(self) -> Description:
+        """Its `vocab_size` leaves out added tokens and padding, so it says nothing of the model."""
+        model = await self._stub.GetModelInfo(pb.GetModelInfoRequest())
+        self._biased = model.vocab_size or self._biased
+        return Description(names=(model.model_id,), context=model.max_seq_len)
+
+    async def ailment(self) -> str | None:
+        status: str = (await self._stub.HealthCheck(pb.HealthCheckRequest())).status
+        return None if status == "OK" else status
+
+    async def abort(self, request_id: str) -> None:
+        await self._stub.Abort(pb.AbortRequest(request_id=request_id))
+
+    def check(self, attempt: Attempt) -> None:
+        super().check(attempt)
+        self._check_no_xargs(attempt)
+        if attempt.extra_args.get(KV_TRANSFER):
+            raise self._cannot_carry(
+                KV_TRANSFER, "its servicer returns nothing that a second worker could use"
+            )
+        if attempt.sampling.logit_bias and self._biased != self._checkpoint.outline.vocab_size:
+            raise self._cannot_carry(
+                "logit_bias", "for this model it takes a bias of another length than the logits"
+            )
+        self._check_only_images(attempt.prompt.items)
+        for param in (param for item in attempt.prompt.items for param in item.part.stated.values()):
+            raise self._cannot_carry(param, "it resizes for itself, with the model's own options")
+
+    async def assemble(self, attempt: Attempt, pictures: Pictures) -> bytes:
+        if not attempt.prompt.items:
+            return self._request(attempt, ())
+        files = await gather_in_order(map(pictures.file, attempt.prompt.items))
+        self.check_size(attempt, sum(map(len, files)))
+        return await asyncio.to_thread(self._request, attempt, files)
+
+    def read(self, message: bytes) -> Progress:
+        response = pb.GenerateResponse.FromString(message)
+        if response.HasField("complete"):
+            return Progress(finish_reason=response.complete.finish_reason.replace("stop_word", "stop"))
+        chunk = response.chunk
+        logprobs = [
+            logprobs_of(own.logprob, ((top.token_id, top.logprob) for top in own.top_logprobs))
+            for own in chunk.logprobs
+        ]
+        return Progress(chunk.token_ids, logprobs, chunk.cached_tokens)
+
+    def _check_that_text_stays_text(self, prompt: Intermediate) -> None:
+        """With images, the worker turns the ids back into text and reads that anew."""
+        tokenizer = self._checkpoint.tokenizer
+        readings = prompt.unexpanded, tokenizer.encode(tokenizer.decode_long(prompt.unexpanded))
+        ours, theirs = ([token for token in own if token in tokenizer.special_tokens] for own in readings)
+        if ours != theirs:
+            cause = "its text spells a special token, which beside an image would be read as that token"
+            raise self._cannot_carry(prompt.param, cause)
+
+    def _request(self, attempt: Attempt, files: Sequence[bytes]) -> bytes:
+        own, biases = attempt.sampling, attempt.sampling.logit_bias
+        if files:
+            self._check_that_text_stays_text(attempt.prompt)
+        return pb.GenerateRequest(
+            request_id=attempt.id,
+            tokenized=pb.TokenizedInput(input_token_ids=[*attempt.prompt.unexpanded, *attempt.generated]),
+            multimodal_input=pb.MultimodalInput(image_data=files) if files else None,
+            sampling_config=_sampling(attempt),
+            output_config=pb.OutputConfig(
+                logprobs=None if own.logprobs is None else max(own.logprobs, 1),
+                exclude_input_from_output=True,
+            ),
+            max_tokens=own.max_tokens,
+            streaming=True,
+            guided_decoding=_guide(attempt.form) if attempt.form else None,
+            embedding_bias=[biases.get(token, 0) for token in range(self._biased)] if biases else (),
+            stop_token_ids=own.stop_token_ids,
+            ignore_eos=own.ignore_eos,
+            include_stop_token_in_output=True,
+        ).SerializeToString()
+
+
+def _sampling(attempt: Attempt) -> pb.SamplingConfig:
+    """Only what differs from its defaults is set, since its samplers refuse some fields at any value."""
+    own = attempt.sampling
+    counts = own.presence_penalty or own.frequency_penalty
+    return pb.SamplingConfig(
+        beam_width=1,
+        num_return_sequences=1,
+        temperature=own.temperature,
+        top_p=own.top_p if own.top_p < 1 else None,
+        top_k=own.top_k or None,
+        min_p=own.min_p or None,
+        presence_penalty=own.presence_penalty or None,
+        frequency_penalty=own.frequency_penalty or None,
+        prompt_ignore_length=len(attempt.prompt.tokens)
+        if counts
+        else None,  # those two count only the answer
+        repetition_penalty=None if own.repetition_penalty == 1 else own.repetition_penalty,
+        seed=None if own.seed is None else own.seed % 2**64,
+        min_tokens=own.min_tokens or None,
+    )
+
+
+def _guide(form: Form) -> pb.GuidedDecodingParams:
+    if form.kind in ("regex", "choice"):
+        return _Guide(guide_type=_Guide.GUIDE_TYPE_REGEX, guide=pattern_of(form))
+    kind = _Guide.GUIDE_TYPE_JSON_SCHEMA if form.kind == "schema" else _Guide.GUIDE_TYPE_STRUCTURAL_TAG
+    return _Guide(guide_type=kind, guide=form.text)

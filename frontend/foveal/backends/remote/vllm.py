@@ -1,0 +1,185 @@
+"""vLLM: expanded ids, tensors, whole ranges and hashes."""
+
+import asyncio
+import json
+from collections import Counter
+from collections.abc import Sequence
+
+import grpc
+import msgspec
+from smg_grpc_proto.generated import common_pb2, vllm_engine_pb2_grpc
+from smg_grpc_proto.generated import vllm_engine_pb2 as pb
+
+from foveal.backends.remote.dialect import KV_TRANSFER, Attempt, Dialect, Progress, listed_logprobs
+from foveal.backends.remote.identity import Description
+from foveal.backends.remote.pictures import Pictures
+from foveal.backends.remote.values import DTYPES, Tensor, serialise, values_in
+from foveal.checkpoint import Checkpoint
+from foveal.errors import mistake
+from foveal.families.tensors import PIXELS, Cut
+from foveal.media.item import Item, Modality
+from foveal.media.resize import NORMALIZATION_KEYS
+from foveal.prompt import Intermediate
+from foveal.tasks import gather_in_order
+from foveal_shared.keys import digest
+from foveal_shared.sampling import MAX_LOGPROBS
+
+_MODALITIES = {"image": common_pb2.IMAGE, "video": common_pb2.VIDEO}
+_INT32 = 2**31 - 1
+
+
+class Vllm(Dialect):
+    name, method = "vLLM", "/vllm.grpc.engine.VllmEngine/Generate"
+    most_bytes = _INT32  # its server sets no limit, so this is protobuf's
+
+    def __init__(self, channel: grpc.aio.Channel, checkpoint: Checkpoint) -> None:
+        super().__init__(channel, checkpoint)
+        self._stub = vllm_engine_pb2_grpc.VllmEngineStub(channel)
+        self._server = pb.GetServerInfoResponse()
+
+    async def describe(self) -> Description:
+        model = await self._stub.GetModelInfo(pb.GetModelInfoRequest())
+        self._server = await self._stub.GetServerInfo(pb.GetServerInfoRequest())
+        return Description(
+            names=(model.model_path, model.served_model_name),
+            context=model.max_context_length,
+            model_type=model.model_type,
+            vocab_size=model.vocab_size,
+        )
+
+    async def ailment(self) -> str | None:
+        answer = await self._stub.HealthCheck(pb.HealthCheckRequest())
+        return None if answer.healthy else str(answer.message)
+
+    async def abort(self, request_id: str) -> None:
+        await self._stub.Abort(pb.AbortRequest(request_ids=[request_id]))
+
+    def check(self, attempt: Attempt) -> None:
+        super().check(attempt)
+        self._check_no_xargs(attempt)
+        self._transfer_json(attempt)
+        items = attempt.prompt.items
+        for item in items:
+            self._check_item(item)
+        counts = Counter[str](item.part.modality for item in items)
+        for modality, _, most in (pair.partition("=") for pair in self._server.mm_item_limits.split(",")):
+            if most.isdecimal() and counts[modality] > int(most):
+                problem = f"has {counts[modality]} {modality}s, above vLLM's --limit-mm-per-prompt of {most}"
+                raise mistake(attempt.prompt.param, problem)
+        self.check_size(attempt, sum(item.plan.pixel_bytes for item in items) * DTYPES[self._dtype].itemsize)
+
+    async def assemble(self, attempt: Attempt, pictures: Pictures) -> bytes:
+        if not attempt.prompt.items:
+            return self._request(attempt, ())
+        cuts = await gather_in_order(map(pictures.cut, attempt.prompt.items))
+        return await asyncio.to_thread(self._request, attempt, cuts)
+
+    def read(self, message: bytes) -> Progress:
+        response = pb.GenerateResponse.FromString(message)
+        if response.HasField("complete"):
+            transfer = response.complete.kv_transfer_params_json
+            params = json.loads(transfer) if transfer else None
+            return Progress(finish_reason=response.complete.finish_reason, kv_transfer_params=params)
+        chunk = response.chunk
+        return Progress(chunk.token_ids, listed_logprobs(chunk.output_logprobs), chunk.cached_tokens)
+
+    @property
+    def _dtype(self) -> str:
+        """The worker would round floats to its own type in any case, and a half is half the bytes."""
+        if self._server.mm_device_do_normalize:
+            return "uint8"
+        own = self._server.multimodal_encoder_dtype
+        return own if own in ("bfloat16", "float16") else "float32"
+
+    def _check_item(self, item: Item) -> None:
+        self._packer(item)
+        if self._server.mm_device_do_normalize:
+            for name in NORMALIZATION_KEYS & item.part.stated.keys():
+                cause = "it normalises for itself, unless it has --no-mm-device-do-normalize"
+                raise self._cannot_carry(item.part.stated[name], cause)
+        rows, most = sum(item.plan.unit_rows), self._server.mm_encoder_budget
+        if 0 < most < rows:  # it would wait in the worker's queue for ever
+            problem = f"would be {rows} tokens, above vLLM's encoder budget of {most}; lower max_pixels"
+            raise mistake(item.part.param, problem)
+
+    def _transfer_json(self, attempt: Attempt) -> str | None:
+        params = attempt.extra_args.get(KV_TRANSFER) or {}
+        for key, value in params.items():
+            try:
+                json.dumps({key: value}, allow_nan=False)
+            except (TypeError, ValueError) as error:
+                raise self._cannot_carry(f"{KV_TRANSFER}.{key}", "it is not JSON") from error
+        return json.dumps(params) if params else None
+
+    def _request(self, attempt: Attempt, cuts: Sequence[Cut]) -> bytes:
+        prompt = attempt.prompt
+        batches = [
+            self._batch(prompt, cuts, modality)
+            for modality in dict.fromkeys(item.part.modality for item in prompt.items)
+        ]
+        return pb.GenerateRequest(
+            request_id=attempt.id,
+            tokenized=pb.TokenizedInput(input_ids=[*prompt.tokens, *attempt.generated]),
+            sampling_params=_sampling(attempt),
+            stream=True,
+            mm_inputs=batches[0] if batches else None,
+            extra_mm_inputs=batches[1:],
+            kv_transfer_params_json=self._transfer_json(attempt),
+        ).SerializeToString()
+
+    def _batch(self, prompt: Intermediate, cuts: Sequence[Cut], modality: Modality) -> pb.MultimodalInputs:
+        places = [place for place, item in enumerate(prompt.items) if item.part.modality == modality]
+        items, ranges = [prompt.items[n] for n in places], [prompt.placements[n].whole for n in places]
+        sliced = self._packer(items[0]).sliced([cuts[n] for n in places], values_in(self._dtype))
+        tensors = {key: _tensor(serialise(key, value)) for key, value in sliced.tensors.items()}
+        return pb.MultimodalInputs(
+            pixel_values=tensors.pop(PIXELS),
+            model_specific_tensors=tensors,
+            im_token_id=items[0].plan.row_token,
+            mm_placeholders=[pb.PlaceholderRange(offset=start, length=length) for start, length in ranges],
+            mm_hashes=map(_hash, items),
+            batched_keys=sliced.batched,
+            flat_keys=sliced.flat,
+            keep_on_cpu_keys=[key for key in tensors if key not in sliced.flat],
+            modality=_MODALITIES[modality],
+        )
+
+
+def _tensor(tensor: Tensor) -> pb.TensorData:
+    return pb.TensorData(shape=tensor.shape, dtype=tensor.dtype, inline=bytes(tensor.data))
+
+
+def _hash(item: Item) -> str:
+    """The worker keeps all of an item's tensors under it, so it covers a clip's timing as well."""
+    return digest(item.key, repr(item.plan.unit_seconds).encode()).hex()
+
+
+def _sampling(attempt: Attempt) -> pb.SamplingParams:
+    own = attempt.sampling
+    params = pb.SamplingParams(
+        n=1,
+        temperature=own.temperature,
+        top_p=own.top_p,
+        top_k=own.top_k,
+        min_p=own.min_p,
+        presence_penalty=own.presence_penalty,
+        frequency_penalty=own.frequency_penalty,
+        repetition_penalty=own.repetition_penalty,
+        logit_bias=own.logit_bias,
+        seed=None if own.seed is None else own.seed % _INT32,
+        max_tokens=own.max_tokens,
+        min_tokens=own.min_tokens,
+        stop_token_ids=own.stop_token_ids,
+        ignore_eos=own.ignore_eos,
+        # The servicer gives the token that was drawn one of these places, however unlikely it is.
+        logprobs=None if own.logprobs is None else min(own.logprobs + 1, MAX_LOGPROBS),
+    )
+    if form := attempt.form:
+        params.grammar_from_first_token = True  # where a thought may come first, the form says so itself
+        if form.kind == "choice":
+            params.choice.choices.extend(msgspec.json.decode(form.text))
+        else:
+            setattr(
+                params, {"schema": "json_schema", "tag": "structural_tag"}.get(form.kind, "regex"), form.text
+            )
+    return params

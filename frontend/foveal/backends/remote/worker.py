@@ -1,0 +1,207 @@
+"""One worker: whether it serves, and the calls that run on it."""
+
+import asyncio
+import contextlib
+import logging
+import math
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import grpc
+
+from foveal.backends.remote.address import Address
+from foveal.backends.remote.dialect import Attempt, Dialect, Progress
+from foveal.backends.remote.identity import Description, mismatch
+from foveal.backends.remote.pictures import Pictures
+from foveal.backends.remote.sglang import Sglang
+from foveal.backends.remote.trtllm import Trtllm
+from foveal.backends.remote.vllm import Vllm
+from foveal.checkpoint import Checkpoint
+from foveal.errors import quoted
+from foveal.tasks import SharedWork, first_of
+from foveal_shared.config import EngineConfig
+
+logger = logging.getLogger(__name__)
+
+DIALECTS: dict[str, type[Dialect]] = {"vllm": Vllm, "sglang": Sglang, "trtllm": Trtllm}
+
+_RETRY_SECONDS = 0.25  # between looks at a worker that does not serve
+_UPLOADS = 2  # at once; each holds its tensors until they are sent
+_CHANNEL = {
+    "grpc.max_send_message_length": -1,
+    "grpc.max_receive_message_length": -1,
+    "grpc.enable_retries": 0,  # they would keep a copy of every payload
+    "grpc.enable_http_proxy": 0,
+    "grpc.use_local_subchannel_pool": 1,
+    "grpc.initial_reconnect_backoff_ms": 100,
+    "grpc.max_reconnect_backoff_ms": 1000,
+    "grpc.dns_min_time_between_resolutions_ms": 1000,
+}
+
+
+class Interrupted(Exception):
+    """A call ended before its answer did. Its message is the worker's, if that lives."""
+
+    def __init__(self, code: grpc.StatusCode, message: str, was_sent: bool) -> None:
+        super().__init__(message)
+        self.code, self.was_sent = code, was_sent
+
+
+@dataclass(eq=False)
+class _Call:
+    cutoff: asyncio.Timeout
+    heard: float = -math.inf
+    sent: bool = False
+
+
+class Worker:
+    def __init__(
+        self, address: Address, checkpoint: Checkpoint, config: EngineConfig, on_change: Callable[[], None]
+    ) -> None:
+        self.address = address
+        self.problem: str | None = "it has not answered yet"
+        self.has_another_model = False
+        self.description: Description | None = None  # the last one that fitted
+        self._outline, self._config, self._on_change = checkpoint.outline, config, on_change
+        self._channel = grpc.aio.insecure_channel(
+            f"dns:///{address.host}:{address.port}", [*_CHANNEL.items()]
+        )
+        self.dialect = DIALECTS[address.kind](self._channel, checkpoint)
+        # On the wire a stream of one message is a unary call, which would keep its request to its end.
+        self._generate: Any = self._channel.stream_stream(self.dialect.method)
+        self._uploads = asyncio.Semaphore(_UPLOADS)
+        self._calls: set[_Call] = set()
+        self._aborts: set[asyncio.Task[None]] = set()
+        self._examinations: SharedWork[None] = SharedWork()
+        self._examined = False
+
+    @property
+    def serves(self) -> bool:
+        return self.problem is None
+
+    @property
+    def load(self) -> int:
+        return len(self._calls)
+
+    async def watch(self) -> NoReturn:
+        """A worker that no longer serves keeps the calls that it still answers, as one that drains does."""
+        while True:
+            await self.examine()
+            patience = self._config.engine_timeout
+            for call in () if self.serves else self._calls:
+                if time.monotonic() - call.heard >= patience and not call.cutoff.expired():
+                    call.cutoff.reschedule(0)
+            await asyncio.sleep(patience / 4 if self.serves else _RETRY_SECONDS)
+
+    async def examine(self) -> None:
+        await self._examinations.run(None, self._examine)
+
+    async def has_survived(self) -> bool:
+        """After a call has failed. An examination that began before that would not know."""
+        for _ in range(1 + (None in self._examinations)):
+            if self.serves:
+                await self.examine()
+        return self.serves
+
+    async def generate(
+        self, attempt: Attempt, pictures: Pictures, take: Callable[[Progress], Awaitable[bool]]
+    ) -> Progress | None:
+        """Gives the worker's last message, or None if `take` wanted no more. Raises `Interrupted`."""
+        own = _Call(asyncio.timeout(None))
+        try:
+            async with own.cutoff:
+                self._calls.add(own)
+                return await self._call(own, attempt, pictures, take)
+        except grpc.aio.AioRpcError as error:
+            raise Interrupted(error.code(), error.details() or "", own.sent) from None
+        except TimeoutError:
+            raise Interrupted(grpc.StatusCode.UNAVAILABLE, "it fell silent", own.sent) from None
+        finally:
+            self._calls.remove(own)
+
+    async def close(self) -> None:
+        if self._aborts:
+            await asyncio.wait(self._aborts, timeout=1)
+        await self._channel.close(None)
+
+    async def _call(
+        self, own: _Call, attempt: Attempt, pictures: Pictures, take: Callable[[Progress], Awaitable[bool]]
+    ) -> Progress | None:
+        call = last = None
+        try:
+            async with self._uploads if attempt.prompt.items else contextlib.nullcontext():
+                payload = await self.dialect.assemble(attempt, pictures)
+                self.dialect.check_size(attempt, len(payload))
+                call = self._generate()
+                with contextlib.suppress(asyncio.InvalidStateError, grpc.aio.AioRpcError):  # reading says why
+                    await call.write(payload)
+                    own.sent = True
+                    await call.done_writing()
+                del payload
+            # To the very end: to a worker a cancelled call is an abort, which frees the KV it hands over.
+            while (message := await call.read()) is not grpc.aio.EOF:
+                own.heard = time.monotonic()
+                progress = self.dialect.read(message)
+                if progress.finish_reason is not None:
+                    last = progress
+                elif not await take(progress):
+                    return None
+            if not (last and last.finish_reason in ("stop", "length")):
+                ending = f"it ended the answer with {quoted(last.finish_reason)}" if last else "it broke off"
+                raise Interrupted(grpc.StatusCode.ABORTED, ending, own.sent)
+            return last
+        finally:
+            if call and (call.cancel() or call.cancelled()):  # a cancelled read has cancelled it already
+                task = asyncio.create_task(self._abort(attempt.id))
+                self._aborts.add(task)
+                task.add_done_callback(self._aborts.discard)
+
+    async def _abort(self, request_id: str) -> None:
+        with contextlib.suppress(grpc.aio.AioRpcError, grpc.aio.UsageError, TimeoutError):
+            async with asyncio.timeout(self._config.engine_timeout):
+                await self.dialect.abort(request_id)
+
+    async def _examine(self) -> None:
+        problem = await self._find_problem()
+        if problem and (
+            self.serves or not self._examined or (self.has_another_model and problem != self.problem)
+        ):
+            logger.warning("%s takes no requests: %s", self.address, problem)
+        elif not (problem or self.serves):
+            logger.info("%s serves", self.address)
+        self.problem, self._examined = problem, True
+        self._on_change()
+
+    async def _find_problem(self) -> str | None:
+        """A health check may queue behind real work, so it is given longer than a description."""
+
+        async def keep_asking() -> NoReturn:
+            while True:
+                await asyncio.sleep(self._config.engine_timeout / 4)
+                await self._describe()
+
+        try:
+            description = await self._describe()
+            difference = mismatch(description, self._config.model, self._outline)
+            self.has_another_model = difference is not None
+            if difference:
+                return difference
+            self.description = description
+            async with asyncio.timeout(self._config.stall_timeout):
+                ailment = await first_of(self.dialect.ailment(), keep_asking())
+            return None if ailment is None else f"it is not healthy: {quoted(ailment, 200)}"
+        except TimeoutError:
+            return "it does not answer in time"
+        except grpc.aio.AioRpcError as error:
+            if error.code() == grpc.StatusCode.UNIMPLEMENTED:
+                self.has_another_model = True
+                return f"it is no gRPC worker of {self.dialect.name}"
+            return f"it cannot be reached: {quoted(error.details() or error.code().name, 200)}"
+        except Exception as error:  # whatever answers there, the watch must go on
+            return f"its answer cannot be read: {quoted(error, 200)}"
+
+    async def _describe(self) -> Description:
+        async with asyncio.timeout(self._config.engine_timeout):
+            return await self.dialect.describe()

@@ -1,0 +1,117 @@
+"""From the pieces of a prompt's items to the tensors that other engines take."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from msgspec import Struct
+from numpy.typing import NDArray
+
+from foveal.media.item import Modality, Plan
+from foveal_shared.messages import Pixels
+
+PIXELS = "pixel_values"
+
+Tensors = dict[str, NDArray[Any]]
+# Writes a piece's levels, in any arrangement with the channels first, as the values that a worker wants.
+Write = Callable[[Pixels, NDArray[np.uint8], NDArray[Any]], None]
+
+
+class Cut(Struct, frozen=True):
+    """An item, with the pieces of all its pictures in order."""
+
+    plan: Plan
+    pieces: Sequence[Pixels]
+
+
+class Values(Struct, frozen=True):
+    dtype: np.dtype[Any]
+    write: Write
+
+
+class Sliced(Struct, frozen=True):
+    """Tensors as vLLM parts them among the items. One that is neither batched nor flat is shared."""
+
+    tensors: Tensors
+    batched: tuple[str, ...]  # the first axis has an entry for each item
+    flat: dict[str, str]  # it has as many for each as the tensor named here says
+
+
+class Packer(ABC):
+    """For the items of one modality. The first tensor is `PIXELS`, for clips too."""
+
+    @abstractmethod
+    def whole(self, items: Sequence[Cut], values: Values) -> Tensors:
+        """As the processor gives them."""
+
+    @abstractmethod
+    def sliced(self, items: Sequence[Cut], values: Values) -> Sliced: ...
+
+
+class TilePacker(Packer):
+    """Every piece is a square of one size."""
+
+    def __init__(self, counts: str | None) -> None:
+        """`counts` is vLLM's name for the tiles of each item, or None where there is always one."""
+        self._counts = counts
+
+    def whole(self, items: Sequence[Cut], values: Values) -> Tensors:
+        return self._tiles(items, values)
+
+    def sliced(self, items: Sequence[Cut], values: Values) -> Sliced:
+        tiles = self._tiles(items, values)
+        if self._counts is None:
+            return Sliced(tiles, tuple(tiles), {})
+        counts = np.array([len(item.pieces) for item in items], np.int64)
+        return Sliced({**tiles, self._counts: counts}, (self._counts,), dict.fromkeys(tiles, self._counts))
+
+    def _tiles(self, items: Sequence[Cut], values: Values) -> Tensors:
+        pieces = [piece for item in items for piece in item.pieces]
+        tiles = np.empty((len(pieces), *pieces[0].shape), values.dtype)
+        for piece, tile in zip(pieces, tiles, strict=True):
+            values.write(piece, _levels(piece), tile)
+        return {PIXELS: tiles}
+
+
+class PatchPacker(Packer):
+    """Qwen's layout: a line for each patch of `stack` frames, with the patches of a cell together."""
+
+    def __init__(self, modality: Modality, patch: int, merge: int, stack: int) -> None:
+        self._modality, self._patch, self._merge, self._stack = modality, patch, merge, stack
+
+    def whole(self, items: Sequence[Cut], values: Values) -> Tensors:
+        patch, stack = self._patch, self._stack
+        sides = ([side // patch for side in item.pieces[0].shape[1:]] for item in items)
+        grids = np.array([(len(item.plan.unit_rows), *own) for item, own in zip(items, sides, strict=True)])
+        lines = np.empty((grids.prod(1).sum(), 3, stack, patch * patch), values.dtype)
+        start = 0
+        for item, (_, height, width) in zip(items, grids, strict=True):
+            for first in range(0, len(item.pieces), stack):
+                unit, frames = lines[start : start + height * width], item.pieces[first : first + stack]
+                for place, frame in enumerate(frames):
+                    values.write(frame, self._patches(frame), unit[:, :, place].swapaxes(0, 1))
+                unit[:, :, len(frames) :] = unit[:, :, len(frames) - 1, None]  # the last frame fills its unit
+                start += len(unit)
+        tensors = {
+            PIXELS: lines.reshape(len(lines), -1),
+            f"{self._modality}_grid_thw": grids.astype(np.int64),
+        }
+        if items[0].plan.unit_seconds is not None:
+            tensors["second_per_grid_ts"] = np.array([item.plan.unit_seconds for item in items], np.float32)
+        return tensors
+
+    def sliced(self, items: Sequence[Cut], values: Values) -> Sliced:
+        tensors, counts = self.whole(items, values), f"patches_per_{self._modality}"
+        tensors[counts] = tensors[f"{self._modality}_grid_thw"].prod(1)
+        return Sliced(tensors, tuple(name for name in tensors if name != PIXELS), {PIXELS: counts})
+
+    def _patches(self, piece: Pixels) -> NDArray[np.uint8]:
+        """`[channels, patches, pixels of a patch]`."""
+        patch, merge = self._patch, self._merge
+        cells = _levels(piece).reshape(3, -1, merge, patch, piece.shape[2] // (merge * patch), merge, patch)
+        return cells.transpose(0, 1, 4, 2, 5, 3, 6).reshape(3, -1, patch * patch)
+
+
+def _levels(piece: Pixels) -> NDArray[np.uint8]:
+    return np.frombuffer(piece.data, np.uint8).reshape(piece.shape)

@@ -1,0 +1,328 @@
+"""What each kind of worker is sent, against transformers' own processors."""
+
+import copy
+import io
+from itertools import groupby
+
+import numpy as np
+import pytest
+import torch
+from msgspec.structs import replace
+from PIL import Image
+from smg_grpc_proto.generated import common_pb2
+
+from foveal import pipeline
+from foveal.backends.remote import values
+from foveal.families.tensors import PatchPacker, TilePacker
+from foveal.media.jobs import Cut
+from foveal.media.workers import MediaWorkers
+from tests.support.clips import film, moving, video
+from tests.support.families import KINDS
+from tests.support.oracle import Oracle, listed, sampled
+from tests.support.payloads import fields, fronting, ranges, tensor, tensors
+from tests.support.pictures import encoded, image, noise, user
+from tests.support.sounds import melody, recording, sound
+
+FIRST, SECOND = noise(1, 150, 70), noise(2, 90, 200)
+TWO = [user("Look. ", FIRST, " and ", SECOND, "Compare.")]
+FRAMES = [noise(seed, 96, 64) for seed in range(10, 13)]
+GRIDS = ["qwen2_vl", "qwen2_5_vl", "qwen3_vl", "glm4v"]
+# vLLM's name for the count of an image's tiles, from each model's field configuration.
+TILES = {"smolvlm": "num_patches", "gemma3": "num_patches", "internvl": "image_num_patches", "llava": None}
+
+
+def assert_same(ours, theirs):
+    assert ours.keys() == theirs.keys()
+    for key, own in ours.items():
+        assert (own.dtype, own.shape) == (theirs[key].dtype, theirs[key].shape), key
+        assert own.numpy().tobytes() == theirs[key].contiguous().numpy().tobytes(), key
+
+
+def media_of(inputs):
+    of_text = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids")
+    return {key: torch.as_tensor(own) for key, own in inputs.items() if key not in of_text}
+
+
+def runs_of(token, ids):
+    runs, place = [], 0
+    for own, run in groupby(ids):
+        length = len(list(run))
+        runs += [(place, length)] * (own == token)
+        place += length
+    return runs
+
+
+def inputs_of(oracle, name, messages, **options):
+    return oracle.inputs(messages, images_kwargs=copy.deepcopy(KINDS[name].small), **options)
+
+
+async def sent(server, worker, messages, **fields):
+    reply = await server.chat(messages, 1, **fields)
+    request = worker.requests[-1]
+    assert reply.usage.completion_tokens == 1
+    return request
+
+
+@pytest.fixture
+def jobs(monkeypatch):
+    """Those that the media workers are given."""
+    given, run = [], MediaWorkers.run
+    monkeypatch.setattr(MediaWorkers, "run", lambda self, job: given.append(job) or run(self, job))
+    return given
+
+
+@pytest.mark.parametrize("name", [*TILES, *GRIDS])
+async def test_vllm_gets_the_processors_values_in_its_own_shapes(tiny, name):
+    oracle = Oracle(tiny(name))
+    inputs = inputs_of(oracle, name, TWO)
+    ids, expected = inputs["input_ids"][0].tolist(), media_of(inputs)
+    row = oracle.model.config.image_token_id
+    async with fronting(tiny(name), "vllm", mm_processor_kwargs=KINDS[name].small) as (server, worker):
+        request = await sent(server, worker, TWO)
+    media = request.mm_inputs
+    assert (worker.ids(request), media.im_token_id, media.modality) == (ids, row, common_pb2.IMAGE)
+    assert fields(request) == {"request_id", "tokenized", "sampling_params", "stream", "mm_inputs"}
+
+    rows = [ids[start : start + length].count(row) for start, length in ranges(media)]
+    alone = [inputs_of(oracle, name, [user(picture)]) for picture in (FIRST, SECOND)]
+    assert rows == [int((own["input_ids"] == row).sum()) for own in alone]
+    if name in GRIDS:
+        expected["patches_per_image"] = expected["image_grid_thw"].prod(1)
+        batched, flat = {"image_grid_thw", "patches_per_image"}, {"pixel_values": "patches_per_image"}
+        assert ranges(media) == runs_of(row, ids)
+    elif counts := TILES[name]:
+        expected = {key: own[0] if name == "smolvlm" else own for key, own in expected.items()}
+        batched, flat = {counts}, dict.fromkeys(expected, counts)
+        expected[counts] = torch.tensor([own["pixel_values"].shape[-4] for own in alone])
+        expected |= {"image_token_id": torch.tensor([row])} if name == "internvl" else {}
+    else:
+        batched, flat = {"pixel_values"}, {}
+    assert_same(tensors(media), expected)
+    assert (set(media.batched_keys), dict(media.flat_keys)) == (batched, flat)
+
+
+async def test_a_whole_range_runs_from_an_images_first_marker_to_its_last(tiny_vision, oracle):
+    async with fronting(tiny_vision, "vllm") as (server, worker):
+        request = await sent(server, worker, TWO)
+    ids = worker.ids(request)
+    (first, length), (second, more) = ranges(request.mm_inputs)
+    around = ids[:first], ids[first + length : second], ids[second + more :]
+    assert [*map(oracle.tokenizer.decode, around)] == [
+        "<|im_start|>User: Look. ",
+        " and ",
+        "Compare.<end_of_utterance>\nAssistant:",
+    ]
+
+
+@pytest.mark.parametrize("name", GRIDS)
+async def test_vllm_gets_clips_as_a_batch_of_their_own(tiny, name):
+    oracle, clip = Oracle(tiny(name)), film(moving(32, 96, 64))
+    cases = [
+        ([user(video(clip), "?")], sampled(clip, **KINDS[name].sampling)),
+        ([user(video(FRAMES), "?")], listed(FRAMES)),
+    ]
+    async with fronting(tiny(name), "vllm") as (server, worker):
+        for messages, theirs in cases:
+            inputs = oracle.inputs(messages, **theirs)
+            ids, expected = inputs["input_ids"][0].tolist(), media_of(inputs)
+            expected["pixel_values"] = expected.pop("pixel_values_videos")
+            expected["patches_per_video"] = expected["video_grid_thw"].prod(1)
+            request = await sent(server, worker, messages)
+            media = request.mm_inputs
+            assert (worker.ids(request), media.modality) == (ids, common_pb2.VIDEO)
+            assert_same(tensors(media), expected)
+            ((start, length),) = ranges(media)
+            assert ids[start : start + length].count(media.im_token_id) * 4 == len(expected["pixel_values"])
+        both = await sent(server, worker, [user(FIRST, video(FRAMES), SECOND)])
+    (clips,) = both.extra_mm_inputs
+    assert_same(tensors(clips), expected)
+    (first, second), (middle,) = ranges(both.mm_inputs), ranges(clips)
+    assert first < middle < second
+
+
+@pytest.mark.parametrize("name", ["smolvlm", "qwen2_vl"])
+async def test_a_hash_covers_the_picture_its_options_and_its_tenant(tiny, name):
+    async with fronting(tiny(name), "vllm", mm_processor_kwargs=KINDS[name].small) as (server, worker):
+
+        async def hash_of(*parts, **fields):
+            (own,) = (await sent(server, worker, [user(*parts)], **fields)).mm_inputs.mm_hashes
+            return own
+
+        usual = await hash_of(image(FIRST, uuid="one"))
+        assert await hash_of("Other words. ", FIRST) == await hash_of(image(None, uuid="one")) == usual
+        others = [
+            await hash_of(image(SECOND, uuid="one")),
+            await hash_of(FIRST, mm_processor_kwargs={"max_pixels": 4000}),
+            await hash_of(FIRST, mm_processor_kwargs={"image_mean": 0.25}),
+            await hash_of(FIRST, cache_salt="other"),
+        ]
+    assert len({usual, *others}) == 5
+
+
+async def test_a_clips_hash_covers_its_timing(tiny):
+    async with fronting(tiny("qwen2_5_vl"), "vllm") as (server, worker):
+        for fps in (1, 4):
+            await sent(server, worker, [user(video(FRAMES))], mm_processor_kwargs={"fps": fps})
+    slow, fast = (request.mm_inputs for request in worker.requests)
+    assert slow.pixel_values == fast.pixel_values
+    assert tensors(slow)["second_per_grid_ts"] != tensors(fast)["second_per_grid_ts"]
+    assert slow.mm_hashes != fast.mm_hashes
+
+
+@pytest.mark.parametrize("name", ["smolvlm", "qwen2_vl"])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+async def test_vllm_gets_floats_rounded_as_it_would_round_them(tiny, name, dtype):
+    expected = inputs_of(Oracle(tiny(name)), name, TWO)["pixel_values"].to(getattr(torch, dtype))
+    settings = {
+        "workers": {"info": {"multimodal_encoder_dtype": dtype}},
+        "mm_processor_kwargs": KINDS[name].small,
+    }
+    async with fronting(tiny(name), "vllm", **settings) as (server, worker):
+        pixels = tensor((await sent(server, worker, TWO)).mm_inputs.pixel_values)
+    assert pixels.dtype == expected.dtype
+    assert torch.equal(pixels, expected.squeeze(0))
+
+
+async def test_a_vllm_that_normalises_for_itself_gets_plain_levels(tiny):
+    expected = Oracle(tiny("qwen2_vl")).inputs(TWO, do_normalize=False, do_rescale=False)["pixel_values"]
+    info = {"mm_device_do_normalize": True, "multimodal_encoder_dtype": "bfloat16"}
+    async with fronting(tiny("qwen2_vl"), "vllm", workers={"info": info}) as (server, worker):
+        pixels = tensor((await sent(server, worker, TWO)).mm_inputs.pixel_values)
+        refused = await server.post(TWO, mm_processor_kwargs={"max_pixels": 9000, "image_std": 0.3})
+    assert pixels.dtype == torch.uint8
+    assert torch.equal(pixels, expected.byte())
+    assert (refused.status_code, refused.json()["error"]["param"]) == (400, "mm_processor_kwargs.image_std")
+
+
+@pytest.mark.parametrize("name", ["smolvlm", "qwen2_vl", "internvl"])
+async def test_sglang_gets_the_processors_output_and_the_ranges_of_the_rows(tiny, name):
+    oracle = Oracle(tiny(name))
+    inputs = inputs_of(oracle, name, TWO)
+    ids, row = inputs["input_ids"][0].tolist(), oracle.model.config.image_token_id
+    async with fronting(tiny(name), "sglang", mm_processor_kwargs=KINDS[name].small) as (server, worker):
+        request = await sent(server, worker, TWO)
+    media = request.mm_inputs
+    assert (worker.ids(request), media.im_token_id, ranges(media)) == (ids, row, runs_of(row, ids))
+    assert_same(tensors(media), media_of(inputs))
+    assert fields(media) <= {"pixel_values", "model_specific_tensors", "im_token_id", "mm_placeholders"}
+
+
+@pytest.mark.parametrize("patches", [None, ()])
+async def test_sglang_gets_whole_ranges_where_there_are_no_others(tiny_vision, monkeypatch, patches):
+    def without_patches(*arguments):
+        prepared = lay_out(*arguments)
+        return replace(prepared, placements=[replace(own, patches=patches) for own in prepared.placements])
+
+    lay_out = pipeline.lay_out
+    async with fronting(tiny_vision, "vllm") as (server, worker):
+        whole = ranges((await sent(server, worker, TWO)).mm_inputs)
+    async with fronting(tiny_vision, "sglang") as (server, worker):
+        assert len(ranges((await sent(server, worker, TWO)).mm_inputs)) > len(whole) == 2
+        monkeypatch.setattr(pipeline, "lay_out", without_patches)
+        assert ranges((await sent(server, worker, TWO)).mm_inputs) == whole
+
+
+@pytest.mark.parametrize("kind", ["vllm", "sglang"])
+@pytest.mark.parametrize(
+    "value", ["text", [1, 2], np.zeros(2, np.complex64), np.zeros(2, np.uint16)], ids=repr
+)
+async def test_a_value_that_cannot_be_serialised_is_named_and_nothing_is_sent(tiny, monkeypatch, kind, value):
+    whole = PatchPacker.whole
+    monkeypatch.setattr(PatchPacker, "whole", lambda *given: whole(*given) | {"odd_key": value})
+    async with fronting(tiny("qwen2_vl"), kind) as (server, worker):
+        reply = await server.post(TWO)
+    assert (reply.status_code, worker.requests) == (500, [])
+    assert reply.json()["error"]["message"].startswith("odd_key cannot be sent")
+
+
+def test_a_tensor_is_little_endian_whatever_its_order_in_memory():
+    own = values.serialise("key", np.array([[1, 2], [3, 4]], ">u4").T)
+    assert (own.shape, own.dtype) == ((2, 2), "uint32")
+    assert bytes(own.data) == b"".join(number.to_bytes(4, "little") for number in (1, 3, 2, 4))
+
+
+@pytest.mark.parametrize("name", ["smolvlm", "qwen2_vl", "gemma3", "mistral3"])
+async def test_tensorrt_gets_the_files_and_no_pixel_is_made(tiny, name, jobs, monkeypatch):
+    files = [encoded(noise(3, 400, 300), "JPEG"), encoded(SECOND)]
+    messages, oracle = [user("Look. ", files[0], " and ", files[1], "Compare.")], Oracle(tiny(name))
+    parts = [part | {"type": part["type"].removesuffix("_url")} for part in messages[0]["content"]]
+    text = oracle.processor.apply_chat_template([user(*parts)], add_generation_prompt=True)
+    ids = oracle.tokenizer.encode(text, add_special_tokens=not text.startswith(oracle.tokenizer.bos_token))
+    for packer in (TilePacker, PatchPacker):
+        monkeypatch.setattr(packer, "__getattribute__", lambda *given: jobs.append(given))
+    async with fronting(tiny(name), "trtllm") as (server, worker):
+        reply = await server.chat(messages, 1)
+    (request,) = worker.requests
+    assert [type(job).__name__ for job in jobs if type(job).__name__ != "Measure"] == ["Probe", "Probe"]
+    assert (worker.ids(request), list(request.multimodal_input.image_data)) == (ids, files)
+    assert request.ByteSize() - sum(map(len, files)) - request.tokenized.ByteSize() < 1024
+    assert reply.usage.prompt_tokens == oracle.inputs(messages)["input_ids"].shape[1]
+
+
+async def test_tensorrt_gets_any_other_format_as_a_png_that_is_made_once(tiny_vision, jobs):
+    async with fronting(tiny_vision, "trtllm") as (server, worker):
+        for question in ("One?", "Two?"):
+            request = await sent(server, worker, [user(encoded(FIRST, "WEBP", lossless=True), question)])
+            (file,) = request.multimodal_input.image_data
+            with Image.open(io.BytesIO(file), formats=["PNG"]) as picture:
+                assert picture.tobytes() == FIRST.tobytes()
+    assert sum(isinstance(job, Cut) for job in jobs) == 1
+
+
+@pytest.mark.parametrize(("cache_mb", "cuts"), [(None, 3), (0, 5)])
+async def test_a_picture_or_a_frame_is_decoded_once_while_it_is_kept(tiny, jobs, cache_mb, cuts):
+    async with fronting(tiny("qwen2_vl"), "vllm", encoder_cache_mb=cache_mb) as (server, worker):
+        await sent(server, worker, [user(video(FRAMES[:2]))])
+        await sent(server, worker, [user(video(FRAMES))])
+    assert sum(isinstance(job, Cut) for job in jobs) == cuts
+
+
+PART = "messages[0].content[0]"
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "part", "param"),
+    [
+        ("smolvlm", "vllm", video(FRAMES), f"{PART}.video_url"),
+        ("qwen2_vl", "sglang", video(FRAMES), f"{PART}.video_url"),
+        ("qwen2_vl", "trtllm", video(FRAMES), f"{PART}.video_url"),
+        ("mistral3", "vllm", image(FIRST), f"{PART}.image_url"),
+        ("mistral3", "sglang", image(FIRST), f"{PART}.image_url"),
+        ("qwen2_audio", "vllm", sound(recording(melody())), f"{PART}.audio_url"),
+        ("qwen2_vl", "vllm", image(encoded(FIRST)[:-2000]), f"{PART}.image_url"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+async def test_an_item_that_cannot_go_is_named(tiny, name, kind, part, param):
+    async with fronting(tiny(name), kind) as (server, worker):
+        reply = await server.post([user(part)], stream=True)
+        assert (reply.status_code, reply.json()["error"]["param"], worker.requests) == (400, param, [])
+        await sent(server, worker, [user("Text goes.")])
+
+
+async def test_a_payload_above_a_servers_limit_is_refused_before_it_is_made(tiny, jobs):
+    large = {"size": {"longest_edge": 4096}}
+    async with fronting(tiny("smolvlm"), "sglang", mm_processor_kwargs=large) as (server, worker):
+        reply = await server.post([user(noise(1, 64, 64), noise(2, 64, 64))])
+    assert (reply.status_code, worker.requests) == (413, [])
+    assert "SGLang, whose limit is 256 MiB" in reply.text
+    assert not any(isinstance(job, Cut) for job in jobs)
+
+
+async def test_a_file_above_tensorrts_limit_goes_to_a_worker_of_another_kind(tiny_vision):
+    messages = [user(encoded(FIRST, "JPEG") + bytes(32 * 2**20))]
+    async with fronting(tiny_vision, "trtllm") as (server, worker):
+        reply = await server.post(messages)
+        assert (reply.status_code, worker.requests) == (413, [])
+        assert "TensorRT-LLM, whose limit is 32 MiB" in reply.text
+    async with fronting(tiny_vision, "trtllm", "vllm") as (server, _, worker):
+        await sent(server, worker, messages)
+
+
+async def test_vllms_own_limits_are_kept(tiny):
+    info = {"mm_item_limits": "image=1,video=0", "mm_encoder_budget": 20}
+    async with fronting(tiny("qwen2_vl"), "vllm", workers={"info": info}) as (server, worker):
+        await sent(server, worker, [user(FIRST)])
+        assert "--limit-mm-per-prompt of 1" in (await server.post([user(FIRST, FIRST)])).text
+        assert "21 tokens, above vLLM's encoder budget of 20" in (await server.post([user(SECOND)])).text
+    assert len(worker.requests) == 1
