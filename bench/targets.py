@@ -12,6 +12,7 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 
 import uvloop
+from backends import measure_backends
 from comparison import INT8, OVERHEAD, Comparison
 from figures import START, Figures
 from idle import measure_idle
@@ -35,7 +36,7 @@ from foveal.errors import BenchError
 
 _ON_A_SERVER = (START, *WORKLOADS)
 _ON_FOVEAL = (*_ON_A_SERVER, OVERHEAD, "schema", "idle", "memory", "recovery")
-_PARTS = (*_ON_FOVEAL, INT8, "store", "scaling", "video")
+_PARTS = (*_ON_FOVEAL, INT8, "store", "scaling", "backends", "video")
 
 
 def main() -> None:
@@ -93,6 +94,8 @@ def measure_foveal(ours: Figures, parts: Collection[str], flags: Sequence[str]) 
     if "scaling" in parts:
         with ours.noting_failure("scaling"):
             targets += measure_scaling()
+    if "backends" in parts:
+        targets += measure_backends()
     if "video" in parts:
         print(video := measure_video())
         targets.append(("sampled frames / all frames", video.sampled / video.whole, "at most", 0.1))

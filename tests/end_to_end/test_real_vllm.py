@@ -95,11 +95,16 @@ async def test_structured_output_is_kept(remote):
 
 async def test_a_required_tool_is_called():
     tools = [{"type": "function", "function": own} for own in (CLOCK, WEATHER)]
+    fields = {
+        "tools": tools,
+        "parallel_tool_calls": False,
+        "chat_template_kwargs": {"enable_thinking": False},
+    }
     named = {"type": "function", "function": {"name": "get_weather"}}
     settings = {"backend": [f"vllm://{ADDRESS}"], "dtype": "auto", "chat_template": TOOLS_TEMPLATE}
     async with serving(find_model(MODEL), **settings) as server:
         for choice in ("required", named):
-            reply = await server.chat(HELLO, 80, tools=tools, tool_choice=choice, parallel_tool_calls=False)
+            reply = await server.chat(HELLO, 80, tool_choice=choice, **fields)
             (call,) = reply.choices[0].message.tool_calls
             assert reply.choices[0].finish_reason == "tool_calls"
         assert json.loads(call.function.arguments)["city"] in CITY["properties"]["city"]["enum"]

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 import grpc
 from msgspec import Struct
@@ -22,6 +22,8 @@ from foveal_shared.sampling import TRANSFER_KEYS, SamplingParams
 KV_TRANSFER = "kv_transfer_params"
 _NOUNS: dict[Modality, str] = {"image": "images", "video": "video", "audio": "sound"}
 _LEAST_LOGPROB = -9999.0  # JSON has no minus infinity
+
+Media = TypeVar("Media")
 
 
 class Attempt(Struct, frozen=True):
@@ -56,7 +58,7 @@ class Progress(Struct, frozen=True):
     kv_transfer_params: dict[str, Any] | None = None
 
 
-class Dialect(ABC):
+class Dialect(ABC, Generic[Media]):
     """Speaks to one worker."""
 
     name: ClassVar[str]
@@ -92,7 +94,11 @@ class Dialect(ABC):
                     raise self._cannot_resume(penalty)
 
     @abstractmethod
-    async def assemble(self, attempt: Attempt, pictures: Pictures) -> bytes:
+    async def media(self, item: Item, pictures: Pictures) -> Media:
+        """What `assemble` needs of an item."""
+
+    @abstractmethod
+    def assemble(self, attempt: Attempt, media: Sequence[Media], /) -> bytes:
         """The serialised request, for an attempt that has passed `check`. Raises `RequestError`."""
 
     @abstractmethod

@@ -1,6 +1,5 @@
 """SGLang: expanded ids, the processor's tensors, and the ranges of the rows alone."""
 
-import asyncio
 from collections.abc import Iterable, Sequence
 
 import grpc
@@ -12,18 +11,19 @@ from smg_grpc_proto.generated import sglang_scheduler_pb2_grpc
 from foveal.backends.remote.dialect import KV_TRANSFER, Attempt, Dialect, Progress, listed_logprobs
 from foveal.backends.remote.identity import Description
 from foveal.backends.remote.pictures import Pictures
-from foveal.backends.remote.values import DTYPES, Tensor, serialise, values_in
+from foveal.backends.remote.splice import Parts, field, joined, with_tensors
+from foveal.backends.remote.values import DTYPES, values_in
 from foveal.backlog import MIB
 from foveal.checkpoint import Checkpoint
-from foveal.families.tensors import PIXELS, Cut
+from foveal.families.tensors import Cut
 from foveal.grammars.tags import pattern_of
+from foveal.media.item import Item
 from foveal.prompt import Placement, Range
-from foveal.tasks import gather_in_order
 
 _DTYPE = "float32"
 
 
-class Sglang(Dialect):
+class Sglang(Dialect[Cut]):
     name, method = "SGLang", "/sglang.grpc.scheduler.SglangScheduler/Generate"
     most_bytes = 256 * MIB
 
@@ -61,11 +61,22 @@ class Sglang(Dialect):
             self._packer(item)
         self.check_size(attempt, sum(item.plan.pixel_bytes for item in items) * DTYPES[_DTYPE].itemsize)
 
-    async def assemble(self, attempt: Attempt, pictures: Pictures) -> bytes:
-        if not attempt.prompt.items:
-            return self._request(attempt, ())
-        cuts = await gather_in_order(map(pictures.cut, attempt.prompt.items))
-        return await asyncio.to_thread(self._request, attempt, cuts)
+    async def media(self, item: Item, pictures: Pictures) -> Cut:
+        return await pictures.cut(item)
+
+    def assemble(self, attempt: Attempt, cuts: Sequence[Cut], /) -> bytes:
+        request = pb.GenerateRequest(
+            request_id=attempt.id,
+            tokenized=pb.TokenizedInput(input_ids=[*attempt.prompt.tokens, *attempt.generated]),
+            sampling_params=self._sampling(attempt),
+            return_logprob=attempt.sampling.logprobs is not None,
+            logprob_start_len=-1,  # none for the prompt, which would turn its prefix cache off
+            top_logprobs_num=attempt.sampling.logprobs,
+            disaggregated_params=self._bootstrap(attempt),
+            stream=True,
+        )
+        images = field(request, "mm_inputs", self._images(attempt, cuts)) if cuts else []
+        return joined([request.SerializeToString(), *images])
 
     def read(self, message: bytes) -> Progress:
         response = pb.GenerateResponse.FromString(message)
@@ -98,30 +109,14 @@ class Sglang(Dialect):
                 raise self._cannot_carry(f"{KV_TRANSFER}.{key}", cause) from error
         return params if given else None
 
-    def _request(self, attempt: Attempt, cuts: Sequence[Cut]) -> bytes:
-        return pb.GenerateRequest(
-            request_id=attempt.id,
-            tokenized=pb.TokenizedInput(input_ids=[*attempt.prompt.tokens, *attempt.generated]),
-            mm_inputs=self._images(attempt, cuts) if cuts else None,
-            sampling_params=self._sampling(attempt),
-            return_logprob=attempt.sampling.logprobs is not None,
-            logprob_start_len=-1,  # none for the prompt, which would turn its prefix cache off
-            top_logprobs_num=attempt.sampling.logprobs,
-            disaggregated_params=self._bootstrap(attempt),
-            stream=True,
-        ).SerializeToString()
-
-    def _images(self, attempt: Attempt, cuts: Sequence[Cut]) -> pb.MultimodalInputs:
+    def _images(self, attempt: Attempt, cuts: Sequence[Cut]) -> Parts:
         first = attempt.prompt.items[0]
-        whole = self._packer(first).whole(cuts, values_in(_DTYPE))
-        tensors = {key: _tensor(serialise(key, value)) for key, value in whole.items()}
         ranges = _patch_ranges(attempt.prompt.placements)
-        return pb.MultimodalInputs(
-            pixel_values=tensors.pop(PIXELS),
-            model_specific_tensors=tensors,
+        inputs = pb.MultimodalInputs(
             im_token_id=first.plan.row_token,
             mm_placeholders=[pb.PlaceholderRange(offset=start, length=length) for start, length in ranges],
         )
+        return with_tensors(inputs, pb.TensorData, self._packer(first).whole(cuts, values_in(_DTYPE)))
 
     def _sampling(self, attempt: Attempt) -> pb.SamplingParams:
         own = attempt.sampling
@@ -152,7 +147,3 @@ class Sglang(Dialect):
 def _patch_ranges(placements: Iterable[Placement]) -> list[Range]:
     """The scheduler writes rows over every position of a range, so markers must lie outside."""
     return [own for placement in placements for own in placement.patches or (placement.whole,)]
-
-
-def _tensor(tensor: Tensor) -> pb.TensorData:
-    return pb.TensorData(shape=tensor.shape, dtype=tensor.dtype, data=bytes(tensor.data))

@@ -1,6 +1,5 @@
 """TensorRT-LLM: unexpanded ids and image files. It runs the model's processor itself."""
 
-import asyncio
 from collections.abc import Sequence
 
 import grpc
@@ -13,14 +12,14 @@ from foveal.backends.remote.pictures import Pictures
 from foveal.backlog import MIB
 from foveal.checkpoint import Checkpoint
 from foveal.grammars.tags import pattern_of
+from foveal.media.item import Item
 from foveal.prompt import Intermediate
-from foveal.tasks import gather_in_order
 from foveal_shared.constraints import Form
 
 _Guide = pb.GuidedDecodingParams
 
 
-class Trtllm(Dialect):
+class Trtllm(Dialect[bytes]):
     name, method = "TensorRT-LLM", "/trtllm.TrtllmService/Generate"
     most_bytes = 32 * MIB
 
@@ -57,12 +56,31 @@ class Trtllm(Dialect):
         for param in (param for item in attempt.prompt.items for param in item.part.stated.values()):
             raise self._cannot_carry(param, "it resizes for itself, with the model's own options")
 
-    async def assemble(self, attempt: Attempt, pictures: Pictures) -> bytes:
-        if not attempt.prompt.items:
-            return self._request(attempt, ())
-        files = await gather_in_order(map(pictures.file, attempt.prompt.items))
-        self.check_size(attempt, sum(map(len, files)))
-        return await asyncio.to_thread(self._request, attempt, files)
+    async def media(self, item: Item, pictures: Pictures) -> bytes:
+        return await pictures.file(item)
+
+    def assemble(self, attempt: Attempt, files: Sequence[bytes], /) -> bytes:
+        own, biases = attempt.sampling, attempt.sampling.logit_bias
+        if files:
+            self.check_size(attempt, sum(map(len, files)))
+            self._check_that_text_stays_text(attempt.prompt)
+        return pb.GenerateRequest(
+            request_id=attempt.id,
+            tokenized=pb.TokenizedInput(input_token_ids=[*attempt.prompt.unexpanded, *attempt.generated]),
+            multimodal_input=pb.MultimodalInput(image_data=files) if files else None,
+            sampling_config=_sampling(attempt),
+            output_config=pb.OutputConfig(
+                logprobs=None if own.logprobs is None else max(own.logprobs, 1),
+                exclude_input_from_output=True,
+            ),
+            max_tokens=own.max_tokens,
+            streaming=True,
+            guided_decoding=_guide(attempt.form) if attempt.form else None,
+            embedding_bias=[biases.get(token, 0) for token in range(self._biased)] if biases else (),
+            stop_token_ids=own.stop_token_ids,
+            ignore_eos=own.ignore_eos,
+            include_stop_token_in_output=True,
+        ).SerializeToString()
 
     def read(self, message: bytes) -> Progress:
         response = pb.GenerateResponse.FromString(message)
@@ -83,28 +101,6 @@ class Trtllm(Dialect):
         if ours != theirs:
             cause = "its text spells a special token, which beside an image would be read as that token"
             raise self._cannot_carry(prompt.param, cause)
-
-    def _request(self, attempt: Attempt, files: Sequence[bytes]) -> bytes:
-        own, biases = attempt.sampling, attempt.sampling.logit_bias
-        if files:
-            self._check_that_text_stays_text(attempt.prompt)
-        return pb.GenerateRequest(
-            request_id=attempt.id,
-            tokenized=pb.TokenizedInput(input_token_ids=[*attempt.prompt.unexpanded, *attempt.generated]),
-            multimodal_input=pb.MultimodalInput(image_data=files) if files else None,
-            sampling_config=_sampling(attempt),
-            output_config=pb.OutputConfig(
-                logprobs=None if own.logprobs is None else max(own.logprobs, 1),
-                exclude_input_from_output=True,
-            ),
-            max_tokens=own.max_tokens,
-            streaming=True,
-            guided_decoding=_guide(attempt.form) if attempt.form else None,
-            embedding_bias=[biases.get(token, 0) for token in range(self._biased)] if biases else (),
-            stop_token_ids=own.stop_token_ids,
-            ignore_eos=own.ignore_eos,
-            include_stop_token_in_output=True,
-        ).SerializeToString()
 
 
 def _sampling(attempt: Attempt) -> pb.SamplingConfig:

@@ -1,6 +1,5 @@
 """vLLM: expanded ids, tensors, whole ranges and hashes."""
 
-import asyncio
 import json
 from collections import Counter
 from collections.abc import Sequence
@@ -13,14 +12,14 @@ from smg_grpc_proto.generated import vllm_engine_pb2 as pb
 from foveal.backends.remote.dialect import KV_TRANSFER, Attempt, Dialect, Progress, listed_logprobs
 from foveal.backends.remote.identity import Description
 from foveal.backends.remote.pictures import Pictures
-from foveal.backends.remote.values import DTYPES, Tensor, serialise, values_in
+from foveal.backends.remote.splice import Parts, field, joined, with_tensors
+from foveal.backends.remote.values import DTYPES, values_in
 from foveal.checkpoint import Checkpoint
 from foveal.errors import mistake
 from foveal.families.tensors import PIXELS, Cut
 from foveal.media.item import Item, Modality
 from foveal.media.resize import NORMALIZATION_KEYS
 from foveal.prompt import Intermediate
-from foveal.tasks import gather_in_order
 from foveal_shared.keys import digest
 from foveal_shared.sampling import MAX_LOGPROBS
 
@@ -28,18 +27,18 @@ _MODALITIES = {"image": common_pb2.IMAGE, "video": common_pb2.VIDEO}
 _INT32 = 2**31 - 1
 
 
-class Vllm(Dialect):
+class Vllm(Dialect[Cut]):
     name, method = "vLLM", "/vllm.grpc.engine.VllmEngine/Generate"
     most_bytes = _INT32  # its server sets no limit, so this is protobuf's
 
     def __init__(self, channel: grpc.aio.Channel, checkpoint: Checkpoint) -> None:
         super().__init__(channel, checkpoint)
         self._stub = vllm_engine_pb2_grpc.VllmEngineStub(channel)
-        self._server = pb.GetServerInfoResponse()
+        self.server = pb.GetServerInfoResponse()
 
     async def describe(self) -> Description:
         model = await self._stub.GetModelInfo(pb.GetModelInfoRequest())
-        self._server = await self._stub.GetServerInfo(pb.GetServerInfoRequest())
+        self.server = await self._stub.GetServerInfo(pb.GetServerInfoRequest())
         return Description(
             names=(model.model_path, model.served_model_name),
             context=model.max_context_length,
@@ -62,17 +61,30 @@ class Vllm(Dialect):
         for item in items:
             self._check_item(item)
         counts = Counter[str](item.part.modality for item in items)
-        for modality, _, most in (pair.partition("=") for pair in self._server.mm_item_limits.split(",")):
+        for modality, _, most in (pair.partition("=") for pair in self.server.mm_item_limits.split(",")):
             if most.isdecimal() and counts[modality] > int(most):
                 problem = f"has {counts[modality]} {modality}s, above vLLM's --limit-mm-per-prompt of {most}"
                 raise mistake(attempt.prompt.param, problem)
         self.check_size(attempt, sum(item.plan.pixel_bytes for item in items) * DTYPES[self._dtype].itemsize)
 
-    async def assemble(self, attempt: Attempt, pictures: Pictures) -> bytes:
-        if not attempt.prompt.items:
-            return self._request(attempt, ())
-        cuts = await gather_in_order(map(pictures.cut, attempt.prompt.items))
-        return await asyncio.to_thread(self._request, attempt, cuts)
+    async def media(self, item: Item, pictures: Pictures) -> Cut:
+        return await pictures.cut(item)
+
+    def assemble(self, attempt: Attempt, cuts: Sequence[Cut], /) -> bytes:
+        prompt = attempt.prompt
+        request = pb.GenerateRequest(
+            request_id=attempt.id,
+            tokenized=pb.TokenizedInput(input_ids=[*prompt.tokens, *attempt.generated]),
+            sampling_params=_sampling(attempt),
+            stream=True,
+            kv_transfer_params_json=self._transfer_json(attempt),
+        )
+        parts: Parts = [request.SerializeToString()]
+        for number, modality in enumerate(dict.fromkeys(item.part.modality for item in prompt.items)):
+            parts += field(
+                request, "extra_mm_inputs" if number else "mm_inputs", self._batch(prompt, cuts, modality)
+            )
+        return joined(parts)
 
     def read(self, message: bytes) -> Progress:
         response = pb.GenerateResponse.FromString(message)
@@ -86,18 +98,18 @@ class Vllm(Dialect):
     @property
     def _dtype(self) -> str:
         """The worker would round floats to its own type in any case, and a half is half the bytes."""
-        if self._server.mm_device_do_normalize:
+        if self.server.mm_device_do_normalize:
             return "uint8"
-        own = self._server.multimodal_encoder_dtype
+        own = self.server.multimodal_encoder_dtype
         return own if own in ("bfloat16", "float16") else "float32"
 
     def _check_item(self, item: Item) -> None:
         self._packer(item)
-        if self._server.mm_device_do_normalize:
+        if self.server.mm_device_do_normalize:
             for name in NORMALIZATION_KEYS & item.part.stated.keys():
                 cause = "it normalises for itself, unless it has --no-mm-device-do-normalize"
                 raise self._cannot_carry(item.part.stated[name], cause)
-        rows, most = sum(item.plan.unit_rows), self._server.mm_encoder_budget
+        rows, most = sum(item.plan.unit_rows), self.server.mm_encoder_budget
         if 0 < most < rows:  # it would wait in the worker's queue for ever
             problem = f"would be {rows} tokens, above vLLM's encoder budget of {most}; lower max_pixels"
             raise mistake(item.part.param, problem)
@@ -111,42 +123,20 @@ class Vllm(Dialect):
                 raise self._cannot_carry(f"{KV_TRANSFER}.{key}", "it is not JSON") from error
         return json.dumps(params) if params else None
 
-    def _request(self, attempt: Attempt, cuts: Sequence[Cut]) -> bytes:
-        prompt = attempt.prompt
-        batches = [
-            self._batch(prompt, cuts, modality)
-            for modality in dict.fromkeys(item.part.modality for item in prompt.items)
-        ]
-        return pb.GenerateRequest(
-            request_id=attempt.id,
-            tokenized=pb.TokenizedInput(input_ids=[*prompt.tokens, *attempt.generated]),
-            sampling_params=_sampling(attempt),
-            stream=True,
-            mm_inputs=batches[0] if batches else None,
-            extra_mm_inputs=batches[1:],
-            kv_transfer_params_json=self._transfer_json(attempt),
-        ).SerializeToString()
-
-    def _batch(self, prompt: Intermediate, cuts: Sequence[Cut], modality: Modality) -> pb.MultimodalInputs:
+    def _batch(self, prompt: Intermediate, cuts: Sequence[Cut], modality: Modality) -> Parts:
         places = [place for place, item in enumerate(prompt.items) if item.part.modality == modality]
         items, ranges = [prompt.items[n] for n in places], [prompt.placements[n].whole for n in places]
         sliced = self._packer(items[0]).sliced([cuts[n] for n in places], values_in(self._dtype))
-        tensors = {key: _tensor(serialise(key, value)) for key, value in sliced.tensors.items()}
-        return pb.MultimodalInputs(
-            pixel_values=tensors.pop(PIXELS),
-            model_specific_tensors=tensors,
+        inputs = pb.MultimodalInputs(
             im_token_id=items[0].plan.row_token,
             mm_placeholders=[pb.PlaceholderRange(offset=start, length=length) for start, length in ranges],
             mm_hashes=map(_hash, items),
             batched_keys=sliced.batched,
             flat_keys=sliced.flat,
-            keep_on_cpu_keys=[key for key in tensors if key not in sliced.flat],
+            keep_on_cpu_keys=[key for key in sliced.tensors if key not in (PIXELS, *sliced.flat)],
             modality=_MODALITIES[modality],
         )
-
-
-def _tensor(tensor: Tensor) -> pb.TensorData:
-    return pb.TensorData(shape=tensor.shape, dtype=tensor.dtype, inline=bytes(tensor.data))
+        return with_tensors(inputs, pb.TensorData, sliced.tensors)
 
 
 def _hash(item: Item) -> str:

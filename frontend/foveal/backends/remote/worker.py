@@ -7,6 +7,7 @@ import math
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NoReturn
 
 import grpc
@@ -20,12 +21,12 @@ from foveal.backends.remote.trtllm import Trtllm
 from foveal.backends.remote.vllm import Vllm
 from foveal.checkpoint import Checkpoint
 from foveal.errors import quoted
-from foveal.tasks import SharedWork, first_of
+from foveal.tasks import SharedWork, first_of, gather_in_order
 from foveal_shared.config import EngineConfig
 
 logger = logging.getLogger(__name__)
 
-DIALECTS: dict[str, type[Dialect]] = {"vllm": Vllm, "sglang": Sglang, "trtllm": Trtllm}
+DIALECTS: dict[str, type[Dialect[Any]]] = {"vllm": Vllm, "sglang": Sglang, "trtllm": Trtllm}
 
 _RETRY_SECONDS = 0.25  # between looks at a worker that does not serve
 _UPLOADS = 2  # at once; each holds its tensors until they are sent
@@ -129,21 +130,20 @@ class Worker:
     async def _call(
         self, own: _Call, attempt: Attempt, pictures: Pictures, take: Callable[[Progress], Awaitable[bool]]
     ) -> Progress | None:
-        call = last = None
+        dialect, call, last = self.dialect, None, None
+        media = await gather_in_order(dialect.media(item, pictures) for item in attempt.prompt.items)
         try:
-            async with self._uploads if attempt.prompt.items else contextlib.nullcontext():
-                payload = await self.dialect.assemble(attempt, pictures)
-                self.dialect.check_size(attempt, len(payload))
+            async with self._uploads if media else contextlib.nullcontext():
+                assemble = partial(dialect.assemble, attempt, media)
+                payload = await asyncio.to_thread(assemble) if media else assemble()
+                dialect.check_size(attempt, len(payload))
                 call = self._generate()
-                with contextlib.suppress(asyncio.InvalidStateError, grpc.aio.AioRpcError):  # reading says why
-                    await call.write(payload)
-                    own.sent = True
-                    await call.done_writing()
-                del payload
+                own.sent = await _send(call, payload)
+                del payload, media, assemble
             # To the very end: to a worker a cancelled call is an abort, which frees the KV it hands over.
             while (message := await call.read()) is not grpc.aio.EOF:
                 own.heard = time.monotonic()
-                progress = self.dialect.read(message)
+                progress = dialect.read(message)
                 if progress.finish_reason is not None:
                     last = progress
                 elif not await take(progress):
@@ -205,3 +205,13 @@ class Worker:
     async def _describe(self) -> Description:
         async with asyncio.timeout(self._config.engine_timeout):
             return await self.dialect.describe()
+
+
+async def _send(call: Any, payload: bytes) -> bool:
+    """Where it fails, reading the call says why."""
+    try:
+        await call.write(payload)
+        await call.done_writing()
+    except (asyncio.InvalidStateError, grpc.aio.AioRpcError, grpc.aio.InternalError):
+        return False
+    return True

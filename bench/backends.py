@@ -1,0 +1,112 @@
+"""`python bench/backends.py`: the time to assemble each kind of worker's payload, and its bytes.
+
+No worker takes part: the time ends where the message would be handed to gRPC.
+"""
+
+import asyncio
+import io
+import time
+from collections.abc import Awaitable, Callable
+from functools import partial
+from itertools import pairwise
+from statistics import median
+from typing import Any
+
+import grpc
+import uvloop
+from verdicts import Target, judge
+
+from foveal.backends.remote.dialect import Attempt, Dialect
+from foveal.backends.remote.pictures import Pictures
+from foveal.backends.remote.sglang import Sglang
+from foveal.backends.remote.trtllm import Trtllm
+from foveal.backends.remote.vllm import Vllm
+from foveal.backlog import Backlog
+from foveal.bench.pictures import new_photo
+from foveal.checkpoint import Checkpoint, load_checkpoint
+from foveal.cli.serve import DEFAULT_MODEL
+from foveal.download import find_model
+from foveal.media.config import MediaConfig
+from foveal.media.content import Size, hashed
+from foveal.media.item import MediaPart
+from foveal.media.library import MediaLibrary
+from foveal.media.names import Names
+from foveal.media.sources import Sources
+from foveal.media.workers import MediaWorkers
+from foveal.prompt import Prompt, Raw, lay_out
+from foveal_shared.sampling import SamplingParams
+
+_REPEATS, _CACHE_MB = 9, 256
+_TEXT = "<|im_start|>User:<image>What is in this picture?<end_of_utterance>\nAssistant:"
+
+
+def measure_backends() -> list[Target]:
+    return uvloop.run(_measure(load_checkpoint(find_model(DEFAULT_MODEL, remote=True))))
+
+
+async def _measure(checkpoint: Checkpoint) -> list[Target]:
+    async with MediaWorkers() as workers, grpc.aio.insecure_channel("127.0.0.1:0") as unused:
+        await workers.ready()
+        library = MediaLibrary(
+            checkpoint.family, workers, Sources(MediaConfig(), Backlog()), Names(0), _CACHE_MB
+        )
+        pictures, halves = Pictures(library, _CACHE_MB), Vllm(unused, checkpoint)
+        halves.server.multimodal_encoder_dtype = "bfloat16"
+        dialects: dict[str, Dialect[Any]] = {
+            "vLLM, float32": Vllm(unused, checkpoint),
+            "vLLM, bfloat16": halves,
+            "SGLang": Sglang(unused, checkpoint),
+            "TensorRT-LLM": Trtllm(unused, checkpoint),
+        }
+        print(f"{'backend':<16}{'new, ms':>10}{'known, ms':>11}{'longest stall, ms':>19}{'bytes':>12}")
+        targets: list[Target] = []
+        for name, dialect in dialects.items():
+            rounds = []
+            for _ in range(_REPEATS):
+                attempt, jpeg = _attempt(checkpoint, library)
+                work = partial(_assemble, dialect, attempt, pictures)
+                (new, _, _), (known, stall, payload) = await _timed(work), await _timed(work)
+                size = len(payload)
+                rounds.append((new, known, stall, known / _copy_seconds(payload), size, size - len(jpeg)))
+            new, known, stall, copies, size, more = map(median, zip(*rounds, strict=True))
+            print(f"{name:<16}{new * 1e3:>10.1f}{known * 1e3:>11.1f}{stall * 1e3:>19.1f}{size:>12,.0f}")
+            if isinstance(dialect, Trtllm):
+                targets.append((f"{name}: bytes beyond the JPEG", more, "under", 1024))
+            else:
+                targets.append((f"{name}: a known photo / copying its bytes", copies, "at most", 2))
+        return targets
+
+
+def _attempt(checkpoint: Checkpoint, library: MediaLibrary) -> tuple[Attempt, bytes]:
+    assert checkpoint.family is not None
+    photo, file = new_photo(), io.BytesIO()
+    photo.save(file, "JPEG", quality=90)
+    part = MediaPart("image", None, "image", checkpoint.family.planners["image"].resolve({}))
+    item = library.plan(part, hashed(file.getvalue()), Size(photo.height, photo.width), b"")
+    prompt = lay_out(Prompt(Raw(_TEXT, (part,)), "prompt"), [item], checkpoint)
+    return Attempt("0" * 32, prompt, (), SamplingParams(max_tokens=64)), file.getvalue()
+
+
+async def _assemble(dialect: Dialect[Any], attempt: Attempt, pictures: Pictures) -> bytes:
+    media = [await dialect.media(item, pictures) for item in attempt.prompt.items]
+    return await asyncio.to_thread(dialect.assemble, attempt, media)
+
+
+async def _timed(work: Callable[[], Awaitable[bytes]]) -> tuple[float, float, bytes]:
+    """Its seconds, the longest that it kept the event loop from other streams, and its result."""
+    ticks = [time.perf_counter()]
+    task = asyncio.ensure_future(work())
+    while not task.done():
+        await asyncio.wait([task], timeout=0.001)
+        ticks.append(time.perf_counter())
+    return ticks[-1] - ticks[0], max(later - own for own, later in pairwise(ticks)), task.result()
+
+
+def _copy_seconds(payload: bytes) -> float:
+    began = time.perf_counter()
+    bytes(memoryview(payload))
+    return time.perf_counter() - began
+
+
+if __name__ == "__main__":
+    judge(measure_backends())
