@@ -4,6 +4,7 @@ import asyncio
 import io
 import signal
 import sys
+import tracemalloc
 from contextlib import AsyncExitStack, asynccontextmanager
 from itertools import permutations
 from subprocess import PIPE
@@ -86,6 +87,23 @@ async def test_all_eight_streams_finish_when_one_of_two_workers_is_lost(tiny_vis
     prompt = oracle.inputs([user(noise(0), "Well?")])["input_ids"][0].tolist()
     for tokens, _, usage in answers:
         assert (tokens, usage.prompt_tokens) == (counting(prompt[-1], LONG), len(prompt))
+
+
+async def test_an_open_stream_holds_no_payload(tiny):
+    async with (
+        process("vllm", tiny("smolvlm")) as (_, url),
+        serving(
+            tiny("smolvlm"), backend=[url.replace("127.0.0.1", "localhost")], encoder_cache_mb=0
+        ) as server,
+    ):
+        tracemalloc.start()
+        try:
+            async with await server.chat([user(noise(0))], 5000, stream=True, ignore_eos=True) as stream:
+                await anext(stream)
+                held, peak = tracemalloc.get_traced_memory()
+        finally:
+            tracemalloc.stop()
+    assert held < 8e6 < 68e6 < peak  # 13 tiles and their masks are 68 MB
 
 
 def running(oracle, worker):
@@ -172,7 +190,7 @@ async def test_a_stream_waits_for_its_only_worker_to_come_back(tiny_vision):
         assert (await server.http.get("/health")).status_code == 503
         worker.hold_at, worker.model["model_type"] = None, "llava"
         await worker.start()
-        await eventually(lambda: server.pipeline.backend._pool.workers[0].has_another_model)
+        await eventually(lambda: server.pipeline.backend._pool.workers[0].is_misfit)
         assert (len(worker.requests), await serving_now(server)) == (1, [False])
         worker.model["model_type"] = "smolvlm"
         assert await answer == (counting(worker.ids(worker.requests[0])[-1], 8), None)

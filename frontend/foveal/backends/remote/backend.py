@@ -114,9 +114,9 @@ class RemoteBackend(Backend):
         await gather_in_order(worker.examine() for worker in workers)
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(patience):
-                while not any(own.serves or own.has_another_model for own in workers):
+                while not any(own.serves or own.is_misfit for own in workers):
                     await self._pool.changed()
-        for worker in (own for own in workers if own.has_another_model):
+        for worker in (own for own in workers if own.is_misfit):
             raise StartError(f"{worker.address} cannot be used: {worker.problem}")
         if not any(worker.serves for worker in workers):
             problems = "".join(f"\n  {worker.address}: {worker.problem}" for worker in workers)

@@ -132,12 +132,22 @@ class Dialect(ABC, Generic[Media]):
         return mistake(param, f"depends on the answer so far, which {self.name} cannot be told")
 
 
+def described(model: Any) -> Description:
+    """From `GetModelInfoResponse`, which vLLM's protocol and SGLang's define alike."""
+    return Description(
+        names=(model.model_path, model.served_model_name),
+        context=model.max_context_length,
+        model_type=model.model_type,
+        vocab_size=model.vocab_size,
+    )
+
+
 def logprobs_of(chosen: float, top: Iterable[tuple[int, float]]) -> Logprobs:
     ranked = sorted(top, key=lambda pair: -pair[1])
     return Logprobs(max(chosen, _LEAST_LOGPROB), [(token, max(own, _LEAST_LOGPROB)) for token, own in ranked])
 
 
 def listed_logprobs(output: Any) -> list[Logprobs]:
-    """From `OutputLogProbs`, which vLLM's protocol and SGLang's define alike."""
+    """From vLLM's or SGLang's `OutputLogProbs`."""
     tops = [zip(top.token_ids, top.values, strict=True) for top in output.top_logprobs]
     return [logprobs_of(own, tops[n] if tops else ()) for n, own in enumerate(output.token_logprobs)]

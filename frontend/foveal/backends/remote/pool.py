@@ -44,7 +44,7 @@ class Pool:
         raise EngineError(f"no worker that can take this request has served for {self._patience:g} s", 503)
 
     async def changed(self) -> None:
-        """Returns once any worker has been examined."""
+        """Returns once a worker has come, gone or changed."""
         await self._changed.wait()
 
     def _able(self, attempt: Attempt, refusals: Mapping[str, RequestError]) -> list[Worker]:

@@ -8,7 +8,7 @@ from google.protobuf.struct_pb2 import Struct
 from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 from smg_grpc_proto.generated import sglang_scheduler_pb2_grpc
 
-from foveal.backends.remote.dialect import KV_TRANSFER, Attempt, Dialect, Progress, listed_logprobs
+from foveal.backends.remote.dialect import KV_TRANSFER, Attempt, Dialect, Progress, described, listed_logprobs
 from foveal.backends.remote.identity import Description
 from foveal.backends.remote.pictures import Pictures
 from foveal.backends.remote.splice import Parts, field, joined, with_tensors
@@ -33,12 +33,7 @@ class Sglang(Dialect[Cut]):
 
     async def describe(self) -> Description:
         model = await self._stub.GetModelInfo(pb.GetModelInfoRequest())
-        return Description(
-            names=(model.model_path, model.served_model_name),
-            context=model.max_context_length,
-            model_type=model.model_type,
-            vocab_size=model.vocab_size,
-        )
+        return described(model)
 
     async def ailment(self) -> str | None:
         answer = await self._stub.HealthCheck(pb.HealthCheckRequest())

@@ -5,7 +5,7 @@ message is only its fields, one after another, so the large ones are appended to
 """
 
 import io
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 from google.protobuf.message import Message
@@ -20,7 +20,9 @@ _DATA = 1  # the number of a tensor's bytes in both protocols
 _KEY, _VALUE = 1, 2  # in a map's entry
 
 
-def with_tensors(inputs: Message, tensor_type: type[Message], tensors: Mapping[str, object]) -> Parts:
+def with_tensors(
+    inputs: Message, tensor_type: Callable[..., Message], tensors: Mapping[str, object]
+) -> Parts:
     """`inputs` are `MultimodalInputs`, and `tensor_type` is their `TensorData`."""
     parts: Parts = [inputs.SerializeToString()]
     for key, value in tensors.items():

@@ -9,7 +9,7 @@ import msgspec
 from smg_grpc_proto.generated import common_pb2, vllm_engine_pb2_grpc
 from smg_grpc_proto.generated import vllm_engine_pb2 as pb
 
-from foveal.backends.remote.dialect import KV_TRANSFER, Attempt, Dialect, Progress, listed_logprobs
+from foveal.backends.remote.dialect import KV_TRANSFER, Attempt, Dialect, Progress, described, listed_logprobs
 from foveal.backends.remote.identity import Description
 from foveal.backends.remote.pictures import Pictures
 from foveal.backends.remote.splice import Parts, field, joined, with_tensors
@@ -39,12 +39,7 @@ class Vllm(Dialect[Cut]):
     async def describe(self) -> Description:
         model = await self._stub.GetModelInfo(pb.GetModelInfoRequest())
         self.server = await self._stub.GetServerInfo(pb.GetServerInfoRequest())
-        return Description(
-            names=(model.model_path, model.served_model_name),
-            context=model.max_context_length,
-            model_type=model.model_type,
-            vocab_size=model.vocab_size,
-        )
+        return described(model)
 
     async def ailment(self) -> str | None:
         answer = await self._stub.HealthCheck(pb.HealthCheckRequest())

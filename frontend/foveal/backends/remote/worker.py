@@ -29,6 +29,7 @@ logger = logging.getLogger(__name__)
 DIALECTS: dict[str, type[Dialect[Any]]] = {"vllm": Vllm, "sglang": Sglang, "trtllm": Trtllm}
 
 _RETRY_SECONDS = 0.25  # between looks at a worker that does not serve
+_UNEXAMINED = "it has not answered yet"
 _UPLOADS = 2  # at once; each holds its tensors until they are sent
 _CHANNEL = {
     "grpc.max_send_message_length": -1,
@@ -62,8 +63,8 @@ class Worker:
         self, address: Address, checkpoint: Checkpoint, config: EngineConfig, on_change: Callable[[], None]
     ) -> None:
         self.address = address
-        self.problem: str | None = "it has not answered yet"
-        self.has_another_model = False
+        self.problem: str | None = _UNEXAMINED
+        self.is_misfit = False  # it has another model, or speaks another protocol
         self.description: Description | None = None  # the last one that fitted
         self._outline, self._config, self._on_change = checkpoint.outline, config, on_change
         self._channel = grpc.aio.insecure_channel(
@@ -76,7 +77,6 @@ class Worker:
         self._calls: set[_Call] = set()
         self._aborts: set[asyncio.Task[None]] = set()
         self._examinations: SharedWork[None] = SharedWork()
-        self._examined = False
 
     @property
     def serves(self) -> bool:
@@ -164,15 +164,19 @@ class Worker:
                 await self.dialect.abort(request_id)
 
     async def _examine(self) -> None:
-        problem = await self._find_problem()
-        if problem and (
-            self.serves or not self._examined or (self.has_another_model and problem != self.problem)
-        ):
-            logger.warning("%s takes no requests: %s", self.address, problem)
-        elif not (problem or self.serves):
-            logger.info("%s serves", self.address)
-        self.problem, self._examined = problem, True
-        self._on_change()
+        before = self._state
+        problem = self.problem = await self._find_problem()
+        if self._state != before:
+            if problem:
+                logger.warning("%s takes no requests: %s", self.address, problem)
+            else:
+                logger.info("%s serves", self.address)
+            self._on_change()
+
+    @property
+    def _state(self) -> tuple[object, ...]:
+        """Without the words of a problem, which vary from one try to the next."""
+        return self.problem == _UNEXAMINED, self.serves, self.is_misfit, self.description
 
     async def _find_problem(self) -> str | None:
         """A health check may queue behind real work, so it is given longer than a description."""
@@ -185,7 +189,7 @@ class Worker:
         try:
             description = await self._describe()
             difference = mismatch(description, self._config.model, self._outline)
-            self.has_another_model = difference is not None
+            self.is_misfit = difference is not None
             if difference:
                 return difference
             self.description = description
@@ -196,7 +200,7 @@ class Worker:
             return "it does not answer in time"
         except grpc.aio.AioRpcError as error:
             if error.code() == grpc.StatusCode.UNIMPLEMENTED:
-                self.has_another_model = True
+                self.is_misfit = True
                 return f"it is no gRPC worker of {self.dialect.name}"
             return f"it cannot be reached: {quoted(error.details() or error.code().name, 200)}"
         except Exception as error:  # whatever answers there, the watch must go on
