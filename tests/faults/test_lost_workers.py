@@ -15,7 +15,9 @@ import torch
 from grpc import StatusCode
 from PIL import Image
 
+from foveal.api import exchange
 from foveal.backends.base import MAX_UNREAD
+from foveal.backends.remote import backend
 from foveal.prompt import Prompt, Raw
 from foveal_shared.sampling import SamplingParams
 from tests.support.payloads import fronting, tensors
@@ -195,6 +197,20 @@ async def test_a_stream_waits_for_its_only_worker_to_come_back(tiny_vision):
         worker.model["model_type"] = "smolvlm"
         assert await answer == (counting(worker.ids(worker.requests[0])[-1], 8), None)
         assert (await server.http.get("/health")).status_code == 200
+
+
+async def test_a_stream_that_waits_in_a_workers_queue_is_kept_alive(tiny_vision, monkeypatch):
+    monkeypatch.setattr(backend, "_HEADER_SECONDS", 0.05)
+    monkeypatch.setattr(exchange, "KEEP_ALIVE_SECONDS", 0.05)
+    body = {"messages": HELLO, "max_tokens": 1, "stream": True}
+    async with (
+        fronting(tiny_vision, "vllm", workers={"hold_at": 0}) as (server, worker),
+        server.http.stream("POST", "/v1/chat/completions", json=body) as reply,
+    ):
+        lines = reply.aiter_lines()
+        assert await anext(lines) == ": keep-alive"
+        worker.release.set()
+        assert "data: [DONE]" in [line async for line in lines]
 
 
 async def test_a_request_gets_503_when_no_worker_comes_back(tiny_vision):

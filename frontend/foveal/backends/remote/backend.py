@@ -23,6 +23,7 @@ from foveal_shared.messages import Token
 logger = logging.getLogger(__name__)
 
 _CACHE_MB = 1024
+_HEADER_SECONDS = 5  # after that a stream needs its headers, to send keep-alive comments
 _USUAL_CONTEXT = 8192  # where neither the workers nor the configuration state one
 # The flags that only a local engine reads.
 _LOCAL = (
@@ -49,8 +50,9 @@ class RemoteStream(TokenStream):
         self._tasks = [asyncio.create_task(self._run(relay)) for relay in relays]
 
     async def begun(self) -> None:
-        """Waits for a first token, so that a worker's refusal can still be the reply's status."""
-        await self._begun.wait()
+        """Waits a while for a first token, so that a worker's refusal can still be the reply's status."""
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._begun.wait(), _HEADER_SECONDS)
         if self._early_error:
             raise self._early_error
 
