@@ -2,11 +2,12 @@
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager
 
 from msgspec import Struct
 
+from foveal.errors import EngineError
 from foveal.media.library import MediaLibrary
 from foveal.prompt import Intermediate
 from foveal_shared.messages import Token
@@ -61,9 +62,13 @@ class TokenStream(ABC):
 
 
 class Backend(ABC):
-    # Each holds for every engine or worker, once the backend is ready.
-    max_model_len: int
-    vocab_size: int
+    vocab_size: int  # once it is ready
+    _refusal: str | None = None  # why it has stopped
+
+    @property
+    @abstractmethod
+    def max_model_len(self) -> int:
+        """The shortest, so that a stream fits every engine or worker that it may move to."""
 
     @abstractmethod
     def running(self) -> AbstractAsyncContextManager[None]:
@@ -95,3 +100,12 @@ class Backend(ABC):
     @abstractmethod
     def cache_mb(self) -> float:
         """The size of the caches that the keys of pictures' pieces can name."""
+
+    def _refuse(self, reason: str, streams: Iterable[TokenStream]) -> None:
+        self._refusal = self._refusal or reason
+        for stream in streams:
+            stream.fail(EngineError(self._refusal, 503))
+
+    def _check_not_stopped(self) -> None:
+        if self._refusal:
+            raise EngineError(self._refusal, 503)

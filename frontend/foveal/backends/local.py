@@ -16,7 +16,7 @@ from foveal.backends.quarantine import STRIKES, Quarantine
 from foveal.backends.router import Router
 from foveal.backends.stream import Stream
 from foveal.backends.supervisor import Supervisor
-from foveal.errors import EngineError, Quarantined
+from foveal.errors import Quarantined
 from foveal.media.library import MediaLibrary
 from foveal.metrics import Metrics
 from foveal.nursery import Nursery
@@ -49,7 +49,6 @@ class LocalBackend(Backend):
         self._streams: dict[str, Stream] = {}  # oldest first
         self._router: Router[Supervisor] = Router(launch.config.max_num_seqs)
         self._quarantine: Quarantine[Stream] = Quarantine()
-        self._refusal: str | None = None
         self._readies: dict[Supervisor, Ready] = {}
         self._started = asyncio.Event()
         self._supervisors = [
@@ -96,6 +95,10 @@ class LocalBackend(Backend):
         return bool(pids := self.pids), {"engines": [{"pid": pid} for pid in pids]}
 
     @property
+    def max_model_len(self) -> int:
+        return min(ready.max_model_len for ready in self._readies.values())
+
+    @property
     def cache_mb(self) -> float:
         """For KV and encoder entries, in all engines together."""
         return sum(ready.kv_cache_mb + ready.encoder_cache_mb for ready in self._readies.values())
@@ -125,9 +128,7 @@ class LocalBackend(Backend):
             await asyncio.sleep(_POLL_SECONDS)
 
     def stop(self, reason: str) -> None:
-        self._refusal = self._refusal or reason
-        for stream in self._streams.values():
-            stream.fail(EngineError(self._refusal, 503))
+        self._refuse(reason, self._streams.values())
         self._started.set()
 
     def engine_up(self, supervisor: Supervisor, engine: EngineProcess, ready: Ready) -> None:
@@ -139,7 +140,6 @@ class LocalBackend(Backend):
             waiting = sum(stream.engine is None for stream in self._streams.values())
             logger.info("engine %d serves, and %d open requests go on", engine.pid, waiting)
         self._readies[supervisor] = ready
-        self.max_model_len = min(own.max_model_len for own in self._readies.values())
         self.vocab_size = ready.vocab_size
         if len(self._readies) >= len(self._supervisors):
             self._started.set()
@@ -216,10 +216,6 @@ class LocalBackend(Backend):
             if stream.engine in engines:
                 loads[engines[stream.engine]] += stream.load
         return loads
-
-    def _check_not_stopped(self) -> None:
-        if self._refusal:
-            raise EngineError(self._refusal, 503)
 
     def _give_up(self, supervising: asyncio.Task[object]) -> None:
         if not supervising.cancelled():

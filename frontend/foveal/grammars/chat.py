@@ -25,11 +25,13 @@ def _arguments(tool: Tool) -> Grammar:
     return of_schema({**(_NO_ARGUMENTS if schema is None else schema), "type": "object"}, tool.param)
 
 
-def _form(answer: Form | None, tools: Tools | None, thought: str | None) -> Form:
+def _form(
+    answer: Grammar | None, tools: Tools | None, schemas: Mapping[str, Grammar], thought: str | None
+) -> Form:
     if answer and not (tools or thought):
-        return answer
-    schemas = {name: grammar.form for name, grammar in enforced_schemas(tools).items()}
-    return tag_of(answer, tools, schemas, thought)
+        return answer.form
+    forms = {name: grammar.form for name, grammar in schemas.items()}
+    return tag_of(answer.form if answer else None, tools, forms, thought)
 
 
 class ChatGrammar:
@@ -42,7 +44,8 @@ class ChatGrammar:
         """None if nothing limits the answer."""
         tools = chat.tools if markup.tools else None
         budget = chat.thinking_budget if markup.thinking != "no" else None
-        limits_calls = tools and (not tools.parallel or enforced_schemas(tools))
+        schemas = enforced_schemas(tools)
+        limits_calls = tools and (not tools.parallel or schemas)
         if not (field := answer.field if answer else "tools" if limits_calls else budget and budget.param):
             return None
         rules = [
@@ -50,7 +53,7 @@ class ChatGrammar:
             r"GAP: /[\x20\x0A]{1,4}/",
             f"answer: {answer.start if answer else 'TEXT'}",
         ]
-        rules += [answer.rules if answer else "", *(self._calls(tools) if tools else ())]
+        rules += [answer.rules if answer else "", *(self._calls(tools, schemas) if tools else ())]
         start = self._body(tools, answer) if tools else "answer"
         if budget:
             if END_THINK not in self._added:
@@ -64,9 +67,7 @@ class ChatGrammar:
             start = f"thought GAP? ({start})"
         elif thought:
             start = f"({self._tag(THINK)} thought GAP?)? ({start})"
-        form = (
-            Form("none", budget.param) if budget else _form(answer.form if answer else None, tools, thought)
-        )
+        form = Form("none", budget.param) if budget else _form(answer, tools, schemas, thought)
         return Grammar(start, field, "\n".join(rules), form)
 
     def _body(self, tools: Tools, answer: Grammar | None) -> str:
@@ -78,8 +79,8 @@ class ChatGrammar:
             return f"{calls} | answer"
         return "(lead call)* TEXT" if several else "lead call | TEXT"
 
-    def _calls(self, tools: Tools) -> list[str]:
-        schemas, ways = enforced_schemas(tools), []
+    def _calls(self, tools: Tools, schemas: Mapping[str, Grammar]) -> list[str]:
+        ways = []
         rules = [self._through("lead", CALL), f"anything: {_ANY_ARGUMENTS.start}"]
         for number, tool in enumerate(tools.allowed):
             arguments, (before, after) = "anything", around_arguments(tool.name)

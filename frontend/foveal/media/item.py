@@ -14,6 +14,7 @@ from foveal_shared.keys import ItemKey
 from foveal_shared.messages import Pixels, Span
 
 Modality = Literal["image", "video", "audio"]
+NOUNS: dict[Modality, str] = {"image": "images", "video": "video", "audio": "sound"}
 
 # Of one item.
 MAX_UNITS = 1024

@@ -9,12 +9,11 @@ from msgspec import Meta
 from msgspec.structs import replace
 
 from foveal.errors import RequestError, mistake, quoted
-from foveal.media.item import MAX_UNITS, MediaPart, Modality
+from foveal.media.item import MAX_UNITS, NOUNS, MediaPart, Modality
 
 LOW_DETAIL_PIXELS = 262_144
 
 _SCOPES: dict[str, Modality] = {"images_kwargs": "image", "videos_kwargs": "video", "audio_kwargs": "audio"}
-_NOUNS: dict[Modality, str] = {"image": "images", "video": "video", "audio": "sound"}
 # Each row lists the ways to say one thing. A level that uses one discards the others from weaker levels.
 _SPELLINGS = (
     ({"max_pixels"}, {"size.longest_edge"}, {"size.height", "size.width"}),
@@ -137,7 +136,7 @@ class OptionBook:
 
     def _merge(self, modality: Modality, levels: Sequence[Level], param: str) -> dict[str, Stated]:
         if modality not in self._modalities:
-            *others, last = "text", *(_NOUNS[known] for known in self._modalities)
+            *others, last = "text", *(NOUNS[known] for known in self._modalities)
             reads = f"{', '.join(others)} and {last}" if others else last
             raise RequestError(f"{param}: this model reads only {reads}", param)
         merged: dict[str, Stated] = {}

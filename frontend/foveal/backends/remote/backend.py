@@ -14,7 +14,7 @@ from foveal.backends.remote.pictures import Pictures
 from foveal.backends.remote.pool import Pool
 from foveal.backends.remote.relay import Relay
 from foveal.checkpoint import Checkpoint
-from foveal.errors import EngineError, StartError, mistake
+from foveal.errors import StartError, mistake
 from foveal.media.library import MediaLibrary
 from foveal.tasks import abandon, gather_in_order
 from foveal_shared.config import EngineConfig
@@ -92,7 +92,6 @@ class RemoteBackend(Backend):
         self._pool = Pool(read_addresses(config.backend), checkpoint, config)
         self._pictures: Pictures | None = None
         self._streams: set[RemoteStream] = set()
-        self._refusal: str | None = None
         usual = EngineConfig(model=config.model)
         for name in (name for name in _LOCAL if getattr(config, name) != getattr(usual, name)):
             logger.warning("--%s has no effect with --backend; set it on the workers", name.replace("_", "-"))
@@ -100,7 +99,7 @@ class RemoteBackend(Backend):
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         workers = self._pool.workers
-        tasks = [asyncio.create_task(work) for work in (self._follow(), *(own.watch() for own in workers))]
+        tasks = [asyncio.create_task(worker.watch()) for worker in workers]
         try:
             yield
         finally:
@@ -123,15 +122,13 @@ class RemoteBackend(Backend):
         if not any(worker.serves for worker in workers):
             problems = "".join(f"\n  {worker.address}: {worker.problem}" for worker in workers)
             raise StartError(f"no worker served within {patience:g} s (--stall-timeout):{problems}")
-        self._settle_the_context()
 
     async def lost(self) -> None:
         await asyncio.Event().wait()  # a worker may always come back
 
     @asynccontextmanager
     async def open(self, choices: Sequence[Choice], library: MediaLibrary) -> AsyncIterator[TokenStream]:
-        if self._refusal:
-            raise EngineError(self._refusal, 503)
+        self._check_not_stopped()
         if len(choices) > 1 and (choices[0].sampling.extra_args or {}).get(KV_TRANSFER):
             raise mistake(KV_TRANSFER, "is for one choice on a remote worker; send one prompt, with n at 1")
         self._pictures = self._pictures or Pictures(library, self.cache_mb)
@@ -145,30 +142,21 @@ class RemoteBackend(Backend):
             stream.close()
 
     def stop(self, reason: str) -> None:
-        self._refusal = self._refusal or reason
-        for stream in self._streams:
-            stream.fail(EngineError(self._refusal, 503))
+        self._refuse(reason, self._streams)
 
     def health(self) -> tuple[bool, dict[str, object]]:
         """It needs no key, so it names no address."""
         workers = [{"backend": own.address.kind, "serving": own.serves} for own in self._pool.workers]
-        return not self._refusal and any(own["serving"] for own in workers), {
-            "engines": [],
-            "workers": workers,
-        }
+        can_serve = not self._refusal and any(own.serves for own in self._pool.workers)
+        return can_serve, {"engines": [], "workers": workers}
 
     @property
     def cache_mb(self) -> float:
         given = self._config.encoder_cache_mb
         return _CACHE_MB if given is None else given
 
-    async def _follow(self) -> None:
-        while True:
-            await self._pool.changed()
-            self._settle_the_context()
-
-    def _settle_the_context(self) -> None:
-        """The shortest, so that a stream fits every worker that it may move to."""
+    @property
+    def max_model_len(self) -> int:
         stated = [own.description.context for own in self._pool.workers if own.description]
-        known: list[int | None] = [*filter(None, stated)] or [self._context]
-        self.max_model_len = min(filter(None, [*known, self._config.max_model_len]), default=_USUAL_CONTEXT)
+        theirs = min(filter(None, stated), default=self._context)
+        return min(filter(None, [theirs, self._config.max_model_len]), default=_USUAL_CONTEXT)

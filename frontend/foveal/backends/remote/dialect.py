@@ -13,14 +13,13 @@ from foveal.backlog import MIB
 from foveal.checkpoint import Checkpoint
 from foveal.errors import RequestError, mistake
 from foveal.families.tensors import Packer
-from foveal.media.item import Item, Modality
+from foveal.media.item import NOUNS, Item
 from foveal.prompt import Intermediate
 from foveal_shared.constraints import Form, Grammar
 from foveal_shared.messages import Logprobs
 from foveal_shared.sampling import TRANSFER_KEYS, SamplingParams
 
 KV_TRANSFER = "kv_transfer_params"
-_NOUNS: dict[Modality, str] = {"image": "images", "video": "video", "audio": "sound"}
 _LEAST_LOGPROB = -9999.0  # JSON has no minus infinity
 
 Media = TypeVar("Media")
@@ -113,7 +112,7 @@ class Dialect(ABC, Generic[Media]):
     def _packer(self, item: Item) -> Packer:
         family, modality = self._checkpoint.family, item.part.modality
         if not (packer := family and family.planners[modality].packer):
-            raise self._cannot_carry(item.part.param, f"this model's {_NOUNS[modality]} cannot go there")
+            raise self._cannot_carry(item.part.param, f"this model's {NOUNS[modality]} cannot go there")
         return packer
 
     def _check_only_images(self, items: Iterable[Item]) -> None:

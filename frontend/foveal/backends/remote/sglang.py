@@ -85,9 +85,10 @@ class Sglang(Dialect[Cut]):
         params = Struct()
         for key, value in attempt.xargs.items():
             try:
-                params.update({key: value})
-                if MessageToDict(params)[key] != value:
+                (entry := Struct()).update({key: value})
+                if MessageToDict(entry)[key] != value:
                     raise ValueError("it would be rounded")
+                params.MergeFrom(entry)
             except (TypeError, ValueError) as error:
                 raise self._cannot_carry(
                     f"vllm_xargs.{key}", "it is not JSON that doubles can hold"

@@ -104,9 +104,9 @@ class Trtllm(Dialect[bytes]):
 
 
 def _sampling(attempt: Attempt) -> pb.SamplingConfig:
-    """Only what differs from its defaults is set, since its samplers refuse some fields at any value."""
+    """A limit or a penalty that changes nothing is left unset."""
     own = attempt.sampling
-    counts = own.presence_penalty or own.frequency_penalty
+    counts = own.presence_penalty or own.frequency_penalty  # these two count only the answer
     return pb.SamplingConfig(
         beam_width=1,
         num_return_sequences=1,
@@ -116,9 +116,7 @@ def _sampling(attempt: Attempt) -> pb.SamplingConfig:
         min_p=own.min_p or None,
         presence_penalty=own.presence_penalty or None,
         frequency_penalty=own.frequency_penalty or None,
-        prompt_ignore_length=len(attempt.prompt.tokens)
-        if counts
-        else None,  # those two count only the answer
+        prompt_ignore_length=len(attempt.prompt.tokens) if counts else None,
         repetition_penalty=None if own.repetition_penalty == 1 else own.repetition_penalty,
         seed=None if own.seed is None else own.seed % 2**64,
         min_tokens=own.min_tokens or None,
