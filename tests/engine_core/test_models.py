@@ -11,7 +11,7 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from foveal.backends.process import SPARE_ENVIRONMENT
+from foveal.backends.local.process import SPARE_ENVIRONMENT
 from foveal.checkpoint import load_checkpoint
 from foveal.media import decoding, image
 from foveal.media.jobs import Cut

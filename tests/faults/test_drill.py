@@ -5,7 +5,7 @@ import subprocess
 import pytest
 from msgspec.structs import replace
 
-from foveal.backends.process import EngineProcess
+from foveal.backends.local.process import EngineProcess
 from foveal.cli.drill import FAULTS
 from foveal.drill.run import start_drill
 from foveal_shared.config import EngineConfig

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from foveal.backends.process import make_spare, spawn_engine
+from foveal.backends.local.process import make_spare, spawn_engine
 from foveal_shared.config import EngineConfig, Launch
 from foveal_shared.messages import (
     Abort,

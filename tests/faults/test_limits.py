@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 from foveal.api import connection
-from foveal.backends.stream import MAX_UNREAD
+from foveal.backends.local.stream import MAX_UNREAD
 from tests.support.checkpoints import ROWS
 from tests.support.clips import film, moving, video
 from tests.support.pictures import encoded, image, noise, png_that_declares, user

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from foveal import LLM, AsyncLLM, SamplingParams
-from foveal.backends import process
+from foveal.backends.local import process
 from tests.support.pictures import noise, user
 from tests.support.servers import eventually, foveal_serve, serving, tokens_of
 from tests.support.streams import LONG, POISON, read

@@ -7,7 +7,7 @@ import pytest
 from msgspec.structs import replace
 
 from foveal import LLM, SamplingParams
-from foveal.backends.process import EngineProcess
+from foveal.backends.local.process import EngineProcess
 from foveal_engine.request import Request
 from foveal_shared.messages import Submit
 from foveal_shared.sampling import TRANSFER_KEYS

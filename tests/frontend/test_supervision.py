@@ -1,7 +1,7 @@
 """The supervisor's decisions: when an engine is lost, and which request is to blame."""
 
+from foveal.backends.local.watchdog import Watchdog
 from foveal.backends.quarantine import Quarantine
-from foveal.backends.watchdog import Watchdog
 from foveal_shared.config import EngineConfig
 from foveal_shared.messages import Beat, Ready
 

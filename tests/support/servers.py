@@ -22,11 +22,12 @@ import torch
 from foveal.api.config import ServerConfig
 from foveal.api.server import bind, listening
 from foveal.api.service import Service
-from foveal.backends.process import SPARE_ENVIRONMENT
+from foveal.backends.local.process import SPARE_ENVIRONMENT
 from foveal.media import workers
 from foveal.media.config import MediaConfig
 from foveal.nursery import Nursery
-from foveal.pipeline import Pipeline, start_pipeline
+from foveal.pipeline import Pipeline
+from foveal.startup import start_pipeline
 from foveal_shared.config import EngineConfig
 
 FOVEAL = str(Path(sys.executable).with_name("foveal"))

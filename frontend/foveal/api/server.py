@@ -17,7 +17,7 @@ from foveal.api.service import Service
 from foveal.errors import StartError, quoted
 from foveal.media.config import MediaConfig
 from foveal.nursery import Nursery
-from foveal.pipeline import start_pipeline
+from foveal.startup import start_pipeline
 from foveal.tasks import cancel_on_signals
 from foveal_shared.config import EngineConfig
 

@@ -16,7 +16,7 @@ from foveal.batch.results import Problem, Reply, Result, Results
 from foveal.errors import quoted
 from foveal.media.config import MediaConfig
 from foveal.nursery import Nursery
-from foveal.pipeline import start_pipeline
+from foveal.startup import start_pipeline
 from foveal.tasks import cancel_on_signals, first_of, gather_in_order
 from foveal_shared.config import EngineConfig
 

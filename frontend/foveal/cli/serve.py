@@ -156,7 +156,7 @@ def run(arguments: argparse.Namespace) -> None:
 @contextmanager
 def early_spare(arguments: argparse.Namespace) -> Iterator["Nursery"]:
     """Its imports are the longest part of a start, so all else goes on beside them."""
-    from foveal.backends.process import make_spare
+    from foveal.backends.local.process import make_spare
 
     config = convert(_given(arguments), EngineConfig)
     with closing(make_spare(config)) as spare:

@@ -10,7 +10,7 @@ from collections.abc import AsyncIterator
 
 import httpx
 
-from foveal.backends.local import LocalBackend
+from foveal.backends.local.backend import LocalBackend
 from foveal.drill.load import Body, Lost, ask
 from foveal.drill.requests import about_a_new_picture, garbage_frames
 from foveal.errors import BenchError

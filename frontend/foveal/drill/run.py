@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from foveal.api.config import ServerConfig
 from foveal.api.server import bind, listening
 from foveal.api.service import Service
-from foveal.backends.local import LocalBackend
+from foveal.backends.local.backend import LocalBackend
 from foveal.backlog import Backlog
 from foveal.drill.faults import RESTARTING, Faults
 from foveal.drill.load import Load
@@ -23,7 +23,7 @@ from foveal.drill.report import Outcome
 from foveal.drill.requests import questions
 from foveal.errors import BenchError
 from foveal.media.config import MediaConfig
-from foveal.pipeline import start_pipeline
+from foveal.startup import start_pipeline
 from foveal_shared.config import EngineConfig
 
 _PROMPT_ROOM = 256  # tokens

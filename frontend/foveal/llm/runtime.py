@@ -18,8 +18,9 @@ from foveal.llm.params import read_params
 from foveal.llm.results import Transcript
 from foveal.llm.settings import read_settings
 from foveal.outputs.generation import Generation
-from foveal.pipeline import Pipeline, start_pipeline
+from foveal.pipeline import Pipeline
 from foveal.prompt import Prompt
+from foveal.startup import start_pipeline
 from foveal.tasks import abandon
 from foveal_shared.sampling import SamplingParams
 

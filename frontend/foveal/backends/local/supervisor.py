@@ -9,7 +9,7 @@ from typing import NoReturn, Protocol
 import zmq
 from msgspec.structs import replace
 
-from foveal.backends.process import EngineProcess, Heard, spawn_engine
+from foveal.backends.local.process import EngineProcess, Heard, spawn_engine
 from foveal.errors import StartError
 from foveal.nursery import NoChild, Nursery
 from foveal_shared.config import Launch

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from msgspec.structs import replace
 
 from foveal.backends.base import MAX_UNREAD, Choice, TokenStream
-from foveal.backends.process import EngineProcess
+from foveal.backends.local.process import EngineProcess
 from foveal.backends.router import Marks, marks_of
 from foveal.errors import EngineError, mistake
 from foveal.media.item import Item

@@ -12,8 +12,8 @@ import msgspec
 import zmq
 from msgspec.structs import replace
 
-from foveal.backends.link import Link
-from foveal.backends.watchdog import Watchdog
+from foveal.backends.local.link import Link
+from foveal.backends.local.watchdog import Watchdog
 from foveal.nursery import Child, Nursery
 from foveal.tasks import abandon, first_of
 from foveal_shared.config import EngineConfig, Launch

@@ -11,11 +11,11 @@ from typing import NoReturn
 from msgspec.structs import astuple, replace
 
 from foveal.backends.base import Backend, Choice
-from foveal.backends.process import EngineProcess
+from foveal.backends.local.process import EngineProcess
+from foveal.backends.local.stream import Stream
+from foveal.backends.local.supervisor import Supervisor
 from foveal.backends.quarantine import STRIKES, Quarantine
 from foveal.backends.router import Router
-from foveal.backends.stream import Stream
-from foveal.backends.supervisor import Supervisor
 from foveal.errors import Quarantined
 from foveal.media.library import MediaLibrary
 from foveal.metrics import Metrics

@@ -1,0 +1,1 @@
+"""Run requests on engine processes of this machine, over ZMQ."""

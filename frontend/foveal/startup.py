@@ -1,0 +1,83 @@
+"""Load a checkpoint, start the workers and the backend, and put the pipeline together."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager, closing
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from foveal.backends.local.backend import LocalBackend
+from foveal.backends.local.process import make_spare
+from foveal.backends.remote import remote_backend
+from foveal.backlog import MIB, Backlog
+from foveal.checkpoint import load_checkpoint
+from foveal.families.choice import choose_family
+from foveal.families.processing import Source
+from foveal.media.budgets import derive_budgets
+from foveal.media.config import MediaConfig
+from foveal.media.counts import ItemLimits
+from foveal.media.library import MediaLibrary
+from foveal.media.names import Names
+from foveal.media.options import OptionBook
+from foveal.media.sources import Sources
+from foveal.media.stored_names import StoredNames
+from foveal.media.workers import MediaWorkers
+from foveal.metrics import Metrics
+from foveal.nursery import Nursery
+from foveal.pipeline import Pipeline
+from foveal.storage import StoreLog, open_store
+from foveal_shared.config import EngineConfig, Launch
+from foveal_shared.messages import Vocabulary
+
+
+@asynccontextmanager
+async def start_pipeline(
+    config: EngineConfig,
+    media: MediaConfig,
+    backlog: Backlog,
+    fault_hooks: bool = False,
+    spare: Nursery | None = None,
+) -> AsyncIterator[Pipeline]:
+    """`config.model` is a folder. The spare, the media workers and the tokenizer all load at once.
+
+    `spare` is one that the caller has started early.
+    """
+    source = Source(config.model, config.trust_remote_code)
+    sources, item_limits, metrics = Sources(media, backlog), ItemLimits(media.limit_mm_per_prompt), Metrics()
+    store_log, stored_names = StoreLog(metrics), None
+    make_remote = remote_backend(config.backend)
+    remote = make_remote is not None
+    async with AsyncExitStack() as stack:
+        spare = stack.enter_context(closing(spare or make_spare(config)))
+        if not remote:
+            spare.start()
+        if config.store is not None:
+            store = await stack.enter_async_context(open_store(config.store, config.store_max_gb, store_log))
+            config, stored_names = replace(config, store=store.address), StoredNames(store)
+            stack.push_async_callback(stored_names.close)
+        reads_media = await asyncio.to_thread(choose_family, source, remote) is not None
+        workers = await stack.enter_async_context(MediaWorkers(source=source))
+        if reads_media:
+            workers.start()
+        checkpoint = await asyncio.to_thread(
+            load_checkpoint, Path(config.model), config.trust_remote_code, config.chat_template, remote
+        )
+        family = checkpoint.family
+        planners = family.planners if family else {}
+        options = OptionBook(planners, media.mm_processor_kwargs, media.media_io_kwargs)
+        if make_remote:
+            backend = make_remote(config, checkpoint)
+        else:
+            budgets = await asyncio.to_thread(derive_budgets, planners, options)
+            allowed = tuple(budget for modality, budget in budgets.items() if item_limits.of(modality))
+            vocabulary = Vocabulary(checkpoint.tokenizer.as_json(), checkpoint.eos_tokens)
+            launch = Launch(replace(config, chat_template=None), fault_hooks, allowed)
+            backend = LocalBackend(launch, vocabulary, spare, metrics, store_log.hear)
+        await stack.enter_async_context(backend.running())
+        if reads_media:
+            await workers.ready()
+        await backend.ready()
+        names = Names(int(media.uuid_cache_mb * MIB), stored_names)
+        library = MediaLibrary(family, workers, sources, names, backend.cache_mb)
+        yield Pipeline(checkpoint, options, item_limits, library, backend, backlog, metrics)
