@@ -10,9 +10,13 @@ import httpx
 import msgspec
 
 from foveal.bench import loopback
+from foveal.bench.terminal import without_login
 from foveal.errors import BenchError
 
+PATIENCE = 900.0
+
 _events = msgspec.json.Decoder(dict[str, Any])
+_OUTPUT = ("content", "reasoning", "reasoning_content", "tool_calls", "refusal")
 
 
 @dataclass(frozen=True)
@@ -20,6 +24,11 @@ class Target:
     url: str
     model: str | None = None
     api_key: str | None = None
+
+    @property
+    def base(self) -> str:
+        url = self.url if "://" in self.url else f"http://{self.url}"
+        return url.rstrip("/").removesuffix("/v1") + "/v1/"
 
 
 @dataclass
@@ -30,6 +39,8 @@ class Timing:
     arrivals: list[float] = field(default_factory=list)
     tokens: int = 0
     usage: dict[str, Any] = field(default_factory=dict)
+    ending: str | None = None  # the finish reason, or "done" for a stream that has only the closing mark
+    ends_empty: bool = False  # the last arrival has a finish reason and no output
 
     @property
     def first_token(self) -> float:
@@ -45,7 +56,6 @@ class Client:
         self, parts: list[dict[str, object]], tokens: int = 1, timing: Timing | None = None
     ) -> Timing:
         """Greedy, and exactly `tokens` long. The clock starts once the body is encoded."""
-        timing = timing or Timing()
         body = msgspec.json.encode(
             {
                 "model": self.model,
@@ -57,6 +67,9 @@ class Client:
                 "stream_options": {"include_usage": True},
             }
         )
+        return await self.send(body, timing or Timing())
+
+    async def send(self, body: bytes, timing: Timing) -> Timing:
         timing.sent = time.perf_counter()
         headers = {"content-type": "application/json"}
         async with self._http.stream("POST", "chat/completions", content=body, headers=headers) as response:
@@ -67,8 +80,8 @@ class Client:
             async for piece in response.aiter_bytes():
                 *lines, rest = (rest + piece).split(b"\n")
                 for line in lines:
-                    if line.startswith(b"data:") and line[5:].strip() != b"[DONE]":
-                        _note(line[5:], timing)
+                    if line.startswith(b"data:"):
+                        _note(line[5:].strip(), timing)
         if not timing.arrivals:
             raise BenchError("the server's answer was not a stream of tokens")
         timing.tokens = timing.tokens or len(timing.arrivals)
@@ -76,37 +89,48 @@ class Client:
 
 
 def _note(data: bytes, timing: Timing) -> None:
+    if data == b"[DONE]":
+        timing.ending = timing.ending or "done"
+        return
     try:
         event = _events.decode(data)
     except ValueError as error:
         raise BenchError(f"the stream has an event that is no JSON object: {data[:500]!r}") from error
-    if "error" in event:
+    if event.get("error"):
         raise BenchError(f"the stream ended with an error: {event['error']!r}")
-    if event.get("usage"):
-        timing.usage, timing.tokens = event["usage"], event["usage"]["completion_tokens"]
-    for choice in event.get("choices") or ():
-        delta = choice.get("delta") or {}
-        # Some servers announce the role before they have computed anything. That is not a token.
-        if delta.get("content") or choice.get("finish_reason") or "role" not in delta:
-            timing.arrivals.append(time.perf_counter())
+    try:
+        if usage := event.get("usage"):
+            timing.usage, timing.tokens = usage, int(usage.get("completion_tokens") or 0)
+        for choice in event.get("choices") or ():
+            delta, ending = choice.get("delta") or {}, choice.get("finish_reason")
+            has_output = any(map(delta.get, _OUTPUT))
+            # Some servers announce the role before they have computed anything. That is not a token.
+            if has_output or ending or (delta and "role" not in delta):
+                timing.arrivals.append(time.perf_counter())
+                timing.ending, timing.ends_empty = ending or timing.ending, bool(ending) and not has_output
+    except (AttributeError, TypeError, ValueError) as error:
+        raise BenchError(f"the stream has an event that is no chat chunk: {data[:500]!r}") from error
+
+
+def cause(error: Exception) -> str:
+    """A timeout has no message, and the second line of a status error is a link."""
+    return str(error).partition("\n")[0] or type(error).__name__
 
 
 @asynccontextmanager
-async def connect(target: Target) -> AsyncIterator[Client]:
-    url = target.url if "://" in target.url else f"http://{target.url}"
-    base = url.rstrip("/").removesuffix("/v1") + "/v1/"
+async def connect(target: Target, patience: float = PATIENCE) -> AsyncIterator[Client]:
     headers = {"authorization": f"Bearer {target.api_key}"} if target.api_key else {}
     # No connection is kept: one that the server closes while idle would fail the next request.
-    limits = httpx.Limits(max_keepalive_connections=0)
+    # None is waited for either, which would hold a request back from a busy server.
+    limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
     mounts = dict.fromkeys(loopback.PATTERNS, loopback.LoopbackTransport())
     try:
         async with httpx.AsyncClient(
-            base_url=base, headers=headers, timeout=900, limits=limits, mounts=mounts
+            base_url=target.base, headers=headers, timeout=patience, limits=limits, mounts=mounts
         ) as http:
             yield Client(http, target.model or await _first_model(http))
     except (httpx.HTTPError, httpx.InvalidURL) as error:
-        reason = str(error) or type(error).__name__  # a timeout has no message
-        raise BenchError(f"cannot use the server at {target.url}: {reason}") from error
+        raise BenchError(without_login(f"cannot use the server at {target.url}: {cause(error)}")) from error
 
 
 async def _first_model(http: httpx.AsyncClient) -> str:

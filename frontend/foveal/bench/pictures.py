@@ -9,7 +9,7 @@ from PIL import Image, ImageDraw
 _random = np.random.default_rng()
 
 
-def new_photo(width: int = 1024, height: int = 768) -> Image.Image:
+def new_photo(width: int = 1024, height: int = 768, random: np.random.Generator = _random) -> Image.Image:
     """A house in a field, with faint noise over all of it so that no tile has been seen before."""
     scene = Image.new("RGB", (1024, 768), (130, 185, 235))
     draw = ImageDraw.Draw(scene)
@@ -19,14 +19,14 @@ def new_photo(width: int = 1024, height: int = 768) -> Image.Image:
     draw.polygon([(240, 330), (440, 170), (640, 330)], fill=(80, 55, 45))
     draw.rectangle((410, 450, 480, 580), fill=(240, 235, 225))
     pixels = np.asarray(scene.resize((width, height)), dtype=np.int16)
-    noise = _random.integers(-6, 7, pixels.shape, dtype=np.int16)
+    noise = random.integers(-6, 7, pixels.shape, dtype=np.int16)
     return Image.fromarray((pixels + noise).clip(0, 255).astype(np.uint8))
 
 
-def with_changed_corner(picture: Image.Image) -> Image.Image:
+def with_changed_corner(picture: Image.Image, random: np.random.Generator = _random) -> Image.Image:
     """A copy with a new 60-pixel square in its lower right corner."""
     changed = picture.copy()
-    square = Image.fromarray(_random.integers(0, 256, (60, 60, 3), dtype=np.uint8))
+    square = Image.fromarray(random.integers(0, 256, (60, 60, 3), dtype=np.uint8))
     changed.paste(square, (picture.width - 60, picture.height - 60))
     return changed
 
