@@ -1,18 +1,30 @@
-"""The benchmark's client, its workloads, and the verdicts of `make bench`."""
+"""The benchmark's client, its workloads, its runs under load, and the verdicts of `make bench`."""
 
 import asyncio
 import importlib
+import itertools
+import json
+import re
+import signal
 from contextlib import asynccontextmanager
 from pathlib import Path
+from subprocess import PIPE
 
 import pytest
 
+from foveal.bench import report
 from foveal.bench.client import Target, Timing, connect
+from foveal.bench.open_loop import OpenLoop, Outcome, Planned, attempt
+from foveal.bench.outputs import Outputs
 from foveal.bench.workloads import Workloads
 from foveal.errors import BenchError
+from foveal_shared.rates import Rates
+from tests.support.pictures import shape
+from tests.support.servers import FOVEAL, eventually
 
 TOKEN = b'data: {"choices": [{"delta": {"content": "a"}}]}\n\n'
 HEAD = b"HTTP/1.1 200 OK\r\n"
+ANSWER = HEAD + b"\r\n" + TOKEN * 2 + b"data: [DONE]\n\n"
 
 
 @pytest.fixture
@@ -52,6 +64,148 @@ async def test_a_broken_answer_is_no_measurement(reply, cause):
     with pytest.raises(BenchError, match=cause):
         async with client_that_hears(reply) as client:
             await client.ask([])
+
+
+@pytest.mark.parametrize(
+    ("events", "cause"),
+    [
+        (TOKEN, "no finish reason"),
+        (TOKEN + b'data: {"choices": [{"finish_reason": "abort"}]}\n\n', "'abort'"),
+        (TOKEN + b'data: {"error": {"message": "it died"}}\n\n', "it died"),
+        (b'data: {"choices": [1]}\n\n', "no chat chunk"),
+    ],
+)
+async def test_an_answer_that_is_cut_short_is_a_failure(events, cause):
+    async with client_that_hears(HEAD + b"\r\n" + events) as client:
+        await attempt(client, b"}}", outcome := Outcome(0), 60)
+    assert cause in outcome.error
+
+
+@asynccontextmanager
+async def stand_in(reply, host="127.0.0.1"):
+    """Gives a server's address, and the requests that it has had. `reply` takes their number."""
+    heard = []
+
+    async def answer(reader, writer):
+        head = (await reader.readuntil(b"\r\n\r\n")).decode().lower()
+        body = await reader.readexactly(int(re.search(r"content-length: (\d+)", head)[1]))
+        heard.append((head, json.loads(body)))
+        if data := await reply(len(heard)):
+            writer.write(data)
+        else:
+            await reader.read()
+        writer.close()
+
+    async with await asyncio.start_server(answer, host, 0, backlog=512) as site:
+        yield f"{host}:{site.sockets[0].getsockname()[1]}", heard
+
+
+async def at_once(number):
+    return ANSWER
+
+
+@pytest.mark.parametrize("host", ["127.0.0.1", "127.0.0.2"])  # the second takes httpx's own transport
+async def test_no_request_waits_for_the_answer_to_another(host, monkeypatch):
+    monkeypatch.setenv("no_proxy", "*")
+    everyone = asyncio.Barrier(150)  # httpx's usual pool holds 100
+
+    async def together(number):
+        await everyone.wait()
+        return ANSWER
+
+    loop = OpenLoop([Planned(0, b"{}", None)] * 150, 30)
+    async with stand_in(together, host) as (url, _), connect(Target(url, "model")) as client:
+        await loop.run(client)
+    assert [outcome.error for outcome in loop.outcomes] == [None] * 150
+
+
+async def start_bench(folder, *words):
+    flags = " ".join(words).split()
+    command = FOVEAL, "bench", *flags, "--output-json", "out.json"
+    return await asyncio.create_subprocess_exec(*command, cwd=folder, stdout=PIPE, stderr=PIPE)
+
+
+async def finish(process, folder):
+    output, errors = (text.decode() for text in await process.communicate())
+    assert "Traceback" not in errors
+    return output, errors, json.loads((folder / "out.json").read_text())
+
+
+async def test_the_servers_own_counts_agree_with_the_share_at_every_rate_and_in_every_run(server, tmp_path):
+    shape("red", size=(160, 120)).save(tmp_path / "only.png")
+    flags = "--request-rate 200 inf --num-prompts 4 --repeated-media 0.25 --images only.png --output-len 2"
+    for servers in (f"a={server.url} b={server.url}", server.url):
+        process = await start_bench(tmp_path, servers, flags, "--goodput e2el:60000")
+        *_, document = await finish(process, tmp_path)
+        assert (process.returncode, len(document["results"])) == (0, 2 * len(servers.split()))
+        for result in document["results"]:
+            assert (result["failed"], result["good_share"]) == (0, 1)
+            assert (result["repeated_share"], result["encoded_share"]) == (0.25, 0.75)
+            # A repeat can overtake its picture's first request, which then has the hit.
+            assert sum(request["cached_tokens"] > 0 for request in result["requests"]) <= 1
+            assert [request["output_tokens"] for request in result["requests"]] == [2] * 4
+
+
+async def test_servers_get_the_same_requests_and_one_that_fails_costs_no_results(tmp_path):
+    async def ailing(number):
+        return ANSWER if number < 4 else b"HTTP/1.1 503 No\r\n\r\nbusy"
+
+    async with stand_in(at_once) as (one, first), stand_in(ailing) as (other, second):
+        process = await start_bench(
+            tmp_path,
+            rf"_$\x$={one} tp=2={other} --model m --api-key tp=2=secret= --plot out.svg --image-size 64x48",
+            '--request-rate 50 100 --num-prompts 4 --extra-body {"mm_processor_kwargs":{"max_pixels":9}}',
+        )
+        output, errors, document = await finish(process, tmp_path)
+    bodies = [sorted(json.dumps(body) for _, body in heard[:5]) for heard in (first, second)]
+    assert bodies[0] == bodies[1]
+    assert first[0][1]["mm_processor_kwargs"] == {"max_pixels": 9}
+    assert ("bearer secret=" in first[0][0], "bearer secret=" in second[0][0]) == (False, True)
+    results = document["results"]
+    assert [(each["server"], each["request_rate"], each["failed"]) for each in results] == [
+        (r"_$\x$", 50, 0),
+        ("tp=2", 50, 2),
+        (r"_$\x$", 100, 0),
+    ]
+    ours, theirs = ([request["due_s"] for request in each["requests"]] for each in results[:2])
+    assert ours == pytest.approx(theirs, abs=1e-6)
+    assert "tp=2 at 50/s: 2 failed: the server answered 503: 'busy'" in output
+    assert (process.returncode, "tp=2: the warm-up request failed" in errors) == (1, True)
+    assert "secret" not in json.dumps(document)
+    assert r"<!-- _$\x$ -->" in (tmp_path / "out.svg").read_text()
+
+
+async def test_an_interrupt_keeps_what_was_measured_and_counts_what_was_open(tmp_path):
+    async def until_the_second_rate(number):
+        return ANSWER if number <= 4 else None
+
+    async with stand_in(until_the_second_rate) as (url, heard):
+        flags = "--model m --request-rate 99 inf --num-prompts 2 --image-size 64x48"
+        process = await start_bench(tmp_path, url, flags)
+        await eventually(lambda: len(heard) == 6)
+        process.send_signal(signal.SIGINT)
+        output, _, document = await finish(process, tmp_path)
+    assert (process.returncode, document["interrupted"]) == (130, True)
+    assert [(each["interrupted"], each["failed"]) for each in document["results"]] == [(False, 0), (True, 2)]
+    assert "2 failed: it was open when the run was interrupted" in output
+
+
+async def test_named_workloads_send_each_server_the_same_requests_and_each_run_new_ones(
+    monkeypatch, tmp_path
+):
+    monkeypatch.setattr(report, "measure_rates", lambda: Rates("cpu", 1e9, 1e9))
+    async with stand_in(at_once) as (one, first), stand_in(at_once) as (other, second):
+        targets = {"a": Target(one, "m"), "b": Target(other, "m")}
+        await asyncio.to_thread((run := report.WorkloadRun(targets, ["cold", "decode_1"], 1)).measure)
+        assert [body for _, body in first] == [body for _, body in second]
+        await asyncio.to_thread(report.WorkloadRun({"a": targets["a"]}, ["cold"], 1).measure)
+    assert len({json.dumps(body) for _, body in first}) == len(first) == 5
+    rows = [line.split()[:3] for line in run.text().splitlines()[-4:]]
+    assert [(row[0], row[2]) for row in rows] == list(itertools.product(["cold", "decode_1"], "ab"))
+    Outputs(tmp_path / "out.json", tmp_path / "out.png").write(run, {}, interrupted=False)
+    results = json.loads((tmp_path / "out.json").read_text())["results"]
+    assert [each["median"] for each in results] == [each.samples[0] for each in run.results]
+    assert (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")
 
 
 class ShortStreams:

@@ -1,1 +1,1 @@
-"""Measure an OpenAI-compatible server against the limits of this machine."""
+"""Measure OpenAI-compatible servers: on named workloads beside this machine's limits, or under load."""
