@@ -22,9 +22,7 @@ def load_model(folder: Path, placement: Placement, impl: ModelImpl, trust_remote
     choice = choose_path(folder, impl, trust_remote_code)
     config, text = choice.config, choice.config.get_text_config()
     if config.model_type == WHISPER:
-        if placement.quantization or impl != "auto":
-            raise ValueError("Whisper has one path, which takes neither --quantization nor --model-impl")
-        return load_whisper(Weights(folder, placement), config)
+        return load_whisper(folder, config, placement, impl)
     if placement.quantization and not choice.tuned_decoder:
         cause = "--model-impl transformers" if impl == "transformers" else "this model"
         raise ValueError(f"only the tuned path has --quantization, and {cause} takes the reference path")
@@ -36,7 +34,7 @@ def load_model(folder: Path, placement: Placement, impl: ModelImpl, trust_remote
         from foveal_engine.models.reference import ReferenceDecoder, load_modules
 
         remote = trust_remote_code and choice.generic
-        modules = load_modules(folder, config, placement, not choice.tuned_decoder, remote)
+        modules = load_modules(folder, config, tower, placement, not choice.tuned_decoder, remote)
         encoder = PausingEncoder(modules, tower, placement) if tower else None
         if tower and tower.any_size and placement.device.type == "cpu":
             attend_in_pieces(modules.config.vision_config)

@@ -74,6 +74,7 @@ class Tower(Units):
     both_ways = False  # see `Masking`
     any_size = False  # attention runs over a whole picture, unmasked, however large it is
     patches_per_row: float = 1  # what the tower's layers work on
+    loader = "AutoModelForImageTextToText"  # the class of transformers that loads the model
 
     @abstractmethod
     def encode(self, model: Module, pixels: Pixels, placement: Placement) -> Tensor:

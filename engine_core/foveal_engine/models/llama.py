@@ -1,5 +1,7 @@
 """The tuned Llama-style decoder: fused projections, rotary positions, paged attention."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -8,21 +10,36 @@ from foveal_engine.kernels.blocks import Block
 from foveal_engine.kernels.choice import DecoderLayer
 from foveal_engine.kernels.linear import as_bfloat16
 from foveal_engine.models.base import NO_EXTRAS, Extras, ModelConfig, head_size
-from foveal_engine.models.rotary import Rotary
+from foveal_engine.models.rotary import AxisRule, Rotary, axes_by_turns, axes_in_runs
 from foveal_engine.models.weights import Weights
 
-_TYPES = ("llama", "mistral", "qwen2", "qwen2_vl_text", "qwen2_5_vl_text")
-_TYPES_WITH_HEAD_NORMS = ("qwen3", "qwen3_vl_text")
+
+class _Traits(NamedTuple):
+    """How a decoder departs from Llama's."""
+
+    head_norms: bool = False
+    axis_rule: AxisRule | None = None
+
+
+_TYPES = {
+    "llama": _Traits(),
+    "mistral": _Traits(),
+    "qwen2": _Traits(),
+    "qwen2_vl_text": _Traits(axis_rule=axes_in_runs),
+    "qwen2_5_vl_text": _Traits(axis_rule=axes_in_runs),
+    "qwen3": _Traits(head_norms=True),
+    "qwen3_vl_text": _Traits(head_norms=True, axis_rule=axes_by_turns),
+}
 
 
 def fits(text: ModelConfig) -> bool:
-    if text.model_type not in _TYPES + _TYPES_WITH_HEAD_NORMS:
+    if text.model_type not in _TYPES:
         return False
     return bool(text.hidden_act == "silu" and text.rope_parameters.get("partial_rotary_factor", 1) == 1)
 
 
 def _layer(weights: Weights, name: str, text: ModelConfig) -> DecoderLayer:
-    normed = "qk" if text.model_type in _TYPES_WITH_HEAD_NORMS else ""
+    normed = "qk" if _TYPES[text.model_type].head_norms else ""
     block = Block(
         heads=text.num_attention_heads,
         kv_heads=text.num_key_value_heads,
@@ -47,7 +64,7 @@ class LlamaDecoder:
         self._head = weights.make.linear(table) if shared else weights.linear(f"{head}lm_head")
         narrow = as_bfloat16(table) if table.dtype is torch.float32 else None
         self._table = table if narrow is None else narrow
-        self._rotary = Rotary(text, weights.placement.device)
+        self._rotary = Rotary(text, weights.placement.device, _TYPES[text.model_type].axis_rule)
         self._layers = [_layer(weights, f"{prefix}layers.{i}", text) for i in range(text.num_hidden_layers)]
         self._norm = weights.rms_norm(f"{prefix}norm", text.rms_norm_eps)
 

@@ -12,7 +12,7 @@ from transformers import MODEL_MAPPING, AttentionInterface
 
 from foveal_engine.kernels.attention import Attention
 from foveal_engine.kernels.device import Placement
-from foveal_engine.models.base import NO_EXTRAS, Extras, ModelConfig, Module
+from foveal_engine.models.base import NO_EXTRAS, Extras, ModelConfig, Module, Tower
 
 _PAGED = "foveal"
 _UNSUPPORTED = {"softcap": "caps its attention scores", "s_aux": "has attention sinks"}
@@ -49,9 +49,15 @@ def import_classes(config: ModelConfig) -> None:
 
 
 def load_modules(
-    folder: Path, config: ModelConfig, placement: Placement, with_decoder: bool, trust_remote_code: bool
+    folder: Path,
+    config: ModelConfig,
+    tower: Tower | None,
+    placement: Placement,
+    with_decoder: bool,
+    trust_remote_code: bool,
 ) -> Module:
     """Without the decoder, its layers are never read, and its two large tables never reach the device."""
+    loader = getattr(transformers, tower.loader if tower else "AutoModelForCausalLM")
     config = copy.deepcopy(config)
     if not with_decoder:
         config.get_text_config().num_hidden_layers = 0
@@ -59,7 +65,7 @@ def load_modules(
     transformers.logging.set_verbosity_error()  # it would list every tensor that is left unread
     transformers.logging.disable_progress_bar()
     try:
-        model, report = _loader(config).from_pretrained(
+        model, report = loader.from_pretrained(
             folder,
             config=config,
             dtype=placement.dtype,
@@ -75,13 +81,6 @@ def load_modules(
         for table in (model.get_input_embeddings(), model.get_output_embeddings()):
             table.weight = torch.nn.Parameter(table.weight.new_empty(0))
     return model.to(placement.device).eval().requires_grad_(False)
-
-
-def _loader(config: ModelConfig) -> Any:
-    if config.model_type == "qwen2_audio":
-        return transformers.Qwen2AudioForConditionalGeneration
-    is_text = config.get_text_config() is config
-    return transformers.AutoModelForCausalLM if is_text else transformers.AutoModelForImageTextToText
 
 
 class ReferenceDecoder:

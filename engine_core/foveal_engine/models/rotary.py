@@ -1,13 +1,18 @@
 """Rotary position angles, computed as transformers does."""
 
+from collections.abc import Callable, Sequence
+
 import torch
 from torch import Tensor
 
 from foveal_engine.models.base import ModelConfig, head_size
 
+# From `mrope_section` and the count of a head's frequencies, to the axis that each of them reads.
+AxisRule = Callable[[Sequence[int] | None, int], Tensor]
+
 
 class Rotary:
-    def __init__(self, text: ModelConfig, device: torch.device) -> None:
+    def __init__(self, text: ModelConfig, device: torch.device, rule: AxisRule | None = None) -> None:
         size, kind = head_size(text), text.rope_parameters["rope_type"]
         if kind == "default":
             exponents = torch.arange(0, size, 2, dtype=torch.float32) / size
@@ -17,7 +22,9 @@ class Rotary:
 
             frequencies, self._gain = ROPE_INIT_FUNCTIONS[kind](text)
         self._frequencies = torch.cat([-frequencies, frequencies]).to(device)
-        self._axes = _axis_of_each_frequency(text, len(frequencies)).repeat(2).to(device)
+        sections, count = text.rope_parameters.get("mrope_section"), len(frequencies)
+        axes = rule(sections, count) if rule else torch.zeros(count, dtype=torch.int64)
+        self._axes = axes.repeat(2).to(device)
 
     def at(self, positions: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         """Cosines and sines, `[tokens, 1, head size]`, at `[tokens]` or `[3, tokens]`.
@@ -32,17 +39,17 @@ class Rotary:
         return cos.to(dtype), sin.to(dtype)
 
 
-def _axis_of_each_frequency(text: ModelConfig, count: int) -> Tensor:
-    """Qwen2 gives time, height and width a run of frequencies each. In Qwen3 they take turns."""
-    sections, axes = text.rope_parameters.get("mrope_section"), torch.zeros(count, dtype=torch.int64)
-    model_type = getattr(text, "model_type", "")
-    if model_type == "qwen3_vl_text":
-        for axis in (1, 2):
-            axes[axis : 3 * (sections or (24, 20, 20))[axis] : 3] = axis
-    elif model_type in ("qwen2_vl_text", "qwen2_5_vl_text"):
-        axes = torch.tensor(
-            [axis % 3 for axis, run in enumerate(sections or (16, 24, 24)) for _ in range(run)]
-        )
-        if len(axes) != count:
-            raise ValueError(f"mrope_section adds up to {len(axes)}, but a head has {count} frequencies")
+def axes_in_runs(sections: Sequence[int] | None, count: int) -> Tensor:
+    """Time, height and width have a run of frequencies each."""
+    axes = [axis % 3 for axis, run in enumerate(sections or (16, 24, 24)) for _ in range(run)]
+    if len(axes) != count:
+        raise ValueError(f"mrope_section adds up to {len(axes)}, but a head has {count} frequencies")
+    return torch.tensor(axes)
+
+
+def axes_by_turns(sections: Sequence[int] | None, count: int) -> Tensor:
+    """Time, height and width take turns, and time has the frequencies that are left."""
+    axes = torch.zeros(count, dtype=torch.int64)
+    for axis in (1, 2):
+        axes[axis : 3 * (sections or (24, 20, 20))[axis] : 3] = axis
     return axes

@@ -4,6 +4,7 @@ The encoder's last stage projects its rows to each decoder layer's keys and valu
 """
 
 from collections.abc import Sequence
+from pathlib import Path
 from types import SimpleNamespace
 
 import torch
@@ -11,15 +12,19 @@ from torch import Tensor
 from torch.nn.functional import gelu, pad, scaled_dot_product_attention
 
 from foveal_engine.kernels.attention import Attention
+from foveal_engine.kernels.device import Placement
 from foveal_engine.kernels.linear import Linear
 from foveal_engine.models.base import NO_EXTRAS, Extras, Model, ModelConfig, Units, packed, unpack
 from foveal_engine.models.weights import Weights
+from foveal_shared.config import ModelImpl
 from foveal_shared.messages import Pixels
 
 _EPS = 1e-5
 
 
-def load_whisper(weights: Weights, config: ModelConfig) -> Model:
+def load_whisper(folder: Path, config: ModelConfig, placement: Placement, impl: ModelImpl) -> Model:
+    if placement.quantization or impl != "auto":
+        raise ValueError("Whisper has one path, which takes neither --quantization nor --model-impl")
     if config.activation_function != "gelu":
         raise ValueError(f"Whisper runs here with gelu, not with {config.activation_function}")
     text = SimpleNamespace(
@@ -30,6 +35,7 @@ def load_whisper(weights: Weights, config: ModelConfig) -> Model:
         num_attention_heads=config.decoder_attention_heads,
         max_position_embeddings=config.max_target_positions,
     )
+    weights = Weights(folder, placement)
     decoder, encoder = _Decoder(weights, config), _Encoder(weights, config)
     return Model(text, decoder, encoder, _Windows(config), f"Whisper's path, {weights.make}")
 

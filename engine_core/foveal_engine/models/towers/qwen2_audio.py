@@ -10,6 +10,7 @@ from foveal_shared.messages import Pixels
 
 class SoundTower(Tower):
     patches_per_row = 2
+    loader = "Qwen2AudioForConditionalGeneration"
 
     def __init__(self, config: ModelConfig) -> None:
         self._places: int = config.audio_config.max_source_positions  # two frames each
