@@ -11,7 +11,7 @@ from foveal.media import decoding, image
 from foveal.media.jobs import Cut
 from foveal.tokenizer import Tokenizer
 from foveal_engine.kernels.device import Placement
-from foveal_engine.models.base import normalize
+from foveal_engine.models.inputs import normalize
 from tests.support.checkpoints import vision_processor
 from tests.support.mutations import CASES
 from tests.support.pictures import encoded, noise

@@ -1,20 +1,15 @@
 """What the runner needs of a model, on either path."""
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-import safetensors.torch
-import torch
 from torch import Tensor
 
 from foveal_engine.kernels.attention import CAUSAL, Attention, KVShape, Masking
-from foveal_engine.kernels.cuda.transfer import upload
 from foveal_engine.kernels.device import Placement
-from foveal_shared.keys import UnitKey
-from foveal_shared.messages import Pixels, Unit
+from foveal_shared.messages import Pixels
 
 # A transformers configuration, and a model. Their attributes depend on the family, so no type describes them.
 ModelConfig = Any
@@ -57,7 +52,7 @@ class Units(ABC):
     """What a family's encoder takes and gives."""
 
     depth = 0  # a row also holds this many of `Extras.deep`, after its embedding
-    attended = False  # a row holds each decoder layer's key and value for cross-attention, and no embedding
+    attends = False  # a row holds each decoder layer's key and value for cross-attention, and no embedding
 
     @abstractmethod
     def rows_for(self, pixels: Pixels) -> int:
@@ -96,7 +91,7 @@ class Model:
 
     @property
     def attends(self) -> bool:
-        return self.tower is not None and self.tower.attended
+        return self.tower is not None and self.tower.attends
 
     @property
     def row_width(self) -> int:
@@ -135,28 +130,3 @@ def head_size(text: ModelConfig) -> int:
 def kv_shape(text: ModelConfig) -> KVShape:
     heads = getattr(text, "num_key_value_heads", None) or text.num_attention_heads
     return KVShape(text.num_hidden_layers, heads, head_size(text))
-
-
-def normalize(pixels: Pixels, placement: Placement) -> Tensor:
-    """The encoder's input. Pixels reach the device as uint8, at a quarter of the bytes."""
-    data = torch.frombuffer(bytearray(pixels.data), dtype=torch.uint8).view(pixels.shape)
-    mean, std = upload(torch.tensor([pixels.mean, pixels.std]), placement.device)[..., None, None]
-    return upload(data, placement.device).float().sub_(mean).div_(std).to(placement.dtype)
-
-
-def unpack(pixels: Pixels, placement: Placement) -> dict[str, Tensor]:
-    """The encoder's inputs, where they came as a processor's own tensors."""
-    return {
-        name: tensor.to(placement.device, placement.dtype if tensor.is_floating_point() else None)
-        for name, tensor in safetensors.torch.load(bytes(pixels.data)).items()
-    }
-
-
-def black(rows: int, shape: tuple[int, ...], form: tuple[int, ...] = ()) -> Pixels:
-    data = memoryview(bytes(math.prod(shape)))
-    return Pixels(Unit(UnitKey(b""), rows), shape, (0.0,) * 3, (1.0,) * 3, data, form)
-
-
-def packed(rows: int, tensors: dict[str, Tensor], form: tuple[int, ...] = ()) -> Pixels:
-    data = memoryview(safetensors.torch.save({name: own.contiguous() for name, own in tensors.items()}))
-    return Pixels(Unit(UnitKey(b""), rows), (len(data),), (), (), data, form)

@@ -4,7 +4,8 @@ from torch import Tensor
 
 from foveal_engine.kernels.blocks import Block
 from foveal_engine.kernels.choice import EncoderLayer
-from foveal_engine.models.base import ModelConfig, normalize
+from foveal_engine.models.base import ModelConfig
+from foveal_engine.models.inputs import normalize
 from foveal_engine.models.weights import Weights
 from foveal_shared.messages import Pixels
 

@@ -14,7 +14,8 @@ from torch.nn.functional import gelu, pad, scaled_dot_product_attention
 from foveal_engine.kernels.attention import Attention
 from foveal_engine.kernels.device import Placement
 from foveal_engine.kernels.linear import Linear
-from foveal_engine.models.base import NO_EXTRAS, Extras, Model, ModelConfig, Units, packed, unpack
+from foveal_engine.models.base import NO_EXTRAS, Extras, Model, ModelConfig, Units
+from foveal_engine.models.inputs import packed, unpack
 from foveal_engine.models.weights import Weights
 from foveal_shared.config import ModelImpl
 from foveal_shared.messages import Pixels
@@ -41,7 +42,7 @@ def load_whisper(folder: Path, config: ModelConfig, placement: Placement, impl: 
 
 
 class _Windows(Units):
-    attended = True
+    attends = True
 
     def __init__(self, config: ModelConfig) -> None:
         self._rows: int = config.max_source_positions

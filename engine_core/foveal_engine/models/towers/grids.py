@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from foveal_engine.kernels.device import Placement
-from foveal_engine.models.base import ModelConfig, Module, Tower, black, normalize
+from foveal_engine.models.base import ModelConfig, Module, Tower
+from foveal_engine.models.inputs import black, normalize
 from foveal_shared.messages import Pixels
 
 

@@ -7,7 +7,8 @@ from torch import Tensor
 from torch.nn.functional import interpolate
 
 from foveal_engine.kernels.device import Placement
-from foveal_engine.models.base import ModelConfig, Module, Tower, black, normalize
+from foveal_engine.models.base import ModelConfig, Module, Tower
+from foveal_engine.models.inputs import black, normalize
 from foveal_shared.messages import Pixels
 
 _LINE_END = (3, 1, 1)  # the shape of the unit that closes a clip: one learned row, whatever its pixel

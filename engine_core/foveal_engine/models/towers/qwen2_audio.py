@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from foveal_engine.kernels.device import Placement
-from foveal_engine.models.base import ModelConfig, Module, Tower, packed, unpack
+from foveal_engine.models.base import ModelConfig, Module, Tower
+from foveal_engine.models.inputs import packed, unpack
 from foveal_shared.messages import Pixels
 
 
