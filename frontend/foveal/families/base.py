@@ -13,11 +13,11 @@ from foveal.media.options import Key, Stated
 from foveal.tokenizer import Tokenizer
 from foveal_shared.config import Budget
 
-Known = TypeVar("Known")
+Facts = TypeVar("Facts")
 Options = TypeVar("Options")
 
 
-class Planner(ABC, Generic[Known, Options]):
+class Planner(ABC, Generic[Facts, Options]):
     """One modality of one family. Plans, budgets, pixels and keys read only its effective options."""
 
     keys: Mapping[str, Key]
@@ -29,7 +29,7 @@ class Planner(ABC, Generic[Known, Options]):
         """Lay what callers stated over the model's defaults."""
 
     @abstractmethod
-    def plan(self, facts: Known, options: Options) -> Plan:
+    def plan(self, facts: Facts, options: Options) -> Plan:
         """Raises `MediaError`."""
 
     @abstractmethod
@@ -43,6 +43,9 @@ class Planner(ABC, Generic[Known, Options]):
     def question(self, facts: Any, options: Options) -> Question | None:
         """What a media worker must find out first. Its answer is then the facts that `plan` takes."""
         return None
+
+
+Planners = Mapping[Modality, Planner[Any, Any]]
 
 
 class Settings(Struct, frozen=True):
@@ -69,9 +72,7 @@ class Family(ABC):
     def settings_of(processor: Any, config: Any) -> Settings: ...
 
     @abstractmethod
-    def make_planners(
-        self, values: Mapping[str, Any], tokenizer: Tokenizer, source: Source
-    ) -> Mapping[Modality, Planner[Any, Any]]:
+    def make_planners(self, values: Mapping[str, Any], tokenizer: Tokenizer, source: Source) -> Planners:
         """For the modalities that this checkpoint reads."""
 
     @staticmethod  # noqa: B027

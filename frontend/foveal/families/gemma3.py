@@ -2,18 +2,18 @@
 
 import math
 from collections.abc import Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 from msgspec import Meta, Struct
 
-from foveal.families.base import Family, Planner, Settings
+from foveal.families.base import Family, Planners, Settings
 from foveal.families.layout import Layout
 from foveal.families.processing import Source
 from foveal.families.squares import SquarePlanner, square_defaults
 from foveal.families.tensors import TilePacker
 from foveal.families.views import Views, Window
 from foveal.media.content import Size
-from foveal.media.item import Modality, Plan
+from foveal.media.item import Plan
 from foveal.media.options import FLAG, Key, Stated, count_up_to, values_of
 from foveal.tokenizer import Tokenizer
 from foveal_shared.config import Budget
@@ -39,9 +39,7 @@ class _Options(Struct, frozen=True):
 
 class _Images(SquarePlanner[Size, _Options]):
     packer = TilePacker("num_patches")
-
-    def own_keys(self) -> Mapping[str, Key]:
-        return {name: key for name, (_, key) in _PAN_AND_SCAN.items()}
+    own_keys: ClassVar[Mapping[str, Key]] = {name: key for name, (_, key) in _PAN_AND_SCAN.items()}
 
     def resolve(self, stated: Mapping[str, Stated]) -> _Options:
         given = values_of(stated)
@@ -84,7 +82,5 @@ class Gemma3(Family):
         values = {**square_defaults(processor.image_processor, config, config.mm_tokens_per_image), **tokens}
         return Settings({"image": tokens["start"]}, values, row_tokens=(tokens["row"],))
 
-    def make_planners(
-        self, values: Mapping[str, Any], tokenizer: Tokenizer, source: Source
-    ) -> Mapping[Modality, Planner[Any, Any]]:
+    def make_planners(self, values: Mapping[str, Any], tokenizer: Tokenizer, source: Source) -> Planners:
         return {"image": _Images(values, Layout(tokenizer, values["row"]))}

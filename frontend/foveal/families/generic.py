@@ -9,10 +9,10 @@ import msgspec
 from msgspec import Meta, Struct
 from PIL import Image
 
-from foveal.families.base import Family, Planner, Settings
+from foveal.families.base import Family, Planner, Planners, Settings
 from foveal.families.processing import Measured, Processing, Question, Source, load_processor
 from foveal.media.content import Size
-from foveal.media.item import MAX_ROWS, MediaError, Modality, Plan
+from foveal.media.item import MAX_ROWS, MediaError, Plan
 from foveal.media.options import BUDGET_KEYS, FLAG, Key, Stated, count_up_to, fixed, values_of
 from foveal.media.resize import PIXEL_KEYS
 from foveal.tokenizer import Tokenizer
@@ -152,9 +152,7 @@ class Generic(Family):
         row = processor.tokenizer.convert_ids_to_tokens(row_token)
         return Settings({"image": str(processor.image_token)}, values, row_tokens=(row,))
 
-    def make_planners(
-        self, values: Mapping[str, Any], tokenizer: Tokenizer, source: Source
-    ) -> Mapping[Modality, Planner[Any, Any]]:
+    def make_planners(self, values: Mapping[str, Any], tokenizer: Tokenizer, source: Source) -> Planners:
         return {"image": _Images(values, tokenizer, source)}
 
     @staticmethod

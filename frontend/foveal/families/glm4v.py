@@ -6,13 +6,13 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from foveal.families.base import Family, Planner, Settings
+from foveal.families.base import Family, Planners, Settings
 from foveal.families.grids import ClipOptions, GridImages, GridVideos, grid_defaults
 from foveal.families.layout import Layout
 from foveal.families.processing import Source
 from foveal.families.sampling import Sampling
 from foveal.media.content import Clip
-from foveal.media.item import MAX_SECONDS, MAX_UNITS, Modality
+from foveal.media.item import MAX_SECONDS, MAX_UNITS
 from foveal.media.options import Key, Stated, count_up_to, values_of
 from foveal.tokenizer import Tokenizer
 
@@ -70,8 +70,6 @@ class Glm4V(Family):
         }
         return Settings({"image": processor.image_token, "video": processor.video_token}, values)
 
-    def make_planners(
-        self, values: Mapping[str, Any], tokenizer: Tokenizer, source: Source
-    ) -> Mapping[Modality, Planner[Any, Any]]:
+    def make_planners(self, values: Mapping[str, Any], tokenizer: Tokenizer, source: Source) -> Planners:
         layout = Layout(tokenizer, self.placeholders["image"])
         return {"image": _Images(values["image"], layout), "video": _Videos(values["video"], layout)}

@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar
 
 from msgspec import Struct
 
-from foveal.families.base import Planner
+from foveal.families.base import Facts, Options, Planner
 from foveal.families.layout import Layout
 from foveal.families.sampling import FRAME_KEYS, Sampling
 from foveal.families.tensors import PatchPacker
@@ -20,9 +20,6 @@ from foveal_shared.messages import Grid
 
 _MOST_ASPECT = 200
 _FIXED = ("patch_size", "merge_size", "temporal_patch_size")
-
-Options = TypeVar("Options")
-Facts = TypeVar("Facts")
 
 
 def grid_defaults(processor: Any, *names: str) -> Defaults:
@@ -47,7 +44,7 @@ class Cells(Struct, frozen=True):
     most: int
 
 
-class _GridPlanner(Planner[Facts, Options], Generic[Facts, Options]):
+class _GridPlanner(Planner[Facts, Options]):
     modality: ClassVar[Modality]
     # Whether its processor first grows a picture that is thinner than one cell.
     grows_thin_pictures: ClassVar[bool] = False

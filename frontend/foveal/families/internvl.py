@@ -1,13 +1,13 @@
 """InternVL: an image is the grid of tiles that is nearest to its shape, then one tile of the whole."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from msgspec import Struct
 
 from foveal.errors import mistake
-from foveal.families.base import Family, Planner, Settings
+from foveal.families.base import Family, Planners, Settings
 from foveal.families.layout import Layout
 from foveal.families.processing import Source
 from foveal.families.sampling import Sampling
@@ -15,7 +15,7 @@ from foveal.families.squares import FrameOptions, SquarePlanner, SquareVideos, s
 from foveal.families.tensors import Cut, Sliced, TilePacker, Values
 from foveal.families.views import Views
 from foveal.media.content import Clip, Size
-from foveal.media.item import Modality, Plan
+from foveal.media.item import Plan
 from foveal.media.options import FLAG, Key, Stated, count_up_to, values_of
 from foveal.tokenizer import Tokenizer
 from foveal_shared.config import Budget
@@ -39,9 +39,10 @@ class _Packer(TilePacker):
 
 class _Images(SquarePlanner[Size, _Options]):
     packer = _Packer("image_num_patches")
-
-    def own_keys(self) -> Mapping[str, Key]:
-        return {"crop_to_patches": FLAG, **dict.fromkeys(_COUNTS, count_up_to(_MOST_TILES))}
+    own_keys: ClassVar[Mapping[str, Key]] = {
+        "crop_to_patches": FLAG,
+        **dict.fromkeys(_COUNTS, count_up_to(_MOST_TILES)),
+    }
 
     def resolve(self, stated: Mapping[str, Stated]) -> _Options:
         given = values_of(stated)
@@ -84,8 +85,7 @@ class _MiddleSampling(Sampling, frozen=True):
 
 
 class _Videos(SquareVideos):
-    def own_keys(self) -> Mapping[str, Key]:
-        return {**super().own_keys(), "initial_shift": FLAG}
+    own_keys: ClassVar[Mapping[str, Key]] = {**SquareVideos.own_keys, "initial_shift": FLAG}
 
     def sampling_kind(self, given: Mapping[str, Any]) -> type[Sampling]:
         return _MiddleSampling if given.get("initial_shift", self._defaults["initial_shift"]) else Sampling
@@ -116,8 +116,6 @@ class InternVL(Family):
         }
         return Settings({"image": processor.image_token, "video": processor.video_token}, values)
 
-    def make_planners(
-        self, values: Mapping[str, Any], tokenizer: Tokenizer, source: Source
-    ) -> Mapping[Modality, Planner[Any, Any]]:
+    def make_planners(self, values: Mapping[str, Any], tokenizer: Tokenizer, source: Source) -> Planners:
         layout = Layout(tokenizer, self.placeholders["image"])
         return {"image": _Images(values["image"], layout), "video": _Videos(values["video"], layout)}

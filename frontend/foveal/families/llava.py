@@ -6,15 +6,15 @@ from typing import Any
 from msgspec import Struct
 
 from foveal.errors import mistake
-from foveal.families.base import Family, Planner, Settings
+from foveal.families.base import Family, Planners, Settings
 from foveal.families.layout import Layout
 from foveal.families.processing import Source
 from foveal.families.squares import SquarePlanner, square_defaults
 from foveal.families.tensors import TilePacker
 from foveal.families.views import View, Views, Window
 from foveal.media.content import Size
-from foveal.media.item import Modality, Plan
-from foveal.media.options import FLAG, Key, Stated, count_up_to, values_of
+from foveal.media.item import Plan
+from foveal.media.options import FLAG, Stated, count_up_to, values_of
 from foveal.tokenizer import Tokenizer
 from foveal_shared.config import Budget
 
@@ -30,9 +30,7 @@ class _Options(Struct, frozen=True):
 
 class _Images(SquarePlanner[Size, _Options]):
     packer = TilePacker(None)
-
-    def own_keys(self) -> Mapping[str, Key]:
-        return dict.fromkeys(_SIDES, count_up_to(4096)) | dict.fromkeys(_FLAGS, FLAG)
+    own_keys = dict.fromkeys(_SIDES, count_up_to(4096)) | dict.fromkeys(_FLAGS, FLAG)
 
     def resolve(self, stated: Mapping[str, Stated]) -> _Options:
         given = values_of(stated)
@@ -84,7 +82,5 @@ class Llava(Family):
         }
         return Settings({"image": processor.image_token}, values)
 
-    def make_planners(
-        self, values: Mapping[str, Any], tokenizer: Tokenizer, source: Source
-    ) -> Mapping[Modality, Planner[Any, Any]]:
+    def make_planners(self, values: Mapping[str, Any], tokenizer: Tokenizer, source: Source) -> Planners:
         return {"image": _Images(values, Layout(tokenizer, self.placeholders["image"]))}

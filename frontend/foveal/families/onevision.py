@@ -2,19 +2,19 @@
 
 import math
 from collections.abc import Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from foveal.errors import mistake
-from foveal.families.base import Family, Planner, Settings
+from foveal.families.base import Family, Planners, Settings
 from foveal.families.layout import Layout
 from foveal.families.processing import Source
 from foveal.families.squares import FrameOptions, SquarePlanner, SquareVideos, square_defaults
 from foveal.families.views import Views, Window
 from foveal.media.content import Clip, Size
-from foveal.media.item import Modality, Plan
+from foveal.media.item import Plan
 from foveal.media.options import FLAG, Key, Stated, values_of
 from foveal.tokenizer import Tokenizer
 from foveal_shared.config import Budget
@@ -34,10 +34,13 @@ class _Options(Struct, frozen=True):
 
 
 class _Images(SquarePlanner[Size, _Options]):
-    def own_keys(self) -> Mapping[str, Key]:
-        pinpoints = Annotated[list[list[int]], Meta(min_length=1, max_length=_MOST_PINPOINTS)]
-        wanted = f"a list of up to {_MOST_PINPOINTS} pairs of a height and a width"
-        return {_PINPOINTS: Key(pinpoints, wanted), "do_pad": FLAG}
+    own_keys: ClassVar[Mapping[str, Key]] = {
+        _PINPOINTS: Key(
+            Annotated[list[list[int]], Meta(min_length=1, max_length=_MOST_PINPOINTS)],
+            f"a list of up to {_MOST_PINPOINTS} pairs of a height and a width",
+        ),
+        "do_pad": FLAG,
+    }
 
     def resolve(self, stated: Mapping[str, Stated]) -> _Options:
         given, tile = values_of(stated), self._tile
@@ -129,9 +132,7 @@ class OneVision(Family):
         }
         return Settings({"image": processor.image_token, "video": processor.video_token}, values)
 
-    def make_planners(
-        self, values: Mapping[str, Any], tokenizer: Tokenizer, source: Source
-    ) -> Mapping[Modality, Planner[Any, Any]]:
+    def make_planners(self, values: Mapping[str, Any], tokenizer: Tokenizer, source: Source) -> Planners:
         return {
             "image": _Images(values["image"], Layout(tokenizer, self.placeholders["image"])),
             "video": _Videos(values["video"], Layout(tokenizer, self.placeholders["video"])),

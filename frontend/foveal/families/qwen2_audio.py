@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
-from foveal.families.base import Family, Planner, Settings
+from foveal.families.base import Family, Planners, Settings
 from foveal.families.layout import Layout
 from foveal.families.processing import Source
 from foveal.families.sounds import Sounds, extractor_values
 from foveal.families.spectrum import Extractor, Spectrum, extractor_class
-from foveal.media.item import Modality, Plan
+from foveal.media.item import Plan
 from foveal.tokenizer import Tokenizer
 
 _FRAMES_PER_ROW = 4
@@ -31,9 +31,7 @@ class Qwen2Audio(Family):
     def settings_of(processor: Any, config: Any) -> Settings:
         return Settings({"audio": processor.audio_token}, extractor_values(processor))
 
-    def make_planners(
-        self, values: Mapping[str, Any], tokenizer: Tokenizer, source: Source
-    ) -> Mapping[Modality, Planner[Any, Any]]:
+    def make_planners(self, values: Mapping[str, Any], tokenizer: Tokenizer, source: Source) -> Planners:
         return {"audio": _Sounds(Extractor(**values), Layout(tokenizer, self.placeholders["audio"]))}
 
     @staticmethod

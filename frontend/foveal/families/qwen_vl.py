@@ -6,14 +6,14 @@ from typing import Any, ClassVar
 import numpy as np
 from msgspec.structs import replace
 
-from foveal.families.base import Family, Planner, Settings
+from foveal.families.base import Family, Planners, Settings
 from foveal.families.grids import Bounds, ClipOptions, GridImages, GridVideos, grid_defaults
 from foveal.families.layout import Layout
 from foveal.families.processing import Source
 from foveal.families.sampling import Sampling
 from foveal.media.content import Clip
-from foveal.media.item import MAX_ROWS, MAX_UNITS, MediaError, Modality
-from foveal.media.options import FLAG, Key, Stated, count_up_to, values_of
+from foveal.media.item import MAX_ROWS, MAX_UNITS, MediaError
+from foveal.media.options import FLAG, Stated, count_up_to, values_of
 from foveal.tokenizer import Tokenizer
 from foveal_shared.messages import Grid
 
@@ -41,7 +41,7 @@ class _EndToEndSampling(Sampling, frozen=True):
 
 
 class _Videos(GridVideos):
-    own_keys: ClassVar[Mapping[str, Key]] = _CLIP_KEYS
+    own_keys = _CLIP_KEYS
 
     def _options(self, given: Mapping[str, Any], kind: type[Sampling], copies: int | None) -> ClipOptions:
         own = {**self._defaults, **given}
@@ -119,9 +119,7 @@ class Qwen2VL(Family):
         }
         return Settings({"image": processor.image_token, "video": processor.video_token}, values)
 
-    def make_planners(
-        self, values: Mapping[str, Any], tokenizer: Tokenizer, source: Source
-    ) -> Mapping[Modality, Planner[Any, Any]]:
+    def make_planners(self, values: Mapping[str, Any], tokenizer: Tokenizer, source: Source) -> Planners:
         return {
             "image": GridImages(values["image"], Layout(tokenizer, self.placeholders["image"])),
             "video": self.videos(values["video"], Layout(tokenizer, self.placeholders["video"])),

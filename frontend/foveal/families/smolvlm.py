@@ -10,7 +10,7 @@ from msgspec import Struct
 from num2words import num2words
 
 from foveal.errors import mistake
-from foveal.families.base import Family, Planner, Settings
+from foveal.families.base import Family, Planner, Planners, Settings
 from foveal.families.layout import Layout
 from foveal.families.processing import Source
 from foveal.families.sampling import FRAME_KEYS
@@ -42,9 +42,7 @@ class SmolVLM(Family):
         }
         return Settings({"image": _ROW, "video": "<video>"}, values, video_template=DEFAULT_CHAT_TEMPLATE)
 
-    def make_planners(
-        self, values: Mapping[str, Any], tokenizer: Tokenizer, source: Source
-    ) -> Mapping[Modality, Planner[Any, Any]]:
+    def make_planners(self, values: Mapping[str, Any], tokenizer: Tokenizer, source: Source) -> Planners:
         images, videos = values["image"], values["video"]
         if images["do_resize"] and images["longest_edge"] > _MAX_EDGE:
             raise ValueError(f"size.longest_edge is {images['longest_edge']}, above the limit of {_MAX_EDGE}")

@@ -1,20 +1,17 @@
 """What the families share whose tower takes squares of one size."""
 
 from collections.abc import Mapping
-from typing import Any, Generic, TypeVar
+from typing import Any, ClassVar
 
 from msgspec import Struct
 
-from foveal.families.base import Planner
+from foveal.families.base import Facts, Options, Planner
 from foveal.families.layout import Layout
 from foveal.families.sampling import FRAME_KEYS, Sampling
 from foveal.families.views import Views
 from foveal.media.content import Clip, Size
 from foveal.media.options import BUDGET_KEYS, Key, Stated, fixed, values_of
 from foveal.media.resize import PIXEL_KEYS, Defaults, pixel_defaults
-
-Options = TypeVar("Options")
-Facts = TypeVar("Facts")
 
 
 def square_defaults(processor: Any, config: Any, rows: int, *names: str) -> Defaults:
@@ -27,7 +24,9 @@ def square_defaults(processor: Any, config: Any, rows: int, *names: str) -> Defa
     }
 
 
-class SquarePlanner(Planner[Facts, Options], Generic[Facts, Options]):
+class SquarePlanner(Planner[Facts, Options]):
+    own_keys: ClassVar[Mapping[str, Key]] = {}
+
     def __init__(self, defaults: Defaults, layout: Layout) -> None:
         self._defaults, self._layout = defaults, layout
         self._tile: int = defaults["tile"]
@@ -40,11 +39,8 @@ class SquarePlanner(Planner[Facts, Options], Generic[Facts, Options]):
             **PIXEL_KEYS,
             **dict.fromkeys(sides, fixed(self._tile, "the tile size of the weights")),
             "do_resize": fixed(True),
-            **self.own_keys(),
+            **self.own_keys,
         }
-
-    def own_keys(self) -> Mapping[str, Key]:
-        return {}
 
     def _views(self, given: Mapping[str, Any]) -> Views:
         return Views.of(self._defaults, given, self._tile)
@@ -62,8 +58,7 @@ class FrameOptions(Struct, frozen=True):
 class SquareVideos(SquarePlanner[Clip, FrameOptions]):
     """A frame is always one square, so `max_pixels` moves no count."""
 
-    def own_keys(self) -> Mapping[str, Key]:
-        return FRAME_KEYS
+    own_keys: ClassVar[Mapping[str, Key]] = FRAME_KEYS
 
     def resolve(self, stated: Mapping[str, Stated]) -> FrameOptions:
         given, defaults = values_of(stated), self._defaults

@@ -7,11 +7,11 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from foveal.families.base import Family, Planner, Settings
+from foveal.families.base import Family, Planners, Settings
 from foveal.families.processing import Source
 from foveal.families.sounds import Sounds, extractor_values
 from foveal.families.spectrum import Extractor, Spectrum, extractor_class
-from foveal.media.item import Modality, Plan
+from foveal.media.item import Plan
 from foveal.tokenizer import Tokenizer
 from foveal_shared.constraints import Speech
 
@@ -84,9 +84,7 @@ class Whisper(Family):
             {}, {"extractor": extractor_values(processor), "markers": msgspec.to_builtins(markers)}
         )
 
-    def make_planners(
-        self, values: Mapping[str, Any], tokenizer: Tokenizer, source: Source
-    ) -> Mapping[Modality, Planner[Any, Any]]:
+    def make_planners(self, values: Mapping[str, Any], tokenizer: Tokenizer, source: Source) -> Planners:
         self.extractor = Extractor(**values["extractor"])
         self.markers = msgspec.convert(values["markers"], Markers)
         return {"audio": _Windows(self.extractor, self.markers.rows)}
