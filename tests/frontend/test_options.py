@@ -64,9 +64,9 @@ def test_dicts_merge_key_by_key_and_other_keys_stay(resolve):
 
 def test_two_spellings_on_one_level_both_hold(resolve):
     options = resolve({"request flat": {"fps": 2}}, "video", media_io={"video": {"num_frames": 3, "fps": 9}})
-    assert (options.fps, options.num_frames) == (2, 3)
+    assert (options.sampling.fps, options.sampling.num_frames) == (2, 3)
     options = resolve({"server flat": {"fps": 2}}, "video", media_io={"video": {"num_frames": -1}})
-    assert (options.fps, options.num_frames) == (2, None)
+    assert (options.sampling.fps, options.sampling.num_frames) == (2, None)
 
 
 def test_python_s_other_numbers_are_taken(resolve):

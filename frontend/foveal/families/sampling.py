@@ -10,11 +10,11 @@ from foveal.media.item import MAX_UNITS, MediaError
 from foveal.media.options import FLAG, SAMPLING_KEYS
 
 FRAME_KEYS = SAMPLING_KEYS | {"do_sample_frames": FLAG}
-_USUAL_FRAMES = 32  # where a processor would take them all, which no real clip's context holds
+_USUAL_FRAMES = 32  # where the processor names no count
 
 
 class Sampling(Struct, frozen=True, kw_only=True):
-    sample: bool
+    sample: bool  # true unless stated: some processors take every frame, which no real clip's context holds
     fps: float | None  # these two as stated, or None
     num_frames: int | None
     usual_fps: float | None = None  # for a file, when neither is stated
@@ -51,8 +51,8 @@ class Sampling(Struct, frozen=True, kw_only=True):
             count = self.rounded(self.num_frames or self.usual_frames)
         else:
             count = min(self.count_at(fps, clip), self.num_frames or total)
-        if (count := max(min(count, total), 1)) > MAX_UNITS:
-            raise MediaError(f"would be {count} frames, above the limit of {MAX_UNITS}; set num_frames")
+        count = max(min(count, total), 1)
+        check_frames(count)
         if count == total and (clip.sampled or not self.sample):
             return tuple(range(total))
         if fps and not clip.sampled and count == self.count_at(fps, clip):
@@ -81,3 +81,8 @@ class Sampling(Struct, frozen=True, kw_only=True):
     @property
     def _is_a_count(self) -> bool:
         return bool(self.num_frames and not self.fps)
+
+
+def check_frames(count: int) -> None:
+    if count > MAX_UNITS:
+        raise MediaError(f"would be {count} frames, above the limit of {MAX_UNITS}; set num_frames")

@@ -13,7 +13,7 @@ from foveal.errors import mistake
 from foveal.families.base import Family, Planner, Planners, Settings
 from foveal.families.layout import Layout
 from foveal.families.processing import Source
-from foveal.families.sampling import FRAME_KEYS
+from foveal.families.sampling import FRAME_KEYS, Sampling, check_frames
 from foveal.families.tensors import PIXELS, Cut, Tensors, TilePacker, Values
 from foveal.families.tiling import Tiling
 from foveal.media.content import Clip, Size
@@ -26,31 +26,6 @@ from foveal_shared.config import Budget
 _MAX_EDGE = 4096
 _ROW, _EDGE, _WHOLE = "<image>", "<fake_token_around_image>", "<global-img>"
 _WHOLE_TILE = f"{_EDGE}{_WHOLE}{_ROW}{_EDGE}"
-
-
-class SmolVLM(Family):
-    @staticmethod
-    def settings_of(processor: Any, config: Any) -> Settings:
-        from transformers.models.smolvlm.processing_smolvlm import DEFAULT_CHAT_TEMPLATE
-
-        images, videos = processor.image_processor, getattr(processor, "video_processor", None)
-        values = {
-            "rows": processor.image_seq_len,
-            "tile": images.max_image_size["longest_edge"],
-            "image": _defaults_of(images, "do_image_splitting"),
-            "video": None if videos is None else _defaults_of(videos, "fps", "num_frames"),
-        }
-        return Settings({"image": _ROW, "video": "<video>"}, values, video_template=DEFAULT_CHAT_TEMPLATE)
-
-    def make_planners(self, values: Mapping[str, Any], tokenizer: Tokenizer, source: Source) -> Planners:
-        images, videos = values["image"], values["video"]
-        if images["do_resize"] and images["longest_edge"] > _MAX_EDGE:
-            raise ValueError(f"size.longest_edge is {images['longest_edge']}, above the limit of {_MAX_EDGE}")
-        tiles = _Tiles(tokenizer, values["rows"], values["tile"])
-        planners: dict[Modality, Planner[Any, Any]] = {"image": _Images(images, tiles)}
-        if videos is not None:
-            planners["video"] = _Videos(videos, tiles)
-        return planners
 
 
 def _defaults_of(processor: Any, *names: str) -> Defaults:
@@ -107,24 +82,24 @@ class _Packer(TilePacker):
         return tiles | {"pixel_attention_mask": np.ones((count, *sides), np.int64)}
 
 
-class ImageOptions(Struct, frozen=True):
+class _ImageOptions(Struct, frozen=True):
     tiling: Tiling
     max_pixels: int | None
 
 
-class _Images(Planner[Size, ImageOptions]):
+class _Images(Planner[Size, _ImageOptions]):
     packer = _Packer("num_patches")
 
     def __init__(self, defaults: Defaults, tiles: _Tiles) -> None:
         self.keys = tiles.keys | {"do_image_splitting": FLAG}
         self._defaults, self._tiles = defaults, tiles
 
-    def resolve(self, stated: Mapping[str, Stated]) -> ImageOptions:
+    def resolve(self, stated: Mapping[str, Stated]) -> _ImageOptions:
         given = values_of(stated)
         split = bool(given.get("do_image_splitting", self._defaults["do_image_splitting"]))
-        return ImageOptions(self._tiles.tiling(self._defaults, stated, split), given.get("max_pixels"))
+        return _ImageOptions(self._tiles.tiling(self._defaults, stated, split), given.get("max_pixels"))
 
-    def plan(self, facts: Size, options: ImageOptions) -> Plan:
+    def plan(self, facts: Size, options: _ImageOptions) -> Plan:
         tiling = options.tiling.within(options.max_pixels, facts) if options.max_pixels else options.tiling
         rows, columns = tiling.grid(facts)
         if rows * columns >= MAX_UNITS:
@@ -135,7 +110,7 @@ class _Images(Planner[Size, ImageOptions]):
         ]
         return self._tiles.plan("".join(lines) + ("\n" if lines else "") + _WHOLE_TILE, tiling)
 
-    def budget(self, options: ImageOptions) -> Budget:
+    def budget(self, options: _ImageOptions) -> Budget:
         """A square has the most tiles."""
         tiling = options.tiling
         tiles = math.prod(tiling.grid(Size(_MAX_EDGE, _MAX_EDGE))) if tiling.size else MAX_UNITS - 1
@@ -145,64 +120,90 @@ class _Images(Planner[Size, ImageOptions]):
         )
 
 
-class VideoOptions(Struct, frozen=True):
-    """`None` is a value that nobody stated."""
+class _Sampling(Sampling, frozen=True, kw_only=True):
+    """The processor's rule, except that `num_frames` alone is a count, not a cap on the default rate."""
 
+    usual_fps: float
+    most: int
+
+    def choose(self, clip: Clip) -> tuple[int, ...]:
+        count, first, last = self._stretch(clip)
+        check_frames(count)
+        return tuple(np.unique(np.linspace(first, last, count, dtype=int)).tolist())
+
+    def duration_of(self, clip: Clip) -> float:
+        return clip.duration or clip.frames / self.rate_of(clip)
+
+    def _stretch(self, clip: Clip) -> tuple[int, int, int]:
+        """How many frames to take, evenly, from which first to which last."""
+        last = clip.frames - 1
+        if not self.sample:
+            return clip.frames, 0, last
+        if clip.sampled:
+            return min(self.num_frames or clip.frames, clip.frames), 0, last
+        rate, duration = self.rate_of(clip), self.duration_of(clip)
+        fps, most = self.fps or self.usual_fps, self.num_frames or self.most
+        count = most if self._is_a_count else max(min(round(fps * duration), most), 1)
+        inner = int(rate), min(int(clip.frames - rate), last)  # without the first and the last second
+        return (count, *inner) if duration - 2 > most * fps and inner[0] < inner[1] else (count, 0, last)
+
+
+class _ClipOptions(Struct, frozen=True):
     tiling: Tiling
-    sample: bool
-    fps: float | None
-    num_frames: int | None
+    sampling: _Sampling
 
 
-class _Videos(Planner[Clip, VideoOptions]):
+class _Videos(Planner[Clip, _ClipOptions]):
     """A frame is always one tile, so `size` and `max_pixels` move no count."""
 
     def __init__(self, defaults: Defaults, tiles: _Tiles) -> None:
         self.keys = tiles.keys | FRAME_KEYS
         self._defaults, self._tiles = defaults, tiles
-        self._fps: float = defaults["fps"] or 1
-        self._most_frames: int = defaults["num_frames"] or 64
 
-    def resolve(self, stated: Mapping[str, Stated]) -> VideoOptions:
-        given = values_of(stated)
-        tiling = self._tiles.tiling(self._defaults, stated, split=False)
-        # transformers' default is to take every frame, which no real clip's context holds.
-        sample = given.get("do_sample_frames", True)
-        return VideoOptions(tiling, sample, given.get("fps"), given.get("num_frames"))
+    def resolve(self, stated: Mapping[str, Stated]) -> _ClipOptions:
+        defaults = self._defaults
+        sampling = _Sampling.of(
+            values_of(stated), usual_fps=defaults["fps"] or 1, most=defaults["num_frames"] or 64
+        )
+        return _ClipOptions(self._tiles.tiling(defaults, stated, split=False), sampling)
 
-    def plan(self, facts: Clip, options: VideoOptions) -> Plan:
-        rate = facts.rate or options.fps or 1
-        duration = facts.duration or facts.frames / rate
-        count, first, last = self._choose(facts, options, rate, duration)
-        if count > MAX_UNITS:
-            raise MediaError(f"would be {count} frames, above the limit of {MAX_UNITS}; set num_frames")
-        frames = tuple(np.unique(np.linspace(first, last, count, dtype=int)).tolist())
-        seconds = [int((facts.positions[frame] if facts.positions else frame) / rate) for frame in frames]
+    def plan(self, facts: Clip, options: _ClipOptions) -> Plan:
+        sampling = options.sampling
+        frames = sampling.choose(facts)
+        seconds = map(int, sampling.seconds_of(facts, frames))
         labels = [f"\nFrame from {second // 60:02d}:{second % 60:02d}:" for second in seconds]
         intro = (
             f"You are provided the following series of {num2words(len(frames))} frames "
-            f"from a {timedelta(seconds=int(duration))} [H:MM:SS] video.\n"
+            f"from a {timedelta(seconds=int(sampling.duration_of(facts)))} [H:MM:SS] video.\n"
         )
         text = intro + "".join(label + _WHOLE_TILE for label in labels) + "\n\n"
         return self._tiles.plan(text, options.tiling, frames=frames)
 
-    def budget(self, options: VideoOptions) -> Budget:
-        frames = (options.num_frames or self._most_frames) if options.sample else MAX_UNITS
+    def budget(self, options: _ClipOptions) -> Budget:
+        frames = options.sampling.most_frames
         return Budget(frames * self._tiles.rows, self._tiles.rows, frames)
 
-    def _choose(
-        self, clip: Clip, options: VideoOptions, rate: float, duration: float
-    ) -> tuple[int, int, int]:
-        """How many frames to take, evenly, from which first to which last.
 
-        The rule is the processor's, except that `num_frames` alone is a count, not a cap on the default rate.
-        """
-        last = clip.frames - 1
-        if not options.sample:
-            return clip.frames, 0, last
-        if clip.sampled:
-            return min(options.num_frames or clip.frames, clip.frames), 0, last
-        fps, most = options.fps or self._fps, options.num_frames or self._most_frames
-        count = most if options.num_frames and not options.fps else max(min(round(fps * duration), most), 1)
-        inner = int(rate), min(int(clip.frames - rate), last)  # without the first and the last second
-        return (count, *inner) if duration - 2 > most * fps and inner[0] < inner[1] else (count, 0, last)
+class SmolVLM(Family):
+    @staticmethod
+    def settings_of(processor: Any, config: Any) -> Settings:
+        from transformers.models.smolvlm.processing_smolvlm import DEFAULT_CHAT_TEMPLATE
+
+        images, videos = processor.image_processor, getattr(processor, "video_processor", None)
+        values = {
+            "rows": processor.image_seq_len,
+            "tile": images.max_image_size["longest_edge"],
+            "image": _defaults_of(images, "do_image_splitting"),
+            "video": None if videos is None else _defaults_of(videos, "fps", "num_frames"),
+        }
+        return Settings({"image": _ROW, "video": "<video>"}, values, video_template=DEFAULT_CHAT_TEMPLATE)
+
+    def make_planners(self, values: Mapping[str, Any], tokenizer: Tokenizer, source: Source) -> Planners:
+        images, videos = values["image"], values["video"]
+        if images["do_resize"] and images["longest_edge"] > _MAX_EDGE:
+            raise ValueError(f"size.longest_edge is {images['longest_edge']}, above the limit of {_MAX_EDGE}")
+        tiles = _Tiles(tokenizer, values["rows"], values["tile"])
+        planners: dict[Modality, Planner[Any, Any]] = {"image": _Images(images, tiles)}
+        if videos is not None:
+            planners["video"] = _Videos(videos, tiles)
+        return planners
