@@ -2,8 +2,8 @@
 
 import re
 from collections import deque
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -84,7 +84,7 @@ class Intermediate(Struct, frozen=True):
     """
 
     tokens: list[int]
-    unexpanded: list[int]  # with one placeholder for each item, as the model's processor takes them
+    make_unexpanded: Callable[[], list[int]]  # it may tokenize again, and few backends need it
     spans: tuple[Span, ...]
     items: tuple[Item, ...]
     placements: tuple[Placement, ...]  # one for each item
@@ -93,13 +93,17 @@ class Intermediate(Struct, frozen=True):
     text: str | None  # with placeholders, and escaped; None if the prompt came as ids
     markup: Markup
 
+    @property
+    def unexpanded(self) -> list[int]:
+        """With one placeholder for each item, as the model's processor takes them."""
+        return self.make_unexpanded()
+
 
 def lay_out(prompt: Prompt, items: Sequence[Item], checkpoint: Checkpoint) -> Intermediate:
     """`items` are those of `prompt.media`. Each takes the next placeholder of its own modality."""
     family, tokens, text = checkpoint.family, prompt.ids, None
     if family and family.attends:  # its item takes no place, and its prompt states its own markers
         family, prompt = None, replace(prompt, add_special_tokens=False)
-    unexpanded = tokens
     if tokens is None:
         marked = text = _render(prompt, checkpoint)
         if not text.isascii() and _SURROGATE.search(text):  # JSON has none, but a Python string can
@@ -110,9 +114,11 @@ def lay_out(prompt: Prompt, items: Sequence[Item], checkpoint: Checkpoint) -> In
             checkpoint.tokenizer.encode, add_special_tokens=_adds_special_tokens(prompt, text, checkpoint)
         )
         tokens = encode(marked)
-        unexpanded = tokens if marked == text else encode(text)
+        unexpanded: Callable[[], list[int]] = tokens.copy if marked == text else cache(partial(encode, text))
     elif videos := [item for item in items if item.part.modality == "video"]:
         raise mistake(videos[0].part.param, "needs a text prompt with its placeholder, not token ids")
+    else:
+        unexpanded = tokens.copy
     spans: tuple[Span, ...] = ()
     placements: tuple[Placement, ...] = ()
     if family:
@@ -122,7 +128,7 @@ def lay_out(prompt: Prompt, items: Sequence[Item], checkpoint: Checkpoint) -> In
         tokens, spans, placements = _expand(tokens, items, family.item_token)
     markup = _markup(prompt, text or "", checkpoint)
     return Intermediate(
-        tokens, unexpanded or [], spans, tuple(items), placements, prompt.tenant, prompt.param, text, markup
+        tokens, unexpanded, spans, tuple(items), placements, prompt.tenant, prompt.param, text, markup
     )
 
 
