@@ -44,6 +44,11 @@ class Tools(Struct, frozen=True):
             return (self.choice,)
         return () if self.choice == "none" else self.offered
 
+    @property
+    def several(self) -> bool:
+        """Whether one answer may make more than one call."""
+        return self.parallel and not isinstance(self.choice, Tool)
+
 
 class ThinkingBudget(Struct, frozen=True):
     tokens: int

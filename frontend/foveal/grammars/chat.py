@@ -4,13 +4,12 @@ from collections.abc import Mapping
 
 from foveal.conversation import Conversation, Tool, Tools
 from foveal.errors import mistake
-from foveal.grammars.rules import literal, of_schema
+from foveal.grammars.rules import ANY_ARGUMENTS, literal, of_schema
 from foveal.grammars.tags import tag_of
 from foveal.markup import CALL, END_CALL, END_THINK, THINK, Markup, around_arguments
 from foveal_shared.constraints import Form, Grammar
 
 _NO_ARGUMENTS = {"additionalProperties": False}
-_ANY_ARGUMENTS = of_schema({"type": "object"}, "tools")
 
 
 def enforced_schemas(tools: Tools | None) -> dict[str, Grammar]:
@@ -71,21 +70,21 @@ class ChatGrammar:
         return Grammar(start, field, "\n".join(rules), form)
 
     def _body(self, tools: Tools, answer: Grammar | None) -> str:
-        several = tools.parallel and not isinstance(tools.choice, Tool)
-        calls = f"{self._tag(CALL)} call" + (f' ("\\n" {self._tag(CALL)} call)*' if several else "")
+        calls = f"{self._tag(CALL)} call" + (f' ("\\n" {self._tag(CALL)} call)*' if tools.several else "")
         if tools.choice != "auto":
             return calls
         if answer:
             return f"{calls} | answer"
-        return "(lead call)* TEXT" if several else "lead call | TEXT"
+        return "(lead call)* TEXT" if tools.several else "lead call | TEXT"
 
     def _calls(self, tools: Tools, schemas: Mapping[str, Grammar]) -> list[str]:
         ways = []
-        rules = [self._through("lead", CALL), f"anything: {_ANY_ARGUMENTS.start}"]
+        rules = [self._through("lead", CALL), f"anything: {ANY_ARGUMENTS.start}"]
         for number, tool in enumerate(tools.allowed):
             arguments, (before, after) = "anything", around_arguments(tool.name)
             if tool.name in schemas:
-                rules.append(f"{(arguments := f'arguments_{number}')}: {schemas[tool.name].start}")
+                arguments = f"arguments_{number}"
+                rules.append(f"{arguments}: {schemas[tool.name].start}")
             ways.append(f"{literal(before)} {arguments} {literal(after)}")
         return [*rules, f"call: ({' | '.join(ways)}) {self._tag(END_CALL)}"]
 

@@ -20,7 +20,7 @@ def of_schema(schema: Mapping[str, Any], param: str) -> Grammar:
 
 
 def of_pattern(pattern: str, param: str) -> Grammar:
-    literal(pattern, param)
+    literal(pattern, param)  # it refuses a lone surrogate
     start = _bounded(f"/{regex_to_lark(pattern, 'dw')}/" if pattern else '""', param)
     return Grammar(start, param, form=Form("regex", pattern or "()"))  # other engines ignore an empty one
 
@@ -45,3 +45,6 @@ def _bounded(start: str, param: str) -> str:
     if len(start) > _MAX_CHARACTERS:
         raise mistake(param, f"is above the limit of {_MAX_CHARACTERS} characters")
     return start
+
+
+ANY_ARGUMENTS = of_schema({"type": "object"}, "tools")  # of a tool that is not held to its own schema

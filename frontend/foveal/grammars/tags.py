@@ -6,7 +6,8 @@ from typing import Any
 
 import msgspec
 
-from foveal.conversation import Tool, Tools
+from foveal.conversation import Tools
+from foveal.grammars.rules import ANY_ARGUMENTS
 from foveal.markup import CALL, END_CALL, END_THINK, THINK, around_arguments
 from foveal_shared.constraints import Form
 
@@ -47,9 +48,9 @@ def _with_calls(answer: Format | None, tools: Tools, schemas: Mapping[str, Form]
     calls = []
     for tool in tools.allowed:
         before, after = around_arguments(tool.name)
-        arguments = _format(schemas.get(tool.name, Form("schema", '{"type":"object"}')))
+        arguments = _format(schemas.get(tool.name, ANY_ARGUMENTS.form))
         calls.append(_tag(CALL + before, arguments, after + END_CALL))
-    listed = {"tags": calls, "stop_after_first": not tools.parallel or isinstance(tools.choice, Tool)}
+    listed = {"tags": calls, "stop_after_first": not tools.several}
     if tools.choice == "auto" and not answer:
         return {"type": "triggered_tags", "triggers": [CALL], **listed}
     only_calls = {"type": "tags_with_separator", "separator": "\n", "at_least_one": True, **listed}
