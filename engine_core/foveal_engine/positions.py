@@ -25,8 +25,9 @@ class _Placed(NamedTuple):
 
 class Positions:
     def __init__(self, spans: Sequence[Span]) -> None:
-        self.shift = origin = 0  # of the tokens after the last grid
+        self.shift = 0  # of the tokens after the last grid
         self._grids: list[_Placed] = []
+        origin = 0
         for span in spans:
             if grid := span.grid:
                 origin = origin if grid.continues else span.start + self.shift
@@ -47,10 +48,8 @@ class Positions:
         for placed in self._grids[first:]:
             if placed.start >= end:
                 break
-            own, later = (
-                slice(max(placed.start - start, 0), placed.end - start),
-                slice(placed.end - start, None),
-            )
+            own = slice(max(placed.start - start, 0), placed.end - start)
+            later = slice(own.stop, None)
             axes[0, own] = placed.origin + placed.grid.time
             axes[1:, own] = placed.origin + np.stack(
                 np.divmod(places[own] - placed.start, placed.grid.columns)

@@ -18,9 +18,8 @@ class Markup(Struct, frozen=True):
 
     @property
     def tags(self) -> tuple[str, ...]:
-        return *((THINK, END_THINK) if self.thinking != "no" else ()), *(
-            (CALL, END_CALL) if self.tools else ()
-        )
+        of_thought = (THINK, END_THINK) if self.thinking != "no" else ()
+        return (*of_thought, CALL, END_CALL) if self.tools else of_thought
 
 
 def around_arguments(name: str) -> tuple[str, str]:

@@ -1,4 +1,4 @@
-"""How messages become ZMQ frames.
+"""How messages become ZMQ frames, and how a number crosses the plain socket to a forked process.
 
 A command is `[request id, body, pixels...]`. The id has its own frame so that a body which cannot be
 decoded still gets an answer, and pixels have theirs so that they are never copied into a body.
@@ -69,7 +69,7 @@ def unpack_events(frame: bytes) -> list[Event]:
 
 
 def pack_number(number: int) -> bytes:
-    """A pid, an exit status or a length, on the plain socket to a forked process."""
+    """A pid, an exit status or a length."""
     return number.to_bytes(NUMBER_BYTES, signed=True)
 
 

@@ -9,7 +9,7 @@ import torch
 
 from foveal_shared.config import DType, Quantization
 
-# The limit, the use and the statistics of this process's container: cgroup v2, then v1.
+# The limit and the use of this process's container: cgroup v2, then v1.
 _CGROUPS = (
     ("memory.max", "memory.current"),
     ("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes"),

@@ -62,11 +62,9 @@ class _Images(Planner[Measured, _Options]):
                 f"would have tiles of {facts.shape[-2:]} under its options; the weights take {tuple(tile)}"
             )
         special = [place for place, token in enumerate(tokens) if token in self._tokenizer.special_tokens]
-        before, after = (
-            self._tokenizer.decode(list(end), False)
-            for end in (tokens[: special[0]], tokens[special[-1] + 1 :])
-        )
-        tokens = tokens[special[0] : special[-1] + 1]
+        start, end = special[0], special[-1] + 1
+        before, after = (self._tokenizer.decode(list(own), False) for own in (tokens[:start], tokens[end:]))
+        tokens = tokens[start:end]
         spans = self._spans(tokens, facts.patches)
         # Some of transformers' models squeeze away the axis of a single row, and then fail.
         if not 1 < (rows := sum(span.length for span in spans)) <= MAX_ROWS:

@@ -105,10 +105,8 @@ class _Videos(SquareVideos):
 class InternVL(Family):
     @staticmethod
     def settings_of(processor: Any, config: Any) -> Settings:
-        rows, ends = (
-            processor.image_seq_length,
-            {"start": processor.start_image_token, "end": processor.end_image_token},
-        )
+        rows = processor.image_seq_length
+        ends = {"start": processor.start_image_token, "end": processor.end_image_token}
         clips = square_defaults(processor.video_processor, config, rows, "fps", "num_frames", "initial_shift")
         values = {
             "image": {**square_defaults(processor.image_processor, config, rows, *_COUNTS), **ends},

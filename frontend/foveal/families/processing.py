@@ -84,11 +84,8 @@ class Question(Struct, frozen=True):
 
     def answer(self) -> Measured:
         """Under `max_pixels` the picture shrinks until its layout is within that, or can get no smaller."""
-        size, copies = (
-            self.size,
-            getattr(load_processor(self.cutter.source).image_processor, "temporal_patch_size", 1),
-        )
-        best = self._measure(None)
+        copies = getattr(load_processor(self.cutter.source).image_processor, "temporal_patch_size", 1)
+        size, best = self.size, self._measure(None)
         scale = math.sqrt(min((self.max_pixels or 0) / (size.height * size.width), 1))
         while self.max_pixels and math.prod(best.shape) > 3 * copies * self.max_pixels:
             shrunk = Size(
@@ -104,12 +101,11 @@ class Question(Struct, frozen=True):
         size = shrunk or self.size
         out = self.cutter.run(Image.new("RGB", (size.width, size.height)))
         grid = out.get("image_grid_thw")
+        values = max(out.values(), key=lambda tensor: (tensor.is_floating_point(), tensor.numel()))
         return Measured(
             cutter=replace(self.cutter, shrunk=shrunk),
             tokens=tuple(out["input_ids"][0].tolist()),
-            shape=tuple(
-                max(out.values(), key=lambda tensor: (tensor.is_floating_point(), tensor.numel())).shape
-            ),
+            shape=tuple(values.shape),
             nbytes=sum(tensor.nbytes for tensor in out.values()),
             patches=None if grid is None else Size(*grid[0, 1:].tolist()),
         )

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 import numpy as np
 import safetensors.numpy
 from msgspec import Struct
+from msgspec.structs import asdict
 from numpy.typing import NDArray
 
 
@@ -64,4 +65,4 @@ def extractor_class() -> Any:
 
 @functools.cache
 def _built(extractor: Extractor) -> Any:
-    return extractor_class()(**{name: getattr(extractor, name) for name in extractor.__struct_fields__})
+    return extractor_class()(**asdict(extractor))

@@ -28,7 +28,7 @@ class Transcript:
     language: str = "english"
     text: str = ""
     segments: list[Segment] = field(default_factory=list)
-    # Over all the windows. The first two leave out the steps that only detect a language or silence.
+    # Over all the windows. All but the last leave out the steps that only detect a language or silence.
     prompt_tokens: int = 0
     completion_tokens: int = 0
     cached_tokens: int = 0
