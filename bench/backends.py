@@ -17,14 +17,14 @@ import uvloop
 from verdicts import Target, judge
 
 from foveal.backends.remote.dialect import Attempt, Dialect
-from foveal.backends.remote.pictures import Pictures
+from foveal.backends.remote.pictures import Pictures, make_kept
 from foveal.backends.remote.sglang import Sglang
 from foveal.backends.remote.trtllm import Trtllm
 from foveal.backends.remote.vllm import Vllm
 from foveal.backlog import Backlog
 from foveal.bench.pictures import new_photo
 from foveal.checkpoint import Checkpoint, load_checkpoint
-from foveal.cli.serve import DEFAULT_MODEL
+from foveal.cli.model_flags import DEFAULT_MODEL
 from foveal.download import find_model
 from foveal.media.config import MediaConfig
 from foveal.media.content import Size, hashed
@@ -50,7 +50,7 @@ async def _measure(checkpoint: Checkpoint) -> list[Target]:
         library = MediaLibrary(
             checkpoint.family, workers, Sources(MediaConfig(), Backlog()), Names(0), _CACHE_MB
         )
-        pictures, halves = Pictures(library, _CACHE_MB), Vllm(unused, checkpoint)
+        pictures, halves = Pictures(library, make_kept(_CACHE_MB)), Vllm(unused, checkpoint)
         halves.server.multimodal_encoder_dtype = "bfloat16"
         dialects: dict[str, Dialect[Any]] = {
             "vLLM, float32": Vllm(unused, checkpoint),

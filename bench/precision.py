@@ -15,7 +15,7 @@ import transformers
 from PIL import Image
 from torch import Tensor
 
-from foveal.cli.serve import DEFAULT_MODEL
+from foveal.cli.model_flags import DEFAULT_MODEL
 from foveal.download import find_model
 from foveal_engine.batch import Chunk
 from foveal_engine.cache.blocks import blocks_for

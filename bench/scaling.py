@@ -22,7 +22,7 @@ from verdicts import Target, judge
 from foveal.bench import client
 from foveal.bench.client import Client
 from foveal.bench.pictures import image_part
-from foveal.cli.serve import DEFAULT_MODEL
+from foveal.cli.model_flags import DEFAULT_MODEL
 from foveal.download import find_model
 from foveal.tasks import gather_in_order
 

@@ -13,7 +13,7 @@ import numpy as np
 from PIL import Image
 
 from foveal.checkpoint import load_checkpoint
-from foveal.cli.serve import DEFAULT_MODEL
+from foveal.cli.model_flags import DEFAULT_MODEL
 from foveal.download import find_model
 from foveal.media import video
 from foveal.media.options import OptionBook

@@ -114,3 +114,6 @@ class Result:
     stuck: dict[str, str] = field(default_factory=dict)  # the requests whose guides cannot go on
     # The failed requests whose cause was the device's memory. A shorter chunk may fit.
     out_of_memory: set[str] = field(default_factory=set)
+    # By the host's clock, so on a GPU the encoder's last kernels count as the decoder's.
+    encoder_seconds: float = 0
+    decoder_seconds: float = 0

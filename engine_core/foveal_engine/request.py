@@ -4,13 +4,13 @@ from bisect import bisect_right
 from collections.abc import Iterator
 from typing import Any
 
-from foveal_engine.batch import Draw, Guide
+from foveal_engine.batch import Draw, Guide, Sample
 from foveal_engine.cache.blocks import BLOCK_TOKENS, block_key, blocks_for
 from foveal_engine.cache.encoder import Entry, Rows
 from foveal_engine.positions import Positions
 from foveal_shared.constraints import Grammar
 from foveal_shared.keys import BlockKey
-from foveal_shared.messages import FinishReason, Pixels, Span, Submit, Unit
+from foveal_shared.messages import NO_TOKEN, FinishReason, Pixels, Span, Submit, Token, Unit, Work
 from foveal_shared.sampling import SamplingParams
 
 
@@ -52,7 +52,9 @@ class Request:
 
         self.cached_tokens: int | None = None  # set once, when the request first runs
         self.encoded_tokens = 0
+        self.encoder_seconds = self.decoder_seconds = 0.0
 
+        self._submitted_length = len(self.tokens)
         self._block_keys: list[BlockKey] = []
         self._consumed_at = {self.units[span.unit]: span.end for span in self.spans}
 
@@ -130,10 +132,17 @@ class Request:
             grid = (span.grid.columns, span.grid.time, span.grid.continues) if span.grid else ()
             yield b" ".join(b"%d" % number for number in (span.start, span.length, span.row, *grid))
 
-    def append(self, token: int) -> FinishReason | None:
-        """Add a generated token, and say why the request ends with it, if it does."""
-        self.tokens.append(token)
-        if token in self.sampling.stop_token_ids:
+    def take(self, sample: Sample) -> Token:
+        """Add a generated token, and give its event. `NO_TOKEN` only ends the request."""
+        is_first = len(self.tokens) == self._submitted_length
+        work = Work(self.encoder_seconds, self.decoder_seconds) if is_first else None
+        if sample.token != NO_TOKEN:
+            self.tokens.append(sample.token)
+        reason, cached = self._finish_reason(sample.token), self.cached_tokens or 0
+        return Token(self.id, sample.token, sample.logprobs, reason, cached, self.encoded_tokens, work=work)
+
+    def _finish_reason(self, token: int) -> FinishReason | None:
+        if token == NO_TOKEN or token in self.sampling.stop_token_ids:
             return "stop"
         return None if self.tokens_to_draw else "length"
 

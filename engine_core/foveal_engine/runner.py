@@ -4,6 +4,7 @@ import logging
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from time import perf_counter
 
 import torch
 from torch import Tensor
@@ -25,6 +26,7 @@ class Step:
 
     chunks: Sequence[Chunk]
     result: Result
+    encoded_at: float
     logits: Tensor | None = None  # `None` if the decoder's pass failed, or there was none
 
 
@@ -49,32 +51,36 @@ class Runner:
 
     def launch(self, batch: Batch) -> Step:
         """Give the device its work, without waiting for it. The step before must be finished."""
-        result = Result()
+        result, began = Result(), perf_counter()
         for encodes in self._groups(batch.encodes):
             self._encode_or_isolate(encodes, result)
+        encoded_at = perf_counter()
+        result.encoder_seconds = encoded_at - began
         chunks = [c for c in batch.chunks if result.failed_entries.keys().isdisjoint(c.entries)]
         try:
-            return Step(chunks, result, self._pass.logits(chunks) if chunks else None)
+            return Step(chunks, result, encoded_at, self._pass.logits(chunks) if chunks else None)
         except Exception:  # `finish` finds the culprit
             check_device(self._placement.device)
-            return Step(chunks, result)
+            return Step(chunks, result, encoded_at)
 
     def finish(self, step: Step) -> Result:
-        """Wait for the step, and draw its tokens. The scheduler must have completed the step before.
+        """Wait for the step, and draw its tokens. The scheduler must have completed the step before."""
+        self._draw_or_isolate(step)
+        step.result.decoder_seconds = perf_counter() - step.encoded_at
+        return step.result
 
-        A failed pass is repeated chunk by chunk. That is safe: a pass only overwrites its own slots.
-        """
+    def _draw_or_isolate(self, step: Step) -> None:
+        """A failed pass is repeated chunk by chunk. That is safe: a pass only overwrites its own slots."""
         logits, step.logits = step.logits, None
         if logits is not None:
             try:
                 self._draw(step.chunks, logits, step.result)
-                return step.result
+                return
             except Exception:
                 del logits
         check_device(self._placement.device)
         for chunk in step.chunks:
             self._decode_alone(chunk, step.result)
-        return step.result
 
     def _groups(self, encodes: Sequence[Encode]) -> list[list[Encode]]:
         """The units that go through the encoder together. An entry's earlier stages come first."""

@@ -142,6 +142,7 @@ class Scheduler:
             running=len(self._running) + len(self._away),
             waiting=len(self._waiting),
             pinned_blocks=self._blocks.pinned,
+            used_blocks=self._blocks.used,
             pinned_units=self._entries.pinned,
             held_pixels=self._exchange.held,
             encoder_cache_bytes=self._entries.bytes,
@@ -204,10 +205,15 @@ class Scheduler:
             for request in [r for r in self._requests.values() if r.pinned.get(entry.unit) is entry]:
                 self.fail(request.id, message)
         self._errands.keep(batch)
+        if encoded := {encode.entry for encode in batch.encodes}:
+            for request in self._in_batch.values():
+                if not encoded.isdisjoint(request.pinned.values()):
+                    request.encoder_seconds += result.encoder_seconds
         for chunk in batch.chunks + batch.skipped:
             if chunk.request_id not in self._in_batch:
                 continue
             request = self._in_batch[chunk.request_id]
+            request.decoder_seconds += result.decoder_seconds
             work = min(len(chunk.tokens), request.most_work or len(chunk.tokens))  # a whole span exceeds it
             if request.id in result.out_of_memory and work > 1:
                 request.most_work = work // 2
@@ -224,16 +230,10 @@ class Scheduler:
             self._publish(request, range(chunk.start // BLOCK_TOKENS, chunk.end // BLOCK_TOKENS))
         if request.pinned or request.inputs:
             self._drop_consumed(request)
-        cached, encoded = request.cached_tokens or 0, request.encoded_tokens
-        if sample:
-            token = Token(
-                request.id, sample.token, sample.logprobs, request.append(sample.token), cached, encoded
-            )
-            self._generated += 1
-        elif request.only_encodes and chunk.draw:
-            token = Token(request.id, NO_TOKEN, None, "stop", cached, encoded)
-        else:
+        if not (sample or (request.only_encodes and chunk.draw)):
             return
+        self._generated += bool(sample)
+        token = request.take(sample or Sample(NO_TOKEN))
         if chunk.end == request.prompt_length and (save := self._errands.save_for(request, token)):
             _move(request, self._running, self._away)
             self._errands.send(save)

@@ -6,6 +6,7 @@ from foveal_engine.cache.blocks import BLOCK_TOKENS, blocks_for
 from foveal_shared.config import EngineConfig
 
 MIB = 2**20
+MORE_MEMORY = "close other programs, or take a smaller model"
 _CONTEXTS = 64  # the default KV cache stops at this many, or at one for each batch slot if that is more
 _MOST_ENCODER_SHARE = 0.2
 
@@ -53,10 +54,17 @@ def choose_sizes(
         most = max(config.max_num_seqs, _CONTEXTS) * blocks_for(context)
         blocks = min(int(share * defaults.kv_share) // block_bytes, most)
     elif config.kv_cache_mb * MIB > free:
-        raise ValueError(f"--kv-cache-mb is {config.kv_cache_mb:g}, but only {free // MIB} MiB are free")
+        raise ValueError(
+            f"--kv-cache-mb is {config.kv_cache_mb:g}, but only {free // MIB} MiB are free; lower it"
+        )
     else:
         blocks = int(config.kv_cache_mb * MIB) // block_bytes
     least = blocks_for(config.max_model_len or 1)
+    if least * block_bytes > free or not (blocks or config.kv_cache_mb is not None):
+        advice = f"lower --max-model-len, {MORE_MEMORY}" if config.max_model_len else MORE_MEMORY
+        raise ValueError(
+            f"the model leaves {max(free, 0) // MIB} MiB free, too little for the KV cache; {advice}"
+        )
     if blocks < least:
         raise ValueError(
             f"the KV cache holds {blocks * BLOCK_TOKENS} tokens, fewer than one request's "

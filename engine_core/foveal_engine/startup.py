@@ -11,6 +11,7 @@ from foveal_engine.admission import Door
 from foveal_engine.cache.blocks import BLOCK_TOKENS, BlockPool
 from foveal_engine.cache.encoder import EncoderCache
 from foveal_engine.kernels.device import Placement, choose_placement, free_bytes
+from foveal_engine.memory import room_for_the_weights
 from foveal_engine.models import load_model, warm_imports
 from foveal_engine.models.base import Model
 from foveal_engine.profile import encoder_peak
@@ -118,16 +119,16 @@ def start_engine(
     scheduler = Scheduler(policy, BlockPool(sizes.blocks), entries)
     techniques = techniques or choose_techniques(model, placement, config.max_num_seqs)
     runner = make_runner(model, placement, sizes.blocks, techniques)
-    ready = Ready(
-        door.max_model_len, door.vocab_size, sizes.blocks * block_bytes / MIB, sizes.encoder_bytes / MIB
-    )
+    kv_mb, encoder_mb = sizes.blocks * block_bytes / MIB, sizes.encoder_bytes / MIB
+    ready = Ready(door.max_model_len, door.vocab_size, sizes.blocks, kv_mb, encoder_mb)
     return Engine(door, scheduler, runner, techniques, ready, store_keys)
 
 
 def _load(config: EngineConfig, placement: Placement) -> tuple[Model, StoreKeys | None]:
     folder, remote = Path(config.model), config.trust_remote_code
     keys = StoreKeys.of_checkpoint(folder, placement, remote) if config.store else None
-    model = load_model(folder, placement, config.model_impl, remote)
+    with room_for_the_weights(folder, placement):
+        model = load_model(folder, placement, config.model_impl, remote)
     if keys and keys != StoreKeys.of_checkpoint(folder, placement, remote):
         raise ValueError(f"the files in {folder} changed while they were loaded")
     return model, keys

@@ -7,6 +7,7 @@ from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 
 from foveal.errors import Overloaded, RequestError
+from foveal.trace import Trace
 
 MIB = 2**20
 
@@ -22,9 +23,9 @@ class Backlog:
         self._lock = threading.Lock()
 
     @contextmanager
-    def ticket(self, owner: bytes = b"", places: int = 1) -> Iterator["Ticket"]:
+    def ticket(self, owner: bytes = b"", places: int = 1, trace: Trace | None = None) -> Iterator["Ticket"]:
         """One without a place is for work that several requests may share."""
-        ticket = Ticket(self, owner)
+        ticket = Ticket(self, owner, trace or Trace())
         try:
             ticket.take_places(places)
             yield ticket
@@ -35,8 +36,9 @@ class Backlog:
 class Ticket:
     """Each claim comes before the memory that it stands for, and raises a `RequestError` past a limit."""
 
-    def __init__(self, backlog: Backlog, owner: bytes) -> None:
+    def __init__(self, backlog: Backlog, owner: bytes, trace: Trace) -> None:
         self.owner = owner  # the hash of the request's API key, if the server has keys
+        self.trace = trace
         self._backlog = backlog
         self._places = self._own_bytes = self._shared_bytes = 0
         self._shared: set[tuple[Hashable, int]] = set()

@@ -56,16 +56,24 @@ class Quarantined(EngineError):
     headers: ClassVar[dict[str, str]] = {"x-should-retry": "false"}  # OpenAI's clients would retry a 500
 
 
-class StartError(ValueError):
-    """Foveal cannot start with this model or these settings. The message is all that the user needs."""
+class CommandError(Exception):
+    """The message is all that the user needs, so a command prints it without a traceback."""
 
 
-class BenchError(RuntimeError):
-    """A benchmark or a drill cannot go on. The message is all that the user needs."""
+class StartError(CommandError, ValueError):
+    """Foveal cannot start with this model or these settings."""
 
 
-class BatchError(RuntimeError):
-    """A batch's files cannot be used. The message is all that the user needs."""
+class BenchError(CommandError):
+    """A benchmark or a drill cannot go on."""
+
+
+class BatchError(CommandError):
+    """A batch's files cannot be used."""
+
+
+class ChatError(CommandError):
+    """A chat cannot read a file, or gets no answer."""
 
 
 def mistake(param: str, problem: str) -> RequestError:

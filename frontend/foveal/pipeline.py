@@ -19,6 +19,7 @@ from foveal.media.library import MediaLibrary
 from foveal.media.options import OptionBook
 from foveal.metrics import Metrics
 from foveal.outputs.generation import Generation
+from foveal.outputs.meter import Meter
 from foveal.prompt import Intermediate, Prompt, Raw, lay_out
 from foveal_shared.constraints import Constraint, Grammar
 from foveal_shared.sampling import SamplingError, SamplingParams, check_sampling
@@ -73,8 +74,8 @@ class Pipeline:
             for item in prepared.items:
                 ticket.share(item.key, item.plan.pixel_bytes)
             choices += [Choice(prepared, fitted, number) for number in range(params.n)]
-        async with self.backend.open(choices, self.library) as stream:
-            yield Generation(choices, stream, self.checkpoint.tokenizer)
+        async with self.backend.open(choices, self.library, ticket.trace) as stream:
+            yield Generation(choices, stream, self.checkpoint.tokenizer, Meter(self.metrics, ticket.trace))
 
     async def prepare(self, ticket: Ticket, prompt: Prompt) -> Intermediate:
         """Count and lay out a prompt, even one that is too long to run. No pixel is decoded."""
@@ -88,6 +89,7 @@ class Pipeline:
             raise self._too_long(prompt, f"{len(parts)} items")
         items, media_tokens = [], 0
         identified = await self.library.identify(parts, tenant, ticket) if parts else []
+        ticket.trace.enter("prompt")
         for part, (content, facts) in zip(parts, identified, strict=True):
             items.append(self.library.plan(part, content, facts, tenant))
             media_tokens += len(items[-1].plan.tokens)

@@ -67,7 +67,7 @@ async def start_pipeline(
         planners = family.planners if family else {}
         options = OptionBook(planners, media.mm_processor_kwargs, media.media_io_kwargs)
         if make_remote:
-            backend = make_remote(config, checkpoint)
+            backend = make_remote(config, checkpoint, metrics)
         else:
             budgets = await asyncio.to_thread(derive_budgets, planners, options)
             allowed = tuple(budget for modality, budget in budgets.items() if item_limits.of(modality))
@@ -80,4 +80,7 @@ async def start_pipeline(
         await backend.ready()
         names = Names(int(media.uuid_cache_mb * MIB), stored_names)
         library = MediaLibrary(family, workers, sources, names, backend.cache_mb)
+        metrics.caches |= library.caches
+        metrics.queued_choices.set_function(lambda: backlog.places)
+        metrics.queued_bytes.set_function(lambda: backlog.bytes)
         yield Pipeline(checkpoint, options, item_limits, library, backend, backlog, metrics)

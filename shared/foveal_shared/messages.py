@@ -110,6 +110,7 @@ class Ready(Struct, frozen=True, tag=True):
 
     max_model_len: int
     vocab_size: int
+    kv_blocks: int
     kv_cache_mb: float
     encoder_cache_mb: float
 
@@ -142,6 +143,13 @@ class Handover(Struct, frozen=True):
     kv_transfer_params: dict[str, Any] | None = None  # a remote worker's own, in place of both
 
 
+class Work(Struct, frozen=True, array_like=True):
+    """How long the passes ran that a request had a part in. They may have served others too."""
+
+    encoder_seconds: float
+    decoder_seconds: float
+
+
 class Token(Struct, frozen=True, tag=True):
     """One generated token, with the request's counts so far."""
 
@@ -152,6 +160,7 @@ class Token(Struct, frozen=True, tag=True):
     cached_tokens: int
     encoded_tokens: int | None  # a remote worker does not say
     handover: Handover | None = None  # with the first token of a split request
+    work: Work | None = None  # with the first token of a submission
 
 
 class Missing(Struct, frozen=True, tag=True):
@@ -176,6 +185,7 @@ class Stats(Struct, frozen=True, tag=True):
     running: int
     waiting: int
     pinned_blocks: int
+    used_blocks: int  # pinned, or cached for later
     pinned_units: int
     held_pixels: int
     encoder_cache_bytes: int

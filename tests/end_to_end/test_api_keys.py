@@ -1,6 +1,7 @@
 """`--api-key`: who is let in, and that tenants share nothing."""
 
 import os
+import re
 
 import httpx
 import openai
@@ -14,7 +15,7 @@ from tests.support.servers import details, foveal_serve
 def keyed(tmp_path_factory, tiny_vision):
     with foveal_serve(tmp_path_factory.mktemp("keys"), tiny_vision, "--api-key", "first", "second") as server:
         yield server
-        assert "first" not in server.log.read_text()
+        assert not re.search(r"\b(first|second)\b", server.log.read_text())
 
 
 def ask(server, key, part, **fields):
@@ -26,12 +27,15 @@ def ask(server, key, part, **fields):
 
 @pytest.mark.parametrize(
     "path",
-    ["/v1/chat/completions", "/v1/completions", "/v1/models", "/tokenize", "/detokenize", "/health/", "/new"],
+    [
+        *("/v1/chat/completions", "/v1/completions", "/v1/models", "/tokenize", "/detokenize", "/health/"),
+        *("/new", "/metrics", "/openapi.json", "/playground/__init__.py"),
+    ],
 )
 @pytest.mark.parametrize(
     "header", [None, "Bearer", "Bearer firs", "Bearer first second", "Basic first", "first"]
 )
-def test_every_path_but_health_needs_a_key(keyed, path, header):
+def test_every_path_but_health_and_the_playground_needs_a_key(keyed, path, header):
     for method in ("GET", "POST"):
         reply = httpx.request(method, keyed.url + path, headers={"authorization": header} if header else {})
         assert (reply.status_code, reply.json()["error"]["code"]) == (401, 401)

@@ -4,13 +4,13 @@ import asyncio
 import json
 import os
 import shutil
-import socket
 import subprocess
 import sys
 import venv
 from pathlib import Path
 from site import getsitepackages
 
+import httpx
 import pytest
 from PIL import Image
 
@@ -20,7 +20,7 @@ from foveal_engine.kernels.native import load_kernel
 from tests.support.checkpoints import ROWS, SMOLVLM2, save_text_model
 from tests.support.clips import film, moving, video
 from tests.support.pictures import image, noise, shape, user
-from tests.support.servers import FOVEAL, details, foveal_serve
+from tests.support.servers import FOVEAL, details, foveal_serve, refusal
 
 ROOT = Path(__file__).parents[2]
 
@@ -87,25 +87,13 @@ def test_an_installed_foveal_serves_outside_the_checkout(tmp_path, tiny_vision, 
     flags = ["--served-model-name", "tiny", "--dtype", "float32", "--device", "cpu"]
     with foveal_serve(tmp_path, tiny_vision, *flags, program=program) as server, server.client() as client:
         reply = client.chat.completions.create(model="tiny", messages=messages, temperature=0, max_tokens=8)
+        for name in ("", "playground/main.js", "playground/style.css", "openapi.json"):
+            assert httpx.get(f"{server.url}/{name}").status_code == 200
         assert ("native kernel over" in server.log.read_text()) == (load_kernel() is not None)
     assert reply.choices[0].message.content == oracle.chat(messages, 8).text.rstrip("\ufffd")
 
 
-def refusal(*arguments, **options):
-    done = run(FOVEAL, *arguments, **options)
-    assert done.returncode != 0
-    assert "Traceback" not in done.stderr
-    return done.stderr
-
-
-def test_a_port_that_is_taken_is_reported_before_anything_loads():
-    with socket.create_server(("127.0.0.1", 0)) as taken:
-        assert "Address already in use" in refusal("serve", "--port", taken.getsockname()[1])
-
-
-def test_a_model_that_cannot_be_found_or_run_is_named(tmp_path):
-    offline = os.environ | {"HF_HUB_OFFLINE": "1"}
-    assert "nobody/nothing is not a folder" in refusal("serve", "nobody/nothing", "--port", 0, env=offline)
+def test_a_model_that_cannot_be_run_is_named(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "mllama"}))
     assert "model type mllama cannot be served" in refusal("serve", tmp_path, "--port", 0)
 

@@ -194,6 +194,15 @@ def foveal_serve(folder, *arguments, program=FOVEAL, env=None):
             process.kill()
 
 
+def refusal(*arguments, **options):
+    """What a command that must fail has to say."""
+    command = [FOVEAL, *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=300, **options)
+    assert done.returncode != 0
+    assert "Traceback" not in done.stderr
+    return done.stderr
+
+
 def http_post(body, route="/v1/chat/completions"):
     data = json.dumps(body).encode()
     return b"POST %s HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n" % (route.encode(), len(data)) + data

@@ -35,6 +35,10 @@ class BlockPool:
     def pinned(self) -> int:
         return len(self._holders)
 
+    @property
+    def used(self) -> int:
+        return self.size - len(self._blank)
+
     def find(self, keys: Iterable[BlockKey]) -> list[int]:
         """The blocks of the longest run of keys that is known, from the first key on."""
         found = []

@@ -18,7 +18,7 @@ from foveal.speech.transcriber import Job, Transcriber
 from foveal.speech.transcript import Transcript
 
 
-class _AudioRequest(RouteFields, frozen=True, kw_only=True):
+class AudioRequest(RouteFields, frozen=True, kw_only=True):
     unsupported: ClassVar[dict[str, tuple[object, ...]]] = ONE_PLAIN_CHOICE | {
         "chunking_strategy": ("auto",),
         "include": ([],),
@@ -64,7 +64,7 @@ async def translations(service: Service, exchange: Exchange) -> None:
 
 async def _hear(service: Service, exchange: Exchange, task: str) -> None:
     reader, pipeline = Reader(), service.pipeline
-    body = reader.read(_AudioRequest, exchange.body)
+    body = reader.read(AudioRequest, exchange.body)
     params = body.sampling(reader, replace(pipeline.checkpoint.sampling, temperature=0))
     service.check_model(body.model)
     if not isinstance(whisper := pipeline.checkpoint.family, Whisper):

@@ -15,6 +15,7 @@ class ServerConfig(Struct, frozen=True, kw_only=True):
     max_num_queued_reqs: int = 2048
     max_queued_mb: float = 4096
     shutdown_timeout: float | None = None
+    disable_access_log: bool = False
 
     def backlog(self) -> Backlog:
         return Backlog(self.max_num_queued_reqs, self.max_queued_mb * MIB)

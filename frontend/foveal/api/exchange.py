@@ -13,6 +13,7 @@ from starlette.types import Receive, Scope, Send
 
 from foveal.api.bodies import body_for
 from foveal.api.error_shapes import Failure, error_body, error_response, json_response
+from foveal.api.witness import HUNG_UP, RECORD, Record
 from foveal.backlog import MIB, Backlog, Ticket
 from foveal.errors import EngineError, RequestError
 from foveal.tasks import first_of
@@ -33,6 +34,7 @@ class Exchange:
     def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._asgi = scope, receive, send
         self._send = send
+        self.record: Record = scope[RECORD]
         self._streaming = self._silent = self._named = False
         self._failure: Callable[[Failure], Mapping[str, object]] = partial(error_body, path=scope["path"])
 
@@ -91,10 +93,18 @@ class Exchange:
 
     async def fail(self, error: Failure) -> None:
         if self._streaming:
+            self.record.status = error.status
             await self.event(self._failure(error))
             await self.end_events()
         else:
             await error_response(error, self._asgi[0]["path"])(*self._asgi)
+
+    async def hang_up(self) -> None:
+        """Returns once the client has left, or the reply is complete."""
+        while (await self._asgi[1]())["type"] != "http.disconnect":
+            pass
+        if self._streaming:
+            self.record.status = HUNG_UP
 
     async def _write(self, data: bytes) -> None:
         self._silent = False
@@ -117,20 +127,15 @@ class Endpoint:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange = Exchange(scope, receive, send)
         try:
-            with self._backlog.ticket(scope.get(OWNER, b"")) as exchange.ticket:
+            with self._backlog.ticket(scope.get(OWNER, b""), trace=exchange.record.trace) as exchange.ticket:
                 await exchange.read_body(self._most_bytes, self._takes_files)
-                await first_of(self._handler(exchange), _hang_up(receive), exchange.keep_alive())
+                await first_of(self._handler(exchange), exchange.hang_up(), exchange.keep_alive())
         except ClientDisconnect:
             pass
         except (RequestError, EngineError) as error:
             await exchange.fail(error)
         except Exception:
-            logger.exception("a request failed")
+            logger.exception("request %s failed", exchange.record.id)
             await exchange.fail(EngineError("internal error; the server's log has the details"))
         finally:
             exchange.body = None  # an error's traceback would keep it until the next collection
-
-
-async def _hang_up(receive: Receive) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass

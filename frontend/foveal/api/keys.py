@@ -1,4 +1,4 @@
-"""`--api-key`. Every route is behind it, a new one too, unless it is listed here as open."""
+"""`--api-key`: every path needs a key, unless it is named as open."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -10,18 +10,16 @@ from foveal.api.exchange import OWNER
 from foveal.errors import Unauthorized
 from foveal_shared.keys import digest
 
-_OPEN_PATHS = ("/health", "/ping")
-
 
 class RequireKey:
-    def __init__(self, app: ASGIApp, keys: Sequence[str]) -> None:
-        self._app = app
+    def __init__(self, app: ASGIApp, keys: Sequence[str], open_paths: Sequence[str]) -> None:
+        self._app, self._open_paths = app, open_paths
         # Hashes are compared, so the time that a comparison takes says nothing about a key.
         self._owners = {digest(os.fsencode(key)) for key in keys}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app = self._app
-        if self._owners and scope["path"] not in _OPEN_PATHS:
+        if self._owners and scope["path"] not in self._open_paths:
             given = [digest(key) for key in _keys_in(scope)]
             scope[OWNER] = next((owner for owner in given if owner in self._owners), None)
             if scope[OWNER] is None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import errno
 import gc
 import logging
 import resource
@@ -24,20 +25,30 @@ from foveal_shared.config import EngineConfig
 logger = logging.getLogger(__name__)
 
 _FAREWELL_SECONDS = 1  # for the errors of requests that a shutdown cuts short
+_UNACCEPTED = 2048  # connections that the kernel holds for us
 
 
 def bind(host: str, port: int) -> socket.socket:
     """Claim the port before the model loads. Connections are refused until the server is ready."""
-    try:
+    with _explaining(host, port):
         family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         listener = socket.socket(family, kind, protocol)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind(address)
-    except OSError as error:
-        raise StartError(
-            f"cannot listen on {host}:{port}: {error.strerror}; try another --host or --port"
-        ) from error
     return listener
+
+
+@contextlib.contextmanager
+def _explaining(host: str, port: int) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, UnicodeError) as error:
+        advice = {
+            errno.EADDRINUSE: "stop the program that has it, or give another --port (0 takes a free one)",
+            errno.EACCES: "give a --port above 1023",
+        }.get(getattr(error, "errno", 0), "give a --host of this machine, such as 127.0.0.1 or 0.0.0.0")
+        cause = getattr(error, "strerror", error)
+        raise StartError(f"cannot listen on {host}:{port}: {cause}; {advice}") from error
 
 
 async def serve(
@@ -57,6 +68,7 @@ async def serve(
             gc.freeze()  # a full collection over the imported modules would pause every stream
             async with listening(Service(pipeline, model_name), server, listener) as url:
                 logger.info("serving %s at %s", model_name, url)
+                logger.info("open that address in a browser for the playground")
                 await pipeline.backend.lost()
 
 
@@ -82,10 +94,14 @@ async def listening(
     service: Service, config: ServerConfig, listener: socket.socket, keep_alive: int = 5
 ) -> AsyncIterator[str]:
     """Gives the URL. Leaving the block lets open requests finish, unless that is cancelled or times out."""
+    host, port = listener.getsockname()[:2]
+    with _explaining(host, port):  # two servers that load at the same time can both bind one port
+        listener.listen(_UNACCEPTED)
     _allow_many_files()
     options = uvicorn.Config(
         build_app(service, config),
         http=Connection,
+        backlog=_UNACCEPTED,
         ws="none",
         lifespan="off",
         log_config=None,
@@ -94,8 +110,6 @@ async def listening(
         timeout_keep_alive=keep_alive,
     )
     server = _Server(options)
-    listener.listen(options.backlog)
-    host, port = listener.getsockname()[:2]
     serving = asyncio.create_task(server.serve([listener]))
     try:
         yield f"http://{f'[{host}]' if ':' in host else host}:{port}"

@@ -1,9 +1,10 @@
 """What every generating route shares: the model, the common fields, and the way into the pipeline."""
 
+import time
 import uuid
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from contextlib import asynccontextmanager, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from msgspec.structs import replace
@@ -28,6 +29,7 @@ ENTRY_BYTES = 512  # what a token, or one of its alternatives, takes until a who
 class Service:
     pipeline: Pipeline
     model_name: str
+    started: int = field(default_factory=lambda: int(time.time()))
 
     def check_model(self, name: str | None) -> None:
         if name not in (None, "", self.model_name):

@@ -12,14 +12,14 @@ from foveal.errors import mistake
 from foveal.prompt import Prompt, Raw
 
 
-class _ChatCount(ChatFields, frozen=True, kw_only=True):
+class ChatCount(ChatFields, frozen=True, kw_only=True):
     ignored = names_of(ChatRequest)  # so a chat's own body can be counted as it is
 
     model: str | None = None
     return_token_strs: bool = False
 
 
-class _TextCount(Fields, frozen=True, kw_only=True):
+class TextCount(Fields, frozen=True, kw_only=True):
     ignored = names_of(CompletionRequest)
 
     prompt: str
@@ -28,21 +28,21 @@ class _TextCount(Fields, frozen=True, kw_only=True):
     return_token_strs: bool = False
 
 
-class _Tokens(Fields, frozen=True, kw_only=True):
+class Tokens(Fields, frozen=True, kw_only=True):
     tokens: list[int]
     model: str | None = None
 
 
 async def tokenize(service: Service, exchange: Exchange) -> None:
     reader, pipeline, given = Reader(), service.pipeline, exchange.body
-    body: _ChatCount | _TextCount
+    body: ChatCount | TextCount
     if has_field(given, "prompt"):
         if has_field(given, "messages"):
             raise mistake("prompt", "cannot be given together with messages")
-        body = reader.read(_TextCount, given)
+        body = reader.read(TextCount, given)
         prompt = Prompt(Raw(body.prompt), "prompt", body.add_special_tokens)
     else:
-        body = reader.read(_ChatCount, given)
+        body = reader.read(ChatCount, given)
         prompt = read_chat(reader, pipeline.options, body)
     service.check_model(body.model)
     tokens = (await pipeline.prepare(exchange.ticket, prompt)).tokens
@@ -53,7 +53,7 @@ async def tokenize(service: Service, exchange: Exchange) -> None:
 
 async def detokenize(service: Service, exchange: Exchange) -> None:
     reader, pipeline = Reader(), service.pipeline
-    body = reader.read(_Tokens, exchange.body)
+    body = reader.read(Tokens, exchange.body)
     service.check_model(body.model)
     pipeline.check_ids(body.tokens, "tokens")
     text = await asyncio.to_thread(pipeline.checkpoint.tokenizer.decode_long, body.tokens)

@@ -10,6 +10,7 @@ from msgspec import Struct
 from foveal.errors import EngineError
 from foveal.media.library import MediaLibrary
 from foveal.prompt import Intermediate
+from foveal.trace import Trace
 from foveal_shared.messages import Token
 from foveal_shared.sampling import SamplingParams
 
@@ -84,7 +85,7 @@ class Backend(ABC):
 
     @abstractmethod
     def open(
-        self, choices: Sequence[Choice], library: MediaLibrary
+        self, choices: Sequence[Choice], library: MediaLibrary, trace: Trace
     ) -> AbstractAsyncContextManager[TokenStream]:
         """What it cannot run is a `RequestError` on entry. Leaving the block aborts what is unfinished."""
 
@@ -95,6 +96,10 @@ class Backend(ABC):
     @abstractmethod
     def health(self) -> tuple[bool, dict[str, object]]:
         """Whether it can serve now, and the body of `/health`."""
+
+    @abstractmethod
+    async def measure(self) -> None:
+        """Bring its gauges up to date, for `/metrics`. It never waits long."""
 
     @property
     @abstractmethod

@@ -5,11 +5,12 @@ from collections.abc import Iterator
 import httpx
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 from tqdm import tqdm
 
 from foveal.api.app import build_app
 from foveal.api.config import ServerConfig
-from foveal.api.service import Service, new_id
+from foveal.api.service import Service
 from foveal.backlog import Backlog
 from foveal.batch.requests import Request, Requests
 from foveal.batch.results import Problem, Reply, Result, Results
@@ -45,6 +46,7 @@ async def answer_all(
 ) -> None:
     """Raises `StartError` if the engine is lost for good, and `CancelledError` after a signal."""
     cancel_on_signals()
+    server = replace(server, disable_access_log=True)
     pending: Iterator[Request] = (request for request in requests if request.id not in results)
     async with start_pipeline(config, media, Backlog(), spare=spare) as pipeline:
         transport = httpx.ASGITransport(build_app(Service(pipeline, model_name), server))
@@ -76,7 +78,9 @@ async def _answer(client: httpx.AsyncClient, request: Request) -> Result:
     if reply.is_error:
         error = reply.json()["error"]
         failure = Problem(error["type"], f"line {request.number}: {error['message']}")
-    return Result(request.id, request.custom_id, Reply(reply.status_code, new_id("req_"), body), failure)
+    return Result(
+        request.id, request.custom_id, Reply(reply.status_code, reply.headers["x-request-id"], body), failure
+    )
 
 
 def _problem_of(request: Request) -> str | None:

@@ -4,7 +4,7 @@ import argparse
 import logging
 import sys
 
-from foveal.cli.serve import add_engine_flags, read_configs
+from foveal.cli.model_flags import add_engine_flags, read_configs
 from foveal.cli.values import within
 
 logger = logging.getLogger(__name__)

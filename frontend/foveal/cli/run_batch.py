@@ -4,7 +4,7 @@ import argparse
 import sys
 from pathlib import Path
 
-from foveal.cli.serve import add_model_flags, early_spare, read_configs
+from foveal.cli.model_flags import add_model_flags, early_spare, read_configs
 
 
 def add_to(parser: argparse.ArgumentParser) -> None:

@@ -73,7 +73,8 @@ class Drill:
 @asynccontextmanager
 async def start_drill(config: EngineConfig, streams: int, tokens: int) -> AsyncIterator[Drill]:
     """Returns once the undisturbed answers are known."""
-    config, server = replace(config, max_model_len=tokens + _PROMPT_ROOM), ServerConfig(shutdown_timeout=0)
+    config = replace(config, max_model_len=tokens + _PROMPT_ROOM)
+    server = ServerConfig(shutdown_timeout=0, disable_access_log=True)
     patience = config.engine_timeout + config.stall_timeout + _SLACK_SECONDS
     limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
     with bind("127.0.0.1", 0) as listener:

@@ -22,6 +22,7 @@ from foveal.families import AnyCutter
 from foveal.families.base import Family
 from foveal.families.processing import Measured, Question
 from foveal.families.spectrum import Waveform
+from foveal.lru import Lru
 from foveal.media.content import Content, FrameList, Raster, Size, Stored
 from foveal.media.item import Facts, Item, MediaError, MediaPart, Modality, Picture, blamed_on, in_frame
 from foveal.media.jobs import Answer, Cut, Measure, Pieces, Probe, Probed
@@ -35,7 +36,7 @@ from foveal_shared.messages import Pixels, Unit
 
 # A picture's keys spare work only while an engine holds its units, which take over a hundred times the bytes.
 _MEMO_SHARE, _LEAST_MEMO_MB, _MOST_MEMO_MB = 1 / 128, 1, 32
-_FILES_PER_MB = 1024
+_FACTS_BYTES = 1024  # of one file, with the bookkeeping
 _MEASURES = 256
 _FETCHES_AT_ONCE = 32  # for one request
 
@@ -53,8 +54,9 @@ class MediaLibrary:
         memo_mb = min(max(int(cache_mb * _MEMO_SHARE), _LEAST_MEMO_MB), _MOST_MEMO_MB)
         self._planners = family.planners if family else {}
         self._workers, self._sources, self._names = workers, sources, names
-        self._facts: LRUCache[tuple[bytes, Modality, bytes], Facts] = LRUCache(memo_mb * _FILES_PER_MB)
-        self._pieces: LRUCache[bytes, tuple[Unit, ...]] = LRUCache(memo_mb * MIB, _estimate_bytes)
+        self._facts: Lru[tuple[bytes, Modality, bytes], Facts] = Lru(memo_mb * MIB, lambda _: _FACTS_BYTES)
+        self._pieces: Lru[bytes, tuple[Unit, ...]] = Lru(memo_mb * MIB, _estimate_bytes)
+        self.caches = {"headers": self._facts.use, "unit_keys": self._pieces.use, "uuids": names.use}
         self._measures: LRUCache[Question, Measured] = LRUCache(_MEASURES)
         self._jobs: SharedWork[Answer] = SharedWork()
 
@@ -70,6 +72,7 @@ class MediaLibrary:
         self, parts: Iterable[MediaPart], tenant: bytes, ticket: Ticket
     ) -> list[tuple[Content, Any]]:
         """Read a request's parts, all at once. Each comes with the facts that its planner takes."""
+        ticket.trace.enter("identify")
         slots = asyncio.Semaphore(_FETCHES_AT_ONCE)
 
         def held(content: Content) -> Content:
@@ -78,7 +81,9 @@ class MediaLibrary:
 
         async def load(part: MediaPart) -> Content:
             content = held(await self._sources.read(part.source, part.modality, tenant, slots))
-            await self._probe(content, part.modality, tenant)  # a uuid names only what can be read
+            await self._probe(
+                content, part.modality, tenant, counts=True
+            )  # a uuid names only what can be read
             return content
 
         async def identify(part: MediaPart) -> tuple[Content, Any]:
@@ -105,10 +110,11 @@ class MediaLibrary:
 
     async def units(self, item: Item) -> tuple[tuple[Unit, ...], list[Pixels]]:
         """The item's units, with the pixels of those that had to be made to learn their keys."""
-        known = [self._pieces.get(picture.key, ()) for picture in item.pictures]
+        known = [self._pieces.get(picture.key) or () for picture in item.pictures]
         made = await self.cut(item, [place for place, pieces in enumerate(known) if not pieces])
         for place, own in made.items():
-            known[place] = self._pieces[item.pictures[place].key] = tuple(piece.unit for piece in own)
+            known[place] = tuple(piece.unit for piece in own)
+            self._pieces.put(item.pictures[place].key, known[place])
         plan, pieces = item.plan, [piece for own in known for piece in own]
         closing = closing_units(plan, item.tenant)
         groups = (pieces_of(plan, number) for number in range(len(plan.unit_rows) - len(closing)))
@@ -124,7 +130,7 @@ class MediaLibrary:
         with blamed_on(item.part.param):
             if not numbers.keys() <= pixels.keys():
                 for picture in item.pictures:
-                    self._pieces.pop(picture.key, None)
+                    self._pieces.drop(picture.key)
                 raise MediaError("is damaged: it decodes differently each time")
         return [pixels[unit] for unit in numbers]
 
@@ -167,21 +173,24 @@ class MediaLibrary:
             measured = self._measures[question] = answer
         return measured
 
-    async def _probe(self, content: Content, modality: Modality, tenant: bytes) -> Facts:
+    async def _probe(
+        self, content: Content, modality: Modality, tenant: bytes, counts: bool = False
+    ) -> Facts:
+        """Only a file that has just been read `counts` as a look-up."""
         if isinstance(content, FrameList):
             sizes = []
             for number, frame in enumerate(content.frames):
                 with in_frame(number):
-                    sizes.append(await self._probe(frame, "image", tenant))
+                    sizes.append(await self._probe(frame, "image", tenant, counts))
             return replace(content.clip, size=sizes[0])
         data, key = content.data, (tenant, modality, content.key)
         if isinstance(data, Raster):
             return Size(data.width, data.height) if data.orientation >= 5 else Size(data.height, data.width)
-        if (facts := self._facts.get(key)) is None:
+        if (facts := self._facts.get(key) if counts else self._facts.peek(key)) is None:
             job = Probe(data, modality, modality == "video" and self._planners[modality].needs_frame_size)
             probed = await self._jobs.run(key, lambda: self._workers.run(job))
             assert isinstance(probed, Probed)
-            facts = self._facts[key] = probed.facts
+            self._facts.put(key, facts := probed.facts)
         return facts
 
     async def _run_cut(self, item: Item, places: Sequence[int]) -> tuple[tuple[Pixels, ...], ...]:

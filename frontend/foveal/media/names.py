@@ -9,9 +9,8 @@ from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
 
-from cachetools import LRUCache
-
 from foveal.errors import MediaCacheMiss, quoted
+from foveal.lru import Lru
 from foveal.media.content import Content
 from foveal.media.item import MediaPart
 from foveal.media.sources import address_of, is_inline
@@ -47,7 +46,8 @@ class Names:
         self._stored = stored
         self._lines: WeakValueDictionary[Name, _Line] = WeakValueDictionary()
         self._clock = count()
-        self._named: LRUCache[Name, Named] = LRUCache(capacity, _size_of)
+        self._named: Lru[Name, Named] = Lru(capacity, _size_of)
+        self.use = self._named.use
         self._claims: dict[Name, list[_Claim]] = {}  # oldest first
         self._loads: SharedWork[Content] = SharedWork()
 
@@ -58,10 +58,12 @@ class Names:
         name, address = Name(tenant, part.modality, part.uuid), _hash_of(address_of(part.source))
         named = await self._look_up(name, is_at_hand=part.source is not None and address is None)
         latest = self._claims[name][-1] if name in self._claims else named
+        must_load = latest is None or is_inline(part.source) or address not in (None, latest.address)
+        self.use.count(not must_load)
         if latest is None and part.source is None:
             problem = f"has only the uuid {quoted(part.uuid, 300)}, which names no {part.modality} here"
             raise MediaCacheMiss(f"{part.param} {problem}; send the {part.modality} with it", part.param)
-        if latest is None or is_inline(part.source) or address not in (None, latest.address):
+        if latest is None or must_load:
             latest = _Claim(address, load)
             self._claims.setdefault(name, []).append(latest)
         return latest.content if isinstance(latest, Named) else await self._settle(name, latest)
@@ -79,10 +81,10 @@ class Names:
         One whose media is at hand needs no read, but keeps its place in the line.
         """
         if self._stored is None:
-            return self._named.get(name)
+            return self._named.peek(name)
         came, line = next(self._clock), self._lines.setdefault(name, _Line())
         async with line.lock:
-            named = self._named.get(name)
+            named = self._named.peek(name)
             if not (is_at_hand or name in self._claims or (named and line.read_at > came)):
                 began = next(self._clock)
                 self._bind(name, named := await self._stored.read(name, named))
@@ -107,9 +109,10 @@ class Names:
         return content
 
     def _bind(self, name: Name, named: Named | None) -> None:
-        self._named.pop(name, None)  # even if the new content is too large to keep
-        if named and _size_of(named) <= self._named.maxsize:
-            self._named[name] = named
+        if named:
+            self._named.put(name, named)
+        else:
+            self._named.drop(name)
 
 
 def _size_of(named: Named) -> int:

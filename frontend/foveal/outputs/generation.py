@@ -8,6 +8,7 @@ from typing import Any
 from msgspec import Struct
 
 from foveal.backends.base import Choice, TokenStream
+from foveal.outputs.meter import Meter
 from foveal.outputs.pieces import Piece, Splitter
 from foveal.outputs.text import Detokenizer, StopStrings
 from foveal.tokenizer import Tokenizer
@@ -71,13 +72,16 @@ class _Progress:
 
 
 class Generation:
-    def __init__(self, choices: Sequence[Choice], stream: TokenStream, tokenizer: Tokenizer) -> None:
+    def __init__(
+        self, choices: Sequence[Choice], stream: TokenStream, tokenizer: Tokenizer, meter: Meter
+    ) -> None:
         self.choices = choices
-        self._stream = stream
+        self._stream, self._meter = stream, meter
         self._progress = [_Progress(choice, tokenizer) for choice in choices]
 
     async def __aiter__(self) -> AsyncIterator[Step]:
         async for index, event in self._stream.tokens():
+            self._meter.note(index, self.choices[index], event)
             step = self._progress[index].take(index, event)
             if step.stop_reason:
                 self._stream.abort(index)

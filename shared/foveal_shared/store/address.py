@@ -31,5 +31,5 @@ def open_medium(address: str, most_bytes: int, on_unfinished: OnUnfinished) -> M
     try:
         from foveal_shared.store.redis import Redis
     except ImportError as error:
-        raise ValueError("it needs the redis extra; run `pip install '.[redis]'` in the checkout") from error
+        raise ValueError("it needs the redis extra: pip install 'foveal[redis]'") from error
     return Redis(address, most_bytes)

@@ -32,7 +32,7 @@ class MessagesRequest(RouteFields, frozen=True, kw_only=True):
     output_config: dict[str, Any] = field(default_factory=dict)
 
 
-class _Chat(PromptFields, frozen=True, kw_only=True):
+class MessagesFields(PromptFields, frozen=True, kw_only=True):
     messages: list[Any]
     system: str | list[Any] = ""
     tools: tuple[Any, ...] = ()
@@ -118,7 +118,7 @@ class _ToolResult(Fields, frozen=True):
 def read_request(
     reader: Reader, pipeline: Pipeline, value: object
 ) -> tuple[MessagesRequest, Prompt, SamplingParams]:
-    body, chat = reader.read_both(MessagesRequest, _Chat, value)
+    body, chat = reader.read_both(MessagesRequest, MessagesFields, value)
     if not chat.messages:
         raise mistake("messages", "is empty; send at least one")
     blocks = _BlockReader(reader, PartReader(reader, pipeline.options, chat))
@@ -154,7 +154,7 @@ def read_request(
     )
 
 
-def _tools(reader: Reader, chat: _Chat) -> Tools | None:
+def _tools(reader: Reader, chat: MessagesFields) -> Tools | None:
     tools = []
     for index, value in enumerate(chat.tools):
         tool = reader.read(_Tool, value, f"tools[{index}]")

@@ -13,11 +13,13 @@ from foveal.api.responses.request import InputFields, ItemReader, ResponsesReque
 from foveal.api.service import Json, Service
 from foveal.backlog import MIB
 from foveal.errors import RequestError
+from foveal.metrics import Metrics
 
 
 class Responses:
-    def __init__(self, memory_mb: float) -> None:
+    def __init__(self, memory_mb: float, metrics: Metrics) -> None:
         self._memory = ResponseMemory(int(memory_mb * MIB))
+        metrics.caches["responses"] = self._memory.use
 
     async def create(self, service: Service, exchange: Exchange) -> None:
         reader, pipeline, owner = Reader(), service.pipeline, exchange.ticket.owner
@@ -45,7 +47,7 @@ class Responses:
             writer = ResponseWriter(generation, echo, reader.remarks, keep if body.store else None)
             await (writer.stream(exchange) if body.stream else writer.whole(exchange))
 
-    async def stored(self, request: Request) -> Response:
+    async def stored(self, service: Service, request: Request) -> Response:
         """There is no body, so a salt is a parameter of the URL."""
         name = request.path_params["id"]
         place = request.scope.get(OWNER, b""), request.query_params.get("cache_salt"), name

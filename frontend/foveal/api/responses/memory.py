@@ -11,6 +11,7 @@ from foveal.conversation import Conversation, Message
 from foveal.errors import RequestError, quoted
 from foveal.media.content import FrameList, Stored
 from foveal.media.item import Item, MediaPart
+from foveal.metrics import CacheUse
 from foveal.prompt import tenant_of
 
 _PART_BYTES = 1024  # the objects around a message or one of its parts
@@ -40,6 +41,7 @@ class ResponseMemory:
         self._capacity = capacity
         self._entries: defaultdict[bytes, OrderedDict[tuple[bytes, str], Entry]] = defaultdict(OrderedDict)
         self._bytes: Counter[bytes] = Counter()
+        self.use = CacheUse(lambda: capacity, self._bytes.total)
 
     def add(
         self, owner: bytes, salt: str | None, response: dict[str, Any], messages: Sequence[Message]
@@ -58,6 +60,7 @@ class ResponseMemory:
 
     def find(self, owner: bytes, salt: str | None, name: str, param: str) -> Entry:
         entries, key = self._entries[owner], (tenant_of(owner, salt), name)
+        self.use.count(key in entries)
         if key not in entries:
             problem = (
                 "which is unknown or has been evicted (--response-cache-mb); send the whole conversation"

@@ -11,6 +11,7 @@ from typing import NoReturn
 from msgspec.structs import astuple, replace
 
 from foveal.backends.base import Backend, Choice
+from foveal.backends.local.gauges import Gauges
 from foveal.backends.local.process import EngineProcess
 from foveal.backends.local.stream import Stream
 from foveal.backends.local.supervisor import Supervisor
@@ -21,6 +22,7 @@ from foveal.media.library import MediaLibrary
 from foveal.metrics import Metrics
 from foveal.nursery import Nursery
 from foveal.tasks import abandon, gather_in_order
+from foveal.trace import Trace
 from foveal_shared.config import Launch
 from foveal_shared.messages import Failed, Missing, Ready, Stats, StoreNote, Token, Vocabulary
 
@@ -50,6 +52,7 @@ class LocalBackend(Backend):
         self._router: Router[Supervisor] = Router(launch.config.max_num_seqs)
         self._quarantine: Quarantine[Stream] = Quarantine()
         self._readies: dict[Supervisor, Ready] = {}
+        self._gauges = Gauges(metrics)
         self._started = asyncio.Event()
         self._supervisors = [
             Supervisor(replace(launch, number=number), self, spare) for number in range(launch.config.engines)
@@ -104,11 +107,16 @@ class LocalBackend(Backend):
         return sum(ready.kv_cache_mb + ready.encoder_cache_mb for ready in self._readies.values())
 
     @asynccontextmanager
-    async def open(self, choices: Sequence[Choice], library: MediaLibrary) -> AsyncIterator[Stream]:
+    async def open(
+        self, choices: Sequence[Choice], library: MediaLibrary, trace: Trace
+    ) -> AsyncIterator[Stream]:
         """While there is no engine, the stream opens all the same, and waits."""
         name = next(self._names)
         stream = Stream(choices, library, (f"{name}.{n}" for n in count()), self._progressed)
-        await stream.make_units()
+        if any(choice.prompt.items for choice in choices):
+            trace.enter("cut")
+            await stream.make_units()
+        trace.enter("queue")
         self._check_not_stopped()
         self._streams[name] = stream
         try:
@@ -117,6 +125,10 @@ class LocalBackend(Backend):
         finally:
             del self._streams[name]
             stream.close()
+
+    async def measure(self) -> None:
+        await self._gauges.ask({own: self._readies[own] for own in self._serving().values()})
+        self._gauges.show(len(self.engines), choices=sum(stream.load for stream in self._streams.values()))
 
     async def stats(self) -> Stats:
         """Summed over the engines. It waits for one that is being replaced."""
@@ -149,12 +161,15 @@ class LocalBackend(Backend):
     def engine_down(self, supervisor: Supervisor, engine: EngineProcess, reason: str) -> None:
         in_flight = [own for own in self._streams.values() if own.engine is engine and own.in_flight]
         self.interrupted += len(in_flight)
+        self._metrics.interruptions.inc(len(in_flight))
         self._router.forget(supervisor)
+        self._gauges.forget(engine)
         if self._quarantine.on_trial is None:
             self._court = supervisor  # a trial there puts no healthy engine at risk
         if culprit := self._quarantine.crashed(in_flight):
             cause = f"the engine was lost {STRIKES} times while it ran alone; the last time, {reason}"
             logger.error("a request is quarantined: %s", cause)
+            self._metrics.quarantines.inc()
             culprit.fail(Quarantined(f"this request is quarantined: {cause}"))
         self._place_all()
 

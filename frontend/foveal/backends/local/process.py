@@ -36,6 +36,7 @@ class EngineProcess:
         self.pid = child.process.pid
         self._child, self._link, self._config = child, link, config
         self._watchdog = Watchdog(config)
+        self._has_served = False
         self._exit = asyncio.create_task(self._read_exit())
 
     def send(self, request_id: str, command: Command) -> None:
@@ -67,6 +68,7 @@ class EngineProcess:
             return f"the engine process sent a frame that cannot be decoded: {error}"
         for event in events:
             self._watchdog.hear(event)
+            self._has_served |= isinstance(event, Ready)
             if isinstance(event, CannotStart):
                 return event.message
             if not isinstance(event, Beat):
@@ -86,6 +88,10 @@ class EngineProcess:
             status = await self._child.read_number()
         except (asyncio.IncompleteReadError, OSError):  # the spare, which would know how, is gone too
             return "has ended"
+        if status == -signal.SIGKILL and not self._has_served:
+            return (
+                "was killed as it loaded, most likely for want of memory; free some, or take a smaller model"
+            )
         if status < 0:
             return f"was ended by signal {-status} ({signal.strsignal(-status)})"
         return f"has exited with status {status}"

@@ -62,8 +62,6 @@ class Stream(TokenStream):
 
     async def make_units(self) -> None:
         items = {item.key: item for choice in self._choices for item in choice.prompt.items}
-        if not items:
-            return
         made = await gather_in_order(map(self._library.units, items.values()))
         self._units = {key: units for key, (units, _) in zip(items, made, strict=True)}
         # Pixels that are at hand go along, once: the engine shares them between requests.

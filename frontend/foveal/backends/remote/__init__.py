@@ -9,10 +9,11 @@ from foveal.errors import StartError
 if TYPE_CHECKING:
     from foveal.backends.base import Backend
     from foveal.checkpoint import Checkpoint
+    from foveal.metrics import Metrics
     from foveal_shared.config import EngineConfig
 
 
-def remote_backend(urls: Sequence[str]) -> "Callable[[EngineConfig, Checkpoint], Backend] | None":
+def remote_backend(urls: Sequence[str]) -> "Callable[[EngineConfig, Checkpoint, Metrics], Backend] | None":
     """None without URLs. A wrong one, or a missing extra, is a `StartError` before anything has loaded."""
     if not read_addresses(urls):
         return None

@@ -10,13 +10,15 @@ from functools import partial
 from foveal.backends.base import MAX_UNREAD, Backend, Choice, TokenStream
 from foveal.backends.remote.address import read_addresses
 from foveal.backends.remote.dialect import KV_TRANSFER
-from foveal.backends.remote.pictures import Pictures
+from foveal.backends.remote.pictures import Pictures, make_kept
 from foveal.backends.remote.pool import Pool
 from foveal.backends.remote.relay import Relay
 from foveal.checkpoint import Checkpoint
 from foveal.errors import StartError, mistake
 from foveal.media.library import MediaLibrary
+from foveal.metrics import CacheUse, Metrics
 from foveal.tasks import abandon, gather_in_order
+from foveal.trace import Trace
 from foveal_shared.config import EngineConfig
 from foveal_shared.messages import Token
 
@@ -41,12 +43,15 @@ _LOCAL = (
 class RemoteStream(TokenStream):
     """At `MAX_UNREAD` tokens it stops reading, and the workers hold the rest."""
 
-    def __init__(self, choices: Sequence[Choice], pool: Pool, pictures: Pictures) -> None:
+    def __init__(self, choices: Sequence[Choice], pool: Pool, pictures: Pictures, metrics: Metrics) -> None:
         super().__init__(len(choices))
         self._room = asyncio.Semaphore(MAX_UNREAD)
         self._begun = asyncio.Event()
         self._early_error: Exception | None = None
-        relays = (Relay(own, pool, pictures, partial(self._give, index)) for index, own in enumerate(choices))
+        relays = (
+            Relay(own, pool, pictures, metrics, partial(self._give, index))
+            for index, own in enumerate(choices)
+        )
         self._tasks = [asyncio.create_task(self._run(relay)) for relay in relays]
 
     async def begun(self) -> None:
@@ -86,11 +91,14 @@ class RemoteStream(TokenStream):
 
 
 class RemoteBackend(Backend):
-    def __init__(self, config: EngineConfig, checkpoint: Checkpoint) -> None:
+    def __init__(self, config: EngineConfig, checkpoint: Checkpoint, metrics: Metrics) -> None:
         self.vocab_size = checkpoint.outline.vocab_size
         self._config, self._context = config, checkpoint.outline.context
         self._pool = Pool(read_addresses(config.backend), checkpoint, config)
-        self._pictures: Pictures | None = None
+        self._metrics, self._kept = metrics, make_kept(self.cache_mb)
+        # The workers' caches tell their hits, and not their sizes.
+        metrics.caches |= {name: CacheUse(lambda: 0, lambda: 0) for name in ("kv", "encoder")}
+        metrics.caches["pixels"] = self._kept.use
         self._streams: set[RemoteStream] = set()
         usual = EngineConfig(model=config.model)
         for name in (name for name in _LOCAL if getattr(config, name) != getattr(usual, name)):
@@ -127,12 +135,14 @@ class RemoteBackend(Backend):
         await asyncio.Event().wait()  # a worker may always come back
 
     @asynccontextmanager
-    async def open(self, choices: Sequence[Choice], library: MediaLibrary) -> AsyncIterator[TokenStream]:
+    async def open(
+        self, choices: Sequence[Choice], library: MediaLibrary, trace: Trace
+    ) -> AsyncIterator[TokenStream]:
+        trace.enter("worker")
         self._check_not_stopped()
         if len(choices) > 1 and (choices[0].sampling.extra_args or {}).get(KV_TRANSFER):
             raise mistake(KV_TRANSFER, "is for one choice on a remote worker; send one prompt, with n at 1")
-        self._pictures = self._pictures or Pictures(library, self.cache_mb)
-        stream = RemoteStream(choices, self._pool, self._pictures)
+        stream = RemoteStream(choices, self._pool, Pictures(library, self._kept), self._metrics)
         self._streams.add(stream)
         try:
             await stream.begun()
@@ -149,6 +159,10 @@ class RemoteBackend(Backend):
         workers = [{"backend": own.address.kind, "serving": own.serves} for own in self._pool.workers]
         can_serve = not self._refusal and any(own.serves for own in self._pool.workers)
         return can_serve, {"engines": [], "workers": workers}
+
+    async def measure(self) -> None:
+        self._metrics.serving.set(sum(own.serves for own in self._pool.workers))
+        self._metrics.running.set(sum(own.load for own in self._pool.workers))
 
     @property
     def cache_mb(self) -> float:

@@ -1,13 +1,11 @@
 """The pixels or files that workers are sent. A worker needs them with every request, so they are kept."""
 
-import contextlib
-
-from cachetools import LRUCache
 from msgspec.structs import replace
 
 from foveal.backlog import MIB
 from foveal.families.png import Png
 from foveal.families.tensors import Cut
+from foveal.lru import Lru
 from foveal.media.item import Item, Picture
 from foveal.media.library import MediaLibrary
 from foveal_shared.keys import digest
@@ -17,18 +15,23 @@ _JPEG_OR_PNG = (b"\xff\xd8\xff", b"\x89PNG\r\n\x1a\n")
 _PIECE_BYTES = 1024  # the objects around one
 
 
+Kept = Lru[bytes, tuple[Pixels, ...]]
+
+
+def make_kept(cache_mb: float) -> Kept:
+    return Lru(cache_mb * MIB, _size)
+
+
 class Pictures:
-    def __init__(self, library: MediaLibrary, cache_mb: float) -> None:
-        self._library = library
-        self._pieces: LRUCache[bytes, tuple[Pixels, ...]] = LRUCache(cache_mb * MIB, _size)
+    def __init__(self, library: MediaLibrary, kept: Kept) -> None:
+        self._library, self._pieces = library, kept
 
     async def cut(self, item: Item) -> Cut:
-        known = [self._pieces.get(picture.key, ()) for picture in item.pictures]
+        known = [self._pieces.get(picture.key) or () for picture in item.pictures]
         made = await self._library.cut(item, [place for place, pieces in enumerate(known) if not pieces])
         for place, pieces in made.items():
             known[place] = pieces
-            with contextlib.suppress(ValueError):  # larger than the cache
-                self._pieces[item.pictures[place].key] = pieces
+            self._pieces.put(item.pictures[place].key, pieces)
         return Cut(item.plan, [piece for pieces in known for piece in pieces])
 
     async def file(self, image: Item) -> bytes:

@@ -15,6 +15,7 @@ from foveal.backends.remote.pictures import Pictures
 from foveal.backends.remote.pool import Pool
 from foveal.backends.remote.worker import Interrupted, Worker
 from foveal.errors import EngineError, Quarantined, RequestError, quoted
+from foveal.metrics import Metrics
 from foveal_shared.messages import NO_TOKEN, FinishReason, Handover, Logprobs, Token
 from foveal_shared.sampling import MAX_CHOICES
 
@@ -28,9 +29,15 @@ _LEAST_TOP_P = 1e-30  # the protocols have 32-bit floats, and read 0 as no limit
 
 class Relay:
     def __init__(
-        self, choice: Choice, pool: Pool, pictures: Pictures, give: Callable[[Token], Awaitable[None]]
+        self,
+        choice: Choice,
+        pool: Pool,
+        pictures: Pictures,
+        metrics: Metrics,
+        give: Callable[[Token], Awaitable[None]],
     ) -> None:
         self._choice, self._pool, self._pictures, self._give = choice, pool, pictures, give
+        self._metrics = metrics
         self._generated: list[int] = []
         self._last: Token | None = None  # it waits for the worker's closing message
         self._cached: int | None = None  # as the first worker counted
@@ -118,9 +125,11 @@ class Relay:
             return
         if not await worker.has_survived():
             self._strikes += interruption.was_sent
+            self._metrics.interruptions.inc(interruption.was_sent)
             if self._strikes == STRIKES:
                 cause = f"{STRIKES} workers were lost under it, with no token between"
                 logger.error("a request is quarantined: %s", cause)
+                self._metrics.quarantines.inc()
                 raise Quarantined(f"this request is quarantined: {cause}")
         elif interruption.code not in _PASSING:
             raise EngineError(f"{name} failed the request: {said}")

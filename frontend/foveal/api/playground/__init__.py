@@ -1,0 +1,40 @@
+"""The playground at `/`: static files that call the server's own routes."""
+
+from functools import partial
+from pathlib import Path
+
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+_FOLDER = Path(__file__).parent
+_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
+_FILES = {
+    "/" if file.name == "index.html" else f"/playground/{file.name}": file
+    for file in sorted(_FOLDER.iterdir())
+    if file.suffix in _TYPES
+}
+# The browser refuses any request to another host, any inline script, and any string assigned as HTML.
+_POLICY = (
+    "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src 'self' blob:; "
+    "media-src blob:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+    "require-trusted-types-for 'script'"
+)
+_HEADERS = {
+    "content-security-policy": _POLICY,
+    "x-content-type-options": "nosniff",
+    "cache-control": "no-cache",
+}
+
+PATHS = tuple(_FILES)
+
+
+def routes() -> list[Route]:
+    """The files are read once, so an upgrade under a running server does not mix two versions."""
+    return [
+        Route(path, partial(_send, file.read_bytes(), _TYPES[file.suffix])) for path, file in _FILES.items()
+    ]
+
+
+async def _send(content: bytes, media_type: str, request: Request) -> Response:
+    return Response(content, headers=_HEADERS, media_type=media_type)

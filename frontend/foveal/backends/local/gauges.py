@@ -1,0 +1,55 @@
+"""Ask the engines what they hold, for `/metrics`."""
+
+import asyncio
+import contextlib
+from collections.abc import Mapping
+
+from foveal.backends.local.process import EngineProcess
+from foveal.backends.local.supervisor import Supervisor
+from foveal.backlog import MIB
+from foveal.metrics import CacheUse, Metrics
+from foveal.tasks import gather_in_order
+from foveal_shared.messages import Ready, Stats
+
+_PATIENCE_SECONDS = 0.5  # an engine answers between its steps too, so only a frozen one takes this long
+
+
+class Gauges:
+    """An engine that does not answer keeps its last figures, until it is replaced."""
+
+    def __init__(self, metrics: Metrics) -> None:
+        self._metrics = metrics
+        self._known: dict[EngineProcess, tuple[Ready, Stats]] = {}
+        known = self._known.values()
+        metrics.caches["kv"] = CacheUse(
+            lambda: sum(ready.kv_cache_mb * MIB for ready, _ in known),
+            lambda: sum(ready.kv_cache_mb * MIB * own.used_blocks / ready.kv_blocks for ready, own in known),
+        )
+        metrics.caches["encoder"] = CacheUse(
+            lambda: sum(ready.encoder_cache_mb * MIB for ready, _ in known),
+            lambda: sum(stats.encoder_cache_bytes for _, stats in known),
+        )
+
+    async def ask(self, serving: Mapping[Supervisor, Ready]) -> None:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_PATIENCE_SECONDS):
+                await gather_in_order(self._ask(own, ready) for own, ready in serving.items())
+
+    def forget(self, engine: EngineProcess) -> None:
+        self._known.pop(engine, None)
+
+    def show(self, engines: int, choices: int) -> None:
+        """`choices` are all that are open. Those that no engine runs are waiting, in one or for one."""
+        metrics, known = self._metrics, self._known.values()
+        running, blocks = sum(own.running for _, own in known), sum(ready.kv_blocks for ready, _ in known)
+        metrics.serving.set(engines)
+        metrics.running.set(running)
+        metrics.waiting.set(max(choices - running, 0))
+        metrics.kv_usage.set(sum(own.pinned_blocks for _, own in known) / (blocks or 1))
+
+    async def _ask(self, supervisor: Supervisor, ready: Ready) -> None:
+        engine = supervisor.engine
+        if engine and (stats := await supervisor.inspect()) and supervisor.engine is engine:
+            counted = self._known[engine][1].preemptions if engine in self._known else 0
+            self._metrics.preemptions.inc(max(stats.preemptions - counted, 0))
+            self._known[engine] = ready, stats

@@ -1,0 +1,1 @@
+"""`foveal chat`: a conversation in the terminal."""

@@ -1,0 +1,69 @@
+"""Tell the files on a command line from the question, and turn each into a part of a message."""
+
+import base64
+import mimetypes
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from foveal.errors import ChatError, quoted
+
+_URL = re.compile(r"https?://\S+", re.IGNORECASE)
+_KINDS = ("image", "video", "audio")
+# What Python's table of types lacks on some systems.
+_SUFFIXES = {
+    "image": (".avif", ".heic", ".heif", ".jp2", ".webp"),
+    "video": (".flv", ".m2ts", ".m4v", ".mkv", ".mxf", ".ogv", ".ts", ".wmv"),
+    "audio": (".amr", ".caf", ".flac", ".m4a", ".ogg", ".wma"),
+}
+
+
+@dataclass(frozen=True)
+class Attachment:
+    name: str
+    part: dict[str, Any]
+
+
+def sort_words(words: Sequence[str]) -> tuple[list[Attachment], str]:
+    """The first or the last words may name files. Those between are the question, whatever they name."""
+    is_media = [_names_media(word) for word in words]
+    if words and " " in words[-1]:  # a question may end with a file's name
+        is_media[-1] = os.path.isfile(os.path.expanduser(words[-1]))
+    asked = [place for place, own in enumerate(is_media) if not own]
+    start, end = (asked[0], asked[-1] + 1) if asked else (0, 0)
+    return [attach(name) for name in (*words[:start], *words[end:])], " ".join(words[start:end])
+
+
+def attach(name: str) -> Attachment:
+    """The server judges the content, so a file of an unknown type is sent as an image."""
+    field = f"{_kind_of(name) or 'image'}_url"
+    if _URL.fullmatch(name):
+        return Attachment(name, {"type": field, field: {"url": name}})
+    try:
+        data = Path(os.path.expanduser(name)).read_bytes()
+    except OSError as error:
+        raise ChatError(f"cannot read {quoted(name, 300)}: {error.strerror}") from error
+    return Attachment(
+        name, {"type": field, field: {"url": f"data:;base64,{base64.b64encode(data).decode()}"}}
+    )
+
+
+def _names_media(word: str) -> bool:
+    """A mistyped name must be an error. As part of the question, it would get an invented answer."""
+    path = os.path.expanduser(word)
+    is_a_path = os.path.isfile(path) or (os.sep in word and os.path.exists(path))
+    return bool(_URL.fullmatch(word) or is_a_path or _kind_of(word))
+
+
+def _kind_of(name: str) -> str | None:
+    try:
+        suffix = os.path.splitext(urlsplit(name).path if _URL.fullmatch(name) else name)[1].lower()
+    except ValueError:  # the server says what is wrong with the URL
+        return None
+    listed = next((kind for kind, suffixes in _SUFFIXES.items() if suffix in suffixes), None)
+    guessed = (mimetypes.guess_type(f"file{suffix}")[0] or "").partition("/")[0]
+    return listed or (guessed if guessed in _KINDS else None)

@@ -1,0 +1,138 @@
+"""The flags of the commands that load a model, and the configuration that they make."""
+
+import argparse
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from typing import TYPE_CHECKING, Any, get_args
+
+from msgspec import convert
+
+from foveal.api.config import ServerConfig
+from foveal.cli.values import json_object, within
+from foveal.media.config import MediaConfig
+from foveal_shared.config import MAX_ENGINES, MAX_STORE_GB, DType, EngineConfig, ModelImpl, Quantization
+
+if TYPE_CHECKING:
+    from foveal.nursery import Nursery
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
+
+
+def add_loading_flags(parser: argparse._ActionsContainer, dtype: DType = "auto") -> None:
+    add = parser.add_argument
+    add("--device", help="auto, cpu, cuda or cuda:N (auto: CUDA if there is one)")
+    add(
+        "--dtype",
+        choices=get_args(DType),
+        default=dtype,
+        help="auto is the fastest on this device (%(default)s)",
+    )
+    add("--quantization", choices=get_args(Quantization), help="faster, and less exact (none)")
+    add("--model-impl", choices=get_args(ModelImpl), help="transformers runs the reference path (auto)")
+    add(
+        "--trust-remote-code", action="store_true", help="run the Python files that come with a model (never)"
+    )
+
+
+def add_engine_flags(parser: argparse.ArgumentParser, dtype: DType = "auto") -> None:
+    """Those of the commands that are given a model."""
+    add, seconds = parser.add_argument, within(float, 1)
+    add(
+        "model",
+        nargs="?",
+        default=DEFAULT_MODEL,
+        metavar="MODEL",
+        help=f"a hub name or a folder ({DEFAULT_MODEL})",
+    )
+    add_loading_flags(parser, dtype)
+    add("--engine-timeout", type=seconds, metavar="S", help="silence after which the engine is replaced (10)")
+    add("--stall-timeout", type=seconds, metavar="S", help="the same, for work that finishes no layer (60)")
+
+
+def add_model_flags(parser: argparse.ArgumentParser) -> None:
+    """Those that `serve` and `run-batch` share."""
+    add, count, mebibytes = parser.add_argument, within(int, 1), within(float, 0)
+    add("--served-model-name", metavar="NAME", help="the name that requests use (MODEL)")
+    add_engine_flags(parser)
+    add("--chat-template", metavar="FILE", help="a Jinja file, or the template's text (the model's)")
+    add("--max-model-len", type=count, metavar="N", help="tokens of prompt and answer together (the model's)")
+    add("--max-num-seqs", type=count, metavar="N", help="choices that run at once (64)")
+    add("--max-num-batched-tokens", type=count, metavar="N", help="work in one step (256; 4096 on CUDA)")
+    add(
+        "--enable-prefix-caching",
+        action=argparse.BooleanOptionalAction,
+        help="reuse KV between requests (on)",
+    )
+    add("--encoder-cache-mb", type=mebibytes, metavar="MB", help="0 turns reuse off (from the free memory)")
+    add("--kv-cache-mb", type=mebibytes, metavar="MB", help="(from the free memory)")
+    add(
+        "--mm-processor-kwargs",
+        type=json_object,
+        metavar="JSON",
+        help="processor options, such as '{\"max_pixels\": 262144}'; a request's own win",
+    )
+    add("--media-io-kwargs", type=json_object, metavar="JSON", help="vLLM's spelling of fps and num_frames")
+    add("--allowed-local-media-path", metavar="DIR", help="where file: URLs may point (nowhere)")
+    add(
+        "--allowed-media-domains",
+        nargs="+",
+        action="extend",
+        metavar="HOST",
+        help="the only hosts to fetch from (any public one)",
+    )
+    add(
+        "--limit-mm-per-prompt",
+        type=json_object,
+        metavar="JSON",
+        help="items in a prompt, such as '{\"image\": 4}' (1024 of each)",
+    )
+    add(
+        "--engines",
+        type=within(int, 1, MAX_ENGINES),
+        metavar="N",
+        help="one a GPU, or a share of the cores (1)",
+    )
+    add(
+        "--backend",
+        action="append",
+        metavar="URL",
+        help="a worker to run on instead, as vllm://, sglang:// or trtllm://HOST:PORT; repeat it for more",
+    )
+    add(
+        "--store",
+        metavar="DIR|URL",
+        help="a folder or redis://HOST that keeps work for restarts and other servers",
+    )
+    add(
+        "--store-max-gb",
+        type=within(float, 0, MAX_STORE_GB),
+        metavar="GB",
+        help="the most that it holds (10)",
+    )
+    add("--uuid-cache-mb", type=mebibytes, metavar="MB", help="the media that uuids name (1024)")
+    add("--response-cache-mb", type=mebibytes, metavar="MB", help="for previous_response_id (256)")
+
+
+@contextmanager
+def early_spare(arguments: argparse.Namespace) -> Iterator["Nursery"]:
+    """Its imports are the longest part of a start, so all else goes on beside them."""
+    from foveal.backends.local.process import make_spare
+
+    config = convert(_given(arguments), EngineConfig)
+    with closing(make_spare(config)) as spare:
+        if not config.backend:
+            spare.start()
+        yield spare
+
+
+def read_configs(arguments: argparse.Namespace) -> tuple[EngineConfig, MediaConfig, ServerConfig]:
+    """Downloads the model if it must."""
+    from foveal.download import find_model
+
+    given = _given(arguments)
+    given["model"] = str(find_model(arguments.model, arguments.trust_remote_code, remote="backend" in given))
+    return convert(given, EngineConfig), convert(given, MediaConfig), convert(given, ServerConfig)
+
+
+def _given(arguments: argparse.Namespace) -> dict[str, Any]:
+    return {name: value for name, value in vars(arguments).items() if value is not None}
