@@ -33,7 +33,8 @@ from foveal.media.library import MediaLibrary
 from foveal.media.names import Names
 from foveal.media.sources import Sources
 from foveal.media.workers import MediaWorkers
-from foveal.prompt import Prompt, Raw, lay_out
+from foveal.prompt import Prompt, Raw
+from foveal.rendering import lay_out
 from foveal_shared.sampling import SamplingParams
 
 _REPEATS, _CACHE_MB = 9, 256

@@ -21,7 +21,7 @@ import msgspec
 import uvloop
 
 from foveal_shared.config import Launch
-from foveal_shared.wire import pack_number
+from foveal_shared.forks import pack_number
 
 logger = logging.getLogger(__name__)
 

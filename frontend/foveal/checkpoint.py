@@ -14,7 +14,7 @@ from foveal.errors import StartError, quoted
 from foveal.families.base import Family, Settings
 from foveal.families.choice import choose_family
 from foveal.families.generic import Generic
-from foveal.families.processing import Source
+from foveal.families.source import Source
 from foveal.media import resize
 from foveal.template import ChatTemplate
 from foveal.tokenizer import Tokenizer

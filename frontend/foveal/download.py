@@ -8,7 +8,7 @@ from pathlib import Path
 
 from foveal.errors import StartError, quoted
 from foveal.families.choice import choose_family
-from foveal.families.processing import Source
+from foveal.families.source import Source
 from foveal_shared.store.address import shown
 
 logger = logging.getLogger(__name__)

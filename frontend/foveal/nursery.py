@@ -16,7 +16,7 @@ from dataclasses import dataclass
 
 import psutil
 
-from foveal_shared.wire import NUMBER_BYTES, unpack_number
+from foveal_shared.forks import NUMBER_BYTES, unpack_number
 
 _IMPORT_SECONDS = 600
 

@@ -20,7 +20,8 @@ from foveal.media.options import OptionBook
 from foveal.metrics import Metrics
 from foveal.outputs.generation import Generation
 from foveal.outputs.meter import Meter
-from foveal.prompt import Intermediate, Prompt, Raw, lay_out
+from foveal.prompt import Intermediate, Prompt, Raw
+from foveal.rendering import lay_out
 from foveal_shared.constraints import Constraint, Grammar
 from foveal_shared.sampling import SamplingError, SamplingParams, check_sampling
 

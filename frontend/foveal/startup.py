@@ -13,7 +13,7 @@ from foveal.backends.remote import remote_backend
 from foveal.backlog import MIB, Backlog
 from foveal.checkpoint import load_checkpoint
 from foveal.families.choice import choose_family
-from foveal.families.processing import Source
+from foveal.families.source import Source
 from foveal.media.budgets import derive_budgets
 from foveal.media.config import MediaConfig
 from foveal.media.counts import ItemLimits

@@ -1,4 +1,4 @@
-"""How messages become ZMQ frames, and how a number crosses the plain socket to a forked process.
+"""How messages become ZMQ frames.
 
 A command is `[request id, body, pixels...]`. The id has its own frame so that a body which cannot be
 decoded still gets an answer, and pixels have theirs so that they are never copied into a body.
@@ -15,8 +15,6 @@ from msgspec.structs import replace
 from foveal_shared.messages import Command, Event, Submit, Supply
 
 S = TypeVar("S", bound=zmq.Socket[Any])
-
-NUMBER_BYTES = 8
 
 _NO_DATA = memoryview(b"")
 _encoder = msgspec.msgpack.Encoder()
@@ -66,12 +64,3 @@ def pack_events(events: Sequence[Event]) -> bytes:
 
 def unpack_events(frame: bytes) -> list[Event]:
     return _events.decode(frame)
-
-
-def pack_number(number: int) -> bytes:
-    """A pid, an exit status or a length."""
-    return number.to_bytes(NUMBER_BYTES, signed=True)
-
-
-def unpack_number(data: bytes) -> int:
-    return int.from_bytes(data, signed=True)

@@ -10,7 +10,7 @@ import transformers as hf
 
 from foveal.errors import StartError
 from foveal.families.choice import choose_family
-from foveal.families.processing import Source
+from foveal.families.source import Source
 from tests.support.clips import video
 from tests.support.families import FAMILIES, KINDS, decoder, llava, save, siglip, template, tokenizer_with
 from tests.support.layouts import age, editing

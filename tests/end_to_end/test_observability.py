@@ -84,7 +84,9 @@ async def test_names_and_responses_count_their_hits_and_bytes(server):
 
 
 async def test_a_stranger_s_paths_make_no_new_series(server):
-    _, change = await moved(server, asyncio.gather(*(server.http.get(f"/x{n}") for n in range(3))))
+    before = await scrape(server)
+    await asyncio.gather(*(server.http.get(f"/x{n}") for n in range(3)))
+    change = rise(before, await scrape(server))
     assert {name: n for name, n in change.items() if n and "_total" in name} == {
         "requests_total other 404": 3
     }

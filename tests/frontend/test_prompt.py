@@ -5,7 +5,8 @@ from unittest.mock import patch
 from foveal.checkpoint import load_checkpoint
 from foveal.media.content import Size
 from foveal.media.item import Item, MediaPart
-from foveal.prompt import Prompt, Raw, lay_out
+from foveal.prompt import Prompt, Raw
+from foveal.rendering import lay_out
 
 
 def test_a_prompt_is_tokenized_again_only_when_its_unexpanded_ids_are_read(tiny):

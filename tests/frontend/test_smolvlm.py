@@ -5,8 +5,8 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from transformers import AutoImageProcessor, AutoProcessor
 
-from foveal.families.processing import Source
 from foveal.families.smolvlm import SmolVLM
+from foveal.families.source import Source
 from foveal.media import decoding, image
 from foveal.media.jobs import Cut
 from foveal.tokenizer import Tokenizer

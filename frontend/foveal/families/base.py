@@ -6,7 +6,8 @@ from typing import Any, Generic, TypeVar
 
 from msgspec import Struct
 
-from foveal.families.processing import Question, Source
+from foveal.families.processing import Question
+from foveal.families.source import Source
 from foveal.families.tensors import Packer
 from foveal.media.item import Modality, Plan
 from foveal.media.options import Key, Stated

@@ -7,7 +7,7 @@ from foveal.errors import StartError
 from foveal.families import FAMILIES
 from foveal.families.base import Family
 from foveal.families.generic import Generic
-from foveal.families.processing import Source
+from foveal.families.source import Source
 from foveal_shared.architecture import (
     TEXT_MODELS,
     Config,

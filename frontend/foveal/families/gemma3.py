@@ -8,7 +8,7 @@ from msgspec import Meta, Struct
 
 from foveal.families.base import Family, Planners, Settings
 from foveal.families.layout import Layout
-from foveal.families.processing import Source
+from foveal.families.source import Source
 from foveal.families.squares import SquarePlanner, square_defaults
 from foveal.families.tensors import TilePacker
 from foveal.families.views import Views, Window

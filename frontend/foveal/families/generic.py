@@ -10,7 +10,8 @@ from msgspec import Meta, Struct
 from PIL import Image
 
 from foveal.families.base import Family, Planner, Planners, Settings
-from foveal.families.processing import Measured, Processing, Question, Source, load_processor
+from foveal.families.processing import Measured, Processing, Question, load_processor
+from foveal.families.source import Source
 from foveal.media.content import Size
 from foveal.media.item import MAX_ROWS, MediaError, Plan
 from foveal.media.options import BUDGET_KEYS, FLAG, Key, Stated, count_up_to, fixed, values_of

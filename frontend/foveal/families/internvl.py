@@ -9,8 +9,8 @@ from msgspec import Struct
 from foveal.errors import mistake
 from foveal.families.base import Family, Planners, Settings
 from foveal.families.layout import Layout
-from foveal.families.processing import Source
 from foveal.families.sampling import Sampling
+from foveal.families.source import Source
 from foveal.families.squares import FrameOptions, SquarePlanner, SquareVideos, square_defaults
 from foveal.families.tensors import Cut, Sliced, TilePacker, Values
 from foveal.families.views import Views

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from foveal.errors import mistake
 from foveal.families.base import Family, Planners, Settings
 from foveal.families.layout import Layout
-from foveal.families.processing import Source
+from foveal.families.source import Source
 from foveal.families.squares import FrameOptions, SquarePlanner, SquareVideos, square_defaults
 from foveal.families.views import Views, Window
 from foveal.media.content import Clip, Size

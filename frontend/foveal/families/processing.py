@@ -11,18 +11,12 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 from PIL import Image
 
+from foveal.families.source import Source
 from foveal.media.content import Size
 from foveal.media.item import MediaError
 
 _SHRINK = 0.8  # of a side, between two tries to get within `max_pixels`
 _LEAST_SIDE = 32
-
-
-class Source(Struct, frozen=True):
-    """A checkpoint, and whether code that comes with it may run."""
-
-    folder: str
-    trust_remote_code: bool = False
 
 
 @functools.cache

@@ -5,8 +5,8 @@ from typing import Any
 
 from foveal.families.base import Family, Planners, Settings
 from foveal.families.layout import Layout
-from foveal.families.processing import Source
 from foveal.families.sounds import Sounds, extractor_values
+from foveal.families.source import Source
 from foveal.families.spectrum import Extractor, Spectrum, extractor_class
 from foveal.media.item import Plan
 from foveal.tokenizer import Tokenizer

@@ -9,8 +9,8 @@ from msgspec.structs import replace
 from foveal.families.base import Family, Planners, Settings
 from foveal.families.grids import Bounds, ClipOptions, GridImages, GridVideos, grid_defaults
 from foveal.families.layout import Layout
-from foveal.families.processing import Source
 from foveal.families.sampling import Sampling
+from foveal.families.source import Source
 from foveal.media.content import Clip
 from foveal.media.item import MAX_ROWS, MAX_UNITS, MediaError
 from foveal.media.options import FLAG, Stated, count_up_to, values_of

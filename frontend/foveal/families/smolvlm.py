@@ -12,8 +12,8 @@ from num2words import num2words
 from foveal.errors import mistake
 from foveal.families.base import Family, Planner, Planners, Settings
 from foveal.families.layout import Layout
-from foveal.families.processing import Source
 from foveal.families.sampling import FRAME_KEYS, Sampling, check_frames
+from foveal.families.source import Source
 from foveal.families.tensors import PIXELS, Cut, Tensors, TilePacker, Values
 from foveal.families.tiling import Tiling
 from foveal.media.content import Clip, Size

@@ -8,8 +8,8 @@ import msgspec
 from msgspec import Struct
 
 from foveal.families.base import Family, Planners, Settings
-from foveal.families.processing import Source
 from foveal.families.sounds import Sounds, extractor_values
+from foveal.families.source import Source
 from foveal.families.spectrum import Extractor, Spectrum, extractor_class
 from foveal.media.item import Plan
 from foveal.tokenizer import Tokenizer

@@ -111,11 +111,11 @@ class LLM:
         slots = asyncio.Semaphore(self._runtime.config.max_num_seqs)
 
         async def answer(request: _Request) -> RequestOutput:
-            async with slots, generating(self._pipeline, *request) as (generation, transcript):
+            async with slots, generating(self._pipeline, *request) as (generation, collector):
                 async for step in generation:
-                    transcript.add(step)
+                    collector.add(step)
             advance()
-            return transcript.output(generation)
+            return collector.output(generation)
 
         tasks = [asyncio.create_task(answer(request)) for request in requests]
         try:

@@ -47,7 +47,7 @@ def aborted(output: RequestOutput) -> RequestOutput:
     return replace(output, outputs=outputs, finished=True)
 
 
-class Transcript:
+class Collector:
     """Gathers one request's steps."""
 
     def __init__(self, request_id: str, prompt: Intermediate, choices: int, tokenizer: Tokenizer) -> None:

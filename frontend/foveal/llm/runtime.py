@@ -15,7 +15,7 @@ from foveal.backlog import Backlog
 from foveal.download import find_model
 from foveal.errors import EngineError
 from foveal.llm.params import read_params
-from foveal.llm.results import Transcript
+from foveal.llm.results import Collector
 from foveal.llm.settings import read_settings
 from foveal.outputs.generation import Generation
 from foveal.pipeline import Pipeline
@@ -104,12 +104,12 @@ class Runtime:
 @contextlib.asynccontextmanager
 async def generating(
     pipeline: Pipeline, request_id: str, prompt: Prompt, params: SamplingParams
-) -> AsyncIterator[tuple[Generation, Transcript]]:
+) -> AsyncIterator[tuple[Generation, Collector]]:
     """As in vLLM's classes, more `max_tokens` than fit end the answer at the end of the context."""
     with pipeline.backlog.ticket() as ticket:
         async with pipeline.generate(ticket, [prompt], params, clip_max_tokens=True) as generation:
             prepared = generation.choices[0].prompt
-            yield generation, Transcript(request_id, prepared, params.n, pipeline.checkpoint.tokenizer)
+            yield generation, Collector(request_id, prepared, params.n, pipeline.checkpoint.tokenizer)
 
 
 async def _end(tasks: set[asyncio.Task[Any]]) -> None:

@@ -119,10 +119,10 @@ async def _publish(
     params: sampling.SamplingParams,
     post: Callable[[RequestOutput], None],
 ) -> None:
-    async with generating(pipeline, request_id, prompt, params) as (generation, transcript):
+    async with generating(pipeline, request_id, prompt, params) as (generation, collector):
         async for step in generation:
-            transcript.add(step)
-            post(transcript.output(generation))
+            collector.add(step)
+            post(collector.output(generation))
 
 
 class _Latest:

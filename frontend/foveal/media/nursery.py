@@ -18,12 +18,12 @@ import torch
 from PIL import Image
 
 from foveal.families.choice import choose_family
-from foveal.families.processing import Source
+from foveal.families.source import Source
 from foveal.media import decoding
 from foveal.media.item import MAX_PIXELS, MediaError
 from foveal.media.jobs import Answer, Job, Refused, pixels_of, with_media, with_pixels
 from foveal.media.workers import SOURCE_VARIABLE
-from foveal_shared.wire import NUMBER_BYTES, pack_number, unpack_number
+from foveal_shared.forks import NUMBER_BYTES, pack_number, unpack_number
 
 
 def work(link: socket.socket) -> NoReturn:

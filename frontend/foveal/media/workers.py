@@ -8,12 +8,12 @@ from typing import Self
 import msgspec
 
 from foveal.errors import EngineError, StartError
-from foveal.families.processing import Source
+from foveal.families.source import Source
 from foveal.media.item import MediaError
 from foveal.media.jobs import Answer, Cut, Job, Refused, media_of, pixels_of, with_media, with_pixels
 from foveal.nursery import Child, NoChild, Nursery
 from foveal.tasks import abandon
-from foveal_shared.wire import pack_number
+from foveal_shared.forks import pack_number
 
 _FORK_SECONDS = 10
 _PIECE_BYTES = 2**20  # a transport copies what it cannot send at once
