@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 from functools import partial
+from statistics import median
 
 import msgspec
 import torch
@@ -16,15 +17,19 @@ _SECONDS = 1.5  # for each candidate
 
 def best_seconds(work: Callable[[], object], device: torch.device) -> float:
     """The fastest call. A limit is what the machine does when nothing disturbs it."""
+    return min(_timed(work, device))
+
+
+def _timed(work: Callable[[], object], device: torch.device) -> list[float]:
     calls = 50 if device.type == "cuda" else 1  # one call there is shorter than the wait for it
-    best, deadline = float("inf"), time.perf_counter() + _SECONDS
+    seconds, deadline = list[float](), time.perf_counter() + _SECONDS
     while (start := time.perf_counter()) < deadline:
         for _ in range(calls):
             work()
         if device.type == "cuda":
             torch.cuda.synchronize(device)
-        best = min(best, (time.perf_counter() - start) / calls)
-    return best
+        seconds.append((time.perf_counter() - start) / calls)
+    return seconds
 
 
 def product_flops(placement: Placement) -> float:
@@ -45,9 +50,16 @@ def read_bandwidth(device: torch.device) -> float:
     return data.nbytes / min(best_seconds(read, device) for read in (data.sum, data.max))
 
 
+def usual_bandwidth(device: torch.device) -> float:
+    """The median, which is far below the best where other machines share the memory."""
+    data = torch.ones(2**28, device=device)
+    return data.nbytes / median(_timed(data.sum, device))
+
+
 def main() -> None:
     placement = choose_placement("auto", "auto")
-    rates = Rates(str(placement), product_flops(placement), read_bandwidth(placement.device))
+    bandwidths = read_bandwidth(placement.device), usual_bandwidth(placement.device)
+    rates = Rates(str(placement), product_flops(placement), *bandwidths)
     print(msgspec.json.encode(rates).decode())
 
 

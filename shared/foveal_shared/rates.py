@@ -6,4 +6,5 @@ from msgspec import Struct
 class Rates(Struct, frozen=True):
     device: str
     flops: float
-    bytes_per_second: float
+    bytes_per_second: float  # at best
+    usual_bytes_per_second: float

@@ -193,7 +193,7 @@ async def test_an_interrupt_keeps_what_was_measured_and_counts_what_was_open(tmp
 async def test_named_workloads_send_each_server_the_same_requests_and_each_run_new_ones(
     monkeypatch, tmp_path
 ):
-    monkeypatch.setattr(report, "measure_rates", lambda: Rates("cpu", 1e9, 1e9))
+    monkeypatch.setattr(report, "measure_rates", lambda: Rates("cpu", 1e9, 1e9, 1e9))
     async with stand_in(at_once) as (one, first), stand_in(at_once) as (other, second):
         targets = {"a": Target(one, "m"), "b": Target(other, "m")}
         await asyncio.to_thread((run := report.WorkloadRun(targets, ["cold", "decode_1"], 1)).measure)

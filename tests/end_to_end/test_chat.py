@@ -31,7 +31,7 @@ def folder(tmp_path, monkeypatch):
 
 
 async def chat(*words, typed="", **options):
-    command = [FOVEAL, "chat", *map(str, words)]
+    command = [FOVEAL, "chat", "--frequency-penalty", "0", *map(str, words)]  # as the oracle answers
     done = await asyncio.to_thread(
         subprocess.run, command, input=typed.encode(), capture_output=True, **options
     )

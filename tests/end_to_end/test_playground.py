@@ -118,7 +118,13 @@ async def test_with_a_key_and_the_keyboard_upload_slide_send_and_ask_again(brows
         await counted(page, prompt)
 
         answer = await answer_to(page, "What is this?")
-        assert await answer.locator(".text").text_content() == oracle.generate(low, 12).text.lstrip()
+        fields = {"max_tokens": 12, "temperature": 0, "frequency_penalty": 0.2, "cache_salt": "other"}
+        body = {"messages": messages, "mm_processor_kwargs": {"max_pixels": 2**16}, **fields}
+        same = await server.http.post(
+            "/v1/chat/completions", json=body, headers={b"x-api-key": "clé".encode()}
+        )
+        text = same.json()["choices"][0]["message"]["content"]
+        assert await answer.locator(".text").text_content() == text.lstrip() != ""
         await expect(answer.locator(".first")).to_have_text(re.compile(r"[\d.]+ m?s to the first token"))
         await expect(answer.locator(".reused")).to_have_text(f"0 of {prompt} prompt tokens reused")
         await expect(answer.locator(".encoded")).to_have_text(f"{rows} of {rows} image tokens encoded")

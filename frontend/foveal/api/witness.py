@@ -2,7 +2,7 @@
 
 import logging
 import re
-import uuid
+import secrets
 from collections.abc import Awaitable, Sequence
 from dataclasses import dataclass, field
 
@@ -67,7 +67,7 @@ class Witness:
 
 def _id_for(scope: Scope) -> str:
     given = next((value for name, value in scope["headers"] if name == b"x-request-id"), b"")
-    return given.decode() if _GIVEN_ID.fullmatch(given) else f"req_{uuid.uuid4().hex}"
+    return given.decode() if _GIVEN_ID.fullmatch(given) else f"req_{secrets.token_hex(16)}"
 
 
 def _milliseconds(trace: Trace) -> dict[str, str]:

@@ -30,6 +30,13 @@ def add_to(parser: argparse.ArgumentParser) -> None:
     add("--system-prompt", metavar="TEXT", help="(none)")
     add("--max-tokens", type=count, metavar="N", help="in an answer (1024)")
     add("--temperature", type=within(float, 0, 100), default=0, metavar="T", help="(%(default)s)")
+    add(
+        "--frequency-penalty",
+        type=within(float, -2, 2),
+        default=0.2,
+        metavar="P",
+        help="keeps a small model from repeating itself (%(default)s)",
+    )
     add("--model", "--model-name", metavar="MODEL", help=f"(the running server's, or {DEFAULT_MODEL})")
     add(
         "--port",
@@ -56,7 +63,7 @@ def run(arguments: argparse.Namespace) -> None:
     options = (arguments.mm_processor_kwargs or {}) | (
         {"max_pixels": arguments.max_pixels} if arguments.max_pixels else {}
     )
-    fields = {"temperature": arguments.temperature, "max_tokens": arguments.max_tokens}
+    fields = {name: getattr(arguments, name) for name in ("temperature", "frequency_penalty", "max_tokens")}
     settings = {
         name: value for name, value in vars(arguments).items() if name in EngineConfig.__struct_fields__
     }

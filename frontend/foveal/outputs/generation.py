@@ -81,11 +81,11 @@ class Generation:
 
     async def __aiter__(self) -> AsyncIterator[Step]:
         async for index, event in self._stream.tokens():
-            self._meter.note(index, self.choices[index], event)
             step = self._progress[index].take(index, event)
             if step.stop_reason:
                 self._stream.abort(index)
             yield step
+            self._meter.note(index, self.choices[index], event)  # once the token is on its way
 
     @property
     def reasoning_tokens(self) -> int:

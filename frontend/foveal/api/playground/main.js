@@ -5,7 +5,9 @@ import { Item, withMessages } from "./media.js";
 import { countTokens, openChat, readModel, useKey } from "./server.js";
 import { AnswerView, attachmentOf, questionOf } from "./view.js";
 
-const MAX_TOKENS = 1024; // a small model can repeat itself for ever
+// Without the penalty and the bound, a small model can repeat itself for ever.
+const SAMPLING = { temperature: 0, frequency_penalty: 0.2 };
+const MAX_TOKENS = 1024;
 const TYPING_MS = 200;
 const page = Object.fromEntries([...document.querySelectorAll("[id]")].map((own) => [own.id, own]));
 
@@ -82,7 +84,7 @@ async function write(answer, view, conversation, signal) {
     const room = budget.context - count;
     following(() => view.show({ ...answer, remark: `reading ${count.toLocaleString("en")} prompt tokens` }));
     began = performance.now();
-    return openChat({ messages, temperature: 0, max_tokens: Math.max(Math.min(MAX_TOKENS, room), 1) }, signal);
+    return openChat({ messages, ...SAMPLING, max_tokens: Math.max(Math.min(MAX_TOKENS, room), 1) }, signal);
   });
   for await (const { choices, usage } of events) {
     const seconds = (performance.now() - began) / 1000;
