@@ -66,7 +66,7 @@ class Pipeline:
         ticket.take_places(len(prompts) * params.n)
         choices = []
         for prompt in prompts:
-            self._check_the_context(prompt)
+            self._check_if_it_only_transcribes(prompt)
             prepared = await self.prepare(ticket, prompt)
             constrained = replace(params, constraint=await self._constraint(params, prompt, prepared))
             fitted = self._fit(constrained, len(prepared.tokens), prompt, clip_max_tokens)
@@ -81,6 +81,8 @@ class Pipeline:
     async def prepare(self, ticket: Ticket, prompt: Prompt) -> Intermediate:
         """Count and lay out a prompt, even one that is too long to run. No pixel is decoded."""
         prompt = replace(prompt, owner=ticket.owner)
+        if isinstance(prompt.content, Conversation):
+            self._check_if_it_only_transcribes(prompt)
         self.check_ids(prompt.ids or [], prompt.param)
         if prompt.length > self.backend.max_model_len * self.checkpoint.tokenizer.longest_token:
             raise self._too_long(prompt, f"{prompt.length} {'tokens' if prompt.ids else 'characters'}")
@@ -105,7 +107,7 @@ class Pipeline:
         if wrong := [token for token in tokens if not 0 <= token <= last]:
             raise mistake(param, f"has token {wrong[0]}, but ids run from 0 to {last}")
 
-    def _check_the_context(self, prompt: Prompt) -> None:
+    def _check_if_it_only_transcribes(self, prompt: Prompt) -> None:
         family = self.checkpoint.family
         if family and family.attends and not (isinstance(prompt.content, Raw) and len(prompt.media) == 1):
             problem = "this model only transcribes one sound; use /v1/audio/transcriptions"

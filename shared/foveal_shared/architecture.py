@@ -8,6 +8,8 @@ WHISPER = "whisper"  # the one model with cross-attention
 
 # These types join any tower to any decoder. Their families know only the usual ones.
 _COMPOSITES = ("idefics3", "internvl", "llava", "llava_onevision", "qwen2_audio", "smolvlm")
+ELSEWHERE = "or run it on a worker of vLLM's, with --backend"
+_UNQUANTISED = f"take the original one, {ELSEWHERE}"
 _PLAIN_LAYERS = {"full_attention", "sliding_attention"}
 
 Config = Mapping[str, Any]
@@ -29,15 +31,16 @@ def refuse_what_cannot_run(config: Config) -> None:
     text = config.get("text_config") or config
     if quantization := config.get("quantization_config") or text.get("quantization_config"):
         method = quantization.get("quant_method", "bitsandbytes")  # which wrote none at first
-        raise ValueError(f"the checkpoint is quantised ({method}), which cannot run")
+        raise ValueError(f"the checkpoint is quantised ({method}), which cannot run; {_UNQUANTISED}")
     if config.get("quantization"):
-        raise ValueError("the checkpoint is quantised (mlx), which cannot run")
+        raise ValueError(f"the checkpoint is quantised (mlx), which cannot run; {_UNQUANTISED}")
     others = set(text.get("layer_types") or ()) - _PLAIN_LAYERS
     attends = config.get("is_encoder_decoder") or text.get("cross_attention_layers")
     if attends and config["model_type"] != WHISPER:
         others.add("cross-attention")
     if others:
-        raise ValueError(cannot_serve(config["model_type"], f"its decoder has {min(others)} layers"))
+        cause = f"its decoder has {min(others)} layers; take another model, {ELSEWHERE}"
+        raise ValueError(cannot_serve(config["model_type"], cause))
 
 
 def cannot_serve(model_type: str, cause: str) -> str:

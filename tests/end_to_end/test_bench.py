@@ -20,7 +20,7 @@ from foveal.bench.workloads import Workloads
 from foveal.errors import BenchError
 from foveal_shared.rates import Rates
 from tests.support.pictures import shape
-from tests.support.servers import FOVEAL, eventually
+from tests.support.servers import INTERRUPTIBLE_FOVEAL, eventually
 
 TOKEN = b'data: {"choices": [{"delta": {"content": "a"}}]}\n\n'
 HEAD = b"HTTP/1.1 200 OK\r\n"
@@ -121,7 +121,7 @@ async def test_no_request_waits_for_the_answer_to_another(host, monkeypatch):
 
 async def start_bench(folder, *words):
     flags = " ".join(words).split()
-    command = FOVEAL, "bench", *flags, "--output-json", "out.json"
+    command = *INTERRUPTIBLE_FOVEAL, "bench", *flags, "--output-json", "out.json"
     return await asyncio.create_subprocess_exec(*command, cwd=folder, stdout=PIPE, stderr=PIPE)
 
 

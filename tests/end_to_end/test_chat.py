@@ -5,6 +5,7 @@ import os
 import pty
 import re
 import select
+import signal
 import subprocess
 
 import pytest
@@ -16,7 +17,7 @@ from tests.support.checkpoints import TILE
 from tests.support.clips import film, moving
 from tests.support.payloads import fronting
 from tests.support.pictures import noise, turn, user
-from tests.support.servers import FOVEAL, serving
+from tests.support.servers import FOVEAL, INTERRUPTIBLE_FOVEAL, serving
 
 PICTURE = noise(8001)
 
@@ -90,6 +91,8 @@ async def test_errors_name_the_file_the_key_or_the_server(tiny_vision, folder):
         here, keyed = ["--url", f"{server.url}/v1"], os.environ | {"FOVEAL_API_KEY": "key other"}
         assert "needs an API key; give --api-key" in await refusal("hello", "--port", port_of(server))
         assert "'notes.png' is a PDF" in await refusal("clip.mp4", "notes.png", "What?", *here, env=keyed)
+        assert "no question" in await refusal("clip.mp4", *here, env=keyed)
+        assert "not UTF-8" in await refusal("caf\udce9", *here, env=keyed)
         status, _, err = await chat("clip.mp4", "What?", *here, env=keyed)  # the default length gives way
         assert (status, "video tokens encoded" in err) == (0, True)
     with bind("127.0.0.1", 0) as closed:
@@ -103,6 +106,8 @@ async def test_errors_name_the_file_the_key_or_the_server(tiny_vision, folder):
         (["What is this?", "my photo.png"], ["my photo.png"], "What is this?"),
         (["clip.mp4", "Is it like other.jpg"], ["clip.mp4"], "Is it like other.jpg"),
         (["https://example.com/a.mp4?b=1"], ["https://example.com/a.mp4?b=1"], ""),
+        (["compare", "clip.mp4", "with", "my photo.png"], ["clip.mp4", "my photo.png"], "compare with"),
+        (["clip.mp4", "yes", "and/or", "no?"], ["clip.mp4"], "yes and/or no?"),
         (["x" * 5000], [], "x" * 5000),
     ],
 )
@@ -111,7 +116,7 @@ def test_files_are_told_from_the_question(folder, words, names, question):
     assert ([own.name for own in attachments], asked) == (names, question)
 
 
-@pytest.mark.parametrize("name", ["phto.JPG", "my phto.heic", "./"])
+@pytest.mark.parametrize("name", ["phto.JPG", "my phto.heic", "./", "photos/holiday", "doc.pdf"])
 def test_a_mistyped_file_is_never_taken_for_the_question(folder, name):
     with pytest.raises(ChatError, match=re.escape(f"cannot read {name!r}")):
         sort_words([name, "What is this?"])
@@ -133,13 +138,13 @@ async def test_at_a_terminal_a_mistake_or_ctrl_c_costs_one_line_and_the_model_ca
         return seen
 
     async with fronting(tiny_vision, "vllm", workers=workers) as (server, worker):
-        command = [FOVEAL, "chat", "notes.png", "my photo.png", "--url", server.url]
+        command = [*INTERRUPTIBLE_FOVEAL, "chat", "notes.png", "my photo.png", "--url", server.url]
         process = await asyncio.create_subprocess_exec(*command, stdin=theirs, stdout=theirs, stderr=theirs)
         try:
             await asyncio.to_thread(typing, b"", b"> $")
             await asyncio.to_thread(typing, b"What?\n", b"'notes.png' is a PDF.*> $")
             assert "a]0;b\u2028c".encode() in await asyncio.to_thread(typing, b"What?\n", b"c and")
-            process.send_signal(2)
+            process.send_signal(signal.SIGINT)
             await asyncio.to_thread(typing, b"", rb"\[stopped\].*> $")
             os.write(ours, b"/exit\n")
             assert await process.wait() == 0

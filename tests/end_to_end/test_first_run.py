@@ -19,6 +19,7 @@ from foveal.errors import StartError
 from foveal_engine.sizing import MIB, choose_sizes
 from foveal_shared.config import EngineConfig
 from tests.support.checkpoints import save_text_model
+from tests.support.pictures import user
 from tests.support.servers import FOVEAL, refusal
 
 
@@ -84,6 +85,10 @@ async def test_a_port_that_is_taken_while_the_model_loads_is_reported_too(server
         with pytest.raises(StartError, match="give another --port"):
             async with listening(Service(server.pipeline, "model"), ServerConfig(), second):
                 pass
+
+
+async def test_counting_a_chat_on_whisper_names_the_route_to_use(whisper):
+    assert "use /v1/audio/transcriptions" in (await whisper.post([user("a")], "/tokenize")).text
 
 
 def hub_at(url, home, **more):

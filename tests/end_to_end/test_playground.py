@@ -43,6 +43,7 @@ async def visiting(browser, server, **options):
     page.on("pageerror", lambda error: errors.append(error))
     page.on("console", lambda line: "Content Security" in line.text and errors.append(line.text))
     page.on("request", lambda request: urls.append(request.url))
+    page.on("filechooser", lambda chooser: None)  # Playwright takes a moment to begin catching these
     await page.goto(server.url)
     yield page
     await page.close()
@@ -161,7 +162,7 @@ async def test_markup_stays_text_and_an_answer_streams_and_stops(browser, tiny_v
         await page.set_input_files(
             "#files", [file(MARKUP, encoded(noise(3))), file(f"{MARKUP}.png", b"%PDF-1.4")]
         )
-        await expect(page.get_by_role("alert")).to_contain_text(f"{MARKUP}.png: This file is a PDF")
+        await expect(page.get_by_role("alert")).to_contain_text(f"{MARKUP}.png is a PDF")
         await expect(page.locator("#attached figcaption")).to_have_text([MARKUP])
         await page.get_by_label("Message").fill(MARKUP)
         await page.get_by_role("button", name="Send").click()
@@ -174,6 +175,23 @@ async def test_markup_stays_text_and_an_answer_streams_and_stops(browser, tiny_v
         assert await page.title() == "Foveal"
         await page.get_by_role("button", name="New chat").click()
         await expect(page.locator("article")).to_have_count(0)
+
+
+async def test_a_refusal_names_its_file_and_stop_ends_the_wait_for_an_upload(browser, server):
+    whole, held = encoded(noise(5, 200, 200), "JPEG"), []
+    async with visiting(browser, server) as page:
+        await page.set_input_files("#files", [file("whole.jpg", whole), file("cut.jpg", whole[:3000])])
+        await page.get_by_role("button", name="Send").click()
+        await expect(page.get_by_role("alert")).to_contain_text("cut.jpg is a damaged image")
+        await page.get_by_label("Remove cut.jpg").click()
+        await expect(page.get_by_role("alert")).to_be_empty()
+
+        await page.route("**/tokenize", lambda route: held.append(route))
+        await page.set_input_files("#files", file("slow.png", encoded(noise(6))))
+        await page.get_by_role("button", name="Send").click()
+        await page.get_by_role("button", name="Stop").click()
+        await expect(page.locator("#attached figcaption")).to_have_text(["whole.jpg", "slow.png"])
+        await expect(page.get_by_role("button", name="Send")).to_be_visible()
 
 
 async def test_the_page_follows_the_colour_scheme_and_fits_a_phone(browser, server):

@@ -258,3 +258,17 @@ async def test_other_clients_spellings_of_a_part_are_read(server):
         ],
     ):
         assert (await server.chat([{"role": "user", "content": parts}], 1)).prompt_token_ids == expected
+
+
+@pytest.mark.parametrize(
+    ("field", "value"),
+    [
+        ("thinking_token_budget", 5),
+        ("repetition_detection", {"max_pattern_size": 4}),
+        ("logprob_token_ids", [7]),
+        ("watermarking", True),
+    ],
+)
+async def test_vllm_s_own_fields_that_would_change_the_answer_are_refused(server, field, value):
+    reply = await server.post([user("a")], **{field: value})
+    assert (reply.status_code, reply.json()["error"]["param"]) == (400, field)

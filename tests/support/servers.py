@@ -31,6 +31,11 @@ from foveal.startup import start_pipeline
 from foveal_shared.config import EngineConfig
 
 FOVEAL = str(Path(sys.executable).with_name("foveal"))
+# The tests may be a shell's background job, which ignores Ctrl-C and hands that on.
+INTERRUPTIBLE_FOVEAL = (
+    *(sys.executable, "-c"),
+    "import signal, foveal.cli; signal.signal(signal.SIGINT, signal.default_int_handler); foveal.cli.main()",
+)
 _STRICT = {"api_key": "none", "max_retries": 0, "_strict_response_validation": True}
 
 

@@ -20,10 +20,14 @@ class SamplingFields(Fields, frozen=True, kw_only=True):
         "best_of": (1,),
         "length_penalty": (1,),
         "logits_processors": ([],),
+        "logprob_token_ids": ([],),
         "prompt_logprobs": (),
+        "repetition_detection": (),
         "spaces_between_special_tokens": (True,),
+        "thinking_token_budget": (-1,),
         "truncate_prompt_tokens": (),
         "use_beam_search": (False,),
+        "watermarking": (False,),
     }
 
     n: int | None = None

@@ -13,6 +13,7 @@ from urllib.parse import urlsplit
 from foveal.errors import ChatError, quoted
 
 _URL = re.compile(r"https?://\S+", re.IGNORECASE)
+_PATH = re.compile(r"\S*/\S*|\S+\.[a-zA-Z]\w{1,4}")
 _KINDS = ("image", "video", "audio")
 # What Python's table of types lacks on some systems.
 _SUFFIXES = {
@@ -29,13 +30,19 @@ class Attachment:
 
 
 def sort_words(words: Sequence[str]) -> tuple[list[Attachment], str]:
-    """The first or the last words may name files. Those between are the question, whatever they name."""
-    is_media = [_names_media(word) for word in words]
-    if words and " " in words[-1]:  # a question may end with a file's name
-        is_media[-1] = os.path.isfile(os.path.expanduser(words[-1]))
-    asked = [place for place, own in enumerate(is_media) if not own]
-    start, end = (asked[0], asked[-1] + 1) if asked else (0, 0)
-    return [attach(name) for name in (*words[:start], *words[end:])], " ".join(words[start:end])
+    """A mistyped name must be an error. As part of the question, it would get an invented answer."""
+    attachments, asked = [], list[str]()
+    for place, word in enumerate(words):
+        is_last = place == len(words) - 1
+        if is_last and " " in word:  # a question may end with a file's name
+            is_media = os.path.isfile(os.path.expanduser(word))
+        else:
+            is_media = _names_media(word) or (not (asked or is_last) and bool(_PATH.fullmatch(word)))
+        if is_media:
+            attachments.append(attach(word))
+        else:
+            asked.append(word)
+    return attachments, " ".join(asked)
 
 
 def attach(name: str) -> Attachment:
@@ -53,7 +60,6 @@ def attach(name: str) -> Attachment:
 
 
 def _names_media(word: str) -> bool:
-    """A mistyped name must be an error. As part of the question, it would get an invented answer."""
     path = os.path.expanduser(word)
     is_a_path = os.path.isfile(path) or (os.sep in word and os.path.exists(path))
     return bool(_URL.fullmatch(word) or is_a_path or _kind_of(word))

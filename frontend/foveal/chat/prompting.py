@@ -1,6 +1,7 @@
 """Read questions and commands, a line at a time, until the input ends."""
 
 import contextlib
+import io
 import os
 import shlex
 import sys
@@ -16,6 +17,8 @@ _HELP = "/add FILE attaches a file, /clear starts again, and /exit or Ctrl-D lea
 def converse(session: Session, attachments: Sequence[Attachment], question: str) -> None:
     """At a terminal, an error costs only its line. From a pipe, it ends the chat."""
     pending, at_a_terminal = list(attachments), sys.stdin.isatty()
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(errors="surrogateescape")  # the session refuses such a line by itself
     if at_a_terminal:
         with contextlib.suppress(ImportError):
             import readline  # noqa: F401  it gives `input` a history and editing keys
@@ -32,6 +35,8 @@ def converse(session: Session, attachments: Sequence[Attachment], question: str)
             if isinstance(error, BadFile):
                 pending.remove(error.attachment)
             print(f"foveal: {error}" if isinstance(error, ChatError) else "[stopped]", file=sys.stderr)
+    if pending and not at_a_terminal:
+        raise ChatError(f"no question came about {quoted(pending[0].name, 300)}; give one after the file")
 
 
 def _read(at_a_terminal: bool) -> str | None:

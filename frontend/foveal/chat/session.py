@@ -15,6 +15,7 @@ from foveal.errors import ChatError, quoted
 
 _PART = re.compile(r"messages\[(\d+)\]\.content\[(\d+)\]\.\w+")
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a terminal would obey them
+_UNDECODED = re.compile("[\udc80-\udcff]")  # how Python keeps such bytes
 _MAX_TOKENS = 1024  # unless the user says: a small model can repeat itself for ever
 _JSON = {"content-type": "application/json"}
 
@@ -45,6 +46,8 @@ class Session:
 
     def ask(self, attachments: Sequence[Attachment], question: str) -> None:
         """The conversation gains the question only if an answer began. Raises `ChatError`."""
+        if _UNDECODED.search(question):
+            raise ChatError(f"the question {quoted(question)} is not UTF-8 text")
         content = [*(own.part for own in attachments), {"type": "text", "text": question}]
         messages = [*self._messages, {"role": "user", "content": content}]
         answer, usage, first = "", None, None

@@ -9,6 +9,7 @@ from foveal.families.base import Family
 from foveal.families.generic import Generic
 from foveal.families.source import Source
 from foveal_shared.architecture import (
+    ELSEWHERE,
     TEXT_MODELS,
     Config,
     cannot_serve,
@@ -62,9 +63,8 @@ def _check_generic(config: Config, source: Source, remote: bool) -> None:
             refuse_what_cannot_run(whole.to_dict())
     elif not _reads_images(config):
         known = ", ".join(sorted({*FAMILIES, *TEXT_MODELS}))
-        raise ValueError(
-            cannot_serve(model_type, f"it is no image-text model of transformers, nor one of {known}")
-        )
+        cause = f"it is no image-text model of transformers, nor one of {known}; take such a one, {ELSEWHERE}"
+        raise ValueError(cannot_serve(model_type, cause))
     elif not source.trust_remote_code:
         raise ValueError(
             cannot_serve(model_type, "it needs its own code, which runs only with --trust-remote-code")

@@ -17,14 +17,15 @@ let running = null; // the AbortController of the answer that is being written
 const draft = () => ({ role: "user", text: page.question.value, items: attached });
 const budget = new Budget(() => [...turns, draft()], complain);
 
-function explain(error) {
+// `sent` are the turns of the request. A part's path in it means nothing to someone who dropped a file.
+function explain(error, sent = [...turns, draft()]) {
   if (error instanceof TypeError) return "The server cannot be reached. Is foveal serve still running?";
-  // The path of a part in the request means nothing to someone who dropped a file.
-  return error.message.replace(/^messages\[\d+\]\.content\[\d+\]\S*/, "This file");
+  const named = (path, turn, part) => sent[turn]?.items[part]?.file.name ?? path;
+  return error.message.replace(/^messages\[(\d+)\]\.content\[(\d+)\][\w.]*/, named).replace(/^messages: /, "");
 }
 
-function complain(error, subject = "") {
-  if (error.status !== 401) return void (page.problem.textContent = subject + explain(error));
+function complain(error, sent) {
+  if (error.status !== 401) return void (page.problem.textContent = explain(error, sent));
   if (page.login.hidden) {
     page.login.hidden = false;
     page.key.focus();
@@ -42,6 +43,7 @@ function setAttached(items) {
   page.attached.replaceChildren(
     ...items.map((item) =>
       attachmentOf(item, () => {
+        page.problem.textContent = "";
         detach(item);
         page.question.focus();
       }),
@@ -61,7 +63,7 @@ function attach(files) {
   for (const item of items) {
     item.upload().catch((error) => {
       if (error.status !== 401 && attached.includes(item)) detach(item);
-      complain(error, `${item.file.name}: `);
+      complain(error, [{ items: [item] }]);
     });
   }
   setAttached([...attached, ...items]);
@@ -77,10 +79,11 @@ function following(change) {
 }
 
 async function write(answer, view, conversation, signal) {
-  await Promise.all(conversation.at(-1).items.map((item) => item.uploaded.catch(() => {})));
+  const stopped = new Promise((resolve) => signal.addEventListener("abort", resolve));
+  await Promise.race([stopped, Promise.allSettled(conversation.at(-1).items.map((item) => item.uploaded))]);
   let began;
   const events = await withMessages(conversation, budget.detail, async (messages) => {
-    const count = await countTokens(messages);
+    const count = await countTokens(messages, signal);
     const room = budget.context - count;
     following(() => view.show({ ...answer, remark: `reading ${count.toLocaleString("en")} prompt tokens` }));
     began = performance.now();
@@ -122,7 +125,7 @@ async function send() {
   if (answer.usage) {
     following(() => {
       view.show(answer);
-      view.end(failure && explain(failure));
+      view.end(failure && explain(failure, conversation));
     });
   } else if (turns === conversation) {
     // Nothing came, so the question goes back to where it can be changed and sent again.
@@ -131,7 +134,7 @@ async function send() {
     view.root.remove();
     page.question.value = [question.text, page.question.value].filter(Boolean).join("\n");
     setAttached([...question.items, ...attached]);
-    if (failure) complain(failure);
+    if (failure) complain(failure, conversation);
   }
   budget.refresh();
 }

@@ -29,10 +29,10 @@ export class Item {
     const reader = new FileReader();
     await new Promise((resolve, reject) => {
       reader.onload = resolve;
-      reader.onerror = () => reject(reader.error);
+      reader.onerror = () => reject(new Error(`${this.file.name} cannot be read; it may be a folder`));
       reader.readAsDataURL(this.file);
     });
-    if (!reader.result.split(",", 2)[1]) throw new Error("It is empty, or too large for a browser to send.");
+    if (!reader.result.split(",", 2)[1]) throw new Error(`${this.file.name} is empty, or too large to send`);
     return this.part(detail, reader.result);
   }
 

@@ -34,8 +34,8 @@ export async function readModel() {
   return (await (await call("v1/models")).json()).data[0];
 }
 
-export async function countTokens(messages) {
-  return (await (await call("tokenize", { messages })).json()).count;
+export async function countTokens(messages, signal) {
+  return (await (await call("tokenize", { messages }, signal)).json()).count;
 }
 
 // Resolves once the server has taken the request, to an iterator over its events.

@@ -27,6 +27,7 @@ class ResponsesRequest(RouteFields, frozen=True, kw_only=True):
         "background": (False,),
         "context_management": ([],),
         "conversation": (),
+        "previous_input_messages": ([],),
         "prompt": (),
         "truncation": ("disabled",),
     }
