@@ -18,7 +18,8 @@ class _Impatient(logging.StreamHandler):  # type: ignore[type-arg]
             return
         if dropped := self._dropped:
             self._dropped = 0
-            self.stream.write(f"{dropped} lines were dropped, since nothing read the log\n")
+            remark = f"{dropped} lines were dropped, since nothing read the log"
+            super().emit(logging.makeLogRecord({"msg": remark, "levelname": "WARNING"}))
         super().emit(record)
 
 

@@ -233,5 +233,5 @@ def test_a_log_that_nobody_reads_stops_nothing():
         assert process.stdout.readline() == b"done\n"
         written = os.read(process.stderr.fileno(), 2**20).count(b"\n")
         rest = process.communicate()[1].decode().splitlines()
-    assert rest[0] == f"{5000 - written} lines were dropped, since nothing read the log"
+    assert rest[0].endswith(f": {5000 - written} lines were dropped, since nothing read the log")
     assert rest[1].endswith("the last")
