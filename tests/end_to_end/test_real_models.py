@@ -1,6 +1,7 @@
 """Real weights in float32, against transformers' `generate`. They download on the first run."""
 
 import asyncio
+import functools
 
 import numpy as np
 import pytest
@@ -23,7 +24,8 @@ def one_tile(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def cases(one_tile):
+def case(one_tile):
+    """From a number to that conversation, and transformers' answer."""
     first, second, third, fourth = photos()
     conversations = [
         [user(first, DESCRIBE)],
@@ -36,7 +38,9 @@ def cases(one_tile):
         [turn("system", "Answer in French."), user("What is the capital of France, and why?")],
     ]
     oracle = Oracle(one_tile)
-    return [(messages, oracle.chat(messages, TOKENS, ignore_eos=True)) for messages in conversations]
+    return functools.cache(
+        lambda n: (conversations[n], oracle.chat(conversations[n], TOKENS, ignore_eos=True))
+    )
 
 
 async def check(server, cases, together, **fields):
@@ -46,7 +50,15 @@ async def check(server, cases, together, **fields):
     return [details(reply) for reply in replies]
 
 
-async def test_greedy_tokens_are_equal_alone_after_a_prefix_hit_and_in_a_batch_of_eight(one_tile, cases):
+@pytest.mark.parametrize(
+    ("numbers", "pictures"),
+    [((0, 3, 7), 2), pytest.param(range(8), 4, marks=pytest.mark.long)],
+    ids=["3", "8"],
+)
+async def test_greedy_tokens_are_equal_alone_after_a_prefix_hit_and_in_a_batch(
+    one_tile, case, numbers, pictures
+):
+    cases = list(map(case, numbers))
     async with serving(one_tile) as server:
         await check(server, cases, together=False)
         hits = await check(server, cases, together=False)
@@ -54,14 +66,15 @@ async def test_greedy_tokens_are_equal_alone_after_a_prefix_hit_and_in_a_batch_o
             (len(answer.prompt) - 1) // 16 * 16 for _, answer in cases
         ]
         fresh = await check(server, cases, together=True, cache_salt="nothing cached")
-        assert sum(reuse.encoded_tokens for reuse in fresh) == 4 * 64
+        assert sum(reuse.encoded_tokens for reuse in fresh) == pictures * 64
         await server.audit()
 
 
 @pytest.mark.long
 async def test_greedy_tokens_are_equal_in_small_chunks_after_an_encoder_hit_and_after_preemption(
-    one_tile, cases
+    one_tile, case
 ):
+    cases = list(map(case, range(8)))
     settings = {"max_num_batched_tokens": 13, "enable_prefix_caching": False, "kv_cache_mb": 10}  # 14 blocks
     async with serving(one_tile, **settings) as server:
         await check(server, cases, together=False)
