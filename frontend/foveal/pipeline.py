@@ -41,6 +41,7 @@ class Pipeline:
         backend: Backend,
         backlog: Backlog,
         metrics: Metrics,
+        cores: int,
     ) -> None:
         self.metrics = metrics
         self.checkpoint = checkpoint
@@ -49,7 +50,7 @@ class Pipeline:
         self.backlog = backlog
         self.library = library
         self._item_limits = item_limits
-        self._grammar_check = GrammarCheck()
+        self._grammar_check = GrammarCheck(cores)
         invites_thought = checkpoint.template is not None and checkpoint.template.mentions_thinking
         self._chat_grammar = ChatGrammar(checkpoint.tokenizer.added_tokens, invites_thought)
 

@@ -28,6 +28,7 @@ from foveal.nursery import Nursery
 from foveal.pipeline import Pipeline
 from foveal.storage import StoreLog, open_store
 from foveal_shared.config import EngineConfig, Launch
+from foveal_shared.cores import usable_cores
 from foveal_shared.messages import Vocabulary
 
 
@@ -57,7 +58,7 @@ async def start_pipeline(
             config, stored_names = replace(config, store=store.address), StoredNames(store)
             stack.push_async_callback(stored_names.close)
         reads_media = await asyncio.to_thread(choose_family, source, remote) is not None
-        workers = await stack.enter_async_context(MediaWorkers(source=source))
+        workers = await stack.enter_async_context(MediaWorkers(source=source, threads=config.threads))
         if reads_media:
             workers.start()
         checkpoint = await asyncio.to_thread(
@@ -83,4 +84,5 @@ async def start_pipeline(
         metrics.caches |= library.caches
         metrics.queued_choices.set_function(lambda: backlog.places)
         metrics.queued_bytes.set_function(lambda: backlog.bytes)
-        yield Pipeline(checkpoint, options, item_limits, library, backend, backlog, metrics)
+        cores = usable_cores(config.threads)
+        yield Pipeline(checkpoint, options, item_limits, library, backend, backlog, metrics, cores)

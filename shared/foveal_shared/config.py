@@ -12,6 +12,7 @@ Mebibytes = Annotated[float, Meta(ge=0, le=2**31)]
 Seconds = Annotated[float, Meta(ge=1, le=2**31)]
 
 MAX_ENGINES = 256
+MAX_THREADS = 1024
 MAX_STORE_GB = 2**20
 
 
@@ -34,7 +35,9 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
     engine_timeout: Seconds = 10
     stall_timeout: Seconds = 60
     engines: Annotated[int, Meta(ge=1, le=MAX_ENGINES)] = 1
+    threads: Annotated[int, Meta(ge=1, le=MAX_THREADS)] | None = None  # of all engines together
     backend: tuple[str, ...] = ()  # the URLs of workers, which take the place of the local engines
+    share_worker_caches: bool = False
     store: str | None = None
     store_max_gb: Annotated[float, Meta(ge=0, le=MAX_STORE_GB)] = 10
 

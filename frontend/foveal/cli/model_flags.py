@@ -10,7 +10,15 @@ from msgspec import convert
 from foveal.api.config import ServerConfig
 from foveal.cli.values import json_object, within
 from foveal.media.config import MediaConfig
-from foveal_shared.config import MAX_ENGINES, MAX_STORE_GB, DType, EngineConfig, ModelImpl, Quantization
+from foveal_shared.config import (
+    MAX_ENGINES,
+    MAX_STORE_GB,
+    MAX_THREADS,
+    DType,
+    EngineConfig,
+    ModelImpl,
+    Quantization,
+)
 
 if TYPE_CHECKING:
     from foveal.nursery import Nursery
@@ -28,6 +36,12 @@ def add_loading_flags(parser: argparse._ActionsContainer, dtype: DType = "auto")
         help="auto is the fastest on this device (%(default)s)",
     )
     add("--quantization", choices=get_args(Quantization), help="faster, and less exact (none)")
+    add(
+        "--threads",
+        type=within(int, 1, MAX_THREADS),
+        metavar="N",
+        help="CPU threads (the cores that this process may use)",
+    )
     add("--model-impl", choices=get_args(ModelImpl), help="transformers runs the reference path (auto)")
     add(
         "--trust-remote-code", action="store_true", help="run the Python files that come with a model (never)"
@@ -97,6 +111,11 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
         action="append",
         metavar="URL",
         help="a worker to run on instead, as vllm://, sglang:// or trtllm://HOST:PORT; repeat it for more",
+    )
+    add(
+        "--share-worker-caches",
+        action="store_true",
+        help="let tenants share a worker that cannot keep them apart (never)",
     )
     add(
         "--store",

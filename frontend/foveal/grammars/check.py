@@ -16,15 +16,14 @@ from foveal_shared.constraints import Grammar
 from foveal_shared.keys import digest
 
 _REMEMBERED = 4096
-_AT_ONCE = 4
 _DEADLINE_SECONDS = 30  # for a process that is frozen; one that works meets its own limit first
 
 
 class GrammarCheck:
-    def __init__(self) -> None:
+    def __init__(self, cores: int) -> None:
         self._passed: LRUCache[bytes, bool] = LRUCache(_REMEMBERED)
         self._trials: SharedWork[list[bytes]] = SharedWork()
-        self._slots = asyncio.Semaphore(_AT_ONCE)
+        self._slots = asyncio.Semaphore(min(max(cores, 2), 4))
 
     async def check(self, grammars: Iterable[Grammar], tenant: bytes) -> None:
         """Raises a `RequestError` that names the first one's field."""

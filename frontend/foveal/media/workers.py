@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import os
 from typing import Self
 
 import msgspec
@@ -13,6 +12,7 @@ from foveal.media.item import MediaError
 from foveal.media.jobs import Answer, Cut, Job, Refused, media_of, pixels_of, with_media, with_pixels
 from foveal.nursery import Child, NoChild, Nursery
 from foveal.tasks import abandon
+from foveal_shared.cores import usable_cores
 from foveal_shared.forks import pack_number
 
 _FORK_SECONDS = 10
@@ -26,9 +26,11 @@ _answers = msgspec.msgpack.Decoder(Answer)
 class MediaWorkers:
     """Workers are forked as they are needed. One that dies or passes its deadline costs only its job."""
 
-    def __init__(self, deadline: float = 60, source: Source | None = None) -> None:
-        """`source` is the checkpoint whose family's cutters will run."""
-        self.size = min(max((os.cpu_count() or 1) // 2, 2), 8)
+    def __init__(
+        self, deadline: float = 60, source: Source | None = None, threads: int | None = None
+    ) -> None:
+        """`source` is the checkpoint whose family's cutters will run, and `threads` is `--threads`."""
+        self.size = min(max(usable_cores(threads) // 2, 2), 8)
         self._deadline = deadline
         self._slots = asyncio.Semaphore(self.size)
         # A video can take minutes, so one worker is kept for images.
