@@ -86,5 +86,5 @@ def _kernel_for(placement: Placement) -> Kernel | None:
     if dtype is torch.float16:
         raise ValueError("--quantization int8 needs --dtype auto, float32 or bfloat16, not float16")
     if (kernel := load_kernel()) is None:
-        raise ValueError("--quantization int8 needs a processor with AVX2, and a C compiler with OpenMP")
+        raise ValueError("--quantization int8 needs a processor with AVX2, and a C compiler")
     return kernel

@@ -13,7 +13,7 @@ from pathlib import Path
 from foveal_shared.disk_cache import cache_folder
 
 _SOURCES = Path(__file__).with_name("cpu")
-_OPTIONS = ("-O2", "-ffp-contract=fast", "-fno-math-errno", "-fopenmp", "-shared", "-fPIC")
+_OPTIONS = ("-O2", "-ffp-contract=fast", "-fno-math-errno", "-pthread", "-shared", "-fPIC")
 
 
 def load_library(flags: Sequence[str]) -> ctypes.CDLL:

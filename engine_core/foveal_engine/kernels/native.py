@@ -62,9 +62,7 @@ def load_kernel() -> Kernel | None:
         return Kernel(*target)
     except (OSError, subprocess.CalledProcessError) as error:
         reason = error.stderr.decode(errors="replace") if hasattr(error, "stderr") else error
-        logger.warning(
-            "serving will be slower: the native kernel needs a C compiler with OpenMP (%s)", reason
-        )
+        logger.warning("serving will be slower: the native kernel needs a C compiler (%s)", reason)
         return None
 
 

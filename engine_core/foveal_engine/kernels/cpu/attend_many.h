@@ -145,28 +145,41 @@ INLINE void attend_panel(int format, const sequence *s, int64_t head, int64_t fi
             to[lane][i] = ((const float *)out)[i * PANEL + lane];
 }
 
-INLINE void attend_in(int format, const sequence *s, word *packed)
+typedef struct {
+    int format;
+    const sequence *sequence;
+    word *packed;
+    int64_t spans, panels, each; /* for a key head; and the words of a span */
+} attention;
+
+static void pack_one_span(const void *job, int64_t index, int thread)
+{
+    const attention *a = job;
+    int64_t head = index % a->sequence->shape.kv_heads, span = index / a->sequence->shape.kv_heads;
+    word *to = a->packed + (head * a->spans + span) * a->each;
+    if (a->format == PAIRS)
+        pack_span(PAIRS, a->sequence, head, span * SPAN, to);
+    else
+        pack_span(FLOATS, a->sequence, head, span * SPAN, to);
+}
+
+static void attend_one_panel(const void *job, int64_t index, int thread)
+{
+    const attention *a = job;
+    int64_t head = index / a->panels, panel = a->panels - 1 - index % a->panels; /* the longest first */
+    const word *packed = a->packed + head * a->spans * a->each;
+    if (a->format == PAIRS)
+        attend_panel(PAIRS, a->sequence, head, panel * PANEL, packed);
+    else
+        attend_panel(FLOATS, a->sequence, head, panel * PANEL, packed);
+}
+
+/* `format` is FLOATS or PAIRS. */
+static void attend_many(int threads, int format, const sequence *s, float *scratch)
 {
     head_shape h = s->shape;
     int64_t spans = pieces(s->length, SPAN), panels = pieces(s->count * (h.heads / h.kv_heads), PANEL);
-    int64_t each = span_words(format, h.size);
-#pragma omp for schedule(static)
-    for (int64_t task = 0; task < h.kv_heads * spans; task++) {
-        int64_t head = task % h.kv_heads, span = task / h.kv_heads;
-        pack_span(format, s, head, span * SPAN, packed + (head * spans + span) * each);
-    }
-#pragma omp for schedule(dynamic)
-    for (int64_t task = 0; task < h.kv_heads * panels; task++) {
-        int64_t head = task / panels, panel = panels - 1 - task % panels; /* the longest first */
-        attend_panel(format, s, head, panel * PANEL, packed + head * spans * each);
-    }
-}
-
-/* Every thread calls this. `format` is FLOATS or PAIRS. */
-static void attend_many(int format, const sequence *s, float *scratch)
-{
-    if (format == PAIRS)
-        attend_in(PAIRS, s, (word *)scratch);
-    else
-        attend_in(FLOATS, s, (word *)scratch);
+    attention a = {format, s, (word *)scratch, spans, panels, span_words(format, h.size)};
+    share(threads, pack_one_span, &a, h.kv_heads * spans);
+    share(threads, attend_one_panel, &a, h.kv_heads * panels);
 }

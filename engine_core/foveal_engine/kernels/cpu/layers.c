@@ -3,6 +3,7 @@
  * Activations are float32. A call returns 0, or 1 if its scratch memory could not be had. It checks
  * nothing else: native.py and fused.py mirror these structs, and check every shape.
  */
+#define _GNU_SOURCE
 #include "attend_many.h"
 #include "attend_one.h"
 #include "linear.h"
@@ -31,15 +32,20 @@ typedef struct {
     int activation;
     float *hidden, *qkv, *attended, *scratch;
     int64_t each; /* floats of scratch for each thread */
+    /* The rest is a decoder's. */
+    const step *step;
+    char *cache;
+    const float *cos, *sin;
+    int parts; /* of a decoding token's context. Their number decides the sums' order, so no load changes it */
 } pass;
 
 typedef struct { const matrix *matrix; const float *x; float *out; } product;
 
-static void multiply_rows(const void *job, team t, int64_t first, int64_t rows, float *scratch)
+static void multiply_rows(const void *job, int threads, int64_t first, int64_t rows, float *scratch)
 {
     const product *p = job;
     const matrix *m = p->matrix;
-    project(t, m, NULL, STORE, p->x + first * m->inputs, rows, p->out + first * m->outputs, scratch);
+    project(threads, m, NULL, STORE, p->x + first * m->inputs, rows, p->out + first * m->outputs, scratch);
 }
 
 int linear(const matrix *m, const float *x, float *out, int64_t rows, int threads)
@@ -47,8 +53,7 @@ int linear(const matrix *m, const float *x, float *out, int64_t rows, int thread
     float *scratch = scratch_of(threads * packed_floats(m->inputs));
     if (!scratch)
         return 1;
-#pragma omp parallel num_threads(threads)
-    over_rows(multiply_rows, &(product){m, x, out}, rows, scratch, packed_floats(m->inputs));
+    over_rows(threads, multiply_rows, &(product){m, x, out}, rows, scratch, packed_floats(m->inputs));
     return 0;
 }
 
@@ -65,23 +70,24 @@ static int prepare(pass *p, int64_t rows, int64_t attention_floats, int threads)
     return 1;
 }
 
-static void before_attention(const void *job, team t, int64_t first, int64_t rows, float *scratch)
+static void before_attention(const void *job, int threads, int64_t first, int64_t rows, float *scratch)
 {
     const pass *p = job;
     const matrix *m = &p->layer->qkv;
     const float *hidden = p->hidden + first * m->inputs;
-    project(t, m, &p->layer->attention_norm, STORE, hidden, rows, p->qkv + first * m->outputs, scratch);
+    float *qkv = p->qkv + first * m->outputs;
+    project(threads, m, &p->layer->attention_norm, STORE, hidden, rows, qkv, scratch);
 }
 
-static void after_attention(const void *job, team t, int64_t first, int64_t rows, float *scratch)
+static void after_attention(const void *job, int threads, int64_t first, int64_t rows, float *scratch)
 {
     const pass *p = job;
     const layer *l = p->layer;
     float *hidden = p->hidden + first * l->qkv.inputs, *middle = scratch;
-    scratch += t.size * packed_floats(l->down.inputs);
-    project(t, &l->out, NULL, ADD, p->attended + first * l->out.inputs, rows, hidden, scratch);
-    project(t, &l->up, &l->mlp_norm, p->activation, hidden, rows, middle, scratch);
-    project(t, &l->down, NULL, ADD, middle, rows, hidden, scratch);
+    scratch += threads * packed_floats(l->down.inputs);
+    project(threads, &l->out, NULL, ADD, p->attended + first * l->out.inputs, rows, hidden, scratch);
+    project(threads, &l->up, &l->mlp_norm, p->activation, hidden, rows, middle, scratch);
+    project(threads, &l->down, NULL, ADD, middle, rows, hidden, scratch);
 }
 
 /* hidden is [rows][width], one unit, in which every row sees every other. */
@@ -93,11 +99,10 @@ int encoder_layer(const layer *l, float *hidden, int64_t rows, int threads)
         return 1;
     context memory = {(char *)(p.qkv + h.heads * h.size), qkv_width(h), 0, NULL};
     sequence unit = {h, memory, p.qkv, p.attended, rows, rows, 0};
-#pragma omp parallel num_threads(threads)
     WITHOUT_SUBNORMALS {
-        over_rows(before_attention, &p, rows, p.scratch, p.each);
-        attend_many(l->attention_format, &unit, p.scratch);
-        over_rows(after_attention, &p, rows, p.scratch, p.each);
+        over_rows(threads, before_attention, &p, rows, p.scratch, p.each);
+        attend_many(threads, l->attention_format, &unit, p.scratch);
+        over_rows(threads, after_attention, &p, rows, p.scratch, p.each);
     }
     return 0;
 }
@@ -121,47 +126,57 @@ static void normalize_heads(const layer *l, float *x)
         normalize(head < h.heads ? &l->query_norm : &l->key_norm, x, h.size, x);
 }
 
-INLINE context context_of(head_shape h, const step *s, char *cache, const chunk *c)
-{
-    return (context){cache, 2 * h.kv_heads * h.size, s->narrow, s->blocks + c->blocks};
-}
-
-static void remember(const pass *p, const step *s, char *cache, const float *cos, const float *sin)
+INLINE context context_of(const pass *p, const chunk *c)
 {
     head_shape h = p->layer->shape;
-    const chunk *c = s->chunks;
-#pragma omp for schedule(static)
-    for (int64_t row = 0; row < s->rows; row++) {
-        while (row >= c->row + c->count)
-            c++;
-        float *qkv = p->qkv + row * qkv_width(h);
-        context memory = context_of(h, s, cache, c);
-        normalize_heads(p->layer, qkv);
-        rotate(h, qkv, cos + row * h.size, sin + row * h.size);
-        store_in(slot_at(memory, c->start + row - c->row), s->narrow, qkv + h.heads * h.size, memory.stride);
-    }
+    return (context){p->cache, 2 * h.kv_heads * h.size, p->step->narrow, p->step->blocks + c->blocks};
 }
 
-static void attend(const pass *p, const step *s, char *cache, int parts)
+static void remember(const void *job, int64_t row, int thread)
+{
+    const pass *p = job;
+    head_shape h = p->layer->shape;
+    const chunk *c = p->step->chunks;
+    while (row >= c->row + c->count)
+        c++;
+    float *qkv = p->qkv + row * qkv_width(h);
+    context memory = context_of(p, c);
+    normalize_heads(p->layer, qkv);
+    rotate(h, qkv, p->cos + row * h.size, p->sin + row * h.size);
+    store_in(slot_at(memory, c->start + row - c->row), memory.narrow, qkv + h.heads * h.size, memory.stride);
+}
+
+static void attend_token_part(const void *job, int64_t index, int thread)
+{
+    const pass *p = job;
+    head_shape h = p->layer->shape;
+    const chunk *c = p->step->chunks + index / p->parts;
+    if (c->count == 1)
+        attend_part(h, context_of(p, c), p->qkv + c->row * qkv_width(h), c->start + 1, index % p->parts,
+                    p->parts, p->scratch + index * part_floats(h));
+}
+
+static void join_token(const void *job, int64_t index, int thread)
+{
+    const pass *p = job;
+    head_shape h = p->layer->shape;
+    const chunk *c = p->step->chunks + index;
+    if (c->count == 1)
+        join_parts(h, p->scratch + index * p->parts * part_floats(h), p->parts,
+                   p->attended + c->row * h.heads * h.size);
+}
+
+static void attend(int threads, const pass *p)
 {
     head_shape h = p->layer->shape;
-#pragma omp for schedule(dynamic)
-    for (int64_t task = 0; task < s->chunk_count * parts; task++) {
-        const chunk *c = s->chunks + task / parts;
-        if (c->count == 1)
-            attend_part(h, context_of(h, s, cache, c), p->qkv + c->row * qkv_width(h), c->start + 1,
-                        task % parts, parts, p->scratch + task * part_floats(h));
-    }
-#pragma omp for schedule(static)
-    for (int64_t i = 0; i < s->chunk_count; i++)
-        if (s->chunks[i].count == 1)
-            join_parts(h, p->scratch + i * parts * part_floats(h), parts,
-                       p->attended + s->chunks[i].row * h.heads * h.size);
+    const step *s = p->step;
+    share(threads, attend_token_part, p, s->chunk_count * p->parts);
+    share(threads, join_token, p, s->chunk_count);
     for (const chunk *c = s->chunks; c < s->chunks + s->chunk_count; c++)
         if (c->count > 1) {
-            sequence run = {h, context_of(h, s, cache, c), p->qkv + c->row * qkv_width(h),
+            sequence run = {h, context_of(p, c), p->qkv + c->row * qkv_width(h),
                             p->attended + c->row * h.heads * h.size, c->count, c->start + c->count, 1};
-            attend_many(p->layer->attention_format, &run, p->scratch);
+            attend_many(threads, p->layer->attention_format, &run, p->scratch);
         }
 }
 
@@ -175,15 +190,14 @@ int decoder_layer(
     for (const chunk *c = s->chunks; c < s->chunks + s->chunk_count; c++)
         if (c->count > 1)
             attention_floats = most(attention_floats, many_floats(l->shape, c->start + c->count));
-    pass p = {.layer = l, .activation = GATE, .hidden = hidden};
+    pass p = {l, GATE, hidden, .step = s, .cache = cache, .cos = cos, .sin = sin, .parts = parts};
     if (!prepare(&p, s->rows, attention_floats, threads))
         return 1;
-#pragma omp parallel num_threads(threads)
     WITHOUT_SUBNORMALS {
-        over_rows(before_attention, &p, s->rows, p.scratch, p.each);
-        remember(&p, s, cache, cos, sin);
-        attend(&p, s, cache, parts);
-        over_rows(after_attention, &p, s->rows, p.scratch, p.each);
+        over_rows(threads, before_attention, &p, s->rows, p.scratch, p.each);
+        share(threads, remember, &p, s->rows);
+        attend(threads, &p);
+        over_rows(threads, after_attention, &p, s->rows, p.scratch, p.each);
     }
     return 0;
 }

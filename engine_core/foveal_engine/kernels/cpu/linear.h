@@ -85,50 +85,61 @@ static void finish_tile(const matrix *m, int finish, int64_t panel, int rows, fl
     }
 }
 
-static void pack_rows(const matrix *m, const norm *n, const float *x, range rows, int height, word *packed)
+typedef struct {
+    const matrix *matrix;
+    const norm *norm;
+    int finish;
+    const float *x;
+    float *out;
+    word *packed;
+    int64_t rows, tiles, height;
+} projection;
+
+static void pack_input(const void *job, int64_t r, int thread)
 {
-    int64_t tile_words = chunks_for(m->format, m->inputs) * chunk_words(m->format, TILE);
-    float normal[n ? m->inputs : 1];
-    for (int64_t r = rows.first; r < rows.end; r++) {
-        const float *row = x + r * m->inputs;
-        word *tile = packed + r / height * tile_words;
-        if (n)
-            normalize(n, row, m->inputs, normal), row = normal;
-        if (m->format == BYTES)
-            pack_row(BYTES, row, m->inputs, tile, TILE, r % height);
-        else if (m->format == PAIRS)
-            pack_row(PAIRS, row, m->inputs, tile, TILE, r % height);
-        else
-            pack_row(WIDENED, row, m->inputs, tile, TILE, r % height);
+    const projection *p = job;
+    const matrix *m = p->matrix;
+    const float *row = p->x + r * m->inputs;
+    word *tile = p->packed + r / p->height * chunks_for(m->format, m->inputs) * chunk_words(m->format, TILE);
+    float normal[p->norm ? m->inputs : 1];
+    if (p->norm)
+        normalize(p->norm, row, m->inputs, normal), row = normal;
+    if (m->format == BYTES)
+        pack_row(BYTES, row, m->inputs, tile, TILE, r % p->height);
+    else if (m->format == PAIRS)
+        pack_row(PAIRS, row, m->inputs, tile, TILE, r % p->height);
+    else
+        pack_row(WIDENED, row, m->inputs, tile, TILE, r % p->height);
+}
+
+static void multiply_panel(const void *job, int64_t index, int thread)
+{
+    const projection p = *(const projection *)job;
+    const matrix *m = p.matrix;
+    __auto_type multiply =
+        m->format == BYTES ? multiply_bytes : m->format == PAIRS ? multiply_pairs : multiply_widened;
+    int64_t chunks = chunks_for(m->format, m->inputs);
+    int64_t tile_words = chunks * chunk_words(m->format, TILE), steps = chunks * STEPS;
+    int64_t step_bytes = step_vectors(m->format) * sizeof(words), pace = pieces(step_bytes, p.tiles);
+    const words *panel = m->weight + index * steps * step_vectors(m->format);
+    /* Several tiles fetch the next panel between them, so that memory is read at an even rate. */
+    const char *next = (const char *)panel + (p.tiles > 1 ? steps * step_bytes : AHEAD_BYTES);
+    for (int64_t i = 0; i * p.height < p.rows; i++) {
+        floats sums[TILE][2] __attribute__((aligned(64)));
+        int count = least(p.rows - i * p.height, p.height);
+        lookahead ahead = {next + i * steps * pace, pace};
+        multiply(count, p.packed + i * tile_words, panel, chunks, ahead, sums);
+        finish_tile(m, p.finish, index, count, sums, p.out + i * p.height * m->outputs);
     }
 }
 
 /* out = finish(norm(x) * weight^T + bias). x is [rows][inputs], out is [rows][outputs], n may be NULL. */
 static void project(
-    team t, const matrix *m, const norm *n, int finish, const float *x, int64_t rows, float *out,
+    int threads, const matrix *m, const norm *n, int finish, const float *x, int64_t rows, float *out,
     float *scratch)
 {
-    word *packed = (word *)scratch;
     int64_t tiles = most(pieces(rows, TILE), 1), height = pieces(rows, tiles); /* 16 rows are 8 and 8 */
-    pack_rows(m, n, x, share_of(t, rows), height, packed);
-    meet(t);
-    __auto_type multiply =
-        m->format == BYTES ? multiply_bytes : m->format == PAIRS ? multiply_pairs : multiply_widened;
-    int64_t chunks = chunks_for(m->format, m->inputs);
-    int64_t tile_words = chunks * chunk_words(m->format, TILE), steps = chunks * STEPS;
-    int64_t step_bytes = step_vectors(m->format) * sizeof(words), pace = pieces(step_bytes, tiles);
-    range panels = share_of(t, m->panels);
-    for (int64_t p = panels.first; p < panels.end; p++) {
-        const words *panel = m->weight + p * steps * step_vectors(m->format);
-        /* Several tiles fetch the next panel between them, so that memory is read at an even rate. */
-        const char *next = (const char *)panel + (tiles > 1 ? steps * step_bytes : AHEAD_BYTES);
-        for (int64_t i = 0; i * height < rows; i++) {
-            floats sums[TILE][2] __attribute__((aligned(64)));
-            int count = least(rows - i * height, height);
-            lookahead ahead = {next + i * steps * pace, pace};
-            multiply(count, packed + i * tile_words, panel, chunks, ahead, sums);
-            finish_tile(m, finish, p, count, sums, out + i * height * m->outputs);
-        }
-    }
-    meet(t);
+    projection p = {m, n, finish, x, out, (word *)scratch, rows, tiles, height};
+    share(threads, pack_input, &p, rows);
+    share(threads, multiply_panel, &p, m->panels);
 }
