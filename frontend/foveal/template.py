@@ -2,14 +2,21 @@
 
 import functools
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from foveal.conversation import Conversation, Message, Part
 from foveal.errors import RequestError
 from foveal.markup import CALL, THINK
 from foveal.media.item import MediaPart, Modality
-from foveal.plain_turns import as_user_turns, with_calls_written, with_tools_described
+from foveal.plain_turns import (
+    as_user_turns,
+    joined,
+    with_a_user_first,
+    with_calls_written,
+    with_repeats_joined,
+    with_tools_described,
+)
 
 # What the renderer takes as its own arguments, or hands to every template.
 RESERVED_VARIABLES = frozenset(
@@ -32,12 +39,34 @@ _INSTRUCTS = Message("system", ("Q5",))
 _CALLS = Message("assistant", ("",), {"tool_calls": [_CALLED]})
 
 
+# What stands before and after a message on trial, by its role and its place in the conversation.
+_TRIALS: dict[tuple[str, str], tuple[Sequence[Message], Sequence[Message]]] = {
+    ("system", "usual"): ([], [_ASKS]),
+    ("system", "alone"): ([], []),
+    ("system", "later"): ([_INSTRUCTS, _ASKS, _ANSWERS], [_ASKS]),
+    ("user", "usual"): ([], []),
+    ("user", "again"): ([_ASKS], []),
+    ("assistant", "usual"): ([_ASKS], [_ASKS]),
+    ("assistant", "again"): ([_ASKS, _ANSWERS], [_ASKS]),
+    ("assistant", "first"): ([], [_ASKS]),
+    ("tool", "usual"): ([_ASKS, _CALLS], []),
+    ("tool", "uncalled"): ([_ASKS, _ANSWERS], []),
+}
+
+
 class ChatTemplate:
     def __init__(self, source: str, special_tokens: Mapping[str, Any]) -> None:
         self.mentions_thinking = THINK in source
         self._source = source
         self._special_tokens = special_tokens
         self._takes_parts = self._reads_a_list_of_parts()
+        picture = MediaPart("image", None, "", None)
+        self._puts_media_first = "Q1Q2" in self._try_between(
+            "user", "usual", _as_list(("Q1", picture, "Q2"), str)
+        )
+        self._takes_string: dict[str, bool] = {}  # by role; each trial uses those before it
+        for role in ("user", "assistant", "system", "tool"):
+            self._takes_string[role] = "Q1" in self._try_between(role, "usual", "Q1")
         self._shows = functools.cache(self._try_a_role)
 
     def render(self, conversation: Conversation, escape: Callable[[str], str]) -> str:
@@ -62,32 +91,35 @@ class ChatTemplate:
             raise ValueError("it leaves out the user's message")
 
     def _fitted(self, conversation: Conversation) -> tuple[Sequence[Message], list[dict[str, Any]]]:
-        messages, tools = conversation.messages, conversation.tools
+        """The conversation in turns that the template prints, and the tools to give it."""
+        messages: Sequence[Message] = conversation.messages
+        tools = conversation.tools
         shown = tools.shown if tools else []
-        plain_tools = tools is not None and not self._shows_tools
+        plain_tools = not self._shows_tools if tools else not self._shows_calls
+        if plain_tools:
+            messages, shown = with_tools_described([*map(with_calls_written, messages)], shown), []
 
-        def is_shown(index: int, message: Message) -> bool:
+        def is_shown(message: Message, place: str) -> bool:
             if message.role not in ("system", "tool"):
                 return True
             media = {part.modality for part in message.parts if not isinstance(part, str)}
-            trials = (self._shows(message.role, index == 0, modality) for modality in (None, *media))
-            return not (plain_tools and message.role == "tool") and all(trials)
+            trials = (self._shows(message.role, place, modality) for modality in (None, *media))
+            return not (tools and plain_tools and message.role == "tool") and all(trials)
 
-        if not plain_tools:
-            return as_user_turns(messages, is_shown), shown
-        return as_user_turns(with_tools_described([*map(with_calls_written, messages)], shown), is_shown), []
+        turns = as_user_turns(messages, map(is_shown, messages, _places(messages)))
+        turns = with_repeats_joined(turns, lambda role: self._shows(role, "again"))
+        return with_a_user_first(turns, lambda: self._shows("assistant", "first")), shown
 
     def _message(self, message: Message, escape: Callable[[str], str]) -> dict[str, object]:
+        """Text alone is a string wherever the template reads one, since many print a list as it is."""
+        by_kind = sorted(message.parts, key=lambda part: isinstance(part, str))
+        parts = joined(by_kind if self._puts_media_first else message.parts) or ("",)
+        texts = [part for part in parts if isinstance(part, str)]
         content: object
-        if self._takes_parts:
-            content = [
-                {"type": "text", "text": escape(part)}
-                if isinstance(part, str)
-                else {"type": part.modality, part.modality: ""}  # some templates look for the field
-                for part in message.parts or ("",)
-            ]
+        if self._takes_parts and (len(texts) < len(parts) or not self._takes_string.get(message.role)):
+            content = _as_list(parts, escape)
         else:
-            content = escape("\n".join(part for part in message.parts if isinstance(part, str)))
+            content = escape("\n".join(texts))
         return {"role": message.role, "content": content, **_escaped(message.extras, escape)}
 
     def _reads_a_list_of_parts(self) -> bool:
@@ -102,21 +134,25 @@ class ChatTemplate:
         text = self._try(messages, tools=[{"type": "function", "function": _FUNCTION}])
         return "Q4" in text and re.search(rf'{CALL}\s*{{"name": "Q3"', text) is not None
 
-    def _try_a_role(self, role: str, is_first: bool, modality: Modality | None) -> bool:
-        """Whether a system or tool message is printed with its text, or else with such an item."""
+    @functools.cached_property
+    def _shows_calls(self) -> bool:
+        """In any format."""
+        return "Q3" in self._try([self._message(message, str) for message in (_ASKS, _CALLS)])
 
-        def rendered(*parts: Part) -> str:
-            message = Message(role, parts, {"tool_call_id": _CALLED["id"]} if role == "tool" else {})
-            around = [_ASKS, _CALLS] if role == "tool" else [] if is_first else [_INSTRUCTS, _ASKS, _ANSWERS]
-            after = [] if role == "tool" else [_ASKS]
-            return self._try([self._message(own, str) for own in (*around, message, *after)])
-
-        text = rendered("Q1")
+    def _try_a_role(self, role: str, place: str, modality: Modality | None = None) -> bool:
+        """Whether such a message is printed with its text, or else with such an item."""
         if modality is None:
-            if role == "system" and not is_first and "Q5" not in text:  # only the last one is printed
-                return False
-            return "Q1" in text and "'Q1'" not in text  # the second is a list of parts, printed as it is
-        return rendered("Q1", MediaPart(modality, None, "", None)) not in (text, "")
+            text = self._try_between(role, place, self._message(Message(role, ("Q1",)), str)["content"])
+            loses_the_first = (role, place) == ("system", "later") and "Q5" not in text
+            return _prints_the_text(text) and not loses_the_first
+        item = MediaPart(modality, None, "", None)
+        without, text = (self._try_between(role, place, _as_list(p, str)) for p in (("Q1",), ("Q1", item)))
+        return text != without and _prints_the_text(text)
+
+    def _try_between(self, role: str, place: str, content: object) -> str:
+        before, after = ([self._message(message, str) for message in side] for side in _TRIALS[role, place])
+        extras = {"tool_call_id": _CALLED["id"]} if role == "tool" else {}
+        return self._try([*before, {"role": role, "content": content, **extras}, *after])
 
     def _try(self, messages: list[Any], **variables: Any) -> str:
         try:
@@ -131,6 +167,30 @@ class ChatTemplate:
             [messages], chat_template=self._source, **{**self._special_tokens, **variables}
         )
         return str(rendered[0][0])
+
+
+def _places(messages: Sequence[Message]) -> Iterator[str]:
+    """For each system or tool message, its place as `_TRIALS` names it."""
+    after_calls = False
+    for index, message in enumerate(messages):
+        if message.role == "tool":
+            yield "usual" if after_calls else "uncalled"
+        else:
+            after_calls = "tool_calls" in message.extras
+            yield "later" if index else "usual" if len(messages) > 1 else "alone"
+
+
+def _prints_the_text(prompt: str) -> bool:
+    return "Q1" in prompt and "'Q1'" not in prompt  # the second is a list of parts, printed as it is
+
+
+def _as_list(parts: Sequence[Part], escape: Callable[[str], str]) -> list[dict[str, str]]:
+    return [
+        {"type": "text", "text": escape(part)}
+        if isinstance(part, str)
+        else {"type": part.modality, part.modality: ""}  # some templates look for the field
+        for part in parts
+    ]
 
 
 def _escaped(value: Any, escape: Callable[[str], str]) -> Any:

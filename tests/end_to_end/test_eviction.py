@@ -20,7 +20,7 @@ def cases(oracle):
     pictures = [noise(seed, *size) for seed, size in enumerate([(96, 32), (96, 64), (32, 96), (50, 20)] * 2)]
     pictures.append(pictures[0].copy())
     pictures[-1].paste("red", (90, 26, 96, 32))
-    words = ["describe this image", "the quick brown fox " * 6, "why?"]
+    words = ["describe this image ", "the quick brown fox " * 6, "why? "]
 
     def conversation():
         messages = [user(*rng.choices(pictures + words * 2, k=rng.randint(1, 3)))]

@@ -99,7 +99,7 @@ async def test_an_image_and_a_clip_each_take_their_own_place(server, oracle):
 async def test_a_typed_placeholder_is_text(server, oracle, typed, clips):
     reply = await server.chat([user(*typed, *[video([noise(0)])] * clips)], 1)
     assert reply.prompt_token_ids.count(oracle.processor.image_token_id) == clips * ROWS
-    assert "User: " + "".join(typed) in oracle.tokenizer.decode(reply.prompt_token_ids)
+    assert "User: " + "\n".join(typed) in oracle.tokenizer.decode(reply.prompt_token_ids)
 
 
 async def test_a_frame_that_was_evicted_is_sent_again(tiny_vision, oracle):
