@@ -35,6 +35,7 @@ from foveal.media.sources import Sources
 from foveal.media.workers import MediaWorkers
 from foveal.prompt import Prompt, Raw
 from foveal.rendering import lay_out
+from foveal_shared.fairness import FairThreads
 from foveal_shared.sampling import SamplingParams
 
 _REPEATS, _CACHE_MB = 9, 256
@@ -49,7 +50,11 @@ async def _measure(checkpoint: Checkpoint) -> list[Target]:
     async with MediaWorkers() as workers, grpc.aio.insecure_channel("127.0.0.1:0") as unused:
         await workers.ready()
         library = MediaLibrary(
-            checkpoint.family, workers, Sources(MediaConfig(), Backlog()), Names(0), _CACHE_MB
+            checkpoint.family,
+            workers,
+            Sources(MediaConfig(), Backlog(), FairThreads(2, "request")),
+            Names(0),
+            _CACHE_MB,
         )
         pictures, halves = Pictures(library, make_kept(_CACHE_MB)), Vllm(unused, checkpoint)
         halves.server.multimodal_encoder_dtype = "bfloat16"
@@ -84,7 +89,7 @@ def _attempt(checkpoint: Checkpoint, library: MediaLibrary) -> tuple[Attempt, by
     photo.save(file, "JPEG", quality=90)
     part = MediaPart("image", None, "image", checkpoint.family.planners["image"].resolve({}))
     item = library.plan(part, hashed(file.getvalue()), Size(photo.height, photo.width), b"")
-    prompt = lay_out(Prompt(Raw(_TEXT, (part,)), "prompt"), [item], checkpoint)
+    prompt = lay_out(Prompt(Raw(_TEXT, (part,)), "prompt"), [item], checkpoint, 2**18)
     return Attempt("0" * 32, prompt, (), SamplingParams(max_tokens=64)), file.getvalue()
 
 

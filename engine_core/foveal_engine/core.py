@@ -3,12 +3,14 @@
 import asyncio
 import gc
 import logging
+import os
 from functools import partial
 from typing import NoReturn
 
 import zmq.asyncio
 
 from foveal_engine.batch import Batch, Result
+from foveal_engine.contention import follow_free_cores
 from foveal_engine.guides.porter import Porter
 from foveal_engine.startup import Engine, start_engine
 from foveal_engine.store.copier import Copier
@@ -39,7 +41,12 @@ async def serve(launch: Launch) -> None:
     beating = asyncio.create_task(beat())
     try:
         start = partial(
-            start_engine, config, launch.fault_hooks, budgets=launch.budgets, number=launch.number
+            start_engine,
+            config,
+            launch.fault_hooks,
+            budgets=launch.budgets,
+            number=launch.number,
+            file_hashes=launch.file_hashes,
         )
         engine = await thread.call(start)
     except Exception as error:
@@ -55,7 +62,11 @@ async def serve(launch: Launch) -> None:
 
     store = Store(config.store, config.store_max_gb, note) if config.store else None
     await socket.send(pack_events([engine.ready]))
-    await asyncio.gather(beating, Core(engine, socket, thread, store).run())
+    processors = await thread.call(os.sched_getaffinity, 0)
+    following = follow_free_cores(
+        engine.runner.threads, processors, partial(setattr, engine.runner, "threads")
+    )
+    await asyncio.gather(beating, following, Core(engine, socket, thread, store).run())
 
 
 class Core:

@@ -9,8 +9,8 @@ import psutil
 from safetensors import SafetensorError, safe_open
 
 from foveal_engine.kernels.device import Placement, free_bytes, is_out_of_memory
-from foveal_engine.models.weights import weight_files
 from foveal_engine.sizing import MIB, MORE_MEMORY
+from foveal_shared.weights import weight_files
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """Cut the next piece of one request's prompt to fit a budget, with the encoding that it needs."""
 
 import math
+from collections.abc import Sequence
 
 from foveal_engine.batch import Batch, Chunk, Encode, Feed
 from foveal_engine.cache.encoder import EncoderCache, Entry
@@ -29,6 +30,10 @@ class Prefiller:
         """The work between the request and its next token."""
         units = request.units_from(request.computed)
         return request.remaining + self._row_cost * sum(u.rows for u in units if u not in self._entries)
+
+    def cost_of(self, encodes: Sequence[Encode], chunks: Sequence[Chunk]) -> float:
+        rows = sum(own.entry.unit.rows * len(own.stages) / self._entries.stages for own in encodes)
+        return rows * self._row_cost + sum(len(chunk.tokens) for chunk in chunks)
 
     def advance(self, request: Request, batch: Batch, budget: int) -> int:
         """Add as much of the request to the batch as the budget allows, and return what is left of it."""

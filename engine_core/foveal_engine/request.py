@@ -23,6 +23,7 @@ class Request:
         self.sampling = submit.sampling
         self.choice = submit.choice
         self.tenant = submit.tenant
+        self.owner, self.group = submit.owner, (submit.owner, submit.group)
         self.units = submit.units
         self.spans = submit.spans
         # The unit that every position attends to, in a model with cross-attention.
@@ -49,6 +50,8 @@ class Request:
         self.blocks_in_store = False  # as last seen
         self.units_in_store: set[Unit] = set()
         self.most_work: int | None = None  # in one step; set once a chunk has run the device out of memory
+        self.turn = 0  # tokens drawn since it got its slot
+        self.paused_at = 0  # the step at which it last gave its slot to another
 
         self.cached_tokens: int | None = None  # set once, when the request first runs
         self.encoded_tokens = 0
@@ -138,6 +141,7 @@ class Request:
         work = Work(self.encoder_seconds, self.decoder_seconds) if is_first else None
         if sample.token != NO_TOKEN:
             self.tokens.append(sample.token)
+            self.turn += 1
         reason, cached = self._finish_reason(sample.token), self.cached_tokens or 0
         return Token(self.id, sample.token, sample.logprobs, reason, cached, self.encoded_tokens, work=work)
 

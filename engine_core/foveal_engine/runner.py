@@ -35,6 +35,7 @@ class Runner:
 
     def __init__(self, model: Model, placement: Placement, blocks: int, techniques: Techniques) -> None:
         self.layers = 0  # run so far; the supervisor's sign of progress inside a long step
+        self.threads = self._threads_in_use = torch.get_num_threads()  # it may be set from any thread
         self.model = model
         self._placement = placement
         self._batches_units = techniques.batch_units and model.encoder is not None and model.encoder.stacks
@@ -52,6 +53,7 @@ class Runner:
     def launch(self, batch: Batch) -> Step:
         """Give the device its work, without waiting for it. The step before must be finished."""
         result, began = Result(), perf_counter()
+        self._follow_threads()
         for encodes in self._groups(batch.encodes):
             self._encode_or_isolate(encodes, result)
         encoded_at = perf_counter()
@@ -131,6 +133,13 @@ class Runner:
 
     def _count_layer(self, *unused: object) -> None:
         self.layers += 1
+        self._follow_threads()
+
+    def _follow_threads(self) -> None:
+        """Also within a step, which can take seconds."""
+        if (threads := self.threads) != self._threads_in_use:
+            torch.set_num_threads(threads)
+            self._threads_in_use = threads
 
     def _decode_alone(self, chunk: Chunk, result: Result) -> None:
         try:

@@ -1,14 +1,16 @@
 """Decide what each step runs. Free of torch, sockets and time.
 
-A request is running (it has a batch slot, and blocks for all its tokens) or waiting. When blocks run
-out, the youngest holder gives its own up. The oldest request therefore always advances.
+A request is running (it has a batch slot, and blocks for all its tokens) or waiting. `shares.py` says who
+gives up a slot, which costs it only the wait, and who gives up blocks. The oldest request always advances.
 
 With a store it may also be away: it keeps its slot and blocks, and no step runs it, while they are read or
 written. Every errand ends by a deadline.
 """
 
+import math
 from bisect import insort
-from collections.abc import Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import count
 from operator import attrgetter
@@ -21,6 +23,7 @@ from foveal_engine.cache.encoder import EncoderCache
 from foveal_engine.cache.pixels import PixelExchange
 from foveal_engine.prefill import Prefiller, chunk_of
 from foveal_engine.request import Request
+from foveal_engine.shares import TURN_TOKENS, Slots, StepShares, to_preempt_for
 from foveal_engine.store.errands import Errand, Errands, Fetch, Keep, Save
 from foveal_shared.keys import BlockKey
 from foveal_shared.messages import (
@@ -36,6 +39,8 @@ from foveal_shared.messages import (
 )
 
 _by_age = attrgetter("arrival")
+_REVIEW_STEPS = 16  # between two looks at whether a full slot is due to another, while no request comes
+_PAUSED_SHARE = 1 / 8  # of the slots: so many more requests than that may have begun, and take turns
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,7 +73,8 @@ class Scheduler:
         self._batches_out = 0
         self._events: list[RequestEvent] = []
         self._arrivals = count()
-        self._steps = count()
+        self._shares = StepShares(policy.step_budget)
+        self._steps = self._review_at = 0
         self._generated = 0
         self._preemptions = 0
 
@@ -79,6 +85,7 @@ class Scheduler:
         request = self._requests[request_id] = Request(request_id, submit, next(self._arrivals), guide)
         self._exchange.receive(request, submit.pixels)
         self._waiting.append(request)
+        self._review_at = 0
         self._errands.look(request, self._lacking_keys(request))
 
     def supply(self, request_id: str, pixels: Sequence[Pixels]) -> None:
@@ -88,6 +95,7 @@ class Scheduler:
             self.fail(request_id, f"the pixels of {len(unanswered)} units were asked for and not sent")
         else:
             self._exchange.receive(request, pixels)
+            self._review_at = 0
 
     def abort(self, request_id: str) -> None:
         if (request := self._requests.pop(request_id, None)) is None:
@@ -123,7 +131,7 @@ class Scheduler:
         if errand.cancelled:
             return
         self._errands.close(errand)
-        request = errand.request
+        request, self._review_at = errand.request, 0
         if isinstance(errand, Fetch):
             self._exchange.receive_rows(request, errand.rows)
             self._publish(request, errand.blocks[: errand.filled])
@@ -156,19 +164,32 @@ class Scheduler:
 
     def schedule(self) -> Batch:
         """The next step. It is empty only when nothing can advance until a message arrives."""
+        self._steps += 1
         self._keep_running()
         self._admit()
-        batch = Batch(chunks=[chunk_of(r, len(r.tokens), []) for r in self._running if r.decoding])
+        credit = self._credit()
+        active = [request for request in self._running if credit.get(request.owner, 1) >= 1]
+        batch = Batch(chunks=[chunk_of(r, len(r.tokens), []) for r in active if r.decoding])
         budget = max(self._policy.step_budget - len(batch.chunks), 1)
-        prefilling = [request for request in self._running if not request.decoding]
+        prefilling = [request for request in active if not request.decoding]
         # Steps alternate between oldest first and cheapest first: a short question is not stuck
         # behind a photo, and a photo is not starved by short questions.
-        if next(self._steps) % 2:
+        if not self._steps % 2:
             prefilling.sort(key=self._prefiller.cost)
+        if credit:
+            for request in active:
+                credit[request.owner] -= request.decoding
+            prefilling.sort(key=lambda request: -credit[request.owner])
         for request in prefilling:
-            if share := min(budget, request.most_work or budget):
+            allowed = max(int(credit[request.owner]), 0) if credit else budget
+            if share := min(budget, allowed, request.most_work or budget):
+                encodes, chunks = len(batch.encodes), len(batch.chunks)
                 budget += self._prefiller.advance(request, batch, share) - share
-        self._in_batch = {request.id: request for request in self._running}
+                if credit:
+                    credit[request.owner] -= self._prefiller.cost_of(
+                        batch.encodes[encodes:], batch.chunks[chunks:]
+                    )
+        self._in_batch = {request.id: request for request in active}
         self._batches_out += bool(batch)
         return batch
 
@@ -182,7 +203,8 @@ class Scheduler:
         if not all(request.decoding and request.id in self._in_batch for request in self._running):
             return Batch()
         going_on = [request for request in self._running if request.tokens_to_draw > 1]
-        if len(going_on) < self._policy.max_num_seqs and not all(r.asked for r in self._waiting):
+        may_admit = len(going_on) < self._policy.max_num_seqs or self._steps >= self._review_at
+        if may_admit and not all(r.asked for r in self._waiting):
             return Batch()
         full = [request for request in going_on if len(request.tokens) % BLOCK_TOKENS == 0]
         if (taken := self._blocks.take(len(full))) is None:
@@ -194,6 +216,7 @@ class Scheduler:
             for r in going_on
         ]
         batch = Batch(chunks=chunks)
+        self._steps += 1
         self._batches_out += bool(batch)
         return batch
 
@@ -259,22 +282,52 @@ class Scheduler:
     def _keep_running(self) -> None:
         """Give each running request a block for its next token, and set aside those that cannot go on."""
         for request in list(self._running):
-            if not (request.blocks or request.only_encodes):  # preempted for an older request a moment ago
+            if not (request.blocks or request.only_encodes):  # preempted for another a moment ago
                 continue
             if request.decoding and len(request.blocks) == request.blocks_needed:
                 continue
             if (unit := request.next_unit) and self._exchange.absent(request, [unit]):
                 _move(request, self._running, self._waiting)  # evicted since admission; it keeps its blocks
-            elif not self._reserve(request, [], victims=self._requests.values()):
+            elif not self._reserve(request, [], younger_ones=self._running + self._waiting):
                 self._preempt(request)
 
+    def _credit(self) -> dict[bytes, float]:
+        """What each owner may spend in this step. It is empty while there is only one."""
+        if len({request.owner for request in self._running}) < 2:
+            self._shares.credit = {}
+            return {}
+        demands: defaultdict[bytes, float] = defaultdict(float)
+        for request in self._running:
+            demands[request.owner] += 1 if request.decoding else self._prefiller.cost(request)
+        self._shares.begin_step(demands)
+        return self._shares.credit
+
+    @property
+    def _is_full(self) -> bool:
+        return len(self._running) + len(self._away) >= self._policy.max_num_seqs
+
     def _admit(self) -> None:
-        for request in list(self._waiting):
-            # None passes a request that is still looking in the store, so they start in the order they came.
-            if len(self._running) + len(self._away) >= self._policy.max_num_seqs or request in self._errands:
+        if not self._waiting or (self._is_full and self._steps < self._review_at):
+            return
+        longest_turn = max((request.turn for request in self._running), default=0)
+        self._review_at = self._steps + max(TURN_TOKENS - longest_turn, _REVIEW_STEPS)
+        slots = Slots(self._running + self._away)
+        room = math.ceil(self._policy.max_num_seqs * _PAUSED_SHARE) - sum(
+            bool(r.blocks) for r in self._waiting
+        )
+        for request in slots.in_turn(self._waiting):
+            # None passes a request that is still looking in the store, so they start in their turns.
+            if request in self._errands:
                 return
             if request.asked:
                 continue
+            displaced = None
+            if self._is_full:
+                displaced = slots.to_pause_for(
+                    request, self._running, takes_turns=bool(request.blocks) or room > 0
+                )
+                if displaced is None:
+                    return
             hit = [] if request.blocks else self._find_prefix(request)
             if not request.blocks and self._follows_another(request, len(hit)):
                 continue
@@ -286,8 +339,14 @@ class Scheduler:
                 if units := self._exchange.ask(request, absent):
                     self._events.append(Missing(request.id, units))
                 continue
-            if not self._reserve(request, hit, victims=self._waiting):
+            if not self._reserve(request, hit, younger_ones=self._waiting):
                 return
+            if displaced and self._is_full:
+                self._pause(displaced)
+                slots.count(displaced, -1)
+                room -= not request.paused_at
+            slots.count(request, 1)
+            request.turn = request.paused_at = 0
             if fetch:
                 _move(request, self._waiting, self._away)
                 self._errands.send(fetch)
@@ -321,16 +380,25 @@ class Scheduler:
             for other in self._running + self._away
         )
 
-    def _reserve(self, request: Request, hit: list[int], victims: Iterable[Request]) -> bool:
-        """Get blocks for all of the request's tokens, preempting those victims that are younger."""
+    def _reserve(self, request: Request, hit: list[int], younger_ones: Sequence[Request]) -> bool:
+        """Get blocks for all of the request's tokens. Among equals, only `younger_ones` give theirs up."""
         needed = request.blocks_needed - len(request.blocks) - len(hit)
         while (taken := self._blocks.take(needed, hit)) is None:
-            holders = [r for r in victims if r.blocks and r.arrival > request.arrival and r not in self._away]
-            if not holders:
+            holders = [own for own in self._running + self._waiting if own.blocks]
+            oldest = next(iter(self._requests.values()))
+            if (victim := to_preempt_for(request, needed, holders, set(younger_ones), oldest)) is None:
                 return False
-            self._preempt(max(holders, key=_by_age))
+            self._preempt(victim)
         request.blocks.extend(taken)
         return True
+
+    def _pause(self, request: Request) -> None:
+        """It keeps its blocks, unless it holds a window: the slots bound the memory of those."""
+        request.paused_at = self._steps
+        if request.context_unit:
+            self._preempt(request)
+        else:
+            _move(request, self._running, self._waiting)
 
     def _preempt(self, request: Request) -> None:
         self._preemptions += 1

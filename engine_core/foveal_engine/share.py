@@ -1,4 +1,4 @@
-"""One engine's part of a machine that runs several: a GPU, or some of the cores."""
+"""One engine's part of the machine: a GPU, or some of the cores."""
 
 import os
 from collections.abc import Collection
@@ -6,26 +6,33 @@ from pathlib import Path
 
 import torch
 
+from foveal_engine.kernels.device import has_usable_gpu
+from foveal_shared.cores import usable_cores
+
 _TOPOLOGY = Path("/sys/devices/system/cpu")
 
 
-def take_share(device: str, number: int, engines: int) -> str:
-    """Returns the engine's device. On a CPU it binds the calling thread, and those that it will start."""
+def take_share(device: str, number: int, engines: int, threads: int | None = None) -> str:
+    """Returns the engine's device. On a CPU it binds the calling thread, and those that it will start.
+
+    `threads` is `--threads`. Without it torch's own count, which obeys `OMP_NUM_THREADS`, is a bound too.
+    """
+    threads = threads or min(usable_cores(), torch.get_num_threads())
+    torch.set_num_threads(max(threads // engines, 1))
     if engines == 1:
         return device
     if device.startswith("cuda:"):
         raise ValueError(
             f"--engines is {engines}, so choose the GPUs with CUDA_VISIBLE_DEVICES, not --device"
         )
-    if device == "cuda" or (device == "auto" and torch.cuda.is_available()):
+    if device == "cuda" or (device == "auto" and has_usable_gpu(number)):
         if (gpus := torch.cuda.device_count()) < engines:
             raise ValueError(f"--engines is {engines}, one for each GPU, but torch finds {gpus} CUDA devices")
         return f"cuda:{number}"
     processors = share_of(os.sched_getaffinity(0), number, engines)
-    threads = min(max(torch.get_num_threads() // engines, 1), len(processors))
     os.sched_setaffinity(0, processors)
-    torch.set_num_threads(threads)
-    return device
+    torch.set_num_threads(min(torch.get_num_threads(), len(processors)))
+    return "cpu" if device == "auto" else device
 
 
 def share_of(processors: Collection[int], number: int, engines: int, topology: Path = _TOPOLOGY) -> list[int]:

@@ -11,6 +11,7 @@ import importlib
 import logging
 import os
 import select
+import shutil
 import signal
 import socket
 import threading
@@ -115,7 +116,9 @@ def _exit_with_the_frontend(link: socket.socket, launch: Launch) -> NoReturn:
 
 
 def _remove_socket(launch: Launch) -> None:
+    """And the links to the model's files beside it."""
     path = Path(launch.socket_path)
+    shutil.rmtree(path.with_suffix(".model"), ignore_errors=True)
     with contextlib.suppress(OSError):
         path.unlink(missing_ok=True)
         path.parent.rmdir()

@@ -10,10 +10,9 @@ import torch
 from foveal_engine.admission import Door
 from foveal_engine.cache.blocks import BLOCK_TOKENS, BlockPool
 from foveal_engine.cache.encoder import EncoderCache
-from foveal_engine.kernels.device import Placement, choose_placement, free_bytes
+from foveal_engine.kernels.device import choose_placement, free_bytes
 from foveal_engine.memory import room_for_the_weights
 from foveal_engine.models import load_model, warm_imports
-from foveal_engine.models.base import Model
 from foveal_engine.profile import encoder_peak
 from foveal_engine.runner import Runner
 from foveal_engine.scheduler import Policy, Scheduler
@@ -51,17 +50,20 @@ def start_engine(
     techniques: Techniques | None = None,
     budgets: Sequence[Budget] = (),
     number: int = 0,
+    file_hashes: Sequence[bytes] = (),
 ) -> Engine:
     """`config.model` is a folder by now. Raises `ValueError` for what the user can put right.
 
     The runner must be used on the calling thread. The device chooses the techniques unless they are given.
     """
     placement = choose_placement(
-        take_share(config.device, number, config.engines), config.dtype, config.quantization
+        take_share(config.device, number, config.engines, config.threads), config.dtype, config.quantization
     )
     if placement.device.type == "cuda":
         torch.cuda.set_device(placement.device)  # Triton and graphs launch on the thread's current device
-    model, store_keys = _load(config, placement)
+    with room_for_the_weights(Path(config.model), placement):
+        model = load_model(Path(config.model), placement, config.model_impl, config.trust_remote_code)
+    store_keys = StoreKeys.of_model(file_hashes, placement) if config.store else None
     logger.info("%s; %s", placement, model.path)
 
     block_bytes = model.kv_shape.block_bytes(placement.dtype)
@@ -120,15 +122,5 @@ def start_engine(
     techniques = techniques or choose_techniques(model, placement, config.max_num_seqs)
     runner = make_runner(model, placement, sizes.blocks, techniques)
     kv_mb, encoder_mb = sizes.blocks * block_bytes / MIB, sizes.encoder_bytes / MIB
-    ready = Ready(door.max_model_len, door.vocab_size, sizes.blocks, kv_mb, encoder_mb)
+    ready = Ready(door.max_model_len, door.vocab_size, sizes.blocks, kv_mb, encoder_mb, placement.device.type)
     return Engine(door, scheduler, runner, techniques, ready, store_keys)
-
-
-def _load(config: EngineConfig, placement: Placement) -> tuple[Model, StoreKeys | None]:
-    folder, remote = Path(config.model), config.trust_remote_code
-    keys = StoreKeys.of_checkpoint(folder, placement, remote) if config.store else None
-    with room_for_the_weights(folder, placement):
-        model = load_model(folder, placement, config.model_impl, remote)
-    if keys and keys != StoreKeys.of_checkpoint(folder, placement, remote):
-        raise ValueError(f"the files in {folder} changed while they were loaded")
-    return model, keys

@@ -70,7 +70,11 @@ def load_checkpoint(
         contents = remembered(_Contents, sorted(code) + sorted(files), partial(_read, source, make_family))
         settings = contents.family
         reserved = [*settings.placeholders.values(), *settings.row_tokens] if settings else []
-        tokenizer = Tokenizer(tokenizers.Tokenizer.from_str(contents.tokenizer), reserved)
+        tokenizer = Tokenizer(
+            tokenizers.Tokenizer.from_str(contents.tokenizer),
+            reserved,
+            partial(_is_marker, contents, make_family),
+        )
         family = make_family(settings, tokenizer, source) if make_family and settings else None
     except Exception as error:  # transformers raises many kinds for a missing or damaged file
         raise StartError(f"cannot load the tokenizer or the processor in {folder}: {error}") from error
@@ -92,6 +96,12 @@ def load_checkpoint(
         bos_text=contents.special_tokens.get("bos_token"),
         outline=contents.outline,
     )
+
+
+def _is_marker(contents: _Contents, family: type[Family] | None, token: int, text: str) -> bool:
+    """Every special token of a model that only transcribes is one: it names a language or a task."""
+    named = token in contents.eos_tokens or text in contents.special_tokens.values()
+    return named or text in (contents.template or "") or bool(family and family.attends)
 
 
 def _own_template(given: str, special_tokens: dict[str, Any]) -> ChatTemplate:

@@ -2,6 +2,7 @@
 
 import difflib
 import errno
+import glob
 import logging
 import os
 from pathlib import Path
@@ -10,12 +11,12 @@ from foveal.errors import StartError, quoted
 from foveal.families.choice import choose_family
 from foveal.families.source import Source
 from foveal_shared.store.address import shown
+from foveal_shared.weights import SINGLE, weight_names
 
 logger = logging.getLogger(__name__)
 
 SMALL_FILES = ("*.json", "*.jinja", "*.txt", "*.model")
 CODE_FILES = "*.py"
-_WEIGHTS = "model*.safetensors"
 _LOG_IN = "run `hf auth login`, or set HF_TOKEN"
 
 
@@ -37,12 +38,24 @@ def find_model(model: str, trust_remote_code: bool = False, remote: bool = False
         # An architecture that cannot run is refused before its gigabytes are fetched.
         folder = os.path.dirname(hf_hub_download(model, "config.json"))
         choose_family(Source(folder, trust_remote_code), remote)
-        needed = [*SMALL_FILES, *([] if remote else [_WEIGHTS]), *([CODE_FILES] if trust_remote_code else [])]
-        return Path(snapshot_download(model, allow_patterns=needed, ignore_patterns="*/*"))
+        small = [*SMALL_FILES, *([CODE_FILES] if trust_remote_code else [])]
+        snapshot = Path(snapshot_download(model, allow_patterns=small, ignore_patterns="*/*"))
+        if remote:
+            return snapshot
+        choose_family(Source(str(snapshot), trust_remote_code))  # an adapter shows only now
+        weights = [SINGLE, *map(glob.escape, _weight_names(snapshot))]
+        return Path(snapshot_download(model, revision=snapshot.name, allow_patterns=weights))
     except StartError:
         raise
     except Exception as error:  # the hub's errors share no base class with those of its HTTP client
         raise StartError(f"{model} is not a folder, and {_explain(model, error)}") from error
+
+
+def _weight_names(folder: Path) -> list[str]:
+    try:
+        return weight_names(folder)
+    except ValueError as error:
+        raise StartError(str(error)) from error
 
 
 def _explain(model: str, error: Exception) -> str:

@@ -1,4 +1,4 @@
-"""The tags that set reasoning and tool calls apart in an answer. They are those of the Qwen families."""
+"""The tags that set reasoning and tool calls apart in an answer, as the Qwen families write them."""
 
 import json
 from typing import Literal
@@ -7,14 +7,19 @@ from msgspec import Struct
 
 THINK, END_THINK = "<think>", "</think>"
 CALL, END_CALL = "<tool_call>", "</tool_call>"
+# GLM wraps its answer in the first two, and the answer's core in the others.
+GLM_WRAPPERS = ("<answer>", "</answer>", "<|begin_of_box|>", "<|end_of_box|>")
+
+# "open": the prompt has begun a thought. "possible": the answer may begin with one.
+Thinking = Literal["no", "possible", "open"]
 
 
 class Markup(Struct, frozen=True):
     """What to look for in one prompt's answer."""
 
-    # "open": the prompt has begun a thought. "possible": the answer may begin with one.
-    thinking: Literal["no", "possible", "open"] = "no"
+    thinking: Thinking = "no"
     tools: frozenset[str] = frozenset()
+    wrappers: tuple[str, ...] = ()  # tokens that are left out, though they are not special
 
     @property
     def tags(self) -> tuple[str, ...]:

@@ -6,6 +6,7 @@ pair, on which the child first writes its pid. A nursery ends its children when 
 
 import asyncio
 import contextlib
+import errno
 import os
 import signal
 import socket
@@ -19,6 +20,7 @@ import psutil
 from foveal_shared.forks import NUMBER_BYTES, unpack_number
 
 _IMPORT_SECONDS = 600
+_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOBUFS)
 
 
 class NoChild(Exception):
@@ -77,8 +79,9 @@ class Nursery:
         was_warm, running = self._warm, self._running
         try:
             return await self._order(order)
-        except NoChild:
-            if not was_warm:
+        except NoChild as error:
+            # Replacing it ends its children, and is no cure for a shortage in this process.
+            if not was_warm or getattr(error.__cause__, "errno", None) in _SHORTAGES:
                 raise
         if self._running is running:
             self.close()

@@ -8,6 +8,7 @@ import msgspec
 from msgspec.structs import replace
 
 from foveal.backends.base import Backend, Choice
+from foveal.backends.quarantined import QuarantinedRequests
 from foveal.backlog import Backlog, Ticket
 from foveal.checkpoint import Checkpoint
 from foveal.conversation import Conversation
@@ -21,12 +22,14 @@ from foveal.metrics import Metrics
 from foveal.outputs.generation import Generation
 from foveal.outputs.meter import Meter
 from foveal.prompt import Intermediate, Prompt, Raw
-from foveal.rendering import lay_out
+from foveal.rendering import TooLong, lay_out
 from foveal_shared.constraints import Constraint, Grammar
+from foveal_shared.fairness import FairThreads
 from foveal_shared.sampling import SamplingError, SamplingParams, check_sampling
 
 _INLINE_CHARACTERS = 4096  # a longer prompt is tokenized off the event loop
-_MOST_COUNTED = 2**18  # planning stops at this many tokens of media, unless the context is longer
+_MOST_COUNTED = 2**18  # counting stops at this many tokens, or at two contexts if that is more
+_MESSAGE_CHARACTERS = 64  # as much work as rendering a message is
 # What a choice takes as Python objects: for each token, and for each byte of its packed parameters.
 _TOKEN_BYTES, _PARAMETER_BYTES = 48, 16
 
@@ -41,6 +44,7 @@ class Pipeline:
         backend: Backend,
         backlog: Backlog,
         metrics: Metrics,
+        threads: FairThreads,
         cores: int,
     ) -> None:
         self.metrics = metrics
@@ -49,6 +53,8 @@ class Pipeline:
         self.backend = backend
         self.backlog = backlog
         self.library = library
+        self.threads = threads
+        self._quarantined = QuarantinedRequests()
         self._item_limits = item_limits
         self._grammar_check = GrammarCheck(cores)
         invites_thought = checkpoint.template is not None and checkpoint.template.mentions_thinking
@@ -68,7 +74,10 @@ class Pipeline:
         choices = []
         for prompt in prompts:
             self._check_if_it_only_transcribes(prompt)
-            prepared = await self.prepare(ticket, prompt)
+            if prompt.cache_salt is not None and not self.backend.takes_tenants:
+                cure = "leave it out, or serve with --share-worker-caches"
+                raise mistake("cache_salt", f"cannot be kept, since the workers share their caches; {cure}")
+            prepared = await self.prepare(ticket, prompt, to_run=True)
             constrained = replace(params, constraint=await self._constraint(params, prompt, prepared))
             fitted = self._fit(constrained, len(prepared.tokens), prompt, clip_max_tokens)
             packed = len(msgspec.msgpack.encode(fitted))
@@ -76,17 +85,23 @@ class Pipeline:
             for item in prepared.items:
                 ticket.share(item.key, item.plan.pixel_bytes)
             choices += [Choice(prepared, fitted, number) for number in range(params.n)]
-        async with self.backend.open(choices, self.library, ticket.trace) as stream:
-            yield Generation(choices, stream, self.checkpoint.tokenizer, Meter(self.metrics, ticket.trace))
+            if len(prompts) > 1:
+                await asyncio.sleep(0)  # a thousand prompts would hold up other streams
+        with self._quarantined.refusing(choices):
+            async with self.backend.open(choices, self.library, ticket.trace) as stream:
+                yield Generation(
+                    choices, stream, self.checkpoint.tokenizer, Meter(self.metrics, ticket.trace)
+                )
 
-    async def prepare(self, ticket: Ticket, prompt: Prompt) -> Intermediate:
-        """Count and lay out a prompt, even one that is too long to run. No pixel is decoded."""
+    async def prepare(self, ticket: Ticket, prompt: Prompt, to_run: bool = False) -> Intermediate:
+        """Count and lay out a prompt. Unless it is `to_run`, it may be too long. No pixel is decoded."""
+        most_counted = max(_MOST_COUNTED, 2 * self.backend.max_model_len)
         prompt = replace(prompt, owner=ticket.owner)
         if isinstance(prompt.content, Conversation):
             self._check_if_it_only_transcribes(prompt)
         self.check_ids(prompt.ids or [], prompt.param)
-        if prompt.length > self.backend.max_model_len * self.checkpoint.tokenizer.longest_token:
-            raise self._too_long(prompt, f"{prompt.length} {'tokens' if prompt.ids else 'characters'}")
+        if (length := prompt.length) > self.backend.max_model_len * self.checkpoint.tokenizer.longest_token:
+            raise self._too_long(prompt, f"{length} {'tokens' if prompt.ids else 'characters'}")
         parts, tenant = self.library.together(prompt.media), prompt.tenant
         self._item_limits.check(parts, prompt.param)
         if len(parts) >= self.backend.max_model_len:
@@ -97,11 +112,20 @@ class Pipeline:
         for part, (content, facts) in zip(parts, identified, strict=True):
             items.append(self.library.plan(part, content, facts, tenant))
             media_tokens += len(items[-1].plan.tokens)
-            if media_tokens > max(_MOST_COUNTED, self.backend.max_model_len):
+            if media_tokens > most_counted:
                 raise self._too_long(prompt, f"{media_tokens} tokens or more")
-        if prompt.length > _INLINE_CHARACTERS:
-            return await asyncio.to_thread(lay_out, prompt, items, self.checkpoint)
-        return lay_out(prompt, items, self.checkpoint)
+        most = self.backend.max_model_len if to_run else most_counted
+        work = length + (
+            len(prompt.content.messages) * _MESSAGE_CHARACTERS
+            if isinstance(prompt.content, Conversation)
+            else 0
+        )
+        try:
+            if work > _INLINE_CHARACTERS:
+                return await self.threads.run(lay_out, prompt, items, self.checkpoint, most, cost=work)
+            return lay_out(prompt, items, self.checkpoint, most)
+        except TooLong:
+            raise self._too_long(prompt, f"more than {most} tokens") from None
 
     def check_ids(self, tokens: Sequence[int], param: str) -> None:
         last = self.backend.vocab_size - 1

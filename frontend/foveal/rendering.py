@@ -11,7 +11,7 @@ from foveal.checkpoint import Checkpoint
 from foveal.conversation import Conversation
 from foveal.errors import RequestError, mistake
 from foveal.families.base import Family
-from foveal.markup import END_THINK, THINK, Markup
+from foveal.markup import END_THINK, GLM_WRAPPERS, THINK, Markup, Thinking
 from foveal.media.item import Item, Modality, Plan
 from foveal.prompt import Intermediate, Placement, Prompt, Range, Raw
 from foveal.tokenizer import Tokenizer
@@ -20,7 +20,11 @@ from foveal_shared.messages import Span
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
-def lay_out(prompt: Prompt, items: Sequence[Item], checkpoint: Checkpoint) -> Intermediate:
+class TooLong(Exception):
+    """The prompt's text has more tokens than were allowed. The rest of it was not tokenized."""
+
+
+def lay_out(prompt: Prompt, items: Sequence[Item], checkpoint: Checkpoint, most_tokens: int) -> Intermediate:
     """`items` are those of `prompt.media`. Each takes the next placeholder of its own modality."""
     family, tokens, text = checkpoint.family, prompt.ids, None
     if family and family.attends:  # its item takes no place, and its prompt states its own markers
@@ -29,6 +33,8 @@ def lay_out(prompt: Prompt, items: Sequence[Item], checkpoint: Checkpoint) -> In
         marked = text = _render(prompt, checkpoint)
         if not text.isascii() and _SURROGATE.search(text):  # JSON has none, but a Python string can
             raise mistake(prompt.param, "has a lone surrogate, which is not a character")
+        if checkpoint.tokenizer.surely_exceeds(text, most_tokens):
+            raise TooLong
         if family and prompt.content.media is not None:
             marked, items = _mark_items(family.bare(text), items, family, checkpoint.tokenizer, prompt.param)
         encode = partial(
@@ -54,19 +60,24 @@ def lay_out(prompt: Prompt, items: Sequence[Item], checkpoint: Checkpoint) -> In
 
 
 def _markup(prompt: Prompt, text: str, checkpoint: Checkpoint) -> Markup:
-    """Only the prompt's very end counts, which is the template's own text and never a user's."""
     if not isinstance(chat := prompt.content, Conversation):
         return Markup()
     tools = frozenset(tool.name for tool in chat.tools.allowed) if chat.tools else frozenset()
+    wraps = all(tag in checkpoint.tokenizer.added_tokens for tag in GLM_WRAPPERS)
+    return Markup(_thinking(chat, text, checkpoint), tools, GLM_WRAPPERS if wraps else ())
+
+
+def _thinking(chat: Conversation, text: str, checkpoint: Checkpoint) -> Thinking:
+    """Only the prompt's very end counts, which is the template's own text and never a user's."""
     mentioned = checkpoint.template is not None and checkpoint.template.mentions_thinking
     if not (mentioned or THINK in checkpoint.tokenizer.added_tokens):
-        return Markup("no", tools)
+        return "no"
     if not chat.add_generation_prompt:
         begun = "".join(part for part in chat.messages[-1].parts if isinstance(part, str))
         is_open = chat.continue_final_message and begun.rfind(THINK) > begun.rfind(END_THINK)
-        return Markup("open" if is_open else "no", tools)
+        return "open" if is_open else "no"
     end = text.rstrip()
-    return Markup("open" if end.endswith(THINK) else "no" if end.endswith(END_THINK) else "possible", tools)
+    return "open" if end.endswith(THINK) else "no" if end.endswith(END_THINK) else "possible"
 
 
 def _adds_special_tokens(prompt: Prompt, text: str, checkpoint: Checkpoint) -> bool:

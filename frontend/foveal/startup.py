@@ -8,6 +8,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from foveal.backends.local.backend import LocalBackend
+from foveal.backends.local.model_files import ModelFiles
 from foveal.backends.local.process import make_spare
 from foveal.backends.remote import remote_backend
 from foveal.backlog import MIB, Backlog
@@ -29,6 +30,7 @@ from foveal.pipeline import Pipeline
 from foveal.storage import StoreLog, open_store
 from foveal_shared.config import EngineConfig, Launch
 from foveal_shared.cores import usable_cores
+from foveal_shared.fairness import FairThreads
 from foveal_shared.messages import Vocabulary
 
 
@@ -45,7 +47,10 @@ async def start_pipeline(
     `spare` is one that the caller has started early.
     """
     source = Source(config.model, config.trust_remote_code)
-    sources, item_limits, metrics = Sources(media, backlog), ItemLimits(media.limit_mm_per_prompt), Metrics()
+    cores = usable_cores(config.threads)
+    threads = FairThreads(min(max(cores, 2), 8), "request")
+    sources = Sources(media, backlog, threads)
+    item_limits, metrics = ItemLimits(media.limit_mm_per_prompt), Metrics()
     store_log, stored_names = StoreLog(metrics), None
     make_remote = remote_backend(config.backend)
     remote = make_remote is not None
@@ -58,6 +63,12 @@ async def start_pipeline(
             config, stored_names = replace(config, store=store.address), StoredNames(store)
             stack.push_async_callback(stored_names.close)
         reads_media = await asyncio.to_thread(choose_family, source, remote) is not None
+        if not remote:
+            files = stack.enter_context(
+                closing(
+                    await asyncio.to_thread(ModelFiles, Path(config.model), config.trust_remote_code, cores)
+                )
+            )
         workers = await stack.enter_async_context(MediaWorkers(source=source, threads=config.threads))
         if reads_media:
             workers.start()
@@ -74,7 +85,7 @@ async def start_pipeline(
             allowed = tuple(budget for modality, budget in budgets.items() if item_limits.of(modality))
             vocabulary = Vocabulary(checkpoint.tokenizer.as_json(), checkpoint.eos_tokens)
             launch = Launch(replace(config, chat_template=None), fault_hooks, allowed)
-            backend = LocalBackend(launch, vocabulary, spare, metrics, store_log.hear)
+            backend = LocalBackend(launch, files, vocabulary, spare, metrics, store_log.hear)
         await stack.enter_async_context(backend.running())
         if reads_media:
             await workers.ready()
@@ -84,5 +95,4 @@ async def start_pipeline(
         metrics.caches |= library.caches
         metrics.queued_choices.set_function(lambda: backlog.places)
         metrics.queued_bytes.set_function(lambda: backlog.bytes)
-        cores = usable_cores(config.threads)
-        yield Pipeline(checkpoint, options, item_limits, library, backend, backlog, metrics, cores)
+        yield Pipeline(checkpoint, options, item_limits, library, backend, backlog, metrics, threads, cores)

@@ -2,11 +2,19 @@
 
 import re
 import secrets
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import tokenizers
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+_PIECE_CHARACTERS = 2**15
+_CUT_TOKENS = 64  # more than cutting a text in two adds to its count
+# Markers that neither a template nor a tokenizer's settings name: those that processors write, and fillers.
+_MARKER_NAME = re.compile(
+    r"(?<![a-z])(pad|mask|unk|unused|reserved|im|turn|role|eot|eom|eop|(start|end|begin)_?of_?(text|sentence)"
+    r"|image|img|video|vision|audio|row_\d+_col)(?![a-z])",
+    re.IGNORECASE,
+)
 
 
 def _byte_level_alphabet() -> dict[str, int]:
@@ -19,8 +27,16 @@ def _byte_level_alphabet() -> dict[str, int]:
 class Tokenizer:
     """Safe to use from several threads: nothing is set after construction."""
 
-    def __init__(self, backend: tokenizers.Tokenizer, placeholders: Iterable[str] = ()) -> None:
-        """A placeholder that is a token becomes a special one. `escape` disguises the others too."""
+    def __init__(
+        self,
+        backend: tokenizers.Tokenizer,
+        placeholders: Iterable[str] = (),
+        is_marker: Callable[[int, str], bool] = lambda token, text: False,
+    ) -> None:
+        """A placeholder that is a token becomes a special one. `escape` disguises the others too.
+
+        `is_marker` tells the special tokens that the checkpoint uses to frame a prompt.
+        """
         placeholders = set(placeholders)
         for added in backend.get_added_tokens_decoder().values():
             if added.content in placeholders and not added.special:
@@ -32,6 +48,14 @@ class Tokenizer:
         self._added = backend.get_added_tokens_decoder()
         special = {token: added for token, added in self._added.items() if added.special}
         self.special_tokens = frozenset(special)
+        # Of turns, padding and media. Other special tokens, such as a document's tags, belong to an answer.
+        self.markers = frozenset(
+            token
+            for token, added in special.items()
+            if added.content in placeholders
+            or is_marker(token, added.content)
+            or _MARKER_NAME.search(added.content)
+        )
         self.added_tokens = {added.content: token for token, added in self._added.items()}
         self.longest_token: int = max(map(len, backend.get_vocab()))
         self._alphabet = _byte_level_alphabet() if "ByteLevel" in repr(backend.decoder) else None
@@ -80,6 +104,17 @@ class Tokenizer:
         text = self.unescape(self._special_text.sub(lambda found: self._alias[found[0]], text))
         return [self._token_of_alias.get(t, t) for t in _encode(self._literal, text, add_special_tokens)]
 
+    def surely_exceeds(self, text: str, most_tokens: int) -> bool:
+        """Count a long text in pieces, and stop early. Tokenizing takes hundreds of bytes for a token."""
+        count = 0
+        for start in range(0, len(text), _PIECE_CHARACTERS):
+            if count + len(text) - start <= max(2 * most_tokens, _PIECE_CHARACTERS):
+                break
+            count += max(len(self.encode(text[start : start + _PIECE_CHARACTERS])) - _CUT_TOKENS, 0)
+            if count > most_tokens:
+                return True
+        return False
+
     def split_plain_ends(self, text: str) -> tuple[str, str, str]:
         """Before its first special token, from there through its last, and after that."""
         found = list(self._special_text.finditer(text))
@@ -111,7 +146,11 @@ class Tokenizer:
         if token in self._added:
             return piece.encode()
         if self._alphabet:
-            return bytes(self._alphabet[char] for char in piece)
+            return (
+                bytes(self._alphabet[char] for char in piece)
+                if self._alphabet.keys() >= set(piece)
+                else piece.encode()
+            )
         if byte := _BYTE_TOKEN.fullmatch(piece):
             return bytes.fromhex(byte[1])
         return piece.replace("\u2581", " ").encode()

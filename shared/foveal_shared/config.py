@@ -62,4 +62,5 @@ class Launch(Struct, frozen=True):
     fault_hooks: bool = False
     budgets: tuple[Budget, ...] = ()
     number: int = 0  # among `config.engines`; it decides the GPU, or the share of the cores
+    file_hashes: tuple[bytes, ...] = ()  # of the model, for the store's keys
     socket_path: str = ""  # each process gets its own as it is forked

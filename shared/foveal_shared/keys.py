@@ -1,11 +1,15 @@
 """Content keys: what names an item, a unit and a KV block."""
 
 import hashlib
+import os
+import time
 from typing import NewType
 
 ItemKey = NewType("ItemKey", bytes)
 UnitKey = NewType("UnitKey", bytes)
 BlockKey = NewType("BlockKey", bytes)
+
+_SETTLED_SECONDS = 2  # a file's times are coarse, so a younger one could change again and keep them
 
 
 def digest(*parts: bytes | memoryview) -> bytes:
@@ -15,3 +19,10 @@ def digest(*parts: bytes | memoryview) -> bytes:
         state.update(memoryview(part).nbytes.to_bytes(8, "little"))
         state.update(part)
     return state.digest()
+
+
+def file_status(stat: os.stat_result) -> bytes | None:
+    """No copy or edit of a file can keep its change time. `None` for a file that is too young to tell."""
+    if time.time() - stat.st_ctime < _SETTLED_SECONDS:
+        return None
+    return digest(repr((stat.st_dev, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)).encode())

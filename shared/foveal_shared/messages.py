@@ -74,6 +74,9 @@ class Submit(Struct, frozen=True, tag=True, kw_only=True):
     generated: tuple[int, ...] = ()
     choice: int = 0
     tenant: bytes = b""
+    # The engine is shared fairly among owners, which are API keys, and among an owner's groups of choices.
+    owner: bytes = b""
+    group: int = 0
     units: tuple[Unit, ...] = ()
     spans: tuple[Span, ...] = ()
     pixels: tuple[Pixels, ...] = ()
@@ -113,6 +116,7 @@ class Ready(Struct, frozen=True, tag=True):
     kv_blocks: int
     kv_cache_mb: float
     encoder_cache_mb: float
+    device: str = "cpu"  # its kind
 
 
 class CannotStart(Struct, frozen=True, tag=True):

@@ -33,7 +33,7 @@ class SamplingParams(Struct, frozen=True, kw_only=True, omit_defaults=True):
     stop_token_ids: tuple[int, ...] = ()
     ignore_eos: bool = False
     logprobs: int | None = None
-    skip_special_tokens: bool = True
+    skip_special_tokens: bool | None = None  # None leaves out only the markers of turns, padding and media
     include_stop_str_in_output: bool = False
     extra_args: dict[str, Any] | None = None
     constraint: Constraint | None = None

@@ -386,3 +386,19 @@ async def test_the_command_and_python_take_workers_and_start_no_engine(tmp_path)
 
     async with standing_in(folder, *STAND_INS) as workers:
         await asyncio.to_thread(use, [own.url for own in workers])
+
+
+async def test_a_salt_is_refused_by_a_worker_that_would_not_keep_it(server, worker):
+    assert "--share-worker-caches" in await refused(server, "cache_salt", cache_salt="mine")
+    assert worker.requests == []
+
+
+async def test_several_keys_share_a_worker_only_if_the_operator_says_so(tiny_vision):
+    with pytest.raises(StartError, match="--share-worker-caches"):
+        async with fronting(tiny_vision, "vllm", api_key=("none", "other")):
+            pass
+    async with fronting(tiny_vision, "vllm", api_key=("none", "other"), share_worker_caches=True) as (
+        server,
+        _,
+    ):
+        assert tokens_of(await server.chat(HELLO, cache_salt="mine"))

@@ -90,7 +90,7 @@ def test_an_installed_foveal_serves_outside_the_checkout(tmp_path, tiny_vision, 
         for name in ("", "playground/main.js", "playground/style.css", "openapi.json"):
             assert httpx.get(f"{server.url}/{name}").status_code == 200
         assert ("native kernel over" in server.log.read_text()) == (load_kernel() is not None)
-    assert reply.choices[0].message.content == oracle.chat(messages, 8).text.rstrip("\ufffd")
+    assert reply.choices[0].message.content in oracle.chat(messages, 8).texts
 
 
 def test_a_model_that_cannot_be_run_is_named(tmp_path):

@@ -61,7 +61,7 @@ async def test_when_one_dies_its_streams_go_on_at_once_on_the_other(tiny_vision,
     folder, chats = shutil.copytree(tiny_vision, tmp_path / "model"), [[user(noise(n))] for n in range(8)]
     async with serving(folder, engines=2) as server:
         backend, begun = server.pipeline.backend, [asyncio.Event() for _ in chats]
-        (folder / "model.safetensors").rename(tmp_path / "away")
+        (folder / "model.safetensors").write_bytes(b"so that no engine can start again")
         streams = asyncio.gather(
             *(read(server.openai, *own, temperature=0) for own in zip(chats, begun, strict=True))
         )
@@ -73,10 +73,11 @@ async def test_when_one_dies_its_streams_go_on_at_once_on_the_other(tiny_vision,
         undisturbed = await asyncio.gather(*(read(server.openai, chat, temperature=0) for chat in chats))
         assert answers == [tokens for tokens, *_ in undisturbed]
         assert (backend.interrupted, backend.restarts) == (4, 0)
-        assert (await server.http.get("/health")).json() == {"engines": [{"pid": survivor}]}
-        await eventually(lambda: len(backend._supervisors) == 1)  # it is given up, and the server stays
+        report = (await server.http.get("/health")).raise_for_status().json()
+        assert (report["engines"], len(report["restarting"])) == ([{"pid": survivor}], 1)
         assert (await server.post([user("a")])).status_code == 200
-        await server.audit()
+        (folder / "model.safetensors").write_bytes((tiny_vision / "model.safetensors").read_bytes())
+        await server.audit()  # it waits for both
     assert answers[0] == oracle.chat(chats[0], LONG, ignore_eos=True).tokens
 
 

@@ -1,5 +1,6 @@
 """What goes wrong in the first minutes, and the advice that it gets."""
 
+import hashlib
 import json
 import os
 import socket
@@ -182,3 +183,41 @@ def test_a_missing_extra_is_named(tiny_vision, tmp_path, module, extra, line):
             line = line.replace(name, str(value))
         said = refusal(*line.split(), env=os.environ | {"PYTHONPATH": str(tmp_path)}, cwd=tmp_path)
     assert f"pip install 'foveal[{extra}]'" in said
+
+
+def test_shards_of_any_name_are_downloaded_and_other_weights_are_not(site, tmp_path, monkeypatch):
+    folder, commit = save_text_model(tmp_path / "model", shard_size="40KB"), "a" * 40
+    index = folder / "model.safetensors.index.json"
+    index.write_text(index.read_text().replace('"model-0', '"part-0'))
+    shards = {
+        own.rename(own.with_name(own.name.replace("model-", "part-"))).name for own in folder.glob("model-0*")
+    }
+    (folder / "consolidated.safetensors").write_bytes(b"the same weights for another library")
+    files = {own.name: own.read_bytes() for own in folder.iterdir()}
+
+    def answer(handler):
+        path = handler.path.partition("?")[0]
+        listed = [
+            {"type": "file", "path": name, "size": len(data), "oid": "0"} for name, data in files.items()
+        ]
+        model = {"id": "owner/model", "sha": commit, "siblings": [{"rfilename": name} for name in files]}
+        body = (
+            files[path.rpartition("/")[2]]
+            if "/resolve/" in path
+            else json.dumps(listed if "/tree/" in path else model).encode()
+        )
+        headers = {
+            "x-repo-commit": commit,
+            "etag": hashlib.sha1(body).hexdigest(),
+            "content-length": len(body),
+        }
+        handler.answer(body * (handler.command == "GET"), 200, headers)
+
+    monkeypatch.setattr(BaseHTTPRequestHandler, "do_HEAD", answer, raising=False)
+    monkeypatch.setattr(site.RequestHandlerClass, "do_GET", answer)
+    code = "import os; from foveal.download import find_model; print(*os.listdir(find_model('owner/model')))"
+    found = subprocess.check_output(
+        [sys.executable, "-c", code], env=hub_at(site.url(""), tmp_path), text=True
+    )
+    assert len(shards) > 1
+    assert {name for name in found.split() if name.endswith(".safetensors")} == shards

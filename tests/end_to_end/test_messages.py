@@ -19,7 +19,7 @@ async def test_a_message_has_the_prompt_and_the_answer_of_transformers_whole_and
     system = [{"type": "text", "text": "be brief", "cache_control": {"type": "ephemeral"}}]
     body = {"system": system, "messages": [user(image_block(noise(90)), "what?")]}
     whole = await server.anthropic.messages.create(**GREEDY, **body)
-    assert [block.text for block in whole.content] == [expected.text.rstrip("\ufffd")]
+    assert [block.text for block in whole.content] in [[text] for text in expected.texts]
     assert (whole.stop_reason, total(whole.usage), whole.usage.output_tokens) == (
         "max_tokens",
         len(expected.prompt),

@@ -142,7 +142,9 @@ async def test_vllm_gets_clips_as_a_batch_of_their_own(tiny, name):
 
 @pytest.mark.parametrize("name", ["smolvlm", "qwen2_vl"])
 async def test_a_hash_covers_the_picture_its_options_and_its_tenant(tiny, name):
-    async with fronting(tiny(name), "vllm", mm_processor_kwargs=KINDS[name].small) as (server, worker):
+    async with fronting(
+        tiny(name), "vllm", mm_processor_kwargs=KINDS[name].small, share_worker_caches=True
+    ) as (server, worker):
 
         async def hash_of(*parts, **fields):
             (own,) = (await sent(server, worker, [user(*parts)], **fields)).mm_inputs.mm_hashes
@@ -253,10 +255,28 @@ async def test_tensorrt_gets_the_files_and_no_pixel_is_made(tiny, name, jobs, mo
     async with fronting(tiny(name), "trtllm") as (server, worker):
         reply = await server.chat(messages, 1)
     (request,) = worker.requests
-    assert [type(job).__name__ for job in jobs if type(job).__name__ != "Measure"] == ["Probe", "Probe"]
+    assert [type(job).__name__ for job in jobs if type(job).__name__ != "Measure"] == [
+        *["Probe"] * 2,
+        *["Examine"] * 2,
+    ]
     assert (worker.ids(request), list(request.multimodal_input.image_data)) == (ids, files)
     assert request.ByteSize() - sum(map(len, files)) - request.tokenized.ByteSize() < 1024
     assert reply.usage.prompt_tokens == oracle.inputs(messages)["input_ids"].shape[1]
+
+
+async def test_tensorrt_gets_what_a_viewer_shows_of_a_sideways_transparent_or_deep_picture(tiny_vision):
+    (exif := Image.Exif())[0x0112] = 6
+    clear, grey = FIRST.convert("RGBA"), FIRST.convert("L")
+    clear.putalpha(0)
+    cases = [
+        (encoded(FIRST, exif=exif), FIRST.transpose(Image.Transpose.ROTATE_270)),
+        (encoded(clear), Image.new("RGB", FIRST.size, "white")),
+        (encoded(Image.fromarray(np.asarray(grey, np.uint16) * 257)), grey.convert("RGB")),
+    ]
+    async with fronting(tiny_vision, "trtllm") as (server, worker):
+        for given, shown in cases:
+            (file,) = (await sent(server, worker, [user(given)])).multimodal_input.image_data
+            assert Image.open(io.BytesIO(file)).convert("RGB").tobytes() == shown.tobytes()
 
 
 async def test_tensorrt_gets_any_other_format_as_a_png_that_is_made_once(tiny_vision, jobs):

@@ -202,7 +202,7 @@ async def test_only_an_allowed_origin_s_pages_may_call(deployed, server):
         (401, "https://app.example"),
     ]
     assert await allowed(deployed.url, "https://app.example.net") == [(400, None), (401, None)]
-    assert await allowed(server.url, "https://app.example") == [(405, None), (400, None)]
+    assert await allowed(server.url, "https://app.example") == [(403, None), (403, None)]
 
 
 async def test_ping_needs_no_key_and_anthropic_s_client_gets_its_own_errors(deployed):

@@ -2,6 +2,8 @@
 
 import asyncio
 import copy
+import os
+import signal
 import subprocess
 import sys
 from contextlib import aclosing
@@ -133,10 +135,59 @@ def test_a_known_uuid_is_neither_hashed_nor_fetched(llm, site, monkeypatch):
     assert (len(hashes), site.hits["/a"]) == (2, 1)
     assert tokens(llm.generate(asking("<image><image>", hashed, image=[array, url]), GREEDY)) == expected
     assert (len(hashes), site.hits["/a"]) == (3, 1)
-    array[:] = 0  # it was copied
-    again = [asking("<image><image>", named, image=data) for data in ([array, url], [None, None], None)]
+    same, array[:] = array.copy(), 0  # it was copied
+    again = [asking("<image><image>", named, image=data) for data in ([same, url], [None, None], None)]
     assert tokens(llm.generate(again, GREEDY)) == expected * 3
     assert (len(hashes), site.hits["/a"]) == (3, 1)
+
+
+def test_data_that_is_given_wins_over_what_its_uuid_named(llm, tmp_path):
+    def seen(data, name=None):
+        prompt = asking("<image>", name and {"image": name}, image=data)
+        return tokens(llm.generate(prompt, GREEDY))
+
+    pictures, path = [noise(70), noise(71)], tmp_path / "frame.bmp"
+    expected = [seen(picture) for picture in pictures]
+    assert expected[0] != expected[1]
+    for make in (lambda own: own, np.array, lambda own: (own.save(path), path)[1]):
+        assert [seen(make(picture), "camera") for picture in pictures] == expected
+        assert seen(None, "camera") == expected[1]
+    path.unlink()
+    assert seen(path, "camera") == expected[1]
+
+
+def test_a_named_file_that_has_not_changed_is_not_read(llm, tmp_path, monkeypatch):
+    monkeypatch.setattr("foveal_shared.keys._SETTLED_SECONDS", 0)
+    PICTURE.save(path := tmp_path / "still.png")
+    prompt = asking("<image>", {"image": "still"}, image=path)
+    expected = tokens(llm.generate(prompt, GREEDY))
+    monkeypatch.setattr("foveal.media.sources.read_file", None)
+    assert tokens(llm.generate(prompt, GREEDY)) == expected
+
+
+def test_one_bad_picture_in_a_list_costs_no_other_answer(llm):
+    chats = [[user(b"no picture" if number == 7 else noise(number))] for number in range(12)]
+    with pytest.raises(ValueError, match=r"^messages\[7\]") as caught:
+        llm.chat(chats, GREEDY)
+    outputs = caught.value.outputs
+    assert (outputs.pop(7), caught.value.errors) == (None, {7: caught.value})
+    assert tokens(outputs) == tokens(llm.chat(chats[:7] + chats[8:], GREEDY))
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_is_told_what_to_do_and_leaves_the_parent_s_model_alone(llm):
+    if (pid := os.fork()) == 0:
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.alarm(20)
+        try:
+            llm.generate("a", use_tqdm=False)
+        except RuntimeError as error:
+            llm.shutdown()
+            os._exit("make one in the child" not in str(error))
+        finally:
+            os._exit(1)
+    assert os.waitpid(pid, 0)[1] == 0
+    assert tokens(llm.generate("a", GREEDY))
 
 
 def test_a_prompt_can_use_a_uuid_that_an_earlier_one_in_its_list_gives(llm):

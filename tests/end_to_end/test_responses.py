@@ -29,7 +29,7 @@ async def test_a_response_has_the_prompt_and_the_answer_of_transformers_whole_an
         "metadata": {"a": "b"},
     }
     whole = await server.strict.responses.create(**body)
-    assert whole.output_text == expected.text.rstrip("\ufffd")
+    assert whole.output_text in expected.texts
     assert (whole.usage.input_tokens, whole.usage.output_tokens) == (len(expected.prompt), 8)
     assert (whole.status, whole.incomplete_details.reason, whole.metadata) == (
         "incomplete",

@@ -43,7 +43,7 @@ async def test_a_chat_gets_the_prompt_and_the_answer_of_transformers(server, ora
     reply = await server.chat(CONVERSATIONS[name], 16)
     ChatCompletion.model_validate(reply.to_dict())
     assert (reply.prompt_token_ids, tokens_of(reply)) == (expected.prompt, expected.tokens)
-    assert text_of(reply) == expected.text.rstrip("\ufffd")
+    assert text_of(reply) in expected.texts
     assert reply.usage.prompt_tokens == len(expected.prompt)
     assert reply.usage.total_tokens == len(expected.prompt) + len(expected.tokens)
     rows = expected.prompt.count(SPECIAL.index("<image>"))
@@ -242,7 +242,8 @@ async def test_the_model_sees_an_image_inside_a_tool_result(server, oracle):
     reply = await server.chat(
         [asked, {"role": "assistant", "content": None, "tool_calls": [call]}, result | {"tool_call_id": "1"}]
     )
-    assert tokens_of(reply) == oracle.chat([asked, turn("assistant", ""), result], 8).tokens
+    written = '<tool_call>\n{"name": "screenshot", "arguments": {}}\n</tool_call>'  # the template prints none
+    assert tokens_of(reply) == oracle.chat([asked, turn("assistant", written), result], 8).tokens
     assert not hasattr(reply, "warnings")
 
 

@@ -1,22 +1,22 @@
 """What was encoded or named outlives the server, and serves no other checkpoint or tenant."""
 
+import asyncio
 import base64
 import fcntl
 import os
 import shutil
 import subprocess
 import threading
-import time
+from contextlib import closing
 
 import numpy as np
 import pytest
 import safetensors.torch
 
 from foveal import LLM, SamplingParams
+from foveal.backends.local.model_files import ModelFiles
 from foveal.download import find_model
 from foveal.errors import StartError
-from foveal_engine.kernels.device import choose_placement
-from foveal_engine.store.keys import StoreKeys
 from tests.support.checkpoints import ROWS, WHISPER
 from tests.support.clips import video
 from tests.support.oracle import Oracle, listed
@@ -110,19 +110,23 @@ async def test_other_weights_at_the_same_path_another_dtype_and_int8_never_hit(t
     assert await reuse_under(Oracle(folder).chat(messages, 4, True)) == (False, False)
 
 
-def test_a_remembered_hash_misses_no_edit_that_keeps_the_size_and_the_time(
+async def test_a_remembered_hash_misses_no_edit_that_keeps_the_size_and_the_time(
     tmp_path, tiny_vision, monkeypatch
 ):
-    monkeypatch.setattr("foveal_engine.store.keys._SETTLED_SECONDS", 0)
-    folder, placement = shutil.copytree(tiny_vision, tmp_path / "model"), choose_placement("cpu", "float32")
-    seen = {StoreKeys.of_checkpoint(own, placement, False) for own in (tiny_vision, folder, folder)}
+    async def hashes(folder):
+        with closing(ModelFiles(folder, False, 1)) as files:
+            return await files.hashes()
+
+    monkeypatch.setattr("foveal_shared.keys._SETTLED_SECONDS", 0)
+    folder = shutil.copytree(tiny_vision, tmp_path / "model")
+    seen = {await hashes(own) for own in (tiny_vision, folder, folder)}
     assert len(seen) == 1
     for name in ("model.safetensors", "config.json"):
         before = (file := folder / name).stat()
-        time.sleep(0.02)
-        file.write_bytes(file.read_bytes()[::-1])
+        await asyncio.sleep(0.02)
+        file.write_bytes(file.read_bytes()[:-1] + b" ")
         os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
-        seen.add(StoreKeys.of_checkpoint(folder, placement, False))
+        seen.add(await hashes(folder))
     assert len(seen) == 3
 
 
@@ -171,15 +175,14 @@ async def test_rows_that_the_store_has_lost_are_written_again_from_memory(tiny_v
 
 
 @only_folder
-async def test_a_uuid_that_the_store_has_evicted_or_whose_file_is_damaged_is_unknown(tiny_vision, place):
+async def test_a_uuid_that_no_server_holds_or_whose_file_is_damaged_is_unknown(tiny_vision, place):
     cut = "data:image/png;base64," + base64.b64encode(encoded(PICTURE)[:-500]).decode()
     async with serving(tiny_vision, store=place.address) as server:
         await server.count([user(image(PICTURE, uuid="evicted"))])
         place.clear()
-        replies = [await server.post([user(image(None, uuid="evicted"))])]
         assert "damaged" in (await server.post([user(image(cut, uuid="cut"))])).text
     async with serving(tiny_vision, store=place.address) as server:
-        replies.append(await server.post([user(image(None, uuid="cut"))]))
+        replies = [await server.post([user(image(None, uuid=name))]) for name in ("evicted", "cut")]
     assert [reply.json()["error"]["type"] for reply in replies] == ["media_cache_miss"] * 2
 
 

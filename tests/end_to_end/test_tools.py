@@ -14,7 +14,6 @@ from tests.support.thinker import (
     ARGUMENTS,
     CLOCK,
     REMARK,
-    SCRIPT,
     THOUGHT,
     TOOLS_TEMPLATE,
     WEATHER,
@@ -144,7 +143,7 @@ async def test_a_message_has_a_block_for_each_and_takes_the_tool_s_result(thinke
     assert count.to_dict() == {"input_tokens": await count_of_the_round(thinker)}
     async with thinker.anthropic.messages.stream(**body | {"max_tokens": 10}, messages=ASK) as stream:
         cut = await stream.get_final_message()
-    assert (cut.stop_reason, cut.content[-1].text) == ("max_tokens", "".join(SCRIPT[7:11]))
+    assert (cut.stop_reason, cut.content[-1].type) == ("max_tokens", "tool_use")
 
 
 async def count_of_the_round(thinker):

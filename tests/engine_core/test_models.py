@@ -156,8 +156,16 @@ def test_a_model_with_a_sliding_window_is_served_within_it(tmp_path):
         ({"model_type": "gemma2"}, "a gemma2 decoder cannot run"),
         ({"quantization_config": {"quant_method": "awq"}}, r"quantised \(awq\)"),
         (
-            {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}},
-            "rope_type dynamic",
+            {
+                "rope_parameters": {
+                    "rope_type": "longrope",
+                    "short_factor": [1] * 4,
+                    "long_factor": [2] * 4,
+                    "factor": 2.0,
+                    "rope_theta": 1e4,
+                }
+            },
+            "rope_type longrope",
         ),
         ({"num_hidden_layers": 3}, "no tensor model.layers.2"),
         ({"tie_word_embeddings": False}, "no tensor lm_head"),

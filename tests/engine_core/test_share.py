@@ -18,8 +18,17 @@ def test_more_engines_than_processors_double_up(tmp_path):
 
 
 def test_each_engine_takes_a_gpu_and_too_few_are_named(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr("foveal_engine.share.has_usable_gpu", lambda number: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     assert [take_share(device, n, 2) for n, device in enumerate(("auto", "cuda"))] == ["cuda:0", "cuda:1"]
     with pytest.raises(ValueError, match="--engines is 3, one for each GPU, but torch finds 2"):
         take_share("auto", 0, 3)
+
+
+def test_threads_are_as_many_as_were_asked_for():
+    before = torch.get_num_threads()
+    try:
+        take_share("cpu", 0, 1, threads=3)
+        assert torch.get_num_threads() == 3
+    finally:
+        torch.set_num_threads(before)

@@ -143,7 +143,7 @@ async def test_each_choice_takes_a_place_in_the_queue(tight):
     assert_refused(await tight.post([user("a")], n=PLACES + 1), 400, "--max-num-queued-reqs")
     _, writer = await tight.send(http_post(ENDLESS | {"n": PLACES}))
     await tight.until(lambda stats: stats.running)
-    assert_refused(await tight.post([user("a")]), 429, f"limit of {PLACES} choices")
+    assert_refused(await tight.post([user("a")], n=PLACES // 4), 429, f"limit of {PLACES} choices")
     assert (await tight.http.get("/health")).status_code == 200
     writer.close()
 

@@ -103,13 +103,12 @@ def test_a_frontend_that_is_killed_takes_its_processes_along(tmp_path, tiny_visi
         server.process.kill()
 
 
-def test_an_engine_that_cannot_start_again_ends_the_command_with_its_reason(tmp_path):
+def test_an_engine_that_cannot_start_again_is_tried_until_the_command_is_ended(tmp_path):
     with leaving_nothing(tmp_path, save_text_model(tmp_path / "model")) as (server, stream):
         (tmp_path / "model/model.safetensors").write_bytes(b"not weights")
         os.kill(server.engine_pid(), signal.SIGKILL)
-        with pytest.raises(openai.APIError, match="cannot read the weights"):
+        with pytest.raises(openai.APIError, match="safetensors was overwritten"):
             list(stream)
-    log = server.log.read_text()
-    assert server.process.returncode == 1
-    assert log.splitlines()[-1].startswith("foveal: the engine cannot start: cannot read the weights")
-    assert [f"another engine in {delay} s" in log for delay in (0.25, 0.5, 1, 2)] == [True] * 4
+        assert httpx.get(f"{server.url}/health").status_code == 503
+        server.process.terminate()
+    assert (server.process.returncode, server.log.read_text().count("was overwritten")) == (0, 1)

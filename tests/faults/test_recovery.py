@@ -125,7 +125,7 @@ async def test_two_poison_requests_fail_and_are_not_to_be_retried_and_the_rest_g
 
 async def test_a_suspect_that_hangs_up_during_its_trial_frees_the_others(fragile, expected):
     async def fault():
-        poison = asyncio.create_task(fragile.post([user("a")], **POISON))
+        poison = asyncio.create_task(fragile.post([user("not yet known")], **POISON))
         await eventually(lambda: fragile.pipeline.backend._quarantine.on_trial)
         poison.cancel()
 
@@ -152,23 +152,24 @@ async def test_a_normal_server_has_no_fault_hooks(server):
         ).status_code == 200
 
 
-async def test_a_decoder_that_segfaults_costs_one_request(server):
+async def test_a_decoder_that_segfaults_twice_costs_one_request(server, monkeypatch):
     await server.chat([user(noise(7000))])
     pool = server.pipeline.library._workers
-    workers = [worker.process for worker in pool._workers]
-    for worker in workers:
-        worker.suspend()
-    doomed = asyncio.create_task(server.post([user(noise(7001))]))
-    await eventually(lambda: len(pool._idle) < len(workers))
-    assert (await server.post([user(noise(7000), "a known picture needs no worker")])).status_code == 200
-    for worker in workers:
-        worker.rlimit(psutil.RLIMIT_CORE, (0, 0))
-        worker.send_signal(signal.SIGSEGV)
-        worker.resume()
-    reply = await doomed
+    deaths = []
+
+    async def crash(worker, job, ask=pool._ask):
+        deaths.append(worker.process.pid)
+        worker.process.rlimit(psutil.RLIMIT_CORE, (0, 0))
+        worker.process.send_signal(signal.SIGSEGV)
+        return await ask(worker, job)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(pool, "_ask", crash)
+        reply = await server.post([user(noise(7001))])
+        assert (await server.post([user(noise(7000), "a known picture needs no worker")])).status_code == 200
+    assert len(set(deaths)) == len(deaths) == 2
     assert (reply.status_code, reply.json()["error"]["param"]) == (400, "messages[0].content[0].image_url")
     assert "the decoder crashed" in reply.text
-    await eventually(lambda: all(worker.reader.at_eof() for worker in pool._idle))
     assert (await server.post([user(noise(7001))])).status_code == 200
 
 

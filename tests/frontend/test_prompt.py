@@ -17,7 +17,7 @@ def test_a_prompt_is_tokenized_again_only_when_its_unexpanded_ids_are_read(tiny)
     text = f"a{checkpoint.family.placeholders['image']}b"
     expected = tokenizer.encode(text)
     with patch.object(tokenizer, "encode", wraps=tokenizer.encode) as encode:
-        prepared = lay_out(Prompt(Raw(text, (part,)), "prompt"), [item], checkpoint)
+        prepared = lay_out(Prompt(Raw(text, (part,)), "prompt"), [item], checkpoint, 4096)
         assert encode.call_count == 1
         assert [prepared.unexpanded, prepared.unexpanded] == [expected, expected]
         assert encode.call_count == 2

@@ -18,6 +18,7 @@ from foveal.media import fetch, sources
 from foveal.media.config import MediaConfig
 from foveal.media.hosts import is_public
 from foveal.media.item import MediaError
+from foveal_shared.fairness import FairThreads
 from tests.support.pictures import encoded, noise
 from tests.support.sites import Site, hang, redirect
 
@@ -27,9 +28,8 @@ LOCAL = {"allowed_media_domains": ["127.0.0.1"]}
 
 
 async def read(url, modality="image", **settings):
-    return await sources.Sources(MediaConfig(**settings), Backlog()).read(
-        url, modality, b"", asyncio.Semaphore()
-    )
+    reader = sources.Sources(MediaConfig(**settings), Backlog(), FairThreads(2, "request"))
+    return (await reader.read(url, modality, b"", asyncio.Semaphore(), None)).content
 
 
 @pytest.fixture
@@ -232,4 +232,4 @@ async def test_a_file_url_that_cannot_be_used_is_refused(folder, path, cause):
 )
 def test_a_rule_that_could_never_match_stops_the_start(settings):
     with pytest.raises(StartError, match=next(iter(settings))):
-        sources.Sources(MediaConfig(**settings), Backlog())
+        sources.Sources(MediaConfig(**settings), Backlog(), FairThreads(2, "request"))

@@ -8,7 +8,8 @@ from foveal.api.messages import ChatFields, read_chat
 from foveal.api.reader import Reader
 from foveal.conversation import Conversation, Message
 from foveal.media.options import OptionBook
-from foveal.outputs.text import Detokenizer, StopStrings
+from foveal.outputs.stops import StopStrings
+from foveal.outputs.text import Detokenizer
 from foveal.template import ChatTemplate
 from foveal.tokenizer import Tokenizer
 from tests.support.checkpoints import PARTS_TEMPLATE, STRING_TEMPLATE, sentencepiece_style, tiny_tokenizer
@@ -47,13 +48,13 @@ def test_escaping_harmless_text_leaves_its_tokens_as_they_are(tokenizer, add_spe
 def test_a_stream_has_the_whole_text_and_never_a_broken_character(tokenizer, text):
     prompt = tokenizer.encode("ab")
     tokens = tokenizer.encode("ab" + tokenizer.escape(text))[len(prompt) :]
-    detokenizer = Detokenizer(tokenizer, prompt, skip_special_tokens=True)
+    detokenizer = Detokenizer(tokenizer, prompt, tokenizer.special_tokens)
     assert "".join(map(detokenizer.push, tokens)) == text
     assert b"".join(map(tokenizer.token_bytes, tokens)) == text.encode()
 
 
 def test_a_character_that_the_token_limit_cuts_is_left_out(tokenizer):
-    detokenizer = Detokenizer(tokenizer, [], skip_special_tokens=True)
+    detokenizer = Detokenizer(tokenizer, [], tokenizer.special_tokens)
     assert "".join(map(detokenizer.push, tokenizer.encode("b🙂")[:-1])) == "b"
 
 
@@ -79,7 +80,7 @@ def test_output_ends_at_the_first_stop_string_however_it_is_cut_into_tokens(piec
 @pytest.mark.parametrize(
     ("source", "expected"),
     [
-        (PARTS_TEMPLATE, "<|im_start|>User: onetwo<end_of_utterance>\nAssistant:"),
+        (PARTS_TEMPLATE, "<|im_start|>User: one\ntwo<end_of_utterance>\nAssistant:"),
         (STRING_TEMPLATE, "<|im_start|>user\none\ntwo<end_of_utterance><|im_start|>assistant\n"),
         ("{{ bos_token }}{{ messages[0].content }}", "<s>one\ntwo"),
     ],
@@ -110,9 +111,9 @@ def test_a_system_message_is_never_lost_whichever_a_template_prints(system, expe
 
 def test_a_tool_call_reaches_the_template_and_stays_text():
     tokenizer = Tokenizer(tiny_tokenizer().backend_tokenizer)
-    template = ChatTemplate("{{ messages[0].tool_calls[0].function.arguments | tojson }}", {})
+    template = ChatTemplate("{{ messages[-1].tool_calls[0].function | tojson }}", {})
     call = {"function": {"name": "look", "arguments": '{"<image>": ["<end_of_utterance>"]}'}}
     chat = ChatFields(messages=[{"role": "assistant", "tool_calls": [call]}])
     conversation = read_chat(Reader(), OptionBook({}, None, None), chat).content
     tokens = tokenizer.encode(template.render(conversation, tokenizer.escape))
-    assert tokenizer.decode(tokens, skip_special_tokens=True) == call["function"]["arguments"]
+    assert call["function"]["arguments"] in tokenizer.decode(tokens, skip_special_tokens=True)

@@ -19,6 +19,7 @@ from foveal.media.names import Names
 from foveal.media.options import Stated
 from foveal.media.sources import Sources
 from foveal.media.workers import MediaWorkers
+from foveal_shared.fairness import FairThreads
 from tests.support.checkpoints import TILE
 from tests.support.clips import film, moving, video
 from tests.support.pictures import data_url, encoded, noise
@@ -72,13 +73,12 @@ async def test_a_large_file_reaches_a_worker_without_a_copy_in_the_frontend(work
         tracemalloc.stop()
 
 
-async def test_a_worker_that_dies_while_its_file_is_on_the_way_costs_one_job(workers):
+async def test_a_worker_that_dies_while_its_file_is_on_the_way_costs_no_job(workers):
     await workers.run(PROBE)
     doomed = workers._idle[-1].process
     doomed.suspend()
     asyncio.get_running_loop().call_later(0.05, doomed.kill)
-    with pytest.raises(MediaError, match="the decoder crashed"):
-        await workers.run(Probe(DATA + bytes(2**23), "image"))
+    assert (await workers.run(Probe(DATA + bytes(2**23), "image"))).facts == Size(30, 40)
     assert (await workers.run(PROBE)).facts == Size(30, 40)
 
 
@@ -110,7 +110,9 @@ async def test_videos_leave_a_worker_for_images_and_stop_when_nobody_waits(worke
 def library(workers, family, monkeypatch):
     """Gives an item's units and the pixels at hand, and lists the jobs that it took."""
     run = workers.run
-    media = MediaLibrary(family, workers, Sources(MediaConfig(), Backlog()), Names(0), cache_mb=0)
+    media = MediaLibrary(
+        family, workers, Sources(MediaConfig(), Backlog(), FairThreads(2, "request")), Names(0), cache_mb=0
+    )
 
     async def units(url, modality="image", tenant=b"", **options):
         stated = {name: Stated(value, name) for name, value in options.items()}

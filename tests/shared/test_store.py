@@ -38,7 +38,7 @@ async def store(place, faults):
 
 async def read(store, key, size=None):
     reading = await store.read("rows", {key: size})
-    return bytes(reading.bodies[key]) if reading.bodies else None
+    return bytes(reading[key]) if reading else None
 
 
 def entry(key, body, version=1):
@@ -98,7 +98,7 @@ async def main():
         key, other = (digest(b"%d" % rng.randrange(40)) for _ in range(2))
         assert await store.write("rows", {key: key * rng.randrange(1, 200)}), notes[-1]
         reading = await store.read("rows", {other: None})
-        assert reading.is_sure and all(body[:32] == other for body in reading.bodies.values()), notes[-1]
+        assert all(body[:32] == other for body in reading.values()), notes[-1]
     assert not any(hasattr(note, "fault") for note in notes), notes
 
 asyncio.run(main())

@@ -21,6 +21,11 @@ class Answer:
     text: str
     logits: torch.Tensor  # one row a generated token
 
+    @property
+    def texts(self):
+        """A last character that the token limit has cut is left out, where transformers marks it."""
+        return self.text, self.text.removesuffix("\ufffd")
+
 
 def sampled(data, **options):
     """A video file as the processor's arguments. transformers decodes all of it, and picks the frames."""

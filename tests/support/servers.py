@@ -210,7 +210,10 @@ def refusal(*arguments, **options):
 
 def http_post(body, route="/v1/chat/completions"):
     data = json.dumps(body).encode()
-    return b"POST %s HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n" % (route.encode(), len(data)) + data
+    return (
+        b"POST %s HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n" % (route.encode(), len(data))
+        + data
+    )
 
 
 async def agrees(server, messages, expected, **fields):

@@ -31,7 +31,7 @@ class InFolder:
         (self.path / "entries" / name[:2] / name).write_bytes(data)
 
     def clear(self):
-        shutil.rmtree(self.path)
+        shutil.rmtree(self.path.rename(self.path.with_name("cleared")))  # servers keep writing their records
 
     def drafts(self):
         return list(self.path.glob("drafts/*"))

@@ -37,16 +37,21 @@ TOOLS_TEMPLATE = (
 
 
 def save_thinker(folder, special_tags=False):
+    return save_reciter(folder, SCRIPT, TAGS if special_tags else (), first=TAGS)
+
+
+def save_reciter(folder, script, special=(), first=()):
+    """It answers the script's first piece with the rest. Pieces get their ids in order, the `first` first."""
     tokenizer = tiny_tokenizer()
-    tokenizer.add_tokens(TAGS, special_tokens=special_tags)
-    tokenizer.add_tokens([piece for piece in SCRIPT[1:] if piece not in TAGS])
+    for piece in dict.fromkeys([*first, *script[1:]]):
+        tokenizer.add_tokens([piece], special_tokens=piece in special)
     tokenizer.chat_template = TOOLS_TEMPLATE
     config = transformers.Qwen3Config(**DECODER, head_dim=8, vocab_size=len(tokenizer) + 5)
     model = transformers.Qwen3ForCausalLM(config).requires_grad_(False)
     for name, weight in model.named_parameters():
         weight.fill_("norm" in name)
     table, head = model.model.embed_tokens.weight, model.lm_head.weight
-    tokens = [tokenizer.encode(piece)[0] for piece in SCRIPT]
+    tokens = [tokenizer.encode(piece)[0] for piece in script]
     table[:, 0], head[tokenizer.eos_token_id, 0] = 1, 8  # what is not in the script is followed by the end
     for state, (token, following) in enumerate(pairwise(tokens), 1):
         table[token], head[following, state] = torch.eye(config.hidden_size)[state], 8

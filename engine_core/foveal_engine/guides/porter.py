@@ -2,13 +2,14 @@
 
 import asyncio
 from collections.abc import Callable, Coroutine
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from foveal_engine.guides.grammar import Grammars
 from foveal_engine.guides.speech import OneOfGuide, SpeechGuide
 from foveal_engine.scheduler import Scheduler
+from foveal_shared.client import Client, current_client
 from foveal_shared.constraints import Grammar, OneOf, Speech
+from foveal_shared.fairness import FairThreads
 from foveal_shared.messages import Submit
 
 _THREADS = 2
@@ -22,7 +23,7 @@ class Porter:
     ) -> None:
         self.grammars = Grammars(vocab_size)
         self._scheduler, self._on_news = scheduler, on_news
-        self._threads = ThreadPoolExecutor(_THREADS, "grammar")
+        self._threads = FairThreads(_THREADS, "grammar")
         self._compiling: dict[str, asyncio.Task[None]] = {}
 
     def submit(self, request_id: str, submit: Submit) -> None:
@@ -46,10 +47,10 @@ class Porter:
             task.cancel()
 
     async def _compile(self, request_id: str, submit: Submit, grammar: Grammar) -> None:
-        loop = asyncio.get_running_loop()
+        current_client.set(Client(submit.owner, submit.group))
         try:
-            guide = await loop.run_in_executor(
-                self._threads, self.grammars.guide, grammar.lark, submit.tenant
+            guide = await self._threads.run(
+                self.grammars.guide, grammar.lark, submit.tenant, cost=len(grammar.lark)
             )
         except Exception as error:
             self._scheduler.fail(request_id, str(error), grammar.field)

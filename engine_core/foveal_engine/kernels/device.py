@@ -1,6 +1,6 @@
 """Choose the device and the dtype, and say how much memory is free there."""
 
-import ctypes
+import logging
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,6 +8,9 @@ import psutil
 import torch
 
 from foveal_shared.config import DType, Quantization
+from foveal_shared.memory import trim_heap
+
+logger = logging.getLogger(__name__)
 
 # The limit and the use of this process's container: cgroup v2, then v1.
 _CGROUPS = (
@@ -74,9 +77,22 @@ def _fastest_dtype(device: torch.device) -> torch.dtype:
     return torch.bfloat16 if processor_has_bf16() else torch.float32
 
 
+def has_usable_gpu(number: int = 0) -> bool:
+    """torch lists a GPU whose driver is too old for it, or for which it has no kernels. So one is run."""
+    if not torch.cuda.is_available():
+        return False
+    try:
+        torch.ones(1, device=f"cuda:{number % max(torch.cuda.device_count(), 1)}").add_(1).item()
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0]
+        logger.warning("serving on the CPU, since torch %s cannot use the GPU: %s", torch.__version__, cause)
+        return False
+    return True
+
+
 def _choose_device(name: str) -> torch.device:
     if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
+        name = "cuda" if has_usable_gpu() else "cpu"
     if name == "cpu":
         return torch.device(name)
     kind, _, index = name.partition(":")
@@ -89,8 +105,7 @@ def _choose_device(name: str) -> torch.device:
 
 def free_bytes(device: torch.device, cgroup: Path = Path("/sys/fs/cgroup")) -> int:
     """What is free once the allocators have given back the copies that loading left behind."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
+    trim_heap()
     if device.type == "cuda":
         torch.cuda.empty_cache()
         return torch.cuda.mem_get_info(device)[0]

@@ -14,7 +14,8 @@ from foveal_shared.config import ModelImpl
 from foveal_shared.disk_cache import remembered
 
 # Other kinds change their angles as a sequence grows, so a cached prefix would change the answer.
-_ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+# `dynamic` does that only past the model's context, which no request reaches.
+_ROPE_TYPES = ("default", "dynamic", "linear", "llama3", "yarn")
 
 
 @dataclass(frozen=True)

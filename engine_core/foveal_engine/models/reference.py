@@ -13,6 +13,7 @@ from transformers import MODEL_MAPPING, AttentionInterface
 from foveal_engine.kernels.attention import Attention
 from foveal_engine.kernels.device import Placement
 from foveal_engine.models.base import NO_EXTRAS, Extras, ModelConfig, Module, Tower
+from foveal_engine.models.unmapping import copy_out_of_files
 
 _PAGED = "foveal"
 _UNSUPPORTED = {"softcap": "caps its attention scores", "s_aux": "has attention sinks"}
@@ -80,7 +81,9 @@ def load_modules(
     if not with_decoder:
         for table in (model.get_input_embeddings(), model.get_output_embeddings()):
             table.weight = torch.nn.Parameter(table.weight.new_empty(0))
-    return model.to(placement.device).eval().requires_grad_(False)
+    model = model.to(placement.device).eval().requires_grad_(False)
+    copy_out_of_files([*model.parameters(), *model.buffers()])
+    return model
 
 
 class ReferenceDecoder:

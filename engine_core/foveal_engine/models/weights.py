@@ -1,6 +1,5 @@
 """Read a checkpoint's tensors by name, and turn them into layers."""
 
-import json
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -12,6 +11,7 @@ from foveal_engine.kernels.blocks import Dense, Norm
 from foveal_engine.kernels.choice import LayerMaker
 from foveal_engine.kernels.device import Placement
 from foveal_engine.kernels.linear import Linear
+from foveal_shared.weights import weight_files
 
 _MOST_MAPPED_BYTES = 64 * 2**20  # reopening a file lets go of its pages, but parses its header again
 
@@ -75,12 +75,3 @@ class Weights:
         tensor: Tensor = self._open[path].get_tensor(name)
         self._mapped_bytes += tensor.nbytes
         return tensor
-
-
-def weight_files(folder: Path) -> list[Path]:
-    single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
-    if single.exists():
-        return [single]
-    if index.exists():
-        return [folder / name for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))]
-    raise ValueError(f"{folder} has neither {single.name} nor {index.name}; Foveal reads only safetensors")

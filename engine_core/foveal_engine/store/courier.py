@@ -94,7 +94,7 @@ class Courier:
         request = fetch.request
         for piece in self._pieces(fetch, fetch.blocks):
             keys = [self._keys.of_block(request.block_key(index)) for index in piece]
-            found = (await self._store.read("block", dict.fromkeys(keys, self._copier.block_bytes))).bodies
+            found = await self._store.read("block", dict.fromkeys(keys, self._copier.block_bytes))
             bodies = [found[key] for key in takewhile(found.__contains__, keys)]
             if fetch.cancelled or not bodies:
                 return
@@ -111,7 +111,7 @@ class Courier:
         for piece in self._pieces(fetch, range(len(units)), largest):
             keyed = self._keys.of_units(units[index] for index in piece)
             sizes = {key: self._copier.rows_bytes(unit) for key, unit in keyed.items()}
-            found = (await self._store.read("rows", sizes)).bodies
+            found = await self._store.read("rows", sizes)
             fetch.lost += [unit for key, unit in keyed.items() if key not in found]
             fetch.rows += await self._thread.call(self._copier.rows, {keyed[k]: found[k] for k in found})
 

@@ -1,4 +1,4 @@
-"""Put the routes behind what every request passes: the witness, CORS and the API key."""
+"""Put the routes behind what every request passes: the witness, the site check, CORS and the API key."""
 
 from functools import cache, partial
 
@@ -15,18 +15,24 @@ from foveal.api.error_shapes import error_response, json_response
 from foveal.api.exchange import Endpoint
 from foveal.api.keys import RequireKey
 from foveal.api.openapi import describe
+from foveal.api.origins import RefuseOtherSites
 from foveal.api.responses import Responses
 from foveal.api.routes import Plain, Post, make_routes
 from foveal.api.service import Service
 from foveal.api.witness import HEADERS, Witness
-from foveal.errors import RequestError, quoted
+from foveal.errors import RequestError, StartError, quoted
 
 # Every other route needs the API key, a new one too. The playground's files hold nothing of the server's.
 _OPEN_PATHS = ("/health", "/ping", *playground.PATHS)
 
 
-def build_app(service: Service, config: ServerConfig) -> ASGIApp:
+def build_app(service: Service, config: ServerConfig, is_loopback: bool = False) -> ASGIApp:
     pipeline = service.pipeline
+    if len(set(config.api_key)) > 1 and not pipeline.backend.takes_tenants:
+        raise StartError(
+            "--backend's workers cannot keep the caches of several API keys apart, so one key could learn "
+            "what another has sent; give one key, or accept that with --share-worker-caches"
+        )
     table = make_routes(Responses(config.response_cache_mb, pipeline.metrics))
     description = cache(partial(describe, table, _OPEN_PATHS if config.api_key else None))
 
@@ -34,7 +40,11 @@ def build_app(service: Service, config: ServerConfig) -> ASGIApp:
         if isinstance(own, Plain):
             return Route(own.path, partial(own.handler, service), methods=own.methods)
         endpoint = Endpoint(
-            partial(own.handler, service), pipeline.backlog, config.max_body_mb, own.takes_files
+            partial(own.handler, service),
+            pipeline.backlog,
+            pipeline.threads,
+            config.max_body_mb,
+            own.takes_files,
         )
         return Route(own.path, endpoint, methods=["POST"])
 
@@ -46,6 +56,8 @@ def build_app(service: Service, config: ServerConfig) -> ASGIApp:
     if config.allowed_origins:  # a browser's preflight has no key, and its script must be able to read a 401
         exposed = ["retry-after", "x-should-retry", *HEADERS]
         app = CORSMiddleware(app, config.allowed_origins, ["*"], ["*"], expose_headers=exposed)
+    if not config.api_key:
+        app = RefuseOtherSites(app, config.allowed_origins, config.allowed_hosts, is_loopback)
     return Witness(app, routes, pipeline.metrics, logs=not config.disable_access_log)
 
 

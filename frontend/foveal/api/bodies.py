@@ -1,7 +1,6 @@
 """Take in a body piece by piece: JSON, a form, or a sound file. Each gives a request's fields."""
 
 import re
-from codecs import BOM_UTF8
 from contextlib import suppress
 from typing import Any
 
@@ -9,6 +8,7 @@ import msgspec
 from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import MultipartParser, parse_options_header
 
+from foveal.api.json_body import JsonBody
 from foveal.api.json_shape import MAX_DEPTH, JsonGauge
 from foveal.errors import RequestError, mistake, quoted
 
@@ -18,23 +18,6 @@ _FILE = "file"
 # A form has no types. These fields are text; any other is JSON if it can be read so.
 _TEXTS = frozenset({"cache_salt", "file_url", "language", "model", "prompt", "response_format", "uuid"})
 _NAME = re.compile(r"([^][]+)((?:\[[^][]+\])*)(\[\])?")
-
-
-class JsonBody:
-    def __init__(self) -> None:
-        self._gauge, self._data = JsonGauge(), bytearray()
-
-    def feed(self, piece: bytes) -> None:
-        self._gauge.feed(piece)
-        self._data += piece
-
-    def value(self) -> Any:
-        try:
-            return msgspec.json.decode(
-                memoryview(self._data)[len(BOM_UTF8) * self._data.startswith(BOM_UTF8) :]
-            )
-        except (msgspec.DecodeError, UnicodeError) as error:
-            raise RequestError(f"the body is not valid JSON: {error}") from error
 
 
 class FileBody:

@@ -37,7 +37,8 @@ class ChatRequest(GenerationFields, frozen=True, kw_only=True):
 async def chat_completions(service: Service, exchange: Exchange) -> None:
     reader = Reader()
     body, chat = reader.read_both(ChatRequest, ChatFields, exchange.body)
-    await _answer(service, exchange, reader, body, [read_chat(reader, service.pipeline.options, chat)])
+    prompt = await exchange.read(read_chat, reader, service.pipeline.options, chat)
+    await _answer(service, exchange, reader, body, [prompt])
 
 
 async def chat_batch(service: Service, exchange: Exchange) -> None:
@@ -50,11 +51,8 @@ async def chat_batch(service: Service, exchange: Exchange) -> None:
     for index, messages in enumerate(chat.messages):
         if not isinstance(messages, list):
             raise mistake(f"messages[{index}]", "must be a conversation: a list of messages")
-        prompts.append(
-            read_chat(
-                reader, service.pipeline.options, replace(chat, messages=messages), f"messages[{index}]"
-            )
-        )
+        one, param = replace(chat, messages=messages), f"messages[{index}]"
+        prompts.append(await exchange.read(read_chat, reader, service.pipeline.options, one, param))
     await _answer(service, exchange, reader, body, prompts)
 
 

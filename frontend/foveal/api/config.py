@@ -10,6 +10,7 @@ class ServerConfig(Struct, frozen=True, kw_only=True):
 
     api_key: tuple[str, ...] = ()
     allowed_origins: tuple[str, ...] = ()
+    allowed_hosts: tuple[str, ...] = ()
     response_cache_mb: float = 256
     max_body_mb: float = 1536  # holds the largest video that a URL may name, in base64
     max_num_queued_reqs: int = 2048

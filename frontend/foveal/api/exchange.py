@@ -2,9 +2,10 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Coroutine, Mapping
+from collections.abc import AsyncIterator, Callable, Coroutine, Mapping
+from contextlib import asynccontextmanager
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import msgspec
 from starlette.requests import ClientDisconnect
@@ -13,15 +14,20 @@ from starlette.types import Receive, Scope, Send
 
 from foveal.api.bodies import body_for
 from foveal.api.error_shapes import Failure, error_body, error_response, json_response
+from foveal.api.heap import note_freed
 from foveal.api.witness import HUNG_UP, RECORD, Record
 from foveal.backlog import MIB, Backlog, Ticket
-from foveal.errors import EngineError, RequestError
+from foveal.errors import EngineError, Overloaded, RequestError
 from foveal.tasks import first_of
+from foveal_shared.fairness import FairThreads
 
 logger = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
 OWNER = "foveal.owner"  # in the ASGI scope
 KEEP_ALIVE_SECONDS = 5
+_INLINE_BYTES = 2**15
 _EVENT_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
 
 
@@ -30,10 +36,11 @@ class Exchange:
 
     ticket: Ticket
     body: Any
+    body_bytes = 0
 
-    def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
+    def __init__(self, scope: Scope, receive: Receive, send: Send, threads: FairThreads) -> None:
         self._asgi = scope, receive, send
-        self._send = send
+        self._send, self._threads = send, threads
         self.record: Record = scope[RECORD]
         self._streaming = self._silent = self._named = False
         self._failure: Callable[[Failure], Mapping[str, object]] = partial(error_body, path=scope["path"])
@@ -47,20 +54,28 @@ class Exchange:
                 raise RequestError(f"the body {problem}", status=413)
 
         scope, receive, _ = self._asgi
-        headers, size = dict(scope["headers"]), 0
+        headers = dict(scope["headers"])
         declared, kind = int(headers.get(b"content-length", 0)), headers.get(b"content-type", b"")
         body = body_for(kind, takes_files)
         check_size(declared)
         self.ticket.expect(declared)
-        more = True
+        more = self.ticket.is_uploading = True
         while more:
             if (message := await receive())["type"] == "http.disconnect":
                 raise ClientDisconnect
             piece, more = message.get("body", b""), message.get("more_body", False)
-            check_size(size := size + len(piece))
+            self.body_bytes += len(piece)
+            check_size(self.body_bytes)
             self.ticket.hold(len(piece))
             body.feed(piece)
-        self.body = body.value()
+        self.ticket.is_uploading = False
+        self.body = await self.read(body.value)
+
+    async def read(self, function: Callable[..., T], *arguments: object) -> T:
+        """Call what parses the body or reads its fields. For a large one that would hold up every stream."""
+        if self.body_bytes <= _INLINE_BYTES:
+            return function(*arguments)
+        return await self._threads.run(function, *arguments, cost=self.body_bytes)
 
     async def reply(self, content: object) -> None:
         await json_response(content)(*self._asgi)
@@ -118,18 +133,20 @@ class Endpoint:
         self,
         handler: Callable[[Exchange], Coroutine[Any, Any, None]],
         backlog: Backlog,
+        threads: FairThreads,
         max_body_mb: float,
         takes_files: bool,
     ) -> None:
-        self._takes_files = takes_files
+        self._takes_files, self._threads = takes_files, threads
         self._handler, self._backlog, self._most_bytes = handler, backlog, max_body_mb * MIB
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        exchange = Exchange(scope, receive, send)
+        exchange = Exchange(scope, receive, send, self._threads)
         try:
-            with self._backlog.ticket(scope.get(OWNER, b""), trace=exchange.record.trace) as exchange.ticket:
-                await exchange.read_body(self._most_bytes, self._takes_files)
-                await first_of(self._handler(exchange), exchange.hang_up(), exchange.keep_alive())
+            with self._backlog.ticket(scope.get(OWNER, b""), exchange.record.trace) as exchange.ticket:
+                async with _until_it_must_give_way(exchange.ticket):
+                    await exchange.read_body(self._most_bytes, self._takes_files)
+                    await first_of(self._handler(exchange), exchange.hang_up(), exchange.keep_alive())
         except ClientDisconnect:
             pass
         except (RequestError, EngineError) as error:
@@ -139,3 +156,26 @@ class Endpoint:
             await exchange.fail(EngineError("internal error; the server's log has the details"))
         finally:
             exchange.body = None  # an error's traceback would keep it until the next collection
+            note_freed(exchange.body_bytes)
+
+
+@asynccontextmanager
+async def _until_it_must_give_way(ticket: Ticket) -> AsyncIterator[None]:
+    deadline = asyncio.timeout(None)
+
+    def end() -> None:
+        if ticket.give_way and not deadline.expired():
+            deadline.reschedule(0)
+
+    try:
+        async with deadline:
+            ticket.give_way = partial(asyncio.get_running_loop().call_soon_threadsafe, end)
+            yield
+    except TimeoutError:
+        if not deadline.expired():
+            raise
+        raise Overloaded(
+            "the queue is full, and this request gave way to another's share; try again"
+        ) from None
+    finally:
+        ticket.give_way = None

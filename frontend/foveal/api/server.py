@@ -8,12 +8,15 @@ import logging
 import resource
 import socket
 from collections.abc import AsyncIterator, Iterator
+from functools import partial
+from typing import Any, cast
 
 import uvicorn
 
 from foveal.api.app import build_app
 from foveal.api.config import ServerConfig
-from foveal.api.connection import Connection
+from foveal.api.connection import Connection, Connections
+from foveal.api.origins import is_local
 from foveal.api.service import Service
 from foveal.errors import StartError, quoted
 from foveal.media.config import MediaConfig
@@ -59,7 +62,7 @@ async def serve(
     listener: socket.socket,
     spare: Nursery,
 ) -> None:
-    """Returns after a signal. Raises `StartError` if no engine can be started, at first or later."""
+    """Returns after a signal. Raises `StartError` if the first engine cannot start."""
     cancel_on_signals()  # which begins the drain
     with contextlib.suppress(asyncio.CancelledError):
         async with start_pipeline(config, media, server.backlog(), spare=spare) as pipeline:
@@ -97,10 +100,11 @@ async def listening(
     host, port = listener.getsockname()[:2]
     with _explaining(host, port):  # two servers that load at the same time can both bind one port
         listener.listen(_UNACCEPTED)
-    _allow_many_files()
+    connections = Connections(_allow_many_files())
+    service.pipeline.backlog.most_requests = connections.most_requests
     options = uvicorn.Config(
-        build_app(service, config),
-        http=Connection,
+        build_app(service, config, is_local(host)),
+        http=cast(Any, partial(Connection, connections)),
         backlog=_UNACCEPTED,
         ws="none",
         lifespan="off",
@@ -127,8 +131,9 @@ async def listening(
             await serving
 
 
-def _allow_many_files() -> None:
-    """The usual soft limit of 1024 is below the queue's length, and a restart needs descriptors too."""
+def _allow_many_files() -> int:
+    """Returns the limit. The usual soft one of 1024 is below the queue's length."""
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(OSError, ValueError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    return resource.getrlimit(resource.RLIMIT_NOFILE)[0]

@@ -1,7 +1,5 @@
 """`POST /tokenize` and `POST /detokenize`. Neither needs the engine."""
 
-import asyncio
-
 from foveal.api.chat import ChatRequest
 from foveal.api.completions import CompletionRequest
 from foveal.api.exchange import Exchange
@@ -43,7 +41,7 @@ async def tokenize(service: Service, exchange: Exchange) -> None:
         prompt = Prompt(Raw(body.prompt), "prompt", body.add_special_tokens)
     else:
         body = reader.read(ChatCount, given)
-        prompt = read_chat(reader, pipeline.options, body)
+        prompt = await exchange.read(read_chat, reader, pipeline.options, body)
     service.check_model(body.model)
     tokens = (await pipeline.prepare(exchange.ticket, prompt)).tokens
     pieces = list(map(pipeline.checkpoint.tokenizer.piece, tokens)) if body.return_token_strs else None
@@ -56,5 +54,7 @@ async def detokenize(service: Service, exchange: Exchange) -> None:
     body = reader.read(Tokens, exchange.body)
     service.check_model(body.model)
     pipeline.check_ids(body.tokens, "tokens")
-    text = await asyncio.to_thread(pipeline.checkpoint.tokenizer.decode_long, body.tokens)
+    text = await pipeline.threads.run(
+        pipeline.checkpoint.tokenizer.decode_long, body.tokens, cost=len(body.tokens)
+    )
     await exchange.reply({"prompt": text, **reader.remarks})

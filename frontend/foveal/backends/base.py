@@ -64,6 +64,7 @@ class TokenStream(ABC):
 
 class Backend(ABC):
     vocab_size: int  # once it is ready
+    takes_tenants = True  # it keeps their caches apart, or the operator has let them share
     _refusal: str | None = None  # why it has stopped
 
     @property
@@ -81,7 +82,7 @@ class Backend(ABC):
 
     @abstractmethod
     async def lost(self) -> None:
-        """Waits for as long as it may serve again, and then raises `StartError`."""
+        """Waits for as long as it may serve."""
 
     @abstractmethod
     def open(

@@ -4,7 +4,7 @@ import argparse
 import os
 
 from foveal.cli.model_flags import add_model_flags, early_spare, read_configs
-from foveal.cli.values import ExtendOrigins, api_key, within
+from foveal.cli.values import ExtendOrigins, api_key, host_name, within
 from foveal.errors import StartError
 
 DEFAULT_PORT = 8000
@@ -22,6 +22,14 @@ def add_to(parser: argparse.ArgumentParser) -> None:
         action=ExtendOrigins,
         metavar="ORIGIN",
         help="the sites whose pages may call this server, or '*' (none)",
+    )
+    add(
+        "--allowed-hosts",
+        nargs="+",
+        action="extend",
+        type=host_name,
+        metavar="HOST",
+        help="other names that a loopback server without a key answers to, or '*' (none)",
     )
     add(
         "--api-key",
@@ -52,8 +60,11 @@ def run(arguments: argparse.Namespace) -> None:
     with early_spare(arguments) as spare:
         import uvloop
 
+        from foveal.api.origins import is_local
         from foveal.api.server import bind, serve
 
         name = arguments.served_model_name or arguments.model
         with bind(arguments.host, arguments.port) as listener:
+            if is_local(listener.getsockname()[0]) and not is_local(arguments.host):  # the machine's own name
+                arguments.allowed_hosts = [*(arguments.allowed_hosts or ()), arguments.host]
             uvloop.run(serve(*read_configs(arguments), name, listener, spare))

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 Number = TypeVar("Number", int, float)
 
+_HOST = re.compile(r"\*|([\w.-]+|\[[0-9a-fA-F:.]+\])(:\d+)?")
 _ORIGIN = re.compile(r"\*|null|[a-zA-Z][\w+.-]*://[^/*\s]+/?")
 
 
@@ -29,6 +30,12 @@ def api_key(text: str) -> str:
     if not text.strip():
         raise argparse.ArgumentTypeError("a key cannot be empty")
     return text.strip()
+
+
+def host_name(text: str) -> str:
+    if not _HOST.fullmatch(text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not '*' or a name like example.com")
+    return text
 
 
 class ExtendOrigins(argparse.Action):

@@ -13,6 +13,7 @@ from foveal.errors import EngineError, mistake
 from foveal.grammars import trial
 from foveal.tasks import SharedWork
 from foveal_shared.constraints import Grammar
+from foveal_shared.fairness import FairSlots
 from foveal_shared.keys import digest
 
 _REMEMBERED = 4096
@@ -23,7 +24,7 @@ class GrammarCheck:
     def __init__(self, cores: int) -> None:
         self._passed: LRUCache[bytes, bool] = LRUCache(_REMEMBERED)
         self._trials: SharedWork[list[bytes]] = SharedWork()
-        self._slots = asyncio.Semaphore(min(max(cores, 2), 4))
+        self._slots = FairSlots(min(max(cores // 2, 1), 4))
 
     async def check(self, grammars: Iterable[Grammar], tenant: bytes) -> None:
         """Raises a `RequestError` that names the first one's field."""
@@ -40,14 +41,17 @@ class GrammarCheck:
             self._passed[key] = True
 
     async def _try(self, larks: Sequence[str]) -> list[bytes]:
-        async with self._slots:
-            process = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-P", "-m", trial.__name__),
-                stdin=PIPE,
-                stdout=PIPE,
-                stderr=DEVNULL,
-                start_new_session=True,  # Ctrl-C is for the frontend
-            )
+        async with self._slots.hold(sum(map(len, larks))):
+            try:
+                process = await asyncio.create_subprocess_exec(
+                    *(sys.executable, "-P", "-m", trial.__name__),
+                    stdin=PIPE,
+                    stdout=PIPE,
+                    stderr=DEVNULL,
+                    start_new_session=True,  # Ctrl-C is for the frontend
+                )
+            except OSError as error:
+                raise EngineError(f"the process that compiles grammars cannot start: {error}", 503) from error
             output = b""
             try:
                 with contextlib.suppress(TimeoutError):

@@ -19,7 +19,6 @@ from foveal.llm.reading import reading
 from foveal.llm.results import RequestOutput
 from foveal.llm.runtime import Runtime, generating
 from foveal.prompt import Prompt
-from foveal.tasks import abandon
 from foveal_shared import sampling
 
 Params = SamplingParams | Sequence[SamplingParams] | None
@@ -31,7 +30,8 @@ class LLM:
     """A model in an engine process of its own. `settings` are the flags of `foveal serve`.
 
     Its processes end with the `with` block, at `shutdown()`, or when the object or the program does.
-    A caller's mistake raises a `ValueError`.
+    A caller's mistake raises a `ValueError`. Where prompts fail as they run, the first one's error has
+    `outputs`, with `None` for each that failed, and `errors`, by index.
     """
 
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
@@ -107,7 +107,7 @@ class LLM:
     async def _answer_all(
         self, requests: list[_Request], advance: Callable[[], object]
     ) -> list[RequestOutput]:
-        """A long list holds the media of only so many prompts at once. The first error ends them all."""
+        """A long list holds the media of only so many prompts at once. One that fails ends no other."""
         slots = asyncio.Semaphore(self._runtime.config.max_num_seqs)
 
         async def answer(request: _Request) -> RequestOutput:
@@ -117,12 +117,18 @@ class LLM:
             advance()
             return collector.output(generation)
 
-        tasks = [asyncio.create_task(answer(request)) for request in requests]
-        try:
-            return await asyncio.gather(*tasks)
-        finally:
-            for task in tasks:
-                abandon(task)
+        results = await asyncio.gather(*map(answer, requests), return_exceptions=True)
+        outputs = [result if isinstance(result, RequestOutput) else None for result in results]
+        errors = {index: result for index, result in enumerate(results) if isinstance(result, BaseException)}
+        for index, error in errors.items():
+            param = requests[index][1].param
+            if len(requests) > 1:
+                if not str(error).startswith(param):
+                    error.args = (f"{param}: {error}",)
+                error.add_note(f"{len(errors)} of {len(requests)} prompts failed; `outputs` has the others'")
+            vars(error).update(outputs=outputs, errors=errors)
+            raise error
+        return list(filter(None, outputs))
 
 
 def _numbered(name: str, values: Iterable[object]) -> dict[str, object]:

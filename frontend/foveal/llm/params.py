@@ -58,7 +58,7 @@ class SamplingParams:
     stop_token_ids: list[int] | None = None
     ignore_eos: bool = False
     logprobs: int | None = None
-    skip_special_tokens: bool = True
+    skip_special_tokens: bool | None = None
     include_stop_str_in_output: bool = False
     extra_args: dict[str, Any] | None = None
     structured_outputs: StructuredOutputsParams | dict[str, Any] | None = None

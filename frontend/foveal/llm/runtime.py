@@ -3,6 +3,7 @@
 import asyncio
 import concurrent.futures
 import contextlib
+import os
 import random
 import threading
 from collections.abc import AsyncIterator, Callable, Coroutine
@@ -41,10 +42,19 @@ class Runtime:
         self._requests: set[asyncio.Task[Any]] = set()
         self._closing = threading.Lock()
         self._closed = False
+        self._pid = os.getpid()
         self._loop = asyncio.new_event_loop()
         self._serving = self._loop.create_task(self._serve())
         self._thread = threading.Thread(target=self._run, name="foveal", daemon=True)
         self._thread.start()
+
+    def check_process(self) -> None:
+        """A forked child has a copy of this object, and none of its threads."""
+        if os.getpid() != self._pid:
+            raise RuntimeError(
+                "this model belongs to the process that made it, and cannot be used after a fork; "
+                "make one in the child, or share one through `foveal serve`"
+            )
 
     def params(self, reader: Reader, given: object) -> SamplingParams:
         params = read_params(reader, given, self.started.result().checkpoint.sampling)
@@ -54,6 +64,7 @@ class Runtime:
 
     def submit(self, work: Callable[[], Coroutine[Any, Any, T]]) -> concurrent.futures.Future[T]:
         """Cancelling the future aborts the work."""
+        self.check_process()
 
         async def tracked() -> T:
             task = asyncio.current_task()
@@ -71,7 +82,9 @@ class Runtime:
             return asyncio.run_coroutine_threadsafe(tracked(), self._loop)
 
     def close(self) -> None:
-        """Returns once every process has ended."""
+        """Returns once every process has ended. A forked child leaves them to its parent."""
+        if os.getpid() != self._pid:
+            return
         with self._closing, contextlib.suppress(RuntimeError):  # the loop of a start that failed is closed
             if not self._closed:
                 self._closed = True

@@ -75,6 +75,7 @@ class AsyncLLM:
             running.cancel()
 
     async def _ready(self) -> Pipeline:
+        self._runtime.check_process()
         pipeline = await asyncio.wrap_future(self._runtime.started)
         if self._pipeline is None:
             self._pipeline = pipeline

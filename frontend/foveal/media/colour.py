@@ -33,6 +33,11 @@ def to_srgb(image: Image.Image, profile: bytes) -> Image.Image:
     return image if image.mode == "RGB" else image.convert("RGB")
 
 
+def is_srgb(profile: bytes, mode: str) -> bool:
+    """Whether `to_srgb` leaves the colours as they are, for a picture that had this mode before `flatten`."""
+    return not (profile and _transform(profile, "L" if mode == "L" else "RGB"))
+
+
 def white_of(values: NDArray[Any]) -> float | None:
     """The value that stands for white, or `None` if these numbers are on no usual scale."""
     if values.dtype.kind == "b":

@@ -1,6 +1,7 @@
 """Media once it has been read: the bytes, their hash, and what their structure says."""
 
 import math
+from typing import NamedTuple
 
 import msgspec
 from msgspec import Struct
@@ -73,12 +74,22 @@ class FrameList(Struct, frozen=True):
 Content = Stored | FrameList
 
 
+class Named(NamedTuple):
+    """What a uuid names."""
+
+    address: bytes | None  # the hash of the URL or path that it came from; a URL may hold a secret
+    content: Content
+    status: bytes | None = None  # the hash of its file's status when it was read
+
+
 def bytes_of(data: bytes | Raster) -> bytes:
     return data.pixels if isinstance(data, Raster) else data
 
 
-def hashed(data: bytes | Raster) -> Stored:
-    """The one place where media is hashed."""
+def hashed(data: bytes | Raster, kept: Content | None = None) -> Stored:
+    """The one place where media is hashed. What equals a `kept` copy is not."""
+    if isinstance(kept, Stored) and kept.data == data:
+        return kept
     if isinstance(data, bytes):
         return Stored(digest(data), data)
     form = msgspec.msgpack.encode(msgspec.structs.replace(data, pixels=b""))

@@ -13,15 +13,17 @@ from foveal.families.spectrum import Spectrum, Waveform
 from foveal.media import animation, image, sound, video
 from foveal.media.content import Size
 from foveal.media.item import Facts, MediaError
-from foveal.media.jobs import Cut, Job, Measure, Pieces, Probe, Probed
+from foveal.media.jobs import Cut, Examine, Examined, Job, Measure, Pieces, Probe, Probed
 from foveal_shared.keys import UnitKey, digest
 from foveal_shared.messages import Pixels, Unit
 
 
-def run(job: Job, progress: Callable[[], None] = lambda: None) -> Probed | Measured | Pieces:
+def run(job: Job, progress: Callable[[], None] = lambda: None) -> Probed | Examined | Measured | Pieces:
     """Raises `MediaError`. `progress` is called between the frames of a clip."""
     if isinstance(job, Probe):
         return Probed(_probe(job))
+    if isinstance(job, Examine):
+        return Examined(image.is_plain(job.data))
     if isinstance(job, Measure):
         return job.question.answer()
     pictures: list[tuple[Pixels, ...]] = []

@@ -1,6 +1,7 @@
 """Read a local file: one that a `file:` URL names inside the allowed folder, or a Python caller's path."""
 
 import os
+import secrets
 import stat
 from pathlib import Path
 from urllib.parse import unquote_to_bytes, urlsplit
@@ -9,6 +10,7 @@ from foveal.backlog import Ticket
 from foveal.errors import RequestError, StartError
 from foveal.media.fetch import Allowance
 from foveal.media.item import MediaError
+from foveal_shared.keys import file_status
 
 
 def allowed_folder(path: str | None) -> Path | None:
@@ -33,6 +35,14 @@ def path_of(url: str, folder: Path | None) -> Path:
     if not path.is_relative_to(folder):
         raise MediaError("it is outside --allowed-local-media-path")
     return path
+
+
+def status_of(path: Path) -> bytes | None:
+    """A hash that any change to the file changes. `None` if there is no file."""
+    try:
+        return file_status(os.stat(path)) or secrets.token_bytes(32)
+    except (OSError, ValueError):
+        return None
 
 
 def read_file(path: Path, allowance: Allowance, ticket: Ticket) -> bytes:

@@ -9,7 +9,7 @@ import pillow_heif
 from numpy.typing import NDArray
 from PIL import Image, UnidentifiedImageError
 
-from foveal.media.colour import flatten, to_srgb
+from foveal.media.colour import flatten, is_srgb, to_srgb
 from foveal.media.content import Raster, Size
 from foveal.media.item import MAX_PIXELS, MediaError, check_pixels
 from foveal.media.kinds import describe
@@ -30,6 +30,18 @@ def probe(data: bytes) -> Size:
     with opened(data) as image:
         sideways = _orientation(image, data) >= 5
         return Size(image.width, image.height) if sideways else Size(image.height, image.width)
+
+
+def is_plain(data: bytes) -> bool:
+    """Whether it is a JPEG or PNG of which a reader that only converts to RGB gets what `decode` gives."""
+    with opened(data) as image:
+        is_8_bits = image.mode in ("1", "L", "P", "RGB") and not image.has_transparency_data
+        return (
+            image.format in ("JPEG", "MPO", "PNG")
+            and is_8_bits
+            and _orientation(image, data) == 1
+            and is_srgb(image.info.get("icc_profile") or b"", image.mode)
+        )
 
 
 def decode(data: bytes | Raster) -> NDArray[np.uint8]:

@@ -24,6 +24,12 @@ class Probe(Struct, frozen=True, tag=True):
     with_frame_size: bool = False  # that takes the first frame, since only frames say how they are turned
 
 
+class Examine(Struct, frozen=True, tag=True):
+    """Find out whether another engine may be given an image's file as it is."""
+
+    data: bytes
+
+
 class Measure(Struct, frozen=True, tag=True):
     """Ask a model's own processor what a picture of some size costs."""
 
@@ -45,6 +51,10 @@ class Probed(Struct, frozen=True, tag=True):
     facts: Facts
 
 
+class Examined(Struct, frozen=True, tag=True):
+    is_plain: bool
+
+
 class Pieces(Struct, frozen=True, tag=True):
     pictures: tuple[tuple[Pixels, ...], ...]
 
@@ -53,8 +63,8 @@ class Refused(Struct, frozen=True, tag=True):
     message: str
 
 
-Job = Probe | Measure | Cut
-Answer = Probed | Measured | Pieces | Refused
+Job = Probe | Examine | Measure | Cut
+Answer = Probed | Examined | Measured | Pieces | Refused
 
 
 def media_of(job: Job) -> bytes:

@@ -23,9 +23,9 @@ from foveal.families.base import Family
 from foveal.families.processing import Measured, Question
 from foveal.families.spectrum import Waveform
 from foveal.lru import Lru
-from foveal.media.content import Content, FrameList, Raster, Size, Stored
+from foveal.media.content import Content, FrameList, Named, Raster, Size, Stored
 from foveal.media.item import Facts, Item, MediaError, MediaPart, Modality, Picture, blamed_on, in_frame
-from foveal.media.jobs import Answer, Cut, Measure, Pieces, Probe, Probed
+from foveal.media.jobs import Answer, Cut, Examine, Examined, Measure, Pieces, Probe, Probed
 from foveal.media.names import Names
 from foveal.media.sources import Sources
 from foveal.media.units import closing_units, joined_pixels, joined_unit, pieces_of
@@ -37,7 +37,7 @@ from foveal_shared.messages import Pixels, Unit
 # A picture's keys spare work only while an engine holds its units, which take over a hundred times the bytes.
 _MEMO_SHARE, _LEAST_MEMO_MB, _MOST_MEMO_MB = 1 / 128, 1, 32
 _FACTS_BYTES = 1024  # of one file, with the bookkeeping
-_MEASURES = 256
+_MEASURES, _EXAMINED = 256, 4096
 _FETCHES_AT_ONCE = 32  # for one request
 
 
@@ -58,6 +58,7 @@ class MediaLibrary:
         self._pieces: Lru[bytes, tuple[Unit, ...]] = Lru(memo_mb * MIB, _estimate_bytes)
         self.caches = {"headers": self._facts.use, "unit_keys": self._pieces.use, "uuids": names.use}
         self._measures: LRUCache[Question, Measured] = LRUCache(_MEASURES)
+        self._plain: LRUCache[tuple[bytes, bytes], bool] = LRUCache(_EXAMINED)
         self._jobs: SharedWork[Answer] = SharedWork()
 
     def together(self, parts: Sequence[MediaPart]) -> list[MediaPart]:
@@ -79,12 +80,11 @@ class MediaLibrary:
             ticket.share(id(content), content.nbytes)  # equal bytes that were read twice are there twice
             return content
 
-        async def load(part: MediaPart) -> Content:
-            content = held(await self._sources.read(part.source, part.modality, tenant, slots))
-            await self._probe(
-                content, part.modality, tenant, counts=True
-            )  # a uuid names only what can be read
-            return content
+        async def load(part: MediaPart, kept: Named | None) -> Named:
+            named = await self._sources.read(part.source, part.modality, tenant, slots, kept)
+            # A uuid names only what can be read.
+            await self._probe(held(named.content), part.modality, tenant, counts=True)
+            return named
 
         async def identify(part: MediaPart) -> tuple[Content, Any]:
             with blamed_on(part.param):
@@ -147,6 +147,17 @@ class MediaLibrary:
                 self._names.forget(item.part, item.tenant)
                 raise
         return dict(zip(places, (pieces for pictures in made for pieces in pictures), strict=True))
+
+    async def is_plain(self, image: Item) -> bool:
+        """Whether it is a JPEG or PNG to which no orientation, transparency or colour profile applies."""
+        stored = image.pictures[0].stored
+        if not isinstance(stored.data, bytes):
+            return False
+        if (known := self._plain.get(key := (image.tenant, stored.key))) is None:
+            with blamed_on(image.part.param):
+                answer = await self._workers.run(Examine(stored.data))
+            known = self._plain[key] = answer == Examined(is_plain=True)
+        return known
 
     async def samples(self, sound: Stored, waveform: Waveform) -> NDArray[np.float32]:
         """Raises `MediaError`."""

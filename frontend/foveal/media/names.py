@@ -1,26 +1,24 @@
 """uuids: callers' names for media. A name resolves to content, and never becomes a key itself."""
 
 import asyncio
-import os
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import count
-from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
 
 from foveal.errors import MediaCacheMiss, quoted
 from foveal.lru import Lru
-from foveal.media.content import Content
+from foveal.media.content import Content, Named
 from foveal.media.item import MediaPart
-from foveal.media.sources import address_of, is_inline
-from foveal.media.stored_names import Name, Named, StoredNames
+from foveal.media.sources import address_of, is_remote
+from foveal.media.stored_names import Name, StoredNames
 from foveal.tasks import SharedWork
-from foveal_shared.keys import digest
 
 _ENTRY_BYTES = 2048  # the name and the bookkeeping, at most
 
-Load = Callable[[], Coroutine[Any, Any, Content]]
+Load = Callable[[Named | None], Coroutine[Any, Any, Named]]  # it is given what the uuid names so far
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,7 +26,7 @@ class _Claim:
     """Media on its way to a name."""
 
     address: bytes | None
-    load: Load
+    load: Callable[[], Coroutine[Any, Any, Named]]
 
 
 @dataclass(eq=False)
@@ -49,22 +47,24 @@ class Names:
         self._named: Lru[Name, Named] = Lru(capacity, _size_of)
         self.use = self._named.use
         self._claims: dict[Name, list[_Claim]] = {}  # oldest first
-        self._loads: SharedWork[Content] = SharedWork()
+        self._loads: SharedWork[Named] = SharedWork()
 
     async def resolve(self, part: MediaPart, tenant: bytes, load: Load) -> Content:
-        """The part's content. `load` is called only if the uuid does not name it already."""
+        """The part's content. Data that is given wins. Only a URL that the uuid names is not read again."""
         if part.uuid is None:
-            return await load()
-        name, address = Name(tenant, part.modality, part.uuid), _hash_of(address_of(part.source))
+            return (await load(None)).content
+        name, address = Name(tenant, part.modality, part.uuid), address_of(part.source)
         named = await self._look_up(name, is_at_hand=part.source is not None and address is None)
         latest = self._claims[name][-1] if name in self._claims else named
-        must_load = latest is None or is_inline(part.source) or address not in (None, latest.address)
-        self.use.count(not must_load)
-        if latest is None and part.source is None:
+        is_known = latest and (part.source is None or (is_remote(part.source) and address == latest.address))
+        if latest and is_known:
+            self.use.count(True)
+        elif part.source is None:
+            self.use.count(False)
             problem = f"has only the uuid {quoted(part.uuid, 300)}, which names no {part.modality} here"
             raise MediaCacheMiss(f"{part.param} {problem}; send the {part.modality} with it", part.param)
-        if latest is None or must_load:
-            latest = _Claim(address, load)
+        else:
+            latest = _Claim(address, partial(self._load, load, named))
             self._claims.setdefault(name, []).append(latest)
         return latest.content if isinstance(latest, Named) else await self._settle(name, latest)
 
@@ -87,26 +87,33 @@ class Names:
             named = self._named.peek(name)
             if not (is_at_hand or name in self._claims or (named and line.read_at > came)):
                 began = next(self._clock)
-                self._bind(name, named := await self._stored.read(name, named))
-                line.read_at = began
+                found = await self._stored.read(name, named)
+                if self._named.peek(name) is named and found:  # a copy that is in doubt may be cleared later
+                    self._bind(name, found)
+                named, line.read_at = found, began if found else -1
             return named
+
+    async def _load(self, load: Load, kept: Named | None) -> Named:
+        named = await load(kept)
+        self.use.count(kept is not None and named.content is kept.content)
+        return named
 
     async def _settle(self, name: Name, claim: _Claim) -> Content:
         """A claim that succeeds outdates the older ones. One that fails leaves the name as it was."""
         claims = self._claims[name]
         try:
-            content = await self._loads.run(claim, claim.load)
+            named = await self._loads.run(claim, claim.load)
             if is_latest := claim in claims:
                 del claims[: claims.index(claim) + 1]
-                self._bind(name, Named(claim.address, content))
+                self._bind(name, named)
         finally:
             if claim in claims and claim not in self._loads:
                 claims.remove(claim)
             if not claims and self._claims.get(name) is claims:
                 del self._claims[name]
         if is_latest and self._stored:
-            await self._stored.write(name, Named(claim.address, content))
-        return content
+            await self._stored.write(name, named)
+        return named.content
 
     def _bind(self, name: Name, named: Named | None) -> None:
         if named:
@@ -117,9 +124,3 @@ class Names:
 
 def _size_of(named: Named) -> int:
     return _ENTRY_BYTES + named.content.nbytes
-
-
-def _hash_of(address: str | Path | None) -> bytes | None:
-    if isinstance(address, Path):
-        return digest(b"path", os.fsencode(address.absolute()))
-    return None if address is None else digest(b"url", address.encode(errors="surrogatepass"))

@@ -1,8 +1,10 @@
 """From whatever a caller gave for an item to its content, read and hashed off the event loop."""
 
 import asyncio
+import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import chain, count, repeat
 from pathlib import Path
 
 from msgspec import Struct
@@ -10,15 +12,18 @@ from msgspec import Struct
 from foveal.backlog import Backlog
 from foveal.errors import quoted
 from foveal.media.config import MediaConfig
-from foveal.media.content import Clip, Content, FrameList, Stored, hashed
+from foveal.media.content import Clip, Content, FrameList, Named, Stored, hashed
 from foveal.media.data_urls import read_data_url
 from foveal.media.fetch import Allowance, fetch
-from foveal.media.files import allowed_folder, path_of, read_file
+from foveal.media.files import allowed_folder, path_of, read_file, status_of
 from foveal.media.hosts import HostRules
 from foveal.media.item import MediaError, Modality, in_frame
 from foveal.media.objects import copy_frames, copy_image
 from foveal.media.samples import Samples
 from foveal.tasks import SharedWork, gather_in_order
+from foveal_shared.client import current_client
+from foveal_shared.fairness import FairThreads
+from foveal_shared.keys import digest
 
 ALLOWANCES: dict[Modality, Allowance] = {
     "image": Allowance(2**27, 20),
@@ -42,80 +47,103 @@ def scheme_of(source: object) -> str | None:
     return found[1].lower() if found else None
 
 
-def is_inline(source: object) -> bool:
-    """The source is a file's bytes."""
-    return isinstance(source, bytes | bytearray | memoryview) or scheme_of(source) == "data"
+def is_remote(source: object) -> bool:
+    return scheme_of(source) in ("http", "https")
 
 
-def address_of(source: object) -> str | Path | None:
-    """Where the source says that its bytes are, if they are elsewhere."""
-    return source if isinstance(source, str | Path) and not is_inline(source) else None
+def address_of(source: object) -> bytes | None:
+    """The hash of where the source says that its bytes are, if they are elsewhere."""
+    if isinstance(source, Path):
+        return digest(b"path", os.fsencode(source.absolute()))
+    is_url = isinstance(source, str) and scheme_of(source) != "data"
+    return digest(b"url", str(source).encode(errors="surrogatepass")) if is_url else None
 
 
 class Sources:
-    def __init__(self, config: MediaConfig, backlog: Backlog) -> None:
-        self._backlog = backlog
+    def __init__(self, config: MediaConfig, backlog: Backlog, threads: FairThreads) -> None:
+        self._backlog, self._threads = backlog, threads
         self._hosts = HostRules(config.allowed_media_domains)
         self._folder = allowed_folder(config.allowed_local_media_path)
         self._fetches: SharedWork[Stored] = SharedWork()
 
     async def read(
-        self, source: object, modality: Modality, tenant: bytes, slots: asyncio.Semaphore
-    ) -> Content:
-        """A string is always a URL, and only Python can give a `Path`. `slots` bounds a request's fetches."""
+        self, source: object, modality: Modality, tenant: bytes, slots: asyncio.Semaphore, kept: Named | None
+    ) -> Named:
+        """A string is always a URL, and only Python can give a `Path`. `slots` bounds a request's fetches.
+
+        `kept` is what the item's uuid names. Data that equals it is not hashed, and its file is not read
+        unless that has changed.
+        """
+        copy = kept.content if kept else None
         if isinstance(source, Stored | FrameList):
-            return source
+            return Named(None, source)
         if isinstance(source, Frames):
-            return FrameList(tuple(await self._read_frames(source.frames, tenant, slots)), source.clip)
-        if (address := address_of(source)) is not None:
+            frames = await self._read_frames(source.frames, tenant, slots, _frames_of(copy))
+            return Named(None, FrameList(tuple(frames), source.clip))
+        if isinstance(source, str | Path) and address_of(source):
             async with slots:
-                return await self._read_address(address, ALLOWANCES[modality], tenant)
+                return await self._read_address(source, ALLOWANCES[modality], tenant, kept)
         if modality == "image" and isinstance(source, str) and len(source) <= _INLINE_CHARACTERS:
-            return _read_at_hand(source, modality)
-        return await asyncio.to_thread(_read_at_hand, source, modality)
+            return Named(None, _read_at_hand(source, modality, copy))
+        return Named(None, await self._threads.run(_read_at_hand, source, modality, copy))
 
-    async def _read_frames(self, frames: object, tenant: bytes, slots: asyncio.Semaphore) -> list[Stored]:
+    async def _read_frames(
+        self, frames: object, tenant: bytes, slots: asyncio.Semaphore, copies: Iterator[Stored | None]
+    ) -> list[Stored]:
         if not isinstance(frames, Sequence):
-            return await asyncio.to_thread(lambda: [hashed(frame) for frame in copy_frames(frames)])
+            return await self._threads.run(lambda: list(map(hashed, copy_frames(frames), copies)))
 
-        async def read_frame(number: int, source: object) -> Stored:
+        async def read_frame(number: int, source: object, copy: Stored | None) -> Stored:
             with in_frame(number):
-                content = await self.read(source, "image", tenant, slots)
+                kept = Named(None, copy) if copy else None
+                content = (await self.read(source, "image", tenant, slots, kept)).content
             assert isinstance(content, Stored)
             return content
 
-        return await gather_in_order(read_frame(*entry) for entry in enumerate(frames))
+        return await gather_in_order(map(read_frame, count(), frames, copies))
 
-    async def _read_address(self, address: str | Path, allowance: Allowance, tenant: bytes) -> Stored:
+    async def _read_address(
+        self, address: str | Path, allowance: Allowance, tenant: bytes, kept: Named | None
+    ) -> Named:
         scheme, name = scheme_of(address), quoted(str(address), 200)
         if isinstance(address, str) and scheme is None:
             raise MediaError(f"must be a data URL or an http, https or file URL, but is {name}")
         try:
-            if isinstance(address, Path) or scheme == "file":
-                return await asyncio.to_thread(self._read_file, address, allowance)
+            if not is_remote(address):
+                return await self._threads.run(self._read_file, address, allowance, kept)
             url = str(address).strip()
-            return await self._fetches.run((url, allowance, tenant), lambda: self._fetch(url, allowance))
+            fetched = await self._fetches.run((url, allowance, tenant), lambda: self._fetch(url, allowance))
+            return Named(address_of(address), fetched)
         except MediaError as error:
             raise MediaError(f"cannot be read from {name}: {error}") from error
 
-    def _read_file(self, address: str | Path, allowance: Allowance) -> Stored:
+    def _read_file(self, address: str | Path, allowance: Allowance, kept: Named | None) -> Named:
+        """A uuid outlives the file that it was read from."""
         path = address if isinstance(address, Path) else path_of(address.strip(), self._folder)
-        with self._backlog.ticket(places=0) as ticket:
-            return hashed(read_file(path, allowance, ticket))
+        status = status_of(path)
+        if kept and kept.address == address_of(address) and status in (None, kept.status):
+            return kept
+        with self._backlog.shared_ticket(current_client.get().owner) as ticket:
+            content = hashed(read_file(path, allowance, ticket), kept.content if kept else None)
+        return Named(address_of(address), content, status)
 
     async def _fetch(self, url: str, allowance: Allowance) -> Stored:
-        with self._backlog.ticket(places=0) as ticket:
-            return await asyncio.to_thread(hashed, await fetch(url, self._hosts, allowance, ticket))
+        with self._backlog.shared_ticket(current_client.get().owner) as ticket:
+            return await self._threads.run(hashed, await fetch(url, self._hosts, allowance, ticket))
 
 
-def _read_at_hand(source: object, modality: Modality) -> Content:
+def _read_at_hand(source: object, modality: Modality, copy: Content | None) -> Content:
     if isinstance(source, bytes | bytearray | memoryview):
-        return hashed(bytes(source))
+        return hashed(bytes(source), copy)
     if isinstance(source, Samples):
-        return hashed(source.as_wav())
+        return hashed(source.as_wav(), copy)
     if not isinstance(source, str):
-        return hashed(copy_image(source))
+        return hashed(copy_image(source), copy)
     data = read_data_url(source, may_be_frames=modality == "video")
     if isinstance(data, bytes):
-        return hashed(data)
-    return FrameList(tuple(map(hashed, data)), Clip(frames=len(data), sampled=True))
+        return hashed(data, copy)
+    return FrameList(tuple(map(hashed, data, _frames_of(copy))), Clip(frames=len(data), sampled=True))
+
+
+def _frames_of(copy: Content | None) -> Iterator[Stored | None]:
+    return chain(copy.frames if isinstance(copy, FrameList) else (), repeat(None))

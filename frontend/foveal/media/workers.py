@@ -13,6 +13,7 @@ from foveal.media.jobs import Answer, Cut, Job, Refused, media_of, pixels_of, wi
 from foveal.nursery import Child, NoChild, Nursery
 from foveal.tasks import abandon
 from foveal_shared.cores import usable_cores
+from foveal_shared.fairness import FairSlots
 from foveal_shared.forks import pack_number
 
 _FORK_SECONDS = 10
@@ -24,7 +25,7 @@ _answers = msgspec.msgpack.Decoder(Answer)
 
 
 class MediaWorkers:
-    """Workers are forked as they are needed. One that dies or passes its deadline costs only its job."""
+    """Workers are forked as they are needed. One that dies or passes its deadline costs at most its job."""
 
     def __init__(
         self, deadline: float = 60, source: Source | None = None, threads: int | None = None
@@ -32,9 +33,9 @@ class MediaWorkers:
         """`source` is the checkpoint whose family's cutters will run, and `threads` is `--threads`."""
         self.size = min(max(usable_cores(threads) // 2, 2), 8)
         self._deadline = deadline
-        self._slots = asyncio.Semaphore(self.size)
+        self._slots = FairSlots(self.size)
         # A video can take minutes, so one worker is kept for images.
-        self._video_slots = asyncio.Semaphore(self.size - 1)
+        self._video_slots = FairSlots(self.size - 1)
         self._workers: set[Child] = set()
         self._idle: list[Child] = []
         self._busy: set[asyncio.Task[Answer]] = set()
@@ -64,22 +65,26 @@ class MediaWorkers:
     async def run(self, job: Job) -> Answer:
         """Raises `MediaError`. If its caller leaves, a video stops, and a picture runs to its end."""
         is_long = isinstance(job, Cut) and job.frames is not None
-        async with self._video_slots if is_long else contextlib.nullcontext():
-            await self._slots.acquire()
-            task = asyncio.create_task(self._exchange(job))
+        cost = len(media_of(job)) if isinstance(job, Cut) else 1
+        async with self._video_slots.hold(cost) if is_long else contextlib.nullcontext():
+            release = await self._slots.acquire(cost)
+            task = asyncio.create_task(self._attempt(job))
             self._busy.add(task)
-            task.add_done_callback(self._finished)
+            task.add_done_callback(self._busy.remove)
+            task.add_done_callback(lambda _: release())
             answer = await (task if is_long else asyncio.shield(task))
         if isinstance(answer, Refused):
             raise MediaError(answer.message)
         return answer
 
-    def _finished(self, task: asyncio.Task[Answer]) -> None:
-        self._busy.remove(task)
-        self._slots.release()
+    async def _attempt(self, job: Job) -> Answer:
+        """A worker may have been killed from outside, so only a second death blames the file."""
+        answer = await self._exchange(await self._take_worker(), job)
+        answer = answer or await self._exchange(await self._new_worker(), job)
+        return answer or Refused("could not be decoded: the decoder crashed")
 
-    async def _exchange(self, job: Job) -> Answer:
-        worker = await self._take_worker()
+    async def _exchange(self, worker: Child, job: Job) -> Answer | None:
+        """`None` if the worker died."""
         with contextlib.ExitStack() as unless_it_answers:
             unless_it_answers.callback(self._dismiss, worker)
             try:
@@ -87,7 +92,7 @@ class MediaWorkers:
             except TimeoutError:
                 return Refused(f"could not be decoded within {self._deadline:g} s")
             except (asyncio.IncompleteReadError, ConnectionError, ValueError):
-                return Refused("could not be decoded: the decoder crashed")
+                return None
             unless_it_answers.pop_all()
         self._idle.append(worker)
         return answer
@@ -117,6 +122,9 @@ class MediaWorkers:
             if not (worker.reader.at_eof() or worker.writer.is_closing()):
                 return worker
             self._dismiss(worker)
+        return await self._new_worker()
+
+    async def _new_worker(self) -> Child:
         try:
             worker = await self._nursery.fork()
         except NoChild as error:

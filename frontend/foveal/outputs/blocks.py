@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from foveal.outputs.generation import Generation, Step
+from foveal.outputs.pieces import parsed
 
 Change = Literal["open", "grow", "close"]
 
@@ -47,5 +48,7 @@ class Blocks:
         if not self.all:
             self.all.append(Block("text", 0))
             yield "open", self.all[-1]
-        self.all[-1].is_cut_off = self.last.finish_reason == "length"
-        yield "close", self.all[-1]
+        block = self.all[-1]
+        stopped_in_call = bool(self.last.stop_reason) and block.kind == "call" and parsed(block.text) is None
+        block.is_cut_off = self.last.finish_reason == "length" or stopped_in_call
+        yield "close", block

@@ -10,7 +10,8 @@ from msgspec import Struct
 from foveal.backends.base import Choice, TokenStream
 from foveal.outputs.meter import Meter
 from foveal.outputs.pieces import Piece, Splitter
-from foveal.outputs.text import Detokenizer, StopStrings
+from foveal.outputs.stops import AnswerStops
+from foveal.outputs.text import Detokenizer, hidden_tokens
 from foveal.tokenizer import Tokenizer
 from foveal_shared.messages import NO_TOKEN, FinishReason, Handover, Logprobs, Token
 
@@ -47,10 +48,11 @@ class _Progress:
         self.handover: Handover | None = None
         self.generated = self.reasoned = self.cached = 0
         self.encoded: int | None = 0
-        prompt, skip = choice.prompt, choice.sampling.skip_special_tokens
-        self._text = Detokenizer(tokenizer, prompt.tokens, skip, prompt.markup.tags)
+        prompt, params = choice.prompt, choice.sampling
+        hidden = hidden_tokens(tokenizer, params.skip_special_tokens, prompt.markup)
+        self._text = Detokenizer(tokenizer, prompt.tokens, hidden)
         self._splitter = Splitter(prompt.markup)
-        self._stops = StopStrings(choice.sampling.stop, choice.sampling.include_stop_str_in_output)
+        self._stops = AnswerStops(params.stop, params.include_stop_str_in_output, prompt.markup.thinking)
 
     def take(self, index: int, event: Token) -> Step:
         self.cached, self.encoded = event.cached_tokens, event.encoded_tokens
@@ -60,11 +62,15 @@ class _Progress:
         is_end = event.finish_reason == "stop" and not self.choice.sampling.include_stop_str_in_output
         hidden = is_end or not is_token
         text = self._stops.push(
-            "" if hidden else self._text.push(event.token), event.finish_reason is not None
+            "" if hidden else self._text.push(event.token),
+            last=event.finish_reason is not None,
+            may_stop=self.generated > self.choice.sampling.min_tokens,
         )
         reason = "stop" if self._stops.found else event.finish_reason
         splitter, was_reasoning = self._splitter, self._splitter.is_reasoning
-        pieces = splitter.push(text, reason is not None)
+        pieces = splitter.push(
+            text, reason is not None, cut_off=reason == "length" or bool(self._stops.found)
+        )
         self.reasoned += is_token and (was_reasoning or splitter.is_reasoning)
         return Step(
             index, event.token, text, event.logprobs, reason, self._stops.found, pieces, splitter.calls

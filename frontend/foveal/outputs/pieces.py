@@ -35,16 +35,17 @@ class Splitter:
         self._after_tag = markup.thinking == "open"
         self._held = self._opening = ""
         self._pieces: list[Piece] = []
-        self._last = self._in_string = self._escaped = False
+        self._last = self._is_whole = self._in_string = self._escaped = False
         self._depth = 0
 
     @property
     def is_reasoning(self) -> bool:
         return self._state == self._reasoning
 
-    def push(self, text: str, last: bool) -> list[Piece]:
+    def push(self, text: str, last: bool, cut_off: bool = False) -> list[Piece]:
+        """Where the answer is `cut_off`, an unfinished tag or head of a call is left out."""
         self._held += text
-        self._last, self._pieces = last, []
+        self._last, self._is_whole, self._pieces = last, last and not cut_off, []
         while self._state():
             pass
         return self._pieces
@@ -53,7 +54,7 @@ class Splitter:
         begun = self._held.lstrip()
         if begun.startswith(THINK):
             return self._pass(THINK, self._reasoning)
-        return (self._last or not THINK.startswith(begun)) and self._go(self._text)
+        return (self._is_whole or not THINK.startswith(begun)) and self._go(self._text)
 
     def _reasoning(self) -> bool:
         return self._up_to(END_THINK, "reasoning") and self._pass(END_THINK, self._text)
@@ -71,7 +72,7 @@ class Splitter:
             self._depth, self._in_string, self._escaped = 0, False, False
             return self._go(self._arguments)
         body, closing, _ = self._held.partition(END_CALL)
-        if not (closing or self._last):
+        if not (closing or self._is_whole):
             return False
         self._take(len(body + closing))
         call = parsed(body)
@@ -111,9 +112,10 @@ class Splitter:
             self._after_tag = not self._held
         held = self._held
         end = found = held.find(tag) if tag else -1
-        if tag and found < 0 and not self._last:
+        if tag and found < 0 and not self._is_whole:
             starts = range(max(len(held) - len(tag), 0), len(held) + 1)
             end = next(start for start in starts if tag.startswith(held[start:]))
+            end = -1 if self._last and end == len(held) else end
         self._emit(kind, self._take(len(held if end < 0 else held[:end].rstrip())))
         return found >= 0
 

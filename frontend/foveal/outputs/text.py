@@ -1,71 +1,43 @@
-"""Text from tokens as they come: never half a character, and never a part of a stop string."""
+"""Text from tokens as they come, and never half a character."""
 
-from collections.abc import Sequence
+import codecs
+from collections.abc import Collection, Sequence
 
+from foveal.markup import Markup
 from foveal.tokenizer import Tokenizer
 
-_REPLACEMENT = "\ufffd"
 _CONTEXT = 4  # tokens of the prompt, which decide whether the first word keeps its space
 
 
-class Detokenizer:
-    """A token's text depends on its neighbours, so new tokens are decoded behind those already given out."""
+def hidden_tokens(tokenizer: Tokenizer, skip_special_tokens: bool | None, markup: Markup) -> Collection[int]:
+    """Those that an answer's text leaves out. Its tags stay, for the answer to be split at."""
+    if skip_special_tokens is False:
+        return ()
+    hidden = tokenizer.special_tokens if skip_special_tokens else tokenizer.markers
+    if not (markup.tags or markup.wrappers):
+        return hidden
+    tags = {tokenizer.added_tokens.get(tag) for tag in markup.tags}
+    return (hidden - tags) | {tokenizer.added_tokens[wrapper] for wrapper in markup.wrappers}
 
-    def __init__(
-        self, tokenizer: Tokenizer, prompt: Sequence[int], skip_special_tokens: bool, tags: Sequence[str] = ()
-    ) -> None:
-        """`tags` are shown even if they are special tokens."""
-        self._tokenizer = tokenizer
-        self._skipped = tokenizer.special_tokens if skip_special_tokens else frozenset()
-        self._kept = {tokenizer.added_tokens.get(tag) for tag in tags}
-        self._given = [token for token in prompt[-_CONTEXT:] if token not in self._skipped]
-        self._held: list[int] = []
-        if self._decode(self._given).endswith(_REPLACEMENT):
-            self._given = []
-        self._shown = len(self._decode(self._given))  # characters of `_given + _held` that are out
+
+class Detokenizer:
+    """Whether a character is finished is read from the tokens' bytes, since U+FFFD may be real text."""
+
+    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], hidden: Collection[int]) -> None:
+        self._tokenizer, self._hidden = tokenizer, hidden
+        self._has_begun = any(token not in hidden for token in prompt[-_CONTEXT:])
+        self._bytes = codecs.getincrementaldecoder("utf-8")("replace")
 
     def push(self, token: int) -> str:
         """The characters that this token completes. A last character that stays unfinished is never shown."""
-        if token in self._skipped and token not in self._kept:
+        if token in self._hidden or not (data := self._tokenizer.token_bytes(token)):
             return ""
-        self._held.append(token)
-        text = self._decode(self._given + self._held)
-        complete = text.rstrip(_REPLACEMENT)
-        new = complete[self._shown :]
-        self._shown += len(new)
-        if new and len(complete) == len(text):
-            self._given, self._held = self._held, []
-            self._shown = len(self._decode(self._given))
-        return new
-
-    def _decode(self, tokens: list[int]) -> str:
-        return self._tokenizer.decode(tokens, False)
-
-
-class StopStrings:
-    """Holds back text for as long as it could be the start of a stop string."""
-
-    def __init__(self, stops: Sequence[str], include: bool) -> None:
-        self.found: str | None = None
-        self._stops = stops
-        self._include = include
-        self._held = ""
-
-    def push(self, text: str, last: bool) -> str:
-        """The text that is safe to show. The stop that is completed first wins."""
-        if not self._stops:
-            return text
-        text = self._held + text
-        matches = [
-            (start + len(stop), start, stop) for stop in self._stops if (start := text.find(stop)) >= 0
-        ]
-        if matches:
-            end, start, self.found = min(matches)
-            return text[: end if self._include else start]
-        safe = len(text) if last else self._first_possible_start(text)
-        self._held = text[safe:]
-        return text[:safe]
-
-    def _first_possible_start(self, text: str) -> int:
-        starts = (start for start in range(len(text)) if any(s.startswith(text[start:]) for s in self._stops))
-        return next(starts, len(text))
+        has_begun, self._has_begun = self._has_begun, True
+        try:
+            data.decode()
+        except UnicodeDecodeError:
+            return self._bytes.decode(data)
+        broken = self._bytes.decode(b"", final=True)
+        text = self._tokenizer.decode([token], False)
+        # A decoder may strip the space from a text's first word, so a later one is read behind itself.
+        return broken + (self._tokenizer.decode([token, token], False)[len(text) :] if has_begun else text)

@@ -8,14 +8,13 @@ import concurrent.futures
 import contextlib
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
 from functools import partial
 from typing import TypeVar
 
 from foveal_shared.messages import EntryKind, StoreFault, StoreNote, StoreTraffic
 from foveal_shared.store.address import open_medium
 from foveal_shared.store.entry import Body, Damaged, OtherVersion, body_of, header_of
-from foveal_shared.store.medium import Refused
+from foveal_shared.store.medium import Refused, Roll
 
 T = TypeVar("T")
 
@@ -24,12 +23,6 @@ READ_SECONDS, WRITE_SECONDS = 2.0, 5.0
 _KEY_SECONDS, _BYTE_SECONDS = 0.005, 1e-7
 _RETRY_SECONDS = 0.5
 _READERS, _WRITERS = 8, 2
-
-
-@dataclass
-class Reading:
-    bodies: dict[bytes, memoryview] = field(default_factory=dict)
-    is_sure: bool = False  # the others are absent, not damaged or out of reach
 
 
 class Store:
@@ -69,26 +62,26 @@ class Store:
         found = await self._call(self._readers, seconds, partial(self._medium.touch, keys))
         return {key for key, is_there in zip(keys, found or (), strict=False) if is_there}
 
-    async def read(self, kind: EntryKind, sizes: Mapping[bytes, int | None]) -> Reading:
+    async def read(self, kind: EntryKind, sizes: Mapping[bytes, int | None]) -> dict[bytes, memoryview]:
         """From each key to its body's size, if that is known. A damaged entry is deleted."""
         if not sizes:
-            return Reading(is_sure=True)
+            return {}
         seconds = _deadline(READ_SECONDS, len(sizes), sum(size or 0 for size in sizes.values()))
         if (found := await self._call(self._readers, seconds, partial(self._read, sizes))) is None:
-            return Reading()
+            return {}
         bodies, problems = found
         for key, problem in problems.items():
             self.note(StoreFault("damaged", f"the {kind} entry {key.hex()} {problem}"))
         if bodies:
             self.note(StoreTraffic(kind, "read", len(bodies), sum(map(len, bodies.values()))))
-        return Reading(bodies, is_sure=not problems)
+        return bodies
 
-    async def write(self, kind: EntryKind, bodies: Mapping[bytes, Body]) -> bool:
+    async def write(self, kind: EntryKind, bodies: Mapping[bytes, Body], replaces: bool = False) -> bool:
         """Whether all were written. Each body has one axis, of bytes."""
 
         def write() -> bool:
             for key, body in bodies.items():
-                self._medium.write(key, header_of(key, body), body)
+                self._medium.write(key, header_of(key, body), body, replaces)
             return True
 
         if not bodies:
@@ -97,6 +90,13 @@ class Store:
         if written := await self._call(self._writers, _deadline(WRITE_SECONDS, len(bodies), size), write):
             self.note(StoreTraffic(kind, "write", len(bodies), size))
         return bool(written)
+
+    async def call_roll(self, server: str, record: bytes, struck: Sequence[str]) -> Roll | None:
+        """It waits behind no other call, since a late record makes other servers wait."""
+        if self._outage is not None:
+            return None
+        call = partial(self._medium.call_roll, server, record, struck)
+        return await self._call(asyncio.Semaphore(), READ_SECONDS, call)
 
     async def delete(self, key: bytes) -> bool:
         def delete() -> bool:

@@ -16,7 +16,7 @@ from typing import BinaryIO, NamedTuple
 
 from foveal_shared.store.entry import Body
 from foveal_shared.store.ledger import POLL_SECONDS, SHARDS, locked_counts, open_privately, try_to_lock
-from foveal_shared.store.medium import OnUnfinished, Refused
+from foveal_shared.store.medium import OnUnfinished, Refused, Roll
 
 _PAGE_BYTES = 4096  # a file takes whole ones
 _SAMPLE_ENTRIES = 1024
@@ -51,8 +51,8 @@ class Folder:
     def read(self, keys: Sequence[bytes]) -> list[bytes | None]:
         return [_read(self._path(key)) for key in keys]
 
-    def write(self, key: bytes, header: bytes, body: Body) -> None:
-        """There is no `fsync`. An entry that a power cut has damaged fails its checksum."""
+    def write(self, key: bytes, header: bytes, body: Body, replaces: bool = False) -> None:
+        """The file needs no `fsync`: an entry that a power cut has damaged fails its checksum."""
         path = self._path(key)
         with _refusing(), self._draft(key[0], len(header) + len(body)) as file:
             file.write(header)
@@ -61,6 +61,28 @@ class Folder:
             for folder in (self._entries, path.parent):
                 folder.mkdir(0o700, exist_ok=True)
             os.replace(file.name, path)
+        if replaces:
+            descriptor = os.open(path.parent, os.O_RDONLY)
+            with _refusing(), contextlib.ExitStack() as stack:
+                stack.callback(os.close, descriptor)
+                os.fsync(descriptor)
+
+    def call_roll(self, server: str, record: bytes, struck: Sequence[str]) -> Roll:
+        folder = self._root / "servers"
+        is_signed, is_new = False, not os.path.exists(folder / server)
+        with contextlib.suppress(OSError):  # read-only or full
+            for other in struck:
+                (folder / other).unlink(missing_ok=True)
+            for own in (self._root, folder):
+                own.mkdir(0o700, parents=True, exist_ok=True)
+            (draft := folder / f"{server}.new").write_bytes(record)
+            draft.replace(folder / server)
+            is_signed = True
+        records = {}
+        for path in folder.glob("[0-9a-f]" * len(server)):
+            with contextlib.suppress(FileNotFoundError):
+                records[path.name] = path.read_bytes()
+        return Roll(records, is_signed, is_new, time.time())
 
     def delete(self, key: bytes) -> None:
         with _refusing():

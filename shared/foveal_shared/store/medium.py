@@ -1,7 +1,7 @@
 """Where entries lie. A medium knows nothing of their format, and its calls block."""
 
 from collections.abc import Callable, Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from foveal_shared.store.entry import Body
 
@@ -10,6 +10,18 @@ OnUnfinished = Callable[[int], None]  # told how many writes a process that died
 
 class Refused(Exception):
     """The medium works, but does not take this write. Any other error means that it cannot be reached."""
+
+
+class Roll(NamedTuple):
+    """The records that a medium's servers keep of themselves. They are no entries, and are not evicted."""
+
+    records: dict[str, bytes]
+    is_signed: bool  # the caller's own record was written
+    is_new: bool  # and it was not there before
+    now: float  # by the one clock that all of them can read
+    # A Redis that starts again may have gone back to a snapshot, so each of its starts has a name.
+    run: str = ""
+    first_run: str = ""  # in which a roll was first called
 
 
 class Medium(Protocol):
@@ -23,8 +35,14 @@ class Medium(Protocol):
 
     def read(self, keys: Sequence[bytes]) -> list[bytes | None]: ...
 
-    def write(self, key: bytes, header: bytes, body: Body) -> None:
-        """A reader gets the old entry or the new one, never a part."""
+    def write(self, key: bytes, header: bytes, body: Body, replaces: bool = False) -> None:
+        """A reader gets the old entry or the new one, never a part.
+
+        If it `replaces` another value, a power cut must not bring that one back unnoticed.
+        """
+
+    def call_roll(self, server: str, record: bytes, struck: Sequence[str]) -> Roll:
+        """Write one server's record, delete those of the `struck`, and read all."""
 
     def delete(self, key: bytes) -> None: ...
 

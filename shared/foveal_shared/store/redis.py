@@ -8,7 +8,7 @@ from redis.backoff import NoBackoff
 from redis.retry import Retry
 
 from foveal_shared.store.entry import Body
-from foveal_shared.store.medium import Refused
+from foveal_shared.store.medium import Refused, Roll
 
 _INDEX = ("foveal:uses", "foveal:sizes")  # by entry: its last use; its bytes, and their `total`
 _OVERHEAD_BYTES = 512  # an entry's name, three times, and Redis's own records
@@ -53,6 +53,17 @@ end
 redis.call('HSET', sizes, name, size)
 redis.call('ZADD', uses, now, name)
 """
+# Writes may be refused, and an account may not be allowed INFO.
+_CALL_ROLL = """
+local servers, first = KEYS[1], KEYS[2]
+local info = redis.pcall('INFO', 'server')
+local run = type(info) == 'string' and string.match(info, 'run_id:(%x+)') or ''
+local written = redis.pcall('HSET', servers, ARGV[1], ARGV[2])
+redis.pcall('SETNX', first, run)
+for place = 3, #ARGV do redis.pcall('HDEL', servers, ARGV[place]) end
+local added = type(written) == 'number' and written or -1
+return {redis.call('HGETALL', servers), added, redis.call('TIME'), run, redis.call('GET', first) or run}
+"""
 
 
 class Redis:
@@ -82,7 +93,7 @@ class Redis:
         entries: list[bytes | None] = commands.mget(names).execute()[1]
         return entries
 
-    def write(self, key: bytes, header: bytes, body: Body) -> None:
+    def write(self, key: bytes, header: bytes, body: Body, replaces: bool = False) -> None:
         size = len(header) + len(body) + _OVERHEAD_BYTES
         if size > min(self._most_bytes, _LARGEST_VALUE):
             bound = "--store-max-gb" if size > self._most_bytes else "Redis's limit for a value"
@@ -93,6 +104,13 @@ class Redis:
             commands.set(_name(key), memoryview(header + body)).execute()
         except redis.ResponseError as error:  # its first part repeats the command, with the entry
             raise Refused(str(error).rpartition("caused error: ")[2]) from error
+
+    def call_roll(self, server: str, record: bytes, struck: Sequence[str]) -> Roll:
+        answer = self._client.eval(_CALL_ROLL, 2, "foveal:servers", "foveal:run", server, record, *struck)
+        pairs, added, (seconds, microseconds), run, first_run = answer
+        records = dict(zip(map(bytes.decode, pairs[::2]), pairs[1::2], strict=True))
+        now = int(seconds) + int(microseconds) / 1e6
+        return Roll(records, added >= 0, added == 1, now, run.decode(), first_run.decode())
 
     def delete(self, key: bytes) -> None:
         try:

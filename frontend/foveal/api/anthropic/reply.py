@@ -70,14 +70,14 @@ def _input(call: Block) -> Json | None:
 
 
 def _content(block: Block) -> Json:
-    """A call's input must be an object here, so one that is cut off or malformed is given as its text."""
+    """A call's input must be an object here. It is empty if it is cut off, and a malformed call is text."""
     if block.kind == "reasoning":
         return {"type": "thinking", "thinking": block.text, "signature": ""}
     if block.kind == "text":
         return {"type": "text", "text": block.text}
-    if (arguments := _input(block)) is None:
+    if (arguments := _input(block)) is None and not block.is_cut_off:
         return {"type": "text", "text": CALL + around_arguments(block.name)[0] + block.text}
-    return {"type": "tool_use", "id": new_id("toolu_"), "name": block.name, "input": arguments}
+    return {"type": "tool_use", "id": new_id("toolu_"), "name": block.name, "input": arguments or {}}
 
 
 def _events(change: str, block: Block) -> list[tuple[str, Json]]:

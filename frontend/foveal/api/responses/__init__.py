@@ -32,7 +32,7 @@ class Responses:
             items.resume(
                 earlier.messages, new_options=bool(given.mm_processor_kwargs or given.media_io_kwargs)
             )
-        items.read(given.input, "input")
+        await exchange.read(items.read, given.input, "input")
         prompt = read_prompt(reader, given, items.messages)
         params = body.params(reader, pipeline.checkpoint.sampling)
         async with service.generate(exchange, body, [prompt], params) as generation:

@@ -12,12 +12,13 @@ from msgspec.structs import astuple, replace
 
 from foveal.backends.base import Backend, Choice
 from foveal.backends.local.gauges import Gauges
+from foveal.backends.local.model_files import ModelFiles
 from foveal.backends.local.process import EngineProcess
 from foveal.backends.local.stream import Stream
 from foveal.backends.local.supervisor import Supervisor
 from foveal.backends.quarantine import STRIKES, Quarantine
 from foveal.backends.router import Router
-from foveal.errors import Quarantined
+from foveal.errors import EngineError, Quarantined
 from foveal.media.library import MediaLibrary
 from foveal.metrics import Metrics
 from foveal.nursery import Nursery
@@ -38,6 +39,7 @@ class LocalBackend(Backend):
     def __init__(
         self,
         launch: Launch,
+        files: ModelFiles,
         vocabulary: Vocabulary,
         spare: Nursery,
         metrics: Metrics,
@@ -46,6 +48,7 @@ class LocalBackend(Backend):
         self.restarts = 0
         self.interrupted = 0  # streams that were in flight when an engine was lost
         self._vocabulary, self._metrics, self._on_note = vocabulary, metrics, on_note
+        self._folder = launch.config.model
         self._has_store = launch.config.store is not None
         self._names = map(str, count())
         self._streams: dict[str, Stream] = {}  # oldest first
@@ -55,7 +58,8 @@ class LocalBackend(Backend):
         self._gauges = Gauges(metrics)
         self._started = asyncio.Event()
         self._supervisors = [
-            Supervisor(replace(launch, number=number), self, spare) for number in range(launch.config.engines)
+            Supervisor(replace(launch, number=number), files, self, spare)
+            for number in range(launch.config.engines)
         ]
         self._court = self._supervisors[0]  # where suspects are tried
         self._supervising = asyncio.create_task(self._supervise())
@@ -95,7 +99,11 @@ class LocalBackend(Backend):
         return [engine.pid for engine in self.engines]
 
     def health(self) -> tuple[bool, dict[str, object]]:
-        return bool(pids := self.pids), {"engines": [{"pid": pid} for pid in pids]}
+        """It needs no key, so it names no folder of the model's."""
+        report: dict[str, object] = {"engines": [{"pid": pid} for pid in self.pids]}
+        if problems := [self._problem_of(own) for own in self._supervisors if own.problem]:
+            report["restarting"] = problems
+        return bool(self.pids), report
 
     @property
     def max_model_len(self) -> int:
@@ -118,6 +126,8 @@ class LocalBackend(Backend):
             await stream.make_units()
         trace.enter("queue")
         self._check_not_stopped()
+        if outage := self._outage():
+            raise outage
         self._streams[name] = stream
         try:
             self._place([stream])
@@ -173,6 +183,14 @@ class LocalBackend(Backend):
             culprit.fail(Quarantined(f"this request is quarantined: {cause}"))
         self._place_all()
 
+    def cannot_start(self, supervisor: Supervisor) -> None:
+        if self._court is supervisor:
+            self._court = next(iter(self._serving().values()), supervisor)
+            self._place_all()
+        for stream in self._streams.values():
+            if outage := self._outage():
+                stream.fail(outage)
+
     def hear(self, event: Token | Missing | Failed | StoreNote) -> None:
         if isinstance(event, StoreNote):
             self._on_note(event)
@@ -180,21 +198,25 @@ class LocalBackend(Backend):
             stream.hear(event)
 
     async def _supervise(self) -> NoReturn:
-        """All must start at first. After that the server goes on for as long as one can."""
-        tasks = {asyncio.create_task(own.run()): own for own in self._supervisors}
+        """It ends only if one of the first engines cannot start."""
+        tasks = [asyncio.create_task(own.run()) for own in self._supervisors]
         try:
-            while True:
-                for task in (await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED))[0]:
-                    if len(tasks) == 1 or not self._started.is_set():
-                        await task
-                    self._supervisors.remove(retired := tasks.pop(task))
-                    logger.error("%s; %d others go on", task.exception(), len(tasks))
-                    self._court = self._supervisors[0] if self._court is retired else self._court
-                    self._place_all()
+            await (await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED))[0].pop()
         finally:
             for task in tasks:
                 abandon(task)
             await asyncio.wait(tasks)
+
+    def _outage(self) -> EngineError | None:
+        """What requests get while no engine can be expected soon."""
+        if any(own.is_worth_waiting_for for own in self._supervisors):
+            return None
+        return EngineError(
+            f"no engine can start, and the server keeps trying: {self._problem_of(self._supervisors[0])}", 503
+        )
+
+    def _problem_of(self, supervisor: Supervisor) -> str:
+        return (supervisor.problem or "").replace(self._folder, "the model's folder")
 
     def _progressed(self, stream: Stream) -> None:
         if self._quarantine.clear(stream):

@@ -7,12 +7,14 @@ import signal
 import tempfile
 from collections.abc import AsyncIterator, Callable, Sequence
 from functools import partial
+from pathlib import Path
 
 import msgspec
 import zmq
 from msgspec.structs import replace
 
 from foveal.backends.local.link import Link
+from foveal.backends.local.model_files import ModelFiles
 from foveal.backends.local.watchdog import Watchdog
 from foveal.nursery import Child, Nursery
 from foveal.tasks import abandon, first_of
@@ -32,8 +34,9 @@ def make_spare(config: EngineConfig) -> Nursery:
 
 
 class EngineProcess:
-    def __init__(self, child: Child, link: Link, config: EngineConfig) -> None:
-        self.pid = child.process.pid
+    def __init__(self, child: Child, link: Link, config: EngineConfig, view: Path) -> None:
+        """`view` is the folder that it loads in place of the model's own."""
+        self.pid, self._view = child.process.pid, view
         self._child, self._link, self._config = child, link, config
         self._watchdog = Watchdog(config)
         self._has_served = False
@@ -46,8 +49,11 @@ class EngineProcess:
         """Never waits. If the engine is gone they are dropped, and its requests go to the next one."""
         self._link.send(frames)
 
-    async def attend(self, hear: Callable[[Heard], None]) -> str:
-        """Pass on the engine's events for as long as it is sound, then say what became of it."""
+    async def attend(self, hear: Callable[[Heard], str | None]) -> str:
+        """Pass on the engine's events for as long as it is sound, then say what became of it.
+
+        `hear` may return why it is not sound.
+        """
         return await first_of(self._link.listen(partial(self._take, hear)), self._watch(), self._exited())
 
     async def end(self) -> None:
@@ -60,7 +66,7 @@ class EngineProcess:
             abandon(self._exit)
             self._child.writer.close()
 
-    def _take(self, hear: Callable[[Heard], None], frame: bytes) -> str | None:
+    def _take(self, hear: Callable[[Heard], str | None], frame: bytes) -> str | None:
         """Returns why the engine cannot go on, if it cannot."""
         try:
             events = unpack_events(frame)
@@ -70,9 +76,9 @@ class EngineProcess:
             self._watchdog.hear(event)
             self._has_served |= isinstance(event, Ready)
             if isinstance(event, CannotStart):
-                return event.message
-            if not isinstance(event, Beat):
-                hear(event)
+                return event.message.replace(str(self._view), self._config.model)
+            if not isinstance(event, Beat) and (problem := hear(event)):
+                return problem
         return None
 
     async def _watch(self) -> str:
@@ -98,19 +104,30 @@ class EngineProcess:
 
 
 @contextlib.asynccontextmanager
-async def spawn_engine(spare: Nursery, launch: Launch) -> AsyncIterator[EngineProcess]:
+async def spawn_engine(spare: Nursery, launch: Launch, files: ModelFiles) -> AsyncIterator[EngineProcess]:
     """Each engine has a new socket, so nothing that was meant for one reaches the next."""
     context: zmq.Context[zmq.Socket[bytes]] = zmq.Context.instance()
-    parent = None if len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_TEMP_PATH else "/tmp"
     with (
-        tempfile.TemporaryDirectory(prefix="foveal-", dir=parent) as folder,  # only its owner can enter
+        # Only its owner can enter.
+        tempfile.TemporaryDirectory(
+            prefix="foveal-", dir=_temp_folder(), ignore_cleanup_errors=True
+        ) as folder,
         open_socket(context) as socket,
     ):
-        path = os.path.join(folder, "engine")
+        path = Path(folder, "engine")
         socket.bind(f"ipc://{path}")
-        child = await spare.fork(msgspec.json.encode(replace(launch, socket_path=path)))
-        engine = EngineProcess(child, Link(socket), launch.config)
+        view = path.with_suffix(".model") / (files.folder.name or "model")
+        await asyncio.to_thread(files.lay_out, view)
+        order = replace(launch, config=replace(launch.config, model=str(view)), socket_path=str(path))
+        child = await spare.fork(msgspec.json.encode(order))
+        engine = EngineProcess(child, Link(socket), launch.config, view)
         try:
             yield engine
         finally:
             await engine.end()
+
+
+def _temp_folder() -> str:
+    """The usual one may have been removed since the start."""
+    usual = tempfile.gettempdir()
+    return usual if len(os.fsencode(usual)) <= _LONGEST_TEMP_PATH and os.path.isdir(usual) else "/tmp"

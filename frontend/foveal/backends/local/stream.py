@@ -17,6 +17,7 @@ from foveal.media.item import Item
 from foveal.media.library import MediaLibrary
 from foveal.prompt import Intermediate
 from foveal.tasks import abandon, gather_in_order
+from foveal_shared.client import current_client
 from foveal_shared.keys import ItemKey
 from foveal_shared.messages import Abort, Failed, Missing, Pixels, Submit, Supply, Token, Unit
 
@@ -46,6 +47,7 @@ class Stream(TokenStream):
         self._supplying: set[asyncio.Task[None]] = set()
         self._seed = secrets.randbits(63)  # for want of the caller's: a resumed choice draws as before
         self._backed_up = False
+        self._owner, self._group = current_client.get().owner, id(self)
 
     @property
     def in_flight(self) -> bool:
@@ -130,6 +132,8 @@ class Stream(TokenStream):
                 generated=tuple(generated),
                 choice=choice.number,
                 tenant=choice.prompt.tenant,
+                owner=self._owner,
+                group=self._group,
                 units=units,
                 spans=choice.prompt.spans,
                 pixels=tuple(self._at_hand.pop(unit) for unit in units if unit in self._at_hand),

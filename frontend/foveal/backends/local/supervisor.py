@@ -9,6 +9,7 @@ from typing import NoReturn, Protocol
 import zmq
 from msgspec.structs import replace
 
+from foveal.backends.local.model_files import ModelFiles, Stamps, WeightsChanged
 from foveal.backends.local.process import EngineProcess, Heard, spawn_engine
 from foveal.errors import StartError
 from foveal.nursery import NoChild, Nursery
@@ -19,7 +20,6 @@ logger = logging.getLogger(__name__)
 
 _DELAYS = (0, 0.25, 0.5, 1, 2, 4)  # before a restart, by the number of fruitless engines in a row
 _STEADY_SECONDS = 10  # an engine that was up for this long was not fruitless, even if it was idle
-_FAILED_RESTARTS = 5
 
 
 class Client(Protocol):
@@ -27,32 +27,45 @@ class Client(Protocol):
 
     def engine_down(self, supervisor: "Supervisor", engine: EngineProcess, reason: str) -> None: ...
 
+    def cannot_start(self, supervisor: "Supervisor") -> None: ...
+
     def hear(self, event: Token | Missing | Failed | StoreNote) -> None: ...
 
 
 class Supervisor:
-    def __init__(self, launch: Launch, client: Client, spare: Nursery) -> None:
+    def __init__(self, launch: Launch, files: ModelFiles, client: Client, spare: Nursery) -> None:
         self.engine: EngineProcess | None = None  # while it can serve
-        self._launch, self._client, self._spare = launch, client, spare
+        self.problem: str | None = None  # why the last start failed, while there is no engine
+        self.is_worth_waiting_for = True
+        self._launch, self._files, self._client, self._spare = launch, files, client, spare
         self._up_since: float | None = None  # of the present engine
         self._fruitless = 0
         self._inspections: dict[str, asyncio.Queue[Stats | None]] = {}
         self._names = map(str, count())
 
     async def run(self) -> NoReturn:
-        """Raises `StartError` if the first engine cannot start, or several later ones in a row."""
-        attempts = 1
-        while attempts:
-            reason = await self._run_one()
-            attempts = attempts - 1 if self._up_since is None else _FAILED_RESTARTS
-            if self._up_since is not None and time.monotonic() - self._up_since > _STEADY_SECONDS:
-                self._fruitless = 0
-            if attempts:
-                delay = _DELAYS[min(self._fruitless, len(_DELAYS) - 1)]
-                self._fruitless += 1
+        """Raises `StartError` if the first engine cannot start. After that it never gives up."""
+        self._launch = replace(self._launch, file_hashes=await self._files.hashes())
+        lost_at = None
+        while True:
+            try:
+                reason, may_pass = await self._run_one(), True
+            except WeightsChanged as error:
+                reason, may_pass = str(error), False
+            if self._up_since is not None:
+                lost_at = time.monotonic()
+                self._fruitless *= lost_at - self._up_since <= _STEADY_SECONDS
+            elif lost_at is None:
+                raise StartError(f"the engine cannot start: {reason}")
+            delay = _DELAYS[min(self._fruitless, len(_DELAYS) - 1)]
+            self._fruitless += 1
+            if reason != self.problem:
                 logger.warning("%s; starting another engine%s", reason, f" in {delay} s" if delay else "")
-                await asyncio.sleep(delay)
-        raise StartError(f"the engine cannot start: {reason}")
+            if self._up_since is None:
+                patience = self._launch.config.stall_timeout if may_pass else 0
+                self.problem, self.is_worth_waiting_for = reason, time.monotonic() - lost_at < patience
+                self._client.cannot_start(self)
+            await asyncio.sleep(delay)
 
     async def inspect(self, flush: bool = False) -> Stats | None:
         """`None` if there is no engine, or if it is lost first."""
@@ -70,9 +83,10 @@ class Supervisor:
         """Returns what ended it."""
         self._up_since = None
         try:
-            async with spawn_engine(self._spare, self._launch) as engine:
+            stamps = await self._files.verify()
+            async with spawn_engine(self._spare, self._launch, self._files) as engine:
                 try:
-                    reason = await engine.attend(lambda event: self._hear(engine, event))
+                    reason = await engine.attend(lambda event: self._hear(engine, stamps, event))
                 finally:
                     self.engine = None
                     for answers in self._inspections.values():
@@ -83,15 +97,21 @@ class Supervisor:
         except NoChild as error:
             return f"the engine process {error}"
         except (OSError, zmq.ZMQError) as error:
-            return f"the engine's socket cannot be made: {error}"
+            return f"the engine's socket and files cannot be made: {error}"
 
-    def _hear(self, engine: EngineProcess, event: Heard) -> None:
+    def _hear(self, engine: EngineProcess, stamps: Stamps, event: Heard) -> str | None:
+        """Returns why the engine must not serve, if it must not."""
         if isinstance(event, Ready):
+            if not self._files.is_unchanged(stamps):
+                return f"the files in {self._files.folder} changed while they were loaded"
             self.engine, self._up_since = engine, time.monotonic()
-            # Open requests were admitted under these bounds, so later engines must not choose others.
+            self.problem, self.is_worth_waiting_for = None, True
+            # Open requests were admitted under these bounds and on this kind of device, so later engines
+            # must not choose others.
             config = replace(
                 self._launch.config, max_model_len=event.max_model_len, kv_cache_mb=event.kv_cache_mb
             )
+            config = replace(config, device=event.device) if config.device == "auto" else config
             self._launch = replace(self._launch, config=config)
             self._client.engine_up(self, engine, event)
         elif isinstance(event, Stats):
@@ -101,3 +121,4 @@ class Supervisor:
             if isinstance(event, Token):
                 self._fruitless = 0
             self._client.hear(event)
+        return None

@@ -6,12 +6,12 @@ from foveal.backlog import MIB
 from foveal.families.png import Png
 from foveal.families.tensors import Cut
 from foveal.lru import Lru
+from foveal.media.content import bytes_of
 from foveal.media.item import Item, Picture
 from foveal.media.library import MediaLibrary
 from foveal_shared.keys import digest
 from foveal_shared.messages import Pixels
 
-_JPEG_OR_PNG = (b"\xff\xd8\xff", b"\x89PNG\r\n\x1a\n")
 _PIECE_BYTES = 1024  # the objects around one
 
 
@@ -35,10 +35,10 @@ class Pictures:
         return Cut(item.plan, [piece for pieces in known for piece in pieces])
 
     async def file(self, image: Item) -> bytes:
-        """A JPEG or PNG as it came, and any other as a PNG."""
+        """As it came, if the worker would see in it what a viewer shows. Otherwise a PNG of that."""
         stored = image.pictures[0].stored
-        if isinstance(stored.data, bytes) and stored.data.startswith(_JPEG_OR_PNG):
-            return stored.data
+        if await self._library.is_plain(image):
+            return bytes_of(stored.data)
         picture = Picture(digest(b"png", image.tenant, stored.key), stored)
         plan = replace(image.plan, cutter=Png(), unit_rows=(0,))
         (piece,) = (await self.cut(replace(image, pictures=(picture,), plan=plan))).pieces

@@ -1,0 +1,115 @@
+"""One set of weights for a server's life, whatever happens to the model's folder.
+
+The small files are kept in memory. The weights are not copied but held open, so a rename or a deletion does
+not reach them. Each engine loads from a folder of links to those descriptors. A write into a file does reach
+them: no engine is started on it unless its content is what the first engine had.
+"""
+
+import asyncio
+import hashlib
+import os
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
+from pathlib import Path
+from typing import BinaryIO
+
+from foveal.download import CODE_FILES, SMALL_FILES
+from foveal.errors import StartError
+from foveal_shared.disk_cache import remembered_as
+from foveal_shared.keys import digest, file_status
+from foveal_shared.weights import weight_files
+
+_LARGEST_SMALL_FILE = 2**26  # a larger one is somebody's data, and no part of the model
+_MOST_HASHERS = 4
+
+Stamps = list[tuple[int, int, int]]
+
+
+class WeightsChanged(Exception):
+    pass
+
+
+class ModelFiles:
+    def __init__(self, folder: Path, trust_remote_code: bool, cores: int) -> None:
+        """Raises `StartError`. The weights are hashed in the background."""
+        self.folder = folder
+        self._code = sorted(path.name for path in folder.glob(CODE_FILES)) if trust_remote_code else []
+        small = [
+            path for pattern in (*SMALL_FILES, *self._code) for path in folder.glob(pattern) if path.is_file()
+        ]
+        with ExitStack() as stack:
+            try:
+                self._small = {
+                    p.name: p.read_bytes() for p in small if p.stat().st_size <= _LARGEST_SMALL_FILE
+                }
+                self._weights = {
+                    path.relative_to(folder): stack.enter_context(path.open("rb"))
+                    for path in weight_files(folder)
+                }
+            except OSError as error:
+                raise StartError(f"cannot read the weights in {error.filename}: {error.strerror}") from error
+            except ValueError as error:
+                raise StartError(str(error)) from error
+            self._open = stack.pop_all()
+        self._threads = ThreadPoolExecutor(min(cores, _MOST_HASHERS), "hash")
+        self._hashed = self._stamps(), self._hash()  # when they were last hashed, and what came of it
+        self._first = self._hashed[1]
+
+    def close(self) -> None:
+        self._open.close()
+        self._threads.shutdown(wait=False, cancel_futures=True)
+
+    async def verify(self) -> Stamps:
+        """Raises `WeightsChanged`. Give the result to `is_unchanged` once the weights are loaded."""
+        has_failed = any(own.done() and own.exception() for own in self._hashed[1])
+        if self._hashed[0] != (stamps := self._stamps()) or has_failed:
+            self._hashed = stamps, self._hash()
+        for name, first, now in zip(self._weights, self._first, self._hashed[1], strict=True):
+            if await _result(first) != await _result(now):
+                raise WeightsChanged(
+                    f"{name} was overwritten while the server ran, and a server keeps one set of weights; "
+                    "copy the first ones back over it, or restart the server"
+                )
+        return stamps
+
+    def is_unchanged(self, stamps: Stamps) -> bool:
+        return stamps == self._stamps()
+
+    async def hashes(self) -> tuple[bytes, ...]:
+        """Of all that decides what the model computes, in the order of the store's format."""
+        config, *code = (hashlib.sha256(self._small[name]).digest() for name in ("config.json", *self._code))
+        return (config, *[await _result(own) for own in self._first], *code)
+
+    def lay_out(self, view: Path) -> None:
+        """Make a folder that reads as the model's did at the start."""
+        view.mkdir(parents=True)
+        for name, data in self._small.items():
+            (view / name).write_bytes(data)
+        for path, file in self._weights.items():
+            (view / path).parent.mkdir(parents=True, exist_ok=True)
+            (view / path).symlink_to(f"/proc/{os.getpid()}/fd/{file.fileno()}")
+
+    def _stamps(self) -> Stamps:
+        stats = (os.fstat(file.fileno()) for file in self._weights.values())
+        return [(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats]
+
+    def _hash(self) -> list[Future[bytes]]:
+        return [self._threads.submit(_hash_of, file) for file in self._weights.values()]
+
+
+async def _result(future: Future[bytes]) -> bytes:
+    return await asyncio.shield(asyncio.wrap_future(future))
+
+
+def _hash_of(file: BinaryIO) -> bytes:
+    """It takes seconds, so it is kept on disk. Closing the file ends it."""
+
+    def read() -> bytes:
+        sha256, offset = hashlib.sha256(), 0
+        while piece := os.pread(file.fileno(), 2**22, offset):
+            sha256.update(piece)
+            offset += len(piece)
+        return sha256.digest()
+
+    status = file_status(os.fstat(file.fileno()))
+    return remembered_as(bytes, digest(b"sha256", status), read) if status else read()

@@ -1,0 +1,69 @@
+"""Find the stop string that ends an answer, and never show a part of it."""
+
+from collections.abc import Sequence
+
+from foveal.markup import END_THINK, THINK, Thinking
+
+
+class StopStrings:
+    """Holds back text for as long as it could be the start of a stop string."""
+
+    def __init__(self, stops: Sequence[str], include: bool) -> None:
+        self.found: str | None = None
+        self._stops = stops
+        self._include = include
+        self._held = ""
+
+    def push(self, text: str, last: bool, may_stop: bool = True) -> str:
+        """The text that is safe to show. The stop that is completed first wins."""
+        if not self._stops:
+            return text
+        text, passed = self._held + text, len(self._held)
+        starts = ((text.find(stop, max(passed - len(stop) + 1, 0)), stop) for stop in self._stops)
+        if may_stop and (matches := [(at + len(stop), at, stop) for at, stop in starts if at >= 0]):
+            end, start, self.found = min(matches)
+            return text[: end if self._include else start]
+        safe = len(text) if last else self._first_possible_start(text)
+        self._held = text[safe:]
+        return text[:safe]
+
+    def _first_possible_start(self, text: str) -> int:
+        starts = (start for start in range(len(text)) if any(s.startswith(text[start:]) for s in self._stops))
+        return next(starts, len(text))
+
+
+class AnswerStops:
+    """Stop strings end the answer, not the thought before it. One with a thought's tag ends either."""
+
+    def __init__(self, stops: Sequence[str], include: bool, thinking: Thinking) -> None:
+        self._in_thought = StopStrings(
+            [stop for stop in stops if THINK in stop or END_THINK in stop], include
+        )
+        self._in_answer = StopStrings(stops, include)
+        self._state: str = thinking if stops else "no"  # or "closed", in the whitespace after the thought
+        self._seen = ""  # held while a thought is possible; within one, its last characters
+
+    @property
+    def found(self) -> str | None:
+        return self._in_thought.found or self._in_answer.found
+
+    def push(self, text: str, last: bool, may_stop: bool = True) -> str:
+        if self._state == "no":
+            return self._in_answer.push(text, last, may_stop)
+        thought, answer = self._split(text, last)
+        shown = self._in_thought.push(thought, last or bool(answer), may_stop)
+        return shown if self.found else shown + self._in_answer.push(answer, last, may_stop)
+
+    def _split(self, text: str, last: bool) -> tuple[str, str]:
+        if self._state == "possible":
+            text = self._seen = self._seen + text
+            if not (begun := text.lstrip()).startswith(THINK) and THINK.startswith(begun) and not last:
+                return "", ""
+            self._state, self._seen = "open" if begun.startswith(THINK) else "no", ""
+        answer = text
+        if self._state == "open":
+            self._seen, closed, answer = (self._seen[-len(END_THINK) :] + text).partition(END_THINK)
+            self._state = "closed" if closed else "open"
+        if self._state == "closed" and (answer := answer.lstrip()):
+            self._state = "no"
+        return text[: len(text) - len(answer)], answer

@@ -1,0 +1,58 @@
+"""A body that is parsed piece by piece equals one that is parsed whole."""
+
+import json
+
+import msgspec
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from foveal.api import json_body
+from foveal.errors import RequestError
+
+texts = st.text(st.sampled_from('ab"\\/:, \n{é日🙂'), max_size=30)
+values = st.recursive(
+    texts | st.integers() | st.floats(allow_nan=False, allow_infinity=False) | st.none(),
+    lambda inner: st.lists(inner, max_size=4) | st.dictionaries(texts, inner, max_size=4),
+    max_leaves=12,
+)
+
+
+@pytest.fixture(autouse=True)
+def small(monkeypatch):
+    monkeypatch.setattr(json_body, "_WHOLE_BYTES", 4)
+
+
+def parse(data, step):
+    body = json_body.JsonBody()
+    for start in range(0, len(data), step):
+        body.feed(data[start : start + step])
+    return body.value()
+
+
+@given(values, st.integers(1, 20), st.booleans(), st.sampled_from([(",", ":"), (" , ", "  :  ")]))
+def test_any_value_is_read_alike_however_it_is_cut(value, step, in_ascii, separators):
+    assert parse(json.dumps(value, ensure_ascii=in_ascii, separators=separators).encode(), step) == value
+
+
+@given(
+    values, st.integers(1, 20), st.integers(0, 200), st.sampled_from([b"", b'"', b"\\", b"\xff", b"\n", b"1"])
+)
+def test_what_is_no_json_is_refused(value, step, place, insert):
+    data = json.dumps(value).encode()
+    data = data[: place % len(data)] + insert + data[place % len(data) + 1 :]
+    try:
+        expected = msgspec.json.decode(data)
+    except ValueError:
+        with pytest.raises(RequestError, match="JSON"):
+            parse(data, step)
+    else:
+        assert parse(data, step) == expected
+
+
+def test_no_call_of_the_parser_gets_the_whole_of_a_long_string():
+    body = json_body.JsonBody()
+    for piece in (b'{"url": "', *[b"a" * 1000] * 100, b'"}'):
+        body.feed(piece)
+    assert len(body._data) < 100
+    assert body.value() == {"url": "a" * 100_000}
