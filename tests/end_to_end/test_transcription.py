@@ -3,6 +3,7 @@
 import asyncio
 import math
 import re
+import zlib
 from itertools import pairwise
 
 import numpy as np
@@ -275,3 +276,45 @@ async def test_each_kind_of_model_names_the_route_that_it_takes(whisper, server)
         assert TRANSCRIPTIONS in (await whisper.http.post(route, json=body)).json()["error"]["message"]
     with pytest.raises(openai.BadRequestError, match="needs a Whisper model"):
         await transcribe(server, recording(melody()))
+
+
+def hiss(seconds, level):
+    return np.random.default_rng(0).normal(0, level, seconds * RATE).astype(np.float32)
+
+
+@pytest.mark.parametrize("level", [0, 0.003])
+async def test_silence_has_no_text(whisper, level):
+    data = recording(hiss(10, level))
+    assert (await transcribe(whisper, data)).text == ""
+    assert (await transcribe(whisper, data, response_format="verbose_json")).segments == []
+    assert [event.type async for event in await transcribe(whisper, data, stream=True)] == [
+        "transcript.text.done"
+    ]
+
+
+@pytest.mark.parametrize(("pause", "level"), [(60, 0), (9, 0.003)])
+async def test_what_follows_a_pause_has_its_true_time(whisper, pause, level):
+    first, second = (spoken(text) for text in SENTENCES[:2])
+    samples = np.concatenate([first, hiss(pause, level), second])
+    segments = (await transcribe(whisper, recording(samples), response_format="verbose_json")).segments
+    assert [words(own.text) for own in segments] == [words(text) for text in SENTENCES[:2]]
+    expected = np.cumsum([0, len(first), pause * RATE, len(second)]) / RATE
+    assert [time for own in segments for time in (own.start, own.end)] == pytest.approx(expected, abs=0.8)
+
+
+async def test_very_quiet_speech_is_no_silence(whisper):
+    assert words((await transcribe(whisper, recording(spoken(SENTENCES[0]) / 100))).text) == words(
+        SENTENCES[0]
+    )
+
+
+async def test_a_window_that_loops_is_tried_again(whisper, listener):
+    samples = spoken(SENTENCES[2])  # taken for Welsh, it loops
+    looped = listener.hear(samples, language="cy", max_new_tokens=80).encode()
+    assert len(looped) > 2.4 * len(zlib.compress(looped))
+    texts = [
+        (await transcribe(whisper, recording(samples), {"max_tokens": 80}, language="cy")).text.encode()
+        for _ in range(2)
+    ]
+    assert 0 < len(texts[0]) <= 2.4 * len(zlib.compress(texts[0]))
+    assert texts[0] == texts[1]

@@ -7,8 +7,10 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager
 from statistics import fmean
 
+import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
+from numpy.typing import NDArray
 
 from foveal.backlog import Ticket
 from foveal.errors import mistake, quoted
@@ -20,12 +22,16 @@ from foveal.media.samples import Samples
 from foveal.outputs.generation import Generation, Step
 from foveal.pipeline import Pipeline
 from foveal.prompt import Prompt, Raw, tenant_of
+from foveal.speech.pauses import Pauses
 from foveal.speech.segments import split_window
 from foveal.speech.transcript import Segment, Transcript
 from foveal_shared.constraints import OneOf
 from foveal_shared.sampling import SamplingParams, check_sampling
 
 _LEAST_SECONDS = 0.2  # a shorter rest of a sound holds no word, and Whisper would invent one
+# OpenAI's thresholds. Text that compresses better is a loop, and is tried again at these temperatures.
+_LOOPING_RATIO, _TEMPERATURES = 2.4, (0.2, 0.4, 0.6, 0.8, 1.0)
+_DOUBTFUL_LOGPROB, _SURE_SILENCE = -1.0, 0.6
 _MAX_HINT = 2**14  # characters
 
 
@@ -40,8 +46,17 @@ class Job(Struct, frozen=True, kw_only=True):
     scored: bool  # and with them the chance that their window has no speech
 
 
+class _Reading(Struct, frozen=True):
+    """One try at a window."""
+
+    steps: list[Step]
+    temperature: float
+    avg_logprob: float
+    compression_ratio: float
+
+
 class Transcriber:
-    """`on_text` gets the text as it comes: by token, or by window where there are timestamps.
+    """`on_text` gets a window's text once that is settled: by token, or whole where there are timestamps.
 
     It also gets an empty one whenever the engine is given a window, so its first call means "accepted".
     """
@@ -68,33 +83,57 @@ class Transcriber:
         self._lead = [*self._hint(), whisper.markers.start]
 
     async def run(self) -> Transcript:
-        length, window_at = await self._open()
-        timed, start = self._job.timed or length > self._window, 0
+        whole, samples = await self._open()
+        pauses = await self._pipeline.threads.run(Pauses, samples, self._rate, cost=len(samples))
+        length, timed = len(samples), self._job.timed or len(samples) > self._window
+        start = pauses.next_sound(0)
         while not start or length - start >= _LEAST_SECONDS * self._rate:
-            sound, ticks = window_at(start), math.ceil(min(length - start, self._window) / self._tick)
-            steps = await self._hear(sound, timed)
-            if timed:
-                ticks = await self._add_segments(sound, steps, start, ticks)
+            if not timed:  # a file that is heard at one go is its own window
+                await self._hear_text(whole)
+                break
+            # A window ends where a pause begins, so that what follows has its own time.
+            end = min(start + self._window, pauses.next_pause(start) or length)
+            window = replace(whole, source=Samples(samples[start:end], self._rate))
+            ticks = await self._hear_segments(window, start, math.ceil((end - start) / self._tick))
             start += ticks * self._tick
+            start = pauses.next_sound(end if 0 < end - start < _LEAST_SECONDS * self._rate else start)
+        await self._tell("")
         self._transcript.language = self._language.name if self._language else "english"
         return self._transcript
 
-    async def _open(self) -> tuple[int, Callable[[int], MediaPart]]:
-        """The sound's length, and the window at a sample. A file that is heard at one go is its own."""
+    async def _open(self) -> tuple[MediaPart, NDArray[np.float32]]:
         part, library = self._job.sound, self._pipeline.library
         tenant = tenant_of(self._ticket.owner, self._job.cache_salt)
         ((content, facts),) = await library.identify([part], tenant, self._ticket)
         assert isinstance(content, Stored)
         self._transcript.seconds, length = facts.seconds, facts.samples_at(self._rate)
-        whole = replace(part, source=content, uuid=None)
-        if length <= self._window and not self._job.timed:
-            return length, lambda start: whole
         self._ticket.hold(4 * length)
         with blamed_on(part.param):
             samples = await library.samples(content, Waveform(self._rate, length))
-        return length, lambda at: replace(whole, source=Samples(samples[at : at + self._window], self._rate))
+        return replace(part, source=content, uuid=None), samples
 
-    async def _hear(self, sound: MediaPart, timed: bool) -> list[Step]:
+    async def _hear_text(self, sound: MediaPart) -> None:
+        reading = await self._hear(sound, timed=False)
+        if reading.avg_logprob >= _DOUBTFUL_LOGPROB or await self._silence(sound) <= _SURE_SILENCE:
+            for step in reading.steps:
+                if step.token < self._markers.rules.end:
+                    await self._add_text(step.text)
+
+    async def _hear(self, sound: MediaPart, timed: bool) -> _Reading:
+        """A window that loops is tried again, unless the caller has asked for it to go on."""
+        params = self._job.params
+        best = await self._read(sound, timed, params)
+        for temperature in () if params.ignore_eos or params.min_tokens else _TEMPERATURES:
+            if best.compression_ratio > _LOOPING_RATIO and temperature > params.temperature:
+                again = replace(params, temperature=temperature, seed=params.seed or 0)
+                reading = await self._read(sound, timed, again)
+                if reading.compression_ratio <= _LOOPING_RATIO and (
+                    reading.avg_logprob >= _DOUBTFUL_LOGPROB or best.steps[-1].finish_reason == "length"
+                ):
+                    best = reading
+        return best
+
+    async def _read(self, sound: MediaPart, timed: bool, params: SamplingParams) -> _Reading:
         markers, tokens = self._markers, [*self._lead]
         if markers.languages:
             if self._language is None:
@@ -103,35 +142,37 @@ class Transcriber:
             tokens += [self._language.token, markers.tasks[self._job.task]]
         tokens += [] if timed else [markers.no_timestamps]
         rules = replace(markers.rules, first_timestamp=markers.no_timestamps + 1 if timed else None)
-        params = replace(self._job.params, constraint=rules, logprobs=0 if timed else None)
-        steps = []
-        async with self._generating(sound, tokens, params) as generation:
-            async for step in generation:
-                steps.append(step)
-                if not timed and step.token < rules.end:
-                    await self._add_text(step.text)
+        async with self._generating(
+            sound, tokens, replace(params, constraint=rules, logprobs=0)
+        ) as generation:
+            steps = [step async for step in generation]
         usage, transcript = generation.usage, self._transcript
         transcript.prompt_tokens += usage.prompt_tokens
         transcript.completion_tokens += usage.completion_tokens
         transcript.cached_tokens += usage.prompt_tokens_details.cached_tokens
         transcript.sound_tokens += markers.rows
-        return steps
+        text = self._words([step.token for step in steps]).encode()
+        avg_logprob = fmean(step.logprobs.chosen for step in steps if step.logprobs)
+        return _Reading(steps, params.temperature, avg_logprob, len(text) / len(zlib.compress(text)))
 
-    async def _add_segments(self, sound: MediaPart, steps: Sequence[Step], start: int, ticks: int) -> int:
+    async def _silence(self, sound: MediaPart) -> float:
+        """The model's own chance that the window has no speech."""
+        step = await self._probe(sound, self._lead, (self._markers.no_speech,))
+        return math.exp(step.logprobs.chosen) if step.logprobs else 0.0
+
+    async def _hear_segments(self, sound: MediaPart, start: int, ticks: int) -> int:
         """Returns how many of the window's ticks they cover."""
-        markers, transcript = self._markers, self._transcript
-        tokens = [step.token for step in steps if step.finish_reason != "stop"]
-        segments, covered = split_window(tokens, markers.no_timestamps + 1, ticks)
+        reading, transcript = await self._hear(sound, timed=True), self._transcript
+        is_doubtful = reading.avg_logprob < _DOUBTFUL_LOGPROB
+        silence = await self._silence(sound) if self._job.scored or is_doubtful else 0.0
+        if is_doubtful and silence > _SURE_SILENCE:
+            return ticks
+        tokens = [step.token for step in reading.steps if step.finish_reason != "stop"]
+        segments, covered = split_window(tokens, self._markers.no_timestamps + 1, ticks)
         text = self._words([token for segment in segments for token in segment.tokens])
-        silence = await self._probe(sound, self._lead, (markers.no_speech,)) if self._job.scored else None
-        scores = {
-            "avg_logprob": fmean(step.logprobs.chosen for step in steps if step.logprobs),
-            "compression_ratio": len(text.encode()) / len(zlib.compress(text.encode())),
-            "no_speech_prob": math.exp(silence.logprobs.chosen) if silence and silence.logprobs else 0.0,
-        }
 
         def seconds(tick: int) -> float:
-            return round(min((start + tick * self._tick) / self._rate, transcript.seconds), 3)
+            return round(min((start + min(tick, ticks) * self._tick) / self._rate, transcript.seconds), 3)
 
         for segment in segments:
             if (words := self._words(segment.tokens)).strip():
@@ -143,12 +184,14 @@ class Transcriber:
                         end=seconds(segment.end),
                         text=words,
                         tokens=list(segment.tokens),
-                        temperature=self._job.params.temperature,
-                        **scores,
+                        temperature=reading.temperature,
+                        avg_logprob=reading.avg_logprob,
+                        compression_ratio=reading.compression_ratio,
+                        no_speech_prob=silence,
                     )
                 )
         await self._add_text(text)
-        return covered
+        return min(covered, ticks)
 
     async def _probe(self, sound: MediaPart, tokens: list[int], among: tuple[int, ...]) -> Step:
         """The likeliest of some tokens, with its probability."""
