@@ -1,5 +1,6 @@
 """The drill's own scenarios, on a tiny checkpoint."""
 
+import shutil
 import subprocess
 
 import pytest
@@ -13,7 +14,7 @@ from foveal_shared.messages import Submit
 from tests.support.checkpoints import save_text_model
 from tests.support.servers import FOVEAL
 
-RESTARTS = {"kill": 1, "freeze": 1, "stall": 1, "poison": 4}
+RESTARTS = {"kill": 1, "freeze": 1, "stall": 1, "poison": 4, "weights": 1, "temp": 1}
 
 
 @pytest.fixture(scope="module")
@@ -23,7 +24,7 @@ async def drill(tiny_vision):
         yield started
 
 
-@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize("fault", [fault for fault in FAULTS if fault != "rollback"])
 async def test_a_fault_under_eight_streams_loses_changes_and_leaks_nothing(drill, fault):
     outcome = await drill.run(fault, 1)
     assert outcome.complaints == []
@@ -51,6 +52,15 @@ async def test_the_drill_notices_a_server_that_resumes_wrongly(drill, monkeypatc
     monkeypatch.setattr(EngineProcess, "send", send)
     (found,) = (await drill.run("kill", 1)).complaints
     assert complaint in found
+
+
+@pytest.mark.skipif(not shutil.which("redis-server"), reason="redis-server is not installed")
+async def test_redis_that_goes_back_to_a_snapshot_costs_no_answer_and_no_name(drill, tiny_vision):
+    assert "redis-server" in (await drill.run("rollback", 1)).not_run  # this drill has no store
+    config = EngineConfig(model=str(tiny_vision), dtype="float32")
+    async with start_drill(config, streams=4, tokens=32, with_redis=True) as with_redis:
+        outcome = await with_redis.run("rollback", 1)
+    assert (outcome.complaints, outcome.not_run, outcome.restarts) == ([], None, 0)
 
 
 def test_the_command_prints_a_row_for_each_fault_of_a_text_model(tmp_path):

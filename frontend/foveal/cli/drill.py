@@ -3,13 +3,17 @@
 import argparse
 import logging
 import sys
+from itertools import groupby
 
 from foveal.cli.model_flags import add_engine_flags, read_configs
 from foveal.cli.values import within
 
 logger = logging.getLogger(__name__)
 
-FAULTS = ("kill", "freeze", "stall", "garbage", "poison", "hang_ups", "thrash")
+FAULTS = (
+    *("kill", "freeze", "stall", "garbage", "poison", "hang_ups", "thrash"),
+    *("weights", "temp", "busy", "greedy", "rollback"),
+)
 
 
 def add_to(parser: argparse.ArgumentParser) -> None:
@@ -38,10 +42,12 @@ def run(arguments: argparse.Namespace) -> None:
     outcomes: list[Outcome] = []
 
     async def run_all() -> None:
-        async with start_drill(config, arguments.streams, arguments.tokens) as drill:
-            for fault in arguments.faults:
-                logger.info("injecting: %s", fault)
-                outcomes.append(await drill.run(fault, arguments.times))
+        # A store would hide what a restart costs, so only the fault that needs one gets a server with one.
+        for with_redis, faults in groupby(arguments.faults, lambda fault: fault == "rollback"):
+            async with start_drill(config, arguments.streams, arguments.tokens, with_redis) as drill:
+                for fault in faults:
+                    logger.info("injecting: %s", fault)
+                    outcomes.append(await drill.run(fault, arguments.times))
 
     try:
         uvloop.run(run_all())

@@ -17,7 +17,8 @@ from foveal.errors import BenchError
 from foveal.tasks import abandon, gather_in_order
 from foveal_shared.messages import Abort
 
-RESTARTING = ("kill", "freeze", "stall", "poison")  # the others must leave the engine standing
+# The others must leave the engine standing.
+RESTARTING = ("kill", "freeze", "stall", "poison", "weights", "temp")
 
 _POLL_SECONDS = 0.02
 _THRASH_ROUNDS = 100
@@ -53,15 +54,17 @@ class Faults:
                 abandon(hanging)
 
     async def poison(self) -> None:
-        """A request segfaults every engine that runs it."""
+        """A request segfaults every engine that runs it. Sent again, it costs no further restart."""
+        body = _with_fault("crash") | {"cache_salt": str(self._rng.random())}
         async with self._recovering():
-            try:
-                await self._ask(_with_fault("crash"))
-            except Lost as error:
-                if "quarantined" not in str(error):
-                    raise
-            else:
-                raise BenchError("the poison request was answered")
+            for _ in range(2):
+                try:
+                    await self._ask(body)
+                except Lost as error:
+                    if "quarantined" not in str(error):
+                        raise
+                else:
+                    raise BenchError("the poison request was answered")
 
     async def garbage(self) -> None:
         if (engine := next(iter(self._backend.engines), None)) is None:
@@ -73,7 +76,8 @@ class Faults:
     async def hang_ups(self) -> None:
         """Clients leave in the middle of a body, and at any moment after it."""
         _, writer = await asyncio.open_connection(self._http.base_url.host, self._http.base_url.port)
-        writer.write(b'POST /v1/completions HTTP/1.1\r\nHost: drill\r\nContent-Length: 99\r\n\r\n{"prompt"')
+        head = f"POST /v1/completions HTTP/1.1\r\nX-Api-Key: {self._http.headers['x-api-key']}\r\n"
+        writer.write(head.encode() + b'Host: localhost\r\nContent-Length: 99\r\n\r\n{"prompt"')
         await gather_in_order(self._leave_after(0.001 * 2**step) for step in range(10))
         writer.close()
 

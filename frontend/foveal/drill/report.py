@@ -18,6 +18,7 @@ class Outcome:
     interrupted: int
     recoveries: list[float]
     problems: list[str]
+    not_run: str | None = None  # why
 
     @property
     def complaints(self) -> list[str]:
@@ -29,6 +30,9 @@ class Outcome:
 def format_outcomes(outcomes: Sequence[Outcome]) -> str:
     lines = [_row("fault", *_COLUMNS)]
     for each in outcomes:
+        if each.not_run:
+            lines.append(f"{each.fault:<9}  not run: {each.not_run}")
+            continue
         counts = each.times, each.tally.answers, len(each.tally.lost), each.tally.changed
         recovery = f"{median(each.recoveries):.2f}" if each.recoveries else "-"
         pause = f"{each.tally.longest_pause:.2f}"

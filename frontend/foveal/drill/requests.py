@@ -28,6 +28,13 @@ def about_a_new_picture(rng: random.Random) -> Body:
     return {"messages": [{"role": "user", "content": parts}], "mm_processor_kwargs": {"max_pixels": 1}}
 
 
+def named(body: Body, uuid: str, alone: bool = False) -> Body:
+    """A question about a picture, with a uuid beside the picture or in its place."""
+    picture, text = body["messages"][0]["content"]
+    part = picture | {"uuid": uuid} | ({"image_url": None} if alone else {})
+    return body | {"messages": [{"role": "user", "content": [part, text]}]}
+
+
 def garbage_frames(rng: random.Random) -> list[bytes]:
     """Those after the id: noise, or a good command that is changed, cut short, or has a frame to spare."""
     good = bytes(pack_command("", Submit(tokens=[1, 2, 3], sampling=SamplingParams(max_tokens=2, seed=0)))[1])

@@ -6,8 +6,10 @@ and counters, so no route or flag has to.
 
 import asyncio
 import random
+import secrets
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
+from pathlib import Path
 
 import httpx
 from msgspec.structs import replace
@@ -18,9 +20,11 @@ from foveal.api.service import Service
 from foveal.backends.local.backend import LocalBackend
 from foveal.backlog import Backlog
 from foveal.drill.faults import RESTARTING, Faults
-from foveal.drill.load import Load
+from foveal.drill.load import Load, Tally
+from foveal.drill.outside import CannotRun, OutsideFaults
 from foveal.drill.report import Outcome
 from foveal.drill.requests import questions
+from foveal.drill.surroundings import surroundings_for
 from foveal.errors import BenchError
 from foveal.media.config import MediaConfig
 from foveal.startup import start_pipeline
@@ -32,7 +36,10 @@ _AUDIT_SECONDS = 10
 
 
 class Drill:
-    def __init__(self, backend: LocalBackend, backlog: Backlog, load: Load, faults: Faults) -> None:
+    def __init__(
+        self, backend: LocalBackend, backlog: Backlog, load: Load, faults: Faults, outside: OutsideFaults
+    ) -> None:
+        self._outside = outside
         self._backend, self._backlog, self._load, self._faults = backend, backlog, load, faults
 
     async def run(self, name: str, times: int) -> Outcome:
@@ -43,7 +50,9 @@ class Drill:
             for _ in range(times):
                 await self._load.advance()
                 try:
-                    await getattr(self._faults, name)()
+                    await getattr(self._outside if hasattr(self._outside, name) else self._faults, name)()
+                except CannotRun as reason:
+                    return Outcome(name, 0, Tally(), 0, 0, [], [], not_run=str(reason))
                 except BenchError as error:
                     problems.append(str(error))
             await self._load.advance()
@@ -71,21 +80,37 @@ class Drill:
 
 
 @asynccontextmanager
-async def start_drill(config: EngineConfig, streams: int, tokens: int) -> AsyncIterator[Drill]:
-    """Returns once the undisturbed answers are known."""
-    config = replace(config, max_model_len=tokens + _PROMPT_ROOM)
-    server = ServerConfig(shutdown_timeout=0, disable_access_log=True)
+async def start_drill(
+    config: EngineConfig, streams: int, tokens: int, with_redis: bool = False
+) -> AsyncIterator[Drill]:
+    """Returns once the undisturbed answers are known. The model's own files are never touched."""
+    server = ServerConfig(
+        api_key=(secrets.token_hex(), secrets.token_hex()), shutdown_timeout=0, disable_access_log=True
+    )
     patience = config.engine_timeout + config.stall_timeout + _SLACK_SECONDS
     limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
-    with bind("127.0.0.1", 0) as listener:
-        async with (
-            start_pipeline(config, MediaConfig(), server.backlog(), fault_hooks=True) as pipeline,
-            listening(Service(pipeline, "drill"), server, listener) as url,
-            httpx.AsyncClient(base_url=url, timeout=None, limits=limits, trust_env=False) as http,
-        ):
-            with_pictures = bool(pipeline.checkpoint.family and pipeline.checkpoint.template)
-            load = Load(http, questions(streams, tokens, with_pictures, random.Random(0)), patience)
-            await load.learn_the_answers()
-            backend = pipeline.backend
-            assert isinstance(backend, LocalBackend)
-            yield Drill(backend, pipeline.backlog, load, Faults(http, backend, with_pictures, patience))
+    async with AsyncExitStack() as stack:
+        surroundings = await stack.enter_async_context(surroundings_for(Path(config.model), with_redis))
+        config = replace(config, model=str(surroundings.model), max_model_len=tokens + _PROMPT_ROOM)
+        config = replace(config, store=surroundings.redis.address if surroundings.redis else None)
+        listener = stack.enter_context(bind("127.0.0.1", 0))
+        pipeline = await stack.enter_async_context(
+            start_pipeline(config, MediaConfig(), server.backlog(), fault_hooks=True)
+        )
+        url = await stack.enter_async_context(listening(Service(pipeline, "drill"), server, listener))
+        http, neighbour = [
+            await stack.enter_async_context(
+                httpx.AsyncClient(
+                    base_url=url, headers={"x-api-key": key}, timeout=None, limits=limits, trust_env=False
+                )
+            )
+            for key in server.api_key
+        ]
+        with_pictures = bool(pipeline.checkpoint.family and pipeline.checkpoint.template)
+        load = Load(http, questions(streams, tokens, with_pictures, random.Random(0)), patience)
+        await load.learn_the_answers()
+        backend = pipeline.backend
+        assert isinstance(backend, LocalBackend)
+        faults = Faults(http, backend, with_pictures, patience)
+        outside = OutsideFaults(http, neighbour, faults, load, surroundings, with_pictures, patience)
+        yield Drill(backend, pipeline.backlog, load, faults, outside)
