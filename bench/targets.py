@@ -23,6 +23,7 @@ from recovery import measure_pause
 from scaling import measure_scaling
 from schema import measure_schema
 from serving import Server, foveal_serve
+from sharing import measure_busy, measure_neighbours
 from store import measure_store
 from verdicts import Target, judge
 from video import measure_video
@@ -36,7 +37,7 @@ from foveal.errors import BenchError
 
 _ON_A_SERVER = (START, *WORKLOADS)
 _ON_FOVEAL = (*_ON_A_SERVER, OVERHEAD, "schema", "idle", "memory", "recovery")
-_PARTS = (*_ON_FOVEAL, INT8, "store", "scaling", "backends", "video")
+_PARTS = (*_ON_FOVEAL, INT8, "busy", "neighbours", "store", "scaling", "backends", "video")
 
 
 def main() -> None:
@@ -88,9 +89,10 @@ def measure_foveal(ours: Figures, parts: Collection[str], flags: Sequence[str]) 
     if INT8 in parts:
         with ours.noting_failure(INT8):
             ours.medians[INT8] = cold_in_int8(flags, ours.seconds)
-    if "store" in parts:
-        with ours.noting_failure("store"):
-            targets += measure_store(flags)
+    for part, run in (("busy", measure_busy), ("neighbours", measure_neighbours), ("store", measure_store)):
+        if part in parts:
+            with ours.noting_failure(part):
+                targets += run(flags)
     if "scaling" in parts:
         with ours.noting_failure("scaling"):
             targets += measure_scaling()
