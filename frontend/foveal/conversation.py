@@ -1,10 +1,10 @@
 """A chat, as every protocol hands it to the pipeline."""
 
-from itertools import chain
 from typing import Any, Literal
 
 from msgspec import Struct
 
+from foveal.lengths import least_characters
 from foveal.media.item import MediaPart
 
 Part = str | MediaPart
@@ -75,4 +75,4 @@ class Conversation(Struct, frozen=True):
             self.variables,
             self.tools and self.tools.shown,
         )
-        return sum(map(len, chain(texts, map(repr, filter(None, others)))))
+        return sum(map(len, texts)) + sum(map(least_characters, filter(None, others)))

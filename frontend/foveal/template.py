@@ -3,7 +3,7 @@
 import functools
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, get_args
 
 from foveal.conversation import Conversation, Message, Part
 from foveal.errors import RequestError
@@ -60,10 +60,7 @@ class ChatTemplate:
         self._source = source
         self._special_tokens = special_tokens
         self._takes_parts = self._reads_a_list_of_parts()
-        picture = MediaPart("image", None, "", None)
-        self._puts_media_first = "Q1Q2" in self._try_between(
-            "user", "usual", _as_list(("Q1", picture, "Q2"), str)
-        )
+        self._puts_media_first = any(map(self._moves_out_of_the_text, get_args(Modality)))
         self._takes_string: dict[str, bool] = {}  # by role; each trial uses those before it
         for role in ("user", "assistant", "system", "tool"):
             self._takes_string[role] = "Q1" in self._try_between(role, "usual", "Q1")
@@ -126,6 +123,12 @@ class ChatTemplate:
         """A template for plain strings fails on a list, leaves it out, or prints it with its keys."""
         text = self._try([{"role": "user", "content": [{"type": "text", "text": "Q1", "Q2": ""}]}])
         return "Q1" in text and "Q2" not in text
+
+    def _moves_out_of_the_text(self, modality: Modality) -> bool:
+        """Whether it prints such an item, but not between the texts that it stands between."""
+        trials = ("Q1", "Q2"), ("Q1", MediaPart(modality, None, "", None), "Q2")
+        without, text = (self._try_between("user", "usual", _as_list(parts, str)) for parts in trials)
+        return text != without and "Q1Q2" in text
 
     @functools.cached_property
     def _shows_tools(self) -> bool:

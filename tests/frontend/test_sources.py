@@ -14,7 +14,7 @@ import trustme
 
 from foveal.backlog import Backlog
 from foveal.errors import StartError
-from foveal.media import fetch, sources
+from foveal.media import data_urls, fetch, sources
 from foveal.media.config import MediaConfig
 from foveal.media.hosts import is_public
 from foveal.media.item import MediaError
@@ -50,8 +50,21 @@ def tight(monkeypatch):
     ],
     ids=["capitals", "wrapped", "url-safe", "escaped", "no base64", "no type"],
 )
-async def test_every_spelling_of_a_data_url_gives_the_same_bytes(url):
+@pytest.mark.parametrize("piece", [4, 12, 76, 2**18])
+async def test_every_spelling_of_a_data_url_gives_the_same_bytes(url, piece, monkeypatch):
+    monkeypatch.setattr(data_urls, "_PIECE", piece)
     assert (await read(url)).data == DATA
+
+
+@pytest.mark.parametrize("tail", ["A", "AA==AAAA", "\n====AAAA", "A!AA"])
+async def test_bad_base64_in_a_later_piece_is_refused(tail):
+    with pytest.raises(MediaError, match="not valid base64"):
+        await read("data:;base64," + "A" * 2**19 + tail)
+
+
+async def test_a_huge_url_is_refused_before_it_is_parsed():
+    with pytest.raises(MediaError, match="at most 65536 characters"):
+        await read("file:///" + "a" * 2**16)
 
 
 @pytest.mark.parametrize(

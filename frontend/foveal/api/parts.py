@@ -11,6 +11,7 @@ from foveal.api.json_shape import JsonGauge
 from foveal.api.reader import Fields, Reader
 from foveal.conversation import Conversation, Part
 from foveal.errors import mistake, quoted
+from foveal.media.data_urls import Base64
 from foveal.media.item import MediaPart, Modality, check_uuid
 from foveal.media.options import Level, OptionBook
 from foveal.media.sources import scheme_of
@@ -160,7 +161,7 @@ class PartReader:
                 raise mistake(f"{path}.{other}", f"does not belong in this part, whose type takes {field}")
         if field == "input_audio" and source is not None:
             data, required = self._reader.read(_InlineSound, source, param).data, f"{param}.data"
-            source = data if not data or scheme_of(data) == "data" else f"data:;base64,{data}"
+            source = data if not data or scheme_of(data) == "data" else Base64(data)
         elif isinstance(source, dict):
             url = self._reader.read(_Url, source, param)
             levels.append(self._book.read_detail(modality, url.detail, f"{param}.detail"))

@@ -1,15 +1,29 @@
-"""From a `data:` URL to its bytes. The declared type is not trusted: content decides what a file is."""
+"""From a `data:` URL to its bytes. The declared type is not trusted: content decides what a file is.
 
+The text is read in pieces: one call over a large URL would hold the interpreter, and with it every stream.
+"""
+
+import io
 import re
+from collections.abc import Iterable, Iterator
 from urllib.parse import unquote_to_bytes
 
 import pybase64
+from msgspec import Struct
 
 from foveal.media.item import MAX_UNITS, MediaError, in_frame
 
-_HEADER = re.compile(r"\s*data:([^,]*),", re.IGNORECASE)
+_HEADER = re.compile(r"\s*data:([^,]{0,65536}),", re.IGNORECASE)
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
+_TRAILING = ", \r\n"
 _MAX_FRAMES = 4 * MAX_UNITS
+_PIECE = 2**18  # characters, in whole groups of four
+
+
+class Base64(Struct, frozen=True):
+    """A file in a field that has no header."""
+
+    text: str
 
 
 def read_data_url(url: str, may_be_frames: bool = False) -> bytes | list[bytes]:
@@ -18,31 +32,59 @@ def read_data_url(url: str, may_be_frames: bool = False) -> bytes | list[bytes]:
     if header is None:
         raise MediaError("is a data URL without the comma that ends its header")
     kind, *parameters = (parameter.strip().lower() for parameter in header[1].split(";"))
-    payload = url[header.end() :]
+    start, end = header.end(), len(url)
     if "base64" not in (kind, *parameters):
-        return unquote_to_bytes(payload.encode(errors="replace"))
-    if not (may_be_frames and (kind == "video/jpeg" or "," in payload)):
-        return _read_base64(payload)
-    if (count := payload.count(",") + 1) > _MAX_FRAMES:
+        return _joined(unquote_to_bytes(piece.encode(errors="replace")) for piece in _pieces(url, start, end))
+    if not (may_be_frames and (kind == "video/jpeg" or url.find(",", start) >= 0)):
+        return read_base64(url, start, end)
+    if (count := sum(piece.count(",") for piece in _pieces(url, start, end)) + 1) > _MAX_FRAMES:
         raise MediaError(f"has {count} frames, above the limit of {_MAX_FRAMES}")
-    frames = []
-    for number, text in enumerate(payload.rstrip(", \r\n").split(",")):
-        with in_frame(number):
-            frames.append(_read_base64(text))
+    while end > start and url[end - 1] in _TRAILING:
+        tail = url[max(start, end - _PIECE) : end]
+        end -= len(tail) - len(tail.rstrip(_TRAILING))
+    frames: list[bytes] = []
+    while start <= end:
+        stop = end if (comma := url.find(",", start, end)) < 0 else comma
+        with in_frame(len(frames)):
+            frames.append(read_base64(url, start, stop))
+        start = stop + 1
     return frames
 
 
-def _read_base64(payload: str) -> bytes:
+def read_base64(text: str, start: int, end: int) -> bytes:
     try:
-        return pybase64.b64decode(payload, validate=True)
+        return _joined(pybase64.b64decode(piece, validate=True) for piece in _pieces(text, start, end))
     except ValueError:
-        return _read_untidy_base64(payload)
+        return _joined(_decode_untidy(_pieces(text, start, end)))
 
 
-def _read_untidy_base64(payload: str) -> bytes:
+def _decode_untidy(pieces: Iterable[str]) -> Iterator[bytes]:
     """Wrapped lines, percent escapes, the URL-safe alphabet and missing padding."""
+    rest = b""
     try:
-        text = unquote_to_bytes(payload).translate(_URL_SAFE, b" \t\r\n").rstrip(b"=")
-        return pybase64.b64decode(text + b"=" * (-len(text) % 4), validate=True)
+        for piece in pieces:
+            text = rest + unquote_to_bytes(piece).translate(_URL_SAFE, b" \t\r\n")
+            whole = len(text.rstrip(b"=")) // 4 * 4
+            yield pybase64.b64decode(text[:whole], validate=True)
+            rest = text[whole : whole + 4]
+        rest = rest.rstrip(b"=")
+        yield pybase64.b64decode(rest + b"=" * (-len(rest) % 4), validate=True)
     except ValueError as error:
         raise MediaError(f"is not valid base64: {error}") from error
+
+
+def _pieces(text: str, start: int, end: int) -> Iterator[str]:
+    """None ends inside a percent escape."""
+    while start < end:
+        stop = min(start + _PIECE, end)
+        if stop < end and (escape := text.find("%", stop - 2, stop)) >= 0:
+            stop = escape
+        yield text[start:stop]
+        start = stop
+
+
+def _joined(pieces: Iterable[bytes]) -> bytes:
+    """`bytes.join` would hold the data twice."""
+    data = io.BytesIO()
+    data.writelines(pieces)
+    return data.getvalue()

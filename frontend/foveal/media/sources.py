@@ -13,7 +13,7 @@ from foveal.backlog import Backlog
 from foveal.errors import quoted
 from foveal.media.config import MediaConfig
 from foveal.media.content import Clip, Content, FrameList, Named, Stored, hashed
-from foveal.media.data_urls import read_data_url
+from foveal.media.data_urls import Base64, read_base64, read_data_url
 from foveal.media.fetch import Allowance, fetch
 from foveal.media.files import allowed_folder, path_of, read_file, status_of
 from foveal.media.hosts import HostRules
@@ -32,6 +32,7 @@ ALLOWANCES: dict[Modality, Allowance] = {
 }
 
 _SCHEME = re.compile(r"\s*(data|https?|file):", re.IGNORECASE)
+_MAX_URL = 2**16
 _INLINE_CHARACTERS = 2**19  # a longer data URL is read on a thread, and so is a list of frames
 
 
@@ -55,8 +56,13 @@ def address_of(source: object) -> bytes | None:
     """The hash of where the source says that its bytes are, if they are elsewhere."""
     if isinstance(source, Path):
         return digest(b"path", os.fsencode(source.absolute()))
-    is_url = isinstance(source, str) and scheme_of(source) != "data"
-    return digest(b"url", str(source).encode(errors="surrogatepass")) if is_url else None
+    if not isinstance(source, str) or scheme_of(source) == "data":
+        return None
+    if len(source) > _MAX_URL:
+        raise MediaError(
+            f"must be a data URL or one of at most {_MAX_URL} characters: {quoted(source)}"
+        )
+    return digest(b"url", source.encode(errors="surrogatepass"))
 
 
 class Sources:
@@ -135,6 +141,8 @@ class Sources:
 def _read_at_hand(source: object, modality: Modality, copy: Content | None) -> Content:
     if isinstance(source, bytes | bytearray | memoryview):
         return hashed(bytes(source), copy)
+    if isinstance(source, Base64):
+        return hashed(read_base64(source.text, 0, len(source.text)), copy)
     if isinstance(source, Samples):
         return hashed(source.as_wav(), copy)
     if not isinstance(source, str):

@@ -12,6 +12,7 @@ from foveal.api.service import ONE_PLAIN_CHOICE, RouteFields
 from foveal.api.tools import Name, choose, make_tool
 from foveal.conversation import Conversation, Message, Part, ThinkingBudget, Tools
 from foveal.errors import mistake, quoted
+from foveal.media.data_urls import Base64
 from foveal.pipeline import Pipeline
 from foveal.prompt import Prompt
 from foveal_shared.sampling import SamplingParams
@@ -210,7 +211,7 @@ class _BlockReader:
         required = param
         if image.source is not None:
             source = self._reader.read(_Source, image.source, param)
-            url = source.url if source.type == "url" else source.data and f"data:;base64,{source.data}"
+            url = source.url if source.type == "url" else source.data and Base64(source.data)
             required = f"{param}.{'url' if source.type == 'url' else 'data'}"
         if not url and image.uuid is None:
             raise mistake(required, "is required, unless the block has a uuid")

@@ -179,6 +179,7 @@ SHAPES: dict[str, Json] = {
     "Health": _object(
         "engines",
         engines=_list(_object("pid", pid=_INTEGER)),
+        restarting=_list(_TEXT),
         workers=_list(_object("backend serving", backend=_TEXT, serving=_FLAG)),
     ),
     "Metrics": _TEXT,
