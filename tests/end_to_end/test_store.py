@@ -23,7 +23,8 @@ from tests.support.oracle import Oracle, listed
 from tests.support.pictures import encoded, image, noise, user
 from tests.support.protocols import TRANSCRIPTIONS, reuse
 from tests.support.servers import FOVEAL, agrees, details, foveal_serve, serving, tokens_of
-from tests.support.sounds import melody, recording
+from tests.support.sounds import recording
+from tests.support.speech import spoken
 from tests.support.stores import counted, flush
 
 only_folder = pytest.mark.parametrize("place", ["folder"], indirect=True)
@@ -133,11 +134,12 @@ async def test_a_remembered_hash_misses_no_edit_that_keeps_the_size_and_the_time
 @only_folder
 async def test_a_new_engine_takes_whisper_s_window_from_the_store(place):
     form = {"language": "en", "max_tokens": 8, "response_format": "verbose_json"}
+    files = {"file": recording(spoken("Good morning."))}
     async with serving(find_model(WHISPER), dtype="auto", store=place.address) as server:
-        first = await server.http.post(TRANSCRIPTIONS, files={"file": recording(melody())}, data=form)
+        first = await server.http.post(TRANSCRIPTIONS, files=files, data=form)
         await flush(server)
         await server.kill_the_engine()
-        second = await server.http.post(TRANSCRIPTIONS, files={"file": recording(melody())}, data=form)
+        second = await server.http.post(TRANSCRIPTIONS, files=files, data=form)
         await server.audit()
     assert [reuse(reply)["encoded_tokens"] for reply in (first, second)] == [1500, 0]
     assert first.json()["segments"] == second.json()["segments"] != []

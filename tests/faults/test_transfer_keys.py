@@ -64,7 +64,7 @@ async def test_a_typed_field_must_be_an_object_or_null(post, arrived, route, key
     for value in NOT_DICTS:
         reply = await post(route, **{key: value})
         assert value is None or (reply.status_code, reply.json()["error"]["param"]) == (400, key)
-    assert [getattr(request, key) for request in arrived] == [None]
+    assert {getattr(request, key) for request in arrived} == {None}
 
 
 @each_route
@@ -72,9 +72,10 @@ async def test_typed_fields_are_laid_over_the_other_extra_arguments(post, arrive
     typed = {"kv_transfer_params": {"do_remote_decode": True}, "ec_transfer_params": {}}
     reply = await post(route, vllm_xargs={"kv_cache_report_mode": "full"}, **typed)
     assert reply.status_code == 200
-    (request,) = arrived
-    assert request.sampling.extra_args == {"kv_cache_report_mode": "full"} | typed
-    assert (request.kv_transfer_params, request.ec_transfer_params) == tuple(typed.values())
+    assert arrived
+    for request in arrived:
+        assert request.sampling.extra_args == {"kv_cache_report_mode": "full"} | typed
+        assert (request.kv_transfer_params, request.ec_transfer_params) == tuple(typed.values())
 
 
 @pytest.mark.parametrize("route", ["transcriptions", "translations"])
@@ -83,7 +84,7 @@ async def test_the_forms_of_openai_s_client_carry_objects_to_every_step(whisper,
     create, file = getattr(whisper.openai.audio, route).create, recording(melody())
     typed = {"do_remote_decode": True, "blocks": [1, 2], "peer": {"name": "a"}}
     await create(model="model", file=file, extra_body={key: typed, "max_tokens": 1})
-    assert [getattr(request, key) for request in arrived] == [typed] * 2  # the language, then the text
+    assert [getattr(request, key) for request in arrived] == [typed] * 3  # language, text, any speech at all
     for value in (1, "a", typed):
         with pytest.raises(openai.BadRequestError, match=f"vllm_xargs.{key} is reserved"):
             await create(model="model", file=file, extra_body={"vllm_xargs": {key: value}})

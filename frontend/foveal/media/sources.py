@@ -59,9 +59,7 @@ def address_of(source: object) -> bytes | None:
     if not isinstance(source, str) or scheme_of(source) == "data":
         return None
     if len(source) > _MAX_URL:
-        raise MediaError(
-            f"must be a data URL or one of at most {_MAX_URL} characters: {quoted(source)}"
-        )
+        raise MediaError(f"must be a data URL or one of at most {_MAX_URL} characters: {quoted(source)}")
     return digest(b"url", source.encode(errors="surrogatepass"))
 
 
