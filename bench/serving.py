@@ -12,6 +12,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 
 import httpx
@@ -52,7 +53,9 @@ def _running(
     command: Sequence[str], find_url: Callable[[str], str | None], **variables: str
 ) -> Iterator[Server]:
     """Raises `BenchError` if it does not come to serve."""
-    with tempfile.NamedTemporaryFile() as file, httpx.Client(timeout=_START_SECONDS, trust_env=False) as http:
+    keys = [("x-api-key", key) for flag, key in pairwise(command) if flag == "--api-key"]
+    http = httpx.Client(headers=keys, timeout=_START_SECONDS, trust_env=False)
+    with tempfile.NamedTemporaryFile() as file, http:
 
         def log() -> str:
             return Path(file.name).read_text(errors="replace")
