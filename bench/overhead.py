@@ -23,7 +23,7 @@ def measure_overhead(url: str) -> float:
     with httpx.Client(base_url=url, timeout=60, trust_env=False) as http:
         body = msgspec.json.encode(_cached_chat(http) | {"max_tokens": _TOKENS, "stream": True})
         address = http.base_url.host, http.base_url.port
-    request = b"POST %s HTTP/1.1\r\nhost: x\r\ncontent-length: %d\r\n\r\n%s" % (
+    request = b"POST %s HTTP/1.1\r\nhost: localhost\r\ncontent-length: %d\r\n\r\n%s" % (
         _ROUTE.encode(),
         len(body),
         body,
