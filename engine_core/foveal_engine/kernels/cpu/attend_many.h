@@ -74,6 +74,16 @@ INLINE floats weigh(floats scores[][2], int half, int64_t keys, floats *top, flo
     return shrink;
 }
 
+/* Out of line: inlined, it shares the registers with the softmax's constants, and gcc spills its operands. */
+static __attribute__((noinline)) void multiply_span_tile(
+    int format, const word *x, const words *panel, int64_t chunks, floats sums[][2])
+{
+    if (format == PAIRS)
+        multiply_tile(PAIRS, HEIGHT, HEIGHT, x, panel, chunks, (lookahead){0}, sums);
+    else
+        multiply_tile(FLOATS, HEIGHT, HEIGHT, x, panel, chunks, (lookahead){0}, sums);
+}
+
 /* One panel of queries. Those of a token that share the key head `head` are neighbours. */
 INLINE void attend_panel(int format, const sequence *s, int64_t head, int64_t first, const word *packed)
 {
@@ -111,8 +121,7 @@ INLINE void attend_panel(int format, const sequence *s, int64_t head, int64_t fi
         int64_t key_chunks = chunks_for(format, least(SPAN, seen[PANEL - 1] - start));
         int64_t keys = key_chunks * STEPS * inputs_in_word(format);
         for (int64_t k = 0; k < keys; k += HEIGHT)
-            multiply_tile(format, HEIGHT, HEIGHT, packed + k * chunks * STEPS, (const words *)queries, chunks,
-                          (lookahead){0}, scores + k);
+            multiply_span_tile(format, packed + k * chunks * STEPS, (const words *)queries, chunks, scores + k);
         for (int half = 0; half < 2; half++) {
             for (int64_t k = most(seen[0] - start, 0); k < keys; k++) {
                 ints visible = ((const ints *)seen)[half] > (int32_t)(start + k);
@@ -127,8 +136,7 @@ INLINE void attend_panel(int format, const sequence *s, int64_t head, int64_t fi
         for (int64_t tile = 0; tile < value_tiles; tile++) {
             const word *values = packed + key_words(format, h.size) + tile * value_tile_words(format);
             floats sums[HEIGHT][2], (*so_far)[2] = out + tile * HEIGHT;
-            multiply_tile(
-                format, HEIGHT, HEIGHT, values, (const words *)scores, key_chunks, (lookahead){0}, sums);
+            multiply_span_tile(format, values, (const words *)scores, key_chunks, sums);
             UNROLLED for (int r = 0; r < HEIGHT; r++) {
                 so_far[r][0] = so_far[r][0] * shrink[0] + sums[r][0];
                 so_far[r][1] = so_far[r][1] * shrink[1] + sums[r][1];

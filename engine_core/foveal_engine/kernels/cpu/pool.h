@@ -17,7 +17,8 @@
 
 #define MOST_THREADS 1024
 /* Times are in nanoseconds. */
-#define SPIN 300000            /* a thread waits this long before it sleeps */
+#define SHORTEST_SPIN 300000   /* before it sleeps, a thread waits for two tasks' time, */
+#define LONGEST_SPIN 4000000   /* within these bounds */
 #define REVIEW 16000000        /* after being awake this long, a helper asks how much of it it ran; */
 #define FIRST_REST 4000000     /* if under half, it stays away this long, */
 #define LONGEST_REST 250000000 /* and four times as long each time in a row, up to this */
@@ -65,26 +66,30 @@ static void futex(atomic_uint *word, int operation, unsigned value)
 }
 
 /* Whether the word changed in time. The clock runs on while a thread is off its core, which ends the spin. */
-static int spin_while(atomic_uint *word, unsigned value)
+static int spin_while(atomic_uint *word, unsigned value, int64_t task_time)
 {
+    int64_t spin = least(most(2 * task_time, SHORTEST_SPIN), LONGEST_SPIN);
     for (int64_t turn = 1, deadline = 0; *word == value; turn++, relax())
         if (turn % 64 == 0) {
             int64_t now = time_on(CLOCK_MONOTONIC);
-            if (now > (deadline = deadline ? deadline : now + SPIN))
+            if (now > (deadline = deadline ? deadline : now + spin))
                 return 0;
         }
     return 1;
 }
 
-static void take_tasks(int thread)
+/* Returns the mean time of those that it took. */
+static int64_t take_tasks(int thread)
 {
     task *work = pool.round.work;
     const void *job = pool.round.job;
+    int64_t began = time_on(CLOCK_MONOTONIC), taken = 0;
     for (int turn = 0, threads = pool.round.threads; turn < threads; turn++) {
         __auto_type run = pool.runs + (thread + turn) % threads;
-        for (int64_t index; run->next < run->end && (index = run->next++) < run->end;)
+        for (int64_t index; run->next < run->end && (index = run->next++) < run->end; taken++)
             work(job, index, thread);
     }
+    return (time_on(CLOCK_MONOTONIC) - began) / most(taken, 1);
 }
 
 /* The kernel often wakes a thread on its waker's core, even beside an idle one. */
@@ -99,30 +104,28 @@ static void leave_processor(int processor)
         sched_setaffinity(0, sizeof allowed, &allowed);
 }
 
-static void join_round(int thread, unsigned number)
+static int64_t join_round(int thread, unsigned number)
 {
-    int shared = -1;
+    int64_t task_time = 0;
+    if (sched_getcpu() == pool.round.processor)
+        leave_processor(pool.round.processor);
     pool.inside++;
-    if (pool.round.number == number && thread < pool.round.threads) {
+    if (pool.round.number == number && thread < pool.round.threads && sched_getcpu() != pool.round.processor) {
         if (float_mode() != pool.round.float_mode)
             set_float_mode(pool.round.float_mode);
-        if (sched_getcpu() == pool.round.processor)
-            shared = pool.round.processor;
-        else
-            take_tasks(thread);
+        task_time = take_tasks(thread);
     }
     if (--pool.inside == 0 && pool.round.caller_sleeps)
         futex(&pool.inside, FUTEX_WAKE_PRIVATE, 1);
-    if (shared >= 0)
-        leave_processor(shared);
+    return task_time;
 }
 
 /* With under half a core, a helper is too often off it with a task begun, and holds up the caller. */
 static void *help(void *argument)
 {
-    int64_t rest = FIRST_REST, awake = 0, since = time_on(CLOCK_MONOTONIC), ran = 0;
+    int64_t rest = FIRST_REST, awake = 0, since = time_on(CLOCK_MONOTONIC), ran = 0, task_time = 0;
     for (unsigned number = 0;;) {
-        if (!spin_while(&pool.round.number, number)) {
+        if (!spin_while(&pool.round.number, number, task_time)) {
             awake += time_on(CLOCK_MONOTONIC) - since;
             pool.round.has_sleepers = 1;
             if (pool.round.number == number)
@@ -130,7 +133,7 @@ static void *help(void *argument)
             since = time_on(CLOCK_MONOTONIC);
         }
         if ((number = pool.round.number) % 2)
-            join_round((intptr_t)argument, number);
+            task_time = join_round((intptr_t)argument, number);
         int64_t whole = awake + time_on(CLOCK_MONOTONIC) - since, before = ran;
         if (whole < REVIEW)
             continue;
@@ -165,10 +168,10 @@ static void share(int threads, task *work, const void *job, int64_t count)
     pool.round.number++;
     if (pool.round.has_sleepers && atomic_exchange(&pool.round.has_sleepers, 0))
         futex(&pool.round.has_sleepers, FUTEX_WAKE_PRIVATE, INT_MAX);
-    take_tasks(0);
+    int64_t task_time = take_tasks(0);
     pool.round.number++;
     for (unsigned inside; (inside = pool.inside);)
-        if (!spin_while(&pool.inside, inside)) {
+        if (!spin_while(&pool.inside, inside, task_time)) {
             pool.round.caller_sleeps = 1;
             futex(&pool.inside, FUTEX_WAIT_PRIVATE, inside);
             pool.round.caller_sleeps = 0;
