@@ -22,6 +22,11 @@ each_route = pytest.mark.parametrize("route", [*IMAGE_ROUTES, COMPLETIONS, TRANS
 PYTHON_VALUES = [*NOT_DICTS, b"bytes", ("a", 1), {1}, object(), dict]
 
 
+def steps(route):
+    """A melody's text is doubtful, so Whisper is also asked whether it holds speech."""
+    return 2 if route in (TRANSCRIPTIONS, TRANSLATIONS) else 1
+
+
 @pytest.fixture
 def arrived(monkeypatch):
     """The engine's requests, as it would build them from what is sent."""
@@ -64,7 +69,7 @@ async def test_a_typed_field_must_be_an_object_or_null(post, arrived, route, key
     for value in NOT_DICTS:
         reply = await post(route, **{key: value})
         assert value is None or (reply.status_code, reply.json()["error"]["param"]) == (400, key)
-    assert {getattr(request, key) for request in arrived} == {None}
+    assert [getattr(request, key) for request in arrived] == [None] * steps(route)
 
 
 @each_route
@@ -72,7 +77,7 @@ async def test_typed_fields_are_laid_over_the_other_extra_arguments(post, arrive
     typed = {"kv_transfer_params": {"do_remote_decode": True}, "ec_transfer_params": {}}
     reply = await post(route, vllm_xargs={"kv_cache_report_mode": "full"}, **typed)
     assert reply.status_code == 200
-    assert arrived
+    assert len(arrived) == steps(route)
     for request in arrived:
         assert request.sampling.extra_args == {"kv_cache_report_mode": "full"} | typed
         assert (request.kv_transfer_params, request.ec_transfer_params) == tuple(typed.values())
