@@ -21,20 +21,20 @@ from foveal.backends.remote.pictures import Pictures, make_kept
 from foveal.backends.remote.sglang import Sglang
 from foveal.backends.remote.trtllm import Trtllm
 from foveal.backends.remote.vllm import Vllm
-from foveal.backlog import Backlog
-from foveal.bench.pictures import new_photo
-from foveal.checkpoint import Checkpoint, load_checkpoint
 from foveal.cli.model_flags import DEFAULT_MODEL
-from foveal.download import find_model
+from foveal.inputs.prompt import Prompt, Raw
 from foveal.media.config import MediaConfig
 from foveal.media.content import Size, hashed
 from foveal.media.item import MediaPart
-from foveal.media.library import MediaLibrary
-from foveal.media.names import Names
-from foveal.media.sources import Sources
-from foveal.media.workers import MediaWorkers
-from foveal.prompt import Prompt, Raw
-from foveal.rendering import lay_out
+from foveal.media.processor import MediaLibrary
+from foveal.media.sources.reader import Sources
+from foveal.media.uuids.cache import Names
+from foveal.media.workers.pool import MediaWorkers
+from foveal.models.checkpoint import Checkpoint, load_checkpoint
+from foveal.models.download import find_model
+from foveal.pipeline.rendering import lay_out
+from foveal.runtime.admission import Backlog
+from foveal.tools.bench.pictures import new_photo
 from foveal_shared.fairness import FairThreads
 from foveal_shared.sampling import SamplingParams
 

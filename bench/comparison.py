@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from figures import START, Figures
 from verdicts import Side, Target
 
-from foveal.bench.report import is_a_rate
 from foveal.cli.bench import WORKLOADS
+from foveal.tools.bench.report import is_a_rate
 
 INT8, OVERHEAD = "cold_int8", "overhead"
 

@@ -10,10 +10,10 @@ from statistics import median
 import httpx
 import uvloop
 
-from foveal.bench.client import Target, connect
-from foveal.bench.report import is_a_rate
-from foveal.bench.workloads import Workloads
 from foveal.errors import BenchError
+from foveal.tools.bench.client import Target, connect
+from foveal.tools.bench.report import is_a_rate
+from foveal.tools.bench.workloads import Workloads
 
 START = "start-up"
 _REPEATS = 3

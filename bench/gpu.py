@@ -24,15 +24,15 @@ import zmq.asyncio
 from torch import Tensor
 from verdicts import Target, judge
 
-from foveal_engine.batch import Batch, Encode
-from foveal_engine.cache.encoder import Entry
 from foveal_engine.core import Core
 from foveal_engine.kernels.device import Placement, check_device, choose_placement
 from foveal_engine.models.base import ModelConfig
 from foveal_engine.models.towers.tiles import SmolVLMTower
-from foveal_engine.rates import read_bandwidth
+from foveal_engine.scheduler.batch import Batch, Encode
+from foveal_engine.scheduler.cache.encoder import Entry
 from foveal_engine.startup import start_engine
-from foveal_engine.thread import RunnerThread
+from foveal_engine.worker.rates import read_bandwidth
+from foveal_engine.worker.thread import RunnerThread
 from foveal_shared.config import EngineConfig
 from foveal_shared.keys import UnitKey
 from foveal_shared.messages import Failed, Pixels, Span, Submit, Token, Unit

@@ -16,13 +16,13 @@ from PIL import Image
 from torch import Tensor
 
 from foveal.cli.model_flags import DEFAULT_MODEL
-from foveal.download import find_model
-from foveal_engine.batch import Chunk
-from foveal_engine.cache.blocks import blocks_for
+from foveal.models.download import find_model
 from foveal_engine.kernels.attention import PagedAttention
 from foveal_engine.kernels.device import Placement, choose_placement
 from foveal_engine.models import load_model
 from foveal_engine.models.base import Model
+from foveal_engine.scheduler.batch import Chunk
+from foveal_engine.scheduler.cache.blocks import blocks_for
 
 TOKENS = 32
 QUESTIONS = (

@@ -8,8 +8,8 @@ from statistics import median
 
 import httpx
 
-from foveal.bench.client import Target, Timing, connect
 from foveal.errors import BenchError
+from foveal.tools.bench.client import Target, Timing, connect
 
 _TOKENS = 64
 

@@ -19,12 +19,12 @@ from recovery import engine_pid
 from serving import foveal_serve
 from verdicts import Target, judge
 
-from foveal.bench import client
-from foveal.bench.client import Client
-from foveal.bench.pictures import image_part
 from foveal.cli.model_flags import DEFAULT_MODEL
-from foveal.download import find_model
-from foveal.tasks import gather_in_order
+from foveal.models.download import find_model
+from foveal.runtime.tasks import gather_in_order
+from foveal.tools.bench import client
+from foveal.tools.bench.client import Client
+from foveal.tools.bench.pictures import image_part
 
 Parts = list[dict[str, object]]
 Scenario = Callable[[Client, int], Awaitable[dict[str, float]]]  # seconds, by what was timed

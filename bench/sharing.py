@@ -17,11 +17,11 @@ import uvloop
 from serving import foveal_serve
 from verdicts import Target
 
-from foveal.bench.pictures import image_part, new_photo
 from foveal.cli.model_flags import DEFAULT_MODEL
-from foveal.download import find_model
 from foveal.errors import BenchError
-from foveal.tasks import abandon
+from foveal.models.download import find_model
+from foveal.runtime.tasks import abandon
+from foveal.tools.bench.pictures import image_part, new_photo
 
 Body = dict[str, Any]
 Job = list[Callable[[], Awaitable[object]]]

@@ -23,7 +23,7 @@ from recovery import engine_pid
 from serving import Server, foveal_serve
 from verdicts import Target, judge
 
-from foveal.bench.pictures import image_part
+from foveal.tools.bench.pictures import image_part
 
 _SAVE = "import sys; from tests.support.checkpoints import save_vision_model as save; save(sys.argv[1])"
 _SAMPLES = 10

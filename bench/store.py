@@ -19,8 +19,8 @@ from overhead import measure_overhead
 from serving import Server, foveal_serve
 from verdicts import Target, judge
 
-from foveal.bench.pictures import image_part, new_photo
 from foveal.errors import BenchError
+from foveal.tools.bench.pictures import image_part, new_photo
 from foveal_shared.messages import EntryKind, StoreFault, StoreNote
 from foveal_shared.store import Store
 

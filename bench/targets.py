@@ -28,12 +28,12 @@ from store import measure_store
 from verdicts import Target, judge
 from video import measure_video
 
-from foveal.bench import client
-from foveal.bench.limits import limits, measure_rates
-from foveal.bench.report import format_rates
-from foveal.bench.workloads import Workloads
 from foveal.cli.bench import WORKLOADS
 from foveal.errors import BenchError
+from foveal.tools.bench import client
+from foveal.tools.bench.limits import limits, measure_rates
+from foveal.tools.bench.report import format_rates
+from foveal.tools.bench.workloads import Workloads
 
 _ON_A_SERVER = (START, *WORKLOADS)
 _ON_FOVEAL = (*_ON_A_SERVER, OVERHEAD, "schema", "idle", "memory", "recovery")

@@ -12,11 +12,11 @@ import av
 import numpy as np
 from PIL import Image
 
-from foveal.checkpoint import load_checkpoint
 from foveal.cli.model_flags import DEFAULT_MODEL
-from foveal.download import find_model
-from foveal.media import video
 from foveal.media.options import OptionBook
+from foveal.media.workers import video
+from foveal.models.checkpoint import load_checkpoint
+from foveal.models.download import find_model
 
 WIDTH, HEIGHT, RATE, SECONDS = 1280, 720, 30, 600
 KEYFRAME_INTERVAL = 250  # x264's default

@@ -5,7 +5,7 @@ import tempfile
 import pytest
 from hypothesis import HealthCheck, settings
 
-from foveal.download import find_model
+from foveal.models.download import find_model
 from tests.support.checkpoints import WHISPER, save_vision_model
 from tests.support.families import KINDS, save
 from tests.support.oracle import Oracle

@@ -4,7 +4,7 @@ import os
 import socket
 import sys
 
-from foveal_engine.spare import Spare
+from foveal_engine.fork_server import Spare
 from foveal_shared.logs import configure_logging
 
 if __name__ == "__main__":

@@ -9,14 +9,14 @@ from typing import NoReturn
 
 import zmq.asyncio
 
-from foveal_engine.batch import Batch, Result
-from foveal_engine.contention import follow_free_cores
-from foveal_engine.guides.porter import Porter
+from foveal_engine.scheduler.batch import Batch, Result
+from foveal_engine.scheduler.transfers import Errand
 from foveal_engine.startup import Engine, start_engine
+from foveal_engine.store.connector import Courier
 from foveal_engine.store.copier import Copier
-from foveal_engine.store.courier import Courier
-from foveal_engine.store.errands import Errand
-from foveal_engine.thread import RunnerThread
+from foveal_engine.structured.compiler import Porter
+from foveal_engine.worker.contention import follow_free_cores
+from foveal_engine.worker.thread import RunnerThread
 from foveal_shared.config import Launch
 from foveal_shared.messages import Abort, Beat, CannotStart, Inspect, StoreNote, Submit, Supply, Vocabulary
 from foveal_shared.store import Store

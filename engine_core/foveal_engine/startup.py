@@ -7,19 +7,19 @@ from pathlib import Path
 
 import torch
 
-from foveal_engine.admission import Door
-from foveal_engine.cache.blocks import BLOCK_TOKENS, BlockPool
-from foveal_engine.cache.encoder import EncoderCache
 from foveal_engine.kernels.device import choose_placement, free_bytes
-from foveal_engine.memory import room_for_the_weights
 from foveal_engine.models import load_model, warm_imports
-from foveal_engine.profile import encoder_peak
-from foveal_engine.runner import Runner
-from foveal_engine.scheduler import Policy, Scheduler
-from foveal_engine.share import take_share
-from foveal_engine.sizing import MIB, choose_sizes, most_pinned
+from foveal_engine.scheduler.cache.blocks import BLOCK_TOKENS, BlockPool
+from foveal_engine.scheduler.cache.encoder import EncoderCache
+from foveal_engine.scheduler.scheduler import Policy, Scheduler
+from foveal_engine.scheduler.validation import Door
 from foveal_engine.store.keys import StoreKeys
-from foveal_engine.techniques import Techniques, choose_techniques
+from foveal_engine.worker.memory import room_for_the_weights
+from foveal_engine.worker.options import Techniques, choose_techniques
+from foveal_engine.worker.partition import take_share
+from foveal_engine.worker.profile import encoder_peak
+from foveal_engine.worker.runner import Runner
+from foveal_engine.worker.sizing import MIB, choose_sizes, most_pinned
 from foveal_shared.config import Budget, EngineConfig
 from foveal_shared.messages import Ready
 
@@ -79,7 +79,7 @@ def start_engine(
     )
     make_runner = Runner
     if fault_hooks:
-        from foveal_engine.fault_hooks import FaultyRunner, tighten
+        from foveal_engine.worker.fault_hooks import FaultyRunner, tighten
 
         make_runner, sizes = FaultyRunner, tighten(sizes, row_bytes)
     logger.info(

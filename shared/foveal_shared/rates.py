@@ -1,4 +1,4 @@
-"""What `python -m foveal_engine.rates` measures for the benchmark."""
+"""What `python -m foveal_engine.worker.rates` measures for the benchmark."""
 
 from msgspec import Struct
 

@@ -13,8 +13,8 @@ from huggingface_hub import constants
 
 import foveal
 from foveal.backends.remote.identity import short_name
-from foveal.download import find_model
 from foveal.errors import StartError
+from foveal.models.download import find_model
 from tests.support.checkpoints import SMOLVLM2, save_text_model
 from tests.support.payloads import fronting
 from tests.support.pictures import image, noise, user

@@ -9,9 +9,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from foveal.api.chat import ChatRequest
-from foveal.api.completions import CompletionRequest
-from foveal.api.messages import ChatFields
+from foveal.server.openai.chat import ChatRequest
+from foveal.server.openai.completions import CompletionRequest
+from foveal.server.openai.messages import ChatFields
 from tests.support.checkpoints import CONTEXT
 from tests.support.clips import film, moving, video
 from tests.support.mutations import CASES, damaged, mutated

@@ -12,12 +12,12 @@ from subprocess import PIPE
 
 import pytest
 
-from foveal.bench import report
-from foveal.bench.client import Target, Timing, connect
-from foveal.bench.open_loop import OpenLoop, Outcome, Planned, attempt
-from foveal.bench.outputs import Outputs
-from foveal.bench.workloads import Workloads
 from foveal.errors import BenchError
+from foveal.tools.bench import report
+from foveal.tools.bench.client import Target, Timing, connect
+from foveal.tools.bench.open_loop import OpenLoop, Outcome, Planned, attempt
+from foveal.tools.bench.outputs import Outputs
+from foveal.tools.bench.workloads import Workloads
 from foveal_shared.rates import Rates
 from tests.support.pictures import shape
 from tests.support.servers import INTERRUPTIBLE_FOVEAL, eventually

@@ -10,9 +10,9 @@ import subprocess
 
 import pytest
 
-from foveal.api.server import bind
-from foveal.chat.files import sort_words
 from foveal.errors import ChatError
+from foveal.server.server import bind
+from foveal.tools.chat.files import sort_words
 from tests.support.checkpoints import TILE
 from tests.support.clips import film, moving
 from tests.support.payloads import fronting

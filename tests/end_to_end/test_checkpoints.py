@@ -9,8 +9,8 @@ import safetensors.torch
 import transformers as hf
 
 from foveal.errors import StartError
-from foveal.families.choice import choose_family
-from foveal.families.source import Source
+from foveal.models.families.choice import choose_family
+from foveal.models.families.source import Source
 from tests.support.clips import video
 from tests.support.families import FAMILIES, KINDS, decoder, llava, save, siglip, template, tokenizer_with
 from tests.support.layouts import age, editing

@@ -14,8 +14,8 @@ import httpx
 import pytest
 from PIL import Image
 
-from foveal.api.server import bind
 from foveal.cli.bench import WORKLOADS
+from foveal.server.server import bind
 from foveal_engine.kernels.native import load_kernel
 from tests.support.checkpoints import ROWS, SMOLVLM2, save_text_model
 from tests.support.clips import film, moving, video

@@ -11,10 +11,10 @@ from pathlib import Path
 import httpx
 import pytest
 
-from foveal.api.responses import Responses
-from foveal.api.routes import make_routes
 from foveal.cli import parser_of, read_arguments
-from foveal.metrics import Metrics
+from foveal.runtime.metrics import Metrics
+from foveal.server.openai.responses import Responses
+from foveal.server.routes import make_routes
 from tests.support.checkpoints import SMOLVLM2
 from tests.support.pictures import noise
 from tests.support.servers import FOVEAL, foveal_serve

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from foveal.api.reader import Reader
 from foveal.llm.prompts import read_prompt
+from foveal.server.reader import Reader
 from tests.support.checkpoints import tiny_tokenizer
 from tests.support.clips import film, moving, video
 from tests.support.families import edges, llava, save, square

@@ -12,12 +12,12 @@ from http.server import BaseHTTPRequestHandler
 import psutil
 import pytest
 
-from foveal.api.config import ServerConfig
-from foveal.api.server import bind, listening
-from foveal.api.service import Service
 from foveal.cli import read_arguments
 from foveal.errors import StartError
-from foveal_engine.sizing import MIB, choose_sizes
+from foveal.server.config import ServerConfig
+from foveal.server.server import bind, listening
+from foveal.server.service import Service
+from foveal_engine.worker.sizing import MIB, choose_sizes
 from foveal_shared.config import EngineConfig
 from tests.support.checkpoints import save_text_model
 from tests.support.pictures import user
@@ -215,7 +215,7 @@ def test_shards_of_any_name_are_downloaded_and_other_weights_are_not(site, tmp_p
 
     monkeypatch.setattr(BaseHTTPRequestHandler, "do_HEAD", answer, raising=False)
     monkeypatch.setattr(site.RequestHandlerClass, "do_GET", answer)
-    code = "import os; from foveal.download import find_model; print(*os.listdir(find_model('owner/model')))"
+    code = "import os; from foveal.models.download import find_model; print(*os.listdir(find_model('owner/model')))"
     found = subprocess.check_output(
         [sys.executable, "-c", code], env=hub_at(site.url(""), tmp_path), text=True
     )

@@ -11,11 +11,11 @@ from msgspec.structs import replace
 from PIL import Image
 from smg_grpc_proto.generated import common_pb2
 
-from foveal import pipeline
 from foveal.backends.remote import values
-from foveal.families.tensors import PatchPacker, TilePacker
-from foveal.media.jobs import Cut
-from foveal.media.workers import MediaWorkers
+from foveal.media.workers.jobs import Cut
+from foveal.media.workers.pool import MediaWorkers
+from foveal.models.families.tensors import PatchPacker, TilePacker
+from foveal.pipeline import pipeline
 from tests.support.clips import film, moving, video
 from tests.support.families import KINDS
 from tests.support.oracle import Oracle, listed, sampled

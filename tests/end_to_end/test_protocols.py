@@ -7,7 +7,7 @@ import httpx
 import pytest
 from openai.types.chat import ChatCompletion
 
-from foveal.api import exchange
+from foveal.server import exchange
 from tests.support.checkpoints import ROWS, SPECIAL, TILE, save_text_model
 from tests.support.pictures import noise, user
 from tests.support.protocols import (

@@ -161,7 +161,7 @@ def test_a_named_file_that_has_not_changed_is_not_read(llm, tmp_path, monkeypatc
     PICTURE.save(path := tmp_path / "still.png")
     prompt = asking("<image>", {"image": "still"}, image=path)
     expected = tokens(llm.generate(prompt, GREEDY))
-    monkeypatch.setattr("foveal.media.sources.read_file", None)
+    monkeypatch.setattr("foveal.media.sources.reader.read_file", None)
     assert tokens(llm.generate(prompt, GREEDY)) == expected
 
 

@@ -6,8 +6,8 @@ import functools
 import numpy as np
 import pytest
 
-from foveal.download import find_model
 from foveal.media.options import OptionBook
+from foveal.models.download import find_model
 from tests.support.checkpoints import SMOLLM2, SMOLVLM, SMOLVLM2, SMOLVLM2_500M, with_image_options
 from tests.support.clips import film, video
 from tests.support.oracle import Oracle, sampled

@@ -6,7 +6,7 @@ import os
 
 import pytest
 
-from foveal.download import find_model
+from foveal.models.download import find_model
 from tests.support.checkpoints import SMOLVLM2
 from tests.support.clips import film, moving, video
 from tests.support.pictures import encoded, noise, photos, user

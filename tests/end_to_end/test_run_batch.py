@@ -8,9 +8,9 @@ import time
 import pytest
 from openai.types.chat import ChatCompletion
 
-from foveal.batch.requests import open_requests
-from foveal.batch.results import Problem, Result, open_results
 from foveal.errors import BatchError
+from foveal.tools.batch.requests import open_requests
+from foveal.tools.batch.results import Problem, Result, open_results
 from tests.support.pictures import noise, user
 from tests.support.protocols import CHAT, COMPLETIONS, MESSAGES, RESPONSES, question
 from tests.support.servers import FOVEAL

@@ -5,7 +5,7 @@ import shutil
 import pytest
 from msgspec.structs import replace
 
-from foveal_engine.request import Request
+from foveal_engine.scheduler.request import Request
 from foveal_shared.keys import digest
 from foveal_shared.messages import Grid
 from foveal_shared.store.entry import VERSION

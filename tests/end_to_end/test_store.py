@@ -15,8 +15,8 @@ import safetensors.torch
 
 from foveal import LLM, SamplingParams
 from foveal.backends.local.model_files import ModelFiles
-from foveal.download import find_model
 from foveal.errors import StartError
+from foveal.models.download import find_model
 from tests.support.checkpoints import ROWS, WHISPER
 from tests.support.clips import video
 from tests.support.oracle import Oracle, listed

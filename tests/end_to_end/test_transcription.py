@@ -13,7 +13,7 @@ import torch
 import transformers
 
 from foveal import LLM, SamplingParams
-from foveal.download import find_model
+from foveal.models.download import find_model
 from tests.support.checkpoints import WHISPER
 from tests.support.pictures import data_url, encoded, noise, user
 from tests.support.protocols import TRANSCRIPTIONS, reuse

@@ -39,7 +39,7 @@ def test_a_thread_that_does_not_run_holds_nobody_up():
 
 
 async def test_torch_s_threads_fall_to_one_while_other_programs_have_the_cores():
-    from foveal_engine.contention import follow_free_cores
+    from foveal_engine.worker.contention import follow_free_cores
 
     processors, counts = sorted(os.sched_getaffinity(0))[:2], []
     busy = [subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in processors]  # noqa: ASYNC220

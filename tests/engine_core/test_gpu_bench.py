@@ -13,7 +13,7 @@ BENCH = Path(__file__).parents[2] / "bench"
 @pytest.fixture
 def bench(monkeypatch):
     monkeypatch.syspath_prepend(BENCH)
-    monkeypatch.setattr("foveal_engine.rates.read_bandwidth", lambda device: 1e9)  # it takes seconds
+    monkeypatch.setattr("foveal_engine.worker.rates.read_bandwidth", lambda device: 1e9)  # it takes seconds
     return runpy.run_path(str(BENCH / "gpu.py"))
 
 

@@ -6,10 +6,10 @@ import pytest
 import torch
 import transformers
 
-from foveal.grammars.rules import of_choice
-from foveal.tokenizer import Tokenizer
-from foveal_engine.guides.grammar import Grammars
-from foveal_engine.guides.speech import SpeechGuide
+from foveal.inputs.grammars.rules import of_choice
+from foveal.inputs.tokenizer import Tokenizer
+from foveal_engine.structured.grammar import Grammars
+from foveal_engine.structured.speech import SpeechGuide
 from foveal_shared.constraints import Speech
 from foveal_shared.messages import Vocabulary
 from tests.support.checkpoints import sentencepiece_style, tiny_tokenizer

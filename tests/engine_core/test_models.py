@@ -12,10 +12,10 @@ import torch
 from msgspec.structs import replace
 
 from foveal.backends.local.process import SPARE_ENVIRONMENT
-from foveal.checkpoint import load_checkpoint
-from foveal.media import decoding, image
-from foveal.media.jobs import Cut
 from foveal.media.options import OptionBook
+from foveal.media.workers import decoding, image
+from foveal.media.workers.jobs import Cut
+from foveal.models.checkpoint import load_checkpoint
 from foveal_engine.startup import start_engine
 from foveal_shared.config import EngineConfig
 from foveal_shared.messages import Failed, Pixels, Span, Submit, Unit
@@ -255,7 +255,7 @@ def test_an_error_that_leaves_the_device_unusable_ends_the_engine(tiny_vision, m
     def lost(device):
         raise RuntimeError("an illegal memory access was encountered")
 
-    monkeypatch.setattr("foveal_engine.runner.check_device", lost)
+    monkeypatch.setattr("foveal_engine.worker.runner.check_device", lost)
     with pytest.raises(RuntimeError, match="illegal memory access"):
         run(engine_for(tiny_vision), Submit(tokens=[10**6], sampling=GREEDY))
 

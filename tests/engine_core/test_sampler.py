@@ -6,8 +6,8 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from foveal_engine.batch import Draw
-from foveal_engine.sampler import adjust, sample, truncate
+from foveal_engine.scheduler.batch import Draw
+from foveal_engine.worker.sampler import adjust, sample, truncate
 from foveal_shared.sampling import SamplingParams
 
 

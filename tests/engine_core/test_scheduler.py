@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from foveal_engine.cache.blocks import blocks_for
+from foveal_engine.scheduler.cache.blocks import blocks_for
 from tests.support.simulation import (
     DECODE,
     ENCODE_ONLY,

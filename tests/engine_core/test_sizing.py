@@ -1,6 +1,6 @@
 import pytest
 
-from foveal_engine.sizing import MIB, choose_sizes
+from foveal_engine.worker.sizing import MIB, choose_sizes
 from foveal_shared.config import EngineConfig
 
 

@@ -11,13 +11,13 @@ import torch
 import zmq.asyncio
 from msgspec.structs import replace
 
-from foveal.download import find_model
-from foveal_engine import graphs
+from foveal.models.download import find_model
 from foveal_engine.core import Core
 from foveal_engine.kernels.cuda.attention import TritonKernels
 from foveal_engine.startup import start_engine
-from foveal_engine.techniques import Techniques
-from foveal_engine.thread import RunnerThread
+from foveal_engine.worker import graphs
+from foveal_engine.worker.options import Techniques
+from foveal_engine.worker.thread import RunnerThread
 from foveal_shared.config import EngineConfig
 from foveal_shared.constraints import Grammar, Speech
 from foveal_shared.messages import Abort, Failed, Inspect, Pixels, Span, Stats, Submit, Unit, Vocabulary

@@ -5,7 +5,7 @@ from contextlib import closing
 
 import pytest
 
-from foveal_engine.thread import RunnerThread
+from foveal_engine.worker.thread import RunnerThread
 
 
 @pytest.fixture

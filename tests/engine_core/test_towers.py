@@ -6,9 +6,10 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from foveal_engine import profile, startup
+from foveal_engine import startup
 from foveal_engine.kernels.device import Placement
 from foveal_engine.models import load_model
+from foveal_engine.worker import profile
 from foveal_shared.config import Budget, EngineConfig
 from foveal_shared.messages import Span, Submit
 from foveal_shared.sampling import SamplingParams

@@ -5,12 +5,12 @@ import sys
 import pytest
 import torch
 
-from foveal_engine.batch import Chunk
 from foveal_engine.kernels import cuda
 from foveal_engine.kernels.attention import KVShape
 from foveal_engine.kernels.cuda.attention import TritonKernels
 from foveal_engine.kernels.cuda.check import checked_kernels, compare
 from foveal_engine.kernels.device import Placement
+from foveal_engine.scheduler.batch import Chunk
 from tests.support.kernels import compiled_for, interpreted, needs_cuda
 
 CPU = Placement(torch.device("cpu"), torch.float32)

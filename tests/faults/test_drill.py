@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from foveal.backends.local.process import EngineProcess
 from foveal.cli.drill import FAULTS
-from foveal.drill.run import start_drill
+from foveal.tools.drill.run import start_drill
 from foveal_shared.config import EngineConfig
 from foveal_shared.messages import Submit
 from tests.support.checkpoints import save_text_model

@@ -9,8 +9,8 @@ import httpx
 import psutil
 import pytest
 
-from foveal import tokenizer
-from foveal.api import messages
+from foveal.inputs import tokenizer
+from foveal.server.openai import messages
 from tests.support.checkpoints import save_text_model
 from tests.support.pictures import image, noise, user
 from tests.support.servers import FOVEAL, foveal_serve, serving

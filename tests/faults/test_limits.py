@@ -7,8 +7,8 @@ import socket
 import pytest
 from PIL import Image
 
-from foveal.api import connection
 from foveal.backends.local.stream import MAX_UNREAD
+from foveal.server import connection
 from tests.support.checkpoints import ROWS
 from tests.support.clips import film, moving, video
 from tests.support.pictures import encoded, image, noise, png_that_declares, user

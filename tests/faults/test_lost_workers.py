@@ -15,10 +15,10 @@ import torch
 from grpc import StatusCode
 from PIL import Image
 
-from foveal.api import exchange
 from foveal.backends.base import MAX_UNREAD
 from foveal.backends.remote import backend
-from foveal.prompt import Prompt, Raw
+from foveal.inputs.prompt import Prompt, Raw
+from foveal.server import exchange
 from foveal_shared.sampling import SamplingParams
 from tests.support.payloads import fronting, tensors
 from tests.support.pictures import noise, user

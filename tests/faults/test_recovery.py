@@ -77,7 +77,7 @@ def spare_of(server):
 async def test_until_an_engine_is_back_health_is_503_and_requests_wait_and_hear_comments(
     fragile, oracle, monkeypatch
 ):
-    monkeypatch.setattr("foveal.api.exchange.KEEP_ALIVE_SECONDS", 0.05)
+    monkeypatch.setattr("foveal.server.exchange.KEEP_ALIVE_SECONDS", 0.05)
     spare_of(fragile).kill()  # so the next engine must import torch, which takes seconds
     await fragile.kill_the_engine()
     health = await fragile.http.get("/health")

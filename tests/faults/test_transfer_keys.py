@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from foveal import LLM, SamplingParams
 from foveal.backends.local.process import EngineProcess
-from foveal_engine.request import Request
+from foveal_engine.scheduler.request import Request
 from foveal_shared.messages import Submit
 from foveal_shared.sampling import TRANSFER_KEYS
 from foveal_shared.wire import pack_command, unpack_command

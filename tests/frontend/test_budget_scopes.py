@@ -5,9 +5,9 @@ import logging
 
 import pytest
 
-from foveal.checkpoint import load_checkpoint
-from foveal.media.budgets import derive_budgets
 from foveal.media.options import OptionBook
+from foveal.models.checkpoint import load_checkpoint
+from foveal.pipeline.budgets import derive_budgets
 from foveal_shared.config import Budget
 from tests.support.families import FAMILIES, KINDS
 

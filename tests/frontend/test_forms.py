@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from foveal.api.bodies import FormBody
 from foveal.errors import RequestError
+from foveal.server.bodies import FormBody
 from tests.support.mutations import CASES, damaged
 
 

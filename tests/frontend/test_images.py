@@ -9,10 +9,10 @@ import pytest
 import torch
 from PIL import Image, ImageCms, ImageFile, ImageOps
 
-from foveal.media import image
 from foveal.media.content import Size, hashed
 from foveal.media.item import MediaError
-from foveal.media.objects import copy_frames, copy_image
+from foveal.media.sources.objects import copy_frames, copy_image
+from foveal.media.workers import image
 from tests.support.clips import film, moving
 from tests.support.pictures import encoded, noise, shape
 

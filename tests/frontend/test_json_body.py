@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from foveal.api import json_body
 from foveal.errors import RequestError
+from foveal.server import json_body
 
 texts = st.text(st.sampled_from('ab"\\/:, \n{é日🙂'), max_size=30)
 values = st.recursive(

@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from foveal.api import json_shape
 from foveal.errors import RequestError
+from foveal.server import json_shape
 
 texts = st.text('\\"[]{},:aé', max_size=6)
 trees = st.recursive(

@@ -12,17 +12,17 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from foveal.bench.client import Timing
-from foveal.bench.dataset import read_dataset
-from foveal.bench.load_report import format_load
-from foveal.bench.open_loop import Outcome
-from foveal.bench.originals import read_original, read_originals
-from foveal.bench.schedule import arrivals, picture_numbers
-from foveal.bench.summary import summarize
-from foveal.bench.traffic import Questions
 from foveal.cli import bench
 from foveal.errors import BenchError
-from foveal.media.image import decode
+from foveal.media.workers.image import decode
+from foveal.tools.bench.client import Timing
+from foveal.tools.bench.dataset import read_dataset
+from foveal.tools.bench.load_report import format_load
+from foveal.tools.bench.open_loop import Outcome
+from foveal.tools.bench.originals import read_original, read_originals
+from foveal.tools.bench.schedule import arrivals, picture_numbers
+from foveal.tools.bench.summary import summarize
+from foveal.tools.bench.traffic import Questions
 from tests.support.pictures import encoded, image, noise, user
 
 

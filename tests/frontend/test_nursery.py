@@ -4,7 +4,7 @@ from contextlib import closing
 
 import pytest
 
-from foveal import nursery
+from foveal.runtime import fork_server as nursery
 
 
 @pytest.mark.parametrize(

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from foveal.checkpoint import load_checkpoint
 from foveal.errors import RequestError
 from foveal.media.content import Size
 from foveal.media.options import OptionBook
+from foveal.models.checkpoint import load_checkpoint
 
 LEVELS = ["server flat", "server scoped", "request flat", "request scoped", "part flat", "part scoped"]
 

@@ -7,10 +7,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from foveal.markup import CALL, END_CALL, END_THINK, THINK, Markup
-from foveal.outputs.pieces import Splitter
-from foveal.speech.segments import split_window
-from foveal.speech.transcript import Segment, Transcript
+from foveal.inputs.markup import CALL, END_CALL, END_THINK, THINK, Markup
+from foveal.outputs.parser import Splitter
+from foveal.pipeline.speech.segments import split_window
+from foveal.pipeline.speech.transcript import Segment, Transcript
 
 BOTH = Markup("possible", frozenset({"f", 'g"'}))
 

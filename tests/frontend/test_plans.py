@@ -14,10 +14,10 @@ from PIL import Image
 from transformers import AutoProcessor
 from transformers.video_utils import VideoMetadata
 
-from foveal.checkpoint import load_checkpoint
 from foveal.media.content import Clip, Size
 from foveal.media.item import MediaError
 from foveal.media.options import OptionBook
+from foveal.models.checkpoint import load_checkpoint
 from tests.support.families import FAMILIES, OTHERS, edges
 
 GRIDS = {

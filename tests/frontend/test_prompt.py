@@ -2,11 +2,11 @@
 
 from unittest.mock import patch
 
-from foveal.checkpoint import load_checkpoint
+from foveal.inputs.prompt import Prompt, Raw
 from foveal.media.content import Size
 from foveal.media.item import Item, MediaPart
-from foveal.prompt import Prompt, Raw
-from foveal.rendering import lay_out
+from foveal.models.checkpoint import load_checkpoint
+from foveal.pipeline.rendering import lay_out
 
 
 def test_a_prompt_is_tokenized_again_only_when_its_unexpanded_ids_are_read(tiny):

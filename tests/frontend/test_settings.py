@@ -4,9 +4,9 @@ import argparse
 
 import pytest
 
-from foveal.api.reader import Reader
 from foveal.cli import drill, serve
 from foveal.llm.settings import read_settings
+from foveal.server.reader import Reader
 
 
 @pytest.mark.parametrize("command", [serve, drill])

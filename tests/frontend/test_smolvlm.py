@@ -5,11 +5,11 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from transformers import AutoImageProcessor, AutoProcessor
 
-from foveal.families.smolvlm import SmolVLM
-from foveal.families.source import Source
-from foveal.media import decoding, image
-from foveal.media.jobs import Cut
-from foveal.tokenizer import Tokenizer
+from foveal.inputs.tokenizer import Tokenizer
+from foveal.media.workers import decoding, image
+from foveal.media.workers.jobs import Cut
+from foveal.models.families.smolvlm import SmolVLM
+from foveal.models.families.source import Source
 from foveal_engine.kernels.device import Placement
 from foveal_engine.models.inputs import normalize
 from tests.support.checkpoints import vision_processor

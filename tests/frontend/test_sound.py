@@ -7,9 +7,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from foveal.media import sound
 from foveal.media.item import MediaError
-from foveal.media.samples import Samples
+from foveal.media.sources.samples import Samples
+from foveal.media.workers import sound
 from tests.support.clips import film, moving
 from tests.support.mutations import CASES, damaged
 from tests.support.pictures import encoded, noise

@@ -12,12 +12,13 @@ from urllib.parse import quote
 import pytest
 import trustme
 
-from foveal.backlog import Backlog
 from foveal.errors import StartError
-from foveal.media import data_urls, fetch, sources
 from foveal.media.config import MediaConfig
-from foveal.media.hosts import is_public
 from foveal.media.item import MediaError
+from foveal.media.sources import data_urls, fetch
+from foveal.media.sources import reader as sources
+from foveal.media.sources.hosts import is_public
+from foveal.runtime.admission import Backlog
 from foveal_shared.fairness import FairThreads
 from tests.support.pictures import encoded, noise
 from tests.support.sites import Site, hang, redirect
@@ -156,7 +157,7 @@ async def test_with_a_list_only_its_hosts_are_fetched_on_every_hop(site):
 
 async def test_a_redirect_from_a_public_host_to_a_private_one_is_refused(site, monkeypatch):
     verdicts = iter([True, False])
-    monkeypatch.setattr("foveal.media.hosts.is_public", lambda address: next(verdicts))
+    monkeypatch.setattr("foveal.media.sources.hosts.is_public", lambda address: next(verdicts))
     with pytest.raises(MediaError, match="--allowed-media-domains must name"):
         await read(site.url("/hop", redirect(site.url("/a", DATA))))
     assert site.hits == {"/hop": 1}

@@ -6,19 +6,21 @@ import sys
 import pytest
 import torch
 
-from foveal.checkpoint import load_checkpoint
-from foveal.template import Conversation, Message
+from foveal.inputs.template import Conversation, Message
+from foveal.models.checkpoint import load_checkpoint
 from foveal_engine.kernels.device import Placement
 from foveal_engine.models import load_model, warm_imports
 from tests.support.checkpoints import save_text_model
 
-FRONTEND = "import foveal.api.server, foveal.checkpoint; foveal.checkpoint.load_checkpoint(folder)"
+FRONTEND = "import foveal.server.server, foveal.models.checkpoint as module; module.load_checkpoint(folder)"
+    "import foveal.server.server, foveal.models.checkpoint; foveal.models.checkpoint.load_checkpoint(folder)"
+)
 ENGINE = "import foveal_engine.core, foveal_engine.models; foveal_engine.models.warm_imports(folder, 'auto')"
 
 
 @pytest.mark.parametrize(
     ("code", "needed"),
-    [(FRONTEND, "transformers"), (f"{ENGINE}; import foveal.media.nursery", "torch")],
+    [(FRONTEND, "transformers"), (f"{ENGINE}; import foveal.media.workers.main", "torch")],
     ids=["the frontend", "the spare and the nursery"],
 )
 def test_a_later_start_imports_only_one_of_the_slow_libraries(tiny_vision, code, needed):

@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from foveal.api.messages import ChatFields, read_chat
-from foveal.api.reader import Reader
+from foveal.inputs.template import ChatTemplate
 from foveal.media.options import OptionBook
-from foveal.template import ChatTemplate
+from foveal.server.openai.messages import ChatFields, read_chat
+from foveal.server.reader import Reader
 from tests.support.checkpoints import PARTS_TEMPLATE, STRING_TEMPLATE, tiny_tokenizer
 from tests.support.thinker import TOOLS_TEMPLATE
 

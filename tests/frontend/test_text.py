@@ -4,14 +4,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from foveal.api.messages import ChatFields, read_chat
-from foveal.api.reader import Reader
-from foveal.conversation import Conversation, Message
+from foveal.inputs.conversation import Conversation, Message
+from foveal.inputs.template import ChatTemplate
+from foveal.inputs.tokenizer import Tokenizer
 from foveal.media.options import OptionBook
 from foveal.outputs.stops import StopStrings
 from foveal.outputs.text import Detokenizer
-from foveal.template import ChatTemplate
-from foveal.tokenizer import Tokenizer
+from foveal.server.openai.messages import ChatFields, read_chat
+from foveal.server.reader import Reader
 from tests.support.checkpoints import PARTS_TEMPLATE, STRING_TEMPLATE, sentencepiece_style, tiny_tokenizer
 
 

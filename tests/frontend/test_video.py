@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from foveal.media import decoding, video
 from foveal.media.item import MediaError
-from foveal.media.jobs import Probe
+from foveal.media.workers import decoding, video
+from foveal.media.workers.jobs import Probe
 from tests.support.clips import every_frame, film, moving
 from tests.support.pictures import encoded, noise
 

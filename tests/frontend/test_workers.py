@@ -8,17 +8,17 @@ import pytest
 from msgspec.structs import replace
 from PIL import Image
 
-from foveal.backlog import Backlog
-from foveal.checkpoint import load_checkpoint
 from foveal.media.config import MediaConfig
 from foveal.media.content import Size
 from foveal.media.item import MediaError, MediaPart
-from foveal.media.jobs import Cut, Probe
-from foveal.media.library import MediaLibrary
-from foveal.media.names import Names
 from foveal.media.options import Stated
-from foveal.media.sources import Sources
-from foveal.media.workers import MediaWorkers
+from foveal.media.processor import MediaLibrary
+from foveal.media.sources.reader import Sources
+from foveal.media.uuids.cache import Names
+from foveal.media.workers.jobs import Cut, Probe
+from foveal.media.workers.pool import MediaWorkers
+from foveal.models.checkpoint import load_checkpoint
+from foveal.runtime.admission import Backlog
 from foveal_shared.fairness import FairThreads
 from tests.support.checkpoints import TILE
 from tests.support.clips import film, moving, video

@@ -19,15 +19,15 @@ import openai
 import psutil
 import torch
 
-from foveal.api.config import ServerConfig
-from foveal.api.server import bind, listening
-from foveal.api.service import Service
 from foveal.backends.local.process import SPARE_ENVIRONMENT
-from foveal.media import workers
 from foveal.media.config import MediaConfig
-from foveal.nursery import Nursery
-from foveal.pipeline import Pipeline
-from foveal.startup import start_pipeline
+from foveal.media.workers import pool as workers
+from foveal.pipeline.pipeline import Pipeline
+from foveal.pipeline.startup import start_pipeline
+from foveal.runtime.fork_server import Nursery
+from foveal.server.config import ServerConfig
+from foveal.server.server import bind, listening
+from foveal.server.service import Service
 from foveal_shared.config import EngineConfig
 
 FOVEAL = str(Path(sys.executable).with_name("foveal"))

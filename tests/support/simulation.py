@@ -9,11 +9,11 @@ from itertools import takewhile
 
 from msgspec.structs import replace
 
-from foveal_engine.batch import Result, Sample
-from foveal_engine.cache.blocks import BLOCK_TOKENS, BlockPool
-from foveal_engine.cache.encoder import EncoderCache, Rows
-from foveal_engine.scheduler import Policy, Scheduler
-from foveal_engine.store.errands import Fetch, Keep, Look, Save
+from foveal_engine.scheduler.batch import Result, Sample
+from foveal_engine.scheduler.cache.blocks import BLOCK_TOKENS, BlockPool
+from foveal_engine.scheduler.cache.encoder import EncoderCache, Rows
+from foveal_engine.scheduler.scheduler import Policy, Scheduler
+from foveal_engine.scheduler.transfers import Fetch, Keep, Look, Save
 from foveal_shared.messages import NO_TOKEN, Failed, Missing, Pixels, Span, Submit, Token, Unit
 from foveal_shared.sampling import SamplingParams
 

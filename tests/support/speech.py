@@ -6,7 +6,7 @@ import numpy as np
 from huggingface_hub import hf_hub_download
 from piper import PiperVoice, SynthesisConfig
 
-from foveal.media import sound
+from foveal.media.workers import sound
 from tests.support.sounds import RATE, recording
 
 _VOICE = "rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"

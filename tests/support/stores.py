@@ -96,5 +96,5 @@ async def flush(server):
 
 
 def warnings_in(caplog):
-    records = (own for own in caplog.records if own.name == "foveal.storage")
+    records = (own for own in caplog.records if own.name == "foveal.pipeline.storage")
     return [record.getMessage() for record in records if record.levelno >= logging.WARNING]

@@ -2,6 +2,6 @@
 
 from transformers import AutoProcessor, WhisperFeatureExtractor  # noqa: F401
 
-from foveal.media.nursery import main
+from foveal.media.workers.main import main
 
 main()

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from foveal_engine.batch import Chunk
-from foveal_engine.cache.blocks import BLOCK_TOKENS, blocks_for
 from foveal_engine.kernels.device import Placement
+from foveal_engine.scheduler.batch import Chunk
+from foveal_engine.scheduler.cache.blocks import BLOCK_TOKENS, blocks_for
 
 Slots = np.ndarray[tuple[int, ...], np.dtype[np.int64]]
 

@@ -6,15 +6,15 @@ A model may add positions, masks, features or scales of its own, which would sil
 import torch
 from torch import Tensor
 
-from foveal_engine.batch import Chunk
-from foveal_engine.cache.blocks import blocks_for
 from foveal_engine.kernels.attention import Masking, PagedAttention
 from foveal_engine.kernels.device import Placement
 from foveal_engine.models.base import Extras, Module, kv_shape
 from foveal_engine.models.inputs import unpack
 from foveal_engine.models.reference import ReferenceDecoder, run_decoder
 from foveal_engine.models.towers.generic import GenericTower
-from foveal_engine.positions import Positions
+from foveal_engine.scheduler.batch import Chunk
+from foveal_engine.scheduler.cache.blocks import blocks_for
+from foveal_engine.scheduler.positions import Positions
 from foveal_shared.architecture import takes_grids
 from foveal_shared.messages import Grid, Span
 

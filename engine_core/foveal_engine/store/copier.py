@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from foveal_engine.cache.blocks import BLOCK_TOKENS
-from foveal_engine.cache.encoder import Rows
 from foveal_engine.models.base import Model
+from foveal_engine.scheduler.cache.blocks import BLOCK_TOKENS
+from foveal_engine.scheduler.cache.encoder import Rows
 from foveal_shared.messages import Unit
 
 

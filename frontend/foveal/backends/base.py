@@ -8,9 +8,9 @@ from contextlib import AbstractAsyncContextManager
 from msgspec import Struct
 
 from foveal.errors import EngineError
-from foveal.media.library import MediaLibrary
-from foveal.prompt import Intermediate
-from foveal.trace import Trace
+from foveal.inputs.prompt import Intermediate
+from foveal.media.processor import MediaLibrary
+from foveal.runtime.trace import Trace
 from foveal_shared.messages import Token
 from foveal_shared.sampling import SamplingParams
 

@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
-from foveal.bench.terminal import printable, warn, without_login
 from foveal.cli.values import json_object, within
 from foveal.errors import BenchError
+from foveal.tools.bench.terminal import printable, warn, without_login
 
 if TYPE_CHECKING:
-    from foveal.bench.client import Target
-    from foveal.bench.load import LoadRun
+    from foveal.tools.bench.client import Target
+    from foveal.tools.bench.load import LoadRun
 
 WORKLOADS = ("cold", "followup", "followup_12mp", "moved", "screen", "stall", "decode_1", "decode_16")
 
@@ -79,8 +79,8 @@ def run(arguments: argparse.Namespace) -> None:
     settings = _settle_mode(arguments)
     targets = _targets(arguments)
 
-    from foveal.bench.outputs import Outputs
-    from foveal.bench.report import WorkloadRun
+    from foveal.tools.bench.outputs import Outputs
+    from foveal.tools.bench.report import WorkloadRun
 
     outputs = Outputs(arguments.output_json, arguments.plot)
     outputs.check([arguments.dataset_path] if arguments.dataset_path else arguments.images or [])
@@ -134,7 +134,7 @@ def _settle_mode(arguments: argparse.Namespace) -> dict[str, object]:
 
 
 def _targets(arguments: argparse.Namespace) -> dict[str, "Target"]:
-    from foveal.bench.client import Target
+    from foveal.tools.bench.client import Target
 
     names = [name for name, _ in arguments.servers]
     if twice := [name for name in names if names.count(name) > 1]:
@@ -159,10 +159,10 @@ def _by_server(values: Sequence[str], names: Sequence[str]) -> dict[str, str]:
 
 
 def _load_run(arguments: argparse.Namespace, targets: dict[str, "Target"]) -> "LoadRun":
-    from foveal.bench.dataset import read_dataset
-    from foveal.bench.load import LoadRun
-    from foveal.bench.originals import drawn_original, read_originals
-    from foveal.bench.traffic import Questions, Traffic
+    from foveal.tools.bench.dataset import read_dataset
+    from foveal.tools.bench.load import LoadRun
+    from foveal.tools.bench.originals import drawn_original, read_originals
+    from foveal.tools.bench.traffic import Questions, Traffic
 
     count, seed, rates = arguments.num_prompts, arguments.seed, list(dict.fromkeys(arguments.request_rate))
     traffic: Traffic

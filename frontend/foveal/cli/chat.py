@@ -51,10 +51,10 @@ def add_to(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from foveal.chat.connection import connect, find_or_start
-    from foveal.chat.files import sort_words
-    from foveal.chat.prompting import converse
-    from foveal.chat.session import Session
+    from foveal.tools.chat.connection import connect, find_or_start
+    from foveal.tools.chat.files import sort_words
+    from foveal.tools.chat.prompting import converse
+    from foveal.tools.chat.session import Session
 
     logging.getLogger("foveal").setLevel(logging.WARNING)
     signal.signal(signal.SIGTERM, signal.default_int_handler)

@@ -35,8 +35,8 @@ def add_to(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     import uvloop
 
-    from foveal.drill.report import Outcome, format_outcomes
-    from foveal.drill.run import start_drill
+    from foveal.tools.drill.report import Outcome, format_outcomes
+    from foveal.tools.drill.run import start_drill
 
     config, *_ = read_configs(arguments)
     outcomes: list[Outcome] = []

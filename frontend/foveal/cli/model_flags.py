@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any, get_args
 
 from msgspec import convert
 
-from foveal.api.config import ServerConfig
 from foveal.cli.values import json_object, within
 from foveal.media.config import MediaConfig
+from foveal.server.config import ServerConfig
 from foveal_shared.config import (
     MAX_ENGINES,
     MAX_STORE_GB,
@@ -21,7 +21,7 @@ from foveal_shared.config import (
 )
 
 if TYPE_CHECKING:
-    from foveal.nursery import Nursery
+    from foveal.runtime.fork_server import Nursery
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
 
@@ -146,7 +146,7 @@ def early_spare(arguments: argparse.Namespace) -> Iterator["Nursery"]:
 
 def read_configs(arguments: argparse.Namespace) -> tuple[EngineConfig, MediaConfig, ServerConfig]:
     """Downloads the model if it must."""
-    from foveal.download import find_model
+    from foveal.models.download import find_model
 
     given = _given(arguments)
     given["model"] = str(find_model(arguments.model, arguments.trust_remote_code, remote="backend" in given))

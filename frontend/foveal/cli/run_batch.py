@@ -30,9 +30,9 @@ def run(arguments: argparse.Namespace) -> None:
 
     import uvloop
 
-    from foveal.batch.requests import open_requests
-    from foveal.batch.results import open_results
-    from foveal.batch.run import answer_all
+    from foveal.tools.batch.requests import open_requests
+    from foveal.tools.batch.results import open_results
+    from foveal.tools.batch.run import answer_all
 
     arguments.model = arguments.named_model or arguments.model
     name = arguments.served_model_name or arguments.model

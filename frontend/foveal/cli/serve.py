@@ -60,8 +60,8 @@ def run(arguments: argparse.Namespace) -> None:
     with early_spare(arguments) as spare:
         import uvloop
 
-        from foveal.api.origins import is_local
-        from foveal.api.server import bind, serve
+        from foveal.server.origins import is_local
+        from foveal.server.server import bind, serve
 
         name = arguments.served_model_name or arguments.model
         with bind(arguments.host, arguments.port) as listener:

@@ -10,15 +10,15 @@ from typing import Any, Self
 
 from tqdm.auto import tqdm
 
-from foveal.api.messages import ChatFields, read_chat
-from foveal.api.reader import Reader
 from foveal.errors import mistake
+from foveal.inputs.prompt import Prompt
 from foveal.llm.params import SamplingParams
 from foveal.llm.prompts import is_one_prompt, read_prompt
 from foveal.llm.reading import reading
 from foveal.llm.results import RequestOutput
 from foveal.llm.runtime import Runtime, generating
-from foveal.prompt import Prompt
+from foveal.server.openai.messages import ChatFields, read_chat
+from foveal.server.reader import Reader
 from foveal_shared import sampling
 
 Params = SamplingParams | Sequence[SamplingParams] | None

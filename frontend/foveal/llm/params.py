@@ -6,11 +6,11 @@ from typing import Any, ClassVar
 
 from msgspec.structs import replace
 
-from foveal.api.extra_args import check_extra_args
-from foveal.api.reader import Reader
-from foveal.api.sampling import SamplingFields
 from foveal.errors import mistake, quoted
 from foveal.llm.reading import plain, reading
+from foveal.server.extra_args import check_extra_args
+from foveal.server.reader import Reader
+from foveal.server.sampling_fields import SamplingFields
 from foveal_shared import sampling
 
 

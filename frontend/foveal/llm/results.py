@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from foveal.inputs.prompt import Intermediate
+from foveal.inputs.tokenizer import Tokenizer
 from foveal.outputs.generation import Generation, Step, Usage
-from foveal.prompt import Intermediate
-from foveal.tokenizer import Tokenizer
 from foveal_shared.messages import NO_TOKEN, Logprobs
 
 

@@ -11,18 +11,18 @@ from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
-from foveal.api.reader import Reader
-from foveal.backlog import Backlog
-from foveal.download import find_model
 from foveal.errors import EngineError
+from foveal.inputs.prompt import Prompt
 from foveal.llm.params import read_params
 from foveal.llm.results import Collector
 from foveal.llm.settings import read_settings
+from foveal.models.download import find_model
 from foveal.outputs.generation import Generation
-from foveal.pipeline import Pipeline
-from foveal.prompt import Prompt
-from foveal.startup import start_pipeline
-from foveal.tasks import abandon
+from foveal.pipeline.pipeline import Pipeline
+from foveal.pipeline.startup import start_pipeline
+from foveal.runtime.admission import Backlog
+from foveal.runtime.tasks import abandon
+from foveal.server.reader import Reader
 from foveal_shared.sampling import SamplingParams
 
 T = TypeVar("T")

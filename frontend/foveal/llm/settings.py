@@ -3,9 +3,9 @@
 import os
 from typing import Any, ClassVar, get_args
 
-from foveal.api.config import ServerConfig
-from foveal.api.reader import Fields, Reader, convert
 from foveal.media.config import MediaConfig
+from foveal.server.config import ServerConfig
+from foveal.server.reader import Fields, Reader, convert
 from foveal_shared.config import EngineConfig, Quantization
 
 _DTYPES = {"half": "float16", "float": "float32"}

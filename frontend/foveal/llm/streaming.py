@@ -9,17 +9,17 @@ import weakref
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from typing import Any, Self
 
-from foveal.api.messages import ChatFields, read_chat
-from foveal.api.reader import Reader
 from foveal.errors import mistake, quoted
+from foveal.inputs.prompt import Prompt
 from foveal.llm.params import SamplingParams
 from foveal.llm.prompts import read_prompt
 from foveal.llm.reading import reading
 from foveal.llm.results import RequestOutput, aborted
 from foveal.llm.runtime import Runtime, generating
 from foveal.media.options import OptionBook
-from foveal.pipeline import Pipeline
-from foveal.prompt import Prompt
+from foveal.pipeline.pipeline import Pipeline
+from foveal.server.openai.messages import ChatFields, read_chat
+from foveal.server.reader import Reader
 from foveal_shared import sampling
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from foveal.outputs.generation import Generation, Step
-from foveal.outputs.pieces import parsed
+from foveal.outputs.parser import parsed
 
 Change = Literal["open", "grow", "close"]
 

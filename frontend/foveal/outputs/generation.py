@@ -8,11 +8,11 @@ from typing import Any
 from msgspec import Struct
 
 from foveal.backends.base import Choice, TokenStream
+from foveal.inputs.tokenizer import Tokenizer
 from foveal.outputs.meter import Meter
-from foveal.outputs.pieces import Piece, Splitter
+from foveal.outputs.parser import Piece, Splitter
 from foveal.outputs.stops import AnswerStops
 from foveal.outputs.text import Detokenizer, hidden_tokens
-from foveal.tokenizer import Tokenizer
 from foveal_shared.messages import NO_TOKEN, FinishReason, Handover, Logprobs, Token
 
 

@@ -3,8 +3,8 @@
 from time import perf_counter
 
 from foveal.backends.base import Choice
-from foveal.metrics import Metrics
-from foveal.trace import Trace
+from foveal.runtime.metrics import Metrics
+from foveal.runtime.trace import Trace
 from foveal_shared.messages import NO_TOKEN, Token
 
 

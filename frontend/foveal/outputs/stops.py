@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from foveal.markup import END_THINK, THINK, Thinking
+from foveal.inputs.markup import END_THINK, THINK, Thinking
 
 
 class StopStrings:

@@ -3,8 +3,8 @@
 import codecs
 from collections.abc import Collection, Sequence
 
-from foveal.markup import Markup
-from foveal.tokenizer import Tokenizer
+from foveal.inputs.markup import Markup
+from foveal.inputs.tokenizer import Tokenizer
 
 _CONTEXT = 4  # tokens of the prompt, which decide whether the first word keeps its space
 

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from foveal_engine.batch import Chunk
-from foveal_engine.cache.blocks import BLOCK_TOKENS
+from foveal_engine.scheduler.batch import Chunk
+from foveal_engine.scheduler.cache.blocks import BLOCK_TOKENS
 
 _TILE = 4
 

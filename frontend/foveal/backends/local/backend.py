@@ -19,11 +19,11 @@ from foveal.backends.local.supervisor import Supervisor
 from foveal.backends.quarantine import STRIKES, Quarantine
 from foveal.backends.router import Router
 from foveal.errors import EngineError, Quarantined
-from foveal.media.library import MediaLibrary
-from foveal.metrics import Metrics
-from foveal.nursery import Nursery
-from foveal.tasks import abandon, gather_in_order
-from foveal.trace import Trace
+from foveal.media.processor import MediaLibrary
+from foveal.runtime.fork_server import Nursery
+from foveal.runtime.metrics import Metrics
+from foveal.runtime.tasks import abandon, gather_in_order
+from foveal.runtime.trace import Trace
 from foveal_shared.config import Launch
 from foveal_shared.messages import Failed, Missing, Ready, Stats, StoreNote, Token, Vocabulary
 

@@ -6,9 +6,9 @@ from collections.abc import Mapping
 
 from foveal.backends.local.process import EngineProcess
 from foveal.backends.local.supervisor import Supervisor
-from foveal.backlog import MIB
-from foveal.metrics import CacheUse, Metrics
-from foveal.tasks import gather_in_order
+from foveal.runtime.admission import MIB
+from foveal.runtime.metrics import CacheUse, Metrics
+from foveal.runtime.tasks import gather_in_order
 from foveal_shared.messages import Ready, Stats
 
 _PATIENCE_SECONDS = 0.5  # an engine answers between its steps too, so only a frozen one takes this long

@@ -13,8 +13,8 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import BinaryIO
 
-from foveal.download import CODE_FILES, SMALL_FILES
 from foveal.errors import StartError
+from foveal.models.download import CODE_FILES, SMALL_FILES
 from foveal_shared.disk_cache import remembered_as
 from foveal_shared.keys import digest, file_status
 from foveal_shared.weights import weight_files

@@ -16,8 +16,8 @@ from msgspec.structs import replace
 from foveal.backends.local.link import Link
 from foveal.backends.local.model_files import ModelFiles
 from foveal.backends.local.watchdog import Watchdog
-from foveal.nursery import Child, Nursery
-from foveal.tasks import abandon, first_of
+from foveal.runtime.fork_server import Child, Nursery
+from foveal.runtime.tasks import abandon, first_of
 from foveal_shared.config import EngineConfig, Launch
 from foveal_shared.messages import Beat, CannotStart, Command, Ready, RequestEvent, StoreNote
 from foveal_shared.wire import open_socket, pack_command, unpack_events

@@ -13,10 +13,10 @@ from foveal.backends.base import MAX_UNREAD, Choice, TokenStream
 from foveal.backends.local.process import EngineProcess
 from foveal.backends.router import Marks, marks_of
 from foveal.errors import EngineError, mistake
+from foveal.inputs.prompt import Intermediate
 from foveal.media.item import Item
-from foveal.media.library import MediaLibrary
-from foveal.prompt import Intermediate
-from foveal.tasks import abandon, gather_in_order
+from foveal.media.processor import MediaLibrary
+from foveal.runtime.tasks import abandon, gather_in_order
 from foveal_shared.client import current_client
 from foveal_shared.keys import ItemKey
 from foveal_shared.messages import Abort, Failed, Missing, Pixels, Submit, Supply, Token, Unit

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from foveal.backends.local.model_files import ModelFiles, Stamps, WeightsChanged
 from foveal.backends.local.process import EngineProcess, Heard, spawn_engine
 from foveal.errors import StartError
-from foveal.nursery import NoChild, Nursery
+from foveal.runtime.fork_server import NoChild, Nursery
 from foveal_shared.config import Launch
 from foveal_shared.messages import Failed, Inspect, Missing, Ready, Stats, StoreNote, Token
 

@@ -8,8 +8,8 @@ from foveal.errors import StartError
 
 if TYPE_CHECKING:
     from foveal.backends.base import Backend
-    from foveal.checkpoint import Checkpoint
-    from foveal.metrics import Metrics
+    from foveal.models.checkpoint import Checkpoint
+    from foveal.runtime.metrics import Metrics
     from foveal_shared.config import EngineConfig
 
 

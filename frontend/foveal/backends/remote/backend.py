@@ -13,12 +13,12 @@ from foveal.backends.remote.dialect import KV_TRANSFER
 from foveal.backends.remote.pictures import Pictures, make_kept
 from foveal.backends.remote.pool import Pool
 from foveal.backends.remote.relay import Relay
-from foveal.checkpoint import Checkpoint
 from foveal.errors import StartError, mistake
-from foveal.media.library import MediaLibrary
-from foveal.metrics import CacheUse, Metrics
-from foveal.tasks import abandon, gather_in_order
-from foveal.trace import Trace
+from foveal.media.processor import MediaLibrary
+from foveal.models.checkpoint import Checkpoint
+from foveal.runtime.metrics import CacheUse, Metrics
+from foveal.runtime.tasks import abandon, gather_in_order
+from foveal.runtime.trace import Trace
 from foveal_shared.config import EngineConfig
 from foveal_shared.messages import Token
 

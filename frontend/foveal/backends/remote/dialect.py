@@ -9,12 +9,12 @@ from msgspec import Struct
 
 from foveal.backends.remote.identity import Description
 from foveal.backends.remote.pictures import Pictures
-from foveal.backlog import MIB
-from foveal.checkpoint import Checkpoint
 from foveal.errors import RequestError, mistake
-from foveal.families.tensors import Packer
+from foveal.inputs.prompt import Intermediate
 from foveal.media.item import NOUNS, Item
-from foveal.prompt import Intermediate
+from foveal.models.checkpoint import Checkpoint
+from foveal.models.families.tensors import Packer
+from foveal.runtime.admission import MIB
 from foveal_shared.constraints import Form, Grammar
 from foveal_shared.messages import Logprobs
 from foveal_shared.sampling import TRANSFER_KEYS, SamplingParams

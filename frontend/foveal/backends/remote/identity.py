@@ -4,8 +4,8 @@ import re
 
 from msgspec import Struct
 
-from foveal.checkpoint import Outline
 from foveal.errors import quoted
+from foveal.models.checkpoint import Outline
 
 _IN_THE_HUB_CACHE = re.compile(r"models--(?:[^/]*--)?([^/]+)/snapshots/[^/]+$")
 

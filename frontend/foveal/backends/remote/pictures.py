@@ -2,13 +2,13 @@
 
 from msgspec.structs import replace
 
-from foveal.backlog import MIB
-from foveal.families.png import Png
-from foveal.families.tensors import Cut
-from foveal.lru import Lru
 from foveal.media.content import bytes_of
 from foveal.media.item import Item, Picture
-from foveal.media.library import MediaLibrary
+from foveal.media.processor import MediaLibrary
+from foveal.media.transforms.png import Png
+from foveal.models.families.tensors import Cut
+from foveal.runtime.admission import MIB
+from foveal.runtime.lru import Lru
 from foveal_shared.keys import digest
 from foveal_shared.messages import Pixels
 

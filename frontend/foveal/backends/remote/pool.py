@@ -8,9 +8,9 @@ from foveal.backends.remote.address import Address
 from foveal.backends.remote.dialect import Attempt
 from foveal.backends.remote.worker import Worker
 from foveal.backends.router import Router, marks_of
-from foveal.checkpoint import Checkpoint
 from foveal.errors import EngineError, RequestError
-from foveal.prompt import Intermediate
+from foveal.inputs.prompt import Intermediate
+from foveal.models.checkpoint import Checkpoint
 from foveal_shared.config import EngineConfig
 from foveal_shared.keys import UnitKey
 from foveal_shared.messages import Unit

@@ -15,7 +15,7 @@ from foveal.backends.remote.pictures import Pictures
 from foveal.backends.remote.pool import Pool
 from foveal.backends.remote.worker import Interrupted, Worker
 from foveal.errors import EngineError, Quarantined, RequestError, quoted
-from foveal.metrics import Metrics
+from foveal.runtime.metrics import Metrics
 from foveal_shared.messages import NO_TOKEN, FinishReason, Handover, Logprobs, Token
 from foveal_shared.sampling import MAX_CHOICES
 

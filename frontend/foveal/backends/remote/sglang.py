@@ -13,12 +13,12 @@ from foveal.backends.remote.identity import Description
 from foveal.backends.remote.pictures import Pictures
 from foveal.backends.remote.splice import Parts, field, joined, with_tensors
 from foveal.backends.remote.values import DTYPES, values_in
-from foveal.backlog import MIB
-from foveal.checkpoint import Checkpoint
-from foveal.families.tensors import Cut
-from foveal.grammars.tags import pattern_of
+from foveal.inputs.grammars.tags import pattern_of
+from foveal.inputs.prompt import Placement, Range
 from foveal.media.item import Item
-from foveal.prompt import Placement, Range
+from foveal.models.checkpoint import Checkpoint
+from foveal.models.families.tensors import Cut
+from foveal.runtime.admission import MIB
 
 _DTYPE = "float32"
 

@@ -11,7 +11,7 @@ import numpy as np
 from google.protobuf.message import Message
 
 from foveal.backends.remote.values import serialise
-from foveal.families.tensors import PIXELS
+from foveal.models.families.tensors import PIXELS
 
 Parts = list[bytes | memoryview]
 

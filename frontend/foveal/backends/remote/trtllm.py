@@ -9,11 +9,11 @@ from smg_grpc_proto.generated import trtllm_service_pb2_grpc
 from foveal.backends.remote.dialect import KV_TRANSFER, Attempt, Dialect, Progress, logprobs_of
 from foveal.backends.remote.identity import Description
 from foveal.backends.remote.pictures import Pictures
-from foveal.backlog import MIB
-from foveal.checkpoint import Checkpoint
-from foveal.grammars.tags import pattern_of
+from foveal.inputs.grammars.tags import pattern_of
+from foveal.inputs.prompt import Intermediate
 from foveal.media.item import Item
-from foveal.prompt import Intermediate
+from foveal.models.checkpoint import Checkpoint
+from foveal.runtime.admission import MIB
 from foveal_shared.constraints import Form
 
 _Guide = pb.GuidedDecodingParams

@@ -8,7 +8,7 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 from foveal.errors import EngineError
-from foveal.families.tensors import Values
+from foveal.models.families.tensors import Values
 from foveal_shared.messages import Pixels
 
 BFLOAT16 = np.dtype("V2")  # numpy has none, so it is carried as two bytes

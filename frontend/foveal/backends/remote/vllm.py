@@ -14,12 +14,12 @@ from foveal.backends.remote.identity import Description
 from foveal.backends.remote.pictures import Pictures
 from foveal.backends.remote.splice import Parts, field, joined, with_tensors
 from foveal.backends.remote.values import DTYPES, values_in
-from foveal.checkpoint import Checkpoint
 from foveal.errors import mistake
-from foveal.families.tensors import PIXELS, Cut
+from foveal.inputs.prompt import Intermediate
 from foveal.media.item import Item, Modality
-from foveal.media.resize import NORMALIZATION_KEYS
-from foveal.prompt import Intermediate
+from foveal.media.transforms.resize import NORMALIZATION_KEYS
+from foveal.models.checkpoint import Checkpoint
+from foveal.models.families.tensors import PIXELS, Cut
 from foveal_shared.keys import digest
 from foveal_shared.sampling import MAX_LOGPROBS
 

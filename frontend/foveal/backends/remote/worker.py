@@ -19,9 +19,9 @@ from foveal.backends.remote.pictures import Pictures
 from foveal.backends.remote.sglang import Sglang
 from foveal.backends.remote.trtllm import Trtllm
 from foveal.backends.remote.vllm import Vllm
-from foveal.checkpoint import Checkpoint
 from foveal.errors import quoted
-from foveal.tasks import SharedWork, first_of, gather_in_order
+from foveal.models.checkpoint import Checkpoint
+from foveal.runtime.tasks import SharedWork, first_of, gather_in_order
 from foveal_shared.config import EngineConfig
 
 logger = logging.getLogger(__name__)

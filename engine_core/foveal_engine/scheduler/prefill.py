@@ -1,0 +1,82 @@
+"""Cut the next piece of one request's prompt to fit a budget, with the encoding that it needs."""
+
+import math
+from collections.abc import Sequence
+
+from foveal_engine.scheduler.batch import Batch, Chunk, Encode, Feed
+from foveal_engine.scheduler.cache.encoder import EncoderCache, Entry
+from foveal_engine.scheduler.request import Request
+from foveal_shared.messages import Unit
+
+
+def chunk_of(request: Request, end: int, feeds: list[Feed]) -> Chunk:
+    draw = request.draw if end == len(request.tokens) else None
+    tokens = request.tokens[request.computed : end]
+    shift, axes = request.positions.between(request.computed, end)
+    return Chunk(
+        request.id, request.computed, tokens, request.blocks, feeds, draw, shift, axes, request.context
+    )
+
+
+class Prefiller:
+    """Costs are in decoder tokens. `row_cost` is the encoder's arithmetic for one row, in that measure."""
+
+    def __init__(self, entries: EncoderCache, row_cost: float, whole_spans: bool) -> None:
+        self._entries = entries
+        self._whole_spans = whole_spans
+        self._row_cost = row_cost
+
+    def cost(self, request: Request) -> float:
+        """The work between the request and its next token."""
+        units = request.units_from(request.computed)
+        return request.remaining + self._row_cost * sum(u.rows for u in units if u not in self._entries)
+
+    def cost_of(self, encodes: Sequence[Encode], chunks: Sequence[Chunk]) -> float:
+        rows = sum(own.entry.unit.rows * len(own.stages) / self._entries.stages for own in encodes)
+        return rows * self._row_cost + sum(len(chunk.tokens) for chunk in chunks)
+
+    def advance(self, request: Request, batch: Batch, budget: int) -> int:
+        """Add as much of the request to the batch as the budget allows, and return what is left of it."""
+        if request.context_unit and request.lacks_context:
+            entry = self._pin(request, request.context_unit)
+            if entry is None or not (budget := self._encode(request, entry, batch, budget)):
+                return budget
+            request.context = entry
+        end = request.computed
+        feeds = []
+        for span in request.spans_from(end):
+            text = min(max(span.start - end, 0), budget)
+            end, budget = end + text, budget - text
+            if budget == 0 or (entry := self._pin(request, request.units[span.unit])) is None:
+                break
+            budget = self._encode(request, entry, batch, budget)
+            if budget == 0:
+                break
+            rows = span.end - end if self._whole_spans else min(span.end - end, budget)
+            feeds.append(Feed(entry, span.row + end - span.start, end - request.computed, rows))
+            end, budget = end + rows, max(budget - rows, 0)
+        else:
+            text = min(len(request.tokens) - end, budget)
+            end, budget = end + text, budget - text
+        if end > request.computed:
+            (batch.skipped if request.only_encodes else batch.chunks).append(chunk_of(request, end, feeds))
+        return budget
+
+    def _pin(self, request: Request, unit: Unit) -> Entry | None:
+        if unit not in request.pinned and (entry := self._entries.pin(unit, request.inputs.get(unit))):
+            request.pinned[unit] = entry
+        return request.pinned.get(unit)
+
+    def _encode(self, request: Request, entry: Entry, batch: Batch, budget: int) -> int:
+        """Schedule the stages that fit, and at least one. No budget is left unless the entry is finished."""
+        last = self._entries.stages
+        if entry.stage == last:
+            return budget
+        stage_cost = math.ceil(entry.unit.rows * self._row_cost / last) or 1
+        stages = range(entry.stage, min(entry.stage + max(budget // stage_cost, 1), last))
+        batch.encodes.append(Encode(entry, stages))
+        entry.stage = stages.stop
+        if entry.stage < last:
+            return 0
+        request.encoded_tokens += entry.unit.rows
+        return max(budget - len(stages) * stage_cost, 0)

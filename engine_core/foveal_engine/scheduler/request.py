@@ -1,0 +1,157 @@
+"""A request's state inside the engine."""
+
+from bisect import bisect_right
+from collections.abc import Iterator
+from typing import Any
+
+from foveal_engine.scheduler.batch import Draw, Guide, Sample
+from foveal_engine.scheduler.cache.blocks import BLOCK_TOKENS, block_key, blocks_for
+from foveal_engine.scheduler.cache.encoder import Entry, Rows
+from foveal_engine.scheduler.positions import Positions
+from foveal_shared.constraints import Grammar
+from foveal_shared.keys import BlockKey
+from foveal_shared.messages import NO_TOKEN, FinishReason, Pixels, Span, Submit, Token, Unit, Work
+from foveal_shared.sampling import SamplingParams
+
+
+class Request:
+    """One choice of one prompt. Spans are in order and never overlap: admission has checked that."""
+
+    def __init__(self, request_id: str, submit: Submit, arrival: int, guide: Guide | None = None) -> None:
+        self.id = request_id
+        self.arrival = arrival
+        self.sampling = submit.sampling
+        self.choice = submit.choice
+        self.tenant = submit.tenant
+        self.owner, self.group = submit.owner, (submit.owner, submit.group)
+        self.units = submit.units
+        self.spans = submit.spans
+        # The unit that every position attends to, in a model with cross-attention.
+        self.context_unit = submit.units[0] if submit.units and not submit.spans else None
+        self.positions = Positions(submit.spans)
+        self.tokens = [*submit.tokens, *submit.generated]
+        self.prompt_length = len(submit.tokens)
+        self.draw = Draw(self.sampling, self.choice, self.tokens, self.prompt_length, guide)
+        self.kv_transfer_params = _transfer_params(submit.sampling, "kv_transfer_params")
+        self.ec_transfer_params = _transfer_params(submit.sampling, "ec_transfer_params")
+        # Only these three values are read. Anything else in the dicts is another engine's business.
+        kv, ec = self.kv_transfer_params or {}, self.ec_transfer_params or {}
+        self.only_encodes = ec.get("encode_only") is True and not (self.context_unit or submit.generated)
+        self.takes_over_kv = kv.get("do_remote_prefill") is True
+        self.hands_over_kv = kv.get("do_remote_decode") is True and not self.only_encodes
+        self.hands_over_units = bool(self.spans) and (self.only_encodes or self.sampling.max_tokens == 1)
+
+        self.computed = 0  # positions whose keys and values are in `blocks`
+        self.blocks: list[int] = []
+        self.pinned: dict[Unit, Entry] = {}
+        self.context: Entry | None = None  # that of `context_unit`, once it is pinned and encoded
+        self.inputs: dict[Unit, Pixels | Rows] = {}
+        self.asked: list[Unit] = []
+        self.blocks_in_store = False  # as last seen
+        self.units_in_store: set[Unit] = set()
+        self.most_work: int | None = None  # in one step; set once a chunk has run the device out of memory
+        self.turn = 0  # tokens drawn since it got its slot
+        self.paused_at = 0  # the step at which it last gave its slot to another
+
+        self.cached_tokens: int | None = None  # set once, when the request first runs
+        self.encoded_tokens = 0
+        self.encoder_seconds = self.decoder_seconds = 0.0
+
+        self._submitted_length = len(self.tokens)
+        self._block_keys: list[BlockKey] = []
+        self._consumed_at = {self.units[span.unit]: span.end for span in self.spans}
+
+    @property
+    def remaining(self) -> int:
+        return len(self.tokens) - self.computed
+
+    @property
+    def blocks_needed(self) -> int:
+        return 0 if self.only_encodes else blocks_for(len(self.tokens))
+
+    @property
+    def prompt_blocks(self) -> int:
+        """The full ones."""
+        return self.prompt_length // BLOCK_TOKENS
+
+    @property
+    def decoding(self) -> bool:
+        return self.remaining == 1 and self.computed >= self.prompt_length and not self.lacks_context
+
+    @property
+    def lacks_context(self) -> bool:
+        return self.context is None and self.context_unit is not None
+
+    @property
+    def next_unit(self) -> Unit | None:
+        """The one that the next position needs."""
+        span = next(self.spans_from(self.computed), None)
+        return self.units[span.unit] if span and span.start <= self.computed else self.context_unit
+
+    @property
+    def constraint_field(self) -> str | None:
+        constraint = self.sampling.constraint
+        return constraint.field if isinstance(constraint, Grammar) else None
+
+    @property
+    def tokens_to_draw(self) -> int:
+        """Unless a stop token comes first."""
+        assert self.sampling.max_tokens is not None, "the door admits no request without it"
+        return self.prompt_length + self.sampling.max_tokens - len(self.tokens)
+
+    def spans_from(self, position: int) -> Iterator[Span]:
+        """The spans that have rows at or after `position`."""
+        first = bisect_right(self.spans, position, key=lambda span: span.end)
+        return (self.spans[index] for index in range(first, len(self.spans)))
+
+    def units_from(self, position: int) -> list[Unit]:
+        if self.context_unit:
+            return [self.context_unit]
+        return list(dict.fromkeys(self.units[span.unit] for span in self.spans_from(position)))
+
+    def has_consumed(self, unit: Unit) -> bool:
+        return unit != self.context_unit and self._consumed_at.get(unit, 0) <= self.computed
+
+    def block_key(self, index: int) -> BlockKey:
+        """The key of a full block: a chain over the tenant, the tokens, and the units that they see.
+
+        Stored entries lie under it, so it is part of their format.
+        """
+        while len(self._block_keys) <= index:
+            start = len(self._block_keys) * BLOCK_TOKENS
+            parent = self._block_keys[-1] if self._block_keys else b"tenant:" + self.tenant
+            self._block_keys.append(
+                block_key(parent, self.tokens[start : start + BLOCK_TOKENS], self._media_in_block(start))
+            )
+        return self._block_keys[index]
+
+    def _media_in_block(self, start: int) -> Iterator[bytes]:
+        if self.context_unit:
+            yield self.context_unit.key
+        for span in self.spans_from(start):
+            if span.start >= start + BLOCK_TOKENS:
+                break
+            yield self.units[span.unit].key
+            grid = (span.grid.columns, span.grid.time, span.grid.continues) if span.grid else ()
+            yield b" ".join(b"%d" % number for number in (span.start, span.length, span.row, *grid))
+
+    def take(self, sample: Sample) -> Token:
+        """Add a generated token, and give its event. `NO_TOKEN` only ends the request."""
+        is_first = len(self.tokens) == self._submitted_length
+        work = Work(self.encoder_seconds, self.decoder_seconds) if is_first else None
+        if sample.token != NO_TOKEN:
+            self.tokens.append(sample.token)
+            self.turn += 1
+        reason, cached = self._finish_reason(sample.token), self.cached_tokens or 0
+        return Token(self.id, sample.token, sample.logprobs, reason, cached, self.encoded_tokens, work=work)
+
+    def _finish_reason(self, token: int) -> FinishReason | None:
+        if token == NO_TOKEN or token in self.sampling.stop_token_ids:
+            return "stop"
+        return None if self.tokens_to_draw else "length"
+
+
+def _transfer_params(sampling: SamplingParams, key: str) -> dict[Any, Any] | None:
+    """A dict or `None`, whatever the sender let through."""
+    value = sampling.extra_args.get(key) if isinstance(sampling.extra_args, dict) else None
+    return value if isinstance(value, dict) else None

@@ -1,0 +1,419 @@
+"""Decide what each step runs. Free of torch, sockets and time.
+
+A request is running (it has a batch slot, and blocks for all its tokens) or waiting. `shares.py` says who
+gives up a slot, which costs it only the wait, and who gives up blocks. The oldest request always advances.
+
+With a store it may also be away: it keeps its slot and blocks, and no step runs it, while they are read or
+written. Every errand ends by a deadline.
+"""
+
+import math
+from bisect import insort
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import count
+from operator import attrgetter
+
+from msgspec.structs import replace
+
+from foveal_engine.scheduler.batch import PENDING, Batch, Chunk, Guide, Result, Sample
+from foveal_engine.scheduler.cache.blocks import BLOCK_TOKENS, BlockPool
+from foveal_engine.scheduler.cache.encoder import EncoderCache
+from foveal_engine.scheduler.cache.pixels import PixelExchange
+from foveal_engine.scheduler.fairness import TURN_TOKENS, Slots, StepShares, to_preempt_for
+from foveal_engine.scheduler.prefill import Prefiller, chunk_of
+from foveal_engine.scheduler.request import Request
+from foveal_engine.scheduler.transfers import Errand, Errands, Fetch, Keep, Save
+from foveal_shared.keys import BlockKey
+from foveal_shared.messages import (
+    NO_TOKEN,
+    Failed,
+    Handover,
+    Missing,
+    Pixels,
+    RequestEvent,
+    Stats,
+    Submit,
+    Token,
+)
+
+_by_age = attrgetter("arrival")
+_REVIEW_STEPS = 16  # between two looks at whether a full slot is due to another, while no request comes
+_PAUSED_SHARE = 1 / 8  # of the slots: so many more requests than that may have begun, and take turns
+
+
+@dataclass(frozen=True, kw_only=True)
+class Policy:
+    max_num_seqs: int
+    step_budget: int  # in decoder tokens
+    encoder_row_cost: float  # in decoder tokens
+    prefix_caching: bool
+    # A span's rows attend both ways, so no chunk may end inside one. A prefix hit may: its rows were
+    # computed with the whole span, and their blocks' keys cover the whole unit.
+    whole_spans: bool = False
+    has_store: bool = False
+
+
+class Scheduler:
+    """`add`, `supply`, `settle`, `abort` and `fail` may be called at any time, also while a batch is out."""
+
+    def __init__(self, policy: Policy, blocks: BlockPool, entries: EncoderCache) -> None:
+        self._policy = policy
+        self._blocks = blocks
+        self._entries = entries
+        self._exchange = PixelExchange(entries)
+        self._prefiller = Prefiller(entries, policy.encoder_row_cost, policy.whole_spans)
+        self._errands = Errands(entries, policy.has_store)
+        self._requests: dict[str, Request] = {}
+        self._running: list[Request] = []
+        self._waiting: list[Request] = []
+        self._away: list[Request] = []
+        self._in_batch: dict[str, Request] = {}
+        self._batches_out = 0
+        self._events: list[RequestEvent] = []
+        self._arrivals = count()
+        self._shares = StepShares(policy.step_budget)
+        self._steps = self._review_at = 0
+        self._generated = 0
+        self._preemptions = 0
+
+    def add(self, request_id: str, submit: Submit, guide: Guide | None = None) -> None:
+        if request_id in self._requests:
+            self.fail(request_id, "the request id is already in use")
+            return
+        request = self._requests[request_id] = Request(request_id, submit, next(self._arrivals), guide)
+        self._exchange.receive(request, submit.pixels)
+        self._waiting.append(request)
+        self._review_at = 0
+        self._errands.look(request, self._lacking_keys(request))
+
+    def supply(self, request_id: str, pixels: Sequence[Pixels]) -> None:
+        if (request := self._requests.get(request_id)) is None:
+            return
+        if unanswered := set(request.asked) - {sent.unit for sent in pixels}:
+            self.fail(request_id, f"the pixels of {len(unanswered)} units were asked for and not sent")
+        else:
+            self._exchange.receive(request, pixels)
+            self._review_at = 0
+
+    def abort(self, request_id: str) -> None:
+        if (request := self._requests.pop(request_id, None)) is None:
+            return
+        next(own for own in (self._running, self._away, self._waiting) if request in own).remove(request)
+        self._in_batch.pop(request_id, None)
+        self._errands.cancel(request)
+        self._exchange.cancel(request)
+        self._release(request)
+        request.inputs.clear()
+
+    def fail(self, request_id: str, message: str, field: str | None = None) -> None:
+        self.abort(request_id)
+        self._events.append(Failed(request_id, message, field))
+
+    @property
+    def has_work(self) -> bool:
+        """Whether a step is out or due. None is due while the only requests wait for pixels or the store."""
+        can_start = (
+            self._waiting and not self._errands and not any(request.asked for request in self._waiting)
+        )
+        return bool(self._batches_out or self._running or can_start)
+
+    def take_events(self) -> list[RequestEvent]:
+        events, self._events = self._events, []
+        return events
+
+    def take_errands(self) -> list[Errand | Keep]:
+        return self._errands.take()
+
+    def settle(self, errand: Errand) -> None:
+        """Take in an errand's outcome."""
+        if errand.cancelled:
+            return
+        self._errands.close(errand)
+        request, self._review_at = errand.request, 0
+        if isinstance(errand, Fetch):
+            self._exchange.receive_rows(request, errand.rows)
+            self._publish(request, errand.blocks[: errand.filled])
+            if not request.computed:  # it is admitted like any other, and finds its prefix in the pool
+                self._release(request)
+            _move(request, self._away, self._waiting)
+        elif isinstance(errand, Save):
+            tokens = errand.saved * BLOCK_TOKENS if request.hands_over_kv else None
+            units = [u in errand.has_units for u in request.units] if request.hands_over_units else None
+            _move(request, self._away, self._running)
+            self._give(replace(errand.token, handover=Handover(tokens, units)))
+
+    def report(self, request_id: str) -> None:
+        stats = Stats(
+            request_id,
+            running=len(self._running) + len(self._away),
+            waiting=len(self._waiting),
+            pinned_blocks=self._blocks.pinned,
+            used_blocks=self._blocks.used,
+            pinned_units=self._entries.pinned,
+            held_pixels=self._exchange.held,
+            encoder_cache_bytes=self._entries.bytes,
+            generated_tokens=self._generated,
+            preemptions=self._preemptions,
+            evicted_blocks=self._blocks.evicted,
+            evicted_units=self._entries.evicted,
+            asked_units=self._exchange.asked,
+        )
+        self._events.append(stats)
+
+    def schedule(self) -> Batch:
+        """The next step. It is empty only when nothing can advance until a message arrives."""
+        self._steps += 1
+        self._keep_running()
+        self._admit()
+        credit = self._credit()
+        active = [request for request in self._running if credit.get(request.owner, 1) >= 1]
+        batch = Batch(chunks=[chunk_of(r, len(r.tokens), []) for r in active if r.decoding])
+        budget = max(self._policy.step_budget - len(batch.chunks), 1)
+        prefilling = [request for request in active if not request.decoding]
+        # Steps alternate between oldest first and cheapest first: a short question is not stuck
+        # behind a photo, and a photo is not starved by short questions.
+        if not self._steps % 2:
+            prefilling.sort(key=self._prefiller.cost)
+        if credit:
+            for request in active:
+                credit[request.owner] -= request.decoding
+            prefilling.sort(key=lambda request: -credit[request.owner])
+        for request in prefilling:
+            allowed = max(int(credit[request.owner]), 0) if credit else budget
+            if share := min(budget, allowed, request.most_work or budget):
+                encodes, chunks = len(batch.encodes), len(batch.chunks)
+                budget += self._prefiller.advance(request, batch, share) - share
+                if credit:
+                    credit[request.owner] -= self._prefiller.cost_of(
+                        batch.encodes[encodes:], batch.chunks[chunks:]
+                    )
+        self._in_batch = {request.id: request for request in active}
+        self._batches_out += bool(batch)
+        return batch
+
+    def schedule_ahead(self) -> Batch:
+        """The step after the one batch that is out, if both only decode. Batches are completed in order.
+
+        It is empty when there is anything to decide: a prompt to prefill, a request to admit or to preempt.
+        A request that turns out to have ended wastes its row. That writes to a block which no other can
+        read yet, and whoever gets the block next runs in a later step.
+        """
+        if not all(request.decoding and request.id in self._in_batch for request in self._running):
+            return Batch()
+        going_on = [request for request in self._running if request.tokens_to_draw > 1]
+        may_admit = len(going_on) < self._policy.max_num_seqs or self._steps >= self._review_at
+        if may_admit and not all(r.asked for r in self._waiting):
+            return Batch()
+        full = [request for request in going_on if len(request.tokens) % BLOCK_TOKENS == 0]
+        if (taken := self._blocks.take(len(full))) is None:
+            return Batch()
+        for request, block in zip(full, taken, strict=True):
+            request.blocks.append(block)
+        chunks = [
+            Chunk(r.id, len(r.tokens), (PENDING,), r.blocks, (), r.draw, r.positions.shift, None, r.context)
+            for r in going_on
+        ]
+        batch = Batch(chunks=chunks)
+        self._steps += 1
+        self._batches_out += bool(batch)
+        return batch
+
+    def complete(self, batch: Batch, result: Result) -> None:
+        """Take in what the runner did. Requests that were aborted meanwhile are passed over."""
+        self._batches_out -= bool(batch)
+        for entry, message in result.failed_entries.items():
+            self._entries.discard(entry)
+            for request in [r for r in self._requests.values() if r.pinned.get(entry.unit) is entry]:
+                self.fail(request.id, message)
+        self._errands.keep(batch)
+        if encoded := {encode.entry for encode in batch.encodes}:
+            for request in self._in_batch.values():
+                if not encoded.isdisjoint(request.pinned.values()):
+                    request.encoder_seconds += result.encoder_seconds
+        for chunk in batch.chunks + batch.skipped:
+            if chunk.request_id not in self._in_batch:
+                continue
+            request = self._in_batch[chunk.request_id]
+            request.decoder_seconds += result.decoder_seconds
+            work = min(len(chunk.tokens), request.most_work or len(chunk.tokens))  # a whole span exceeds it
+            if request.id in result.out_of_memory and work > 1:
+                request.most_work = work // 2
+            elif request.id in result.failed_requests:
+                self.fail(request.id, result.failed_requests[request.id])
+            elif request.id in result.stuck:
+                self.fail(request.id, result.stuck[request.id], request.constraint_field)
+            else:
+                self._advance(request, chunk, result.samples.get(request.id))
+
+    def _advance(self, request: Request, chunk: Chunk, sample: Sample | None) -> None:
+        request.computed = chunk.end
+        if self._policy.prefix_caching and not request.only_encodes:
+            self._publish(request, range(chunk.start // BLOCK_TOKENS, chunk.end // BLOCK_TOKENS))
+        if request.pinned or request.inputs:
+            self._drop_consumed(request)
+        if not (sample or (request.only_encodes and chunk.draw)):
+            return
+        self._generated += bool(sample)
+        token = request.take(sample or Sample(NO_TOKEN))
+        if chunk.end == request.prompt_length and (save := self._errands.save_for(request, token)):
+            _move(request, self._running, self._away)
+            self._errands.send(save)
+        else:
+            self._give(token)
+
+    def _give(self, token: Token) -> None:
+        self._events.append(token)
+        if token.finish_reason:
+            self.abort(token.request_id)
+
+    def _publish(self, request: Request, blocks: range) -> None:
+        for index in blocks:
+            self._blocks.publish(request.blocks[index], request.block_key(index))
+
+    def _drop_consumed(self, request: Request) -> None:
+        for unit in [unit for unit in request.pinned if request.has_consumed(unit)]:
+            self._entries.unpin(request.pinned.pop(unit))
+        request.inputs = {
+            unit: held for unit, held in request.inputs.items() if not request.has_consumed(unit)
+        }
+
+    def _keep_running(self) -> None:
+        """Give each running request a block for its next token, and set aside those that cannot go on."""
+        for request in list(self._running):
+            if not (request.blocks or request.only_encodes):  # preempted for another a moment ago
+                continue
+            if request.decoding and len(request.blocks) == request.blocks_needed:
+                continue
+            if (unit := request.next_unit) and self._exchange.absent(request, [unit]):
+                _move(request, self._running, self._waiting)  # evicted since admission; it keeps its blocks
+            elif not self._reserve(request, [], younger_ones=self._running + self._waiting):
+                self._preempt(request)
+
+    def _credit(self) -> dict[bytes, float]:
+        """What each owner may spend in this step. It is empty while there is only one."""
+        if len({request.owner for request in self._running}) < 2:
+            self._shares.credit = {}
+            return {}
+        demands: defaultdict[bytes, float] = defaultdict(float)
+        for request in self._running:
+            demands[request.owner] += 1 if request.decoding else self._prefiller.cost(request)
+        self._shares.begin_step(demands)
+        return self._shares.credit
+
+    @property
+    def _is_full(self) -> bool:
+        return len(self._running) + len(self._away) >= self._policy.max_num_seqs
+
+    def _admit(self) -> None:
+        if not self._waiting or (self._is_full and self._steps < self._review_at):
+            return
+        longest_turn = max((request.turn for request in self._running), default=0)
+        self._review_at = self._steps + max(TURN_TOKENS - longest_turn, _REVIEW_STEPS)
+        slots = Slots(self._running + self._away)
+        room = math.ceil(self._policy.max_num_seqs * _PAUSED_SHARE) - sum(
+            bool(r.blocks) for r in self._waiting
+        )
+        for request in slots.in_turn(self._waiting):
+            # None passes a request that is still looking in the store, so they start in their turns.
+            if request in self._errands:
+                return
+            if request.asked:
+                continue
+            displaced = None
+            if self._is_full:
+                displaced = slots.to_pause_for(
+                    request, self._running, takes_turns=bool(request.blocks) or room > 0
+                )
+                if displaced is None:
+                    return
+            hit = [] if request.blocks else self._find_prefix(request)
+            if not request.blocks and self._follows_another(request, len(hit)):
+                continue
+            start = request.computed + len(hit) * BLOCK_TOKENS
+            needed = request.units_from(start)
+            lacking = range(len(hit), 0 if request.blocks else self._reusable_blocks(request))
+            fetch = self._errands.fetch_for(request, lacking, self._exchange.unencoded(request, needed))
+            if not fetch and (absent := self._exchange.absent(request, needed)):
+                if units := self._exchange.ask(request, absent):
+                    self._events.append(Missing(request.id, units))
+                continue
+            if not self._reserve(request, hit, younger_ones=self._waiting):
+                return
+            if displaced and self._is_full:
+                self._pause(displaced)
+                slots.count(displaced, -1)
+                room -= not request.paused_at
+            slots.count(request, 1)
+            request.turn = request.paused_at = 0
+            if fetch:
+                _move(request, self._waiting, self._away)
+                self._errands.send(fetch)
+                continue
+            request.computed = start
+            if request.cached_tokens is None:
+                request.cached_tokens = start
+            _move(request, self._waiting, self._running)
+
+    def _reusable_blocks(self, request: Request) -> int:
+        if request.only_encodes or not (self._policy.prefix_caching or request.takes_over_kv):
+            return 0
+        return (len(request.tokens) - 1) // BLOCK_TOKENS  # the last token's logits are needed
+
+    def _find_prefix(self, request: Request) -> list[int]:
+        return self._blocks.find(map(request.block_key, range(self._reusable_blocks(request))))
+
+    def _lacking_keys(self, request: Request) -> Iterator[BlockKey]:
+        found = len(self._find_prefix(request))
+        yield from map(request.block_key, range(found, self._reusable_blocks(request)))
+
+    def _follows_another(self, request: Request, found: int) -> bool:
+        """Whether another request is about to compute or fetch at least half of what this one still lacks."""
+        reusable = self._reusable_blocks(request)
+        if found == reusable:
+            return False
+        middle = (found + reusable) // 2
+        return any(
+            other.computed < (middle + 1) * BLOCK_TOKENS <= len(other.tokens)
+            and other.block_key(middle) == request.block_key(middle)
+            for other in self._running + self._away
+        )
+
+    def _reserve(self, request: Request, hit: list[int], younger_ones: Sequence[Request]) -> bool:
+        """Get blocks for all of the request's tokens. Among equals, only `younger_ones` give theirs up."""
+        needed = request.blocks_needed - len(request.blocks) - len(hit)
+        while (taken := self._blocks.take(needed, hit)) is None:
+            holders = [own for own in self._running + self._waiting if own.blocks]
+            oldest = next(iter(self._requests.values()))
+            if (victim := to_preempt_for(request, needed, holders, set(younger_ones), oldest)) is None:
+                return False
+            self._preempt(victim)
+        request.blocks.extend(taken)
+        return True
+
+    def _pause(self, request: Request) -> None:
+        """It keeps its blocks, unless it holds a window: the slots bound the memory of those."""
+        request.paused_at = self._steps
+        if request.context_unit:
+            self._preempt(request)
+        else:
+            _move(request, self._running, self._waiting)
+
+    def _preempt(self, request: Request) -> None:
+        self._preemptions += 1
+        self._release(request)
+        if request in self._running:
+            _move(request, self._running, self._waiting)
+
+    def _release(self, request: Request) -> None:
+        self._blocks.release(request.blocks)
+        for entry in request.pinned.values():
+            self._entries.unpin(entry)
+        # New containers: a batch that is out may still read the old ones.
+        request.blocks, request.pinned, request.context, request.computed = [], {}, None, 0
+
+
+def _move(request: Request, source: list[Request], target: list[Request]) -> None:
+    source.remove(request)
+    insort(target, request, key=_by_age)

@@ -1,0 +1,153 @@
+"""Carry out the scheduler's errands, each in a task of its own. No step waits for the store.
+
+Only the copies to and from the device take the runner's thread, between steps, and a piece at a time.
+"""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Callable, Coroutine, Iterable, Iterator, Sequence
+from itertools import takewhile
+from typing import Any
+
+from foveal_engine.scheduler.cache.blocks import BLOCK_TOKENS
+from foveal_engine.scheduler.transfers import Errand, Fetch, Keep, Look, Save
+from foveal_engine.store.copier import Copier
+from foveal_engine.store.keys import StoreKeys
+from foveal_engine.worker.thread import RunnerThread
+from foveal_shared.messages import StoreFault, Unit
+from foveal_shared.store import Store
+
+logger = logging.getLogger(__name__)
+
+_PIECE_BYTES = 2**23
+_MOST_UNWRITTEN_BYTES = 2**30
+_TRANSFERS = 4  # at once. Each holds a piece, and they leave the store threads for a newcomer's look.
+
+
+class Courier:
+    """`on_return` is awaited with each errand that is done, however much of it succeeded."""
+
+    def __init__(
+        self,
+        store: Store,
+        keys: StoreKeys,
+        copier: Copier,
+        thread: RunnerThread,
+        on_return: Callable[[Errand], Coroutine[Any, Any, None]],
+    ) -> None:
+        self._store, self._keys, self._copier, self._thread = store, keys, copier, thread
+        self._on_return = on_return
+        self._tasks = asyncio.TaskGroup()
+        self._transfers = asyncio.Semaphore(_TRANSFERS)
+        self._writing: dict[Unit, asyncio.Task[None]] = {}
+        self._unwritten_bytes = 0
+
+    async def run(self) -> None:
+        """Errands may be sent while this runs. It raises what `on_return` does."""
+        async with self._tasks:
+            with contextlib.suppress(ValueError):  # the frontend has judged the address
+                await self._store.check()  # it clears away what the engine before this one left unfinished
+            await asyncio.Event().wait()
+
+    def send(self, errands: Iterable[Errand | Keep]) -> None:
+        for errand in errands:
+            if isinstance(errand, Errand):
+                self._tasks.create_task(self._carry_out(errand))
+            elif self._unwritten_bytes > _MOST_UNWRITTEN_BYTES:
+                self._store.note(StoreFault("refused", "a write was dropped: the store is 1 GiB behind"))
+            elif errand.unit not in self._writing:
+                self._unwritten_bytes += self._copier.rows_bytes(errand.unit)
+                self._writing[errand.unit] = self._tasks.create_task(self._keep(errand.unit, errand.value))
+
+    async def flush(self, units: Iterable[Unit] | None = None) -> None:
+        """Wait for the writes of these units, or of all."""
+        wanted = self._writing if units is None else units
+        if writes := [self._writing[unit] for unit in wanted if unit in self._writing]:
+            await asyncio.wait(writes)
+
+    async def _carry_out(self, errand: Errand) -> None:
+        try:
+            match errand:
+                case Look():
+                    await self._look(errand)
+                case Fetch():
+                    async with self._transfers:
+                        await self._fetch_blocks(errand)
+                        await self._fetch_units(errand)
+                case Save():
+                    await self._save(errand)
+        except Exception:  # a device that is out of memory; one that is lost fails the next step
+            logger.exception("entries could not be copied, and are computed instead")
+            if isinstance(errand, Fetch):
+                errand.lost = errand.units
+        await self._on_return(errand)
+
+    async def _look(self, look: Look) -> None:
+        block = [self._keys.of_block(look.block)] if look.block else []
+        units = self._keys.of_units(look.request.units)
+        found = await self._store.touch([*block, *units])
+        look.has_block = not found.isdisjoint(block)
+        look.has_units = {unit for key, unit in units.items() if key in found}
+
+    async def _fetch_blocks(self, fetch: Fetch) -> None:
+        request = fetch.request
+        for piece in self._pieces(fetch, fetch.blocks):
+            keys = [self._keys.of_block(request.block_key(index)) for index in piece]
+            found = await self._store.read("block", dict.fromkeys(keys, self._copier.block_bytes))
+            bodies = [found[key] for key in takewhile(found.__contains__, keys)]
+            if fetch.cancelled or not bodies:
+                return
+            await self._thread.call(self._copier.fill, [request.blocks[i] for i in piece], bodies)
+            fetch.filled += len(bodies)
+            if len(bodies) < len(piece):
+                return
+
+    async def _fetch_units(self, fetch: Fetch) -> None:
+        """Those that lie within the filled blocks are not needed."""
+        after = set(fetch.request.units_from((fetch.blocks.start + fetch.filled) * BLOCK_TOKENS))
+        units = [unit for unit in fetch.units if unit in after]
+        largest = max(map(self._copier.rows_bytes, units), default=1)
+        for piece in self._pieces(fetch, range(len(units)), largest):
+            keyed = self._keys.of_units(units[index] for index in piece)
+            sizes = {key: self._copier.rows_bytes(unit) for key, unit in keyed.items()}
+            found = await self._store.read("rows", sizes)
+            fetch.lost += [unit for key, unit in keyed.items() if key not in found]
+            fetch.rows += await self._thread.call(self._copier.rows, {keyed[k]: found[k] for k in found})
+
+    async def _save(self, save: Save) -> None:
+        request = save.request
+        async with self._transfers:
+            await self._save_blocks(save)
+        await self.flush(request.units)
+        units = self._keys.of_units(request.units)
+        save.has_units = {units[key] for key in await self._store.touch(list(units))}
+
+    async def _save_blocks(self, save: Save) -> None:
+        request = save.request
+        keys = [self._keys.of_block(request.block_key(index)) for index in save.blocks]
+        there = await self._store.touch(keys)
+        for piece in self._pieces(save, [index for index in save.blocks if keys[index] not in there]):
+            bodies = await self._thread.call(self._copier.blocks, [request.blocks[i] for i in piece])
+            if not await self._store.write("block", dict(zip((keys[i] for i in piece), bodies, strict=True))):
+                break
+        there = await self._store.touch(keys)  # the last may have evicted the first
+        save.saved = len(list(takewhile(there.__contains__, keys)))
+
+    async def _keep(self, unit: Unit, value: Any) -> None:
+        try:
+            body = await self._thread.call(self._copier.body_of, unit, value)
+            await self._store.write("rows", dict.fromkeys(self._keys.of_units([unit]), body))
+        except Exception:
+            logger.exception("a unit's rows could not be copied for the store")
+        finally:
+            self._unwritten_bytes -= self._copier.rows_bytes(unit)
+            del self._writing[unit]
+
+    def _pieces(self, errand: Errand, numbers: Sequence[int], size: int = 0) -> Iterator[Sequence[int]]:
+        """Of entries that have `size` bytes, or those of a block. They end when the errand is cancelled."""
+        count = max(_PIECE_BYTES // (size or self._copier.block_bytes), 1)
+        for start in range(0, len(numbers), count):
+            if errand.cancelled:
+                return
+            yield numbers[start : start + count]

@@ -1,0 +1,109 @@
+"""Replay decode steps as CUDA graphs: one launch, where Python would make several for each layer.
+
+A graph reads and writes fixed addresses. A step therefore copies its tokens and tables into buffers that
+never move, and is padded to the next size that has a graph.
+"""
+
+import logging
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from foveal_engine.kernels.cuda.attention import TritonAttention, TritonKernels
+from foveal_engine.kernels.cuda.tables import Layout, lay_out
+from foveal_engine.kernels.cuda.transfer import upload_into
+from foveal_engine.kernels.device import check_device
+from foveal_engine.models.base import Decoder
+from foveal_engine.scheduler.batch import Chunk
+from foveal_engine.scheduler.cache.blocks import BLOCK_TOKENS
+
+logger = logging.getLogger(__name__)
+
+Pass = Callable[[], Tensor]
+
+_SIZES = (1, 2, 4, 8, *range(16, 257, 16))
+
+
+class DecodeGraphs:
+    """The cache's last block belongs to no request: the padding rows write and read its first slot."""
+
+    def __init__(
+        self,
+        decoder: Decoder,
+        kernels: TritonKernels,
+        cache: Sequence[Tensor],
+        most_rows: int,
+        row_blocks: int,
+    ) -> None:
+        """`row_blocks` is the most blocks that one request can hold."""
+        self._decoder, self._kernels, self._cache = decoder, kernels, cache
+        self._padding = Chunk("", 0, [0], [len(cache[0]) // BLOCK_TOKENS - 1], [], None)
+        self._device = cache[0].device
+        sizes = _SIZES[: bisect_left(_SIZES, most_rows) + 1]
+        rows = sizes[-1]
+        self._wanted = torch.arange(rows, device=self._device)
+        self._tokens = self._wanted.new_zeros(rows)
+        self._numbers = self._wanted.new_zeros(Layout(rows, rows, 0).size(rows * row_blocks))
+        self._replays = self._capture_all(sizes)
+
+    def takes(self, chunks: Sequence[Chunk]) -> bool:
+        return len(chunks) <= max(self._replays, default=0) and all(
+            len(chunk.tokens) == 1 and chunk.draw and not chunk.feeds for chunk in chunks
+        )
+
+    def logits(self, chunks: Sequence[Chunk]) -> Tensor:
+        """The next call overwrites them."""
+        size = _SIZES[bisect_left(_SIZES, len(chunks))]
+        self._load(chunks, size)
+        return self._replays[size]()[: len(chunks)]
+
+    def _load(self, chunks: Sequence[Chunk], size: int) -> None:
+        padded = [*chunks, *[self._padding] * (size - len(chunks))]
+        upload_into(self._tokens, torch.tensor([chunk.tokens[0] for chunk in padded]))
+        upload_into(self._numbers, lay_out(padded, 1)[1])
+
+    def _forward(self, size: int) -> Tensor:
+        tables = Layout(size, size, 0).view(self._numbers)
+        attention = TritonAttention(self._kernels, self._cache, tables, lambda: None)
+        hidden = self._decoder.embed(self._tokens[:size])
+        return self._decoder.forward(hidden, attention, self._wanted[:size]).float()
+
+    @torch.inference_mode()
+    def _capture_all(self, sizes: Sequence[int]) -> dict[int, Pass]:
+        replays = {}
+        try:
+            recorder = Recorder(self._device)
+            for size in reversed(sizes):  # the smaller ones then fit in the memory of the first
+                self._load([], size)
+                replays[size] = recorder.capture(partial(self._forward, size))
+        except Exception as error:
+            check_device(self._device)
+            logger.warning("decoding will be slower, without CUDA graphs: %r", error)
+            return {}
+        return replays
+
+
+class Recorder:
+    """Its graphs share their memory, so one's output lasts only until another is replayed."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._stream = torch.cuda.Stream(device)
+        self._pool = torch.cuda.graph_pool_handle()
+
+    def capture(self, run: Pass) -> Pass:
+        graph = torch.cuda.CUDAGraph()
+        torch.cuda.synchronize(self._device)
+        with torch.cuda.stream(self._stream):
+            run()  # compiling, and cuBLAS's first call on a stream, cannot be captured
+            with torch.cuda.graph(graph, self._pool, self._stream):
+                out = run()
+
+        def replay() -> Tensor:
+            graph.replay()
+            return out
+
+        return replay

@@ -1,0 +1,168 @@
+"""Carry out one step's batch on the device. Whatever fails there fails only the requests that caused it."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from time import perf_counter
+
+import torch
+from torch import Tensor
+from torch.nn.modules.module import register_module_forward_hook
+
+from foveal_engine.kernels.device import Placement, check_device, is_out_of_memory
+from foveal_engine.models.base import Model
+from foveal_engine.scheduler.batch import Batch, Chunk, Encode, Result
+from foveal_engine.worker.decoding import DecoderPass
+from foveal_engine.worker.options import Techniques
+from foveal_engine.worker.sampler import sample
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(slots=True)
+class Step:
+    """A batch that is launched. A GPU may still be working on it."""
+
+    chunks: Sequence[Chunk]
+    result: Result
+    encoded_at: float
+    logits: Tensor | None = None  # `None` if the decoder's pass failed, or there was none
+
+
+class Runner:
+    """A call raises only when the device is lost. That ends the engine, and a new one takes over."""
+
+    def __init__(self, model: Model, placement: Placement, blocks: int, techniques: Techniques) -> None:
+        self.layers = 0  # run so far; the supervisor's sign of progress inside a long step
+        self.threads = self._threads_in_use = torch.get_num_threads()  # it may be set from any thread
+        self.model = model
+        self._placement = placement
+        self._batches_units = techniques.batch_units and model.encoder is not None and model.encoder.stacks
+        self._pass = DecoderPass(model, placement, blocks, techniques, self._count_layer)
+        self.kv = self._pass.kv
+
+    def run(self, batch: Batch) -> Result:
+        return self.finish(self.launch(batch))
+
+    def relay(self, step: Step, ahead: Batch) -> tuple[Result, Step]:
+        """Finish a step, and at once launch the batch that was scheduled ahead of its tokens."""
+        result = self.finish(step)
+        return result, self.launch(ahead.after(result))
+
+    def launch(self, batch: Batch) -> Step:
+        """Give the device its work, without waiting for it. The step before must be finished."""
+        result, began = Result(), perf_counter()
+        self._follow_threads()
+        for encodes in self._groups(batch.encodes):
+            self._encode_or_isolate(encodes, result)
+        encoded_at = perf_counter()
+        result.encoder_seconds = encoded_at - began
+        chunks = [c for c in batch.chunks if result.failed_entries.keys().isdisjoint(c.entries)]
+        try:
+            return Step(chunks, result, encoded_at, self._pass.logits(chunks) if chunks else None)
+        except Exception:  # `finish` finds the culprit
+            check_device(self._placement.device)
+            return Step(chunks, result, encoded_at)
+
+    def finish(self, step: Step) -> Result:
+        """Wait for the step, and draw its tokens. The scheduler must have completed the step before."""
+        self._draw_or_isolate(step)
+        step.result.decoder_seconds = perf_counter() - step.encoded_at
+        return step.result
+
+    def _draw_or_isolate(self, step: Step) -> None:
+        """A failed pass is repeated chunk by chunk. That is safe: a pass only overwrites its own slots."""
+        logits, step.logits = step.logits, None
+        if logits is not None:
+            try:
+                self._draw(step.chunks, logits, step.result)
+                return
+            except Exception:
+                del logits
+        check_device(self._placement.device)
+        for chunk in step.chunks:
+            self._decode_alone(chunk, step.result)
+
+    def _groups(self, encodes: Sequence[Encode]) -> list[list[Encode]]:
+        """The units that go through the encoder together. An entry's earlier stages come first."""
+        if not self._batches_units:
+            return [[encode] for encode in encodes]
+        groups = defaultdict(list)
+        for encode in sorted(encodes, key=lambda encode: encode.stages.start):
+            groups[encode.stages, tuple(encode.entry.value.shape)].append(encode)
+        return list(groups.values())
+
+    def _encode_or_isolate(self, encodes: Sequence[Encode], result: Result) -> None:
+        """A failed group is repeated unit by unit. That is safe: a group works on a copy."""
+        if not (encodes := [encode for encode in encodes if encode.entry not in result.failed_entries]):
+            return
+        try:
+            self._encode(encodes)
+            return
+        except Exception as error:
+            check_device(self._placement.device)
+            if len(encodes) == 1:
+                logger.exception("a unit could not be encoded")
+                result.failed_entries[encodes[0].entry] = f"the encoder failed: {error}"
+                return
+        # Past the handler, the traceback has let go of the failed group's tensors.
+        for encode in encodes:
+            self._encode_or_isolate([encode], result)
+
+    @torch.inference_mode()
+    def _encode(self, encodes: Sequence[Encode]) -> None:
+        encoder, stages, alone = self.model.encoder, encodes[0].stages, len(encodes) == 1
+        assert encoder is not None, "the door admits no unit for a text model"
+        entries = [encode.entry for encode in encodes]
+        values = [entry.value if stages.start else encoder.begin(entry.value) for entry in entries]
+        value = values[0]
+        if encoder.stacks:
+            value = value[None] if alone else torch.stack(values)
+        # One layer of a transformers tower can take long on a large picture, so its modules count too.
+        with register_module_forward_hook(self._count_layer):
+            for stage in stages:
+                value = encoder.run(stage, value)
+                self._count_layer()
+        values = [value]
+        if encoder.stacks:
+            # A view would keep the whole group's memory for as long as one of its entries is cached.
+            values = [value[0]] if alone else [own.clone() for own in value]
+        for entry, own in zip(entries, values, strict=True):
+            entry.value = own
+
+    def _count_layer(self, *unused: object) -> None:
+        self.layers += 1
+        self._follow_threads()
+
+    def _follow_threads(self) -> None:
+        """Also within a step, which can take seconds."""
+        if (threads := self.threads) != self._threads_in_use:
+            torch.set_num_threads(threads)
+            self._threads_in_use = threads
+
+    def _decode_alone(self, chunk: Chunk, result: Result) -> None:
+        try:
+            self._draw([chunk], self._pass.logits([chunk]), result)
+        except Exception as error:
+            check_device(self._placement.device)
+            result.failed_requests[chunk.request_id] = f"the decoder failed: {error}"
+            if is_out_of_memory(error):
+                logger.warning("out of memory for a chunk of %d tokens", len(chunk.tokens))
+                result.out_of_memory.add(chunk.request_id)
+            else:
+                logger.exception("a request could not be decoded")
+
+    def _draw(self, chunks: Sequence[Chunk], logits: Tensor, result: Result) -> None:
+        draws = {chunk.request_id: chunk.draw for chunk in chunks if chunk.draw}
+        if not draws:
+            check_device(self._placement.device)  # it waits, so that steps do not pile up on a GPU
+            return
+        samples = sample(logits, list(draws.values()))
+        for (request_id, draw), drawn in zip(draws.items(), samples, strict=True):
+            if draw.guide and draw.guide.error:
+                result.stuck[request_id] = draw.guide.error
+            elif drawn:
+                result.samples[request_id] = drawn
+            else:
+                result.failed_requests[request_id] = "the model's logits are not finite; try a wider --dtype"

@@ -1,0 +1,1 @@
+"""A request's text: conversations, the chat template, the tokenizer and grammars."""

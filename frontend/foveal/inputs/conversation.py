@@ -1,0 +1,78 @@
+"""A chat, as every protocol hands it to the pipeline."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from foveal.inputs.lengths import least_characters
+from foveal.media.item import MediaPart
+
+Part = str | MediaPart
+
+
+class Message(Struct, frozen=True):
+    role: str
+    parts: tuple[Part, ...]
+    # What else the template may print, such as `name` and `tool_calls`, as JSON values.
+    extras: dict[str, Any] = {}
+
+
+class Tool(Struct, frozen=True):
+    function: dict[str, Any]  # with `name`, and maybe `description` and `parameters`, as templates print it
+    param: str  # where its schema stands in the request
+    strict: bool = False
+
+    @property
+    def name(self) -> str:
+        return str(self.function["name"])
+
+
+class Tools(Struct, frozen=True):
+    offered: tuple[Tool, ...]
+    choice: Literal["none", "auto", "required"] | Tool = "auto"
+    parallel: bool = True
+
+    @property
+    def shown(self) -> list[dict[str, Any]]:
+        """To the model. One that may not call them is not told of them."""
+        offered = () if self.choice == "none" else self.offered
+        return [{"type": "function", "function": tool.function} for tool in offered]
+
+    @property
+    def allowed(self) -> tuple[Tool, ...]:
+        if isinstance(self.choice, Tool):
+            return (self.choice,)
+        return () if self.choice == "none" else self.offered
+
+    @property
+    def several(self) -> bool:
+        """Whether one answer may make more than one call."""
+        return self.parallel and not isinstance(self.choice, Tool)
+
+
+class ThinkingBudget(Struct, frozen=True):
+    tokens: int
+    param: str
+
+
+class Conversation(Struct, frozen=True):
+    messages: tuple[Message, ...]
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    tools: Tools | None = None
+    variables: dict[str, Any] = {}  # for the template
+    thinking_budget: ThinkingBudget | None = None
+
+    @property
+    def media(self) -> list[MediaPart]:
+        return [part for message in self.messages for part in message.parts if not isinstance(part, str)]
+
+    @property
+    def characters(self) -> int:
+        texts = (part for message in self.messages for part in message.parts if isinstance(part, str))
+        others = (
+            *(message.extras for message in self.messages),
+            self.variables,
+            self.tools and self.tools.shown,
+        )
+        return sum(map(len, texts)) + sum(map(least_characters, filter(None, others)))

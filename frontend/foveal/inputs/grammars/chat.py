@@ -1,0 +1,97 @@
+"""The grammar of a chat's whole answer: a thought, then tool calls or text in the form asked for."""
+
+from collections.abc import Mapping
+
+from foveal.errors import mistake
+from foveal.inputs.conversation import Conversation, Tool, Tools
+from foveal.inputs.grammars.rules import ANY_ARGUMENTS, literal, of_schema
+from foveal.inputs.grammars.tags import tag_of
+from foveal.inputs.markup import CALL, END_CALL, END_THINK, THINK, Markup, around_arguments
+from foveal_shared.constraints import Form, Grammar
+
+_NO_ARGUMENTS = {"additionalProperties": False}
+
+
+def enforced_schemas(tools: Tools | None) -> dict[str, Grammar]:
+    """By the tool's name. Where the model may choose, only a strict tool is held to its own."""
+    if tools is None:
+        return {}
+    return {tool.name: _arguments(tool) for tool in tools.allowed if tool.strict or tools.choice != "auto"}
+
+
+def _arguments(tool: Tool) -> Grammar:
+    schema = tool.function.get("parameters")
+    return of_schema({**(_NO_ARGUMENTS if schema is None else schema), "type": "object"}, tool.param)
+
+
+def _form(
+    answer: Grammar | None, tools: Tools | None, schemas: Mapping[str, Grammar], thought: str | None
+) -> Form:
+    if answer and not (tools or thought):
+        return answer.form
+    forms = {name: grammar.form for name, grammar in schemas.items()}
+    return tag_of(answer.form if answer else None, tools, forms, thought)
+
+
+class ChatGrammar:
+    """`added_tokens` are the tokenizer's. `invites_thought` is true of a model that is known to think."""
+
+    def __init__(self, added_tokens: Mapping[str, int], invites_thought: bool) -> None:
+        self._added, self._invites_thought = added_tokens, invites_thought
+
+    def of(self, chat: Conversation, markup: Markup, answer: Grammar | None) -> Grammar | None:
+        """None if nothing limits the answer."""
+        tools = chat.tools if markup.tools else None
+        budget = chat.thinking_budget if markup.thinking != "no" else None
+        schemas = enforced_schemas(tools)
+        limits_calls = tools and (not tools.parallel or schemas)
+        if not (field := answer.field if answer else "tools" if limits_calls else budget and budget.param):
+            return None
+        rules = [
+            "TEXT: /(?s:.*)/",
+            r"GAP: /[\x20\x0A]{1,4}/",
+            f"answer: {answer.start if answer else 'TEXT'}",
+        ]
+        rules += [answer.rules if answer else "", *(self._calls(tools, schemas) if tools else ())]
+        start = self._body(tools, answer) if tools else "answer"
+        if budget:
+            if END_THINK not in self._added:
+                raise mistake(budget.param, f"cannot be kept, since this model has no token for {END_THINK}")
+            rules += [f"thought: within {self._tag(END_THINK)}", f"within[max_tokens={budget.tokens}]: TEXT"]
+        else:
+            rules.append(self._through("thought", END_THINK))
+        may_think = markup.thinking == "possible" and (self._invites_thought or not answer)
+        thought = markup.thinking if markup.thinking == "open" or may_think else None
+        if thought == "open":
+            start = f"thought GAP? ({start})"
+        elif thought:
+            start = f"({self._tag(THINK)} thought GAP?)? ({start})"
+        form = Form("none", budget.param) if budget else _form(answer, tools, schemas, thought)
+        return Grammar(start, field, "\n".join(rules), form)
+
+    def _body(self, tools: Tools, answer: Grammar | None) -> str:
+        calls = f"{self._tag(CALL)} call" + (f' ("\\n" {self._tag(CALL)} call)*' if tools.several else "")
+        if tools.choice != "auto":
+            return calls
+        if answer:
+            return f"{calls} | answer"
+        return "(lead call)* TEXT" if tools.several else "lead call | TEXT"
+
+    def _calls(self, tools: Tools, schemas: Mapping[str, Grammar]) -> list[str]:
+        ways = []
+        rules = [self._through("lead", CALL), f"anything: {ANY_ARGUMENTS.start}"]
+        for number, tool in enumerate(tools.allowed):
+            arguments, (before, after) = "anything", around_arguments(tool.name)
+            if tool.name in schemas:
+                arguments = f"arguments_{number}"
+                rules.append(f"{arguments}: {schemas[tool.name].start}")
+            ways.append(f"{literal(before)} {arguments} {literal(after)}")
+        return [*rules, f"call: ({' | '.join(ways)}) {self._tag(END_CALL)}"]
+
+    def _tag(self, tag: str) -> str:
+        """To llguidance an added token in angle brackets is no text, and only its id matches it."""
+        return f"<[{self._added[tag]}]>" if tag in self._added else literal(tag)
+
+    def _through(self, name: str, tag: str) -> str:
+        """A rule for any text up to and with a tag."""
+        return f"{name}{'' if tag in self._added else '[lazy]'}: TEXT {self._tag(tag)}"

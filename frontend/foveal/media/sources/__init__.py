@@ -1,0 +1,1 @@
+"""Read a media part's bytes from wherever the caller put them."""

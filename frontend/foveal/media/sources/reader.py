@@ -1,0 +1,155 @@
+"""From whatever a caller gave for an item to its content, read and hashed off the event loop."""
+
+import asyncio
+import os
+import re
+from collections.abc import Iterator, Sequence
+from itertools import chain, count, repeat
+from pathlib import Path
+
+from msgspec import Struct
+
+from foveal.errors import quoted
+from foveal.media.config import MediaConfig
+from foveal.media.content import Clip, Content, FrameList, Named, Stored, hashed
+from foveal.media.item import MediaError, Modality, in_frame
+from foveal.media.sources.data_urls import Base64, read_base64, read_data_url
+from foveal.media.sources.fetch import Allowance, fetch
+from foveal.media.sources.files import allowed_folder, path_of, read_file, status_of
+from foveal.media.sources.hosts import HostRules
+from foveal.media.sources.objects import copy_frames, copy_image
+from foveal.media.sources.samples import Samples
+from foveal.runtime.admission import Backlog
+from foveal.runtime.tasks import SharedWork, gather_in_order
+from foveal_shared.client import current_client
+from foveal_shared.fairness import FairThreads
+from foveal_shared.keys import digest
+
+ALLOWANCES: dict[Modality, Allowance] = {
+    "image": Allowance(2**27, 20),
+    "video": Allowance(2**30, 120),
+    "audio": Allowance(2**28, 40),
+}
+
+_SCHEME = re.compile(r"\s*(data|https?|file):", re.IGNORECASE)
+_MAX_URL = 2**16
+_INLINE_CHARACTERS = 2**19  # a longer data URL is read on a thread, and so is a list of frames
+
+
+class Frames(Struct, frozen=True):
+    """A Python caller's clip: a list of sources of images, or one array."""
+
+    frames: object
+    clip: Clip
+
+
+def scheme_of(source: object) -> str | None:
+    found = _SCHEME.match(source) if isinstance(source, str) else None
+    return found[1].lower() if found else None
+
+
+def is_remote(source: object) -> bool:
+    return scheme_of(source) in ("http", "https")
+
+
+def address_of(source: object) -> bytes | None:
+    """The hash of where the source says that its bytes are, if they are elsewhere."""
+    if isinstance(source, Path):
+        return digest(b"path", os.fsencode(source.absolute()))
+    if not isinstance(source, str) or scheme_of(source) == "data":
+        return None
+    if len(source) > _MAX_URL:
+        raise MediaError(f"must be a data URL or one of at most {_MAX_URL} characters: {quoted(source)}")
+    return digest(b"url", source.encode(errors="surrogatepass"))
+
+
+class Sources:
+    def __init__(self, config: MediaConfig, backlog: Backlog, threads: FairThreads) -> None:
+        self._backlog, self._threads = backlog, threads
+        self._hosts = HostRules(config.allowed_media_domains)
+        self._folder = allowed_folder(config.allowed_local_media_path)
+        self._fetches: SharedWork[Stored] = SharedWork()
+
+    async def read(
+        self, source: object, modality: Modality, tenant: bytes, slots: asyncio.Semaphore, kept: Named | None
+    ) -> Named:
+        """A string is always a URL, and only Python can give a `Path`. `slots` bounds a request's fetches.
+
+        `kept` is what the item's uuid names. Data that equals it is not hashed, and its file is not read
+        unless that has changed.
+        """
+        copy = kept.content if kept else None
+        if isinstance(source, Stored | FrameList):
+            return Named(None, source)
+        if isinstance(source, Frames):
+            frames = await self._read_frames(source.frames, tenant, slots, _frames_of(copy))
+            return Named(None, FrameList(tuple(frames), source.clip))
+        if isinstance(source, str | Path) and address_of(source):
+            async with slots:
+                return await self._read_address(source, ALLOWANCES[modality], tenant, kept)
+        if modality == "image" and isinstance(source, str) and len(source) <= _INLINE_CHARACTERS:
+            return Named(None, _read_at_hand(source, modality, copy))
+        return Named(None, await self._threads.run(_read_at_hand, source, modality, copy))
+
+    async def _read_frames(
+        self, frames: object, tenant: bytes, slots: asyncio.Semaphore, copies: Iterator[Stored | None]
+    ) -> list[Stored]:
+        if not isinstance(frames, Sequence):
+            return await self._threads.run(lambda: list(map(hashed, copy_frames(frames), copies)))
+
+        async def read_frame(number: int, source: object, copy: Stored | None) -> Stored:
+            with in_frame(number):
+                kept = Named(None, copy) if copy else None
+                content = (await self.read(source, "image", tenant, slots, kept)).content
+            assert isinstance(content, Stored)
+            return content
+
+        return await gather_in_order(map(read_frame, count(), frames, copies))
+
+    async def _read_address(
+        self, address: str | Path, allowance: Allowance, tenant: bytes, kept: Named | None
+    ) -> Named:
+        scheme, name = scheme_of(address), quoted(str(address), 200)
+        if isinstance(address, str) and scheme is None:
+            raise MediaError(f"must be a data URL or an http, https or file URL, but is {name}")
+        try:
+            if not is_remote(address):
+                return await self._threads.run(self._read_file, address, allowance, kept)
+            url = str(address).strip()
+            fetched = await self._fetches.run((url, allowance, tenant), lambda: self._fetch(url, allowance))
+            return Named(address_of(address), fetched)
+        except MediaError as error:
+            raise MediaError(f"cannot be read from {name}: {error}") from error
+
+    def _read_file(self, address: str | Path, allowance: Allowance, kept: Named | None) -> Named:
+        """A uuid outlives the file that it was read from."""
+        path = address if isinstance(address, Path) else path_of(address.strip(), self._folder)
+        status = status_of(path)
+        if kept and kept.address == address_of(address) and status in (None, kept.status):
+            return kept
+        with self._backlog.shared_ticket(current_client.get().owner) as ticket:
+            content = hashed(read_file(path, allowance, ticket), kept.content if kept else None)
+        return Named(address_of(address), content, status)
+
+    async def _fetch(self, url: str, allowance: Allowance) -> Stored:
+        with self._backlog.shared_ticket(current_client.get().owner) as ticket:
+            return await self._threads.run(hashed, await fetch(url, self._hosts, allowance, ticket))
+
+
+def _read_at_hand(source: object, modality: Modality, copy: Content | None) -> Content:
+    if isinstance(source, bytes | bytearray | memoryview):
+        return hashed(bytes(source), copy)
+    if isinstance(source, Base64):
+        return hashed(read_base64(source.text, 0, len(source.text)), copy)
+    if isinstance(source, Samples):
+        return hashed(source.as_wav(), copy)
+    if not isinstance(source, str):
+        return hashed(copy_image(source), copy)
+    data = read_data_url(source, may_be_frames=modality == "video")
+    if isinstance(data, bytes):
+        return hashed(data, copy)
+    return FrameList(tuple(map(hashed, data, _frames_of(copy))), Clip(frames=len(data), sampled=True))
+
+
+def _frames_of(copy: Content | None) -> Iterator[Stored | None]:
+    return chain(copy.frames if isinstance(copy, FrameList) else (), repeat(None))

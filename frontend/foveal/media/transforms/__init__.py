@@ -1,0 +1,1 @@
+"""Turn a decoded picture or sound into the encoder's input."""

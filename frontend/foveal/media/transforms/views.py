@@ -1,0 +1,90 @@
+"""The cutter of most families: each view of a picture is a few resizes and crops, then perhaps tiles."""
+
+from collections.abc import Mapping
+from typing import Any, Self
+
+import numpy as np
+from msgspec import Struct
+from msgspec.structs import replace
+from numpy.typing import NDArray
+
+from foveal.media.content import Size
+from foveal.media.item import check_resized
+from foveal.media.transforms.resize import Defaults, Resizer, normalization, resizer
+
+
+class Window(Struct, frozen=True, tag=True):
+    """A crop. What it takes from outside the picture is `fill`."""
+
+    top: int
+    left: int
+    size: Size
+    fill: tuple[int, ...] = (0, 0, 0)
+
+    @classmethod
+    def centred(cls, size: Size, on: Size, fill: tuple[int, ...] = (0, 0, 0)) -> Self:
+        return cls(int((on.height - size.height) / 2), int((on.width - size.width) / 2), size, fill)
+
+    @classmethod
+    def square_around(cls, size: Size, mean: Any) -> Self:
+        """Padded with the colour that normalises to zero."""
+        side, fill = max(size.height, size.width), np.broadcast_to(mean, 3) * 255
+        return cls.centred(Size(side, side), size, tuple(fill.astype(int).clip(0, 255).tolist()))
+
+    def of(self, image: NDArray[np.uint8]) -> NDArray[np.uint8]:
+        height, width = self.size.height, self.size.width
+        down, right = max(-self.top, 0), max(-self.left, 0)
+        seen = image[:, self.top + down : self.top + height, self.left + right : self.left + width]
+        if seen.shape[1:] == (height, width):
+            return seen
+        padded = np.full((height, width, 3), self.fill, np.uint8).transpose(2, 0, 1)
+        padded[:, down : down + seen.shape[1], right : right + seen.shape[2]] = seen
+        return padded
+
+
+View = tuple[Size | Window, ...]  # its steps; a size is a resize
+
+
+class Views(Struct, frozen=True, tag=True, kw_only=True):
+    resize: Resizer
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    views: tuple[View, ...] = ()
+    tile: int | None = None  # every view is cut into squares of this side, line by line
+    together: bool = False  # they all make one piece
+    form: tuple[int, ...] = ()
+
+    @classmethod
+    def of(cls, defaults: Defaults, given: Mapping[str, Any], tile: int | None = None) -> Self:
+        """With no view yet."""
+        mean, std = normalization(defaults, given)
+        return cls(resize=resizer(defaults, given), mean=mean, std=std, tile=tile)
+
+    def taking(self, *views: View, **rest: Any) -> Self:
+        """Raises `MediaError`."""
+        for step in (step for view in views for step in view):
+            check_resized(_size_after(step))
+        return replace(self, views=views, **rest)
+
+    @property
+    def nbytes(self) -> int:
+        """Of one picture's pieces."""
+        return sum(3 * size.height * size.width for size in (_size_after(view[-1]) for view in self.views))
+
+    def cut(self, image: NDArray[np.uint8]) -> list[NDArray[np.uint8]]:
+        pieces = []
+        for view in self.views:
+            seen = image
+            for step in view:
+                seen = self.resize(seen, step) if isinstance(step, Size) else step.of(seen)
+            height, width = (self.tile, self.tile) if self.tile else seen.shape[1:]
+            pieces += [
+                seen[:, top : top + height, left : left + width]
+                for top in range(0, seen.shape[1], height)
+                for left in range(0, seen.shape[2], width)
+            ]
+        return [np.stack(pieces)] if self.together else pieces
+
+
+def _size_after(step: Size | Window) -> Size:
+    return step if isinstance(step, Size) else step.size

@@ -1,0 +1,1 @@
+"""Callers' uuids for media, in memory and in the store."""

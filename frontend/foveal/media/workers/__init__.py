@@ -1,0 +1,1 @@
+"""The media workers: subprocesses that run the native decoders."""

@@ -1,0 +1,42 @@
+"""An animated GIF, PNG, WebP or AVIF as a clip, through Pillow. This runs in the media workers."""
+
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image, ImageSequence
+
+from foveal.media.content import Clip
+from foveal.media.orientation import read_orientation
+from foveal.media.workers.image import opened, shown
+from foveal.media.workers.timeline import Timeline
+
+_ANIMATED = ("GIF", "PNG", "WEBP", "AVIF")  # the other formats' further pictures are pages or previews
+
+
+def probe(data: bytes) -> Clip:
+    """A still image is a clip of one frame."""
+    with opened(data) as image:
+        return _timeline(image).clip
+
+
+def decode(data: bytes, frames: Sequence[int]) -> Iterator[NDArray[np.uint8]]:
+    with opened(data) as image:
+        timeline = _timeline(image)
+    with opened(data) as image:
+        for frame in frames:
+            if image.format in _ANIMATED:
+                image.seek(timeline.shown_at(frame))
+            image.load()
+            yield shown(image, read_orientation(image))
+
+
+def _timeline(image: Image.Image) -> Timeline:
+    """Pillow tells how long a frame stays only once it has decoded it."""
+    stays = []
+    for frame in ImageSequence.Iterator(image) if image.format in _ANIMATED else [image]:
+        frame.load()
+        milliseconds = frame.info.get("duration") or 0
+        stays.append(milliseconds if milliseconds > 10 else 100)  # as browsers play them
+    return Timeline([time / 1000 for time in accumulate(stays[:-1], initial=0)], stays[-1] / 1000)

@@ -1,0 +1,91 @@
+"""Read an image's size, or its pixels as a person would see them. This runs in the media workers."""
+
+import io
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import pillow_heif
+from numpy.typing import NDArray
+from PIL import Image, UnidentifiedImageError
+
+from foveal.media.colour import flatten, is_srgb, to_srgb
+from foveal.media.content import Raster, Size
+from foveal.media.item import MAX_PIXELS, MediaError, check_pixels
+from foveal.media.orientation import read_orientation, upright
+from foveal.media.workers.kinds import describe
+
+# Named one by one: some of Pillow's other readers start programs, such as Ghostscript.
+_FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "HEIF", "GIF", "BMP", "TIFF", "JPEG2000", "PPM", "ICO")
+
+pillow_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_images=False)
+
+
+class NotAnImage(MediaError):
+    """No reader knows these bytes."""
+
+
+def probe(data: bytes) -> Size:
+    """From the file's structure alone."""
+    with opened(data) as image:
+        sideways = _orientation(image, data) >= 5
+        return Size(image.width, image.height) if sideways else Size(image.height, image.width)
+
+
+def is_plain(data: bytes) -> bool:
+    """Whether it is a JPEG or PNG of which a reader that only converts to RGB gets what `decode` gives."""
+    with opened(data) as image:
+        is_8_bits = image.mode in ("1", "L", "P", "RGB") and not image.has_transparency_data
+        return (
+            image.format in ("JPEG", "MPO", "PNG")
+            and is_8_bits
+            and _orientation(image, data) == 1
+            and is_srgb(image.info.get("icc_profile") or b"", image.mode)
+        )
+
+
+def decode(data: bytes | Raster) -> NDArray[np.uint8]:
+    """Upright sRGB, `[height, width, 3]`. Of an animation, the first frame."""
+    if isinstance(data, Raster):
+        image = Image.frombytes(data.mode, (data.width, data.height), data.pixels)
+        return np.array(upright(to_srgb(image, data.profile), data.orientation))
+    with opened(data) as image:
+        return shown(image, _orientation(image, data))
+
+
+def shown(image: Image.Image, orientation: int) -> NDArray[np.uint8]:
+    return np.array(upright(to_srgb(flatten(image), image.info.get("icc_profile") or b""), orientation))
+
+
+@contextmanager
+def opened(data: bytes) -> Iterator[Image.Image]:
+    try:
+        with Image.open(io.BytesIO(data), formats=_FORMATS) as image:
+            check_pixels(image.width, image.height)
+            yield image
+    except MediaError:
+        raise
+    except UnidentifiedImageError as error:
+        kind = describe(data) or "not an image in a format that can be read"
+        raise NotAnImage(f"is {kind}; send one of {', '.join(_FORMATS)}") from error
+    except Image.DecompressionBombError as error:
+        raise MediaError(f"is above the limit of {MAX_PIXELS} pixels") from error
+    except Exception as error:  # Pillow's readers raise many kinds on damaged bytes
+        raise MediaError(f"is a damaged image: {error}") from error
+
+
+def _orientation(image: Image.Image, data: bytes) -> int:
+    if image.format == "PNG" and "exif" not in image.info and (exif := _late_exif(data)):
+        image.info["exif"] = exif
+    return read_orientation(image)
+
+
+def _late_exif(png: bytes) -> bytes | None:
+    """Pillow finds a chunk that follows the pixels only by decoding them."""
+    start = 8
+    while start + 8 <= len(png):
+        length = int.from_bytes(png[start : start + 4])
+        if png[start + 4 : start + 8] == b"eXIf":
+            return png[start + 8 : start + 8 + length]
+        start += length + 12
+    return None

@@ -1,0 +1,76 @@
+"""Read a sound file as one channel at a model's rate, through PyAV. This runs in the media workers."""
+
+import io
+from collections.abc import Iterator
+from contextlib import suppress
+from fractions import Fraction
+from itertools import chain, groupby
+
+import av
+import numpy as np
+from numpy.typing import NDArray
+
+from foveal.media.content import Sound
+from foveal.media.item import MediaError
+from foveal.media.workers.kinds import describe
+
+_MAX_SECONDS = 3600
+_LOUDEST = 2**16  # full scale is 1, though some programs write the values of 16-bit integers as floats
+# Named one by one, with no protocol: some of FFmpeg's other readers open the files and URLs in a playlist.
+_CONTAINERS = "wav,w64,mp3,flac,ogg,mov,matroska,aac,aiff,caf,au,amr,asf,avi,flv,mpegts"
+_OPTIONS = {"format_whitelist": _CONTAINERS, "protocol_whitelist": "none"}
+
+
+def probe(data: bytes) -> Sound:
+    """It is decoded to be counted, since a header may guess, or leave in what the codec added."""
+    seconds = Fraction()
+    for frame in _frames(data):
+        seconds += Fraction(frame.samples, frame.sample_rate)
+        if seconds > _MAX_SECONDS:
+            raise MediaError(f"is longer than the limit of {_MAX_SECONDS} s")
+    if not seconds:
+        raise MediaError("is a sound file without samples")
+    return Sound(float(seconds))
+
+
+def decode(data: bytes, rate: int, length: int) -> NDArray[np.float32]:
+    """Its first `length` samples, as the mean of its channels."""
+    samples, filled = np.zeros(length, np.float32), 0
+    for frame in _resampled(_frames(data), rate):
+        channels = frame.to_ndarray().reshape(frame.samples, -1)[: length - filled]
+        if not (np.abs(channels) <= _LOUDEST).all():
+            raise MediaError("has samples that are not numbers, or far outside -1 to 1")
+        samples[filled : filled + len(channels)] = channels.mean(1)
+        if (filled := filled + len(channels)) == length:
+            break
+    return samples
+
+
+def _resampled(frames: Iterator[av.AudioFrame], rate: int) -> Iterator[av.AudioFrame]:
+    """A stream may change its form midway, and a resampler takes only one."""
+    try:
+        for _, alike in groupby(frames, lambda own: (own.format.name, own.layout.name, own.sample_rate)):
+            resampler = av.AudioResampler("flt", rate=rate)
+            for frame in chain(alike, [None]):
+                yield from resampler.resample(frame)
+    except av.FFmpegError as error:
+        raise MediaError(f"cannot be resampled: {error.strerror}") from error
+
+
+def _frames(data: bytes) -> Iterator[av.AudioFrame]:
+    try:
+        container = av.open(io.BytesIO(data), "r", options=_OPTIONS, metadata_errors="ignore")
+    except (av.FFmpegError, OSError, ValueError) as error:
+        kind = describe(data) or "not sound in a format that can be read"
+        kind = {"a sound file": "a damaged sound file", "a damaged image": "an image"}.get(kind, kind)
+        raise MediaError(f"is {kind}; send WAV, MP3, FLAC, Ogg, M4A or WebM") from error
+    with container:
+        stream = container.streams.best("audio")
+        if not isinstance(stream, av.AudioStream):
+            raise MediaError("has no sound")
+        if stream.codec_context is None:
+            raise MediaError("is sound in a codec that cannot be decoded")
+        with suppress(av.FFmpegError, IndexError):  # a file that was cut off is read as far as it goes
+            for packet in container.demux(stream):
+                with suppress(av.InvalidDataError):  # players go on past a damaged packet
+                    yield from (frame for frame in packet.decode() if frame.samples and frame.sample_rate)

@@ -1,0 +1,177 @@
+"""Read a video file's frames, through PyAV. This runs in the media workers.
+
+Headers and indexes are often wrong or absent, so neither counting nor seeking relies on them. Both walk
+the packets, which costs little beside decoding, and only those that a wanted frame needs are decoded.
+"""
+
+import io
+import struct
+from bisect import bisect_right
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from itertools import islice
+
+import av
+import numpy as np
+from av.container import InputContainer
+from av.stream import Disposition
+from av.video.reformatter import ColorPrimaries, ColorTrc, VideoReformatter
+from numpy.typing import NDArray
+from PIL import Image
+
+from foveal.media.content import Clip
+from foveal.media.item import MAX_PIXELS, MediaError, check_pixels
+from foveal.media.orientation import orientation_of_matrix
+from foveal.media.workers.image import shown
+from foveal.media.workers.kinds import describe
+from foveal.media.workers.timeline import Timeline
+
+# Named one by one, with no protocol: some of FFmpeg's other readers open the files and URLs in a playlist.
+_CONTAINERS = "mov,matroska,avi,flv,mpegts,mpeg,ogg,asf,mxf,dv,ivf,yuv4mpegpipe,h264,hevc,m4v,mpegvideo,obu"
+_OPTIONS = {"format_whitelist": _CONTAINERS, "protocol_whitelist": "none", "max_pixels": str(MAX_PIXELS)}
+_DEFAULT_RATE = 25
+_HDR = (ColorTrc.SMPTE2084, ColorTrc.ARIB_STD_B67)
+
+
+@dataclass(frozen=True)
+class _Index:
+    timeline: Timeline
+    stamps: list[int] | None  # of the frames that are shown, rising; None if the file's cannot order them
+    keyframes: list[tuple[int, int]]  # stamp and packet number, rising
+
+
+def probe(data: bytes) -> Clip:
+    return _walk(data).timeline.clip
+
+
+def decode(data: bytes, frames: Sequence[int]) -> Iterator[NDArray[np.uint8]]:
+    """The clip's frames of these rising numbers, upright and in sRGB."""
+    index, reformatter = _walk(data), VideoReformatter()
+    with _opened(data) as (container, stream):
+        player = _Player(container, stream, index)
+        for frame in frames:
+            yield _shown(player.advance(index.timeline.shown_at(frame)), reformatter)
+
+
+@contextmanager
+def _opened(data: bytes) -> Iterator[tuple[InputContainer, av.VideoStream]]:
+    try:
+        container = av.open(io.BytesIO(data), "r", options=_OPTIONS, metadata_errors="ignore")
+    except (av.FFmpegError, OSError, ValueError) as error:
+        kind = describe(data) or "not a video in a format that can be read"
+        kind = "a damaged or unfinished video" if kind == "a video" else kind
+        raise MediaError(f"is {kind}; send MP4, MOV, WebM, MKV, AVI or MPEG-TS") from error
+    with container:
+        streams = [s for s in container.streams.video if Disposition.attached_pic not in s.disposition]
+        if not streams:
+            raise MediaError("has no video stream")
+        stream = best if (best := container.streams.best("video")) in streams else streams[0]
+        assert isinstance(stream, av.VideoStream)
+        if stream.codec_context is None:
+            raise MediaError("is a video in a codec that cannot be decoded")
+        check_pixels(stream.width or 1, stream.height or 1)
+        try:
+            yield container, stream
+        except av.FFmpegError as error:
+            raise MediaError(f"is a damaged video: {error.strerror}") from error
+
+
+def _packets(container: InputContainer, stream: av.VideoStream) -> Iterator["av.Packet[av.VideoStream]"]:
+    """Those that a player could use: from the first keyframe, up to where a file was cut off."""
+    begun = False
+    try:
+        for packet in container.demux(stream):
+            begun = begun or packet.is_keyframe
+            if begun and packet.size and not packet.is_corrupt:
+                yield packet
+    except (av.InvalidDataError, IndexError):  # PyAV raises the second at the end, if a stream began late
+        if not begun:
+            raise
+
+
+def _walk(data: bytes) -> _Index:
+    with _opened(data) as (container, stream):
+        packets = [(p.pts, p.duration, p.is_keyframe, p.is_discard) for p in _packets(container, stream)]
+        rates = [float(rate) for rate in (stream.average_rate, stream.guessed_rate) if rate and rate > 0]
+        tick = float(stream.time_base or 0)
+        # AVI stores frames in decoding order and has no stamps. FFmpeg makes some up.
+        reordered = container.format.name == "avi" and stream.codec_context.has_b_frames
+    stay = 1 / (rates[0] if rates else _DEFAULT_RATE)
+    # An edit list hides packets, though the frames that it shows may need them.
+    count = sum(not hidden for *_, hidden in packets)
+    if not count:
+        raise MediaError("is a video without frames")
+    stays = {pts: length for pts, length, _, hidden in packets if pts is not None and not hidden}
+    if reordered or not tick or len(stays) < count:
+        return _Index(Timeline([number * stay for number in range(count)], stay, rates), None, [])
+    keyframes = sorted((pts, n) for n, (pts, _, key, _) in enumerate(packets) if key and pts is not None)
+    # What is shown before the first keyframe needs packets that are not there.
+    stamps = sorted(pts for pts in stays if not keyframes or pts >= keyframes[0][0]) or sorted(stays)
+    last = max(stays[stamps[-1]] or 0, 0) * tick or stay
+    return _Index(Timeline([(pts - stamps[0]) * tick for pts in stamps], last, rates), stamps, keyframes)
+
+
+class _Player:
+    """Moves forward through a stream, and jumps to a keyframe wherever that saves decoding."""
+
+    def __init__(self, container: InputContainer, stream: av.VideoStream, index: _Index) -> None:
+        self._codec, self._index = stream.codec_context, index
+        self._codec.thread_count = 1  # the workers run side by side, and beside the engine
+        self._packets = _packets(container, stream)
+        self._taken = self._seen = 0  # packets, and frames
+        self._ready: deque[av.VideoFrame] = deque()
+        self._current: av.VideoFrame | None = None
+        self._ended = False
+
+    def advance(self, number: int) -> av.VideoFrame:
+        """The file's frame of this number. If that one cannot be decoded, the next that can, or the last."""
+        stamp = None if self._index.stamps is None else self._index.stamps[number]
+        if stamp is not None:
+            self._jump(stamp)
+        while not self._reached(number, stamp) and (self._ready or not self._ended):
+            if self._ready:
+                self._current, self._seen = self._ready.popleft(), self._seen + 1
+            else:
+                self._feed(stamp)
+        if self._current is None:
+            raise MediaError(f"is a damaged video: frame {number} cannot be decoded")
+        return self._current
+
+    def _reached(self, number: int, stamp: int | None) -> bool:
+        if stamp is None or self._current is None:
+            return stamp is None and self._seen > number
+        return self._current.pts is not None and self._current.pts >= stamp
+
+    def _jump(self, stamp: int) -> None:
+        before = bisect_right(self._index.keyframes, stamp, key=lambda keyframe: keyframe[0])
+        if before and (start := self._index.keyframes[before - 1][1]) > self._taken:
+            deque(islice(self._packets, start - self._taken), maxlen=0)
+            self._taken, self._current = start, None
+            self._ready.clear()
+            self._codec.flush_buffers()
+
+    def _feed(self, stamp: int | None) -> None:
+        packet = next(self._packets, None)
+        self._taken, self._ended = self._taken + 1, packet is None
+        # Only in H.264 does "not a reference" mean that no other frame needs this one.
+        if packet is not None and stamp is not None and self._codec.name == "h264":
+            self._codec.skip_frame = "NONREF" if packet.pts is not None and packet.pts < stamp else "DEFAULT"
+        with suppress(av.InvalidDataError):  # players go on past a damaged packet
+            self._ready += self._codec.decode(packet)
+
+
+def _shown(frame: av.VideoFrame, reformatter: VideoReformatter) -> NDArray[np.uint8]:
+    hdr = frame.color_trc in _HDR
+    converted = reformatter.reformat(
+        frame,
+        format="rgba" if any(part.is_alpha for part in frame.format.components) else "rgb24",
+        dst_color_trc=ColorTrc.IEC61966_2_1 if hdr else None,
+        dst_color_primaries=ColorPrimaries.BT709 if hdr else None,
+        threads=1,
+    )
+    orientation = 1
+    if matrix := frame.side_data.get("DISPLAYMATRIX"):
+        orientation = orientation_of_matrix(*struct.unpack_from("2i4x2i", bytes(matrix)))
+    return shown(Image.fromarray(converted.to_ndarray()), orientation)

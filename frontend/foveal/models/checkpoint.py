@@ -1,0 +1,146 @@
+"""What the frontend reads from a model's folder: all but the weights."""
+
+import json
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, cast
+
+import tokenizers
+from msgspec import Struct
+
+from foveal.errors import StartError, quoted
+from foveal.inputs.template import ChatTemplate
+from foveal.inputs.tokenizer import Tokenizer
+from foveal.media.transforms import resize
+from foveal.models.download import CODE_FILES, SMALL_FILES
+from foveal.models.families.base import Family, Settings
+from foveal.models.families.choice import choose_family
+from foveal.models.families.generic import Generic
+from foveal.models.families.source import Source
+from foveal_shared.disk_cache import remembered
+from foveal_shared.sampling import SamplingParams
+
+_SAMPLING_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+
+
+class Outline(Struct, frozen=True):
+    """What the configuration says of the model, to compare a remote worker's with."""
+
+    model_type: str
+    vocab_size: int
+    context: int | None
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    tokenizer: Tokenizer
+    template: ChatTemplate | None
+    video_template: ChatTemplate | None  # takes its place in a chat that has a clip
+    family: Family | None  # None for a model that reads only text
+    eos_tokens: tuple[int, ...]
+    sampling: SamplingParams  # the defaults
+    bos_text: str | None
+    outline: Outline
+
+
+class _Contents(Struct, frozen=True):
+    """The files as transformers reads them, with every layout and default understood as it does."""
+
+    tokenizer: str  # as JSON
+    template: str | None
+    special_tokens: dict[str, Any]
+    eos_tokens: tuple[int, ...]
+    sampling: dict[str, Any]
+    family: Settings | None
+    outline: Outline
+
+
+def load_checkpoint(
+    folder: Path, trust_remote_code: bool = False, chat_template: str | None = None, remote: bool = False
+) -> Checkpoint:
+    """`chat_template` replaces the checkpoint's own. For `remote` workers, any decoder will do."""
+    make_family = choose_family(Source(str(folder), trust_remote_code), remote)
+    # The other families are written for transformers' own classes, so a checkpoint's code has no part there.
+    source = Source(str(folder), trust_remote_code and (make_family is Generic if make_family else remote))
+    transforms = Path(resize.__file__).parent.glob("*.py")
+    code = [Path(__file__), *Path(__file__).parent.glob("families/*.py"), *transforms]
+    patterns = (*SMALL_FILES, CODE_FILES) if source.trust_remote_code else SMALL_FILES
+    try:
+        files = [file for pattern in patterns for file in folder.glob(pattern)]
+        contents = remembered(_Contents, sorted(code) + sorted(files), partial(_read, source, make_family))
+        settings = contents.family
+        reserved = [*settings.placeholders.values(), *settings.row_tokens] if settings else []
+        tokenizer = Tokenizer(
+            tokenizers.Tokenizer.from_str(contents.tokenizer),
+            reserved,
+            partial(_is_marker, contents, make_family),
+        )
+        family = make_family(settings, tokenizer, source) if make_family and settings else None
+    except Exception as error:  # transformers raises many kinds for a missing or damaged file
+        raise StartError(f"cannot load the tokenizer or the processor in {folder}: {error}") from error
+
+    usual: ChatTemplate | None
+    for_video: ChatTemplate | None
+    if chat_template is not None:
+        usual = for_video = _own_template(chat_template, contents.special_tokens)
+    else:
+        sources = contents.template, (settings and settings.video_template) or contents.template
+        usual, for_video = (ChatTemplate(own, contents.special_tokens) if own else None for own in sources)
+    return Checkpoint(
+        tokenizer=tokenizer,
+        template=usual,
+        video_template=for_video,
+        family=family,
+        eos_tokens=contents.eos_tokens,
+        sampling=SamplingParams(**contents.sampling),
+        bos_text=contents.special_tokens.get("bos_token"),
+        outline=contents.outline,
+    )
+
+
+def _is_marker(contents: _Contents, family: type[Family] | None, token: int, text: str) -> bool:
+    """Every special token of a model that only transcribes is one: it names a language or a task."""
+    named = token in contents.eos_tokens or text in contents.special_tokens.values()
+    return named or text in (contents.template or "") or bool(family and family.attends)
+
+
+def _own_template(given: str, special_tokens: dict[str, Any]) -> ChatTemplate:
+    """Jinja text, or a file of it, or a JSON file with it under `chat_template`."""
+    try:
+        source = given if "{{" in given or "{%" in given else Path(given).expanduser().read_text("utf-8-sig")
+        if source is not given and given.endswith(".json"):
+            source = json.loads(source)["chat_template"]
+        template = ChatTemplate(source, special_tokens)
+        template.check()
+    except Exception as error:
+        raise StartError(f"--chat-template {quoted(given, 200)} cannot be used: {error}") from error
+    return template
+
+
+def _read(source: Source, family: type[Family] | None) -> _Contents:
+    # Imported late: these bring in torch and torchvision, which take seconds.
+    from transformers import AutoConfig, AutoProcessor, AutoTokenizer, GenerationConfig
+
+    folder, loader = Path(source.folder), cast(Any, AutoProcessor if family else AutoTokenizer)
+    processor = loader.from_pretrained(folder, trust_remote_code=source.trust_remote_code)
+    config = AutoConfig.from_pretrained(folder, trust_remote_code=source.trust_remote_code)
+    if (folder / "generation_config.json").exists():
+        generation = GenerationConfig.from_pretrained(folder)
+    else:
+        generation = GenerationConfig.from_model_config(config)
+    tokenizer = processor.tokenizer if family else processor
+    template = processor.chat_template or tokenizer.chat_template
+    eos: Any = generation.eos_token_id
+    stated, text = generation.to_diff_dict(), config.get_text_config()
+    return _Contents(
+        tokenizer=tokenizer.backend_tokenizer.to_str(),
+        template=template.get("default") if isinstance(template, dict) else template,
+        special_tokens=tokenizer.special_tokens_map,
+        eos_tokens=tuple(
+            sorted({*(eos if isinstance(eos, list) else [eos]), tokenizer.eos_token_id} - {None})
+        ),
+        sampling={key: stated[key] for key in _SAMPLING_DEFAULTS if stated.get(key) is not None},
+        family=family.settings_of(processor, config) if family else None,
+        outline=Outline(config.model_type, text.vocab_size, getattr(text, "max_position_embeddings", None)),
+    )

@@ -1,0 +1,38 @@
+"""The model types that read media, each with its family."""
+
+from typing import TypeAlias
+
+from foveal.media.transforms.png import Png
+from foveal.media.transforms.processor import Processing
+from foveal.media.transforms.spectrum import Spectrum, Waveform
+from foveal.media.transforms.tiling import Tiling
+from foveal.media.transforms.views import Views
+from foveal.models.families.base import Family
+from foveal.models.families.gemma3 import Gemma3
+from foveal.models.families.glm4v import Glm4V
+from foveal.models.families.internvl import InternVL
+from foveal.models.families.llava import Llava
+from foveal.models.families.onevision import OneVision
+from foveal.models.families.qwen2_audio import Qwen2Audio
+from foveal.models.families.qwen_vl import Qwen2VL, Qwen3VL
+from foveal.models.families.smolvlm import SmolVLM
+from foveal.models.families.whisper import Whisper
+
+# msgspec tells them apart by tag.
+AnyCutter: TypeAlias = Png | Processing | Spectrum | Tiling | Views | Waveform
+
+FAMILIES: dict[str, type[Family]] = {
+    "gemma3": Gemma3,
+    "glm4v": Glm4V,
+    "idefics3": SmolVLM,
+    "internvl": InternVL,
+    "llava": Llava,
+    "llava_onevision": OneVision,
+    "qwen2_5_vl": Qwen2VL,
+    "qwen2_audio": Qwen2Audio,
+    "qwen2_vl": Qwen2VL,
+    "qwen3_vl": Qwen3VL,
+    "qwen3_vl_moe": Qwen3VL,
+    "smolvlm": SmolVLM,
+    "whisper": Whisper,
+}

@@ -1,0 +1,76 @@
+"""Choose a checkpoint's family from its `config.json`, or refuse it by name."""
+
+import json
+from pathlib import Path
+
+from foveal.errors import StartError
+from foveal.models.families import FAMILIES
+from foveal.models.families.base import Family
+from foveal.models.families.generic import Generic
+from foveal.models.families.source import Source
+from foveal_shared.architecture import (
+    ELSEWHERE,
+    TEXT_MODELS,
+    Config,
+    cannot_serve,
+    has_unusual_parts,
+    refuse_what_cannot_run,
+)
+
+
+def choose_family(source: Source, remote: bool = False) -> type[Family] | None:
+    """None for a model that reads only text. No code of the checkpoint's runs here. Raises `StartError`.
+
+    Unless it is for `remote` workers, a model that the local engine cannot run is refused.
+    """
+    if not remote and Path(source.folder, "adapter_config.json").exists():
+        raise StartError(
+            f"{source.folder} has an adapter (adapter_config.json), which cannot be applied; merge it "
+            "with PEFT's merge_and_unload and serve the result, or remove it to serve the base model"
+        )
+    try:
+        config = json.loads(Path(source.folder, "config.json").read_bytes())
+        model_type = config["model_type"] = str(config["model_type"])
+    except (OSError, ValueError, LookupError, TypeError) as error:
+        raise StartError(f"{source.folder} has no config.json with a model_type: {error}") from error
+    try:
+        if not remote:
+            refuse_what_cannot_run(config)
+        if model_type in TEXT_MODELS:
+            return None
+        if model_type in FAMILIES and not has_unusual_parts(config):
+            return FAMILIES[model_type]
+        if remote and not _reads_images(config):
+            return None
+        _check_generic(config, source, remote)
+    except (ValueError, AttributeError) as error:  # the second, for a part that is no object
+        raise StartError(str(error)) from error
+    return Generic
+
+
+def _is_of_transformers(config: Config) -> bool:
+    from transformers.models.auto import modeling_auto  # late: it takes seconds
+
+    return config["model_type"] in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+
+
+def _reads_images(config: Config) -> bool:
+    return _is_of_transformers(config) or "AutoModelForImageTextToText" in (config.get("auto_map") or ())
+
+
+def _check_generic(config: Config, source: Source, remote: bool) -> None:
+    from transformers import AutoConfig
+
+    model_type = config["model_type"]
+    if _is_of_transformers(config):
+        if not remote:  # the file may leave the kinds of its layers to the class's defaults
+            whole = AutoConfig.from_pretrained(source.folder, trust_remote_code=False)
+            refuse_what_cannot_run(whole.to_dict())
+    elif not _reads_images(config):
+        known = ", ".join(sorted({*FAMILIES, *TEXT_MODELS}))
+        cause = f"it is no image-text model of transformers, nor one of {known}; take such a one, {ELSEWHERE}"
+        raise ValueError(cannot_serve(model_type, cause))
+    elif not source.trust_remote_code:
+        raise ValueError(
+            cannot_serve(model_type, "it needs its own code, which runs only with --trust-remote-code")
+        )

@@ -1,0 +1,75 @@
+"""GLM-4.1V. Its geometry is Qwen's, and each pair of frames is written as an image with its second."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+
+from foveal.inputs.tokenizer import Tokenizer
+from foveal.media.content import Clip
+from foveal.media.item import MAX_SECONDS, MAX_UNITS
+from foveal.media.options import Key, Stated, count_up_to, values_of
+from foveal.models.families.base import Family, Planners, Settings
+from foveal.models.families.frames import Sampling
+from foveal.models.families.grids import ClipOptions, GridImages, GridVideos, grid_defaults
+from foveal.models.families.layout import Layout
+from foveal.models.families.source import Source
+
+
+class _ClockSampling(Sampling, frozen=True, kw_only=True):
+    """By the clock. A clip above `max_duration` gives as many frames as that would, spread out."""
+
+    max_duration: int
+
+    def count_at(self, fps: float, clip: Clip) -> int:
+        count = min(max(int(min(self._duration(clip), self.max_duration) * fps), 1), clip.frames)
+        return count if count > MAX_UNITS else len(self.spread_at(fps, clip, count))
+
+    def spread_at(self, fps: float, clip: Clip, count: int) -> Sequence[int]:
+        duration, rate = self._duration(clip), self.rate_of(clip)
+        if duration <= self.max_duration:
+            fps = min(fps, 2 * rate)  # from there on, every frame is taken
+            places = [number * rate / fps for number in range(max(int(duration * fps), 1))]
+        elif (count := max(int(self.max_duration * fps), 1)) >= clip.frames:
+            return range(clip.frames)
+        else:
+            places = (np.linspace(0, duration, count) * rate).tolist()
+        return list(dict.fromkeys(min(math.ceil(place), clip.frames - 1) for place in places))
+
+    def _duration(self, clip: Clip) -> float:
+        return clip.frames / self.rate_of(clip)
+
+
+class _Images(GridImages):
+    grows_thin_pictures = counts_both_copies = True
+
+
+class _Videos(GridVideos):
+    own_keys: ClassVar[Mapping[str, Key]] = {"max_duration": count_up_to(MAX_SECONDS)}
+
+    def resolve(self, stated: Mapping[str, Stated]) -> ClipOptions:
+        given = values_of(stated)
+        fps, seconds = (given.get(name) or self._defaults[name] for name in ("fps", "max_duration"))
+        sampling = _ClockSampling.of(
+            given, usual_fps=fps, most=max(int(seconds * fps), 1), max_duration=seconds
+        )
+        cells = self._cells(given, copies=None)
+        return ClipOptions(cells, sampling, given.get("min_pixels"), given.get("max_pixels"))
+
+    def write_unit(self, start: float, end: float) -> str:
+        return f"<|begin_of_image|>{self._layout.row}<|end_of_image|>{int(start)}"
+
+
+class Glm4V(Family):
+    @staticmethod
+    def settings_of(processor: Any, config: Any) -> Settings:
+        values = {
+            "image": grid_defaults(processor.image_processor),
+            "video": grid_defaults(processor.video_processor, "fps", "max_duration"),
+        }
+        return Settings({"image": processor.image_token, "video": processor.video_token}, values)
+
+    def make_planners(self, values: Mapping[str, Any], tokenizer: Tokenizer, source: Source) -> Planners:
+        layout = Layout(tokenizer, self.placeholders["image"])
+        return {"image": _Images(values["image"], layout), "video": _Videos(values["video"], layout)}

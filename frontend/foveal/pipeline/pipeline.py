@@ -1,0 +1,176 @@
+"""The one path of every request: identify, plan, prompt, backend, outputs."""
+
+import asyncio
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+
+import msgspec
+from msgspec.structs import replace
+
+from foveal.backends.base import Backend, Choice
+from foveal.backends.quarantined import QuarantinedRequests
+from foveal.errors import RequestError, mistake
+from foveal.inputs.conversation import Conversation
+from foveal.inputs.grammars.chat import ChatGrammar, enforced_schemas
+from foveal.inputs.grammars.check import GrammarCheck
+from foveal.inputs.prompt import Intermediate, Prompt, Raw
+from foveal.media.counts import ItemLimits
+from foveal.media.options import OptionBook
+from foveal.media.processor import MediaLibrary
+from foveal.models.checkpoint import Checkpoint
+from foveal.outputs.generation import Generation
+from foveal.outputs.meter import Meter
+from foveal.pipeline.rendering import TooLong, lay_out
+from foveal.runtime.admission import Backlog, Ticket
+from foveal.runtime.metrics import Metrics
+from foveal_shared.constraints import Constraint, Grammar
+from foveal_shared.fairness import FairThreads
+from foveal_shared.sampling import SamplingError, SamplingParams, check_sampling
+
+_INLINE_CHARACTERS = 4096  # a longer prompt is tokenized off the event loop
+_MOST_COUNTED = 2**18  # counting stops at this many tokens, or at two contexts if that is more
+_MESSAGE_CHARACTERS = 64  # as much work as rendering a message is
+# What a choice takes as Python objects: for each token, and for each byte of its packed parameters.
+_TOKEN_BYTES, _PARAMETER_BYTES = 48, 16
+
+
+class Pipeline:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        options: OptionBook,
+        item_limits: ItemLimits,
+        library: MediaLibrary,
+        backend: Backend,
+        backlog: Backlog,
+        metrics: Metrics,
+        threads: FairThreads,
+        cores: int,
+    ) -> None:
+        self.metrics = metrics
+        self.checkpoint = checkpoint
+        self.options = options
+        self.backend = backend
+        self.backlog = backlog
+        self.library = library
+        self.threads = threads
+        self._quarantined = QuarantinedRequests()
+        self._item_limits = item_limits
+        self._grammar_check = GrammarCheck(cores)
+        invites_thought = checkpoint.template is not None and checkpoint.template.mentions_thinking
+        self._chat_grammar = ChatGrammar(checkpoint.tokenizer.added_tokens, invites_thought)
+
+    @asynccontextmanager
+    async def generate(
+        self, ticket: Ticket, prompts: Sequence[Prompt], params: SamplingParams, clip_max_tokens: bool = False
+    ) -> AsyncIterator[Generation]:
+        """Start `params.n` choices of each prompt. Leaving the block aborts those that are unfinished.
+
+        A caller's mistake (`RequestError`, `SamplingError`) is raised on entry, while a route can still
+        answer with a status. More `max_tokens` than fit are one, unless they are to be clipped.
+        """
+        check_sampling(params, self.backend.vocab_size)
+        ticket.take_places(len(prompts) * params.n)
+        choices = []
+        for prompt in prompts:
+            self._check_if_it_only_transcribes(prompt)
+            if prompt.cache_salt is not None and not self.backend.takes_tenants:
+                cure = "leave it out, or serve with --share-worker-caches"
+                raise mistake("cache_salt", f"cannot be kept, since the workers share their caches; {cure}")
+            prepared = await self.prepare(ticket, prompt, to_run=True)
+            constrained = replace(params, constraint=await self._constraint(params, prompt, prepared))
+            fitted = self._fit(constrained, len(prepared.tokens), prompt, clip_max_tokens)
+            packed = len(msgspec.msgpack.encode(fitted))
+            ticket.hold(params.n * (len(prepared.tokens) * _TOKEN_BYTES + packed * _PARAMETER_BYTES))
+            for item in prepared.items:
+                ticket.share(item.key, item.plan.pixel_bytes)
+            choices += [Choice(prepared, fitted, number) for number in range(params.n)]
+            if len(prompts) > 1:
+                await asyncio.sleep(0)  # a thousand prompts would hold up other streams
+        with self._quarantined.refusing(choices):
+            async with self.backend.open(choices, self.library, ticket.trace) as stream:
+                yield Generation(
+                    choices, stream, self.checkpoint.tokenizer, Meter(self.metrics, ticket.trace)
+                )
+
+    async def prepare(self, ticket: Ticket, prompt: Prompt, to_run: bool = False) -> Intermediate:
+        """Count and lay out a prompt. Unless it is `to_run`, it may be too long. No pixel is decoded."""
+        most_counted = max(_MOST_COUNTED, 2 * self.backend.max_model_len)
+        prompt = replace(prompt, owner=ticket.owner)
+        if isinstance(prompt.content, Conversation):
+            self._check_if_it_only_transcribes(prompt)
+        self.check_ids(prompt.ids or [], prompt.param)
+        if (length := prompt.length) > self.backend.max_model_len * self.checkpoint.tokenizer.longest_token:
+            raise self._too_long(prompt, f"{length} {'tokens' if prompt.ids else 'characters'}")
+        parts, tenant = self.library.together(prompt.media), prompt.tenant
+        self._item_limits.check(parts, prompt.param)
+        if len(parts) >= self.backend.max_model_len:
+            raise self._too_long(prompt, f"{len(parts)} items")
+        items, media_tokens = [], 0
+        identified = await self.library.identify(parts, tenant, ticket) if parts else []
+        ticket.trace.enter("prompt")
+        for part, (content, facts) in zip(parts, identified, strict=True):
+            items.append(self.library.plan(part, content, facts, tenant))
+            media_tokens += len(items[-1].plan.tokens)
+            if media_tokens > most_counted:
+                raise self._too_long(prompt, f"{media_tokens} tokens or more")
+        most = self.backend.max_model_len if to_run else most_counted
+        work = length + (
+            len(prompt.content.messages) * _MESSAGE_CHARACTERS
+            if isinstance(prompt.content, Conversation)
+            else 0
+        )
+        try:
+            if work > _INLINE_CHARACTERS:
+                return await self.threads.run(lay_out, prompt, items, self.checkpoint, most, cost=work)
+            return lay_out(prompt, items, self.checkpoint, most)
+        except TooLong:
+            raise self._too_long(prompt, f"more than {most} tokens") from None
+
+    def check_ids(self, tokens: Sequence[int], param: str) -> None:
+        last = self.backend.vocab_size - 1
+        if wrong := [token for token in tokens if not 0 <= token <= last]:
+            raise mistake(param, f"has token {wrong[0]}, but ids run from 0 to {last}")
+
+    def _check_if_it_only_transcribes(self, prompt: Prompt) -> None:
+        family = self.checkpoint.family
+        if family and family.attends and not (isinstance(prompt.content, Raw) and len(prompt.media) == 1):
+            problem = "this model only transcribes one sound; use /v1/audio/transcriptions"
+            raise RequestError(f"{prompt.param}: {problem}", prompt.param)
+
+    async def _constraint(
+        self, params: SamplingParams, prompt: Prompt, prepared: Intermediate
+    ) -> Constraint | None:
+        """What the caller asked of the answer, with a chat's thought and tool calls around it."""
+        chat = prompt.content if isinstance(prompt.content, Conversation) else None
+        answer = params.constraint if isinstance(params.constraint, Grammar) else None
+        schemas = enforced_schemas(chat.tools if chat else None).values()
+        await self._grammar_check.check([answer, *schemas] if answer else schemas, prepared.tenant)
+        return self._chat_grammar.of(chat, prepared.markup, answer) if chat else params.constraint
+
+    def _too_long(self, prompt: Prompt, size: str) -> RequestError:
+        return RequestError(
+            f"{prompt.param}: the prompt is too long at {size}; the model's maximum context length is "
+            f"{self.backend.max_model_len} tokens, the answer included",
+            prompt.param,
+        )
+
+    def _fit(self, params: SamplingParams, length: int, prompt: Prompt, clip: bool) -> SamplingParams:
+        """Settle when a choice ends, for a prompt of this length."""
+        room, param = self.backend.max_model_len - length, prompt.param
+        if not length:
+            raise mistake(param, "is empty")
+        if room < 1:
+            raise self._too_long(prompt, f"{length} tokens")
+        if params.max_tokens is not None and params.max_tokens > room and not clip:
+            problem = (
+                f"is {params.max_tokens}, but {param} has {length} tokens and the model's maximum context "
+                f"length is {self.backend.max_model_len} tokens; ask for at most {room}"
+            )
+            raise SamplingError("max_tokens", problem)
+        # Nothing may follow a complete answer, so under a constraint the end token always ends it.
+        eos = () if params.ignore_eos and not params.constraint else self.checkpoint.eos_tokens
+        stops = tuple({*params.stop_token_ids, *eos})
+        fitted = replace(params, max_tokens=min(params.max_tokens or room, room), stop_token_ids=stops)
+        check_sampling(fitted, self.backend.vocab_size)
+        return fitted

@@ -1,0 +1,165 @@
+"""From what a caller wrote to token ids, with each item's plan laid in at its placeholder."""
+
+import re
+from collections import deque
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+
+from msgspec.structs import replace
+
+from foveal.errors import RequestError, mistake
+from foveal.inputs.conversation import Conversation
+from foveal.inputs.markup import END_THINK, GLM_WRAPPERS, THINK, Markup, Thinking
+from foveal.inputs.prompt import Intermediate, Placement, Prompt, Range, Raw
+from foveal.inputs.tokenizer import Tokenizer
+from foveal.media.item import Item, Modality, Plan
+from foveal.models.checkpoint import Checkpoint
+from foveal.models.families.base import Family
+from foveal_shared.messages import Span
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+class TooLong(Exception):
+    """The prompt's text has more tokens than were allowed. The rest of it was not tokenized."""
+
+
+def lay_out(prompt: Prompt, items: Sequence[Item], checkpoint: Checkpoint, most_tokens: int) -> Intermediate:
+    """`items` are those of `prompt.media`. Each takes the next placeholder of its own modality."""
+    family, tokens, text = checkpoint.family, prompt.ids, None
+    if family and family.attends:  # its item takes no place, and its prompt states its own markers
+        family, prompt = None, replace(prompt, add_special_tokens=False)
+    if tokens is None:
+        marked = text = _render(prompt, checkpoint)
+        if not text.isascii() and _SURROGATE.search(text):  # JSON has none, but a Python string can
+            raise mistake(prompt.param, "has a lone surrogate, which is not a character")
+        if checkpoint.tokenizer.surely_exceeds(text, most_tokens):
+            raise TooLong
+        if family and prompt.content.media is not None:
+            marked, items = _mark_items(family.bare(text), items, family, checkpoint.tokenizer, prompt.param)
+        encode = partial(
+            checkpoint.tokenizer.encode, add_special_tokens=_adds_special_tokens(prompt, text, checkpoint)
+        )
+        tokens = encode(marked)
+        unexpanded: Callable[[], list[int]] = tokens.copy if marked == text else cache(partial(encode, text))
+    elif videos := [item for item in items if item.part.modality == "video"]:
+        raise mistake(videos[0].part.param, "needs a text prompt with its placeholder, not token ids")
+    else:
+        unexpanded = tokens.copy
+    spans: tuple[Span, ...] = ()
+    placements: tuple[Placement, ...] = ()
+    if family:
+        _check_count(next(iter(family.planners)), tokens.count(family.item_token), len(items), prompt.param)
+        if text is None:
+            tokens = _with_plain_ends(tokens, items, family.item_token, checkpoint.tokenizer)
+        tokens, spans, placements = _expand(tokens, items, family.item_token)
+    markup = _markup(prompt, text or "", checkpoint)
+    return Intermediate(
+        tokens, unexpanded, spans, tuple(items), placements, prompt.tenant, prompt.param, text, markup
+    )
+
+
+def _markup(prompt: Prompt, text: str, checkpoint: Checkpoint) -> Markup:
+    if not isinstance(chat := prompt.content, Conversation):
+        return Markup()
+    tools = frozenset(tool.name for tool in chat.tools.allowed) if chat.tools else frozenset()
+    wraps = all(tag in checkpoint.tokenizer.added_tokens for tag in GLM_WRAPPERS)
+    return Markup(_thinking(chat, text, checkpoint), tools, GLM_WRAPPERS if wraps else ())
+
+
+def _thinking(chat: Conversation, text: str, checkpoint: Checkpoint) -> Thinking:
+    """Only the prompt's very end counts, which is the template's own text and never a user's."""
+    mentioned = checkpoint.template is not None and checkpoint.template.mentions_thinking
+    if not (mentioned or THINK in checkpoint.tokenizer.added_tokens):
+        return "no"
+    if not chat.add_generation_prompt:
+        begun = "".join(part for part in chat.messages[-1].parts if isinstance(part, str))
+        is_open = chat.continue_final_message and begun.rfind(THINK) > begun.rfind(END_THINK)
+        return "open" if is_open else "no"
+    end = text.rstrip()
+    return "open" if end.endswith(THINK) else "no" if end.endswith(END_THINK) else "possible"
+
+
+def _adds_special_tokens(prompt: Prompt, text: str, checkpoint: Checkpoint) -> bool:
+    """In a chat, transformers' tokenizers add none. Its processors do, unless the template has."""
+    if prompt.add_special_tokens is not None:
+        return prompt.add_special_tokens
+    return bool(checkpoint.family and not (checkpoint.bos_text and text.startswith(checkpoint.bos_text)))
+
+
+def _render(prompt: Prompt, checkpoint: Checkpoint) -> str:
+    if isinstance(prompt.content, Raw):
+        return str(prompt.content.content)
+    has_video = any(part.modality == "video" for part in prompt.media)
+    template = checkpoint.video_template if has_video else checkpoint.template
+    if template is None:
+        problem = "this model has no chat template; use /v1/completions, or serve it with --chat-template"
+        raise RequestError(f"{prompt.param}: {problem}", prompt.param)
+    return template.render(prompt.content, checkpoint.tokenizer.escape)
+
+
+def _mark_items(
+    text: str, items: Sequence[Item], family: Family, tokenizer: Tokenizer, param: str
+) -> tuple[str, list[Item]]:
+    """The text with the item token for every placeholder, and the items in the order of the text."""
+    queues = {}
+    for modality in family.planners:
+        placeholder = family.placeholders[modality]
+        queues[placeholder] = deque(item for item in items if item.part.modality == modality)
+        _check_count(modality, text.count(placeholder), len(queues[placeholder]), param)
+    if not items:
+        return text, []
+    ordered: list[Item] = []
+
+    def mark(found: re.Match[str]) -> str:
+        ordered.append(item := queues[found[0]].popleft())
+        return item.plan.before + tokenizer.piece(family.item_token) + item.plan.after
+
+    return re.sub("|".join(map(re.escape, queues)), mark, text), ordered
+
+
+def _check_count(modality: Modality, placeholders: int, items: int, param: str) -> None:
+    if placeholders != items:
+        raise mistake(param, f"has {placeholders} {modality} placeholders, but {items} {modality}s")
+
+
+def _with_plain_ends(
+    tokens: list[int], items: Sequence[Item], item_token: int, tokenizer: Tokenizer
+) -> list[int]:
+    """For a prompt of ids. In one of text, they were tokenized with the rest."""
+    plans = (item.plan for item in items)
+    whole: list[int] = []
+    for token in tokens:
+        if token != item_token:
+            whole.append(token)
+        else:
+            plan = next(plans)
+            whole += [*tokenizer.encode(plan.before), token, *tokenizer.encode(plan.after)]
+    return whole
+
+
+def _expand(
+    tokens: list[int], items: Sequence[Item], item_token: int
+) -> tuple[list[int], tuple[Span, ...], tuple[Placement, ...]]:
+    expanded: list[int] = []
+    spans: list[Span] = []
+    placements = []
+    position = units = 0
+    for item in items:
+        found = tokens.index(item_token, position)
+        expanded += tokens[position:found]
+        spans += (replace(s, start=len(expanded) + s.start, unit=units + s.unit) for s in item.plan.spans)
+        placements.append(_placement(item.plan, len(expanded)))
+        expanded += item.plan.tokens
+        position, units = found + 1, units + len(item.plan.unit_rows)
+    return expanded + tokens[position:], tuple(spans), tuple(placements)
+
+
+def _placement(plan: Plan, start: int) -> Placement:
+    runs: list[Range] = []
+    for span in plan.spans:
+        joins = runs and sum(runs[-1]) == start + span.start
+        first = runs.pop().start if joins else start + span.start
+        runs.append(Range(first, start + span.end - first))
+    whole = Range(start, len(plan.tokens))
+    return Placement(whole, None if runs == [whole] else tuple(runs))

@@ -1,0 +1,22 @@
+"""The settings that only a server has."""
+
+from msgspec import Struct
+
+from foveal.runtime.admission import MIB, Backlog
+
+
+class ServerConfig(Struct, frozen=True, kw_only=True):
+    """Each field is the `foveal serve` flag of the same name."""
+
+    api_key: tuple[str, ...] = ()
+    allowed_origins: tuple[str, ...] = ()
+    allowed_hosts: tuple[str, ...] = ()
+    response_cache_mb: float = 256
+    max_body_mb: float = 1536  # holds the largest video that a URL may name, in base64
+    max_num_queued_reqs: int = 2048
+    max_queued_mb: float = 4096
+    shutdown_timeout: float | None = None
+    disable_access_log: bool = False
+
+    def backlog(self) -> Backlog:
+        return Backlog(self.max_num_queued_reqs, self.max_queued_mb * MIB)

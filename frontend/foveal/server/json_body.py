@@ -1,0 +1,97 @@
+"""Parse a JSON body as it arrives, so that no single call has to work through a large one.
+
+The parser holds the interpreter, and with it every stream, for a second at 300 MB. Nearly all of such a body
+is strings. So a string that goes on past a piece is decoded piece by piece, and a number keeps its place.
+"""
+
+import re
+import secrets
+from codecs import BOM_UTF8
+from typing import Any
+
+import msgspec
+
+from foveal.errors import RequestError
+from foveal.server.json_shape import JsonGauge
+
+_WHOLE_BYTES = 2**20  # so much is parsed at one go
+_LONGEST_CHARACTER = 12  # as a pair of escapes
+_STRING_REST = re.compile(rb'(?:[^"\\]++|\\.)*+"', re.DOTALL)
+_STRINGS = re.compile(rb'(?:[^"]++|"(?:[^"\\]++|\\.)*+")*+', re.DOTALL)
+_NEXT_SIGN = re.compile(rb"\s*+(.)", re.DOTALL)
+
+
+class JsonBody:
+    def __init__(self) -> None:
+        self._gauge, self._data = JsonGauge(), bytearray()
+        self._is_large = False
+        self._strings: dict[str, str] = {}  # by the number that stands for each
+        self._open: str | None = None  # a string that is being decoded
+        self._undecoded = b""  # its last bytes, if they end inside a character
+        self._closed: str | None = None  # one that may yet turn out to be an object's key
+
+    def feed(self, piece: bytes) -> None:
+        self._gauge.feed(piece)
+        if self._is_large:
+            self._add(piece if self._open is None else self._go_on(self._undecoded + piece))
+            return
+        self._data += piece
+        if len(self._data) > _WHOLE_BYTES:
+            begun, self._data, self._is_large = bytes(self._data), bytearray(), True
+            self._add(begun)
+
+    def value(self) -> Any:
+        if self._open is not None:
+            raise _not_json("it ends inside a string")
+        if self._closed is not None:
+            self._add(b" ", is_last=True)
+        text = memoryview(self._data)[len(BOM_UTF8) * self._data.startswith(BOM_UTF8) :]
+        try:
+            return msgspec.json.Decoder(float_hook=self._number if self._strings else None).decode(text)
+        except (msgspec.DecodeError, UnicodeError) as error:
+            raise _not_json(error) from error
+        finally:
+            self._strings.clear()
+
+    def _number(self, text: str) -> object:
+        return self._strings[text] if text in self._strings else msgspec.json.decode(text)
+
+    def _add(self, piece: bytes, is_last: bool = False) -> None:
+        """`piece` begins outside a string."""
+        if self._closed is not None and ((following := _NEXT_SIGN.match(piece)) or is_last):
+            if following and following[1] == b":":
+                self._data += msgspec.json.encode(self._closed)
+            else:
+                self._strings[number := f"{secrets.randbits(96)}.0"] = self._closed
+                self._data += f" {number} ".encode()
+            self._closed = None
+        whole = _STRINGS.match(piece)
+        assert whole is not None
+        self._data += piece[: whole.end()]
+        if whole.end() < len(piece):
+            self._open = ""
+            self._go_on(piece[whole.end() + 1 :])
+
+    def _go_on(self, piece: bytes) -> bytes:
+        """Decode more of the open string. Returns what follows its end."""
+        rest = _STRING_REST.match(piece) if b'"' in piece else None
+        end = rest.end() - 1 if rest else len(piece)
+        for cut in range(end, end - 1 if rest else max(end - _LONGEST_CHARACTER, -1), -1):
+            try:
+                more = msgspec.json.decode(b'"%b"' % piece[:cut])
+                break
+            except (msgspec.DecodeError, UnicodeError) as error:
+                problem = str(error)
+        else:
+            raise _not_json(problem.partition(" (byte")[0])
+        text, self._open = self._open, None
+        text += more  # in place, as long as nothing else refers to it
+        if rest:
+            self._closed, self._undecoded = text, b""
+            return piece[rest.end() :]
+        self._open, self._undecoded = text, piece[cut:]
+        return b""
+
+
+def _not_json(cause: object) -> RequestError:
+    return RequestError(f"the body is not valid JSON: {cause}")

@@ -1,0 +1,88 @@
+"""OpenAI's chat messages, read into the pipeline's own."""
+
+from typing import Any, ClassVar
+
+from foveal.errors import mistake
+from foveal.inputs.conversation import Conversation, Message
+from foveal.inputs.prompt import Prompt
+from foveal.media.options import OptionBook
+from foveal.server.parts import PartReader, PromptFields, read_role
+from foveal.server.reader import Fields, Reader
+from foveal.server.tools import read_openai_tools
+
+
+class ChatFields(PromptFields, frozen=True, kw_only=True):
+    """What shapes a chat's prompt, on its routes and in Python."""
+
+    unsupported: ClassVar[dict[str, tuple[object, ...]]] = {
+        "chat_template": (),
+        "documents": ([],),
+        "functions": ([],),
+    }
+
+    messages: list[Any]
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    tools: tuple[Any, ...] = ()
+    tool_choice: str | dict[str, Any] = "auto"
+    parallel_tool_calls: bool = True
+    reasoning_effort: str | None = None
+
+
+class _Message(Fields, frozen=True):
+    unsupported: ClassVar[dict[str, tuple[object, ...]]] = {"audio": (), "function_call": ()}
+    ignored = frozenset({"annotations", "parsed", "refusal"})
+
+    role: str
+    content: str | list[Any] | None = None
+    name: str | None = None
+    tool_call_id: str | None = None
+    tool_calls: list[Any] | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
+
+
+class _ToolCall(Fields, frozen=True):
+    ignored = frozenset({"index", "type"})
+
+    function: dict[str, Any]
+    id: str = ""
+
+
+class _Function(Fields, frozen=True):
+    ignored = frozenset({"parsed_arguments"})
+
+    name: str
+    arguments: str | dict[str, Any] = "{}"
+
+
+def read_chat(reader: Reader, book: OptionBook, chat: ChatFields, param: str = "messages") -> Prompt:
+    if not chat.messages:
+        raise mistake(param, "is empty; send at least one")
+    if chat.continue_final_message and chat.add_generation_prompt:
+        raise mistake("continue_final_message", "needs add_generation_prompt to be false")
+    tools = read_openai_tools(reader, chat.tools, chat.tool_choice, chat.parallel_tool_calls, nested=True)
+    parts = PartReader(reader, book, chat)
+    messages = tuple(_message(reader, parts, value, f"{param}[{n}]") for n, value in enumerate(chat.messages))
+    new_turn = chat.add_generation_prompt is not False and not chat.continue_final_message
+    conversation = Conversation(messages, new_turn, chat.continue_final_message, tools)
+    return chat.prompt(conversation, param, chat.reasoning_effort)
+
+
+def _message(reader: Reader, parts: PartReader, value: object, path: str) -> Message:
+    message = reader.read(_Message, value, path)
+    role = read_role(message.role, f"{path}.role")
+    if message.content is None and role != "assistant":
+        raise mistake(f"{path}.content", "is required")
+    content, calls = parts.parts(message.content, f"{path}.content"), []
+    for number, given in enumerate(message.tool_calls or ()):
+        call = reader.read(_ToolCall, given, f"{path}.tool_calls[{number}]")
+        function = reader.read(_Function, call.function, f"{path}.tool_calls[{number}].function")
+        calls.append(parts.call(call.id, function.name, function.arguments))
+    extras = {
+        "name": message.name,
+        "tool_call_id": message.tool_call_id,
+        "tool_calls": calls or None,
+        "reasoning_content": message.reasoning or message.reasoning_content,
+    }
+    return Message(role, content, {name: extra for name, extra in extras.items() if extra is not None})

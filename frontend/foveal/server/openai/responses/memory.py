@@ -1,0 +1,80 @@
+"""The responses that can be continued, each with its whole conversation, within a bound on their bytes."""
+
+from collections import Counter, OrderedDict, defaultdict
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import msgspec
+from msgspec.structs import replace
+
+from foveal.errors import RequestError, quoted
+from foveal.inputs.conversation import Conversation, Message
+from foveal.inputs.prompt import tenant_of
+from foveal.media.content import FrameList, Stored
+from foveal.media.item import Item, MediaPart
+from foveal.runtime.metrics import CacheUse
+
+_PART_BYTES = 1024  # the objects around a message or one of its parts
+_CHARACTER_BYTES = 4
+
+
+class Entry(NamedTuple):
+    response: bytes  # as JSON
+    messages: Sequence[Message]
+    size: int
+
+
+def history_of(messages: Sequence[Message], items: Sequence[Item]) -> list[Message]:
+    """With each item's content in place of its source, so that no URL or uuid can change it later."""
+    contents = {item.part.param: item.part.source for item in items}
+
+    def settled(part: str | MediaPart) -> str | MediaPart:
+        return part if isinstance(part, str) else replace(part, source=contents[part.param], uuid=None)
+
+    return [replace(message, parts=tuple(map(settled, message.parts))) for message in messages]
+
+
+class ResponseMemory:
+    """When it is full, the API key that holds the most loses its least recently used response."""
+
+    def __init__(self, capacity: int) -> None:
+        self._capacity = capacity
+        self._entries: defaultdict[bytes, OrderedDict[tuple[bytes, str], Entry]] = defaultdict(OrderedDict)
+        self._bytes: Counter[bytes] = Counter()
+        self.use = CacheUse(lambda: capacity, self._bytes.total)
+
+    def add(
+        self, owner: bytes, salt: str | None, response: dict[str, Any], messages: Sequence[Message]
+    ) -> bool:
+        """Says whether it is kept."""
+        data, key = msgspec.json.encode(response), (tenant_of(owner, salt), response["id"])
+        if (size := len(data) + _size_of(messages)) > self._capacity:
+            return False
+        entries = self._entries[owner]
+        entries[key] = Entry(data, messages, size)
+        self._bytes[owner] += size
+        while self._bytes.total() > self._capacity:
+            ((largest, _),) = self._bytes.most_common(1)
+            self._bytes[largest] -= self._entries[largest].popitem(last=False)[1].size
+        return key in entries
+
+    def find(self, owner: bytes, salt: str | None, name: str, param: str) -> Entry:
+        entries, key = self._entries[owner], (tenant_of(owner, salt), name)
+        self.use.count(key in entries)
+        if key not in entries:
+            problem = (
+                "which is unknown or has been evicted (--response-cache-mb); send the whole conversation"
+            )
+            raise RequestError(f"{param} names the response {quoted(name)}, {problem}", param, 404)
+        entries.move_to_end(key)
+        return entries[key]
+
+    def remove(self, owner: bytes, salt: str | None, name: str) -> None:
+        self._bytes[owner] -= self._entries[owner].pop((tenant_of(owner, salt), name)).size
+
+
+def _size_of(messages: Sequence[Message]) -> int:
+    chat = Conversation(tuple(messages))
+    contents = {id(p.source): p.source.nbytes for p in chat.media if isinstance(p.source, Stored | FrameList)}
+    parts = sum(1 + len(message.parts) for message in messages)
+    return sum(contents.values()) + chat.characters * _CHARACTER_BYTES + parts * _PART_BYTES

@@ -1,0 +1,206 @@
+"""A request for a response, read into the pipeline's own."""
+
+from collections.abc import Mapping, Sequence
+from itertools import count
+from typing import Any, ClassVar
+
+from msgspec import field
+from msgspec.structs import replace
+
+from foveal.errors import mistake, quoted
+from foveal.inputs.conversation import Conversation, Message, Part
+from foveal.inputs.prompt import Prompt
+from foveal.server.formats import read_format
+from foveal.server.parts import PartReader, PromptFields, read_role
+from foveal.server.reader import Fields, Reader
+from foveal.server.service import ONE_PLAIN_CHOICE, Json, RouteFields
+from foveal.server.tools import read_openai_tools
+from foveal_shared.sampling import SamplingParams
+
+_OF_AN_ITEM = frozenset({"id", "status", "type"})
+
+
+class ResponsesRequest(RouteFields, frozen=True, kw_only=True):
+    """The fields that shape the answer."""
+
+    unsupported: ClassVar[dict[str, tuple[object, ...]]] = ONE_PLAIN_CHOICE | {
+        "background": (False,),
+        "context_management": ([],),
+        "conversation": (),
+        "previous_input_messages": ([],),
+        "prompt": (),
+        "truncation": ("disabled",),
+    }
+    ignored = frozenset(
+        {
+            "max_tool_calls",  # it counts built-in tools alone
+            "priority",
+            "prompt_cache_key",
+            "prompt_cache_retention",
+            "request_id",
+            "safety_identifier",
+            "service_tier",
+            "stream_options",
+            "user",
+        }
+    )
+    own_names: ClassVar[Mapping[str, str]] = {"max_tokens": "max_output_tokens"}
+
+    max_output_tokens: int | None = None
+    text: dict[str, Any] = field(default_factory=dict)
+    include: tuple[str, ...] = ()
+    metadata: dict[str, str] = field(default_factory=dict)
+    store: bool = True
+
+    def params(self, reader: Reader, defaults: SamplingParams) -> SamplingParams:
+        if "message.output_text.logprobs" in self.include:
+            raise mistake("include", "asks for logprobs, which only /v1/chat/completions gives")
+        form = read_format(reader, reader.read(_Text, self.text, "text").format, "text.format")
+        return self.sampling(reader, defaults, form=form)
+
+    def echo(self, params: SamplingParams) -> Json:
+        return {
+            "max_output_tokens": params.max_tokens,
+            "metadata": self.metadata,
+            "store": self.store,
+            "temperature": params.temperature,
+            "text": {"format": self.text.get("format") or {"type": "text"}},
+            "top_p": params.top_p,
+            "truncation": "disabled",
+        }
+
+
+class InputFields(PromptFields, frozen=True, kw_only=True):
+    """The fields that shape the prompt."""
+
+    input: str | tuple[Any, ...] = ()
+    instructions: str | None = None
+    previous_response_id: str | None = None
+    tools: tuple[Any, ...] = ()
+    tool_choice: str | dict[str, Any] = "auto"
+    parallel_tool_calls: bool = True
+    reasoning: dict[str, Any] | None = None
+
+    def echo(self) -> Json:
+        names = "instructions", "previous_response_id", "tool_choice", "parallel_tool_calls", "reasoning"
+        tools = [tool | {"type": "function"} for tool in self.tools]
+        return {"tools": tools, **{name: getattr(self, name) for name in names}}
+
+
+class _Text(Fields, frozen=True):
+    unsupported: ClassVar[dict[str, tuple[object, ...]]] = {"verbosity": ("medium",)}
+
+    format: Any = None
+
+
+class _Reasoning(Fields, frozen=True):
+    ignored = frozenset({"generate_summary", "summary"})  # the reasoning itself is returned
+
+    effort: str | None = None
+
+
+class _Message(Fields, frozen=True):
+    ignored = _OF_AN_ITEM | {"phase"}
+
+    role: str
+    content: str | list[Any]
+
+
+class _Call(Fields, frozen=True):
+    ignored = _OF_AN_ITEM | {"parsed_arguments"}
+
+    call_id: str
+    name: str
+    arguments: str = "{}"
+
+
+class _CallOutput(Fields, frozen=True):
+    ignored = _OF_AN_ITEM | {"name"}
+
+    call_id: str
+    output: str | list[Any]
+
+
+class _Thought(Fields, frozen=True):
+    ignored = _OF_AN_ITEM | {"encrypted_content", "summary"}
+
+    content: tuple[Any, ...] = ()
+
+
+class _ThoughtText(Fields, frozen=True):
+    ignored = frozenset({"type"})
+
+    text: str
+
+
+def read_prompt(reader: Reader, given: InputFields, messages: Sequence[Message]) -> Prompt:
+    if not messages:
+        raise mistake("input", "is empty; send text or at least one item")
+    system = [Message("system", (given.instructions,))] if given.instructions else []
+    tools = read_openai_tools(reader, given.tools, given.tool_choice, given.parallel_tool_calls, nested=False)
+    effort = reader.read(_Reasoning, given.reasoning or {}, "reasoning").effort
+    return given.prompt(Conversation((*system, *messages), tools=tools), "input", effort)
+
+
+class ItemReader:
+    """A thought, a message and calls that follow one another are one turn of the assistant's."""
+
+    def __init__(self, reader: Reader, parts: PartReader) -> None:
+        self.messages: list[Message] = []
+        self._reader, self._parts = reader, parts
+
+    def resume(self, earlier: Sequence[Message], new_options: bool) -> None:
+        """Earlier media keeps its resolution, and so stays cached, unless options are stated anew."""
+        numbers = count()
+
+        def resumed(part: Part) -> Part:
+            if isinstance(part, str):
+                return part
+            part = replace(part, param=f"previous_response_id.media[{next(numbers)}]")
+            return self._parts.with_options(part) if new_options else part
+
+        self.messages += [replace(own, parts=tuple(map(resumed, own.parts))) for own in earlier]
+
+    def read(self, items: str | Sequence[object], path: str) -> None:
+        for index, item in enumerate(
+            [{"role": "user", "content": items}] if isinstance(items, str) else items
+        ):
+            self._item(item, f"{path}[{index}]")
+
+    def _item(self, item: object, path: str) -> None:
+        read = self._reader.read
+        match item.get("type") if isinstance(item, dict) else None:
+            case "message" | None:
+                message = read(_Message, item, path)
+                role = read_role(message.role, f"{path}.role")
+                extras = self._reopen().extras if role == "assistant" and self._has_said_nothing() else {}
+                self.messages.append(
+                    Message(role, self._parts.parts(message.content, f"{path}.content"), extras)
+                )
+            case "function_call":
+                call, turn = read(_Call, item, path), self._reopen()
+                calls = [
+                    *turn.extras.get("tool_calls", ()),
+                    self._parts.call(call.call_id, call.name, call.arguments),
+                ]
+                self.messages.append(replace(turn, extras=turn.extras | {"tool_calls": calls}))
+            case "function_call_output":
+                result = read(_CallOutput, item, path)
+                parts = self._parts.parts(result.output, f"{path}.output")
+                self.messages.append(Message("tool", parts, {"tool_call_id": result.call_id}))
+            case "reasoning":
+                content = enumerate(read(_Thought, item, path).content)
+                text = "".join(read(_ThoughtText, own, f"{path}.content[{n}]").text for n, own in content)
+                self.messages.append(Message("assistant", (), {"reasoning_content": text}))
+            case other:
+                kinds = "message, function_call, function_call_output or reasoning"
+                raise mistake(f"{path}.type", f"is {quoted(other)}, but must be {kinds}")
+
+    def _has_said_nothing(self) -> bool:
+        return any(own.role == "assistant" and not own.parts for own in self.messages[-1:])
+
+    def _reopen(self) -> Message:
+        """Take back the assistant's turn, if it is the last one, or begin one."""
+        if self.messages and self.messages[-1].role == "assistant":
+            return self.messages.pop()
+        return Message("assistant", ())

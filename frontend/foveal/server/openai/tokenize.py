@@ -1,0 +1,60 @@
+"""`POST /tokenize` and `POST /detokenize`. Neither needs the engine."""
+
+from foveal.errors import mistake
+from foveal.inputs.prompt import Prompt, Raw
+from foveal.server.exchange import Exchange
+from foveal.server.openai.chat import ChatRequest
+from foveal.server.openai.completions import CompletionRequest
+from foveal.server.openai.messages import ChatFields, read_chat
+from foveal.server.reader import Fields, Reader, has_field, names_of
+from foveal.server.service import Service
+
+
+class ChatCount(ChatFields, frozen=True, kw_only=True):
+    ignored = names_of(ChatRequest)  # so a chat's own body can be counted as it is
+
+    model: str | None = None
+    return_token_strs: bool = False
+
+
+class TextCount(Fields, frozen=True, kw_only=True):
+    ignored = names_of(CompletionRequest)
+
+    prompt: str
+    model: str | None = None
+    add_special_tokens: bool = True
+    return_token_strs: bool = False
+
+
+class Tokens(Fields, frozen=True, kw_only=True):
+    tokens: list[int]
+    model: str | None = None
+
+
+async def tokenize(service: Service, exchange: Exchange) -> None:
+    reader, pipeline, given = Reader(), service.pipeline, exchange.body
+    body: ChatCount | TextCount
+    if has_field(given, "prompt"):
+        if has_field(given, "messages"):
+            raise mistake("prompt", "cannot be given together with messages")
+        body = reader.read(TextCount, given)
+        prompt = Prompt(Raw(body.prompt), "prompt", body.add_special_tokens)
+    else:
+        body = reader.read(ChatCount, given)
+        prompt = await exchange.read(read_chat, reader, pipeline.options, body)
+    service.check_model(body.model)
+    tokens = (await pipeline.prepare(exchange.ticket, prompt)).tokens
+    pieces = list(map(pipeline.checkpoint.tokenizer.piece, tokens)) if body.return_token_strs else None
+    counts = {"count": len(tokens), "max_model_len": pipeline.backend.max_model_len}
+    await exchange.reply({**counts, "tokens": tokens, "token_strs": pieces, **reader.remarks})
+
+
+async def detokenize(service: Service, exchange: Exchange) -> None:
+    reader, pipeline = Reader(), service.pipeline
+    body = reader.read(Tokens, exchange.body)
+    service.check_model(body.model)
+    pipeline.check_ids(body.tokens, "tokens")
+    text = await pipeline.threads.run(
+        pipeline.checkpoint.tokenizer.decode_long, body.tokens, cost=len(body.tokens)
+    )
+    await exchange.reply({"prompt": text, **reader.remarks})

@@ -1,0 +1,66 @@
+"""A caller's sampling fields, under OpenAI's and vLLM's names."""
+
+from typing import Any, ClassVar
+
+from msgspec.structs import replace
+
+from foveal.errors import mistake
+from foveal.server.formats import read_structured_outputs
+from foveal.server.reader import Fields, Reader
+from foveal_shared.constraints import Grammar
+from foveal_shared.sampling import SamplingParams
+
+
+class SamplingFields(Fields, frozen=True, kw_only=True):
+    """A field that is `None` takes the default."""
+
+    unsupported: ClassVar[dict[str, tuple[object, ...]]] = {
+        "allowed_token_ids": (),
+        "bad_words": ([],),
+        "best_of": (1,),
+        "length_penalty": (1,),
+        "logits_processors": ([],),
+        "logprob_token_ids": ([],),
+        "prompt_logprobs": (),
+        "repetition_detection": (),
+        "spaces_between_special_tokens": (True,),
+        "thinking_token_budget": (-1,),
+        "truncate_prompt_tokens": (),
+        "use_beam_search": (False,),
+        "watermarking": (False,),
+    }
+
+    n: int | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    logit_bias: dict[int, float] | None = None
+    seed: int | None = None
+    max_tokens: int | None = None
+    min_tokens: int | None = None
+    stop: str | tuple[str, ...] = ()
+    stop_token_ids: tuple[int, ...] | None = None
+    ignore_eos: bool | None = None
+    skip_special_tokens: bool | None = None
+    include_stop_str_in_output: bool | None = None
+    structured_outputs: dict[str, Any] | None = None
+
+    def sampling(
+        self,
+        reader: Reader,
+        defaults: SamplingParams,
+        logprobs: int | None = None,
+        form: Grammar | None = None,
+    ) -> SamplingParams:
+        """`form` is what the protocol's own field asks of the answer."""
+        structured = read_structured_outputs(reader, self.structured_outputs)
+        if structured and form:
+            raise mistake("structured_outputs", f"cannot be given together with {form.field}")
+        given = {name: getattr(self, name, None) for name in SamplingParams.__struct_fields__}
+        given |= {"logprobs": logprobs, "constraint": structured or form}
+        given["stop"] = tuple(filter(None, [self.stop] if isinstance(self.stop, str) else self.stop))
+        return replace(defaults, **{name: value for name, value in given.items() if value is not None})

@@ -1,0 +1,130 @@
+"""The workloads. Each call of one gives one measurement."""
+
+import asyncio
+import time
+from itertools import pairwise
+from typing import NoReturn
+
+import numpy as np
+from PIL.Image import Image
+
+from foveal.errors import BenchError
+from foveal.runtime.tasks import abandon, gather_in_order
+from foveal.tools.bench.client import Client, Timing
+from foveal.tools.bench.pictures import image_part, new_photo, with_changed_corner
+
+Part = dict[str, object]
+
+_DESCRIBE: Part = {"type": "text", "text": "Describe this image."}
+_12MP = 4032, 3024
+_STALL_TOKENS = 2000  # some servers give a stream a context of 2048
+
+
+def _new_text(rest: str, random: np.random.Generator) -> Part:
+    return {"type": "text", "text": f"{random.integers(10**6):06d}. {rest}"}
+
+
+def _story(random: np.random.Generator) -> list[Part]:
+    return [_new_text("Write a long story about a lighthouse.", random)]
+
+
+class Workloads:
+    def __init__(self, client: Client, salt: int | None = None) -> None:
+        """With the same salt, the same calls send the same requests."""
+        self._client = client
+        self._random = np.random.default_rng(salt)
+        self._known: dict[tuple[int, int], Part] = {}
+        self._screen: Image | None = None
+
+    async def warm_up(self, with_photo: bool) -> None:
+        await (self._known_photo() if with_photo else self._client.ask(_story(self._random), 8))
+
+    async def prepare(self, name: str) -> None:
+        """Send what this workload takes as known, which its first call would do otherwise."""
+        if name == "followup_12mp":
+            await self._known_photo(*_12MP)
+        elif name == "screen":
+            await self._known_screen()
+
+    async def cold(self) -> float:
+        """Seconds to the first token, for a new JPEG."""
+        return await self._first_token(image_part(new_photo(random=self._random)), _DESCRIBE)
+
+    async def followup(self) -> float:
+        """The same, for a known photo with a new question."""
+        return await self._first_token(await self._known_photo(), _new_text("What is in it?", self._random))
+
+    async def followup_12mp(self) -> float:
+        photo = await self._known_photo(*_12MP)
+        return await self._first_token(photo, _new_text("What is in it?", self._random))
+
+    async def moved(self) -> float:
+        """A known photo behind new text: the encoder's output can serve, and the prefix cannot."""
+        text = _new_text("Look at this.", self._random)
+        return await self._first_token(text, await self._known_photo(), _DESCRIBE)
+
+    async def screen(self) -> float:
+        """A known PNG with one corner changed."""
+        changed = with_changed_corner(await self._known_screen(), self._random)
+        return await self._first_token(image_part(changed, "png"), _DESCRIBE)
+
+    async def stall(self) -> float:
+        """The longest silence of a running text stream while a new photo is taken in."""
+        photo, streams = image_part(new_photo(random=self._random)), [Timing()]
+        running = asyncio.create_task(self._stream_for_ever(streams))
+        try:
+            await _until_arrivals(streams, 4, running)
+            answer = await self._client.ask([photo, _DESCRIBE])
+            await _until_arrivals(streams, 1, running)
+        finally:
+            abandon(running)
+        gaps = [gap for stream in streams for gap in pairwise(stream.arrivals)]
+        silences = [end - start for start, end in gaps if end > answer.sent and start < answer.arrivals[0]]
+        if not silences:
+            raise BenchError("stall: no text stream ran while the photo was taken in")
+        return max(silences)
+
+    async def decode_1(self) -> float:
+        """Tokens a second after the first, in one stream of 128."""
+        timing = await self._client.ask(_story(self._random), 128)
+        if len(timing.arrivals) < 2:
+            raise BenchError("decode_1: the server sent its whole answer at once")
+        return (timing.tokens - 1) / (timing.arrivals[-1] - timing.arrivals[0])
+
+    async def decode_16(self) -> float:
+        """Tokens a second in all, over 16 streams of 96, their prefill included."""
+        began = time.perf_counter()
+        timings = await gather_in_order(self._client.ask(_story(self._random), 96) for _ in range(16))
+        return sum(timing.tokens for timing in timings) / (time.perf_counter() - began)
+
+    async def _known_photo(self, width: int = 1024, height: int = 768) -> Part:
+        if (width, height) not in self._known:
+            self._known[width, height] = image_part(new_photo(width, height, self._random))
+            await self._first_token(self._known[width, height], _DESCRIBE)
+        return self._known[width, height]
+
+    async def _known_screen(self) -> Image:
+        if self._screen is None:
+            self._screen = new_photo(random=self._random)
+            await self._first_token(image_part(self._screen, "png"), _DESCRIBE)
+        return self._screen
+
+    async def _stream_for_ever(self, streams: list[Timing]) -> NoReturn:
+        """A fast stream ends before the photo is answered, and the next takes its place."""
+        (random,) = self._random.spawn(1)  # how many streams it takes must not change later requests
+        while True:
+            await self._client.ask(_story(random), _STALL_TOKENS, streams[-1])
+            streams.append(Timing())
+
+    async def _first_token(self, *parts: Part) -> float:
+        return (await self._client.ask(list(parts))).first_token
+
+
+async def _until_arrivals(streams: list[Timing], more: int, running: asyncio.Task[NoReturn]) -> None:
+    def arrivals() -> int:
+        return sum(len(stream.arrivals) for stream in streams)
+
+    count = arrivals() + more
+    while arrivals() < count:
+        if (await asyncio.wait([running], timeout=0.005))[0]:
+            running.result()

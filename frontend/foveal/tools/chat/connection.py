@@ -1,0 +1,73 @@
+"""Reach a model: on a server that runs, or else on one inside this process. Both are spoken to over HTTP."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import httpx
+
+from foveal.errors import ChatError, quoted
+
+_LOOK_SECONDS = 2
+_CONNECT_SECONDS = 10
+
+
+@dataclass(frozen=True)
+class Connection:
+    http: httpx.Client
+    model: str
+
+
+@contextlib.contextmanager
+def connect(url: str, key: str | None, model: str | None) -> Iterator[Connection]:
+    base = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
+    headers = {b"authorization": b"Bearer " + os.fsencode(key)} if key else {}
+    timeout = httpx.Timeout(None, connect=_CONNECT_SECONDS)
+    with contextlib.ExitStack() as stack:
+        try:
+            http = stack.enter_context(
+                httpx.Client(base_url=base, headers=headers, timeout=timeout, trust_env=False)
+            )
+            if (reply := http.get("/v1/models", timeout=_CONNECT_SECONDS)).status_code == 401:
+                wanted = "does not know this API key" if key else "needs an API key"
+                raise ChatError(f"the server at {base} {wanted}; give --api-key, or set FOVEAL_API_KEY")
+            listed = reply.raise_for_status().json()["data"][0]["id"]
+        except (httpx.HTTPError, httpx.InvalidURL, ValueError, LookupError, TypeError) as error:
+            problem = str(error).partition("\n")[0] or type(error).__name__
+            cause = f"cannot use the server at {quoted(base, 200)}: {problem}"
+            raise ChatError(f"{cause}; start it, or leave out --url to load the model here") from error
+        yield Connection(http, model or listed)
+
+
+@contextlib.contextmanager
+def find_or_start(
+    port: int, key: str | None, model: str | None, settings: dict[str, Any]
+) -> Iterator[Connection]:
+    """A Foveal on this machine's `port` is used, unless it lacks `model`. `settings` are those of `LLM`."""
+    if _is_foveal(url := f"http://127.0.0.1:{port}"):
+        with connect(url, key, None) as running:
+            if model in (None, running.model):
+                yield running
+                return
+    from foveal.tools.chat.own_server import (
+        own_server,  # slow to import, and a running server needs none of it
+    )
+
+    print(
+        f"Loading {settings['model']}. With `foveal serve` running, a chat starts at once.", file=sys.stderr
+    )
+    with own_server(settings) as (url, own_key), connect(url, own_key, None) as own:
+        yield own
+
+
+def _is_foveal(url: str) -> bool:
+    """Whatever else listens there gets neither the key nor a file."""
+    try:
+        return isinstance(
+            httpx.get(f"{url}/health", timeout=_LOOK_SECONDS, trust_env=False).json()["engines"], list
+        )
+    except (httpx.HTTPError, ValueError, LookupError, TypeError):
+        return False

@@ -1,0 +1,133 @@
+"""One conversation: send each question with all that came before, and print the answer as it comes."""
+
+import json
+import re
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import httpx
+
+from foveal.errors import ChatError, quoted
+from foveal.tools.chat.connection import Connection
+from foveal.tools.chat.files import Attachment
+
+_PART = re.compile(r"messages\[(\d+)\]\.content\[(\d+)\]\.\w+")
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a terminal would obey them
+_UNDECODED = re.compile("[\udc80-\udcff]")  # how Python keeps such bytes
+_MAX_TOKENS = 1024  # unless the user says: a small model can repeat itself for ever
+_JSON = {"content-type": "application/json"}
+
+Json = dict[str, Any]
+
+
+class BadFile(ChatError):
+    """The server refused one of the files."""
+
+    def __init__(self, message: str, attachment: Attachment) -> None:
+        super().__init__(message)
+        self.attachment = attachment
+
+
+class Session:
+    def __init__(self, connection: Connection, system: str | None, fields: Json) -> None:
+        """`fields` go into each request."""
+        self._http, self._fields = connection.http, {"model": connection.model, **fields}
+        self._opening: list[Json] = [{"role": "system", "content": system}] if system else []
+        self._messages = self._opening
+
+    @property
+    def turns(self) -> int:
+        return len(self._messages)
+
+    def clear(self) -> None:
+        self._messages = self._opening
+
+    def ask(self, attachments: Sequence[Attachment], question: str) -> None:
+        """The conversation gains the question only if an answer began. Raises `ChatError`."""
+        if _UNDECODED.search(question):
+            raise ChatError(f"the question {quoted(question)} is not UTF-8 text")
+        content = [*(own.part for own in attachments), {"type": "text", "text": question}]
+        messages = [*self._messages, {"role": "user", "content": content}]
+        answer, usage, first = "", None, None
+        try:
+            body = self._fitted({**self._fields, "messages": messages})
+            began = time.perf_counter()
+            for event in self._events(body, attachments):
+                first, usage = first or time.perf_counter() - began, event.get("usage") or usage
+                for warning in event.get("warnings", ()):
+                    print(f"warning: {_printable(warning)}", file=sys.stderr)
+                for choice in event["choices"]:
+                    print(
+                        _printable(choice["delta"].get("reasoning") or ""),
+                        end="",
+                        file=sys.stderr,
+                        flush=True,
+                    )
+                    text = choice["delta"].get("content") or ""
+                    print(_printable(text if answer.strip() else text.lstrip()), end="", flush=True)
+                    answer += text
+        except httpx.HTTPError as error:
+            raise ChatError(f"the connection to the server was lost: {error!r}") from error
+        finally:
+            if first:
+                print(flush=True)
+                # A template puts its own space before an answer. With two, its KV could not be reused.
+                self._messages = [*messages, {"role": "assistant", "content": answer.lstrip()}]
+        if first and usage:
+            print(_summary(first, usage, body["max_tokens"]), file=sys.stderr)
+
+    def _fitted(self, body: Json) -> Json:
+        """The default length gives way to a short context. A refusal here is the next request's too."""
+        if body.get("max_tokens"):
+            return body
+        reply = self._http.post("/tokenize", content=json.dumps(body), headers=_JSON)
+        room = reply.json()["max_model_len"] - reply.json()["count"] if reply.is_success else _MAX_TOKENS
+        return body | {"max_tokens": max(min(room, _MAX_TOKENS), 1)}
+
+    def _events(self, body: Json, attachments: Sequence[Attachment]) -> Iterator[Json]:
+        data = json.dumps(body | {"stream": True, "stream_options": {"include_usage": True}})
+        with self._http.stream("POST", "/v1/chat/completions", content=data, headers=_JSON) as reply:
+            if reply.is_error:
+                raise _refusal(reply, len(body["messages"]) - 1, attachments)
+            rest = b""
+            for piece in reply.iter_bytes():  # `iter_lines` would also cut at separators inside a string
+                *lines, rest = (rest + piece).split(b"\n")
+                for line in (line[5:].strip() for line in lines if line.startswith(b"data:")):
+                    if line == b"[DONE]":
+                        return
+                    if "error" in (event := json.loads(line)):
+                        raise ChatError(_printable(event["error"]["message"]))
+                    yield event
+        raise ChatError("the server closed the connection before the answer had ended")
+
+
+def _refusal(reply: httpx.Response, turn: int, attachments: Sequence[Attachment]) -> ChatError:
+    """With the file's name in place of the part's path."""
+    try:
+        message = _printable(json.loads(reply.read())["error"]["message"])
+    except (ValueError, LookupError, TypeError):
+        return ChatError(f"the server answered with status {reply.status_code}")
+    if (place := _PART.match(message)) and int(place[1]) == turn and int(place[2]) < len(attachments):
+        attachment = attachments[int(place[2])]
+        return BadFile(quoted(attachment.name, 300) + message[place.end() :], attachment)
+    return ChatError(message)
+
+
+def _printable(text: str) -> str:
+    encoding = sys.stdout.encoding
+    return _CONTROL.sub("", text).encode(encoding, "replace").decode(encoding)
+
+
+def _summary(first: float, usage: Json, max_tokens: int) -> str:
+    details = usage.get("prompt_tokens_details") or {}
+    facts = [f"first token after {first:.2f} s"]
+    facts.append(f"{details.get('cached_tokens') or 0} of {usage['prompt_tokens']} prompt tokens reused")
+    if (rows := details.get("multimodal_tokens")) and details.get("encoded_tokens") is not None:
+        facts.append(
+            f"{details['encoded_tokens']} of {sum(rows.values())} {' and '.join(rows)} tokens encoded"
+        )
+    if usage["completion_tokens"] == max_tokens:
+        facts.append(f"cut off at {max_tokens} tokens")
+    return f"[{'; '.join(facts)}]"

@@ -1,0 +1,43 @@
+"""What the drill sends: the questions of its streams, and frames that no frontend would."""
+
+import random
+
+from PIL import Image
+
+from foveal.tools.bench.pictures import image_part
+from foveal.tools.drill.load import Body
+from foveal_shared.messages import Submit
+from foveal_shared.sampling import SamplingParams
+from foveal_shared.wire import pack_command
+
+
+def questions(count: int, tokens: int, with_pictures: bool, rng: random.Random) -> list[Body]:
+    """Every other one is sampled, with a seed and penalties. Two in eight are about a picture."""
+    bodies = []
+    for number in range(count):
+        text = f"Story {number} is about a lighthouse."
+        prompt = about_a_new_picture(rng) if with_pictures and number % 8 in (2, 3) else {"prompt": text}
+        sampled = {"temperature": 1, "seed": number, "frequency_penalty": 0.5, "repetition_penalty": 1.1}
+        bodies.append(prompt | {"max_tokens": tokens} | (sampled if number % 2 else {"temperature": 0}))
+    return bodies
+
+
+def about_a_new_picture(rng: random.Random) -> Body:
+    """At the model's lowest resolution."""
+    parts = [image_part(Image.frombytes("RGB", (8, 8), rng.randbytes(192)), "png"), "Describe this image."]
+    return {"messages": [{"role": "user", "content": parts}], "mm_processor_kwargs": {"max_pixels": 1}}
+
+
+def named(body: Body, uuid: str, alone: bool = False) -> Body:
+    """A question about a picture, with a uuid beside the picture or in its place."""
+    picture, text = body["messages"][0]["content"]
+    part = picture | {"uuid": uuid} | ({"image_url": None} if alone else {})
+    return body | {"messages": [{"role": "user", "content": [part, text]}]}
+
+
+def garbage_frames(rng: random.Random) -> list[bytes]:
+    """Those after the id: noise, or a good command that is changed, cut short, or has a frame to spare."""
+    good = bytes(pack_command("", Submit(tokens=[1, 2, 3], sampling=SamplingParams(max_tokens=2, seed=0)))[1])
+    noise, place = rng.randbytes(rng.randrange(200)), rng.randrange(len(good))
+    changed = good[:place] + rng.randbytes(1) + good[place + 1 :]
+    return rng.choice([[], [noise], [changed], [good[:place]], [good, noise]])

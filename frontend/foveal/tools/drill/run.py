@@ -1,0 +1,116 @@
+"""Serve a model with fault hooks, and run one fault after another against it under load.
+
+The frontend runs in this process, on a loopback port. That is how the drill reaches the engine's socket
+and counters, so no route or flag has to.
+"""
+
+import asyncio
+import random
+import secrets
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from pathlib import Path
+
+import httpx
+from msgspec.structs import replace
+
+from foveal.backends.local.backend import LocalBackend
+from foveal.errors import BenchError
+from foveal.media.config import MediaConfig
+from foveal.pipeline.startup import start_pipeline
+from foveal.runtime.admission import Backlog
+from foveal.server.config import ServerConfig
+from foveal.server.server import bind, listening
+from foveal.server.service import Service
+from foveal.tools.drill.faults import RESTARTING, Faults
+from foveal.tools.drill.load import Load, Tally
+from foveal.tools.drill.outside import CannotRun, OutsideFaults
+from foveal.tools.drill.report import Outcome
+from foveal.tools.drill.requests import questions
+from foveal.tools.drill.surroundings import surroundings_for
+from foveal_shared.config import EngineConfig
+
+_PROMPT_ROOM = 256  # tokens
+_SLACK_SECONDS = 300  # beyond the timeouts, before a token counts as lost
+_AUDIT_SECONDS = 10
+
+
+class Drill:
+    def __init__(
+        self, backend: LocalBackend, backlog: Backlog, load: Load, faults: Faults, outside: OutsideFaults
+    ) -> None:
+        self._outside = outside
+        self._backend, self._backlog, self._load, self._faults = backend, backlog, load, faults
+
+    async def run(self, name: str, times: int) -> Outcome:
+        backend, problems = self._backend, []
+        restarts, interrupted = backend.restarts, backend.interrupted
+        self._faults.recoveries = []
+        async with self._load.running() as tally:
+            for _ in range(times):
+                await self._load.advance()
+                try:
+                    await getattr(self._outside if hasattr(self._outside, name) else self._faults, name)()
+                except CannotRun as reason:
+                    return Outcome(name, 0, Tally(), 0, 0, [], [], not_run=str(reason))
+                except BenchError as error:
+                    problems.append(str(error))
+            await self._load.advance()
+        restarts, interrupted = backend.restarts - restarts, backend.interrupted - interrupted
+        if restarts and name not in RESTARTING:
+            problems.append("the engine was restarted")
+        problems += await self._leaks()
+        return Outcome(name, times, tally, restarts, interrupted, self._faults.recoveries, problems)
+
+    async def _leaks(self) -> list[str]:
+        for _ in range(_AUDIT_SECONDS * 10):
+            stats, backlog = await self._backend.stats(), self._backlog
+            held = {
+                "requests": stats.running + stats.waiting,
+                "KV blocks": stats.pinned_blocks,
+                "encoder entries": stats.pinned_units,
+                "units of pixels": stats.held_pixels,
+                "places in the queue": backlog.places,
+                "queued bytes": backlog.bytes,
+            }
+            if not any(held.values()):
+                break
+            await asyncio.sleep(0.1)
+        return [f"{count} {what} are still held" for what, count in held.items() if count]
+
+
+@asynccontextmanager
+async def start_drill(
+    config: EngineConfig, streams: int, tokens: int, with_redis: bool = False
+) -> AsyncIterator[Drill]:
+    """Returns once the undisturbed answers are known. The model's own files are never touched."""
+    server = ServerConfig(
+        api_key=(secrets.token_hex(), secrets.token_hex()), shutdown_timeout=0, disable_access_log=True
+    )
+    patience = config.engine_timeout + config.stall_timeout + _SLACK_SECONDS
+    limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
+    async with AsyncExitStack() as stack:
+        surroundings = await stack.enter_async_context(surroundings_for(Path(config.model), with_redis))
+        config = replace(config, model=str(surroundings.model), max_model_len=tokens + _PROMPT_ROOM)
+        config = replace(config, store=surroundings.redis.address if surroundings.redis else None)
+        listener = stack.enter_context(bind("127.0.0.1", 0))
+        pipeline = await stack.enter_async_context(
+            start_pipeline(config, MediaConfig(), server.backlog(), fault_hooks=True)
+        )
+        url = await stack.enter_async_context(listening(Service(pipeline, "drill"), server, listener))
+        http, neighbour = [
+            await stack.enter_async_context(
+                httpx.AsyncClient(
+                    base_url=url, headers={"x-api-key": key}, timeout=None, limits=limits, trust_env=False
+                )
+            )
+            for key in server.api_key
+        ]
+        with_pictures = bool(pipeline.checkpoint.family and pipeline.checkpoint.template)
+        load = Load(http, questions(streams, tokens, with_pictures, random.Random(0)), patience)
+        await load.learn_the_answers()
+        backend = pipeline.backend
+        assert isinstance(backend, LocalBackend)
+        faults = Faults(http, backend, with_pictures, patience)
+        outside = OutsideFaults(http, neighbour, faults, load, surroundings, with_pictures, patience)
+        yield Drill(backend, pipeline.backlog, load, faults, outside)
