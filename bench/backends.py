@@ -26,14 +26,14 @@ from foveal.inputs.prompt import Prompt, Raw
 from foveal.media.config import MediaConfig
 from foveal.media.content import Size, hashed
 from foveal.media.item import MediaPart
-from foveal.media.processor import MediaLibrary
+from foveal.media.processor import MediaProcessor
 from foveal.media.sources.reader import Sources
-from foveal.media.uuids.cache import Names
+from foveal.media.uuids.cache import UuidCache
 from foveal.media.workers.pool import MediaWorkers
 from foveal.models.checkpoint import Checkpoint, load_checkpoint
 from foveal.models.download import find_model
 from foveal.pipeline.rendering import lay_out
-from foveal.runtime.admission import Backlog
+from foveal.runtime.admission import Admission
 from foveal.tools.bench.pictures import new_photo
 from foveal_shared.fairness import FairThreads
 from foveal_shared.sampling import SamplingParams
@@ -49,11 +49,11 @@ def measure_backends() -> list[Target]:
 async def _measure(checkpoint: Checkpoint) -> list[Target]:
     async with MediaWorkers() as workers, grpc.aio.insecure_channel("127.0.0.1:0") as unused:
         await workers.ready()
-        library = MediaLibrary(
+        library = MediaProcessor(
             checkpoint.family,
             workers,
-            Sources(MediaConfig(), Backlog(), FairThreads(2, "request")),
-            Names(0),
+            Sources(MediaConfig(), Admission(), FairThreads(2, "request")),
+            UuidCache(0),
             _CACHE_MB,
         )
         pictures, halves = Pictures(library, make_kept(_CACHE_MB)), Vllm(unused, checkpoint)
@@ -83,7 +83,7 @@ async def _measure(checkpoint: Checkpoint) -> list[Target]:
         return targets
 
 
-def _attempt(checkpoint: Checkpoint, library: MediaLibrary) -> tuple[Attempt, bytes]:
+def _attempt(checkpoint: Checkpoint, library: MediaProcessor) -> tuple[Attempt, bytes]:
     assert checkpoint.family is not None
     photo, file = new_photo(), io.BytesIO()
     photo.save(file, "JPEG", quality=90)

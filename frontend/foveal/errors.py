@@ -76,7 +76,7 @@ class ChatError(CommandError):
     """A chat cannot read a file, or gets no answer."""
 
 
-def mistake(param: str, problem: str) -> RequestError:
+def bad_request(param: str, problem: str) -> RequestError:
     """`problem` completes a sentence that starts with the field's name."""
     return RequestError(f"{param} {problem}", param)
 

@@ -36,7 +36,7 @@ async def shared(request, tiny_vision):
 @pytest.fixture
 async def server(shared):
     yield shared[0]
-    await shared[0].audit_backlog()
+    await shared[0].audit_admission()
 
 
 @pytest.fixture

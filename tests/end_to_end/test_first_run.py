@@ -215,7 +215,7 @@ def test_shards_of_any_name_are_downloaded_and_other_weights_are_not(site, tmp_p
 
     monkeypatch.setattr(BaseHTTPRequestHandler, "do_HEAD", answer, raising=False)
     monkeypatch.setattr(site.RequestHandlerClass, "do_GET", answer)
-    code = "import os; from foveal.models.download import find_model; print(*os.listdir(find_model('owner/model')))"
+    code = "import os, foveal.models.download as d; print(*os.listdir(d.find_model('owner/model')))"
     found = subprocess.check_output(
         [sys.executable, "-c", code], env=hub_at(site.url(""), tmp_path), text=True
     )

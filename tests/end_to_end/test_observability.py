@@ -23,7 +23,7 @@ CHAT = "/v1/chat/completions"
 async def moved(server, work):
     before = await scrape(server)
     outcome = await work
-    await server.audit_backlog()
+    await server.audit_admission()
     return outcome, rise(before, await scrape(server))
 
 

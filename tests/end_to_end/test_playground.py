@@ -133,7 +133,7 @@ async def test_with_a_key_and_the_keyboard_upload_slide_send_and_ask_again(brows
 
 async def test_a_second_question_reuses_a_dropped_picture_and_a_pasted_clip(browser, tiny_vision):
     media = encoded(noise(2)), film(moving(30))
-    # Names are never kept here, so the page must send the files again whenever it is told so.
+    # uuids are never kept here, so the page must send the files again whenever it is told so.
     async with serving(tiny_vision, uuid_cache_mb=0) as server, visiting(browser, server) as page:
         await drop(page, "drop", file("a.png", media[0]))
         await drop(page, "paste", file("b.mp4", media[1], "video/mp4"))

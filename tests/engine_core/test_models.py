@@ -80,7 +80,7 @@ def submit_with(picture, prompt, folder):
     planners, data = load_checkpoint(folder).family.planners, encoded(picture)
     options = OptionBook(planners, None, None).resolve("image", [], "image")
     plan = planners["image"].plan(image.probe(data), options)
-    (pixels,) = decoding.run(Cut(data, plan.cutter, plan.unit_rows, b"")).pictures
+    (pixels,) = decoding.run(Cut(data, plan.transform, plan.unit_rows, b"")).pictures
     offset = prompt.index(plan.tokens[0])
     spans = tuple(replace(span, start=span.start + offset) for span in plan.spans)
     return Submit(

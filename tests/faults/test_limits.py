@@ -107,7 +107,7 @@ async def test_a_huge_picture_or_budget_is_refused_before_a_pixel_is_made(tight,
 
 
 async def test_resized_pixels_count_as_queued_bytes(tight, monkeypatch):
-    monkeypatch.setattr(tight.pipeline.backlog, "_most_bytes", 200_000)
+    monkeypatch.setattr(tight.pipeline.admission, "_most_bytes", 200_000)
     options = {"mm_processor_kwargs": {"size": {"longest_edge": 192}}}  # 37 tiles, 114 kB
     assert_refused(await tight.post([user(noise(1, 2, 2), noise(2, 2, 2))], **options), 413, "resized pixels")
     assert (await tight.post([user(noise(1, 2, 2))], **options)).status_code == 200
@@ -209,8 +209,8 @@ async def test_a_client_that_neither_sends_nor_reads_is_dropped_and_one_that_wai
         assert await reader.read() == b""
         writer.close()
     with await connect_a_slow_reader(server, VERBOSE):
-        await eventually(lambda: server.pipeline.backlog.places)
-        await eventually(lambda: not server.pipeline.backlog.places)
+        await eventually(lambda: server.pipeline.admission.places)
+        await eventually(lambda: not server.pipeline.admission.places)
     reader, writer = await server.send(http_post(ENDLESS | {"stream": False, "max_tokens": 2000}))
     assert await reader.readline() == b"HTTP/1.1 200 OK\r\n"
     writer.close()

@@ -83,7 +83,7 @@ async def test_all_eight_streams_finish_when_one_of_two_workers_is_lost(tiny_vis
         victim.send_signal(fault)
         answers = await asyncio.gather(*streams)
         assert await serving_now(server) == [False, True]
-        await server.audit_backlog()
+        await server.audit_admission()
         survivor.stdin.close()
         assert len((await survivor.stdout.read()).split()) == 8  # four of its own, and four that moved
     prompt = oracle.inputs([user(noise(0), "Well?")])["input_ids"][0].tolist()
@@ -316,9 +316,9 @@ async def test_an_answer_that_a_living_worker_aborts_goes_on_elsewhere(tiny_visi
 async def test_a_slow_reader_holds_few_tokens_and_loses_none(tiny_vision):
     count = MAX_UNREAD + 200
     async with fronting(tiny_vision, "vllm") as (server, worker):
-        with server.pipeline.backlog.ticket() as ticket:
+        with server.pipeline.admission.reserve() as reservation:
             prompt, params = Prompt(Raw([60]), "prompt"), SamplingParams(max_tokens=count)
-            async with server.pipeline.generate(ticket, [prompt], params) as generation:
+            async with server.pipeline.generate(reservation, [prompt], params) as generation:
                 await eventually(
                     lambda: worker.sent == count and generation._stream._inbox.qsize() >= MAX_UNREAD
                 )

@@ -15,7 +15,7 @@ async def test_the_error_has_the_cause(tmp_path, monkeypatch, program, reason):
     (tmp_path / "broken.py").write_text(program)
     monkeypatch.setattr(nursery, "_IMPORT_SECONDS", 1 if "sleep" in program else 60)
     with (
-        closing(nursery.Nursery("broken", {"PYTHONPATH": str(tmp_path)}, fork_seconds=1)) as broken,
+        closing(nursery.ForkServer("broken", {"PYTHONPATH": str(tmp_path)}, fork_seconds=1)) as broken,
         pytest.raises(nursery.NoChild, match=reason),
     ):
         await broken.fork()

@@ -149,12 +149,12 @@ def written(checkpoint, plan):
 
 def assert_same_pixels(plan, pictures, expected):
     """By two moments, which one level of one pixel moves. The layout is for the tests of logits to check."""
-    cutter, pieces = plan.cutter, []
-    for piece in (piece for picture in pictures for piece in cutter.cut(picture.transpose(2, 0, 1))):
+    transform, pieces = plan.transform, []
+    for piece in (piece for picture in pictures for piece in transform.cut(picture.transpose(2, 0, 1))):
         if piece.ndim == 1:
             pieces.append(safetensors.torch.load(piece.tobytes())["pixel_values"].flatten())
         else:
-            mean, std = torch.tensor([cutter.mean, cutter.std])[..., None, None]
+            mean, std = torch.tensor([transform.mean, transform.std])[..., None, None]
             pieces.append(((torch.tensor(piece) - mean) / std).flatten())
     ours, theirs = torch.cat(pieces).double(), expected.flatten().double()
     assert len(theirs) in (len(ours), 2 * len(ours))  # Qwen's and GLM's repeat an image

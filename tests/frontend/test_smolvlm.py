@@ -57,6 +57,6 @@ def test_tokens_spans_and_pixels_equal_those_of_transformers_processor(pair, wid
     covered = [position for span in plan.spans for position in range(span.start, span.end)]
     assert covered == np.flatnonzero(np.array(ids) == family.item_token).tolist()
 
-    (pixels,) = decoding.run(Cut(encoded(picture), plan.cutter, plan.unit_rows, b"")).pictures
+    (pixels,) = decoding.run(Cut(encoded(picture), plan.transform, plan.unit_rows, b"")).pictures
     tiles = torch.stack([normalize(unit, Placement(torch.device("cpu"), torch.float32)) for unit in pixels])
     torch.testing.assert_close(tiles, expected["pixel_values"][0], atol=1e-7, rtol=0)

@@ -18,7 +18,7 @@ from foveal.media.item import MediaError
 from foveal.media.sources import data_urls, fetch
 from foveal.media.sources import reader as sources
 from foveal.media.sources.hosts import is_public
-from foveal.runtime.admission import Backlog
+from foveal.runtime.admission import Admission
 from foveal_shared.fairness import FairThreads
 from tests.support.pictures import encoded, noise
 from tests.support.sites import Site, hang, redirect
@@ -29,7 +29,7 @@ LOCAL = {"allowed_media_domains": ["127.0.0.1"]}
 
 
 async def read(url, modality="image", **settings):
-    reader = sources.Sources(MediaConfig(**settings), Backlog(), FairThreads(2, "request"))
+    reader = sources.Sources(MediaConfig(**settings), Admission(), FairThreads(2, "request"))
     return (await reader.read(url, modality, b"", asyncio.Semaphore(), None)).content
 
 
@@ -246,4 +246,4 @@ async def test_a_file_url_that_cannot_be_used_is_refused(folder, path, cause):
 )
 def test_a_rule_that_could_never_match_stops_the_start(settings):
     with pytest.raises(StartError, match=next(iter(settings))):
-        sources.Sources(MediaConfig(**settings), Backlog(), FairThreads(2, "request"))
+        sources.Sources(MediaConfig(**settings), Admission(), FairThreads(2, "request"))

@@ -13,8 +13,6 @@ from foveal_engine.models import load_model, warm_imports
 from tests.support.checkpoints import save_text_model
 
 FRONTEND = "import foveal.server.server, foveal.models.checkpoint as module; module.load_checkpoint(folder)"
-    "import foveal.server.server, foveal.models.checkpoint; foveal.models.checkpoint.load_checkpoint(folder)"
-)
 ENGINE = "import foveal_engine.core, foveal_engine.models; foveal_engine.models.warm_imports(folder, 'auto')"
 
 

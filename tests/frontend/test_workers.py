@@ -12,13 +12,13 @@ from foveal.media.config import MediaConfig
 from foveal.media.content import Size
 from foveal.media.item import MediaError, MediaPart
 from foveal.media.options import Stated
-from foveal.media.processor import MediaLibrary
+from foveal.media.processor import MediaProcessor
 from foveal.media.sources.reader import Sources
-from foveal.media.uuids.cache import Names
+from foveal.media.uuids.cache import UuidCache
 from foveal.media.workers.jobs import Cut, Probe
 from foveal.media.workers.pool import MediaWorkers
 from foveal.models.checkpoint import load_checkpoint
-from foveal.runtime.admission import Backlog
+from foveal.runtime.admission import Admission
 from foveal_shared.fairness import FairThreads
 from tests.support.checkpoints import TILE
 from tests.support.clips import film, moving, video
@@ -110,15 +110,19 @@ async def test_videos_leave_a_worker_for_images_and_stop_when_nobody_waits(worke
 def library(workers, family, monkeypatch):
     """Gives an item's units and the pixels at hand, and lists the jobs that it took."""
     run = workers.run
-    media = MediaLibrary(
-        family, workers, Sources(MediaConfig(), Backlog(), FairThreads(2, "request")), Names(0), cache_mb=0
+    media = MediaProcessor(
+        family,
+        workers,
+        Sources(MediaConfig(), Admission(), FairThreads(2, "request")),
+        UuidCache(0),
+        cache_mb=0,
     )
 
     async def units(url, modality="image", tenant=b"", **options):
         stated = {name: Stated(value, name) for name, value in options.items()}
         part = MediaPart(modality, url, "part", family.planners[modality].resolve(stated))
-        with Backlog().ticket() as ticket:
-            (found,) = await media.identify([part], tenant, ticket)
+        with Admission().reserve() as reservation:
+            (found,) = await media.identify([part], tenant, reservation)
         return await media.units(media.plan(part, *found, tenant))
 
     units.jobs = []

@@ -16,7 +16,7 @@ async def fronting(folder, *kinds, workers=None, **settings):
         serving(folder, backend=tuple(own.url for own in stand_ins), dtype="auto", **settings) as server,
     ):
         yield server, *stand_ins
-        await server.audit_backlog()
+        await server.audit_admission()
 
 
 def tensor(data):

@@ -24,7 +24,7 @@ from foveal.media.config import MediaConfig
 from foveal.media.workers import pool as workers
 from foveal.pipeline.pipeline import Pipeline
 from foveal.pipeline.startup import start_pipeline
-from foveal.runtime.fork_server import Nursery
+from foveal.runtime.fork_server import ForkServer
 from foveal.server.config import ServerConfig
 from foveal.server.server import bind, listening
 from foveal.server.service import Service
@@ -91,15 +91,15 @@ class Server:
         """Once no request is left, nothing may be held."""
         stats = await self.until(lambda stats: stats.running == stats.waiting == 0)
         assert (stats.pinned_blocks, stats.pinned_units) == (0, 0)
-        backlog = self.pipeline.backlog
-        return await self.until(lambda stats: stats.held_pixels == backlog.places == backlog.bytes == 0)
+        admission = self.pipeline.admission
+        return await self.until(lambda stats: stats.held_pixels == admission.places == admission.bytes == 0)
 
-    async def audit_backlog(self):
-        await eventually(lambda: self.pipeline.backlog.places == self.pipeline.backlog.bytes == 0)
+    async def audit_admission(self):
+        await eventually(lambda: self.pipeline.admission.places == self.pipeline.admission.bytes == 0)
 
     async def prepare(self, prompt):
-        with self.pipeline.backlog.ticket() as ticket:
-            return await self.pipeline.prepare(ticket, prompt)
+        with self.pipeline.admission.reserve() as reservation:
+            return await self.pipeline.prepare(reservation, prompt)
 
     async def send(self, data):
         """Bytes on a connection of their own."""
@@ -108,7 +108,7 @@ class Server:
         return reader, writer
 
 
-class KeptNursery(Nursery):
+class KeptForkServer(ForkServer):
     """It outlives each server, so that the next one need not import torch again."""
 
     def close(self):
@@ -116,8 +116,8 @@ class KeptNursery(Nursery):
             super().close()
 
 
-KEPT_SPARE = KeptNursery("foveal_engine", SPARE_ENVIRONMENT, 60)
-KEPT_MEDIA_NURSERY = KeptNursery(
+KEPT_SPARE = KeptForkServer("foveal_engine", SPARE_ENVIRONMENT, 60)
+KEPT_MEDIA_FORK_SERVER = KeptForkServer(
     "tests.support.warm_nursery",
     {**workers.MediaWorkers()._nursery._environment, "PYTHONPATH": str(Path(__file__).parents[2])},
     60,
@@ -141,11 +141,11 @@ async def serving(folder, fault_hooks=False, own_nurseries=False, **settings):
             with (
                 nullcontext()
                 if own_nurseries
-                else patch.object(workers, "Nursery", lambda *_: KEPT_MEDIA_NURSERY)
+                else patch.object(workers, "ForkServer", lambda *_: KEPT_MEDIA_FORK_SERVER)
             ):
                 spare = None if own_nurseries else KEPT_SPARE
                 pipeline = await stack.enter_async_context(
-                    start_pipeline(config, media, server.backlog(), fault_hooks, spare)
+                    start_pipeline(config, media, server.admission(), fault_hooks, spare)
                 )
             yield pipeline
 

@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from foveal.errors import EngineError
 from foveal.inputs.prompt import Intermediate
-from foveal.media.processor import MediaLibrary
+from foveal.media.processor import MediaProcessor
 from foveal.runtime.trace import Trace
 from foveal_shared.messages import Token
 from foveal_shared.sampling import SamplingParams
@@ -86,7 +86,7 @@ class Backend(ABC):
 
     @abstractmethod
     def open(
-        self, choices: Sequence[Choice], library: MediaLibrary, trace: Trace
+        self, choices: Sequence[Choice], library: MediaProcessor, trace: Trace
     ) -> AbstractAsyncContextManager[TokenStream]:
         """What it cannot run is a `RequestError` on entry. Leaving the block aborts what is unfinished."""
 

@@ -21,7 +21,7 @@ from foveal_shared.config import (
 )
 
 if TYPE_CHECKING:
-    from foveal.runtime.fork_server import Nursery
+    from foveal.runtime.fork_server import ForkServer
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
 
@@ -133,7 +133,7 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
 
 
 @contextmanager
-def early_spare(arguments: argparse.Namespace) -> Iterator["Nursery"]:
+def early_spare(arguments: argparse.Namespace) -> Iterator["ForkServer"]:
     """Its imports are the longest part of a start, so all else goes on beside them."""
     from foveal.backends.local.process import make_spare
 

@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from tqdm.auto import tqdm
 
-from foveal.errors import mistake
+from foveal.errors import bad_request
 from foveal.inputs.prompt import Prompt
 from foveal.llm.params import SamplingParams
 from foveal.llm.prompts import is_one_prompt, read_prompt
@@ -89,7 +89,7 @@ class LLM:
     def _requests(self, reader: Reader, prompts: list[Prompt], params: Params) -> list[_Request]:
         each = params if isinstance(params, list | tuple) else [params] * len(prompts)
         if len(each) != len(prompts):
-            raise mistake("sampling_params", f"has {len(each)} entries for {len(prompts)} prompts")
+            raise bad_request("sampling_params", f"has {len(each)} entries for {len(prompts)} prompts")
         return [
             (next(self._ids), prompt, self._runtime.params(reader, given))
             for prompt, given in zip(prompts, each, strict=True)

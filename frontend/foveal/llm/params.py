@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 from msgspec.structs import replace
 
-from foveal.errors import mistake, quoted
+from foveal.errors import bad_request, quoted
 from foveal.llm.reading import plain, reading
 from foveal.server.extra_args import check_extra_args
 from foveal.server.reader import Reader
@@ -75,7 +75,7 @@ def read_params(reader: Reader, params: object, defaults: sampling.SamplingParam
     if params is None:
         return replace(defaults, max_tokens=SamplingParams.max_tokens)
     if not isinstance(params, SamplingParams):
-        raise mistake("sampling_params", f"must be a SamplingParams, but is {quoted(params)}")
+        raise bad_request("sampling_params", f"must be a SamplingParams, but is {quoted(params)}")
     return _read(reader, vars(params))
 
 

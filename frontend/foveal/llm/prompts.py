@@ -8,7 +8,7 @@ from typing import Annotated, Any, ClassVar, get_args
 
 from msgspec import Meta
 
-from foveal.errors import mistake, quoted
+from foveal.errors import bad_request, quoted
 from foveal.inputs.prompt import Prompt, Raw
 from foveal.llm.reading import plain
 from foveal.media.content import Clip
@@ -54,27 +54,29 @@ def is_one_prompt(value: object) -> bool:
 
 def read_prompt(reader: Reader, book: OptionBook, value: object, param: str) -> Prompt:
     if not isinstance(value, str | list | tuple | Mapping):
-        raise mistake(param, f"must be a string, a list of token ids or a dict, but is {quoted(value)}")
+        raise bad_request(param, f"must be a string, a list of token ids or a dict, but is {quoted(value)}")
     if not isinstance(value, Mapping):
         value = {"prompt" if isinstance(value, str) else "prompt_token_ids": value}
     given = reader.read(_Prompt, {**value, "prompt_token_ids": plain(value.get("prompt_token_ids"))}, param)
     content = given.prompt if given.prompt_token_ids is None else given.prompt_token_ids
     if content is None:
-        raise mistake(param, "needs a prompt or prompt_token_ids")
+        raise bad_request(param, "needs a prompt or prompt_token_ids")
     levels = book.read(given.mm_processor_kwargs, f"{param}.mm_processor_kwargs", reader.unknown)
     data, uuids = given.multi_modal_data or {}, given.multi_modal_uuids or {}
     for name in uuids.keys() - data.keys():
-        raise mistake(f"{param}.multi_modal_uuids.{name}", f"has no {quoted(name)} in multi_modal_data")
+        raise bad_request(f"{param}.multi_modal_uuids.{name}", f"has no {quoted(name)} in multi_modal_data")
     parts = []
     for name, entry in data.items():
         path = f"{param}.multi_modal_data.{name}"
         modality: Modality | None = next((known for known in get_args(Modality) if known == name), None)
         if modality is None:
-            raise mistake(path, f"is not a modality that can be read; give {', '.join(get_args(Modality))}")
+            raise bad_request(
+                path, f"is not a modality that can be read; give {', '.join(get_args(Modality))}"
+            )
         for index, (item, uuid) in enumerate(_pair(modality, entry, uuids.get(name), param)):
             place = f"{path}[{index}]"
             if item is None and uuid is None:
-                raise mistake(place, "is None and has no uuid; give one or the other")
+                raise bad_request(place, "is None and has no uuid; give one or the other")
             source = _READERS[modality](reader, item, place)
             parts.append(book.settle(MediaPart(modality, source, place, None, uuid), levels))
     return Prompt(Raw(content, tuple(parts)), param, add_special_tokens=True, cache_salt=given.cache_salt)
@@ -87,7 +89,9 @@ def _pair(modality: Modality, data: Any, uuids: object, param: str) -> list[tupl
     items = [None] * len(names) if data is None else _items(modality, data)
     names = [None] * len(items) if uuids is None else names
     if len(names) != len(items):
-        raise mistake(path, f"has {len(names)} entries, but multi_modal_data has {len(items)} {modality}s")
+        raise bad_request(
+            path, f"has {len(names)} entries, but multi_modal_data has {len(items)} {modality}s"
+        )
     return [(items[index], check_uuid(name, f"{path}[{index}]")) for index, name in enumerate(names)]
 
 
@@ -124,14 +128,18 @@ def _clip(reader: Reader, item: Any, param: str) -> object:
         frames = [_source(frame) for frame in frames]
     elif not (is_array(frames) and frames.ndim == 4):
         if described or not (frames is None or isinstance(frames, _FILES)):
-            raise mistake(param, "must be a list of frames, a 4-D array or tensor, bytes, a path or a URL")
+            raise bad_request(
+                param, "must be a list of frames, a 4-D array or tensor, bytes, a path or a URL"
+            )
         return _source(frames)
     if not len(frames):
-        raise mistake(param, "has no frames")
+        raise bad_request(param, "has no frames")
     meta = reader.read(_VideoMetadata, {name: plain(described[name]) for name in described}, f"{param}[1]")
     positions = meta.frames_indices
     if positions is not None and len(positions) != len(frames):
-        raise mistake(f"{param}[1].frames_indices", f"has {len(positions)} entries for {len(frames)} frames")
+        raise bad_request(
+            f"{param}[1].frames_indices", f"has {len(positions)} entries for {len(frames)} frames"
+        )
     # Frames with a rate and no positions are a whole clip, to be sampled as a file is.
     whole = meta.fps is not None and positions is None
     sampled = not (whole if meta.do_sample_frames is None else meta.do_sample_frames)
@@ -153,7 +161,7 @@ def _sound(reader: Reader, item: Any, param: str) -> object:
         return _source(item)
     values, rate = item if _has_rate(item) else (item, _USUAL_RATE)
     if not (_LEAST_RATE <= rate <= _MOST_RATE and rate % 1 == 0):
-        raise mistake(
+        raise bad_request(
             f"{param}[1]", f"must be a rate from {_LEAST_RATE} to {_MOST_RATE} Hz, but is {quoted(rate)}"
         )
     return Samples(values, int(rate))

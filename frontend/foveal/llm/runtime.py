@@ -20,7 +20,7 @@ from foveal.models.download import find_model
 from foveal.outputs.generation import Generation
 from foveal.pipeline.pipeline import Pipeline
 from foveal.pipeline.startup import start_pipeline
-from foveal.runtime.admission import Backlog
+from foveal.runtime.admission import Admission
 from foveal.runtime.tasks import abandon
 from foveal.server.reader import Reader
 from foveal_shared.sampling import SamplingParams
@@ -106,7 +106,7 @@ class Runtime:
             self.started.set_exception(failure)
 
     async def _serve(self) -> None:
-        async with start_pipeline(self.config, self._media, Backlog()) as pipeline:
+        async with start_pipeline(self.config, self._media, Admission()) as pipeline:
             self.started.set_result(pipeline)
             try:
                 await asyncio.Event().wait()
@@ -119,8 +119,8 @@ async def generating(
     pipeline: Pipeline, request_id: str, prompt: Prompt, params: SamplingParams
 ) -> AsyncIterator[tuple[Generation, Collector]]:
     """As in vLLM's classes, more `max_tokens` than fit end the answer at the end of the context."""
-    with pipeline.backlog.ticket() as ticket:
-        async with pipeline.generate(ticket, [prompt], params, clip_max_tokens=True) as generation:
+    with pipeline.admission.reserve() as reservation:
+        async with pipeline.generate(reservation, [prompt], params, clip_max_tokens=True) as generation:
             prepared = generation.choices[0].prompt
             yield generation, Collector(request_id, prepared, params.n, pipeline.checkpoint.tokenizer)
 

@@ -9,7 +9,7 @@ import weakref
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from typing import Any, Self
 
-from foveal.errors import mistake, quoted
+from foveal.errors import bad_request, quoted
 from foveal.inputs.prompt import Prompt
 from foveal.llm.params import SamplingParams
 from foveal.llm.prompts import read_prompt
@@ -92,7 +92,9 @@ class AsyncLLM:
         pipeline = self._pipeline or await self._ready()
         request_id = uuid.uuid4().hex if request_id is None else request_id
         if request_id in self._open:
-            raise mistake("request_id", f"{quoted(request_id)} belongs to a request that is still running")
+            raise bad_request(
+                "request_id", f"{quoted(request_id)} belongs to a request that is still running"
+            )
         with reading() as reader:
             prompt, params = read(reader, pipeline.options), self._runtime.params(reader, given)
         latest = _Latest()

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping
 
-from foveal.errors import StartError, mistake, quoted
+from foveal.errors import StartError, bad_request, quoted
 from foveal.media.item import MediaPart
 
 _DEFAULT = 1024
@@ -28,6 +28,6 @@ class ItemLimits:
     def check(self, parts: Iterable[MediaPart], param: str) -> None:
         for modality, count in Counter(part.modality for part in parts).items():
             if count > (limit := self.of(modality)):
-                raise mistake(
+                raise bad_request(
                     param, f"has {count} {modality}s, above the limit of {limit} (--limit-mm-per-prompt)"
                 )

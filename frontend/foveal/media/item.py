@@ -8,7 +8,7 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
-from foveal.errors import mistake, quoted
+from foveal.errors import bad_request, quoted
 from foveal.media.content import Clip, Size, Sound, Stored
 from foveal_shared.keys import ItemKey
 from foveal_shared.messages import Pixels, Span
@@ -36,7 +36,7 @@ class MediaPart(Struct, frozen=True):
     stated: Mapping[str, str] = {}  # where each option stands, unless together they are the model's own
 
 
-class Cutter(Protocol):
+class Transform(Protocol):
     """A frozen, tagged struct that says how one picture or sound becomes pieces. It crosses to the workers.
 
     `mean`, `std` and `form` are those of each piece's `Pixels`.
@@ -61,7 +61,7 @@ class Plan(Struct, frozen=True):
     tokens: tuple[int, ...]
     spans: tuple[Span, ...]
     unit_rows: tuple[int, ...]
-    cutter: Cutter
+    transform: Transform
     pixel_bytes: int  # of all its units, once they are cut
     frames: tuple[int, ...] = (0,)  # those of a clip that are taken; each is cut into as many pieces
     stack: int = 1  # pieces in a unit
@@ -83,7 +83,7 @@ class Plan(Struct, frozen=True):
 
 
 class Picture(Struct, frozen=True):
-    """An image, a frame or a sound. Its key covers its content, its cutter and the tenant."""
+    """An image, a frame or a sound. Its key covers its content, its transform and the tenant."""
 
     key: bytes
     stored: Stored
@@ -110,7 +110,7 @@ class MediaError(ValueError):
 def check_uuid(uuid: object, param: str) -> str | None:
     if uuid is None or (isinstance(uuid, str) and 0 < len(uuid) <= _MAX_UUID):
         return uuid
-    raise mistake(param, f"must be a string of 1 to {_MAX_UUID} characters, but is {quoted(uuid)}")
+    raise bad_request(param, f"must be a string of 1 to {_MAX_UUID} characters, but is {quoted(uuid)}")
 
 
 def check_pixels(width: int, height: int) -> None:
@@ -132,7 +132,7 @@ def blamed_on(param: str) -> Iterator[None]:
     try:
         yield
     except MediaError as error:
-        raise mistake(param, str(error)) from error
+        raise bad_request(param, str(error)) from error
 
 
 @contextmanager

@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Meta
 from msgspec.structs import replace
 
-from foveal.errors import RequestError, mistake, quoted
+from foveal.errors import RequestError, bad_request, quoted
 from foveal.media.item import MAX_UNITS, NOUNS, MediaPart, Modality
 
 LOW_DETAIL_PIXELS = 262_144
@@ -103,7 +103,7 @@ class OptionBook:
             path = f"{param}.{name}"
             if name == "audio_kwargs" and "audio" not in self._modalities:
                 if list(_entries(value, path)):
-                    raise mistake(path, "cannot be honoured: this model takes no sound")
+                    raise bad_request(path, "cannot be honoured: this model takes no sound")
             elif name in _SCOPES:
                 own = [modality for modality in reached if modality == _SCOPES[name]]
                 for inner, stated in _entries(value, path):
@@ -155,7 +155,7 @@ class OptionBook:
             for name, value in _entries(kwargs, f"{param}.{modality}"):
                 path = f"{param}.{modality}.{name}"
                 if f"{modality}.{name}" in _UNSUPPORTED_IO:
-                    raise mistake(path, "is not supported; leave it out")
+                    raise bad_request(path, "is not supported; leave it out")
                 if modality != "video" or name not in SAMPLING_KEYS:
                     unknown.append(path)
                 elif _plain(value) != -1:  # vLLM's way to leave the choice to the processor
@@ -190,7 +190,7 @@ def _entries(value: object, param: str) -> Iterator[tuple[str, object]]:
     if value is None:
         return
     if not isinstance(value, Mapping):
-        raise mistake(param, f"must be an object, but is {quoted(value)}")
+        raise bad_request(param, f"must be an object, but is {quoted(value)}")
     yield from ((str(name), entry) for name, entry in value.items() if entry is not None)
 
 
@@ -202,7 +202,7 @@ def _checked(key: Key, stated: Stated) -> object:
             return tuple(msgspec.convert(_plain(entry), key.type) for entry in value)
         return msgspec.convert(value, key.type)
     except msgspec.ValidationError:
-        raise mistake(stated.param, f"must be {key.wanted}, but is {quoted(stated.value)}") from None
+        raise bad_request(stated.param, f"must be {key.wanted}, but is {quoted(stated.value)}") from None
 
 
 def _plain(value: Any) -> object:

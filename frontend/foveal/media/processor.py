@@ -23,12 +23,12 @@ from foveal.media.sources.reader import Sources
 from foveal.media.transforms.processor import Measured, Question
 from foveal.media.transforms.spectrum import Waveform
 from foveal.media.units import closing_units, joined_pixels, joined_unit, pieces_of
-from foveal.media.uuids.cache import Names
+from foveal.media.uuids.cache import UuidCache
 from foveal.media.workers.jobs import Answer, Cut, Examine, Examined, Measure, Pieces, Probe, Probed
 from foveal.media.workers.pool import MediaWorkers
-from foveal.models.families import AnyCutter
+from foveal.models.families import AnyTransform
 from foveal.models.families.base import Family
-from foveal.runtime.admission import MIB, Ticket
+from foveal.runtime.admission import MIB, Reservation
 from foveal.runtime.lru import Lru
 from foveal.runtime.tasks import SharedWork, gather_in_order
 from foveal_shared.keys import ItemKey, digest
@@ -41,13 +41,13 @@ _MEASURES, _EXAMINED = 256, 4096
 _FETCHES_AT_ONCE = 32  # for one request
 
 
-class MediaLibrary:
+class MediaProcessor:
     def __init__(
         self,
         family: Family | None,
         workers: MediaWorkers,
         sources: Sources,
-        names: Names,
+        names: UuidCache,
         cache_mb: float,
     ) -> None:
         """`cache_mb` is the size of the engine's caches."""
@@ -70,14 +70,14 @@ class MediaLibrary:
         ]
 
     async def identify(
-        self, parts: Iterable[MediaPart], tenant: bytes, ticket: Ticket
+        self, parts: Iterable[MediaPart], tenant: bytes, reservation: Reservation
     ) -> list[tuple[Content, Any]]:
         """Read a request's parts, all at once. Each comes with the facts that its planner takes."""
-        ticket.trace.enter("identify")
+        reservation.trace.enter("identify")
         slots = asyncio.Semaphore(_FETCHES_AT_ONCE)
 
         def held(content: Content) -> Content:
-            ticket.share(id(content), content.nbytes)  # equal bytes that were read twice are there twice
+            reservation.share(id(content), content.nbytes)  # equal bytes that were read twice are there twice
             return content
 
         async def load(part: MediaPart, kept: Named | None) -> Named:
@@ -98,7 +98,7 @@ class MediaLibrary:
     def plan(self, part: MediaPart, content: Content, facts: object, tenant: bytes) -> Item:
         with blamed_on(part.param):
             plan = self._planners[part.modality].plan(facts, part.options)
-        scope = digest(tenant, msgspec.msgpack.encode(plan.cutter))
+        scope = digest(tenant, msgspec.msgpack.encode(plan.transform))
         pictures = []
         for number in plan.frames:
             stored = content.frames[number] if isinstance(content, FrameList) else content
@@ -209,7 +209,7 @@ class MediaLibrary:
         frames = tuple(picture.frame for picture in pictures if picture.frame is not None)
         job = Cut(
             data=pictures[0].stored.data,
-            cutter=cast(AnyCutter, item.plan.cutter),
+            transform=cast(AnyTransform, item.plan.transform),
             unit_rows=item.plan.piece_rows,
             tenant=item.tenant,
             frames=frames or None,

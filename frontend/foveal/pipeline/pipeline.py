@@ -9,19 +9,19 @@ from msgspec.structs import replace
 
 from foveal.backends.base import Backend, Choice
 from foveal.backends.quarantined import QuarantinedRequests
-from foveal.errors import RequestError, mistake
+from foveal.errors import RequestError, bad_request
 from foveal.inputs.conversation import Conversation
 from foveal.inputs.grammars.chat import ChatGrammar, enforced_schemas
 from foveal.inputs.grammars.check import GrammarCheck
 from foveal.inputs.prompt import Intermediate, Prompt, Raw
 from foveal.media.counts import ItemLimits
 from foveal.media.options import OptionBook
-from foveal.media.processor import MediaLibrary
+from foveal.media.processor import MediaProcessor
 from foveal.models.checkpoint import Checkpoint
 from foveal.outputs.generation import Generation
 from foveal.outputs.meter import Meter
 from foveal.pipeline.rendering import TooLong, lay_out
-from foveal.runtime.admission import Backlog, Ticket
+from foveal.runtime.admission import Admission, Reservation
 from foveal.runtime.metrics import Metrics
 from foveal_shared.constraints import Constraint, Grammar
 from foveal_shared.fairness import FairThreads
@@ -40,9 +40,9 @@ class Pipeline:
         checkpoint: Checkpoint,
         options: OptionBook,
         item_limits: ItemLimits,
-        library: MediaLibrary,
+        library: MediaProcessor,
         backend: Backend,
-        backlog: Backlog,
+        admission: Admission,
         metrics: Metrics,
         threads: FairThreads,
         cores: int,
@@ -51,7 +51,7 @@ class Pipeline:
         self.checkpoint = checkpoint
         self.options = options
         self.backend = backend
-        self.backlog = backlog
+        self.admission = admission
         self.library = library
         self.threads = threads
         self._quarantined = QuarantinedRequests()
@@ -62,7 +62,11 @@ class Pipeline:
 
     @asynccontextmanager
     async def generate(
-        self, ticket: Ticket, prompts: Sequence[Prompt], params: SamplingParams, clip_max_tokens: bool = False
+        self,
+        reservation: Reservation,
+        prompts: Sequence[Prompt],
+        params: SamplingParams,
+        clip_max_tokens: bool = False,
     ) -> AsyncIterator[Generation]:
         """Start `params.n` choices of each prompt. Leaving the block aborts those that are unfinished.
 
@@ -70,33 +74,35 @@ class Pipeline:
         answer with a status. More `max_tokens` than fit are one, unless they are to be clipped.
         """
         check_sampling(params, self.backend.vocab_size)
-        ticket.take_places(len(prompts) * params.n)
+        reservation.take_places(len(prompts) * params.n)
         choices = []
         for prompt in prompts:
             self._check_if_it_only_transcribes(prompt)
             if prompt.cache_salt is not None and not self.backend.takes_tenants:
                 cure = "leave it out, or serve with --share-worker-caches"
-                raise mistake("cache_salt", f"cannot be kept, since the workers share their caches; {cure}")
-            prepared = await self.prepare(ticket, prompt, to_run=True)
+                raise bad_request(
+                    "cache_salt", f"cannot be kept, since the workers share their caches; {cure}"
+                )
+            prepared = await self.prepare(reservation, prompt, to_run=True)
             constrained = replace(params, constraint=await self._constraint(params, prompt, prepared))
             fitted = self._fit(constrained, len(prepared.tokens), prompt, clip_max_tokens)
             packed = len(msgspec.msgpack.encode(fitted))
-            ticket.hold(params.n * (len(prepared.tokens) * _TOKEN_BYTES + packed * _PARAMETER_BYTES))
+            reservation.hold(params.n * (len(prepared.tokens) * _TOKEN_BYTES + packed * _PARAMETER_BYTES))
             for item in prepared.items:
-                ticket.share(item.key, item.plan.pixel_bytes)
+                reservation.share(item.key, item.plan.pixel_bytes)
             choices += [Choice(prepared, fitted, number) for number in range(params.n)]
             if len(prompts) > 1:
                 await asyncio.sleep(0)  # a thousand prompts would hold up other streams
         with self._quarantined.refusing(choices):
-            async with self.backend.open(choices, self.library, ticket.trace) as stream:
+            async with self.backend.open(choices, self.library, reservation.trace) as stream:
                 yield Generation(
-                    choices, stream, self.checkpoint.tokenizer, Meter(self.metrics, ticket.trace)
+                    choices, stream, self.checkpoint.tokenizer, Meter(self.metrics, reservation.trace)
                 )
 
-    async def prepare(self, ticket: Ticket, prompt: Prompt, to_run: bool = False) -> Intermediate:
+    async def prepare(self, reservation: Reservation, prompt: Prompt, to_run: bool = False) -> Intermediate:
         """Count and lay out a prompt. Unless it is `to_run`, it may be too long. No pixel is decoded."""
         most_counted = max(_MOST_COUNTED, 2 * self.backend.max_model_len)
-        prompt = replace(prompt, owner=ticket.owner)
+        prompt = replace(prompt, owner=reservation.owner)
         if isinstance(prompt.content, Conversation):
             self._check_if_it_only_transcribes(prompt)
         self.check_ids(prompt.ids or [], prompt.param)
@@ -107,8 +113,8 @@ class Pipeline:
         if len(parts) >= self.backend.max_model_len:
             raise self._too_long(prompt, f"{len(parts)} items")
         items, media_tokens = [], 0
-        identified = await self.library.identify(parts, tenant, ticket) if parts else []
-        ticket.trace.enter("prompt")
+        identified = await self.library.identify(parts, tenant, reservation) if parts else []
+        reservation.trace.enter("prompt")
         for part, (content, facts) in zip(parts, identified, strict=True):
             items.append(self.library.plan(part, content, facts, tenant))
             media_tokens += len(items[-1].plan.tokens)
@@ -130,7 +136,7 @@ class Pipeline:
     def check_ids(self, tokens: Sequence[int], param: str) -> None:
         last = self.backend.vocab_size - 1
         if wrong := [token for token in tokens if not 0 <= token <= last]:
-            raise mistake(param, f"has token {wrong[0]}, but ids run from 0 to {last}")
+            raise bad_request(param, f"has token {wrong[0]}, but ids run from 0 to {last}")
 
     def _check_if_it_only_transcribes(self, prompt: Prompt) -> None:
         family = self.checkpoint.family
@@ -159,7 +165,7 @@ class Pipeline:
         """Settle when a choice ends, for a prompt of this length."""
         room, param = self.backend.max_model_len - length, prompt.param
         if not length:
-            raise mistake(param, "is empty")
+            raise bad_request(param, "is empty")
         if room < 1:
             raise self._too_long(prompt, f"{length} tokens")
         if params.max_tokens is not None and params.max_tokens > room and not clip:

@@ -7,7 +7,7 @@ from functools import cache, partial
 
 from msgspec.structs import replace
 
-from foveal.errors import RequestError, mistake
+from foveal.errors import RequestError, bad_request
 from foveal.inputs.conversation import Conversation
 from foveal.inputs.markup import END_THINK, GLM_WRAPPERS, THINK, Markup, Thinking
 from foveal.inputs.prompt import Intermediate, Placement, Prompt, Range, Raw
@@ -32,7 +32,7 @@ def lay_out(prompt: Prompt, items: Sequence[Item], checkpoint: Checkpoint, most_
     if tokens is None:
         marked = text = _render(prompt, checkpoint)
         if not text.isascii() and _SURROGATE.search(text):  # JSON has none, but a Python string can
-            raise mistake(prompt.param, "has a lone surrogate, which is not a character")
+            raise bad_request(prompt.param, "has a lone surrogate, which is not a character")
         if checkpoint.tokenizer.surely_exceeds(text, most_tokens):
             raise TooLong
         if family and prompt.content.media is not None:
@@ -43,7 +43,7 @@ def lay_out(prompt: Prompt, items: Sequence[Item], checkpoint: Checkpoint, most_
         tokens = encode(marked)
         unexpanded: Callable[[], list[int]] = tokens.copy if marked == text else cache(partial(encode, text))
     elif videos := [item for item in items if item.part.modality == "video"]:
-        raise mistake(videos[0].part.param, "needs a text prompt with its placeholder, not token ids")
+        raise bad_request(videos[0].part.param, "needs a text prompt with its placeholder, not token ids")
     else:
         unexpanded = tokens.copy
     spans: tuple[Span, ...] = ()
@@ -120,7 +120,7 @@ def _mark_items(
 
 def _check_count(modality: Modality, placeholders: int, items: int, param: str) -> None:
     if placeholders != items:
-        raise mistake(param, f"has {placeholders} {modality} placeholders, but {items} {modality}s")
+        raise bad_request(param, f"has {placeholders} {modality} placeholders, but {items} {modality}s")
 
 
 def _with_plain_ends(

@@ -14,10 +14,10 @@ from foveal.backends.remote import remote_backend
 from foveal.media.config import MediaConfig
 from foveal.media.counts import ItemLimits
 from foveal.media.options import OptionBook
-from foveal.media.processor import MediaLibrary
+from foveal.media.processor import MediaProcessor
 from foveal.media.sources.reader import Sources
-from foveal.media.uuids.cache import Names
-from foveal.media.uuids.stored import StoredNames
+from foveal.media.uuids.cache import UuidCache
+from foveal.media.uuids.stored import StoredUuids
 from foveal.media.workers.pool import MediaWorkers
 from foveal.models.checkpoint import load_checkpoint
 from foveal.models.families.choice import choose_family
@@ -25,8 +25,8 @@ from foveal.models.families.source import Source
 from foveal.pipeline.budgets import derive_budgets
 from foveal.pipeline.pipeline import Pipeline
 from foveal.pipeline.storage import StoreLog, open_store
-from foveal.runtime.admission import MIB, Backlog
-from foveal.runtime.fork_server import Nursery
+from foveal.runtime.admission import MIB, Admission
+from foveal.runtime.fork_server import ForkServer
 from foveal.runtime.metrics import Metrics
 from foveal_shared.config import EngineConfig, Launch
 from foveal_shared.cores import usable_cores
@@ -38,9 +38,9 @@ from foveal_shared.messages import Vocabulary
 async def start_pipeline(
     config: EngineConfig,
     media: MediaConfig,
-    backlog: Backlog,
+    admission: Admission,
     fault_hooks: bool = False,
-    spare: Nursery | None = None,
+    spare: ForkServer | None = None,
 ) -> AsyncIterator[Pipeline]:
     """`config.model` is a folder. The spare, the media workers and the tokenizer all load at once.
 
@@ -49,7 +49,7 @@ async def start_pipeline(
     source = Source(config.model, config.trust_remote_code)
     cores = usable_cores(config.threads)
     threads = FairThreads(min(max(cores, 2), 8), "request")
-    sources = Sources(media, backlog, threads)
+    sources = Sources(media, admission, threads)
     item_limits, metrics = ItemLimits(media.limit_mm_per_prompt), Metrics()
     store_log, stored_names = StoreLog(metrics), None
     make_remote = remote_backend(config.backend)
@@ -60,7 +60,7 @@ async def start_pipeline(
             spare.start()
         if config.store is not None:
             store = await stack.enter_async_context(open_store(config.store, config.store_max_gb, store_log))
-            config, stored_names = replace(config, store=store.address), StoredNames(store)
+            config, stored_names = replace(config, store=store.address), StoredUuids(store)
             stack.push_async_callback(stored_names.close)
         reads_media = await asyncio.to_thread(choose_family, source, remote) is not None
         if not remote:
@@ -90,9 +90,9 @@ async def start_pipeline(
         if reads_media:
             await workers.ready()
         await backend.ready()
-        names = Names(int(media.uuid_cache_mb * MIB), stored_names)
-        library = MediaLibrary(family, workers, sources, names, backend.cache_mb)
+        names = UuidCache(int(media.uuid_cache_mb * MIB), stored_names)
+        library = MediaProcessor(family, workers, sources, names, backend.cache_mb)
         metrics.caches |= library.caches
-        metrics.queued_choices.set_function(lambda: backlog.places)
-        metrics.queued_bytes.set_function(lambda: backlog.bytes)
-        yield Pipeline(checkpoint, options, item_limits, library, backend, backlog, metrics, threads, cores)
+        metrics.queued_choices.set_function(lambda: admission.places)
+        metrics.queued_bytes.set_function(lambda: admission.bytes)
+        yield Pipeline(checkpoint, options, item_limits, library, backend, admission, metrics, threads, cores)

@@ -41,7 +41,7 @@ class Child:
             self.process.kill()
 
 
-class Nursery:
+class ForkServer:
     """One that has died or frozen is replaced at the next order. Its children do not depend on it."""
 
     def __init__(self, module: str, environment: Mapping[str, str], fork_seconds: float) -> None:

@@ -41,7 +41,7 @@ def build_app(service: Service, config: ServerConfig, is_loopback: bool = False)
             return Route(own.path, partial(own.handler, service), methods=own.methods)
         endpoint = Endpoint(
             partial(own.handler, service),
-            pipeline.backlog,
+            pipeline.admission,
             pipeline.threads,
             config.max_body_mb,
             own.takes_files,

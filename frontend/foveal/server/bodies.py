@@ -8,7 +8,7 @@ import msgspec
 from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import MultipartParser, parse_options_header
 
-from foveal.errors import RequestError, mistake, quoted
+from foveal.errors import RequestError, bad_request, quoted
 from foveal.server.json_body import JsonBody
 from foveal.server.json_shape import MAX_DEPTH, JsonGauge
 
@@ -119,7 +119,7 @@ class FormBody:
         elif isinstance(into, dict) and parsed[3] and isinstance(into[last], list):
             into[last].append(value)
         else:
-            raise mistake(parsed[1], "is given twice")
+            raise bad_request(parsed[1], "is given twice")
 
 
 def body_for(content_type: bytes, takes_files: bool) -> JsonBody | FileBody | FormBody:

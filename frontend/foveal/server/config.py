@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from foveal.runtime.admission import MIB, Backlog
+from foveal.runtime.admission import MIB, Admission
 
 
 class ServerConfig(Struct, frozen=True, kw_only=True):
@@ -18,5 +18,5 @@ class ServerConfig(Struct, frozen=True, kw_only=True):
     shutdown_timeout: float | None = None
     disable_access_log: bool = False
 
-    def backlog(self) -> Backlog:
-        return Backlog(self.max_num_queued_reqs, self.max_queued_mb * MIB)
+    def admission(self) -> Admission:
+        return Admission(self.max_num_queued_reqs, self.max_queued_mb * MIB)

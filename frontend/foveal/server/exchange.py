@@ -13,7 +13,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from foveal.errors import EngineError, Overloaded, RequestError
-from foveal.runtime.admission import MIB, Backlog, Ticket
+from foveal.runtime.admission import MIB, Admission, Reservation
 from foveal.runtime.tasks import first_of
 from foveal.server.access_log import HUNG_UP, RECORD, Record
 from foveal.server.bodies import body_for
@@ -32,9 +32,9 @@ _EVENT_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cac
 
 
 class Exchange:
-    """`ticket` and `body` are there by the time that a handler sees it."""
+    """`reservation` and `body` are there by the time that a handler sees it."""
 
-    ticket: Ticket
+    reservation: Reservation
     body: Any
     body_bytes = 0
 
@@ -58,17 +58,17 @@ class Exchange:
         declared, kind = int(headers.get(b"content-length", 0)), headers.get(b"content-type", b"")
         body = body_for(kind, takes_files)
         check_size(declared)
-        self.ticket.expect(declared)
-        more = self.ticket.is_uploading = True
+        self.reservation.expect(declared)
+        more = self.reservation.is_uploading = True
         while more:
             if (message := await receive())["type"] == "http.disconnect":
                 raise ClientDisconnect
             piece, more = message.get("body", b""), message.get("more_body", False)
             self.body_bytes += len(piece)
             check_size(self.body_bytes)
-            self.ticket.hold(len(piece))
+            self.reservation.hold(len(piece))
             body.feed(piece)
-        self.ticket.is_uploading = False
+        self.reservation.is_uploading = False
         self.body = await self.read(body.value)
 
     async def read(self, function: Callable[..., T], *arguments: object) -> T:
@@ -132,19 +132,21 @@ class Endpoint:
     def __init__(
         self,
         handler: Callable[[Exchange], Coroutine[Any, Any, None]],
-        backlog: Backlog,
+        admission: Admission,
         threads: FairThreads,
         max_body_mb: float,
         takes_files: bool,
     ) -> None:
         self._takes_files, self._threads = takes_files, threads
-        self._handler, self._backlog, self._most_bytes = handler, backlog, max_body_mb * MIB
+        self._handler, self._admission, self._most_bytes = handler, admission, max_body_mb * MIB
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange = Exchange(scope, receive, send, self._threads)
         try:
-            with self._backlog.ticket(scope.get(OWNER, b""), exchange.record.trace) as exchange.ticket:
-                async with _until_it_must_give_way(exchange.ticket):
+            with self._admission.reserve(
+                scope.get(OWNER, b""), exchange.record.trace
+            ) as exchange.reservation:
+                async with _until_it_must_give_way(exchange.reservation):
                     await exchange.read_body(self._most_bytes, self._takes_files)
                     await first_of(self._handler(exchange), exchange.hang_up(), exchange.keep_alive())
         except ClientDisconnect:
@@ -160,16 +162,16 @@ class Endpoint:
 
 
 @asynccontextmanager
-async def _until_it_must_give_way(ticket: Ticket) -> AsyncIterator[None]:
+async def _until_it_must_give_way(reservation: Reservation) -> AsyncIterator[None]:
     deadline = asyncio.timeout(None)
 
     def end() -> None:
-        if ticket.give_way and not deadline.expired():
+        if reservation.give_way and not deadline.expired():
             deadline.reschedule(0)
 
     try:
         async with deadline:
-            ticket.give_way = partial(asyncio.get_running_loop().call_soon_threadsafe, end)
+            reservation.give_way = partial(asyncio.get_running_loop().call_soon_threadsafe, end)
             yield
     except TimeoutError:
         if not deadline.expired():
@@ -178,4 +180,4 @@ async def _until_it_must_give_way(ticket: Ticket) -> AsyncIterator[None]:
             "the queue is full, and this request gave way to another's share; try again"
         ) from None
     finally:
-        ticket.give_way = None
+        reservation.give_way = None

@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from foveal.errors import mistake, quoted
+from foveal.errors import bad_request, quoted
 from foveal_shared.sampling import TRANSFER_KEYS
 
 
@@ -13,7 +13,7 @@ def merge_extra_args(xargs: Mapping[str, Any] | None, typed: Mapping[str, Any]) 
     """A copy of `vllm_xargs`, with those of the typed transfer fields that were given laid over it."""
     for key in TRANSFER_KEYS:
         if key in (xargs or {}):
-            raise mistake(f"vllm_xargs.{key}", f"is reserved; send {key} as a field of the request")
+            raise bad_request(f"vllm_xargs.{key}", f"is reserved; send {key} as a field of the request")
     merged = _copy(xargs or {}, "vllm_xargs")
     for key in TRANSFER_KEYS:
         if typed[key] is not None:
@@ -31,7 +31,7 @@ def check_extra_args(given: Mapping[str, Any] | None) -> dict[str, Any] | None:
 
 def _as_dict(value: object, param: str) -> dict[str, Any]:
     if not isinstance(value, dict):
-        raise mistake(param, f"must be an object (a dict), but is {quoted(value)}")
+        raise bad_request(param, f"must be an object (a dict), but is {quoted(value)}")
     return value
 
 
@@ -40,4 +40,4 @@ def _copy(value: Mapping[str, Any], param: str) -> dict[str, Any]:
     try:
         return msgspec.msgpack.decode(msgspec.msgpack.encode(value), type=dict[str, Any])
     except (OverflowError, RecursionError, TypeError, ValueError) as error:
-        raise mistake(param, f"cannot be sent to the engine: {error}") from error
+        raise bad_request(param, f"cannot be sent to the engine: {error}") from error

@@ -4,7 +4,7 @@ from typing import Any, ClassVar, Literal
 
 import msgspec
 
-from foveal.errors import mistake
+from foveal.errors import bad_request
 from foveal.inputs.grammars.rules import of_choice, of_pattern, of_schema
 from foveal.server.json_shape import JsonGauge
 from foveal.server.reader import Fields, Reader
@@ -49,7 +49,7 @@ def read_format(reader: Reader, value: object, param: str) -> Grammar | None:
         param = f"{param}.json_schema"
         schema = reader.read(_Schema, given.json_schema, param).schema
     if schema is None:
-        raise mistake(param, "has no schema")
+        raise bad_request(param, "has no schema")
     return of_schema(schema, f"{param}.schema")
 
 
@@ -59,7 +59,7 @@ def read_structured_outputs(reader: Reader, value: object) -> Grammar | None:
         return None
     given = reader.read(_StructuredOutputs, value, param)
     if given.json_object + sum(own is not None for own in (given.json, given.regex, given.choice)) != 1:
-        raise mistake(param, "must have exactly one of json, regex, choice and json_object")
+        raise bad_request(param, "must have exactly one of json, regex, choice and json_object")
     if given.regex is not None:
         return of_pattern(given.regex, f"{param}.regex")
     if given.choice is not None:
@@ -76,4 +76,4 @@ def _as_object(schema: str | dict[str, Any], param: str) -> dict[str, Any]:
         JsonGauge().feed_text(schema)
         return msgspec.json.decode(schema, type=dict[str, Any])
     except ValueError as error:
-        raise mistake(param, f"is not a JSON object: {error}") from error
+        raise bad_request(param, f"is not a JSON object: {error}") from error

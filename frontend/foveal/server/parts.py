@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import msgspec
 from msgspec.structs import replace
 
-from foveal.errors import mistake, quoted
+from foveal.errors import bad_request, quoted
 from foveal.inputs.conversation import Conversation, Part
 from foveal.inputs.prompt import Prompt
 from foveal.inputs.template import RESERVED_VARIABLES
@@ -44,7 +44,7 @@ class PromptFields(Fields, frozen=True, kw_only=True):
         """`effort` is the protocol's own say on reasoning. `chat_template_kwargs` wins over it."""
         given = self.chat_template_kwargs or {}
         for name in RESERVED_VARIABLES.intersection(given):
-            raise mistake(f"chat_template_kwargs.{name}", "is reserved for the server's own use")
+            raise bad_request(f"chat_template_kwargs.{name}", "is reserved for the server's own use")
         thinking: dict[str, object] = {} if effort is None else {"enable_thinking": effort != "none"}
         if effort not in (None, "none", ANY_EFFORT):
             thinking["reasoning_effort"] = effort
@@ -92,7 +92,7 @@ class _InlineSound(Fields, frozen=True):
 
 def read_role(role: str, param: str) -> str:
     if role not in _ROLES:
-        raise mistake(param, f"is {quoted(role)}, but must be one of {', '.join(_ROLES)}")
+        raise bad_request(param, f"is {quoted(role)}, but must be one of {', '.join(_ROLES)}")
     return _ROLES[role]
 
 
@@ -147,10 +147,10 @@ class PartReader:
             return self._media(self._reader.read(_MediaPart, value, path), *_MEDIA_FIELDS[kind], path)
         if not (isinstance(kind, str) and kind in _TEXT_FIELDS):
             kinds = "text, image_url, video_url, audio_url or input_audio"
-            raise mistake(f"{path}.type", f"is {quoted(kind)}, but must be {kinds}")
+            raise bad_request(f"{path}.type", f"is {quoted(kind)}, but must be {kinds}")
         text: str | None = getattr(self._reader.read(_TextPart, value, path), _TEXT_FIELDS[kind])
         if text is None:
-            raise mistake(f"{path}.{_TEXT_FIELDS[kind]}", "is required")
+            raise bad_request(f"{path}.{_TEXT_FIELDS[kind]}", "is required")
         return text
 
     def _media(self, part: _MediaPart, modality: Modality, field: str, path: str) -> MediaPart:
@@ -158,7 +158,9 @@ class PartReader:
         levels = [self._book.read_detail(modality, part.detail, f"{path}.detail")]
         for other in {name for _, name in _MEDIA_FIELDS.values()} - {field}:
             if getattr(part, other) is not None:
-                raise mistake(f"{path}.{other}", f"does not belong in this part, whose type takes {field}")
+                raise bad_request(
+                    f"{path}.{other}", f"does not belong in this part, whose type takes {field}"
+                )
         if field == "input_audio" and source is not None:
             data, required = self._reader.read(_InlineSound, source, param).data, f"{param}.data"
             source = data if not data or scheme_of(data) == "data" else Base64(data)
@@ -170,7 +172,7 @@ class PartReader:
             required = param
         source = None if isinstance(source, str) and not source else source
         if source is None and part.uuid is None:
-            raise mistake(required, "is required, unless the part has a uuid")
+            raise bad_request(required, "is required, unless the part has a uuid")
         return self.media(modality, source, param, part, path, levels)
 
 

@@ -4,7 +4,7 @@ from typing import Any, ClassVar
 
 from msgspec.structs import replace
 
-from foveal.errors import mistake
+from foveal.errors import bad_request
 from foveal.server.formats import read_structured_outputs
 from foveal.server.reader import Fields, Reader
 from foveal_shared.constraints import Grammar
@@ -59,7 +59,7 @@ class SamplingFields(Fields, frozen=True, kw_only=True):
         """`form` is what the protocol's own field asks of the answer."""
         structured = read_structured_outputs(reader, self.structured_outputs)
         if structured and form:
-            raise mistake("structured_outputs", f"cannot be given together with {form.field}")
+            raise bad_request("structured_outputs", f"cannot be given together with {form.field}")
         given = {name: getattr(self, name, None) for name in SamplingParams.__struct_fields__}
         given |= {"logprobs": logprobs, "constraint": structured or form}
         given["stop"] = tuple(filter(None, [self.stop] if isinstance(self.stop, str) else self.stop))

@@ -16,7 +16,7 @@ import uvicorn
 from foveal.errors import StartError, quoted
 from foveal.media.config import MediaConfig
 from foveal.pipeline.startup import start_pipeline
-from foveal.runtime.fork_server import Nursery
+from foveal.runtime.fork_server import ForkServer
 from foveal.runtime.tasks import cancel_on_signals
 from foveal.server.app import build_app
 from foveal.server.config import ServerConfig
@@ -60,12 +60,12 @@ async def serve(
     server: ServerConfig,
     model_name: str,
     listener: socket.socket,
-    spare: Nursery,
+    spare: ForkServer,
 ) -> None:
     """Returns after a signal. Raises `StartError` if the first engine cannot start."""
     cancel_on_signals()  # which begins the drain
     with contextlib.suppress(asyncio.CancelledError):
-        async with start_pipeline(config, media, server.backlog(), spare=spare) as pipeline:
+        async with start_pipeline(config, media, server.admission(), spare=spare) as pipeline:
             for path in pipeline.options.unknown:
                 logger.warning("unknown option %s was ignored", quoted(path))
             gc.freeze()  # a full collection over the imported modules would pause every stream
@@ -101,7 +101,7 @@ async def listening(
     with _explaining(host, port):  # two servers that load at the same time can both bind one port
         listener.listen(_UNACCEPTED)
     connections = Connections(_allow_many_files())
-    service.pipeline.backlog.most_requests = connections.most_requests
+    service.pipeline.admission.most_requests = connections.most_requests
     options = uvicorn.Config(
         build_app(service, config, is_local(host)),
         http=cast(Any, partial(Connection, connections)),

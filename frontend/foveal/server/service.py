@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 
 from msgspec.structs import replace
 
-from foveal.errors import RequestError, mistake, quoted
+from foveal.errors import RequestError, bad_request, quoted
 from foveal.inputs.prompt import Prompt
 from foveal.outputs.generation import Generation
 from foveal.pipeline.pipeline import Pipeline
@@ -48,7 +48,7 @@ class Service:
         self.check_model(body.model)
         with body.naming_errors():
             async with self.pipeline.generate(
-                exchange.ticket, prompts, params, clip_max_tokens
+                exchange.reservation, prompts, params, clip_max_tokens
             ) as generation:
                 yield generation
 
@@ -81,7 +81,7 @@ class RouteFields(SamplingFields, frozen=True, kw_only=True):
         try:
             yield
         except SamplingError as error:
-            raise mistake(self._own_names_given().get(error.field, error.field), error.problem) from error
+            raise bad_request(self._own_names_given().get(error.field, error.field), error.problem) from error
 
     def _own_names_given(self) -> dict[str, str]:
         return {field: name for field, name in self.own_names.items() if getattr(self, name) is not None}

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, cast, get_args
 
 from msgspec import Meta
 
-from foveal.errors import mistake, quoted
+from foveal.errors import bad_request, quoted
 from foveal.inputs.conversation import Tool, Tools
 from foveal.server.reader import Fields, Reader
 
@@ -44,7 +44,7 @@ def read_openai_tools(
 
     def function_in(value: Any, path: str) -> tuple[Any, str]:
         if isinstance(value, dict) and value.get("type") not in (None, "function"):
-            raise mistake(f"{path}.type", f"is {quoted(value['type'])}, but only function is supported")
+            raise bad_request(f"{path}.type", f"is {quoted(value['type'])}, but only function is supported")
         return (reader.read(_Nested, value, path).function, f"{path}.function") if nested else (value, path)
 
     tools = []
@@ -58,7 +58,9 @@ def read_openai_tools(
         named, path = function_in(choice, "tool_choice")
         return choose(tools, "required", parallel, (reader.read(_Named, named, path).name, f"{path}.name"))
     if choice not in get_args(Mode):
-        raise mistake("tool_choice", f"is {quoted(choice)}, but must be none, auto, required or a function")
+        raise bad_request(
+            "tool_choice", f"is {quoted(choice)}, but must be none, auto, required or a function"
+        )
     return choose(tools, cast(Mode, choice), parallel)
 
 
@@ -67,7 +69,9 @@ def make_tool(
 ) -> Tool:
     """Every protocol's tools make the same prompt."""
     if schema and schema.get("type") not in (None, "object"):
-        raise mistake(f"{param}.type", f"is {quoted(schema['type'])}, but a tool's arguments are an object")
+        raise bad_request(
+            f"{param}.type", f"is {quoted(schema['type'])}, but a tool's arguments are an object"
+        )
     function = {"name": name, "description": description, "parameters": schema}
     return Tool({key: value for key, value in function.items() if value is not None}, param, strict)
 
@@ -77,14 +81,14 @@ def choose(
 ) -> Tools | None:
     """`named` is the one tool that must be called, and where its name stands."""
     if len(tools) > _MAX_TOOLS:
-        raise mistake("tools", f"has {len(tools)} entries, above the limit of {_MAX_TOOLS}")
+        raise bad_request("tools", f"has {len(tools)} entries, above the limit of {_MAX_TOOLS}")
     for name, count in Counter(tool.name for tool in tools).items():
         if count > 1:
-            raise mistake("tools", f"has {count} tools named {quoted(name)}")
+            raise bad_request("tools", f"has {count} tools named {quoted(name)}")
     if named:
         if not (chosen := next((tool for tool in tools if tool.name == named[0]), None)):
-            raise mistake(named[1], f"is {quoted(named[0])}, which is not among the tools")
+            raise bad_request(named[1], f"is {quoted(named[0])}, which is not among the tools")
         return Tools(tuple(tools), chosen, parallel=False)
     if mode == "required" and not tools:
-        raise mistake("tool_choice", "requires a call, but there are no tools")
+        raise bad_request("tool_choice", "requires a call, but there are no tools")
     return Tools(tuple(tools), mode, parallel) if tools else None

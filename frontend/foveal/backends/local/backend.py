@@ -19,8 +19,8 @@ from foveal.backends.local.supervisor import Supervisor
 from foveal.backends.quarantine import STRIKES, Quarantine
 from foveal.backends.router import Router
 from foveal.errors import EngineError, Quarantined
-from foveal.media.processor import MediaLibrary
-from foveal.runtime.fork_server import Nursery
+from foveal.media.processor import MediaProcessor
+from foveal.runtime.fork_server import ForkServer
 from foveal.runtime.metrics import Metrics
 from foveal.runtime.tasks import abandon, gather_in_order
 from foveal.runtime.trace import Trace
@@ -41,7 +41,7 @@ class LocalBackend(Backend):
         launch: Launch,
         files: ModelFiles,
         vocabulary: Vocabulary,
-        spare: Nursery,
+        spare: ForkServer,
         metrics: Metrics,
         on_note: Callable[[StoreNote], None],
     ) -> None:
@@ -116,7 +116,7 @@ class LocalBackend(Backend):
 
     @asynccontextmanager
     async def open(
-        self, choices: Sequence[Choice], library: MediaLibrary, trace: Trace
+        self, choices: Sequence[Choice], library: MediaProcessor, trace: Trace
     ) -> AsyncIterator[Stream]:
         """While there is no engine, the stream opens all the same, and waits."""
         name = next(self._names)

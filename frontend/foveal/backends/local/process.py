@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from foveal.backends.local.link import Link
 from foveal.backends.local.model_files import ModelFiles
 from foveal.backends.local.watchdog import Watchdog
-from foveal.runtime.fork_server import Child, Nursery
+from foveal.runtime.fork_server import Child, ForkServer
 from foveal.runtime.tasks import abandon, first_of
 from foveal_shared.config import EngineConfig, Launch
 from foveal_shared.messages import Beat, CannotStart, Command, Ready, RequestEvent, StoreNote
@@ -29,8 +29,8 @@ _LONGEST_TEMP_PATH = 64  # a socket's whole path must fit in 104 bytes
 SPARE_ENVIRONMENT = {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
 
 
-def make_spare(config: EngineConfig) -> Nursery:
-    return Nursery("foveal_engine", SPARE_ENVIRONMENT, config.engine_timeout)
+def make_spare(config: EngineConfig) -> ForkServer:
+    return ForkServer("foveal_engine", SPARE_ENVIRONMENT, config.engine_timeout)
 
 
 class EngineProcess:
@@ -104,7 +104,7 @@ class EngineProcess:
 
 
 @contextlib.asynccontextmanager
-async def spawn_engine(spare: Nursery, launch: Launch, files: ModelFiles) -> AsyncIterator[EngineProcess]:
+async def spawn_engine(spare: ForkServer, launch: Launch, files: ModelFiles) -> AsyncIterator[EngineProcess]:
     """Each engine has a new socket, so nothing that was meant for one reaches the next."""
     context: zmq.Context[zmq.Socket[bytes]] = zmq.Context.instance()
     with (

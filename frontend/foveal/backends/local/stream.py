@@ -12,10 +12,10 @@ from msgspec.structs import replace
 from foveal.backends.base import MAX_UNREAD, Choice, TokenStream
 from foveal.backends.local.process import EngineProcess
 from foveal.backends.router import Marks, marks_of
-from foveal.errors import EngineError, mistake
+from foveal.errors import EngineError, bad_request
 from foveal.inputs.prompt import Intermediate
 from foveal.media.item import Item
-from foveal.media.processor import MediaLibrary
+from foveal.media.processor import MediaProcessor
 from foveal.runtime.tasks import abandon, gather_in_order
 from foveal_shared.client import current_client
 from foveal_shared.keys import ItemKey
@@ -32,7 +32,7 @@ class Stream(TokenStream):
     def __init__(
         self,
         choices: Sequence[Choice],
-        library: MediaLibrary,
+        library: MediaProcessor,
         ids: Iterator[str],
         on_progress: Callable[["Stream"], None],
     ) -> None:
@@ -95,7 +95,7 @@ class Stream(TokenStream):
         if isinstance(event, Token):
             self._take(index, event)
         elif isinstance(event, Failed):
-            self.fail(mistake(event.field, event.message) if event.field else EngineError(event.message))
+            self.fail(bad_request(event.field, event.message) if event.field else EngineError(event.message))
         else:
             # Its own task: other requests may wait for these units, and this stream's reader may be slow.
             task = asyncio.create_task(self._supply(event, self._choices[index].prompt.items))

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from foveal.backends.local.model_files import ModelFiles, Stamps, WeightsChanged
 from foveal.backends.local.process import EngineProcess, Heard, spawn_engine
 from foveal.errors import StartError
-from foveal.runtime.fork_server import NoChild, Nursery
+from foveal.runtime.fork_server import ForkServer, NoChild
 from foveal_shared.config import Launch
 from foveal_shared.messages import Failed, Inspect, Missing, Ready, Stats, StoreNote, Token
 
@@ -33,7 +33,7 @@ class Client(Protocol):
 
 
 class Supervisor:
-    def __init__(self, launch: Launch, files: ModelFiles, client: Client, spare: Nursery) -> None:
+    def __init__(self, launch: Launch, files: ModelFiles, client: Client, spare: ForkServer) -> None:
         self.engine: EngineProcess | None = None  # while it can serve
         self.problem: str | None = None  # why the last start failed, while there is no engine
         self.is_worth_waiting_for = True

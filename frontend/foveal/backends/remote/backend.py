@@ -13,8 +13,8 @@ from foveal.backends.remote.dialect import KV_TRANSFER
 from foveal.backends.remote.pictures import Pictures, make_kept
 from foveal.backends.remote.pool import Pool
 from foveal.backends.remote.relay import Relay
-from foveal.errors import StartError, mistake
-from foveal.media.processor import MediaLibrary
+from foveal.errors import StartError, bad_request
+from foveal.media.processor import MediaProcessor
 from foveal.models.checkpoint import Checkpoint
 from foveal.runtime.metrics import CacheUse, Metrics
 from foveal.runtime.tasks import abandon, gather_in_order
@@ -138,12 +138,14 @@ class RemoteBackend(Backend):
 
     @asynccontextmanager
     async def open(
-        self, choices: Sequence[Choice], library: MediaLibrary, trace: Trace
+        self, choices: Sequence[Choice], library: MediaProcessor, trace: Trace
     ) -> AsyncIterator[TokenStream]:
         trace.enter("worker")
         self._check_not_stopped()
         if len(choices) > 1 and (choices[0].sampling.extra_args or {}).get(KV_TRANSFER):
-            raise mistake(KV_TRANSFER, "is for one choice on a remote worker; send one prompt, with n at 1")
+            raise bad_request(
+                KV_TRANSFER, "is for one choice on a remote worker; send one prompt, with n at 1"
+            )
         stream = RemoteStream(choices, self._pool, Pictures(library, self._kept), self._metrics)
         self._streams.add(stream)
         try:

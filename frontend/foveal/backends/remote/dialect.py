@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from foveal.backends.remote.identity import Description
 from foveal.backends.remote.pictures import Pictures
-from foveal.errors import RequestError, mistake
+from foveal.errors import RequestError, bad_request
 from foveal.inputs.prompt import Intermediate
 from foveal.media.item import NOUNS, Item
 from foveal.models.checkpoint import Checkpoint
@@ -125,10 +125,10 @@ class Dialect(ABC, Generic[Media]):
             raise self._cannot_carry(f"vllm_xargs.{key}")
 
     def _cannot_carry(self, param: str, cause: str = "its protocol has no place for it") -> RequestError:
-        return mistake(param, f"cannot be sent to {self.name}: {cause}")
+        return bad_request(param, f"cannot be sent to {self.name}: {cause}")
 
     def _cannot_resume(self, param: str) -> RequestError:
-        return mistake(param, f"depends on the answer so far, which {self.name} cannot be told")
+        return bad_request(param, f"depends on the answer so far, which {self.name} cannot be told")
 
 
 def described(model: Any) -> Description:

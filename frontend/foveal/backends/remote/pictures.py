@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from foveal.media.content import bytes_of
 from foveal.media.item import Item, Picture
-from foveal.media.processor import MediaLibrary
+from foveal.media.processor import MediaProcessor
 from foveal.media.transforms.png import Png
 from foveal.models.families.tensors import Cut
 from foveal.runtime.admission import MIB
@@ -23,7 +23,7 @@ def make_kept(cache_mb: float) -> Kept:
 
 
 class Pictures:
-    def __init__(self, library: MediaLibrary, kept: Kept) -> None:
+    def __init__(self, library: MediaProcessor, kept: Kept) -> None:
         self._library, self._pieces = library, kept
 
     async def cut(self, item: Item) -> Cut:
@@ -40,7 +40,7 @@ class Pictures:
         if await self._library.is_plain(image):
             return bytes_of(stored.data)
         picture = Picture(digest(b"png", image.tenant, stored.key), stored)
-        plan = replace(image.plan, cutter=Png(), unit_rows=(0,))
+        plan = replace(image.plan, transform=Png(), unit_rows=(0,))
         (piece,) = (await self.cut(replace(image, pictures=(picture,), plan=plan))).pieces
         return bytes(piece.data)
 

@@ -14,7 +14,7 @@ from foveal.backends.remote.identity import Description
 from foveal.backends.remote.pictures import Pictures
 from foveal.backends.remote.splice import Parts, field, joined, with_tensors
 from foveal.backends.remote.values import DTYPES, values_in
-from foveal.errors import mistake
+from foveal.errors import bad_request
 from foveal.inputs.prompt import Intermediate
 from foveal.media.item import Item, Modality
 from foveal.media.transforms.resize import NORMALIZATION_KEYS
@@ -59,7 +59,7 @@ class Vllm(Dialect[Cut]):
         for modality, _, most in (pair.partition("=") for pair in self.server.mm_item_limits.split(",")):
             if most.isdecimal() and counts[modality] > int(most):
                 problem = f"has {counts[modality]} {modality}s, above vLLM's --limit-mm-per-prompt of {most}"
-                raise mistake(attempt.prompt.param, problem)
+                raise bad_request(attempt.prompt.param, problem)
         self.check_size(attempt, sum(item.plan.pixel_bytes for item in items) * DTYPES[self._dtype].itemsize)
 
     async def media(self, item: Item, pictures: Pictures) -> Cut:
@@ -107,7 +107,7 @@ class Vllm(Dialect[Cut]):
         rows, most = sum(item.plan.unit_rows), self.server.mm_encoder_budget
         if 0 < most < rows:  # it would wait in the worker's queue for ever
             problem = f"would be {rows} tokens, above vLLM's encoder budget of {most}; lower max_pixels"
-            raise mistake(item.part.param, problem)
+            raise bad_request(item.part.param, problem)
 
     def _transfer_json(self, attempt: Attempt) -> str | None:
         params = attempt.extra_args.get(KV_TRANSFER) or {}

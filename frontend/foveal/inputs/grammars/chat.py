@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from foveal.errors import mistake
+from foveal.errors import bad_request
 from foveal.inputs.conversation import Conversation, Tool, Tools
 from foveal.inputs.grammars.rules import ANY_ARGUMENTS, literal, of_schema
 from foveal.inputs.grammars.tags import tag_of
@@ -56,7 +56,9 @@ class ChatGrammar:
         start = self._body(tools, answer) if tools else "answer"
         if budget:
             if END_THINK not in self._added:
-                raise mistake(budget.param, f"cannot be kept, since this model has no token for {END_THINK}")
+                raise bad_request(
+                    budget.param, f"cannot be kept, since this model has no token for {END_THINK}"
+                )
             rules += [f"thought: within {self._tag(END_THINK)}", f"within[max_tokens={budget.tokens}]: TEXT"]
         else:
             rules.append(self._through("thought", END_THINK))

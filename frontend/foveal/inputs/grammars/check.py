@@ -9,7 +9,7 @@ from subprocess import DEVNULL, PIPE
 import msgspec
 from cachetools import LRUCache
 
-from foveal.errors import EngineError, mistake
+from foveal.errors import EngineError, bad_request
 from foveal.inputs.grammars import trial
 from foveal.runtime.tasks import SharedWork
 from foveal_shared.constraints import Grammar
@@ -35,9 +35,9 @@ class GrammarCheck:
         for number, (key, grammar) in enumerate(new.items()):
             if number == len(lines):
                 problem = f"compiling it takes more than {trial.CPU_SECONDS} s, or too much memory or depth"
-                raise mistake(grammar.field, f"is too complex: {problem}")
+                raise bad_request(grammar.field, f"is too complex: {problem}")
             if lines[number]:
-                raise mistake(grammar.field, msgspec.json.decode(lines[number]))
+                raise bad_request(grammar.field, msgspec.json.decode(lines[number]))
             self._passed[key] = True
 
     async def _try(self, larks: Sequence[str]) -> list[bytes]:

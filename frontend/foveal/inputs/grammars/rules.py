@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import msgspec
 from llguidance import regex_to_lark
 
-from foveal.errors import mistake
+from foveal.errors import bad_request
 from foveal.inputs.lengths import least_characters
 from foveal_shared.constraints import Form, Grammar
 
@@ -31,7 +31,7 @@ def of_pattern(pattern: str, param: str) -> Grammar:
 
 def of_choice(choices: Sequence[str], param: str) -> Grammar:
     if not choices:
-        raise mistake(param, "is empty; give at least one string")
+        raise bad_request(param, "is empty; give at least one string")
     # One terminal, since the parser bounds the alternatives of a rule.
     choice = _bounded(" | ".join(literal(text, param) for text in _bounded(choices, param)), param)
     return Grammar("CHOICE", param, f"CHOICE: {choice}", Form("choice", literal(choices)))
@@ -42,12 +42,12 @@ def literal(value: object, param: str = "") -> str:
     try:
         return msgspec.json.encode(value).decode().replace("\x7f", "\\u007f")
     except (TypeError, ValueError, RecursionError) as error:  # only from Python
-        raise mistake(param, f"is not JSON: {error}") from error
+        raise bad_request(param, f"is not JSON: {error}") from error
 
 
 def _bounded(value: T, param: str) -> T:
     if least_characters(value) > _MAX_CHARACTERS:
-        raise mistake(param, f"is above the limit of {_MAX_CHARACTERS} characters")
+        raise bad_request(param, f"is above the limit of {_MAX_CHARACTERS} characters")
     return value
 
 

@@ -12,7 +12,7 @@ import httpx
 from foveal.errors import RequestError, quoted
 from foveal.media.item import MediaError
 from foveal.media.sources.hosts import HostRules
-from foveal.runtime.admission import MIB, Ticket
+from foveal.runtime.admission import MIB, Reservation
 
 SILENCE_SECONDS = 10
 _MAX_REDIRECTS = 10
@@ -28,13 +28,13 @@ class Allowance(NamedTuple):
             raise MediaError(f"it is above the limit of {self.bytes / MIB:g} MiB")
 
 
-async def fetch(address: str, rules: HostRules, allowance: Allowance, ticket: Ticket) -> bytes:
+async def fetch(address: str, rules: HostRules, allowance: Allowance, reservation: Reservation) -> bytes:
     """The error gives the cause alone, and the caller names the URL."""
     try:
         async with asyncio.timeout(allowance.seconds):
             url = httpx.URL(address)
             for _ in range(_MAX_REDIRECTS + 1):
-                found = await _visit(url, rules, allowance, ticket)
+                found = await _visit(url, rules, allowance, reservation)
                 if isinstance(found, bytes):
                     return found
                 url = url.join(found)
@@ -49,18 +49,20 @@ async def fetch(address: str, rules: HostRules, allowance: Allowance, ticket: Ti
     raise MediaError(f"it redirects more than {_MAX_REDIRECTS} times")
 
 
-async def _visit(url: httpx.URL, rules: HostRules, allowance: Allowance, ticket: Ticket) -> bytes | str:
+async def _visit(
+    url: httpx.URL, rules: HostRules, allowance: Allowance, reservation: Reservation
+) -> bytes | str:
     """The body, or the place that it redirects to."""
     if url.scheme not in ("http", "https") or not url.host or not 0 <= (url.port or 0) < 2**16:
         raise MediaError(f"{quoted(str(url))} is not an http or https URL with a host and a valid port")
     *others, last = await rules.addresses(url)
     for address in others:
         with suppress(httpx.ConnectError, httpx.ConnectTimeout):
-            return await _get(url, address, allowance, ticket)
-    return await _get(url, last, allowance, ticket)
+            return await _get(url, address, allowance, reservation)
+    return await _get(url, last, allowance, reservation)
 
 
-async def _get(url: httpx.URL, address: str, allowance: Allowance, ticket: Ticket) -> bytes | str:
+async def _get(url: httpx.URL, address: str, allowance: Allowance, reservation: Reservation) -> bytes | str:
     # A client of its own shares no cookie or connection. A proxy would look the name up again.
     async with (
         httpx.AsyncClient(verify=_trust(), trust_env=False, timeout=SILENCE_SECONDS) as client,
@@ -81,11 +83,11 @@ async def _get(url: httpx.URL, address: str, allowance: Allowance, ticket: Ticke
             raise MediaError(f"its server sent it in the encoding {quoted(encoding)}")
         declared = int(response.headers.get("content-length", 0))
         allowance.check(declared)
-        ticket.expect(declared)
+        reservation.expect(declared)
         body = io.BytesIO()
         async for piece in response.aiter_bytes():
             allowance.check(body.tell() + len(piece))
-            ticket.hold(len(piece))
+            reservation.hold(len(piece))
             body.write(piece)
         return body.getvalue()
 

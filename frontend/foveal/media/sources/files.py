@@ -9,7 +9,7 @@ from urllib.parse import unquote_to_bytes, urlsplit
 from foveal.errors import RequestError, StartError
 from foveal.media.item import MediaError
 from foveal.media.sources.fetch import Allowance
-from foveal.runtime.admission import Ticket
+from foveal.runtime.admission import Reservation
 from foveal_shared.keys import file_status
 
 
@@ -45,7 +45,7 @@ def status_of(path: Path) -> bytes | None:
         return None
 
 
-def read_file(path: Path, allowance: Allowance, ticket: Ticket) -> bytes:
+def read_file(path: Path, allowance: Allowance, reservation: Reservation) -> bytes:
     try:
         # Opening a named pipe would otherwise wait for a writer.
         with open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)) as file:
@@ -53,7 +53,7 @@ def read_file(path: Path, allowance: Allowance, ticket: Ticket) -> bytes:
             if not stat.S_ISREG(status.st_mode):
                 raise MediaError("it is not a regular file")
             allowance.check(status.st_size)
-            ticket.hold(status.st_size)
+            reservation.hold(status.st_size)
             return file.read(status.st_size)
     except RequestError:
         raise

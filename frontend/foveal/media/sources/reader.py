@@ -19,7 +19,7 @@ from foveal.media.sources.files import allowed_folder, path_of, read_file, statu
 from foveal.media.sources.hosts import HostRules
 from foveal.media.sources.objects import copy_frames, copy_image
 from foveal.media.sources.samples import Samples
-from foveal.runtime.admission import Backlog
+from foveal.runtime.admission import Admission
 from foveal.runtime.tasks import SharedWork, gather_in_order
 from foveal_shared.client import current_client
 from foveal_shared.fairness import FairThreads
@@ -64,8 +64,8 @@ def address_of(source: object) -> bytes | None:
 
 
 class Sources:
-    def __init__(self, config: MediaConfig, backlog: Backlog, threads: FairThreads) -> None:
-        self._backlog, self._threads = backlog, threads
+    def __init__(self, config: MediaConfig, admission: Admission, threads: FairThreads) -> None:
+        self._admission, self._threads = admission, threads
         self._hosts = HostRules(config.allowed_media_domains)
         self._folder = allowed_folder(config.allowed_local_media_path)
         self._fetches: SharedWork[Stored] = SharedWork()
@@ -127,13 +127,13 @@ class Sources:
         status = status_of(path)
         if kept and kept.address == address_of(address) and status in (None, kept.status):
             return kept
-        with self._backlog.shared_ticket(current_client.get().owner) as ticket:
-            content = hashed(read_file(path, allowance, ticket), kept.content if kept else None)
+        with self._admission.shared_reservation(current_client.get().owner) as reservation:
+            content = hashed(read_file(path, allowance, reservation), kept.content if kept else None)
         return Named(address_of(address), content, status)
 
     async def _fetch(self, url: str, allowance: Allowance) -> Stored:
-        with self._backlog.shared_ticket(current_client.get().owner) as ticket:
-            return await self._threads.run(hashed, await fetch(url, self._hosts, allowance, ticket))
+        with self._admission.shared_reservation(current_client.get().owner) as reservation:
+            return await self._threads.run(hashed, await fetch(url, self._hosts, allowance, reservation))
 
 
 def _read_at_hand(source: object, modality: Modality, copy: Content | None) -> Content:

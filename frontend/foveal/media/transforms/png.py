@@ -1,4 +1,4 @@
-"""The cutter for an engine that takes files and resizes for itself."""
+"""The transform for an engine that takes files and resizes for itself."""
 
 import io
 from typing import ClassVar

@@ -27,7 +27,7 @@ def load_processor(source: Source) -> Any:
 
 
 class Processing(Struct, frozen=True, tag=True):
-    """A cutter whose one piece is the processor's whole output for a prompt that is only the image."""
+    """A transform whose one piece is the processor's whole output for a prompt that is only the image."""
 
     mean: ClassVar[tuple[float, ...]] = ()
     std: ClassVar[tuple[float, ...]] = ()
@@ -62,7 +62,7 @@ class Processing(Struct, frozen=True, tag=True):
 
 
 class Measured(Struct, frozen=True, tag=True):
-    cutter: Processing
+    transform: Processing
     tokens: tuple[int, ...]
     shape: tuple[int, ...]  # of the pixel values
     nbytes: int
@@ -72,13 +72,13 @@ class Measured(Struct, frozen=True, tag=True):
 class Question(Struct, frozen=True):
     """What does a picture of this size cost? A blank one is processed to find out."""
 
-    cutter: Processing
+    transform: Processing
     size: Size
     max_pixels: int | None = None
 
     def answer(self) -> Measured:
         """Under `max_pixels` the picture shrinks until its layout is within that, or can get no smaller."""
-        copies = getattr(load_processor(self.cutter.source).image_processor, "temporal_patch_size", 1)
+        copies = getattr(load_processor(self.transform.source).image_processor, "temporal_patch_size", 1)
         size, best = self.size, self._measure(None)
         scale = math.sqrt(min((self.max_pixels or 0) / (size.height * size.width), 1))
         while self.max_pixels and math.prod(best.shape) > 3 * copies * self.max_pixels:
@@ -93,11 +93,11 @@ class Question(Struct, frozen=True):
 
     def _measure(self, shrunk: Size | None) -> Measured:
         size = shrunk or self.size
-        out = self.cutter.run(Image.new("RGB", (size.width, size.height)))
+        out = self.transform.run(Image.new("RGB", (size.width, size.height)))
         grid = out.get("image_grid_thw")
         values = max(out.values(), key=lambda tensor: (tensor.is_floating_point(), tensor.numel()))
         return Measured(
-            cutter=replace(self.cutter, shrunk=shrunk),
+            transform=replace(self.transform, shrunk=shrunk),
             tokens=tuple(out["input_ids"][0].tolist()),
             shape=tuple(values.shape),
             nbytes=sum(tensor.nbytes for tensor in out.values()),

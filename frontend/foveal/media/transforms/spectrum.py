@@ -1,4 +1,4 @@
-"""The cutters of sound: a window's log-mel features, by transformers' own extractor, or plain samples."""
+"""The transforms of sound: a window's log-mel features, by transformers' own extractor, or plain samples."""
 
 import functools
 from typing import Any, ClassVar

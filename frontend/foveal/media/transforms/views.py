@@ -1,4 +1,4 @@
-"""The cutter of most families: each view of a picture is a few resizes and crops, then perhaps tiles."""
+"""The transform of most families: each view of a picture is a few resizes and crops, then perhaps tiles."""
 
 from collections.abc import Mapping
 from typing import Any, Self

@@ -12,7 +12,7 @@ from foveal.errors import MediaCacheMiss, quoted
 from foveal.media.content import Content, Named
 from foveal.media.item import MediaPart
 from foveal.media.sources.reader import address_of, is_remote
-from foveal.media.uuids.stored import Name, StoredNames
+from foveal.media.uuids.stored import Name, StoredUuids
 from foveal.runtime.lru import Lru
 from foveal.runtime.tasks import SharedWork
 
@@ -37,10 +37,10 @@ class _Line:
     read_at: int = -1  # when the last read began
 
 
-class Names:
+class UuidCache:
     """Requests take effect in the order in which they came, however long each one's media takes to load."""
 
-    def __init__(self, capacity: int, stored: StoredNames | None = None) -> None:
+    def __init__(self, capacity: int, stored: StoredUuids | None = None) -> None:
         self._stored = stored
         self._lines: WeakValueDictionary[Name, _Line] = WeakValueDictionary()
         self._clock = count()

@@ -50,7 +50,7 @@ class _Binding(Struct, frozen=True):
         return replace(self, bound_at=0, run=None) == _binding_of(named)
 
 
-class StoredNames:
+class StoredUuids:
     """A name gives its latest media or none."""
 
     def __init__(self, store: Store) -> None:

@@ -54,9 +54,9 @@ def _probe(job: Probe) -> Facts:
 
 
 def _decode(job: Cut) -> Iterator[NDArray[Any]]:
-    if isinstance(job.cutter, Spectrum | Waveform):
+    if isinstance(job.transform, Spectrum | Waveform):
         assert isinstance(job.data, bytes)
-        yield sound.decode(job.data, job.cutter.rate, job.cutter.samples)
+        yield sound.decode(job.data, job.transform.rate, job.transform.samples)
     elif job.frames is None:
         yield image.decode(job.data).transpose(2, 0, 1)
     else:
@@ -66,10 +66,10 @@ def _decode(job: Cut) -> Iterator[NDArray[Any]]:
 
 
 def _cut(job: Cut, decoded: NDArray[Any]) -> tuple[Pixels, ...]:
-    arrays = job.cutter.cut(decoded)
+    arrays = job.transform.cut(decoded)
     if len(arrays) != len(job.unit_rows):
         raise MediaError("is damaged: its pixels do not have the size that its header gives")
-    mean, std, form = job.cutter.mean, job.cutter.std, job.cutter.form
+    mean, std, form = job.transform.mean, job.transform.std, job.transform.form
     pieces = []
     for array, rows in zip(arrays, job.unit_rows, strict=True):
         data = np.ascontiguousarray(array).data.cast("B")

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from foveal.media.content import Raster, bytes_of
 from foveal.media.item import Facts, Modality
 from foveal.media.transforms.processor import Measured, Question
-from foveal.models.families import AnyCutter
+from foveal.models.families import AnyTransform
 from foveal_shared.messages import Pixels
 
 
@@ -41,7 +41,7 @@ class Cut(Struct, frozen=True, tag=True):
     """Decode a sound, an image or a video's frames, and cut each into pieces with keys and these rows."""
 
     data: bytes | Raster
-    cutter: AnyCutter
+    transform: AnyTransform
     unit_rows: tuple[int, ...]
     tenant: bytes  # every key covers it
     frames: tuple[int, ...] | None = None  # of a video

@@ -10,7 +10,7 @@ from foveal.errors import EngineError, StartError
 from foveal.media.item import MediaError
 from foveal.media.workers.jobs import Answer, Cut, Job, Refused, media_of, pixels_of, with_media, with_pixels
 from foveal.models.families.source import Source
-from foveal.runtime.fork_server import Child, NoChild, Nursery
+from foveal.runtime.fork_server import Child, ForkServer, NoChild
 from foveal.runtime.tasks import abandon
 from foveal_shared.cores import usable_cores
 from foveal_shared.fairness import FairSlots
@@ -30,7 +30,7 @@ class MediaWorkers:
     def __init__(
         self, deadline: float = 60, source: Source | None = None, threads: int | None = None
     ) -> None:
-        """`source` is the checkpoint whose family's cutters will run, and `threads` is `--threads`."""
+        """`source` is the checkpoint whose family's transforms will run, and `threads` is `--threads`."""
         self.size = min(max(usable_cores(threads) // 2, 2), 8)
         self._deadline = deadline
         self._slots = FairSlots(self.size)
@@ -40,7 +40,7 @@ class MediaWorkers:
         self._idle: list[Child] = []
         self._busy: set[asyncio.Task[Answer]] = set()
         environment = _ENVIRONMENT | {SOURCE_VARIABLE: msgspec.json.encode(source).decode()}
-        self._nursery = Nursery("foveal.media.workers.main", environment, _FORK_SECONDS)
+        self._nursery = ForkServer("foveal.media.workers.main", environment, _FORK_SECONDS)
 
     async def __aenter__(self) -> Self:
         return self

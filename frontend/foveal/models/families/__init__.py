@@ -19,7 +19,7 @@ from foveal.models.families.smolvlm import SmolVLM
 from foveal.models.families.whisper import Whisper
 
 # msgspec tells them apart by tag.
-AnyCutter: TypeAlias = Png | Processing | Spectrum | Tiling | Views | Waveform
+AnyTransform: TypeAlias = Png | Processing | Spectrum | Tiling | Views | Waveform
 
 FAMILIES: dict[str, type[Family]] = {
     "gemma3": Gemma3,

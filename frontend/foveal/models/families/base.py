@@ -78,7 +78,7 @@ class Family(ABC):
 
     @staticmethod  # noqa: B027
     def preload(source: Source) -> None:
-        """Load what its cutters need, in the process that the media workers are forked from."""
+        """Load what its transforms need, in the process that the media workers are forked from."""
 
     def bare(self, text: str) -> str:
         """A prompt without the tokens that its items' plans write anew."""

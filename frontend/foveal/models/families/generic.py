@@ -29,7 +29,7 @@ _SAMPLES = (Size(160, 224), Size(700, 300))
 
 
 class _Options(Struct, frozen=True):
-    cutter: Processing
+    transform: Processing
     max_pixels: int | None
 
 
@@ -54,7 +54,7 @@ class _Images(Planner[Measured, _Options]):
         return _Options(Processing(self._source, msgspec.json.encode(kwargs, order="sorted")), max_pixels)
 
     def question(self, facts: Size, options: _Options) -> Question:
-        return Question(options.cutter, facts, options.max_pixels)
+        return Question(options.transform, facts, options.max_pixels)
 
     def plan(self, facts: Measured, options: _Options) -> Plan:
         tile, tokens = self._values["tile"], facts.tokens
@@ -70,7 +70,7 @@ class _Images(Planner[Measured, _Options]):
         # Some of transformers' models squeeze away the axis of a single row, and then fail.
         if not 1 < (rows := sum(span.length for span in spans)) <= MAX_ROWS:
             raise MediaError(f"would have a token count of {rows}, and the limits are 2 and {MAX_ROWS}")
-        return Plan(tokens, spans, (rows,), facts.cutter, facts.nbytes, before=before, after=after)
+        return Plan(tokens, spans, (rows,), facts.transform, facts.nbytes, before=before, after=after)
 
     def budget(self, options: _Options) -> Budget:
         """Only the processor knows its bounds, so this is what a 12-megapixel photo takes."""

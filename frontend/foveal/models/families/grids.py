@@ -73,7 +73,7 @@ class _GridPlanner(Planner[Facts, Options]):
         return Cells(Views.of(self._defaults, given), resize, bounds["min_pixels"], bounds["max_pixels"])
 
     def _fit(self, size: Size, cells: Cells, bounds: Bounds) -> tuple[Views, int, int]:
-        """The cutter, the rows and the columns. Sizes go through floats as in the processor."""
+        """The transform, the rows and the columns. Sizes go through floats as in the processor."""
         cell, sides = self._cell, [size.height, size.width]
         if not cells.resize:
             if any(side % cell for side in sides):

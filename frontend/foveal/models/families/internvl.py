@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import numpy as np
 from msgspec import Struct
 
-from foveal.errors import mistake
+from foveal.errors import bad_request
 from foveal.inputs.tokenizer import Tokenizer
 from foveal.media.content import Clip, Size
 from foveal.media.item import Plan
@@ -49,7 +49,7 @@ class _Images(SquarePlanner[Size, _Options]):
         least, most = (given.get(name) or self._defaults[name] for name in _COUNTS)
         if least > most:
             param = next((stated[name].param for name in _COUNTS if name in stated), "min_patches")
-            raise mistake(param, f"leaves min_patches at {least}, above max_patches at {most}")
+            raise bad_request(param, f"leaves min_patches at {least}, above max_patches at {most}")
         most = self._tiles_within(given, most) if given.get("crop_to_patches", True) else 1
         return _Options(self._views(given), min(least, most), most)
 

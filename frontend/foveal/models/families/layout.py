@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from foveal.inputs.tokenizer import Tokenizer
-from foveal.media.item import MAX_ROWS, Cutter, MediaError, Plan
+from foveal.media.item import MAX_ROWS, MediaError, Plan, Transform
 from foveal_shared.messages import Grid, Span
 
 
@@ -14,7 +14,7 @@ class Layout:
         self._tokenizer, self._row_token = tokenizer, tokenizer.special_token(row)
 
     def plan(
-        self, text: str, rows: Sequence[int], cutter: Cutter, grids: Sequence[Grid] = (), **rest: Any
+        self, text: str, rows: Sequence[int], transform: Transform, grids: Sequence[Grid] = (), **rest: Any
     ) -> Plan:
         """`rows` and `grids` are those of each unit, and `rest` are the plan's other fields."""
         if sum(rows) > MAX_ROWS:
@@ -29,4 +29,4 @@ class Layout:
             unit = len(spans)
             spans.append(Span(len(tokens), rows[unit], unit, grid=grids[unit] if grids else None))
             tokens += [token] * rows[unit]
-        return Plan(tuple(tokens), tuple(spans), tuple(rows), cutter, before=before, after=after, **rest)
+        return Plan(tuple(tokens), tuple(spans), tuple(rows), transform, before=before, after=after, **rest)

@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from foveal.errors import mistake
+from foveal.errors import bad_request
 from foveal.inputs.tokenizer import Tokenizer
 from foveal.media.content import Size
 from foveal.media.item import Plan
@@ -38,12 +38,12 @@ class _Images(SquarePlanner[Size, _Options]):
         shortest, height, width = (sides.get(name) for name in _SIDES)
         if not shortest and not (height and width):
             lone = stated["size.height" if height else "size.width"]
-            raise mistake(lone.param, "needs both height and width, or give shortest_edge")
+            raise bad_request(lone.param, "needs both height and width, or give shortest_edge")
         size = (shortest or Size(sides["size.height"], sides["size.width"])) if own["do_resize"] else None
         pads = own["do_pad"] and self._defaults["pads_to_a_square"]
         if not (own["do_center_crop"] or size == self._square or (pads and size == self._tile)):
             param = next((stated[name].param for name in (*_FLAGS, *_SIDES) if name in stated), "size")
-            raise mistake(
+            raise bad_request(
                 param, f"leaves an image uncropped, and the weights take only {self._tile}x{self._tile}"
             )
         mean = own["image_mean"]

@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from foveal.errors import mistake
+from foveal.errors import bad_request
 from foveal.inputs.tokenizer import Tokenizer
 from foveal.media.content import Clip, Size
 from foveal.media.item import Plan
@@ -47,7 +47,7 @@ class _Images(SquarePlanner[Size, _Options]):
         for pair in given.get(_PINPOINTS, ()):
             if len(pair) != 2 or any(side % tile or not 0 < side <= _MOST_EDGE for side in pair):
                 problem = f"must hold pairs of multiples of {tile} up to {_MOST_EDGE}"
-                raise mistake(stated[_PINPOINTS].param, problem)
+                raise bad_request(stated[_PINPOINTS].param, problem)
         canvases = given.get(_PINPOINTS) or self._defaults[_PINPOINTS]
         most = max(given.get("max_pixels", math.inf), min(map(math.prod, canvases)))
         return _Options(self._views(given), tuple(Size(*own) for own in canvases if math.prod(own) <= most))

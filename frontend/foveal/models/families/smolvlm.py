@@ -9,7 +9,7 @@ import numpy as np
 from msgspec import Struct
 from num2words import num2words
 
-from foveal.errors import mistake
+from foveal.errors import bad_request
 from foveal.inputs.tokenizer import Tokenizer
 from foveal.media.content import Clip, Size
 from foveal.media.item import MAX_UNITS, MediaError, Modality, Plan
@@ -53,7 +53,7 @@ class _Tiles:
         sides = [stated[name] for name in ("size.height", "size.width") if name in stated]
         if sides and "size.longest_edge" not in stated:
             if len(sides) == 1:
-                raise mistake(sides[0].param, "needs both height and width, or give longest_edge")
+                raise bad_request(sides[0].param, "needs both height and width, or give longest_edge")
             size = Size(*(side.value for side in sides))
         mean, std = normalization(defaults, given)
         return Tiling(

@@ -12,7 +12,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from foveal.errors import mistake, quoted
+from foveal.errors import bad_request, quoted
 from foveal.inputs.prompt import Prompt, Raw, tenant_of
 from foveal.media.content import Stored
 from foveal.media.item import MediaPart, blamed_on
@@ -24,7 +24,7 @@ from foveal.pipeline.pipeline import Pipeline
 from foveal.pipeline.speech.pauses import Pauses
 from foveal.pipeline.speech.segments import split_window
 from foveal.pipeline.speech.transcript import Segment, Transcript
-from foveal.runtime.admission import Ticket
+from foveal.runtime.admission import Reservation
 from foveal_shared.constraints import OneOf
 from foveal_shared.sampling import SamplingParams, check_sampling
 
@@ -65,16 +65,21 @@ class Transcriber:
         self,
         pipeline: Pipeline,
         whisper: Whisper,
-        ticket: Ticket,
+        reservation: Reservation,
         job: Job,
         on_text: Callable[[str], Awaitable[None]] | None,
     ) -> None:
         """Raises a caller's mistakes."""
         check_sampling(job.params, pipeline.backend.vocab_size)
         if job.task == "translate" and not whisper.markers.languages:
-            raise mistake("model", "knows only English, so it cannot translate")
+            raise bad_request("model", "knows only English, so it cannot translate")
         self._transcript, self._on_text = Transcript(), on_text
-        self._pipeline, self._ticket, self._job, self._markers = pipeline, ticket, job, whisper.markers
+        self._pipeline, self._reservation, self._job, self._markers = (
+            pipeline,
+            reservation,
+            job,
+            whisper.markers,
+        )
         self._tokenizer = pipeline.checkpoint.tokenizer
         self._rate = whisper.extractor.sampling_rate
         self._window = whisper.extractor.chunk_length * self._rate
@@ -103,11 +108,11 @@ class Transcriber:
 
     async def _open(self) -> tuple[MediaPart, NDArray[np.float32]]:
         part, library = self._job.sound, self._pipeline.library
-        tenant = tenant_of(self._ticket.owner, self._job.cache_salt)
-        ((content, facts),) = await library.identify([part], tenant, self._ticket)
+        tenant = tenant_of(self._reservation.owner, self._job.cache_salt)
+        ((content, facts),) = await library.identify([part], tenant, self._reservation)
         assert isinstance(content, Stored)
         self._transcript.seconds, length = facts.seconds, facts.samples_at(self._rate)
-        self._ticket.hold(4 * length)
+        self._reservation.hold(4 * length)
         with blamed_on(part.param):
             samples = await library.samples(content, Waveform(self._rate, length))
         return replace(part, source=content, uuid=None), samples
@@ -206,9 +211,9 @@ class Transcriber:
         self, sound: MediaPart, tokens: list[int], params: SamplingParams
     ) -> AsyncIterator[Generation]:
         prompt = Prompt(Raw(tokens, (sound,)), "prompt", cache_salt=self._job.cache_salt)
-        with self._ticket.for_a_while():
+        with self._reservation.for_a_while():
             async with self._pipeline.generate(
-                self._ticket, [prompt], params, clip_max_tokens=True
+                self._reservation, [prompt], params, clip_max_tokens=True
             ) as generation:
                 await self._tell("")
                 yield generation
@@ -235,7 +240,7 @@ class Transcriber:
         if language := next((own for own in languages if wanted in (own.code, own.name)), None):
             return language
         codes = ", ".join(sorted(language.code for language in languages))
-        raise mistake("language", f"is {quoted(given)}, but must be one of {codes}")
+        raise bad_request("language", f"is {quoted(given)}, but must be one of {codes}")
 
     def _hint(self) -> list[int]:
         """Its end, in half of the context at most. It is cut where it looks like a marker, to stay text."""

@@ -20,5 +20,5 @@ async def count_tokens(service: Service, exchange: Exchange) -> None:
     reader = Reader()
     body, prompt, _ = await exchange.read(read_request, reader, service.pipeline, exchange.body)
     service.check_model(body.model)
-    prepared = await service.pipeline.prepare(exchange.ticket, prompt)
+    prepared = await service.pipeline.prepare(exchange.reservation, prompt)
     await exchange.reply({"input_tokens": len(prepared.tokens), **reader.remarks})

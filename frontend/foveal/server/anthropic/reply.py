@@ -16,7 +16,7 @@ class MessageWriter:
 
     async def whole(self, exchange: Exchange) -> None:
         async for _ in self._blocks:
-            exchange.ticket.hold(ENTRY_BYTES)
+            exchange.reservation.hold(ENTRY_BYTES)
         content = [_content(block) for block in self._blocks.all]
         await exchange.reply(
             {**self._envelope, "content": content, **self._end(), **self._tail(), **self._remarks}

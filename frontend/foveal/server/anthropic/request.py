@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from msgspec import Meta, field
 
-from foveal.errors import mistake, quoted
+from foveal.errors import bad_request, quoted
 from foveal.inputs.conversation import Conversation, Message, Part, ThinkingBudget, Tools
 from foveal.inputs.prompt import Prompt
 from foveal.media.sources.data_urls import Base64
@@ -121,7 +121,7 @@ def read_request(
 ) -> tuple[MessagesRequest, Prompt, SamplingParams]:
     body, chat = reader.read_both(MessagesRequest, MessagesFields, value)
     if not chat.messages:
-        raise mistake("messages", "is empty; send at least one")
+        raise bad_request("messages", "is empty; send at least one")
     blocks = _BlockReader(reader, PartReader(reader, pipeline.options, chat))
     messages = [Message("system", blocks.parts(chat.system, "system"))] if chat.system else []
     for index, message in enumerate(chat.messages):
@@ -142,7 +142,7 @@ def read_request(
         messages.pop()
     goes_on = last.role == "assistant" and any(last.parts)
     if not messages:
-        raise mistake("messages", "has nothing but an empty answer")
+        raise bad_request("messages", "has nothing but an empty answer")
     conversation = Conversation(
         tuple(messages), not goes_on, goes_on, _tools(reader, chat), thinking_budget=budget
     )
@@ -206,7 +206,7 @@ class _BlockReader:
             return self._reader.read(_Text, block, path).text
         if kind != "image":
             kinds = "text, image, a user's tool_result, or an assistant's tool_use or thinking"
-            raise mistake(f"{path}.type", f"is {quoted(kind)}, but must be {kinds}")
+            raise bad_request(f"{path}.type", f"is {quoted(kind)}, but must be {kinds}")
         image, url, param = self._reader.read(_Image, block, path), None, f"{path}.source"
         required = param
         if image.source is not None:
@@ -214,7 +214,7 @@ class _BlockReader:
             url = source.url if source.type == "url" else source.data and Base64(source.data)
             required = f"{param}.{'url' if source.type == 'url' else 'data'}"
         if not url and image.uuid is None:
-            raise mistake(required, "is required, unless the block has a uuid")
+            raise bad_request(required, "is required, unless the block has a uuid")
         return self._parts.media("image", url or None, param, image, path)
 
 

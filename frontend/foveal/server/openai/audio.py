@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Literal
 
 from msgspec.structs import replace
 
-from foveal.errors import RequestError, mistake
+from foveal.errors import RequestError, bad_request
 from foveal.media.item import MediaPart, check_uuid
 from foveal.media.options import OptionBook
 from foveal.models.families.whisper import Whisper
@@ -44,11 +44,11 @@ class AudioRequest(RouteFields, frozen=True, kw_only=True):
 
     def sound(self, reader: Reader, book: OptionBook) -> MediaPart:
         if self.file is not None and self.file_url is not None:
-            raise mistake("file_url", "cannot be given together with file")
+            raise bad_request("file_url", "cannot be given together with file")
         if self.file is None and self.file_url is None and self.uuid is None:
-            raise mistake("file", "is required, unless there is a file_url or a uuid")
+            raise bad_request("file", "is required, unless there is a file_url or a uuid")
         if not isinstance(self.file, bytearray | None):
-            raise mistake("file", "must be uploaded in a form; in JSON, give file_url")
+            raise bad_request("file", "must be uploaded in a form; in JSON, give file_url")
         source, param = (self.file, "file") if self.file_url is None else (self.file_url, "file_url")
         levels = book.read(self.mm_processor_kwargs, "mm_processor_kwargs", reader.unknown)
         return book.settle(MediaPart("audio", source, param, None, check_uuid(self.uuid, "uuid")), levels)
@@ -72,7 +72,7 @@ async def _hear(service: Service, exchange: Exchange, task: str) -> None:
         raise RequestError(f"model {service.model_name!r} does not transcribe: {problem}", "model")
     timed = body.response_format not in ("json", "text")
     if body.stream and timed:
-        raise mistake("stream", f"needs response_format to be json or text, not {body.response_format}")
+        raise bad_request("stream", f"needs response_format to be json or text, not {body.response_format}")
     job = Job(
         sound=body.sound(reader, pipeline.options),
         task=task,
@@ -86,7 +86,7 @@ async def _hear(service: Service, exchange: Exchange, task: str) -> None:
     events = _Events(exchange, service.model_name, task, reader.remarks)
     with body.naming_errors():
         transcriber = Transcriber(
-            pipeline, whisper, exchange.ticket, job, events.add if body.stream else None
+            pipeline, whisper, exchange.reservation, job, events.add if body.stream else None
         )
         transcript = await transcriber.run()
     if body.stream:

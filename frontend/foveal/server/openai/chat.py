@@ -5,7 +5,7 @@ from typing import ClassVar
 
 from msgspec.structs import replace
 
-from foveal.errors import RequestError, mistake
+from foveal.errors import RequestError, bad_request
 from foveal.inputs.prompt import Prompt
 from foveal.inputs.tokenizer import Tokenizer
 from foveal.outputs.generation import Step
@@ -45,12 +45,12 @@ async def chat_batch(service: Service, exchange: Exchange) -> None:
     reader = Reader()
     body, chat = reader.read_both(ChatRequest, ChatFields, exchange.body)
     if not chat.messages:
-        raise mistake("messages", "is empty; send at least one conversation")
+        raise bad_request("messages", "is empty; send at least one conversation")
     check_choices(len(chat.messages), body.n or 1, "messages")
     prompts = []
     for index, messages in enumerate(chat.messages):
         if not isinstance(messages, list):
-            raise mistake(f"messages[{index}]", "must be a conversation: a list of messages")
+            raise bad_request(f"messages[{index}]", "must be a conversation: a list of messages")
         one, param = replace(chat, messages=messages), f"messages[{index}]"
         prompts.append(await exchange.read(read_chat, reader, service.pipeline.options, one, param))
     await _answer(service, exchange, reader, body, prompts)

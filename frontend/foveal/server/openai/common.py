@@ -5,7 +5,7 @@ import time
 from collections.abc import Sequence
 from typing import Any, ClassVar, Protocol
 
-from foveal.errors import mistake
+from foveal.errors import bad_request
 from foveal.inputs.prompt import Prompt
 from foveal.outputs.generation import Generation, Step
 from foveal.server.exchange import Exchange
@@ -58,7 +58,7 @@ class GenerationFields(RouteFields, frozen=True, kw_only=True):
 
 def check_choices(prompts: int, n: int, param: str) -> None:
     if prompts > 1 and prompts * n > _MAX_CHOICES:
-        raise mistake(
+        raise bad_request(
             param, f"has {prompts} prompts of {n} choices each, above the limit of {_MAX_CHOICES} choices"
         )
 
@@ -109,7 +109,7 @@ class _Writer:
     async def whole(self, exchange: Exchange) -> None:
         gathered: list[list[Step]] = [[] for _ in self._generation.choices]
         async for step in self._generation:
-            exchange.ticket.hold(ENTRY_BYTES * (2 + len(step.logprobs.top) if step.logprobs else 1))
+            exchange.reservation.hold(ENTRY_BYTES * (2 + len(step.logprobs.top) if step.logprobs else 1))
             gathered[step.index].append(step)
         choices = []
         for steps in gathered:

@@ -2,7 +2,7 @@
 
 from typing import Any, ClassVar
 
-from foveal.errors import mistake
+from foveal.errors import bad_request
 from foveal.inputs.conversation import Conversation, Message
 from foveal.inputs.prompt import Prompt
 from foveal.media.options import OptionBook
@@ -58,9 +58,9 @@ class _Function(Fields, frozen=True):
 
 def read_chat(reader: Reader, book: OptionBook, chat: ChatFields, param: str = "messages") -> Prompt:
     if not chat.messages:
-        raise mistake(param, "is empty; send at least one")
+        raise bad_request(param, "is empty; send at least one")
     if chat.continue_final_message and chat.add_generation_prompt:
-        raise mistake("continue_final_message", "needs add_generation_prompt to be false")
+        raise bad_request("continue_final_message", "needs add_generation_prompt to be false")
     tools = read_openai_tools(reader, chat.tools, chat.tool_choice, chat.parallel_tool_calls, nested=True)
     parts = PartReader(reader, book, chat)
     messages = tuple(_message(reader, parts, value, f"{param}[{n}]") for n, value in enumerate(chat.messages))
@@ -73,7 +73,7 @@ def _message(reader: Reader, parts: PartReader, value: object, path: str) -> Mes
     message = reader.read(_Message, value, path)
     role = read_role(message.role, f"{path}.role")
     if message.content is None and role != "assistant":
-        raise mistake(f"{path}.content", "is required")
+        raise bad_request(f"{path}.content", "is required")
     content, calls = parts.parts(message.content, f"{path}.content"), []
     for number, given in enumerate(message.tool_calls or ()):
         call = reader.read(_ToolCall, given, f"{path}.tool_calls[{number}]")

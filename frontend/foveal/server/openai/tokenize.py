@@ -1,6 +1,6 @@
 """`POST /tokenize` and `POST /detokenize`. Neither needs the engine."""
 
-from foveal.errors import mistake
+from foveal.errors import bad_request
 from foveal.inputs.prompt import Prompt, Raw
 from foveal.server.exchange import Exchange
 from foveal.server.openai.chat import ChatRequest
@@ -36,14 +36,14 @@ async def tokenize(service: Service, exchange: Exchange) -> None:
     body: ChatCount | TextCount
     if has_field(given, "prompt"):
         if has_field(given, "messages"):
-            raise mistake("prompt", "cannot be given together with messages")
+            raise bad_request("prompt", "cannot be given together with messages")
         body = reader.read(TextCount, given)
         prompt = Prompt(Raw(body.prompt), "prompt", body.add_special_tokens)
     else:
         body = reader.read(ChatCount, given)
         prompt = await exchange.read(read_chat, reader, pipeline.options, body)
     service.check_model(body.model)
-    tokens = (await pipeline.prepare(exchange.ticket, prompt)).tokens
+    tokens = (await pipeline.prepare(exchange.reservation, prompt)).tokens
     pieces = list(map(pipeline.checkpoint.tokenizer.piece, tokens)) if body.return_token_strs else None
     counts = {"count": len(tokens), "max_model_len": pipeline.backend.max_model_len}
     await exchange.reply({**counts, "tokens": tokens, "token_strs": pieces, **reader.remarks})

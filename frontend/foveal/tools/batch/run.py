@@ -11,8 +11,8 @@ from tqdm import tqdm
 from foveal.errors import quoted
 from foveal.media.config import MediaConfig
 from foveal.pipeline.startup import start_pipeline
-from foveal.runtime.admission import Backlog
-from foveal.runtime.fork_server import Nursery
+from foveal.runtime.admission import Admission
+from foveal.runtime.fork_server import ForkServer
 from foveal.runtime.tasks import cancel_on_signals, first_of, gather_in_order
 from foveal.server.app import build_app
 from foveal.server.config import ServerConfig
@@ -40,7 +40,7 @@ async def answer_all(
     media: MediaConfig,
     server: ServerConfig,
     model_name: str,
-    spare: Nursery,
+    spare: ForkServer,
     requests: Requests,
     results: Results,
 ) -> None:
@@ -48,7 +48,7 @@ async def answer_all(
     cancel_on_signals()
     server = replace(server, disable_access_log=True)
     pending: Iterator[Request] = (request for request in requests if request.id not in results)
-    async with start_pipeline(config, media, Backlog(), spare=spare) as pipeline:
+    async with start_pipeline(config, media, Admission(), spare=spare) as pipeline:
         transport = httpx.ASGITransport(build_app(Service(pipeline, model_name), server))
         async with httpx.AsyncClient(
             transport=transport, base_url="http://foveal", trust_env=False

@@ -18,7 +18,7 @@ from foveal.backends.local.backend import LocalBackend
 from foveal.errors import BenchError
 from foveal.media.config import MediaConfig
 from foveal.pipeline.startup import start_pipeline
-from foveal.runtime.admission import Backlog
+from foveal.runtime.admission import Admission
 from foveal.server.config import ServerConfig
 from foveal.server.server import bind, listening
 from foveal.server.service import Service
@@ -37,10 +37,10 @@ _AUDIT_SECONDS = 10
 
 class Drill:
     def __init__(
-        self, backend: LocalBackend, backlog: Backlog, load: Load, faults: Faults, outside: OutsideFaults
+        self, backend: LocalBackend, admission: Admission, load: Load, faults: Faults, outside: OutsideFaults
     ) -> None:
         self._outside = outside
-        self._backend, self._backlog, self._load, self._faults = backend, backlog, load, faults
+        self._backend, self._admission, self._load, self._faults = backend, admission, load, faults
 
     async def run(self, name: str, times: int) -> Outcome:
         backend, problems = self._backend, []
@@ -64,14 +64,14 @@ class Drill:
 
     async def _leaks(self) -> list[str]:
         for _ in range(_AUDIT_SECONDS * 10):
-            stats, backlog = await self._backend.stats(), self._backlog
+            stats, admission = await self._backend.stats(), self._admission
             held = {
                 "requests": stats.running + stats.waiting,
                 "KV blocks": stats.pinned_blocks,
                 "encoder entries": stats.pinned_units,
                 "units of pixels": stats.held_pixels,
-                "places in the queue": backlog.places,
-                "queued bytes": backlog.bytes,
+                "places in the queue": admission.places,
+                "queued bytes": admission.bytes,
             }
             if not any(held.values()):
                 break
@@ -95,7 +95,7 @@ async def start_drill(
         config = replace(config, store=surroundings.redis.address if surroundings.redis else None)
         listener = stack.enter_context(bind("127.0.0.1", 0))
         pipeline = await stack.enter_async_context(
-            start_pipeline(config, MediaConfig(), server.backlog(), fault_hooks=True)
+            start_pipeline(config, MediaConfig(), server.admission(), fault_hooks=True)
         )
         url = await stack.enter_async_context(listening(Service(pipeline, "drill"), server, listener))
         http, neighbour = [
@@ -113,4 +113,4 @@ async def start_drill(
         assert isinstance(backend, LocalBackend)
         faults = Faults(http, backend, with_pictures, patience)
         outside = OutsideFaults(http, neighbour, faults, load, surroundings, with_pictures, patience)
-        yield Drill(backend, pipeline.backlog, load, faults, outside)
+        yield Drill(backend, pipeline.admission, load, faults, outside)

@@ -22,13 +22,13 @@ class Responses:
         metrics.caches["responses"] = self._memory.use
 
     async def create(self, service: Service, exchange: Exchange) -> None:
-        reader, pipeline, owner = Reader(), service.pipeline, exchange.ticket.owner
+        reader, pipeline, owner = Reader(), service.pipeline, exchange.reservation.owner
         body, given = reader.read_both(ResponsesRequest, InputFields, exchange.body)
         parts = PartReader(reader, pipeline.options, given)
         items = ItemReader(reader, parts)
         if (previous := given.previous_response_id) is not None:
             earlier = self._memory.find(owner, given.cache_salt, previous, "previous_response_id")
-            exchange.ticket.share(previous, earlier.size)
+            exchange.reservation.share(previous, earlier.size)
             items.resume(
                 earlier.messages, new_options=bool(given.mm_processor_kwargs or given.media_io_kwargs)
             )

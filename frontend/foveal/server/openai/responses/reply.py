@@ -37,7 +37,7 @@ class ResponseWriter:
 
     async def whole(self, exchange: Exchange) -> None:
         async for _ in self._blocks:
-            exchange.ticket.hold(ENTRY_BYTES)
+            exchange.reservation.hold(ENTRY_BYTES)
         await exchange.reply(self._finish() | self._remarks)
 
     async def stream(self, exchange: Exchange) -> None:

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 from msgspec import field
 from msgspec.structs import replace
 
-from foveal.errors import mistake, quoted
+from foveal.errors import bad_request, quoted
 from foveal.inputs.conversation import Conversation, Message, Part
 from foveal.inputs.prompt import Prompt
 from foveal.server.formats import read_format
@@ -54,7 +54,7 @@ class ResponsesRequest(RouteFields, frozen=True, kw_only=True):
 
     def params(self, reader: Reader, defaults: SamplingParams) -> SamplingParams:
         if "message.output_text.logprobs" in self.include:
-            raise mistake("include", "asks for logprobs, which only /v1/chat/completions gives")
+            raise bad_request("include", "asks for logprobs, which only /v1/chat/completions gives")
         form = read_format(reader, reader.read(_Text, self.text, "text").format, "text.format")
         return self.sampling(reader, defaults, form=form)
 
@@ -135,7 +135,7 @@ class _ThoughtText(Fields, frozen=True):
 
 def read_prompt(reader: Reader, given: InputFields, messages: Sequence[Message]) -> Prompt:
     if not messages:
-        raise mistake("input", "is empty; send text or at least one item")
+        raise bad_request("input", "is empty; send text or at least one item")
     system = [Message("system", (given.instructions,))] if given.instructions else []
     tools = read_openai_tools(reader, given.tools, given.tool_choice, given.parallel_tool_calls, nested=False)
     effort = reader.read(_Reasoning, given.reasoning or {}, "reasoning").effort
@@ -194,7 +194,7 @@ class ItemReader:
                 self.messages.append(Message("assistant", (), {"reasoning_content": text}))
             case other:
                 kinds = "message, function_call, function_call_output or reasoning"
-                raise mistake(f"{path}.type", f"is {quoted(other)}, but must be {kinds}")
+                raise bad_request(f"{path}.type", f"is {quoted(other)}, but must be {kinds}")
 
     def _has_said_nothing(self) -> bool:
         return any(own.role == "assistant" and not own.parts for own in self.messages[-1:])
