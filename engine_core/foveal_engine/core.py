@@ -36,7 +36,7 @@ async def serve(launch: Launch) -> None:
         while True:
             sign = Beat(engine.runner.layers, engine.scheduler.has_work) if engine else Beat()
             await socket.send(pack_events([sign]))
-            await asyncio.sleep(config.beat_seconds)
+            await asyncio.sleep(config.heartbeat_seconds)
 
     beating = asyncio.create_task(beat())
     try:

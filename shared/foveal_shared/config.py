@@ -42,7 +42,7 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
     store_max_gb: Annotated[float, Meta(ge=0, le=MAX_STORE_GB)] = 10
 
     @property
-    def beat_seconds(self) -> float:
+    def heartbeat_seconds(self) -> float:
         """How often the engine reports, and its supervisor looks."""
         return min(self.engine_timeout, self.stall_timeout, 10) / 10
 

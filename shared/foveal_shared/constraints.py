@@ -5,7 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 
-class Form(Struct, frozen=True, array_like=True):
+class PortableGrammar(Struct, frozen=True, array_like=True):
     """A grammar as other engines take it: a regex, or the JSON of a schema, a choice or a structural tag.
 
     Where no such form exists, the text names the field of the request that is the cause.
@@ -21,7 +21,7 @@ class Grammar(Struct, frozen=True, tag=True):
     start: str  # the start rule's expansion
     field: str  # of the request, for errors
     rules: str = ""  # those that `start` names
-    form: Form = Form("none", "grammar")  # the local engine does not read it
+    form: PortableGrammar = PortableGrammar("none", "grammar")  # the local engine does not read it
 
     @property
     def lark(self) -> str:

@@ -24,13 +24,13 @@ def cache_folder() -> Path:
     return Path(os.environ.get("FOVEAL_CACHE_DIR") or os.path.join(base, "foveal"))
 
 
-def remembered(kind: type[T], files: Iterable[Path], read: Callable[[], T]) -> T:
+def cached_by_files(kind: type[T], files: Iterable[Path], read: Callable[[], T]) -> T:
     """What `read` gives, now or earlier. `files` are all that decide it: its inputs, and its own code."""
     versions = [importlib.metadata.version(name).encode() for name in _READERS]
-    return remembered_as(kind, digest(*versions, *map(_fingerprint, files)), read)
+    return cached_by_key(kind, digest(*versions, *map(_fingerprint, files)), read)
 
 
-def remembered_as(kind: type[T], key: bytes, read: Callable[[], T]) -> T:
+def cached_by_key(kind: type[T], key: bytes, read: Callable[[], T]) -> T:
     """The value is always decoded from its stored form, so the first start gets what later ones get."""
     path = cache_folder() / f"{key.hex()}.msgpack"
     with contextlib.suppress(OSError, ValueError):  # absent or damaged

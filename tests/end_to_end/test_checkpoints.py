@@ -9,7 +9,7 @@ import safetensors.torch
 import transformers as hf
 
 from foveal.errors import StartError
-from foveal.models.families.choice import choose_family
+from foveal.models.families.detect import choose_family
 from foveal.models.families.source import Source
 from tests.support.clips import video
 from tests.support.families import FAMILIES, KINDS, decoder, llava, save, siglip, template, tokenizer_with

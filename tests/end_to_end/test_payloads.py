@@ -213,7 +213,7 @@ async def test_sglang_gets_the_processors_output_and_the_ranges_of_the_rows(tiny
 async def test_sglang_gets_whole_ranges_where_there_are_no_others(tiny_vision, monkeypatch, patches):
     def without_patches(*arguments):
         prepared = lay_out(*arguments)
-        return replace(prepared, placements=[replace(own, patches=patches) for own in prepared.placements])
+        return replace(prepared, item_ranges=[replace(own, patches=patches) for own in prepared.item_ranges])
 
     lay_out = pipeline.lay_out
     async with fronting(tiny_vision, "vllm") as (server, worker):

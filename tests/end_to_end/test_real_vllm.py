@@ -50,7 +50,7 @@ async def agree(local, remote, messages, **fields):
 async def test_a_photo_gets_the_local_engines_answer_and_an_option_changes_its_count(local, remote):
     messages = [user(encoded(photos()[0], "JPEG"), "What is in this picture?")]
     whole, small = [await agree(local, remote, messages, **fields) for fields in ({}, SMALL)]
-    fixed = local.pipeline.checkpoint.outline.model_type in ("gemma3", "llava")
+    fixed = local.pipeline.checkpoint.info.model_type in ("gemma3", "llava")
     assert fixed or small.usage.prompt_tokens < whole.usage.prompt_tokens
     assert details(await agree(local, remote, messages)).cached_tokens > 0
 

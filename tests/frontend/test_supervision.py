@@ -17,7 +17,7 @@ def seconds_until_lost(beat_at, ready=True):
         if beat := beat_at(period):
             watchdog.hear(beat)
         if watchdog.tick():
-            return (period + 1) * CONFIG.beat_seconds
+            return (period + 1) * CONFIG.heartbeat_seconds
     return None
 
 

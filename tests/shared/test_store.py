@@ -12,7 +12,7 @@ import pytest
 from foveal_shared.keys import digest
 from foveal_shared.messages import StoreFault
 from foveal_shared.store import Store
-from foveal_shared.store.address import settled, shown
+from foveal_shared.store.address import absolute_address, without_password
 
 KIB = 2**-20  # in GiB
 KEYS = [digest(b"%d" % number) for number in range(40)]
@@ -179,10 +179,10 @@ async def test_a_full_redis_refuses_writes_and_still_serves_reads_and_deletions(
 @pytest.mark.parametrize("address", ["", " ", "s3://bucket", "redis:/host", "http://host"])
 def test_an_address_of_another_kind_is_no_folder(address):
     with pytest.raises(ValueError, match="must be a folder, or a URL"):
-        settled(address)
+        absolute_address(address)
 
 
 def test_a_password_is_never_shown():
     for address in ("redis://:pw@host:1/2", "redis://me:p@/?w@host:1/2", "redis://host:1/2?password=pw"):
-        assert shown(address) == "redis://host:1/2"
-    assert shown("/a@b?") == "/a@b?"
+        assert without_password(address) == "redis://host:1/2"
+    assert without_password("/a@b?") == "/a@b?"

@@ -15,7 +15,7 @@ from foveal_engine.models.weights import Weights
 from foveal_engine.models.whisper import load_whisper
 from foveal_shared.architecture import WHISPER, cannot_serve
 from foveal_shared.config import ModelImpl
-from foveal_shared.disk_cache import remembered
+from foveal_shared.disk_cache import cached_by_files
 
 
 def load_model(folder: Path, placement: Placement, impl: ModelImpl, trust_remote_code: bool = False) -> Model:
@@ -86,6 +86,6 @@ def _try_out(
 
     files = [*Path(__file__).parent.rglob("*.py"), *folder.glob("*.json"), *folder.glob("*.py")]
     try:
-        remembered(type(None), sorted(files), lambda: try_out(modules, tower, masking, placement))
+        cached_by_files(type(None), sorted(files), lambda: try_out(modules, tower, masking, placement))
     except Exception as error:  # a model that does not fit can fail in any way
         raise ValueError(cannot_serve(modules.config.model_type, str(error) or repr(error))) from error

@@ -11,7 +11,7 @@ from foveal_engine.models.base import ModelConfig
 from foveal_engine.models.towers import TOWERS
 from foveal_shared.architecture import TEXT_MODELS, WHISPER, has_unusual_parts, refuse_what_cannot_run
 from foveal_shared.config import ModelImpl
-from foveal_shared.disk_cache import remembered
+from foveal_shared.disk_cache import cached_by_files
 
 # Other kinds change their angles as a sequence grows, so a cached prefix would change the answer.
 # `dynamic` does that only past the model's context, which no request reaches.
@@ -52,7 +52,7 @@ def choose_path(folder: Path, impl: ModelImpl, trust_remote_code: bool) -> Choic
     if generic:
         values = (config := read()).to_dict()
     else:
-        values = remembered(
+        values = cached_by_files(
             dict[str, Any], [Path(__file__), folder / "config.json"], lambda: read().to_dict()
         )
         config = _PlainConfig(values)

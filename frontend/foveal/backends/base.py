@@ -8,7 +8,7 @@ from contextlib import AbstractAsyncContextManager
 from msgspec import Struct
 
 from foveal.errors import EngineError
-from foveal.inputs.prompt import Intermediate
+from foveal.inputs.prompt import PreparedPrompt
 from foveal.media.processor import MediaProcessor
 from foveal.runtime.trace import Trace
 from foveal_shared.messages import Token
@@ -20,7 +20,7 @@ MAX_UNREAD = 1024  # tokens that a stream holds for a slow reader
 class Choice(Struct, frozen=True):
     """One of a prompt's `n` answers. To an engine it is a request of its own."""
 
-    prompt: Intermediate
+    prompt: PreparedPrompt
     sampling: SamplingParams
     number: int
 

@@ -1,10 +1,10 @@
 """A chat, as every protocol hands it to the pipeline."""
 
+from collections.abc import Mapping
 from typing import Any, Literal
 
 from msgspec import Struct
 
-from foveal.inputs.lengths import least_characters
 from foveal.media.item import MediaPart
 
 Part = str | MediaPart
@@ -76,3 +76,17 @@ class Conversation(Struct, frozen=True):
             self.tools and self.tools.shown,
         )
         return sum(map(len, texts)) + sum(map(least_characters, filter(None, others)))
+
+
+def least_characters(value: object) -> int:
+    """Of a JSON value. Whatever is not a string counts as two characters."""
+    total, pending, seen = 0, [value], set()
+    while pending:
+        if isinstance(part := pending.pop(), str):
+            total += len(part)
+            continue
+        total += 2
+        if isinstance(part, list | tuple | Mapping) and id(part) not in seen:  # Python's may hold itself
+            seen.add(id(part))
+            pending += [*part, *part.values()] if isinstance(part, Mapping) else part
+    return total

@@ -60,14 +60,14 @@ class Range(NamedTuple):
     length: int
 
 
-class Placement(Struct, frozen=True):
+class ItemRange(Struct, frozen=True):
     """Where an item stands among a prompt's tokens."""
 
     whole: Range  # with its markers
     patches: tuple[Range, ...] | None  # the runs of its rows; None if the whole is one
 
 
-class Intermediate(Struct, frozen=True):
+class PreparedPrompt(Struct, frozen=True):
     """A prepared prompt. It holds no pixels: the backend that wants them has them made.
 
     A span's `unit` counts through the units of all the items, in order.
@@ -77,7 +77,7 @@ class Intermediate(Struct, frozen=True):
     make_unexpanded: Callable[[], list[int]]  # it may tokenize again, and few backends need it
     spans: tuple[Span, ...]
     items: tuple[Item, ...]
-    placements: tuple[Placement, ...]  # one for each item
+    item_ranges: tuple[ItemRange, ...]  # one for each item
     tenant: bytes
     param: str
     text: str | None  # with placeholders, and escaped; None if the prompt came as ids

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from foveal.inputs.prompt import Intermediate
+from foveal.inputs.prompt import PreparedPrompt
 from foveal.inputs.tokenizer import Tokenizer
 from foveal.outputs.generation import Generation, Step, Usage
 from foveal_shared.messages import NO_TOKEN, Logprobs
@@ -50,7 +50,7 @@ def aborted(output: RequestOutput) -> RequestOutput:
 class Collector:
     """Gathers one request's steps."""
 
-    def __init__(self, request_id: str, prompt: Intermediate, choices: int, tokenizer: Tokenizer) -> None:
+    def __init__(self, request_id: str, prompt: PreparedPrompt, choices: int, tokenizer: Tokenizer) -> None:
         self._request_id, self._tokenizer = request_id, tokenizer
         self._text = None if prompt.text is None else tokenizer.unescape(prompt.text)
         self._tokens = list(prompt.tokens)

@@ -65,7 +65,10 @@ class MediaProcessor:
         """The parts of one prompt, with whatever their company does to their options."""
         counts = Counter(part.modality for part in parts)
         return [
-            replace(part, options=self._planners[part.modality].among(part.options, counts[part.modality]))
+            replace(
+                part,
+                options=self._planners[part.modality].for_item_count(part.options, counts[part.modality]),
+            )
             for part in parts
         ]
 

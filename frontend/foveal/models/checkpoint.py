@@ -15,16 +15,16 @@ from foveal.inputs.tokenizer import Tokenizer
 from foveal.media.transforms import resize
 from foveal.models.download import CODE_FILES, SMALL_FILES
 from foveal.models.families.base import Family, Settings
-from foveal.models.families.choice import choose_family
+from foveal.models.families.detect import choose_family
 from foveal.models.families.generic import Generic
 from foveal.models.families.source import Source
-from foveal_shared.disk_cache import remembered
+from foveal_shared.disk_cache import cached_by_files
 from foveal_shared.sampling import SamplingParams
 
 _SAMPLING_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
 
-class Outline(Struct, frozen=True):
+class ModelInfo(Struct, frozen=True):
     """What the configuration says of the model, to compare a remote worker's with."""
 
     model_type: str
@@ -41,7 +41,7 @@ class Checkpoint:
     eos_tokens: tuple[int, ...]
     sampling: SamplingParams  # the defaults
     bos_text: str | None
-    outline: Outline
+    info: ModelInfo
 
 
 class _Contents(Struct, frozen=True):
@@ -53,7 +53,7 @@ class _Contents(Struct, frozen=True):
     eos_tokens: tuple[int, ...]
     sampling: dict[str, Any]
     family: Settings | None
-    outline: Outline
+    info: ModelInfo
 
 
 def load_checkpoint(
@@ -68,7 +68,9 @@ def load_checkpoint(
     patterns = (*SMALL_FILES, CODE_FILES) if source.trust_remote_code else SMALL_FILES
     try:
         files = [file for pattern in patterns for file in folder.glob(pattern)]
-        contents = remembered(_Contents, sorted(code) + sorted(files), partial(_read, source, make_family))
+        contents = cached_by_files(
+            _Contents, sorted(code) + sorted(files), partial(_read, source, make_family)
+        )
         settings = contents.family
         reserved = [*settings.placeholders.values(), *settings.row_tokens] if settings else []
         tokenizer = Tokenizer(
@@ -95,14 +97,14 @@ def load_checkpoint(
         eos_tokens=contents.eos_tokens,
         sampling=SamplingParams(**contents.sampling),
         bos_text=contents.special_tokens.get("bos_token"),
-        outline=contents.outline,
+        info=contents.info,
     )
 
 
 def _is_marker(contents: _Contents, family: type[Family] | None, token: int, text: str) -> bool:
     """Every special token of a model that only transcribes is one: it names a language or a task."""
     named = token in contents.eos_tokens or text in contents.special_tokens.values()
-    return named or text in (contents.template or "") or bool(family and family.attends)
+    return named or text in (contents.template or "") or bool(family and family.has_cross_attention)
 
 
 def _own_template(given: str, special_tokens: dict[str, Any]) -> ChatTemplate:
@@ -142,5 +144,5 @@ def _read(source: Source, family: type[Family] | None) -> _Contents:
         ),
         sampling={key: stated[key] for key in _SAMPLING_DEFAULTS if stated.get(key) is not None},
         family=family.settings_of(processor, config) if family else None,
-        outline=Outline(config.model_type, text.vocab_size, getattr(text, "max_position_embeddings", None)),
+        info=ModelInfo(config.model_type, text.vocab_size, getattr(text, "max_position_embeddings", None)),
     )

@@ -8,9 +8,9 @@ import os
 from pathlib import Path
 
 from foveal.errors import StartError, quoted
-from foveal.models.families.choice import choose_family
+from foveal.models.families.detect import choose_family
 from foveal.models.families.source import Source
-from foveal_shared.store.address import shown
+from foveal_shared.store.address import without_password
 from foveal_shared.weights import SINGLE, weight_names
 
 logger = logging.getLogger(__name__)
@@ -62,7 +62,7 @@ def _explain(model: str, error: Exception) -> str:
     """What went wrong, and what to do about it."""
     from huggingface_hub import constants, errors
 
-    hub, cache = shown(constants.ENDPOINT), constants.HF_HUB_CACHE
+    hub, cache = without_password(constants.ENDPOINT), constants.HF_HUB_CACHE
     if isinstance(error, errors.HFValidationError):
         return "is no hub name either; check the path, or write the name as OWNER/MODEL"
     if isinstance(error, errors.GatedRepoError):

@@ -13,7 +13,7 @@ from foveal.errors import RequestError, bad_request
 from foveal.inputs.conversation import Conversation
 from foveal.inputs.grammars.chat import ChatGrammar, enforced_schemas
 from foveal.inputs.grammars.check import GrammarCheck
-from foveal.inputs.prompt import Intermediate, Prompt, Raw
+from foveal.inputs.prompt import PreparedPrompt, Prompt, Raw
 from foveal.media.counts import ItemLimits
 from foveal.media.options import OptionBook
 from foveal.media.processor import MediaProcessor
@@ -99,7 +99,7 @@ class Pipeline:
                     choices, stream, self.checkpoint.tokenizer, Meter(self.metrics, reservation.trace)
                 )
 
-    async def prepare(self, reservation: Reservation, prompt: Prompt, to_run: bool = False) -> Intermediate:
+    async def prepare(self, reservation: Reservation, prompt: Prompt, to_run: bool = False) -> PreparedPrompt:
         """Count and lay out a prompt. Unless it is `to_run`, it may be too long. No pixel is decoded."""
         most_counted = max(_MOST_COUNTED, 2 * self.backend.max_model_len)
         prompt = replace(prompt, owner=reservation.owner)
@@ -140,12 +140,16 @@ class Pipeline:
 
     def _check_if_it_only_transcribes(self, prompt: Prompt) -> None:
         family = self.checkpoint.family
-        if family and family.attends and not (isinstance(prompt.content, Raw) and len(prompt.media) == 1):
+        if (
+            family
+            and family.has_cross_attention
+            and not (isinstance(prompt.content, Raw) and len(prompt.media) == 1)
+        ):
             problem = "this model only transcribes one sound; use /v1/audio/transcriptions"
             raise RequestError(f"{prompt.param}: {problem}", prompt.param)
 
     async def _constraint(
-        self, params: SamplingParams, prompt: Prompt, prepared: Intermediate
+        self, params: SamplingParams, prompt: Prompt, prepared: PreparedPrompt
     ) -> Constraint | None:
         """What the caller asked of the answer, with a chat's thought and tool calls around it."""
         chat = prompt.content if isinstance(prompt.content, Conversation) else None

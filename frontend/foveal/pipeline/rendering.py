@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from foveal.errors import RequestError, bad_request
 from foveal.inputs.conversation import Conversation
 from foveal.inputs.markup import END_THINK, GLM_WRAPPERS, THINK, Markup, Thinking
-from foveal.inputs.prompt import Intermediate, Placement, Prompt, Range, Raw
+from foveal.inputs.prompt import ItemRange, PreparedPrompt, Prompt, Range, Raw
 from foveal.inputs.tokenizer import Tokenizer
 from foveal.media.item import Item, Modality, Plan
 from foveal.models.checkpoint import Checkpoint
@@ -24,10 +24,14 @@ class TooLong(Exception):
     """The prompt's text has more tokens than were allowed. The rest of it was not tokenized."""
 
 
-def lay_out(prompt: Prompt, items: Sequence[Item], checkpoint: Checkpoint, most_tokens: int) -> Intermediate:
+def lay_out(
+    prompt: Prompt, items: Sequence[Item], checkpoint: Checkpoint, most_tokens: int
+) -> PreparedPrompt:
     """`items` are those of `prompt.media`. Each takes the next placeholder of its own modality."""
     family, tokens, text = checkpoint.family, prompt.ids, None
-    if family and family.attends:  # its item takes no place, and its prompt states its own markers
+    if (
+        family and family.has_cross_attention
+    ):  # its item takes no place, and its prompt states its own markers
         family, prompt = None, replace(prompt, add_special_tokens=False)
     if tokens is None:
         marked = text = _render(prompt, checkpoint)
@@ -36,7 +40,9 @@ def lay_out(prompt: Prompt, items: Sequence[Item], checkpoint: Checkpoint, most_
         if checkpoint.tokenizer.surely_exceeds(text, most_tokens):
             raise TooLong
         if family and prompt.content.media is not None:
-            marked, items = _mark_items(family.bare(text), items, family, checkpoint.tokenizer, prompt.param)
+            marked, items = _mark_items(
+                family.strip_markers(text), items, family, checkpoint.tokenizer, prompt.param
+            )
         encode = partial(
             checkpoint.tokenizer.encode, add_special_tokens=_adds_special_tokens(prompt, text, checkpoint)
         )
@@ -47,15 +53,15 @@ def lay_out(prompt: Prompt, items: Sequence[Item], checkpoint: Checkpoint, most_
     else:
         unexpanded = tokens.copy
     spans: tuple[Span, ...] = ()
-    placements: tuple[Placement, ...] = ()
+    item_ranges: tuple[ItemRange, ...] = ()
     if family:
         _check_count(next(iter(family.planners)), tokens.count(family.item_token), len(items), prompt.param)
         if text is None:
             tokens = _with_plain_ends(tokens, items, family.item_token, checkpoint.tokenizer)
-        tokens, spans, placements = _expand(tokens, items, family.item_token)
+        tokens, spans, item_ranges = _expand(tokens, items, family.item_token)
     markup = _markup(prompt, text or "", checkpoint)
-    return Intermediate(
-        tokens, unexpanded, spans, tuple(items), placements, prompt.tenant, prompt.param, text, markup
+    return PreparedPrompt(
+        tokens, unexpanded, spans, tuple(items), item_ranges, prompt.tenant, prompt.param, text, markup
     )
 
 
@@ -140,26 +146,26 @@ def _with_plain_ends(
 
 def _expand(
     tokens: list[int], items: Sequence[Item], item_token: int
-) -> tuple[list[int], tuple[Span, ...], tuple[Placement, ...]]:
+) -> tuple[list[int], tuple[Span, ...], tuple[ItemRange, ...]]:
     expanded: list[int] = []
     spans: list[Span] = []
-    placements = []
+    item_ranges = []
     position = units = 0
     for item in items:
         found = tokens.index(item_token, position)
         expanded += tokens[position:found]
         spans += (replace(s, start=len(expanded) + s.start, unit=units + s.unit) for s in item.plan.spans)
-        placements.append(_placement(item.plan, len(expanded)))
+        item_ranges.append(_item_range(item.plan, len(expanded)))
         expanded += item.plan.tokens
         position, units = found + 1, units + len(item.plan.unit_rows)
-    return expanded + tokens[position:], tuple(spans), tuple(placements)
+    return expanded + tokens[position:], tuple(spans), tuple(item_ranges)
 
 
-def _placement(plan: Plan, start: int) -> Placement:
+def _item_range(plan: Plan, start: int) -> ItemRange:
     runs: list[Range] = []
     for span in plan.spans:
         joins = runs and sum(runs[-1]) == start + span.start
         first = runs.pop().start if joins else start + span.start
         runs.append(Range(first, start + span.end - first))
     whole = Range(start, len(plan.tokens))
-    return Placement(whole, None if runs == [whole] else tuple(runs))
+    return ItemRange(whole, None if runs == [whole] else tuple(runs))

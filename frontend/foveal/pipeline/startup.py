@@ -20,7 +20,7 @@ from foveal.media.uuids.cache import UuidCache
 from foveal.media.uuids.stored import StoredUuids
 from foveal.media.workers.pool import MediaWorkers
 from foveal.models.checkpoint import load_checkpoint
-from foveal.models.families.choice import choose_family
+from foveal.models.families.detect import choose_family
 from foveal.models.families.source import Source
 from foveal.pipeline.budgets import derive_budgets
 from foveal.pipeline.pipeline import Pipeline

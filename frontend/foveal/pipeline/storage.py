@@ -10,7 +10,7 @@ from foveal.errors import StartError, quoted
 from foveal.runtime.metrics import Metrics
 from foveal_shared.messages import Fault, StoreNote, StoreTraffic
 from foveal_shared.store import Store
-from foveal_shared.store.address import settled, shown
+from foveal_shared.store.address import absolute_address, without_password
 
 logger = logging.getLogger(__name__)
 
@@ -40,9 +40,11 @@ async def open_store(address: str, most_gb: float, log: StoreLog) -> AsyncIterat
     """Raises `StartError` for a mistake. A Redis that is down gets a warning, and is used once it is up."""
     with ExitStack() as stack:
         try:
-            store = stack.enter_context(closing(Store(settled(address), most_gb, log.hear)))
+            store = stack.enter_context(closing(Store(absolute_address(address), most_gb, log.hear)))
             await store.check()
         except ValueError as error:
-            raise StartError(f"--store {quoted(shown(address), 200)} cannot be used: {error}") from error
-        logger.info("the store is %s, of at most %g GiB", shown(store.address), most_gb)
+            raise StartError(
+                f"--store {quoted(without_password(address), 200)} cannot be used: {error}"
+            ) from error
+        logger.info("the store is %s, of at most %g GiB", without_password(store.address), most_gb)
         yield store

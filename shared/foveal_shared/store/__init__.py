@@ -14,7 +14,7 @@ from typing import TypeVar
 from foveal_shared.messages import EntryKind, StoreFault, StoreNote, StoreTraffic
 from foveal_shared.store.address import open_medium
 from foveal_shared.store.entry import Body, Damaged, OtherVersion, body_of, header_of
-from foveal_shared.store.medium import Refused, Roll
+from foveal_shared.store.medium import Refused, ServerRecords
 
 T = TypeVar("T")
 
@@ -91,11 +91,11 @@ class Store:
             self.note(StoreTraffic(kind, "write", len(bodies), size))
         return bool(written)
 
-    async def call_roll(self, server: str, record: bytes, struck: Sequence[str]) -> Roll | None:
+    async def heartbeat(self, server: str, record: bytes, struck: Sequence[str]) -> ServerRecords | None:
         """It waits behind no other call, since a late record makes other servers wait."""
         if self._outage is not None:
             return None
-        call = partial(self._medium.call_roll, server, record, struck)
+        call = partial(self._medium.heartbeat, server, record, struck)
         return await self._call(asyncio.Semaphore(), READ_SECONDS, call)
 
     async def delete(self, key: bytes) -> bool:

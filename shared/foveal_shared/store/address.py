@@ -10,7 +10,7 @@ _SCHEME = re.compile(r"([a-z][\w+.-]*):/", re.IGNORECASE)  # a `Path` would have
 _REDIS = ("redis://", "rediss://", "unix://")
 
 
-def settled(address: str) -> str:
+def absolute_address(address: str) -> str:
     """The same in any process, whatever its working folder. Raises `ValueError`."""
     if address.startswith(_REDIS):
         return address
@@ -19,7 +19,7 @@ def settled(address: str) -> str:
     return os.path.abspath(os.path.expanduser(address))
 
 
-def shown(address: str) -> str:
+def without_password(address: str) -> str:
     """Without a password, which may stand before the host or in the query."""
     return re.sub(r"(?<=/)[^/].*@|\?.*", "", address, flags=re.DOTALL) if _SCHEME.match(address) else address
 

@@ -16,7 +16,7 @@ from typing import BinaryIO, NamedTuple
 
 from foveal_shared.store.entry import Body
 from foveal_shared.store.ledger import POLL_SECONDS, SHARDS, locked_counts, open_privately, try_to_lock
-from foveal_shared.store.medium import OnUnfinished, Refused, Roll
+from foveal_shared.store.medium import OnUnfinished, Refused, ServerRecords
 
 _PAGE_BYTES = 4096  # a file takes whole ones
 _SAMPLE_ENTRIES = 1024
@@ -67,9 +67,9 @@ class Folder:
                 stack.callback(os.close, descriptor)
                 os.fsync(descriptor)
 
-    def call_roll(self, server: str, record: bytes, struck: Sequence[str]) -> Roll:
+    def heartbeat(self, server: str, record: bytes, struck: Sequence[str]) -> ServerRecords:
         folder = self._root / "servers"
-        is_signed, is_new = False, not os.path.exists(folder / server)
+        was_written, is_new = False, not os.path.exists(folder / server)
         with contextlib.suppress(OSError):  # read-only or full
             for other in struck:
                 (folder / other).unlink(missing_ok=True)
@@ -77,12 +77,12 @@ class Folder:
                 own.mkdir(0o700, parents=True, exist_ok=True)
             (draft := folder / f"{server}.new").write_bytes(record)
             draft.replace(folder / server)
-            is_signed = True
+            was_written = True
         records = {}
         for path in folder.glob("[0-9a-f]" * len(server)):
             with contextlib.suppress(FileNotFoundError):
                 records[path.name] = path.read_bytes()
-        return Roll(records, is_signed, is_new, time.time())
+        return ServerRecords(records, was_written, is_new, time.time())
 
     def delete(self, key: bytes) -> None:
         with _refusing():

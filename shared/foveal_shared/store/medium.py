@@ -12,11 +12,11 @@ class Refused(Exception):
     """The medium works, but does not take this write. Any other error means that it cannot be reached."""
 
 
-class Roll(NamedTuple):
+class ServerRecords(NamedTuple):
     """The records that a medium's servers keep of themselves. They are no entries, and are not evicted."""
 
     records: dict[str, bytes]
-    is_signed: bool  # the caller's own record was written
+    was_written: bool  # the caller's own record was written
     is_new: bool  # and it was not there before
     now: float  # by the one clock that all of them can read
     # A Redis that starts again may have gone back to a snapshot, so each of its starts has a name.
@@ -41,7 +41,7 @@ class Medium(Protocol):
         If it `replaces` another value, a power cut must not bring that one back unnoticed.
         """
 
-    def call_roll(self, server: str, record: bytes, struck: Sequence[str]) -> Roll:
+    def heartbeat(self, server: str, record: bytes, struck: Sequence[str]) -> ServerRecords:
         """Write one server's record, delete those of the `struck`, and read all."""
 
     def delete(self, key: bytes) -> None: ...

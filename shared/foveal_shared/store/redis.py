@@ -8,7 +8,7 @@ from redis.backoff import NoBackoff
 from redis.retry import Retry
 
 from foveal_shared.store.entry import Body
-from foveal_shared.store.medium import Refused, Roll
+from foveal_shared.store.medium import Refused, ServerRecords
 
 _INDEX = ("foveal:uses", "foveal:sizes")  # by entry: its last use; its bytes, and their `total`
 _OVERHEAD_BYTES = 512  # an entry's name, three times, and Redis's own records
@@ -105,12 +105,12 @@ class Redis:
         except redis.ResponseError as error:  # its first part repeats the command, with the entry
             raise Refused(str(error).rpartition("caused error: ")[2]) from error
 
-    def call_roll(self, server: str, record: bytes, struck: Sequence[str]) -> Roll:
+    def heartbeat(self, server: str, record: bytes, struck: Sequence[str]) -> ServerRecords:
         answer = self._client.eval(_CALL_ROLL, 2, "foveal:servers", "foveal:run", server, record, *struck)
         pairs, added, (seconds, microseconds), run, first_run = answer
         records = dict(zip(map(bytes.decode, pairs[::2]), pairs[1::2], strict=True))
         now = int(seconds) + int(microseconds) / 1e6
-        return Roll(records, added >= 0, added == 1, now, run.decode(), first_run.decode())
+        return ServerRecords(records, added >= 0, added == 1, now, run.decode(), first_run.decode())
 
     def delete(self, key: bytes) -> None:
         try:

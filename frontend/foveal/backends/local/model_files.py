@@ -15,7 +15,7 @@ from typing import BinaryIO
 
 from foveal.errors import StartError
 from foveal.models.download import CODE_FILES, SMALL_FILES
-from foveal_shared.disk_cache import remembered_as
+from foveal_shared.disk_cache import cached_by_key
 from foveal_shared.keys import digest, file_status
 from foveal_shared.weights import weight_files
 
@@ -112,4 +112,4 @@ def _hash_of(file: BinaryIO) -> bytes:
         return sha256.digest()
 
     status = file_status(os.fstat(file.fileno()))
-    return remembered_as(bytes, digest(b"sha256", status), read) if status else read()
+    return cached_by_key(bytes, digest(b"sha256", status), read) if status else read()

@@ -83,7 +83,7 @@ class EngineProcess:
 
     async def _watch(self) -> str:
         while (problem := self._watchdog.tick()) is None:  # noqa: ASYNC110
-            await asyncio.sleep(self._config.beat_seconds)
+            await asyncio.sleep(self._config.heartbeat_seconds)
         return f"the engine process {problem}"
 
     async def _exited(self) -> str:

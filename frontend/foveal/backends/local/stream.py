@@ -13,7 +13,7 @@ from foveal.backends.base import MAX_UNREAD, Choice, TokenStream
 from foveal.backends.local.process import EngineProcess
 from foveal.backends.router import Marks, marks_of
 from foveal.errors import EngineError, bad_request
-from foveal.inputs.prompt import Intermediate
+from foveal.inputs.prompt import PreparedPrompt
 from foveal.media.item import Item
 from foveal.media.processor import MediaProcessor
 from foveal.runtime.tasks import abandon, gather_in_order
@@ -141,7 +141,7 @@ class Stream(TokenStream):
             self._submitted[request_id] = index
             self.engine.send(request_id, submit)
 
-    def _units_of(self, prompt: Intermediate) -> tuple[Unit, ...]:
+    def _units_of(self, prompt: PreparedPrompt) -> tuple[Unit, ...]:
         return tuple(unit for item in prompt.items for unit in self._units[item.key])
 
     def _withdraw(self) -> None:

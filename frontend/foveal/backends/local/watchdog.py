@@ -23,9 +23,9 @@ class Watchdog:
             self._layers = event.layers
 
     def tick(self) -> str | None:
-        """Call it every `beat_seconds`. It says what is wrong with the engine, if anything is."""
+        """Call it every `heartbeat_seconds`. It says what is wrong with the engine, if anything is."""
         self._silent += 1
-        period, stall = self._config.beat_seconds, self._config.stall_timeout
+        period, stall = self._config.heartbeat_seconds, self._config.stall_timeout
         if self._silent * period > self._silence_allowed:
             return f"was silent for {self._silence_allowed:g} s (see --engine-timeout)"
         if self._stalled * period >= stall:

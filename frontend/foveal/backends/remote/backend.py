@@ -92,10 +92,10 @@ class RemoteStream(TokenStream):
 
 class RemoteBackend(Backend):
     def __init__(self, config: EngineConfig, checkpoint: Checkpoint, metrics: Metrics) -> None:
-        self.vocab_size = checkpoint.outline.vocab_size
+        self.vocab_size = checkpoint.info.vocab_size
         # No protocol has a salt that its servicer reads.
         self.takes_tenants = config.share_worker_caches
-        self._config, self._context = config, checkpoint.outline.context
+        self._config, self._context = config, checkpoint.info.context
         self._pool = Pool(read_addresses(config.backend), checkpoint, config)
         self._metrics, self._kept = metrics, make_kept(self.cache_mb)
         # The workers' caches tell their hits, and not their sizes.

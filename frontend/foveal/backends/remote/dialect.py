@@ -10,12 +10,12 @@ from msgspec import Struct
 from foveal.backends.remote.identity import Description
 from foveal.backends.remote.pictures import Pictures
 from foveal.errors import RequestError, bad_request
-from foveal.inputs.prompt import Intermediate
+from foveal.inputs.prompt import PreparedPrompt
 from foveal.media.item import NOUNS, Item
 from foveal.models.checkpoint import Checkpoint
 from foveal.models.families.tensors import Packer
 from foveal.runtime.admission import MIB
-from foveal_shared.constraints import Form, Grammar
+from foveal_shared.constraints import Grammar, PortableGrammar
 from foveal_shared.messages import Logprobs
 from foveal_shared.sampling import TRANSFER_KEYS, SamplingParams
 
@@ -29,7 +29,7 @@ class Attempt(Struct, frozen=True):
     """What is left of one choice. To a worker, the tokens so far are the end of the prompt."""
 
     id: str
-    prompt: Intermediate
+    prompt: PreparedPrompt
     generated: tuple[int, ...]
     sampling: SamplingParams  # with the limits that remain
 
@@ -42,7 +42,7 @@ class Attempt(Struct, frozen=True):
         return {key: value for key, value in self.extra_args.items() if key not in TRANSFER_KEYS}
 
     @property
-    def form(self) -> Form | None:
+    def form(self) -> PortableGrammar | None:
         grammar = self.sampling.constraint
         return grammar.form if isinstance(grammar, Grammar) else None
 

@@ -5,7 +5,7 @@ import re
 from msgspec import Struct
 
 from foveal.errors import quoted
-from foveal.models.checkpoint import Outline
+from foveal.models.checkpoint import ModelInfo
 
 _IN_THE_HUB_CACHE = re.compile(r"models--(?:[^/]*--)?([^/]+)/snapshots/[^/]+$")
 
@@ -19,7 +19,7 @@ class Description(Struct, frozen=True, kw_only=True):
     vocab_size: int = 0
 
 
-def mismatch(theirs: Description, folder: str, ours: Outline) -> str | None:
+def mismatch(theirs: Description, folder: str, ours: ModelInfo) -> str | None:
     """Two sizes or two tunings of one model can differ only in name, so the name counts too."""
     if theirs.model_type not in ("", ours.model_type):
         return f"its model's type is {quoted(theirs.model_type)}, not {ours.model_type}"

@@ -9,7 +9,7 @@ from foveal.backends.remote.dialect import Attempt
 from foveal.backends.remote.worker import Worker
 from foveal.backends.router import Router, marks_of
 from foveal.errors import EngineError, RequestError
-from foveal.inputs.prompt import Intermediate
+from foveal.inputs.prompt import PreparedPrompt
 from foveal.models.checkpoint import Checkpoint
 from foveal_shared.config import EngineConfig
 from foveal_shared.keys import UnitKey
@@ -67,7 +67,7 @@ class Pool:
         self._changed = asyncio.Event()
 
 
-def _units(prompt: Intermediate) -> list[Unit]:
+def _units(prompt: PreparedPrompt) -> list[Unit]:
     """Workers keep whole items, so a unit is known by its item and its place. That takes no pixel."""
     return [
         Unit(UnitKey(item.key + place.to_bytes(2)), rows)

@@ -14,16 +14,16 @@ from foveal.backends.remote.pictures import Pictures
 from foveal.backends.remote.splice import Parts, field, joined, with_tensors
 from foveal.backends.remote.values import DTYPES, values_in
 from foveal.inputs.grammars.tags import pattern_of
-from foveal.inputs.prompt import Placement, Range
+from foveal.inputs.prompt import ItemRange, Range
 from foveal.media.item import Item
 from foveal.models.checkpoint import Checkpoint
-from foveal.models.families.tensors import Cut
+from foveal.models.families.tensors import ItemTiles
 from foveal.runtime.admission import MIB
 
 _DTYPE = "float32"
 
 
-class Sglang(Dialect[Cut]):
+class Sglang(Dialect[ItemTiles]):
     name, method = "SGLang", "/sglang.grpc.scheduler.SglangScheduler/Generate"
     most_bytes = 256 * MIB
 
@@ -56,10 +56,10 @@ class Sglang(Dialect[Cut]):
             self._packer(item)
         self.check_size(attempt, sum(item.plan.pixel_bytes for item in items) * DTYPES[_DTYPE].itemsize)
 
-    async def media(self, item: Item, pictures: Pictures) -> Cut:
+    async def media(self, item: Item, pictures: Pictures) -> ItemTiles:
         return await pictures.cut(item)
 
-    def assemble(self, attempt: Attempt, cuts: Sequence[Cut], /) -> bytes:
+    def assemble(self, attempt: Attempt, cuts: Sequence[ItemTiles], /) -> bytes:
         request = pb.GenerateRequest(
             request_id=attempt.id,
             tokenized=pb.TokenizedInput(input_ids=[*attempt.prompt.tokens, *attempt.generated]),
@@ -105,9 +105,9 @@ class Sglang(Dialect[Cut]):
                 raise self._cannot_carry(f"{KV_TRANSFER}.{key}", cause) from error
         return params if given else None
 
-    def _images(self, attempt: Attempt, cuts: Sequence[Cut]) -> Parts:
+    def _images(self, attempt: Attempt, cuts: Sequence[ItemTiles]) -> Parts:
         first = attempt.prompt.items[0]
-        ranges = _patch_ranges(attempt.prompt.placements)
+        ranges = _patch_ranges(attempt.prompt.item_ranges)
         inputs = pb.MultimodalInputs(
             im_token_id=first.plan.row_token,
             mm_placeholders=[pb.PlaceholderRange(offset=start, length=length) for start, length in ranges],
@@ -140,6 +140,6 @@ class Sglang(Dialect[Cut]):
         return params
 
 
-def _patch_ranges(placements: Iterable[Placement]) -> list[Range]:
+def _patch_ranges(item_ranges: Iterable[ItemRange]) -> list[Range]:
     """The scheduler writes rows over every position of a range, so markers must lie outside."""
-    return [own for placement in placements for own in placement.patches or (placement.whole,)]
+    return [own for item_range in item_ranges for own in item_range.patches or (item_range.whole,)]

@@ -10,11 +10,11 @@ from foveal.backends.remote.dialect import KV_TRANSFER, Attempt, Dialect, Progre
 from foveal.backends.remote.identity import Description
 from foveal.backends.remote.pictures import Pictures
 from foveal.inputs.grammars.tags import pattern_of
-from foveal.inputs.prompt import Intermediate
+from foveal.inputs.prompt import PreparedPrompt
 from foveal.media.item import Item
 from foveal.models.checkpoint import Checkpoint
 from foveal.runtime.admission import MIB
-from foveal_shared.constraints import Form
+from foveal_shared.constraints import PortableGrammar
 
 _Guide = pb.GuidedDecodingParams
 
@@ -26,7 +26,7 @@ class Trtllm(Dialect[bytes]):
     def __init__(self, channel: grpc.aio.Channel, checkpoint: Checkpoint) -> None:
         super().__init__(channel, checkpoint)
         self._stub = trtllm_service_pb2_grpc.TrtllmServiceStub(channel)
-        self._biased = checkpoint.outline.vocab_size  # the length that it wants of a bias
+        self._biased = checkpoint.info.vocab_size  # the length that it wants of a bias
 
     async def describe(self) -> Description:
         """Its `vocab_size` leaves out added tokens and padding, so it says nothing of the model."""
@@ -48,7 +48,7 @@ class Trtllm(Dialect[bytes]):
             raise self._cannot_carry(
                 KV_TRANSFER, "its servicer returns nothing that a second worker could use"
             )
-        if attempt.sampling.logit_bias and self._biased != self._checkpoint.outline.vocab_size:
+        if attempt.sampling.logit_bias and self._biased != self._checkpoint.info.vocab_size:
             raise self._cannot_carry(
                 "logit_bias", "for this model it takes a bias of another length than the logits"
             )
@@ -93,7 +93,7 @@ class Trtllm(Dialect[bytes]):
         ]
         return Progress(chunk.token_ids, logprobs, chunk.cached_tokens)
 
-    def _check_that_text_stays_text(self, prompt: Intermediate) -> None:
+    def _check_that_text_stays_text(self, prompt: PreparedPrompt) -> None:
         """With images, the worker turns the ids back into text and reads that anew."""
         tokenizer = self._checkpoint.tokenizer
         readings = prompt.unexpanded, tokenizer.encode(tokenizer.decode_long(prompt.unexpanded))
@@ -123,7 +123,7 @@ def _sampling(attempt: Attempt) -> pb.SamplingConfig:
     )
 
 
-def _guide(form: Form) -> pb.GuidedDecodingParams:
+def _guide(form: PortableGrammar) -> pb.GuidedDecodingParams:
     if form.kind in ("regex", "choice"):
         return _Guide(guide_type=_Guide.GUIDE_TYPE_REGEX, guide=pattern_of(form))
     kind = _Guide.GUIDE_TYPE_JSON_SCHEMA if form.kind == "schema" else _Guide.GUIDE_TYPE_STRUCTURAL_TAG

@@ -15,11 +15,11 @@ from foveal.backends.remote.pictures import Pictures
 from foveal.backends.remote.splice import Parts, field, joined, with_tensors
 from foveal.backends.remote.values import DTYPES, values_in
 from foveal.errors import bad_request
-from foveal.inputs.prompt import Intermediate
+from foveal.inputs.prompt import PreparedPrompt
 from foveal.media.item import Item, Modality
 from foveal.media.transforms.resize import NORMALIZATION_KEYS
 from foveal.models.checkpoint import Checkpoint
-from foveal.models.families.tensors import PIXELS, Cut
+from foveal.models.families.tensors import PIXELS, ItemTiles
 from foveal_shared.keys import digest
 from foveal_shared.sampling import MAX_LOGPROBS
 
@@ -27,7 +27,7 @@ _MODALITIES = {"image": common_pb2.IMAGE, "video": common_pb2.VIDEO}
 _INT32 = 2**31 - 1
 
 
-class Vllm(Dialect[Cut]):
+class Vllm(Dialect[ItemTiles]):
     name, method = "vLLM", "/vllm.grpc.engine.VllmEngine/Generate"
     most_bytes = _INT32  # its server sets no limit, so this is protobuf's
 
@@ -62,10 +62,10 @@ class Vllm(Dialect[Cut]):
                 raise bad_request(attempt.prompt.param, problem)
         self.check_size(attempt, sum(item.plan.pixel_bytes for item in items) * DTYPES[self._dtype].itemsize)
 
-    async def media(self, item: Item, pictures: Pictures) -> Cut:
+    async def media(self, item: Item, pictures: Pictures) -> ItemTiles:
         return await pictures.cut(item)
 
-    def assemble(self, attempt: Attempt, cuts: Sequence[Cut], /) -> bytes:
+    def assemble(self, attempt: Attempt, cuts: Sequence[ItemTiles], /) -> bytes:
         prompt = attempt.prompt
         request = pb.GenerateRequest(
             request_id=attempt.id,
@@ -118,9 +118,9 @@ class Vllm(Dialect[Cut]):
                 raise self._cannot_carry(f"{KV_TRANSFER}.{key}", "it is not JSON") from error
         return json.dumps(params) if params else None
 
-    def _batch(self, prompt: Intermediate, cuts: Sequence[Cut], modality: Modality) -> Parts:
+    def _batch(self, prompt: PreparedPrompt, cuts: Sequence[ItemTiles], modality: Modality) -> Parts:
         places = [place for place, item in enumerate(prompt.items) if item.part.modality == modality]
-        items, ranges = [prompt.items[n] for n in places], [prompt.placements[n].whole for n in places]
+        items, ranges = [prompt.items[n] for n in places], [prompt.item_ranges[n].whole for n in places]
         sliced = self._packer(items[0]).sliced([cuts[n] for n in places], values_in(self._dtype))
         inputs = pb.MultimodalInputs(
             im_token_id=items[0].plan.row_token,

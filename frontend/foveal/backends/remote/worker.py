@@ -66,7 +66,7 @@ class Worker:
         self.problem: str | None = _UNEXAMINED
         self.is_misfit = False  # it has another model, or speaks another protocol
         self.description: Description | None = None  # the last one that fitted
-        self._outline, self._config, self._on_change = checkpoint.outline, config, on_change
+        self._outline, self._config, self._on_change = checkpoint.info, config, on_change
         self._channel = grpc.aio.insecure_channel(
             f"dns:///{address.host}:{address.port}", [*_CHANNEL.items()]
         )

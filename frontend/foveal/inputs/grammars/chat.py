@@ -7,7 +7,7 @@ from foveal.inputs.conversation import Conversation, Tool, Tools
 from foveal.inputs.grammars.rules import ANY_ARGUMENTS, literal, of_schema
 from foveal.inputs.grammars.tags import tag_of
 from foveal.inputs.markup import CALL, END_CALL, END_THINK, THINK, Markup, around_arguments
-from foveal_shared.constraints import Form, Grammar
+from foveal_shared.constraints import Grammar, PortableGrammar
 
 _NO_ARGUMENTS = {"additionalProperties": False}
 
@@ -26,7 +26,7 @@ def _arguments(tool: Tool) -> Grammar:
 
 def _form(
     answer: Grammar | None, tools: Tools | None, schemas: Mapping[str, Grammar], thought: str | None
-) -> Form:
+) -> PortableGrammar:
     if answer and not (tools or thought):
         return answer.form
     forms = {name: grammar.form for name, grammar in schemas.items()}
@@ -68,7 +68,7 @@ class ChatGrammar:
             start = f"thought GAP? ({start})"
         elif thought:
             start = f"({self._tag(THINK)} thought GAP?)? ({start})"
-        form = Form("none", budget.param) if budget else _form(answer, tools, schemas, thought)
+        form = PortableGrammar("none", budget.param) if budget else _form(answer, tools, schemas, thought)
         return Grammar(start, field, "\n".join(rules), form)
 
     def _body(self, tools: Tools, answer: Grammar | None) -> str:

@@ -7,8 +7,8 @@ import msgspec
 from llguidance import regex_to_lark
 
 from foveal.errors import bad_request
-from foveal.inputs.lengths import least_characters
-from foveal_shared.constraints import Form, Grammar
+from foveal.inputs.conversation import least_characters
+from foveal_shared.constraints import Grammar, PortableGrammar
 
 T = TypeVar("T")
 
@@ -20,13 +20,15 @@ _JSON_OPTIONS = {"whitespace_pattern": r"\x20|\x0A[\x20\x09]{0,40}"}
 def of_schema(schema: Mapping[str, Any], param: str) -> Grammar:
     _bounded(schema, param)
     start = _bounded("%json " + literal({**schema, "x-guidance": _JSON_OPTIONS}, param), param)
-    return Grammar(start, param, form=Form("schema", literal(schema)))
+    return Grammar(start, param, form=PortableGrammar("schema", literal(schema)))
 
 
 def of_pattern(pattern: str, param: str) -> Grammar:
     literal(_bounded(pattern, param), param)  # it refuses a lone surrogate
     start = _bounded(f"/{regex_to_lark(pattern, 'dw')}/" if pattern else '""', param)
-    return Grammar(start, param, form=Form("regex", pattern or "()"))  # other engines ignore an empty one
+    return Grammar(
+        start, param, form=PortableGrammar("regex", pattern or "()")
+    )  # other engines ignore an empty one
 
 
 def of_choice(choices: Sequence[str], param: str) -> Grammar:
@@ -34,7 +36,7 @@ def of_choice(choices: Sequence[str], param: str) -> Grammar:
         raise bad_request(param, "is empty; give at least one string")
     # One terminal, since the parser bounds the alternatives of a rule.
     choice = _bounded(" | ".join(literal(text, param) for text in _bounded(choices, param)), param)
-    return Grammar("CHOICE", param, f"CHOICE: {choice}", Form("choice", literal(choices)))
+    return Grammar("CHOICE", param, f"CHOICE: {choice}", PortableGrammar("choice", literal(choices)))
 
 
 def literal(value: object, param: str = "") -> str:

@@ -9,7 +9,7 @@ import msgspec
 from foveal.inputs.conversation import Tools
 from foveal.inputs.grammars.rules import ANY_ARGUMENTS
 from foveal.inputs.markup import CALL, END_CALL, END_THINK, THINK, around_arguments
-from foveal_shared.constraints import Form
+from foveal_shared.constraints import PortableGrammar
 
 Format = dict[str, Any]
 
@@ -19,8 +19,11 @@ _SPECIAL = re.compile(r"[\\^$.|?*+()\[\]{}\x00-\x1f\x7f]")
 
 
 def tag_of(
-    answer: Form | None, tools: Tools | None, schemas: Mapping[str, Form], thought: str | None
-) -> Form:
+    answer: PortableGrammar | None,
+    tools: Tools | None,
+    schemas: Mapping[str, PortableGrammar],
+    thought: str | None,
+) -> PortableGrammar:
     """`schemas` are those of the tools' arguments. `thought` is a `Markup.thinking` that allows one."""
     body = _format(answer) if answer else _ANY_TEXT
     if tools:
@@ -29,10 +32,10 @@ def tag_of(
         thinking = _tag("" if thought == "open" else THINK, _ANY_TEXT, END_THINK)
         after = {"type": "sequence", "elements": [thinking, _GAP, body]}
         body = after if thought == "open" else _either(after, body)
-    return Form("tag", msgspec.json.encode({"type": "structural_tag", "format": body}).decode())
+    return PortableGrammar("tag", msgspec.json.encode({"type": "structural_tag", "format": body}).decode())
 
 
-def pattern_of(form: Form) -> str:
+def pattern_of(form: PortableGrammar) -> str:
     """For a regex, or for a choice where a protocol has none."""
     if form.kind == "regex":
         return form.text
@@ -44,7 +47,7 @@ def _escape(found: re.Match[str]) -> str:
     return f"\\{found[0]}" if found[0].isprintable() else f"\\x{ord(found[0]):02x}"
 
 
-def _with_calls(answer: Format | None, tools: Tools, schemas: Mapping[str, Form]) -> Format:
+def _with_calls(answer: Format | None, tools: Tools, schemas: Mapping[str, PortableGrammar]) -> Format:
     calls = []
     for tool in tools.allowed:
         before, after = around_arguments(tool.name)
@@ -57,7 +60,7 @@ def _with_calls(answer: Format | None, tools: Tools, schemas: Mapping[str, Form]
     return _either(only_calls, answer) if answer and tools.choice == "auto" else only_calls
 
 
-def _format(form: Form) -> Format:
+def _format(form: PortableGrammar) -> Format:
     if form.kind == "schema":
         return {"type": "json_schema", "json_schema": msgspec.Raw(form.text)}
     return {"type": "regex", "pattern": pattern_of(form)}

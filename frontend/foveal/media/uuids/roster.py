@@ -16,7 +16,7 @@ import msgspec
 from msgspec import Struct
 
 from foveal_shared.store import Store
-from foveal_shared.store.medium import Roll
+from foveal_shared.store.medium import ServerRecords
 
 _BEAT_SECONDS = 0.5
 _FRESH_SECONDS = 1.5  # longer than a server takes to notice that the store is back, and to write its record
@@ -97,7 +97,7 @@ class Roster:
                 written = time.time() if self._clock_offset is None else began + self._clock_offset
                 bound = {key: bound_at for key, (bound_at, _) in self._bound.items()}
                 record = msgspec.msgpack.encode(_Record(self._beat, written, self.run, bound, has_left))
-                roll = await self._store.call_roll(self._id, record, self._struck)
+                roll = await self._store.heartbeat(self._id, record, self._struck)
                 if roll:
                     self._take(roll, began)
                 else:
@@ -105,7 +105,7 @@ class Roster:
                 self._is_reached, self._called_at = roll is not None, began
         return self._is_reached
 
-    def _take(self, roll: Roll, began: float) -> None:
+    def _take(self, roll: ServerRecords, began: float) -> None:
         now = time.monotonic()
         was_away = self._called_at > -math.inf and not self._is_reached
         if was_away or (self._was_signed and (roll.run != self.run or roll.is_new)):
@@ -113,8 +113,8 @@ class Roster:
         if now - self._awaited.get("", now) > _FRESH_SECONDS:
             del self._awaited[""]
         self.run, self.first_run, self._clock_offset = roll.run, roll.first_run, roll.now - now
-        self._was_signed, self._struck = roll.is_signed, []
-        if roll.is_signed:
+        self._was_signed, self._struck = roll.was_written, []
+        if roll.was_written:
             self._signed_at = began
         elif self._has_met_peers:  # then they cannot write theirs either
             self._on_doubt()
@@ -126,7 +126,7 @@ class Roster:
         for server in (records.keys() | self._peers.keys()) - {self._id}:
             self._check_on(server, records.get(server), roll, now)
 
-    def _check_on(self, server: str, record: _Record | None, roll: Roll, now: float) -> None:
+    def _check_on(self, server: str, record: _Record | None, roll: ServerRecords, now: float) -> None:
         age = roll.now - record.written if record and record.run == roll.run else math.inf
         if record and record.beat <= self._gone.get(server, -1):
             self._struck += [server] * (age > _KEPT_BEATS * _BEAT_SECONDS)

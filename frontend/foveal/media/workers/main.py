@@ -21,7 +21,7 @@ from foveal.media.item import MAX_PIXELS, MediaError
 from foveal.media.workers import decoding
 from foveal.media.workers.jobs import Answer, Job, Refused, pixels_of, with_media, with_pixels
 from foveal.media.workers.pool import SOURCE_VARIABLE
-from foveal.models.families.choice import choose_family
+from foveal.models.families.detect import choose_family
 from foveal.models.families.source import Source
 from foveal_shared.forks import NUMBER_BYTES, pack_number, unpack_number
 

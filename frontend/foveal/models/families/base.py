@@ -37,7 +37,7 @@ class Planner(ABC, Generic[Facts, Options]):
     def budget(self, options: Options) -> Budget:
         """What no item's plan exceeds."""
 
-    def among(self, options: Options, count: int) -> Options:
+    def for_item_count(self, options: Options, count: int) -> Options:
         """The options of an item in a prompt that has so many of its modality."""
         return options
 
@@ -59,11 +59,13 @@ class Settings(Struct, frozen=True):
 
 
 class Family(ABC):
-    attends = False  # the decoder reads a prompt's one item by cross-attention, so there is no placeholder
+    has_cross_attention = (
+        False  # the decoder reads a prompt's one item by cross-attention, so there is no placeholder
+    )
 
     def __init__(self, settings: Settings, tokenizer: Tokenizer, source: Source) -> None:
         self.placeholders = settings.placeholders
-        if not self.attends:
+        if not self.has_cross_attention:
             # It stands for an item of any modality in the ids, until the item's plan is laid in.
             self.item_token = tokenizer.special_token(next(iter(settings.placeholders.values())))
         self.planners = self.make_planners(settings.values, tokenizer, source)
@@ -80,6 +82,6 @@ class Family(ABC):
     def preload(source: Source) -> None:
         """Load what its transforms need, in the process that the media workers are forked from."""
 
-    def bare(self, text: str) -> str:
+    def strip_markers(self, text: str) -> str:
         """A prompt without the tokens that its items' plans write anew."""
         return text

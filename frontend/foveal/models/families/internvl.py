@@ -17,7 +17,7 @@ from foveal.models.families.frames import Sampling
 from foveal.models.families.layout import Layout
 from foveal.models.families.source import Source
 from foveal.models.families.squares import FrameOptions, SquarePlanner, SquareVideos, square_defaults
-from foveal.models.families.tensors import Cut, Sliced, TilePacker, Values
+from foveal.models.families.tensors import ItemTiles, Sliced, TilePacker, Values
 from foveal_shared.config import Budget
 
 _COUNTS = ("min_patches", "max_patches")
@@ -31,7 +31,7 @@ class _Options(Struct, frozen=True):
 
 
 class _Packer(TilePacker):
-    def sliced(self, items: Sequence[Cut], values: Values) -> Sliced:
+    def sliced(self, items: Sequence[ItemTiles], values: Values) -> Sliced:
         sliced = super().sliced(items, values)
         sliced.tensors["image_token_id"] = np.array([items[0].plan.row_token], np.int64)
         return sliced

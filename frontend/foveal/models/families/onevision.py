@@ -52,7 +52,7 @@ class _Images(SquarePlanner[Size, _Options]):
         most = max(given.get("max_pixels", math.inf), min(map(math.prod, canvases)))
         return _Options(self._views(given), tuple(Size(*own) for own in canvases if math.prod(own) <= most))
 
-    def among(self, options: _Options, count: int) -> _Options:
+    def for_item_count(self, options: _Options, count: int) -> _Options:
         return options if count == 1 else replace(options, canvases=())
 
     def plan(self, facts: Size, options: _Options) -> Plan:

@@ -129,6 +129,6 @@ class Qwen2VL(Family):
 class Qwen3VL(Qwen2VL):
     videos = _Qwen3Videos
 
-    def bare(self, text: str) -> str:
+    def strip_markers(self, text: str) -> str:
         video = self.placeholders["video"]
         return text.replace(f"{_START}{video}{_END}", video)

@@ -20,7 +20,7 @@ from foveal.models.families.base import Family, Planner, Planners, Settings
 from foveal.models.families.frames import FRAME_KEYS, Sampling, check_frames
 from foveal.models.families.layout import Layout
 from foveal.models.families.source import Source
-from foveal.models.families.tensors import PIXELS, Cut, Tensors, TilePacker, Values
+from foveal.models.families.tensors import PIXELS, ItemTiles, Tensors, TilePacker, Values
 from foveal_shared.config import Budget
 
 _MAX_EDGE = 4096
@@ -73,10 +73,10 @@ class _Tiles:
 
 
 class _Packer(TilePacker):
-    def whole(self, items: Sequence[Cut], values: Values) -> Tensors:
+    def whole(self, items: Sequence[ItemTiles], values: Values) -> Tensors:
         return {name: tiles[None] for name, tiles in self._tiles(items, values).items()}
 
-    def _tiles(self, items: Sequence[Cut], values: Values) -> Tensors:
+    def _tiles(self, items: Sequence[ItemTiles], values: Values) -> Tensors:
         tiles = super()._tiles(items, values)
         count, _, *sides = tiles[PIXELS].shape
         return tiles | {"pixel_attention_mask": np.ones((count, *sides), np.int64)}

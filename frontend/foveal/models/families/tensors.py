@@ -18,11 +18,11 @@ Tensors = dict[str, NDArray[Any]]
 Write = Callable[[Pixels, NDArray[np.uint8], NDArray[Any]], None]
 
 
-class Cut(Struct, frozen=True):
+class ItemTiles(Struct, frozen=True):
     """An item, with the pieces of all its pictures in order."""
 
     plan: Plan
-    pieces: Sequence[Pixels]
+    tiles: Sequence[Pixels]
 
 
 class Values(Struct, frozen=True):
@@ -42,11 +42,11 @@ class Packer(ABC):
     """For the items of one modality. The first tensor is `PIXELS`, for clips too."""
 
     @abstractmethod
-    def whole(self, items: Sequence[Cut], values: Values) -> Tensors:
+    def whole(self, items: Sequence[ItemTiles], values: Values) -> Tensors:
         """As the processor gives them."""
 
     @abstractmethod
-    def sliced(self, items: Sequence[Cut], values: Values) -> Sliced: ...
+    def sliced(self, items: Sequence[ItemTiles], values: Values) -> Sliced: ...
 
 
 class TilePacker(Packer):
@@ -56,18 +56,18 @@ class TilePacker(Packer):
         """`counts` is vLLM's name for the tiles of each item, or None where there is always one."""
         self._counts = counts
 
-    def whole(self, items: Sequence[Cut], values: Values) -> Tensors:
+    def whole(self, items: Sequence[ItemTiles], values: Values) -> Tensors:
         return self._tiles(items, values)
 
-    def sliced(self, items: Sequence[Cut], values: Values) -> Sliced:
+    def sliced(self, items: Sequence[ItemTiles], values: Values) -> Sliced:
         tiles = self._tiles(items, values)
         if self._counts is None:
             return Sliced(tiles, tuple(tiles), {})
-        counts = np.array([len(item.pieces) for item in items], np.int64)
+        counts = np.array([len(item.tiles) for item in items], np.int64)
         return Sliced({**tiles, self._counts: counts}, (self._counts,), dict.fromkeys(tiles, self._counts))
 
-    def _tiles(self, items: Sequence[Cut], values: Values) -> Tensors:
-        pieces = [piece for item in items for piece in item.pieces]
+    def _tiles(self, items: Sequence[ItemTiles], values: Values) -> Tensors:
+        pieces = [piece for item in items for piece in item.tiles]
         tiles = np.empty((len(pieces), *pieces[0].shape), values.dtype)
         for piece, tile in zip(pieces, tiles, strict=True):
             values.write(piece, _levels(piece), tile)
@@ -80,15 +80,15 @@ class PatchPacker(Packer):
     def __init__(self, modality: Modality, patch: int, merge: int, stack: int) -> None:
         self._modality, self._patch, self._merge, self._stack = modality, patch, merge, stack
 
-    def whole(self, items: Sequence[Cut], values: Values) -> Tensors:
+    def whole(self, items: Sequence[ItemTiles], values: Values) -> Tensors:
         patch, stack = self._patch, self._stack
-        sides = ([side // patch for side in item.pieces[0].shape[1:]] for item in items)
+        sides = ([side // patch for side in item.tiles[0].shape[1:]] for item in items)
         grids = np.array([(len(item.plan.unit_rows), *own) for item, own in zip(items, sides, strict=True)])
         lines = np.empty((grids.prod(1).sum(), 3, stack, patch * patch), values.dtype)
         start = 0
         for item, (_, height, width) in zip(items, grids, strict=True):
-            for first in range(0, len(item.pieces), stack):
-                unit, frames = lines[start : start + height * width], item.pieces[first : first + stack]
+            for first in range(0, len(item.tiles), stack):
+                unit, frames = lines[start : start + height * width], item.tiles[first : first + stack]
                 for place, frame in enumerate(frames):
                     values.write(frame, self._patches(frame), unit[:, :, place].swapaxes(0, 1))
                 unit[:, :, len(frames) :] = unit[:, :, len(frames) - 1, None]  # the last frame fills its unit
@@ -101,7 +101,7 @@ class PatchPacker(Packer):
             tensors["second_per_grid_ts"] = np.array([item.plan.unit_seconds for item in items], np.float32)
         return tensors
 
-    def sliced(self, items: Sequence[Cut], values: Values) -> Sliced:
+    def sliced(self, items: Sequence[ItemTiles], values: Values) -> Sliced:
         tensors, counts = self.whole(items, values), f"patches_per_{self._modality}"
         tensors[counts] = tensors[f"{self._modality}_grid_thw"].prod(1)
         return Sliced(tensors, tuple(name for name in tensors if name != PIXELS), {PIXELS: counts})

@@ -50,7 +50,7 @@ class _Windows(Sounds):
 
 
 class Whisper(Family):
-    attends = True
+    has_cross_attention = True
     extractor: Extractor
     markers: Markers
 
