@@ -7,7 +7,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from foveal.server.openai.messages import ChatFields, read_chat
-from foveal.server.reader import Reader
+from foveal.server.reading.fields import Reader
 from tests.support.checkpoints import CONTEXT, ROWS, TILE
 from tests.support.clips import film, moving, video
 from tests.support.pictures import encoded, image, noise, turn, user

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from foveal.llm.prompts import read_prompt
-from foveal.server.reader import Reader
+from foveal.server.reading.fields import Reader
 from tests.support.checkpoints import tiny_tokenizer
 from tests.support.clips import film, moving, video
 from tests.support.families import edges, llava, save, square

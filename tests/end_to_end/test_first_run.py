@@ -16,7 +16,6 @@ from foveal.cli import read_arguments
 from foveal.errors import StartError
 from foveal.server.config import ServerConfig
 from foveal.server.server import bind, listening
-from foveal.server.service import Service
 from foveal_engine.worker.sizing import MIB, choose_sizes
 from foveal_shared.config import EngineConfig
 from tests.support.checkpoints import save_text_model
@@ -84,7 +83,7 @@ async def test_a_port_that_is_taken_while_the_model_loads_is_reported_too(server
     with bind("127.0.0.1", 0) as first, bind(*first.getsockname()) as second:
         first.listen()
         with pytest.raises(StartError, match="give another --port"):
-            async with listening(Service(server.pipeline, "model"), ServerConfig(), second):
+            async with listening(server.pipeline, "model", ServerConfig(), second):
                 pass
 
 

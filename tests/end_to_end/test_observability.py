@@ -33,8 +33,8 @@ def timing(reply):
 
 @pytest.fixture
 def lines(caplog):
-    caplog.set_level(logging.INFO, "foveal.server.access_log")
-    return lambda: [own.getMessage() for own in caplog.records if own.name == "foveal.server.access_log"]
+    caplog.set_level(logging.INFO, "foveal.server.middleware")
+    return lambda: [own.getMessage() for own in caplog.records if own.name == "foveal.server.middleware"]
 
 
 async def test_a_new_picture_and_its_repeat_move_each_series_as_usage_says(server):

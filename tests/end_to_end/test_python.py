@@ -62,7 +62,7 @@ async def streaming(tiny_vision):
 async def stats_when_idle(model):
     async with asyncio.timeout(30):
         while True:
-            stats = await asyncio.wrap_future(model._runtime.submit(model._pipeline.backend.stats))
+            stats = await asyncio.wrap_future(model._background.submit(model._pipeline.backend.stats))
             if stats.running == stats.waiting == stats.pinned_blocks == 0:
                 return stats
 
@@ -271,7 +271,7 @@ def test_a_mistake_is_a_value_error_that_names_its_prompt(llm, cause):
         (lambda llm: LLM("any", max_num_seqs=0), "max_num_seqs"),
         (lambda llm: LLM("any", quantization="awq"), "quantization is not supported"),
         (
-            lambda llm: LLM(llm._runtime.config.model, mm_processor_kwargs={"fps": "x"}),
+            lambda llm: LLM(llm._background.config.model, mm_processor_kwargs={"fps": "x"}),
             r"kwargs\.fps must be",
         ),
     ],

@@ -180,7 +180,7 @@ async def test_llm_resumes(tiny_vision, expected):
     with LLM(tiny_vision, dtype="float32") as llm:
         backend = llm._pipeline.backend
         outputs = asyncio.create_task(asyncio.to_thread(llm.chat, [[user(noise(1))]] * 2, GREEDY, False))
-        while not (await asyncio.wrap_future(llm._runtime.submit(backend.stats))).generated_tokens:
+        while not (await asyncio.wrap_future(llm._background.submit(backend.stats))).generated_tokens:
             assert not outputs.done()
         os.kill(backend.pids[0], signal.SIGKILL)
         assert [output.outputs[0].token_ids for output in await outputs] == [expected] * 2

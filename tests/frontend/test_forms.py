@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from foveal.errors import RequestError
-from foveal.server.bodies import FormBody
+from foveal.server.reading.forms import FormBody
 from tests.support.mutations import CASES, damaged
 
 

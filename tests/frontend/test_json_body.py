@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from foveal.errors import RequestError
-from foveal.server import json_body
+from foveal.server.reading import json_body
 
 texts = st.text(st.sampled_from('ab"\\/:, \n{é日🙂'), max_size=30)
 values = st.recursive(

@@ -6,7 +6,7 @@ import pytest
 
 from foveal.cli import drill, serve
 from foveal.llm.settings import read_settings
-from foveal.server.reader import Reader
+from foveal.server.reading.fields import Reader
 
 
 @pytest.mark.parametrize("command", [serve, drill])

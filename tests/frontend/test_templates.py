@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from foveal.inputs.template import ChatTemplate
 from foveal.media.options import OptionBook
 from foveal.server.openai.messages import ChatFields, read_chat
-from foveal.server.reader import Reader
+from foveal.server.reading.fields import Reader
 from tests.support.checkpoints import PARTS_TEMPLATE, STRING_TEMPLATE, tiny_tokenizer
 from tests.support.thinker import TOOLS_TEMPLATE
 

@@ -8,10 +8,9 @@ from foveal.inputs.conversation import Conversation, Message
 from foveal.inputs.template import ChatTemplate
 from foveal.inputs.tokenizer import Tokenizer
 from foveal.media.options import OptionBook
-from foveal.outputs.stops import StopStrings
-from foveal.outputs.text import Detokenizer
+from foveal.outputs.text import Detokenizer, StopStrings
 from foveal.server.openai.messages import ChatFields, read_chat
-from foveal.server.reader import Reader
+from foveal.server.reading.fields import Reader
 from tests.support.checkpoints import PARTS_TEMPLATE, STRING_TEMPLATE, sentencepiece_style, tiny_tokenizer
 
 

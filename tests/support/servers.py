@@ -27,7 +27,6 @@ from foveal.pipeline.startup import start_pipeline
 from foveal.runtime.fork_server import ForkServer
 from foveal.server.config import ServerConfig
 from foveal.server.server import bind, listening
-from foveal.server.service import Service
 from foveal_shared.config import EngineConfig
 
 FOVEAL = str(Path(sys.executable).with_name("foveal"))
@@ -153,7 +152,7 @@ async def serving(folder, fault_hooks=False, own_nurseries=False, **settings):
         async with (
             started() as pipeline,
             # A test blocks this loop while transformers runs, and its idle connections must outlast that.
-            listening(Service(pipeline, "model"), server, listener, keep_alive=3600) as url,
+            listening(pipeline, "model", server, listener, keep_alive=3600) as url,
             openai.AsyncOpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0) as client,
             openai.AsyncOpenAI(base_url=f"{url}/v1", **_STRICT) as strict,
             anthropic.AsyncAnthropic(base_url=url, **_STRICT) as other,

@@ -60,7 +60,7 @@ def run(arguments: argparse.Namespace) -> None:
     with early_spare(arguments) as spare:
         import uvloop
 
-        from foveal.server.origins import is_local
+        from foveal.server.middleware import is_local
         from foveal.server.server import bind, serve
 
         name = arguments.served_model_name or arguments.model

@@ -12,13 +12,13 @@ from tqdm.auto import tqdm
 
 from foveal.errors import bad_request
 from foveal.inputs.prompt import Prompt
+from foveal.llm.arguments import reading
+from foveal.llm.background import BackgroundPipeline, generating
 from foveal.llm.params import SamplingParams
 from foveal.llm.prompts import is_one_prompt, read_prompt
-from foveal.llm.reading import reading
 from foveal.llm.results import RequestOutput
-from foveal.llm.runtime import Runtime, generating
 from foveal.server.openai.messages import ChatFields, read_chat
-from foveal.server.reader import Reader
+from foveal.server.reading.fields import Reader
 from foveal_shared import sampling
 
 Params = SamplingParams | Sequence[SamplingParams] | None
@@ -37,10 +37,10 @@ class LLM:
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
         self._ids = map(str, count())
         with reading() as reader:
-            self._runtime = Runtime(reader, {"model": model, **settings})
-            self._shutdown = weakref.finalize(self, self._runtime.close)
+            self._background = BackgroundPipeline(reader, {"model": model, **settings})
+            self._shutdown = weakref.finalize(self, self._background.close)
             try:
-                self._pipeline = self._runtime.started.result()
+                self._pipeline = self._background.started.result()
             except BaseException:
                 self.shutdown()
                 raise
@@ -91,14 +91,14 @@ class LLM:
         if len(each) != len(prompts):
             raise bad_request("sampling_params", f"has {len(each)} entries for {len(prompts)} prompts")
         return [
-            (next(self._ids), prompt, self._runtime.params(reader, given))
+            (next(self._ids), prompt, self._background.params(reader, given))
             for prompt, given in zip(prompts, each, strict=True)
         ]
 
     def _run(self, requests: list[_Request], use_tqdm: Progress) -> list[RequestOutput]:
         make_bar = use_tqdm if callable(use_tqdm) else partial(tqdm, disable=not use_tqdm)
         with make_bar(total=len(requests), desc="Processed prompts", unit="prompt") as bar:
-            future = self._runtime.submit(lambda: self._answer_all(requests, bar.update))
+            future = self._background.submit(lambda: self._answer_all(requests, bar.update))
             try:
                 return future.result()
             finally:
@@ -108,7 +108,7 @@ class LLM:
         self, requests: list[_Request], advance: Callable[[], object]
     ) -> list[RequestOutput]:
         """A long list holds the media of only so many prompts at once. One that fails ends no other."""
-        slots = asyncio.Semaphore(self._runtime.config.max_num_seqs)
+        slots = asyncio.Semaphore(self._background.config.max_num_seqs)
 
         async def answer(request: _Request) -> RequestOutput:
             async with slots, generating(self._pipeline, *request) as (generation, collector):

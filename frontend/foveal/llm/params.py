@@ -7,10 +7,9 @@ from typing import Any, ClassVar
 from msgspec.structs import replace
 
 from foveal.errors import bad_request, quoted
-from foveal.llm.reading import plain, reading
-from foveal.server.extra_args import check_extra_args
-from foveal.server.reader import Reader
-from foveal.server.sampling_fields import SamplingFields
+from foveal.llm.arguments import plain, reading
+from foveal.server.reading.fields import Reader
+from foveal.server.reading.sampling_fields import SamplingFields, check_extra_args
 from foveal_shared import sampling
 
 

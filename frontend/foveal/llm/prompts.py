@@ -10,14 +10,14 @@ from msgspec import Meta
 
 from foveal.errors import bad_request, quoted
 from foveal.inputs.prompt import Prompt, Raw
-from foveal.llm.reading import plain
+from foveal.llm.arguments import plain
 from foveal.media.content import Clip
 from foveal.media.item import MAX_SECONDS, MediaPart, Modality, check_uuid
 from foveal.media.options import OptionBook
 from foveal.media.sources.objects import is_array, is_image
 from foveal.media.sources.reader import Frames, scheme_of
 from foveal.media.sources.samples import Samples
-from foveal.server.reader import Fields, Reader
+from foveal.server.reading.fields import Fields, Reader
 
 _FILES = (str, os.PathLike, bytes, bytearray, memoryview)
 _LEAST_RATE, _USUAL_RATE, _MOST_RATE = 1000, 16_000, 768_000

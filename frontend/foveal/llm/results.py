@@ -5,7 +5,7 @@ from typing import Any
 
 from foveal.inputs.prompt import PreparedPrompt
 from foveal.inputs.tokenizer import Tokenizer
-from foveal.outputs.generation import Generation, Step, Usage
+from foveal.outputs.generation import Generation, TokenOutput, Usage
 from foveal_shared.messages import NO_TOKEN, Logprobs
 
 
@@ -56,7 +56,7 @@ class Collector:
         self._tokens = list(prompt.tokens)
         self._choices = [CompletionOutput(index) for index in range(choices)]
 
-    def add(self, step: Step) -> None:
+    def add(self, step: TokenOutput) -> None:
         choice = self._choices[step.index]
         choice.text += step.text
         choice.finish_reason, choice.stop_reason = step.finish_reason, step.stop_reason

@@ -5,7 +5,7 @@ from typing import Any, ClassVar, get_args
 
 from foveal.media.config import MediaConfig
 from foveal.server.config import ServerConfig
-from foveal.server.reader import Fields, Reader, convert
+from foveal.server.reading.fields import Fields, Reader, convert
 from foveal_shared.config import EngineConfig, Quantization
 
 _DTYPES = {"half": "float16", "float": "float32"}

@@ -11,15 +11,15 @@ from typing import Any, Self
 
 from foveal.errors import bad_request, quoted
 from foveal.inputs.prompt import Prompt
+from foveal.llm.arguments import reading
+from foveal.llm.background import BackgroundPipeline, generating
 from foveal.llm.params import SamplingParams
 from foveal.llm.prompts import read_prompt
-from foveal.llm.reading import reading
 from foveal.llm.results import RequestOutput, aborted
-from foveal.llm.runtime import Runtime, generating
 from foveal.media.options import OptionBook
 from foveal.pipeline.pipeline import Pipeline
 from foveal.server.openai.messages import ChatFields, read_chat
-from foveal.server.reader import Reader
+from foveal.server.reading.fields import Reader
 from foveal_shared import sampling
 
 
@@ -28,8 +28,8 @@ class AsyncLLM:
 
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
         with reading() as reader:
-            self._runtime = Runtime(reader, {"model": model, **settings})
-            self._shutdown = weakref.finalize(self, self._runtime.close)
+            self._background = BackgroundPipeline(reader, {"model": model, **settings})
+            self._shutdown = weakref.finalize(self, self._background.close)
         self._pipeline: Pipeline | None = None
         self._open: dict[str, concurrent.futures.Future[None]] = {}
 
@@ -75,8 +75,8 @@ class AsyncLLM:
             running.cancel()
 
     async def _ready(self) -> Pipeline:
-        self._runtime.check_process()
-        pipeline = await asyncio.wrap_future(self._runtime.started)
+        self._background.check_process()
+        pipeline = await asyncio.wrap_future(self._background.started)
         if self._pipeline is None:
             self._pipeline = pipeline
             with reading() as reader:
@@ -96,9 +96,9 @@ class AsyncLLM:
                 "request_id", f"{quoted(request_id)} belongs to a request that is still running"
             )
         with reading() as reader:
-            prompt, params = read(reader, pipeline.options), self._runtime.params(reader, given)
+            prompt, params = read(reader, pipeline.options), self._background.params(reader, given)
         latest = _Latest()
-        future = self._open[request_id] = self._runtime.submit(
+        future = self._open[request_id] = self._background.submit(
             lambda: _publish(pipeline, request_id, prompt, params, latest.post)
         )
         future.add_done_callback(lambda _: latest.post(None))

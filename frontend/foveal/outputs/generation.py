@@ -10,13 +10,12 @@ from msgspec import Struct
 from foveal.backends.base import Choice, TokenStream
 from foveal.inputs.tokenizer import Tokenizer
 from foveal.outputs.meter import Meter
-from foveal.outputs.parser import Piece, Splitter
-from foveal.outputs.stops import AnswerStops
-from foveal.outputs.text import Detokenizer, hidden_tokens
+from foveal.outputs.parser import Delta, OutputParser
+from foveal.outputs.text import AnswerStops, Detokenizer, hidden_tokens
 from foveal_shared.messages import NO_TOKEN, FinishReason, Handover, Logprobs, Token
 
 
-class Step(Struct, frozen=True):
+class TokenOutput(Struct, frozen=True):
     """One token of one choice. `text` lags behind while a character or a stop string may be unfinished."""
 
     index: int
@@ -25,7 +24,7 @@ class Step(Struct, frozen=True):
     logprobs: Logprobs | None
     finish_reason: FinishReason | None
     stop_reason: str | None  # the stop string that ended the choice
-    pieces: list[Piece]  # `text` without its markup; they lag further while a tag may be unfinished
+    pieces: list[Delta]  # `text` without its markup; they lag further while a tag may be unfinished
     calls: int  # so far
 
 
@@ -51,10 +50,10 @@ class _Progress:
         prompt, params = choice.prompt, choice.sampling
         hidden = hidden_tokens(tokenizer, params.skip_special_tokens, prompt.markup)
         self._text = Detokenizer(tokenizer, prompt.tokens, hidden)
-        self._splitter = Splitter(prompt.markup)
+        self._splitter = OutputParser(prompt.markup)
         self._stops = AnswerStops(params.stop, params.include_stop_str_in_output, prompt.markup.thinking)
 
-    def take(self, index: int, event: Token) -> Step:
+    def take(self, index: int, event: Token) -> TokenOutput:
         self.cached, self.encoded = event.cached_tokens, event.encoded_tokens
         self.handover = event.handover or self.handover
         is_token = event.token != NO_TOKEN
@@ -72,7 +71,7 @@ class _Progress:
             text, reason is not None, cut_off=reason == "length" or bool(self._stops.found)
         )
         self.reasoned += is_token and (was_reasoning or splitter.is_reasoning)
-        return Step(
+        return TokenOutput(
             index, event.token, text, event.logprobs, reason, self._stops.found, pieces, splitter.calls
         )
 
@@ -85,7 +84,7 @@ class Generation:
         self._stream, self._meter = stream, meter
         self._progress = [_Progress(choice, tokenizer) for choice in choices]
 
-    async def __aiter__(self) -> AsyncIterator[Step]:
+    async def __aiter__(self) -> AsyncIterator[TokenOutput]:
         async for index, event in self._stream.tokens():
             step = self._progress[index].take(index, event)
             if step.stop_reason:

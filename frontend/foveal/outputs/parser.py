@@ -14,14 +14,14 @@ Kind = Literal["reasoning", "text", "call", "arguments"]
 _HEAD = re.compile(r'\s*{\s*"name"\s*:\s*("(?:[^"\\]|\\.)*")\s*,\s*"arguments"\s*:\s*(?={)')
 
 
-class Piece(Struct, frozen=True):
+class Delta(Struct, frozen=True):
     """A call's text is its tool's name, and the `arguments` after it are its JSON."""
 
     kind: Kind
     text: str
 
 
-class Splitter:
+class OutputParser:
     """Each state takes what it can of the held text, and says whether another state is to go on at once.
 
     Whitespace beside a tag is dropped. The pieces are the same however the text is cut.
@@ -34,7 +34,7 @@ class Splitter:
         self._state: Callable[[], bool] = states[markup.thinking]
         self._after_tag = markup.thinking == "open"
         self._held = self._opening = ""
-        self._pieces: list[Piece] = []
+        self._pieces: list[Delta] = []
         self._last = self._is_whole = self._in_string = self._escaped = False
         self._depth = 0
 
@@ -42,7 +42,7 @@ class Splitter:
     def is_reasoning(self) -> bool:
         return self._state == self._reasoning
 
-    def push(self, text: str, last: bool, cut_off: bool = False) -> list[Piece]:
+    def push(self, text: str, last: bool, cut_off: bool = False) -> list[Delta]:
         """Where the answer is `cut_off`, an unfinished tag or head of a call is left out."""
         self._held += text
         self._last, self._is_whole, self._pieces = last, last and not cut_off, []
@@ -140,7 +140,7 @@ class Splitter:
 
     def _emit(self, kind: Kind, text: str) -> None:
         if text:
-            self._pieces.append(Piece(kind, text))
+            self._pieces.append(Delta(kind, text))
 
 
 def parsed(text: str) -> object:

@@ -3,7 +3,7 @@
 import codecs
 from collections.abc import Collection, Sequence
 
-from foveal.inputs.markup import Markup
+from foveal.inputs.markup import END_THINK, THINK, Markup, Thinking
 from foveal.inputs.tokenizer import Tokenizer
 
 _CONTEXT = 4  # tokens of the prompt, which decide whether the first word keeps its space
@@ -41,3 +41,67 @@ class Detokenizer:
         text = self._tokenizer.decode([token], False)
         # A decoder may strip the space from a text's first word, so a later one is read behind itself.
         return broken + (self._tokenizer.decode([token, token], False)[len(text) :] if has_begun else text)
+
+
+class StopStrings:
+    """Holds back text for as long as it could be the start of a stop string."""
+
+    def __init__(self, stops: Sequence[str], include: bool) -> None:
+        self.found: str | None = None
+        self._stops = stops
+        self._include = include
+        self._held = ""
+
+    def push(self, text: str, last: bool, may_stop: bool = True) -> str:
+        """The text that is safe to show. The stop that is completed first wins."""
+        if not self._stops:
+            return text
+        text, passed = self._held + text, len(self._held)
+        starts = ((text.find(stop, max(passed - len(stop) + 1, 0)), stop) for stop in self._stops)
+        if may_stop and (matches := [(at + len(stop), at, stop) for at, stop in starts if at >= 0]):
+            end, start, self.found = min(matches)
+            return text[: end if self._include else start]
+        safe = len(text) if last else self._first_possible_start(text)
+        self._held = text[safe:]
+        return text[:safe]
+
+    def _first_possible_start(self, text: str) -> int:
+        starts = (start for start in range(len(text)) if any(s.startswith(text[start:]) for s in self._stops))
+        return next(starts, len(text))
+
+
+class AnswerStops:
+    """Stop strings end the answer, not the thought before it. One with a thought's tag ends either."""
+
+    def __init__(self, stops: Sequence[str], include: bool, thinking: Thinking) -> None:
+        self._in_thought = StopStrings(
+            [stop for stop in stops if THINK in stop or END_THINK in stop], include
+        )
+        self._in_answer = StopStrings(stops, include)
+        self._state: str = thinking if stops else "no"  # or "closed", in the whitespace after the thought
+        self._seen = ""  # held while a thought is possible; within one, its last characters
+
+    @property
+    def found(self) -> str | None:
+        return self._in_thought.found or self._in_answer.found
+
+    def push(self, text: str, last: bool, may_stop: bool = True) -> str:
+        if self._state == "no":
+            return self._in_answer.push(text, last, may_stop)
+        thought, answer = self._split(text, last)
+        shown = self._in_thought.push(thought, last or bool(answer), may_stop)
+        return shown if self.found else shown + self._in_answer.push(answer, last, may_stop)
+
+    def _split(self, text: str, last: bool) -> tuple[str, str]:
+        if self._state == "possible":
+            text = self._seen = self._seen + text
+            if not (begun := text.lstrip()).startswith(THINK) and THINK.startswith(begun) and not last:
+                return "", ""
+            self._state, self._seen = "open" if begun.startswith(THINK) else "no", ""
+        answer = text
+        if self._state == "open":
+            self._seen, closed, answer = (self._seen[-len(END_THINK) :] + text).partition(END_THINK)
+            self._state = "closed" if closed else "open"
+        if self._state == "closed" and (answer := answer.lstrip()):
+            self._state = "no"
+        return text[: len(text) - len(answer)], answer

@@ -10,24 +10,25 @@ from starlette.routing import Route, Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from foveal.errors import RequestError, StartError, quoted
+from foveal.pipeline.pipeline import Pipeline
 from foveal.server import playground
-from foveal.server.access_log import HEADERS, Witness
-from foveal.server.api_keys import RequireKey
 from foveal.server.config import ServerConfig
-from foveal.server.error_shapes import error_response, json_response
 from foveal.server.exchange import Endpoint
+from foveal.server.middleware import HEADERS, AccessLog, RefuseOtherSites, RequireKey
 from foveal.server.openai.responses import Responses
 from foveal.server.openapi import describe
-from foveal.server.origins import RefuseOtherSites
 from foveal.server.routes import Plain, Post, make_routes
 from foveal.server.service import Service
+from foveal.server.writing import error_response, json_response
 
 # Every other route needs the API key, a new one too. The playground's files hold nothing of the server's.
 _OPEN_PATHS = ("/health", "/ping", *playground.PATHS)
 
 
-def build_app(service: Service, config: ServerConfig, is_loopback: bool = False) -> ASGIApp:
-    pipeline = service.pipeline
+def build_app(
+    pipeline: Pipeline, model_name: str, config: ServerConfig, is_loopback: bool = False
+) -> ASGIApp:
+    service = Service(pipeline, model_name)
     if len(set(config.api_key)) > 1 and not pipeline.backend.takes_tenants:
         raise StartError(
             "--backend's workers cannot keep the caches of several API keys apart, so one key could learn "
@@ -58,7 +59,7 @@ def build_app(service: Service, config: ServerConfig, is_loopback: bool = False)
         app = CORSMiddleware(app, config.allowed_origins, ["*"], ["*"], expose_headers=exposed)
     if not config.api_key:
         app = RefuseOtherSites(app, config.allowed_origins, config.allowed_hosts, is_loopback)
-    return Witness(app, routes, pipeline.metrics, logs=not config.disable_access_log)
+    return AccessLog(app, routes, pipeline.metrics, logs=not config.disable_access_log)
 
 
 async def _route(router: Router, scope: Scope, receive: Receive, send: Send) -> None:

@@ -10,7 +10,7 @@ import psutil
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from foveal.errors import RequestError
-from foveal.server.error_shapes import error_body
+from foveal.server.writing import error_body
 
 MAX_HEAD_BYTES = 2**16
 PATIENCE_SECONDS = 300

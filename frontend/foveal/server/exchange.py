@@ -1,6 +1,7 @@
 """One HTTP request and its reply: a bounded body, JSON or events, errors, and hang-ups."""
 
 import asyncio
+import gc
 import logging
 from collections.abc import AsyncIterator, Callable, Coroutine, Mapping
 from contextlib import asynccontextmanager
@@ -15,17 +16,16 @@ from starlette.types import Receive, Scope, Send
 from foveal.errors import EngineError, Overloaded, RequestError
 from foveal.runtime.admission import MIB, Admission, Reservation
 from foveal.runtime.tasks import first_of
-from foveal.server.access_log import HUNG_UP, RECORD, Record
-from foveal.server.bodies import body_for
-from foveal.server.error_shapes import Failure, error_body, error_response, json_response
-from foveal.server.heap import note_freed
+from foveal.server.middleware import HUNG_UP, OWNER, RECORD, Record
+from foveal.server.reading.forms import body_for
+from foveal.server.writing import Failure, error_body, error_response, json_response
 from foveal_shared.fairness import FairThreads
+from foveal_shared.memory import trim_heap
 
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-OWNER = "foveal.owner"  # in the ASGI scope
 KEEP_ALIVE_SECONDS = 5
 _INLINE_BYTES = 2**15
 _EVENT_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
@@ -181,3 +181,23 @@ async def _until_it_must_give_way(reservation: Reservation) -> AsyncIterator[Non
         ) from None
     finally:
         reservation.give_way = None
+
+
+_LEAST_BYTES = 2**25
+_DELAY_SECONDS = 0.5
+
+_freed = 0
+
+
+def note_freed(size: int) -> None:
+    global _freed
+    if _freed < _LEAST_BYTES <= _freed + size:
+        asyncio.get_running_loop().call_later(_DELAY_SECONDS, _give_back)
+    _freed += size
+
+
+def _give_back() -> None:
+    global _freed
+    _freed = 0
+    gc.collect()  # the start-up's objects are frozen, so this is short
+    asyncio.get_running_loop().run_in_executor(None, trim_heap)

@@ -4,11 +4,12 @@ from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from prometheus_client.exposition import choose_encoder
 from starlette.requests import Request
 from starlette.responses import Response
 
 from foveal.errors import RequestError
-from foveal.server import anthropic, status
+from foveal.server import anthropic
 from foveal.server.anthropic.request import MessagesFields, MessagesRequest
 from foveal.server.exchange import Exchange
 from foveal.server.openai.audio import AudioRequest, transcriptions, translations
@@ -18,8 +19,9 @@ from foveal.server.openai.messages import ChatFields
 from foveal.server.openai.responses import Responses
 from foveal.server.openai.responses.request import InputFields, ResponsesRequest
 from foveal.server.openai.tokenize import ChatCount, TextCount, Tokens, detokenize, tokenize
-from foveal.server.reader import Fields, has_field
+from foveal.server.reading.fields import Fields, has_field
 from foveal.server.service import Service
+from foveal.server.writing import json_response
 
 Handler = Callable[[Service, Exchange], Coroutine[Any, Any, None]]
 Body = tuple[type[Fields], ...]  # the structs that read one JSON object between them
@@ -79,9 +81,26 @@ def make_routes(responses: Responses) -> list[Post | Plain]:
         Post("/invocations", invocations, "SageMaker's route", [chat, text, response, sound], "Answer", True),
         Post("/tokenize", tokenize, "Count a prompt's tokens", [(ChatCount,), (TextCount,)], "Count"),
         Post("/detokenize", detokenize, "Turn token ids into text", [(Tokens,)], "Text"),
-        Plain("/v1/models", status.models, "Name the model", "Models"),
-        Plain("/health", status.health, "200 while an engine can serve", "Health"),
-        Plain("/ping", status.health, "SageMaker's name for /health", "Health", ("GET", "POST")),
-        Plain("/metrics", status.metrics, "Metrics in Prometheus's format", "Metrics"),
+        Plain("/v1/models", models, "Name the model", "Models"),
+        Plain("/health", health, "200 while an engine can serve", "Health"),
+        Plain("/ping", health, "SageMaker's name for /health", "Health", ("GET", "POST")),
+        Plain("/metrics", metrics, "Metrics in Prometheus's format", "Metrics"),
     ]
     # fmt: on
+
+
+async def models(service: Service, request: Request) -> Response:
+    card = {"id": service.model_name, "object": "model", "created": service.started, "owned_by": "foveal"}
+    context = {"max_model_len": service.pipeline.backend.max_model_len}
+    return json_response({"object": "list", "data": [card | context]})
+
+
+async def health(service: Service, request: Request) -> Response:
+    can_serve, report = service.pipeline.backend.health()
+    return json_response(report, 200 if can_serve else 503)
+
+
+async def metrics(service: Service, request: Request) -> Response:
+    await service.pipeline.backend.measure()
+    encode, media_type = choose_encoder(request.headers.get("accept", ""))
+    return Response(encode(service.pipeline.metrics.registry), media_type=media_type)

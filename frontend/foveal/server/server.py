@@ -15,14 +15,14 @@ import uvicorn
 
 from foveal.errors import StartError, quoted
 from foveal.media.config import MediaConfig
+from foveal.pipeline.pipeline import Pipeline
 from foveal.pipeline.startup import start_pipeline
 from foveal.runtime.fork_server import ForkServer
 from foveal.runtime.tasks import cancel_on_signals
 from foveal.server.app import build_app
 from foveal.server.config import ServerConfig
 from foveal.server.connection import Connection, Connections
-from foveal.server.origins import is_local
-from foveal.server.service import Service
+from foveal.server.middleware import is_local
 from foveal_shared.config import EngineConfig
 
 logger = logging.getLogger(__name__)
@@ -69,7 +69,7 @@ async def serve(
             for path in pipeline.options.unknown:
                 logger.warning("unknown option %s was ignored", quoted(path))
             gc.freeze()  # a full collection over the imported modules would pause every stream
-            async with listening(Service(pipeline, model_name), server, listener) as url:
+            async with listening(pipeline, model_name, server, listener) as url:
                 logger.info("serving %s at %s", model_name, url)
                 logger.info("open that address in a browser for the playground")
                 await pipeline.backend.lost()
@@ -94,16 +94,16 @@ class _Server(uvicorn.Server):
 
 @contextlib.asynccontextmanager
 async def listening(
-    service: Service, config: ServerConfig, listener: socket.socket, keep_alive: int = 5
+    pipeline: Pipeline, model_name: str, config: ServerConfig, listener: socket.socket, keep_alive: int = 5
 ) -> AsyncIterator[str]:
     """Gives the URL. Leaving the block lets open requests finish, unless that is cancelled or times out."""
     host, port = listener.getsockname()[:2]
     with _explaining(host, port):  # two servers that load at the same time can both bind one port
         listener.listen(_UNACCEPTED)
     connections = Connections(_allow_many_files())
-    service.pipeline.admission.most_requests = connections.most_requests
+    pipeline.admission.most_requests = connections.most_requests
     options = uvicorn.Config(
-        build_app(service, config, is_local(host)),
+        build_app(pipeline, model_name, config, is_local(host)),
         http=cast(Any, partial(Connection, connections)),
         backlog=_UNACCEPTED,
         ws="none",
@@ -124,7 +124,7 @@ async def listening(
         try:
             await asyncio.wait([serving], timeout=config.shutdown_timeout)
         finally:
-            service.pipeline.backend.stop("the server is shutting down")
+            pipeline.backend.stop("the server is shutting down")
             await asyncio.wait([serving], timeout=_FAREWELL_SECONDS)
             for connection in list(server.server_state.connections):
                 connection.transport.abort()

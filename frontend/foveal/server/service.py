@@ -14,9 +14,8 @@ from foveal.inputs.prompt import Prompt
 from foveal.outputs.generation import Generation
 from foveal.pipeline.pipeline import Pipeline
 from foveal.server.exchange import Exchange
-from foveal.server.extra_args import merge_extra_args
-from foveal.server.reader import Reader
-from foveal.server.sampling_fields import SamplingFields
+from foveal.server.reading.fields import Reader
+from foveal.server.reading.sampling_fields import SamplingFields, merge_extra_args
 from foveal_shared.constraints import Grammar
 from foveal_shared.sampling import TRANSFER_KEYS, SamplingError, SamplingParams
 
@@ -55,7 +54,7 @@ class Service:
 
 class RouteFields(SamplingFields, frozen=True, kw_only=True):
     # A protocol's own names for fields of `SamplingParams`. One that is given wins over vLLM's name.
-    own_names: ClassVar[Mapping[str, str]] = {"max_tokens": "max_completion_tokens"}
+    aliases: ClassVar[Mapping[str, str]] = {"max_tokens": "max_completion_tokens"}
 
     model: str | None = None
     stream: bool = False
@@ -72,7 +71,7 @@ class RouteFields(SamplingFields, frozen=True, kw_only=True):
         form: Grammar | None = None,
     ) -> SamplingParams:
         extra_args = merge_extra_args(self.vllm_xargs, {key: getattr(self, key) for key in TRANSFER_KEYS})
-        own = {field: getattr(self, name) for field, name in self._own_names_given().items()}
+        own = {field: getattr(self, name) for field, name in self._aliases_given().items()}
         return replace(super().sampling(reader, defaults, logprobs, form), **own, extra_args=extra_args)
 
     @contextmanager
@@ -81,10 +80,10 @@ class RouteFields(SamplingFields, frozen=True, kw_only=True):
         try:
             yield
         except SamplingError as error:
-            raise bad_request(self._own_names_given().get(error.field, error.field), error.problem) from error
+            raise bad_request(self._aliases_given().get(error.field, error.field), error.problem) from error
 
-    def _own_names_given(self) -> dict[str, str]:
-        return {field: name for field, name in self.own_names.items() if getattr(self, name) is not None}
+    def _aliases_given(self) -> dict[str, str]:
+        return {field: name for field, name in self.aliases.items() if getattr(self, name) is not None}
 
 
 # For the routes whose reply has one answer and no place for probabilities.

@@ -19,7 +19,7 @@ from foveal.media.item import MediaPart, blamed_on
 from foveal.media.sources.samples import Samples
 from foveal.media.transforms.spectrum import Waveform
 from foveal.models.families.whisper import Language, Whisper
-from foveal.outputs.generation import Generation, Step
+from foveal.outputs.generation import Generation, TokenOutput
 from foveal.pipeline.pipeline import Pipeline
 from foveal.pipeline.speech.pauses import Pauses
 from foveal.pipeline.speech.segments import split_window
@@ -49,7 +49,7 @@ class Job(Struct, frozen=True, kw_only=True):
 class _Reading(Struct, frozen=True):
     """One try at a window."""
 
-    steps: list[Step]
+    steps: list[TokenOutput]
     temperature: float
     avg_logprob: float
     compression_ratio: float
@@ -198,7 +198,7 @@ class Transcriber:
         await self._add_text(text)
         return min(covered, ticks)
 
-    async def _probe(self, sound: MediaPart, tokens: list[int], among: tuple[int, ...]) -> Step:
+    async def _probe(self, sound: MediaPart, tokens: list[int], among: tuple[int, ...]) -> TokenOutput:
         """The likeliest of some tokens, with its probability."""
         params = SamplingParams(temperature=0, max_tokens=1, logprobs=0, constraint=OneOf(among))
         params = replace(params, extra_args=self._job.params.extra_args)

@@ -3,7 +3,7 @@
 from foveal.server.anthropic.reply import MessageWriter
 from foveal.server.anthropic.request import read_request
 from foveal.server.exchange import Exchange
-from foveal.server.reader import Reader
+from foveal.server.reading.fields import Reader
 from foveal.server.service import Service
 
 

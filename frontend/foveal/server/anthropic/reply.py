@@ -1,7 +1,7 @@
 """Anthropic's message, whole or as its stream of events."""
 
 from foveal.inputs.markup import CALL, around_arguments
-from foveal.outputs.blocks import Block, Blocks
+from foveal.outputs.content_blocks import ContentBlock, ContentBlocks
 from foveal.outputs.generation import Generation
 from foveal.outputs.parser import parsed
 from foveal.server.exchange import Exchange
@@ -10,7 +10,7 @@ from foveal.server.service import ENTRY_BYTES, Json, new_id
 
 class MessageWriter:
     def __init__(self, model: str, generation: Generation, max_tokens: int | None, remarks: Json) -> None:
-        self._generation, self._blocks = generation, Blocks(generation)
+        self._generation, self._blocks = generation, ContentBlocks(generation)
         self._max_tokens, self._remarks = max_tokens, remarks
         self._envelope = {"id": new_id("msg_"), "type": "message", "role": "assistant", "model": model}
 
@@ -64,12 +64,12 @@ class MessageWriter:
         }
 
 
-def _input(call: Block) -> Json | None:
+def _input(call: ContentBlock) -> Json | None:
     arguments = parsed(call.text)
     return arguments if isinstance(arguments, dict) else None
 
 
-def _content(block: Block) -> Json:
+def _content(block: ContentBlock) -> Json:
     """A call's input must be an object here. It is empty if it is cut off, and a malformed call is text."""
     if block.kind == "reasoning":
         return {"type": "thinking", "thinking": block.text, "signature": ""}
@@ -80,7 +80,7 @@ def _content(block: Block) -> Json:
     return {"type": "tool_use", "id": new_id("toolu_"), "name": block.name, "input": arguments or {}}
 
 
-def _events(change: str, block: Block) -> list[tuple[str, Json]]:
+def _events(change: str, block: ContentBlock) -> list[tuple[str, Json]]:
     """A call is sent when it is whole, since only then is its type of block known."""
     if block.kind != "call":
         if change == "grow":

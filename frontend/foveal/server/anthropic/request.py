@@ -10,11 +10,11 @@ from foveal.inputs.conversation import Conversation, Message, Part, ThinkingBudg
 from foveal.inputs.prompt import Prompt
 from foveal.media.sources.data_urls import Base64
 from foveal.pipeline.pipeline import Pipeline
-from foveal.server.formats import read_format
-from foveal.server.parts import ANY_EFFORT, Beside, PartReader, PromptFields
-from foveal.server.reader import Fields, Reader
+from foveal.server.reading.fields import Fields, Reader
+from foveal.server.reading.formats import read_format
+from foveal.server.reading.parts import ANY_EFFORT, MediaExtensions, PartReader, PromptFields
+from foveal.server.reading.tools import Name, choose, make_tool
 from foveal.server.service import ONE_PLAIN_CHOICE, RouteFields
-from foveal.server.tools import Name, choose, make_tool
 from foveal_shared.sampling import SamplingParams
 
 _HINTS = frozenset({"cache_control", "type"})  # every prefix is cached anyway
@@ -26,7 +26,7 @@ class MessagesRequest(RouteFields, frozen=True, kw_only=True):
         "mcp_servers": ([],),
     }
     ignored = frozenset({"cache_control", "inference_geo", "metadata", "service_tier", "speed"})
-    own_names: ClassVar[Mapping[str, str]] = {**RouteFields.own_names, "stop": "stop_sequences"}
+    aliases: ClassVar[Mapping[str, str]] = {**RouteFields.aliases, "stop": "stop_sequences"}
 
     stop_sequences: tuple[str, ...] | None = None
     output_format: Any = None
@@ -80,7 +80,7 @@ class _Text(Fields, frozen=True):
     text: str
 
 
-class _Image(Beside, frozen=True):
+class _Image(MediaExtensions, frozen=True):
     ignored = _HINTS
 
     source: dict[str, Any] | None = None

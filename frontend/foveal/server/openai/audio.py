@@ -14,7 +14,7 @@ from foveal.outputs.generation import PromptTokensDetails
 from foveal.pipeline.speech.transcriber import Job, Transcriber
 from foveal.pipeline.speech.transcript import Transcript
 from foveal.server.exchange import Exchange
-from foveal.server.reader import Reader
+from foveal.server.reading.fields import Reader
 from foveal.server.service import ONE_PLAIN_CHOICE, Json, RouteFields, Service, new_id
 
 

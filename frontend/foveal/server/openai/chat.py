@@ -8,11 +8,11 @@ from msgspec.structs import replace
 from foveal.errors import RequestError, bad_request
 from foveal.inputs.prompt import Prompt
 from foveal.inputs.tokenizer import Tokenizer
-from foveal.outputs.generation import Step
+from foveal.outputs.generation import TokenOutput
 from foveal.server.exchange import Exchange
 from foveal.server.openai.common import GenerationFields, check_choices, respond
 from foveal.server.openai.messages import ChatFields, read_chat
-from foveal.server.reader import Reader
+from foveal.server.reading.fields import Reader
 from foveal.server.service import Json, Service, new_id
 
 
@@ -27,7 +27,7 @@ class ChatRequest(GenerationFields, frozen=True, kw_only=True):
         "web_search_options": (),
     }
     ignored = GenerationFields.ignored | {"prediction"}
-    own_names: ClassVar[Mapping[str, str]] = {**GenerationFields.own_names, "logprobs": "top_logprobs"}
+    aliases: ClassVar[Mapping[str, str]] = {**GenerationFields.aliases, "logprobs": "top_logprobs"}
 
     logprobs: bool = False
     top_logprobs: int | None = None
@@ -78,7 +78,7 @@ class _ChatFormat:
         self._tokenizer, self._with_reasoning = tokenizer, with_reasoning
         self._calls: dict[int, int] = {}  # so far, by choice
 
-    def write(self, steps: Sequence[Step], streamed: bool) -> Json:
+    def write(self, steps: Sequence[TokenOutput], streamed: bool) -> Json:
         entries = [
             self._entry(step.token, step.logprobs.chosen)
             | {"top_logprobs": [self._entry(*pair) for pair in step.logprobs.top]}
@@ -90,7 +90,7 @@ class _ChatFormat:
             "logprobs": {"content": entries} if entries else None,
         }
 
-    def _message(self, steps: Sequence[Step], streamed: bool) -> Json:
+    def _message(self, steps: Sequence[TokenOutput], streamed: bool) -> Json:
         index = steps[0].index
         message: Json = {} if index in self._calls else {"role": "assistant"}
         texts, count = {"text": "", "reasoning": ""}, self._calls.get(index, 0)

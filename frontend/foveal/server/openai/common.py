@@ -7,10 +7,10 @@ from typing import Any, ClassVar, Protocol
 
 from foveal.errors import bad_request
 from foveal.inputs.prompt import Prompt
-from foveal.outputs.generation import Generation, Step
+from foveal.outputs.generation import Generation, TokenOutput
 from foveal.server.exchange import Exchange
-from foveal.server.formats import read_format
-from foveal.server.reader import Fields, Reader
+from foveal.server.reading.fields import Fields, Reader
+from foveal.server.reading.formats import read_format
 from foveal.server.service import ENTRY_BYTES, Json, RouteFields, Service, new_id
 from foveal_shared.messages import NO_TOKEN
 from foveal_shared.sampling import SamplingParams
@@ -70,7 +70,7 @@ class Format(Protocol):
     whole_object: str
     chunk_object: str
 
-    def write(self, steps: Sequence[Step], streamed: bool) -> Json:
+    def write(self, steps: Sequence[TokenOutput], streamed: bool) -> Json:
         """The route's own fields of a choice, for its next steps."""
 
 
@@ -107,7 +107,7 @@ class _Writer:
             self._once["prompt_token_ids"] = generation.choices[0].prompt.tokens
 
     async def whole(self, exchange: Exchange) -> None:
-        gathered: list[list[Step]] = [[] for _ in self._generation.choices]
+        gathered: list[list[TokenOutput]] = [[] for _ in self._generation.choices]
         async for step in self._generation:
             exchange.reservation.hold(ENTRY_BYTES * (2 + len(step.logprobs.top) if step.logprobs else 1))
             gathered[step.index].append(step)
@@ -132,7 +132,7 @@ class _Writer:
         transfer = self._generation.transfer_params if ends else {}
         return {**self._envelope, "choices": choices, **usage, **transfer, **once}
 
-    def _choice(self, steps: Sequence[Step]) -> Json:
+    def _choice(self, steps: Sequence[TokenOutput]) -> Json:
         last = steps[-1]
         choice = {
             "index": last.index,

@@ -8,10 +8,10 @@ from msgspec.structs import replace
 from foveal.errors import RequestError
 from foveal.inputs.prompt import Prompt, Raw
 from foveal.inputs.tokenizer import Tokenizer
-from foveal.outputs.generation import Step
+from foveal.outputs.generation import TokenOutput
 from foveal.server.exchange import Exchange
 from foveal.server.openai.common import GenerationFields, check_choices, respond
-from foveal.server.reader import Reader
+from foveal.server.reading.fields import Reader
 from foveal.server.service import Json, Service
 
 _DEFAULT_MAX_TOKENS = 16  # OpenAI's, on this route
@@ -73,7 +73,7 @@ class _CompletionFormat:
         self._n = n
         self._written: dict[int, int] = {}  # characters so far, by choice
 
-    def write(self, steps: Sequence[Step], streamed: bool) -> Json:
+    def write(self, steps: Sequence[TokenOutput], streamed: bool) -> Json:
         index, text = steps[0].index, "".join(step.text for step in steps)
         if self._echo and index not in self._written:
             prompt = self._echo[index // self._n]

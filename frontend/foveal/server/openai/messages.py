@@ -6,9 +6,9 @@ from foveal.errors import bad_request
 from foveal.inputs.conversation import Conversation, Message
 from foveal.inputs.prompt import Prompt
 from foveal.media.options import OptionBook
-from foveal.server.parts import PartReader, PromptFields, read_role
-from foveal.server.reader import Fields, Reader
-from foveal.server.tools import read_openai_tools
+from foveal.server.reading.fields import Fields, Reader
+from foveal.server.reading.parts import PartReader, PromptFields, read_role
+from foveal.server.reading.tools import read_openai_tools
 
 
 class ChatFields(PromptFields, frozen=True, kw_only=True):

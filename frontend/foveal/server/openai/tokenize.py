@@ -6,7 +6,7 @@ from foveal.server.exchange import Exchange
 from foveal.server.openai.chat import ChatRequest
 from foveal.server.openai.completions import CompletionRequest
 from foveal.server.openai.messages import ChatFields, read_chat
-from foveal.server.reader import Fields, Reader, has_field, names_of
+from foveal.server.reading.fields import Fields, Reader, has_field, names_of
 from foveal.server.service import Service
 
 

@@ -16,7 +16,6 @@ from foveal.runtime.fork_server import ForkServer
 from foveal.runtime.tasks import cancel_on_signals, first_of, gather_in_order
 from foveal.server.app import build_app
 from foveal.server.config import ServerConfig
-from foveal.server.service import Service
 from foveal.tools.batch.requests import Request, Requests
 from foveal.tools.batch.results import Problem, Reply, Result, Results
 from foveal_shared.config import EngineConfig
@@ -49,7 +48,7 @@ async def answer_all(
     server = replace(server, disable_access_log=True)
     pending: Iterator[Request] = (request for request in requests if request.id not in results)
     async with start_pipeline(config, media, Admission(), spare=spare) as pipeline:
-        transport = httpx.ASGITransport(build_app(Service(pipeline, model_name), server))
+        transport = httpx.ASGITransport(build_app(pipeline, model_name, server))
         async with httpx.AsyncClient(
             transport=transport, base_url="http://foveal", trust_env=False
         ) as client:

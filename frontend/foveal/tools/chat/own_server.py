@@ -7,11 +7,10 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from typing import Any
 
-from foveal.llm.runtime import Runtime
+from foveal.llm.background import BackgroundPipeline
 from foveal.server.config import ServerConfig
-from foveal.server.reader import Reader
+from foveal.server.reading.fields import Reader
 from foveal.server.server import bind, listening
-from foveal.server.service import Service
 
 
 @contextmanager
@@ -20,11 +19,11 @@ def own_server(settings: dict[str, Any]) -> Iterator[tuple[str, str]]:
     key = secrets.token_urlsafe()
     config = ServerConfig(api_key=(key,), shutdown_timeout=0, disable_access_log=True)
     url: concurrent.futures.Future[Any] = concurrent.futures.Future()
-    with bind("127.0.0.1", 0) as listener, closing(Runtime(Reader(), settings)) as runtime:
-        service = Service(runtime.started.result(), settings["model"])
+    with bind("127.0.0.1", 0) as listener, closing(BackgroundPipeline(Reader(), settings)) as runtime:
+        pipeline = runtime.started.result()
 
         async def serve() -> None:
-            async with listening(service, config, listener) as address:
+            async with listening(pipeline, settings["model"], config, listener) as address:
                 url.set_result(address)
                 await asyncio.Event().wait()
 

@@ -21,7 +21,6 @@ from foveal.pipeline.startup import start_pipeline
 from foveal.runtime.admission import Admission
 from foveal.server.config import ServerConfig
 from foveal.server.server import bind, listening
-from foveal.server.service import Service
 from foveal.tools.drill.faults import RESTARTING, Faults
 from foveal.tools.drill.load import Load, Tally
 from foveal.tools.drill.outside import CannotRun, OutsideFaults
@@ -97,7 +96,7 @@ async def start_drill(
         pipeline = await stack.enter_async_context(
             start_pipeline(config, MediaConfig(), server.admission(), fault_hooks=True)
         )
-        url = await stack.enter_async_context(listening(Service(pipeline, "drill"), server, listener))
+        url = await stack.enter_async_context(listening(pipeline, "drill", server, listener))
         http, neighbour = [
             await stack.enter_async_context(
                 httpx.AsyncClient(

@@ -6,19 +6,20 @@ from starlette.responses import Response
 from foveal.errors import RequestError
 from foveal.runtime.admission import MIB
 from foveal.runtime.metrics import Metrics
-from foveal.server.error_shapes import error_response, json_response
-from foveal.server.exchange import OWNER, Exchange
-from foveal.server.openai.responses.memory import ResponseMemory, history_of
+from foveal.server.exchange import Exchange
+from foveal.server.middleware import OWNER
+from foveal.server.openai.responses.cache import ResponseCache, history_of
 from foveal.server.openai.responses.reply import ResponseWriter
 from foveal.server.openai.responses.request import InputFields, ItemReader, ResponsesRequest, read_prompt
-from foveal.server.parts import PartReader
-from foveal.server.reader import Reader
+from foveal.server.reading.fields import Reader
+from foveal.server.reading.parts import PartReader
 from foveal.server.service import Json, Service
+from foveal.server.writing import error_response, json_response
 
 
 class Responses:
     def __init__(self, memory_mb: float, metrics: Metrics) -> None:
-        self._memory = ResponseMemory(int(memory_mb * MIB))
+        self._memory = ResponseCache(int(memory_mb * MIB))
         metrics.caches["responses"] = self._memory.use
 
     async def create(self, service: Service, exchange: Exchange) -> None:

@@ -4,11 +4,11 @@ import time
 from collections.abc import Callable, Iterator
 from itertools import count
 
-from foveal.outputs.blocks import Block, Blocks, Change
+from foveal.outputs.content_blocks import Change, ContentBlock, ContentBlocks
 from foveal.outputs.generation import Generation
-from foveal.server.error_shapes import Failure, error_body
 from foveal.server.exchange import Exchange
 from foveal.server.service import ENTRY_BYTES, Json, new_id
+from foveal.server.writing import Failure, error_body
 
 _ID_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
 _TEXT_TYPES = {"reasoning": "reasoning_text", "text": "output_text", "call": "function_call_arguments"}
@@ -20,7 +20,7 @@ class ResponseWriter:
     def __init__(
         self, generation: Generation, echo: Json, remarks: Json, keep: Callable[[Json], bool] | None
     ) -> None:
-        self._generation, self._blocks = generation, Blocks(generation)
+        self._generation, self._blocks = generation, ContentBlocks(generation)
         self._remarks, self._keep = remarks, keep
         self._id, self._numbers = new_id(""), count()
         self._begun = {
@@ -70,10 +70,10 @@ class ResponseWriter:
         }
         return response | {"store": self._keep is not None and self._keep(response)}
 
-    def _item_id(self, block: Block, prefix: str | None = None) -> str:
+    def _item_id(self, block: ContentBlock, prefix: str | None = None) -> str:
         return f"{prefix or _ID_PREFIXES[block.kind]}_{self._id}{block.index}"
 
-    def _item(self, block: Block, done: bool) -> Json:
+    def _item(self, block: ContentBlock, done: bool) -> Json:
         status = "in_progress" if not done else "incomplete" if block.is_cut_off else "completed"
         item, content = {"id": self._item_id(block), "status": status}, [_part(block)] * done
         if block.kind == "call":
@@ -83,7 +83,7 @@ class ResponseWriter:
             return {"type": "reasoning", **item, "summary": [], "content": content}
         return {"type": "message", **item, "role": "assistant", "content": content}
 
-    def _events(self, change: Change, block: Block) -> Iterator[Json]:
+    def _events(self, change: Change, block: ContentBlock) -> Iterator[Json]:
         is_call, name = block.kind == "call", f"response.{_TEXT_TYPES[block.kind]}"
         place: Json = {"item_id": self._item_id(block), "output_index": block.index}
         place |= {} if is_call else {"content_index": 0}
@@ -116,6 +116,6 @@ class ResponseWriter:
         return {"type": kind, "sequence_number": next(self._numbers), **fields}
 
 
-def _part(block: Block) -> Json:
+def _part(block: ContentBlock) -> Json:
     extras: Json = {"annotations": [], "logprobs": []} if block.kind == "text" else {}
     return {"type": _TEXT_TYPES[block.kind], "text": block.text, **extras}

@@ -10,11 +10,11 @@ from msgspec.structs import replace
 from foveal.errors import bad_request, quoted
 from foveal.inputs.conversation import Conversation, Message, Part
 from foveal.inputs.prompt import Prompt
-from foveal.server.formats import read_format
-from foveal.server.parts import PartReader, PromptFields, read_role
-from foveal.server.reader import Fields, Reader
+from foveal.server.reading.fields import Fields, Reader
+from foveal.server.reading.formats import read_format
+from foveal.server.reading.parts import PartReader, PromptFields, read_role
+from foveal.server.reading.tools import read_openai_tools
 from foveal.server.service import ONE_PLAIN_CHOICE, Json, RouteFields
-from foveal.server.tools import read_openai_tools
 from foveal_shared.sampling import SamplingParams
 
 _OF_AN_ITEM = frozenset({"id", "status", "type"})
@@ -44,7 +44,7 @@ class ResponsesRequest(RouteFields, frozen=True, kw_only=True):
             "user",
         }
     )
-    own_names: ClassVar[Mapping[str, str]] = {"max_tokens": "max_output_tokens"}
+    aliases: ClassVar[Mapping[str, str]] = {"max_tokens": "max_output_tokens"}
 
     max_output_tokens: int | None = None
     text: dict[str, Any] = field(default_factory=dict)

@@ -15,8 +15,8 @@ from foveal.media.item import MediaPart, Modality, check_uuid
 from foveal.media.options import Level, OptionBook
 from foveal.media.sources.data_urls import Base64
 from foveal.media.sources.reader import scheme_of
-from foveal.server.json_shape import JsonGauge
-from foveal.server.reader import Fields, Reader
+from foveal.server.reading.fields import Fields, Reader
+from foveal.server.reading.json_body import JsonLimits
 
 # Templates print the role as it is, so it is never the caller's own text.
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
@@ -60,14 +60,14 @@ class _TextPart(Fields, frozen=True):
     refusal: str | None = None
 
 
-class Beside(Fields, frozen=True):
+class MediaExtensions(Fields, frozen=True):
     """Foveal's additions to a media part, beside its `type`."""
 
     uuid: Any = None
     mm_processor_kwargs: Any = None
 
 
-class _MediaPart(Beside, frozen=True):
+class _MediaPart(MediaExtensions, frozen=True):
     unsupported: ClassVar[dict[str, tuple[object, ...]]] = {"file_id": ()}
     ignored = frozenset({"prompt_cache_breakpoint", "type"})
 
@@ -104,7 +104,7 @@ class PartReader:
         self._levels = book.read(
             fields.mm_processor_kwargs, "mm_processor_kwargs", reader.unknown, media_io=fields.media_io_kwargs
         )
-        self._arguments = JsonGauge()  # of all the tool calls together
+        self._arguments = JsonLimits()  # of all the tool calls together
 
     def parts(self, content: str | Sequence[object] | None, path: str) -> tuple[Part, ...]:
         """In OpenAI's shapes, of a chat or of a response."""
@@ -116,7 +116,7 @@ class PartReader:
         modality: Modality,
         source: object,
         param: str,
-        beside: Beside,
+        beside: MediaExtensions,
         path: str,
         details: Sequence[Level] = (),
     ) -> MediaPart:

@@ -1,4 +1,4 @@
-"""An answer's pieces, and a window's segments."""
+"""An answer's deltas, and a window's segments."""
 
 import json
 from itertools import pairwise
@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from foveal.inputs.markup import CALL, END_CALL, END_THINK, THINK, Markup
-from foveal.outputs.parser import Splitter
+from foveal.outputs.parser import OutputParser
 from foveal.pipeline.speech.segments import split_window
 from foveal.pipeline.speech.transcript import Segment, Transcript
 
@@ -16,13 +16,13 @@ BOTH = Markup("possible", frozenset({"f", 'g"'}))
 
 
 def split(markup, *texts):
-    splitter, merged = Splitter(markup), []
+    parser, merged = OutputParser(markup), []
     for index, text in enumerate(texts, 1):
-        for piece in splitter.push(text, index == len(texts)):
-            if merged and merged[-1][0] == piece.kind != "call":
-                merged[-1] = (piece.kind, merged[-1][1] + piece.text)
+        for delta in parser.push(text, index == len(texts)):
+            if merged and merged[-1][0] == delta.kind != "call":
+                merged[-1] = (delta.kind, merged[-1][1] + delta.text)
             else:
-                merged.append((piece.kind, piece.text))
+                merged.append((delta.kind, delta.text))
     return merged
 
 

@@ -4,14 +4,14 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 from typing import Literal
 
-from foveal.outputs.generation import Generation, Step
+from foveal.outputs.generation import Generation, TokenOutput
 from foveal.outputs.parser import parsed
 
 Change = Literal["open", "grow", "close"]
 
 
 @dataclass
-class Block:
+class ContentBlock:
     kind: Literal["reasoning", "text", "call"]
     index: int
     name: str = ""  # a call's tool
@@ -23,16 +23,16 @@ class Block:
         return "".join(self.deltas)
 
 
-class Blocks:
+class ContentBlocks:
     """There is always a block: an empty answer is one of text."""
 
-    last: Step  # once the iteration has ended
+    last: TokenOutput  # once the iteration has ended
 
     def __init__(self, generation: Generation) -> None:
-        self.all: list[Block] = []
+        self.all: list[ContentBlock] = []
         self._generation = generation
 
-    async def __aiter__(self) -> AsyncIterator[tuple[Change, Block]]:
+    async def __aiter__(self) -> AsyncIterator[tuple[Change, ContentBlock]]:
         async for step in self._generation:
             self.last = step
             for piece in step.pieces:
@@ -40,13 +40,13 @@ class Blocks:
                 if piece.kind == "call" or not self.all or self.all[-1].kind != kind:
                     if self.all:
                         yield "close", self.all[-1]
-                    self.all.append(Block(kind, len(self.all), piece.text if kind == "call" else ""))
+                    self.all.append(ContentBlock(kind, len(self.all), piece.text if kind == "call" else ""))
                     yield "open", self.all[-1]
                 if piece.kind != "call":
                     self.all[-1].deltas.append(piece.text)
                     yield "grow", self.all[-1]
         if not self.all:
-            self.all.append(Block("text", 0))
+            self.all.append(ContentBlock("text", 0))
             yield "open", self.all[-1]
         block = self.all[-1]
         stopped_in_call = bool(self.last.stop_reason) and block.kind == "call" and parsed(block.text) is None

@@ -22,13 +22,13 @@ from foveal.pipeline.pipeline import Pipeline
 from foveal.pipeline.startup import start_pipeline
 from foveal.runtime.admission import Admission
 from foveal.runtime.tasks import abandon
-from foveal.server.reader import Reader
+from foveal.server.reading.fields import Reader
 from foveal_shared.sampling import SamplingParams
 
 T = TypeVar("T")
 
 
-class Runtime:
+class BackgroundPipeline:
     """Finds the model, then loads it in the background. Its methods are for the caller's threads."""
 
     def __init__(self, reader: Reader, settings: dict[str, Any]) -> None:

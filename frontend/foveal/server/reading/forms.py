@@ -9,8 +9,7 @@ from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import MultipartParser, parse_options_header
 
 from foveal.errors import RequestError, bad_request, quoted
-from foveal.server.json_body import JsonBody
-from foveal.server.json_shape import MAX_DEPTH, JsonGauge
+from foveal.server.reading.json_body import MAX_DEPTH, JsonBody, JsonLimits
 
 _MAX_FIELDS = 256
 _MAX_FIELD_BYTES = 2**20
@@ -38,7 +37,7 @@ class FormBody:
 
     def __init__(self, content_type: bytes) -> None:
         self._fields: dict[str, Any] = {}
-        self._gauge, self._count, self._ended = JsonGauge(), 0, False
+        self._limits, self._count, self._ended = JsonLimits(), 0, False
         self._header, self._data, self._name = bytearray(), bytearray(), ""
         if not (boundary := parse_options_header(content_type)[1].get(b"boundary")):
             raise RequestError("the form's Content-Type names no boundary")
@@ -102,7 +101,7 @@ class FormBody:
             problem = f"is not UTF-8 text; a sound goes in the field {_FILE}"
             raise RequestError(f"the form's field {quoted(name)} {problem}") from error
         if name not in _TEXTS:
-            self._gauge.feed_text(text)
+            self._limits.feed_text(text)
             with suppress(ValueError):
                 return msgspec.json.decode({"True": "true", "False": "false"}.get(text, text))
         return text or None

@@ -1,21 +1,26 @@
 """What an operator sees of a request: its id and timing in headers, its line in the log, and its metrics."""
 
+import ipaddress
 import logging
+import os
 import re
 import secrets
-from collections.abc import Awaitable, Sequence
+from collections.abc import Awaitable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 
+from starlette.datastructures import Headers
 from starlette.routing import Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from foveal.errors import quoted
+from foveal.errors import RequestError, Unauthorized, quoted
 from foveal.runtime.metrics import Metrics
 from foveal.runtime.trace import Trace
+from foveal.server.writing import error_response
+from foveal_shared.keys import digest
 
 logger = logging.getLogger(__name__)
 
-RECORD = "foveal.record"  # in the ASGI scope
+RECORD, OWNER = "foveal.record", "foveal.owner"  # keys in the ASGI scope
 # OpenAI's clients read the first, and Anthropic's the second.
 HEADERS = ("x-request-id", "request-id", "server-timing")
 HUNG_UP = 499  # nginx's status for a client that left
@@ -31,7 +36,7 @@ class Record:
     status: int = HUNG_UP  # of the outcome: a stream that began with 200 may still fail
 
 
-class Witness:
+class AccessLog:
     def __init__(self, app: ASGIApp, routes: Sequence[Route], metrics: Metrics, logs: bool) -> None:
         self._app, self._routes, self._metrics, self._logs = app, routes, metrics, logs
 
@@ -84,3 +89,67 @@ def _line(scope: Scope, record: Record) -> str:
     words += [f"{name}_tokens={count}" for name, count in record.trace.tokens.items()]
     words += [f"{name}_ms={time}" for name, time in _milliseconds(record.trace).items()]
     return " ".join(words)
+
+
+class RequireKey:
+    def __init__(self, app: ASGIApp, keys: Sequence[str], open_paths: Sequence[str]) -> None:
+        self._app, self._open_paths = app, open_paths
+        # Hashes are compared, so the time that a comparison takes says nothing about a key.
+        self._owners = {digest(os.fsencode(key)) for key in keys}
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        app = self._app
+        if self._owners and scope["path"] not in self._open_paths:
+            given = [digest(key) for key in _keys_in(scope)]
+            scope[OWNER] = next((owner for owner in given if owner in self._owners), None)
+            if scope[OWNER] is None:
+                problem = "the API key is not one of this server's" if given else "an API key is required"
+                app = error_response(
+                    Unauthorized(f"{problem}; send `Authorization: Bearer KEY`"), scope["path"]
+                )
+        await app(scope, receive, send)
+
+
+def _keys_in(scope: Scope) -> Iterator[bytes]:
+    for name, value in scope["headers"]:
+        if name == b"x-api-key":
+            yield value.strip()
+        elif name == b"authorization" and value[:7].lower() == b"bearer ":
+            yield value[7:].strip()
+
+
+class RefuseOtherSites:
+    def __init__(
+        self, app: ASGIApp, origins: Collection[str], hosts: Collection[str], is_loopback: bool
+    ) -> None:
+        """A server that others can reach does not know its names, so it checks `Host` only if told them."""
+        self._app, self._origins, self._hosts = app, origins, {name_in(host) for host in hosts}
+        self._checks_host = (is_loopback or bool(hosts)) and "*" not in hosts
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        problem = self._problem(Headers(scope=scope))
+        app = error_response(RequestError(problem, status=403), scope["path"]) if problem else self._app
+        await app(scope, receive, send)
+
+    def _problem(self, headers: Headers) -> str | None:
+        host, origin = headers.get("host", "").lower(), headers.get("origin", "").lower()
+        if host and self._checks_host and not (is_local(name_in(host)) or name_in(host) in self._hosts):
+            return f"the Host header is {quoted(host)}; to answer under that name, give it to --allowed-hosts"
+        site = origin.partition("://")[2]
+        is_own = bool(site) and (site == host or name_in(site) in self._hosts - {"*"})
+        if origin and not (is_own or origin in self._origins or "*" in self._origins):
+            return f"the Origin header is {quoted(origin)}; to serve its pages, give it to --allowed-origins"
+        return None
+
+
+def name_in(host: str) -> str:
+    """Without its port."""
+    name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
+    return name.lower().rstrip(".")
+
+
+def is_local(name: str) -> bool:
+    try:
+        return ipaddress.ip_address(name).is_loopback
+    except ValueError:
+        return name == "localhost" or name.endswith(".localhost")

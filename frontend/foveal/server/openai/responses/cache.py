@@ -34,7 +34,7 @@ def history_of(messages: Sequence[Message], items: Sequence[Item]) -> list[Messa
     return [replace(message, parts=tuple(map(settled, message.parts))) for message in messages]
 
 
-class ResponseMemory:
+class ResponseCache:
     """When it is full, the API key that holds the most loses its least recently used response."""
 
     def __init__(self, capacity: int) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from foveal.server.reader import Reader
+from foveal.server.reading.fields import Reader
 
 
 @contextmanager

@@ -8,7 +8,7 @@ from msgspec import Meta
 
 from foveal.errors import bad_request, quoted
 from foveal.inputs.conversation import Tool, Tools
-from foveal.server.reader import Fields, Reader
+from foveal.server.reading.fields import Fields, Reader
 
 Name = Annotated[str, Meta(min_length=1, max_length=256)]
 Mode = Literal["none", "auto", "required"]

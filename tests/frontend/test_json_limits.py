@@ -1,4 +1,4 @@
-"""The gauge agrees with a parser, however the text is cut into pieces."""
+"""The limits agree with a parser, however the text is cut into pieces."""
 
 import json
 from itertools import pairwise
@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from foveal.errors import RequestError
-from foveal.server import json_shape
+from foveal.server.reading import json_body
 
 texts = st.text('\\"[]{},:aé', max_size=6)
 trees = st.recursive(
@@ -34,15 +34,15 @@ def test_each_limit_holds_exactly(tree, cuts, tight):
     text, (depth, nodes, commas) = json.dumps([tree], ensure_ascii=False).encode(), shape([tree])
 
     def measure():
-        gauge = json_shape.JsonGauge()
+        checker = json_body.JsonLimits()
         for start, end in pairwise([0, *sorted(cuts), None]):
-            gauge.feed(text[start:end])
+            checker.feed(text[start:end])
 
     limits = {"DEPTH": depth, "NODES": nodes, "VALUES": commas + 1}
     with pytest.MonkeyPatch.context() as patch:
         for name, limit in limits.items():
-            patch.setattr(json_shape, f"MAX_{name}", limit)
+            patch.setattr(json_body, f"MAX_{name}", limit)
         measure()
-        patch.setattr(json_shape, f"MAX_{tight}", limits[tight] - 1)
+        patch.setattr(json_body, f"MAX_{tight}", limits[tight] - 1)
         with pytest.raises(RequestError, match="limit"):
             measure()

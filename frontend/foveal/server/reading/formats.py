@@ -6,8 +6,8 @@ import msgspec
 
 from foveal.errors import bad_request
 from foveal.inputs.grammars.rules import of_choice, of_pattern, of_schema
-from foveal.server.json_shape import JsonGauge
-from foveal.server.reader import Fields, Reader
+from foveal.server.reading.fields import Fields, Reader
+from foveal.server.reading.json_body import JsonLimits
 from foveal_shared.constraints import Grammar
 
 
@@ -73,7 +73,7 @@ def _as_object(schema: str | dict[str, Any], param: str) -> dict[str, Any]:
     if isinstance(schema, dict):
         return schema
     try:
-        JsonGauge().feed_text(schema)
+        JsonLimits().feed_text(schema)
         return msgspec.json.decode(schema, type=dict[str, Any])
     except ValueError as error:
         raise bad_request(param, f"is not a JSON object: {error}") from error
