@@ -27,11 +27,12 @@ from foveal.media.config import MediaConfig
 from foveal.media.content import Size, hashed
 from foveal.media.item import MediaPart
 from foveal.media.processor import MediaProcessor
-from foveal.media.sources.reader import Sources
+from foveal.media.sources.reader import SourceReader
 from foveal.media.uuids.cache import UuidCache
 from foveal.media.workers.pool import MediaWorkers
 from foveal.models.checkpoint import Checkpoint, load_checkpoint
 from foveal.models.download import find_model
+from foveal.pipeline.planning import MediaPlanner
 from foveal.pipeline.rendering import lay_out
 from foveal.runtime.admission import Admission
 from foveal.tools.bench.pictures import new_photo
@@ -50,9 +51,8 @@ async def _measure(checkpoint: Checkpoint) -> list[Target]:
     async with MediaWorkers() as workers, grpc.aio.insecure_channel("127.0.0.1:0") as unused:
         await workers.ready()
         library = MediaProcessor(
-            checkpoint.family,
             workers,
-            Sources(MediaConfig(), Admission(), FairThreads(2, "request")),
+            SourceReader(MediaConfig(), Admission(), FairThreads(2, "request")),
             UuidCache(0),
             _CACHE_MB,
         )
@@ -88,7 +88,9 @@ def _attempt(checkpoint: Checkpoint, library: MediaProcessor) -> tuple[Attempt, 
     photo, file = new_photo(), io.BytesIO()
     photo.save(file, "JPEG", quality=90)
     part = MediaPart("image", None, "image", checkpoint.family.planners["image"].resolve({}))
-    item = library.plan(part, hashed(file.getvalue()), Size(photo.height, photo.width), b"")
+    item = MediaPlanner(checkpoint.family, library).plan(
+        part, hashed(file.getvalue()), Size(photo.height, photo.width), b""
+    )
     prompt = lay_out(Prompt(Raw(_TEXT, (part,)), "prompt"), [item], checkpoint, 2**18)
     return Attempt("0" * 32, prompt, (), SamplingParams(max_tokens=64)), file.getvalue()
 

@@ -13,7 +13,7 @@ import numpy as np
 from PIL import Image
 
 from foveal.cli.model_flags import DEFAULT_MODEL
-from foveal.media.options import OptionBook
+from foveal.media.options import OptionResolver
 from foveal.media.workers import video
 from foveal.models.checkpoint import load_checkpoint
 from foveal.models.download import find_model
@@ -42,7 +42,7 @@ def measure_video() -> VideoTimes:
     data = _long_clip()
     family = load_checkpoint(find_model(DEFAULT_MODEL)).family
     assert family is not None
-    options = OptionBook(family.planners, {"num_frames": SAMPLED}, None).resolve("video", [], "video")
+    options = OptionResolver(family.planners, {"num_frames": SAMPLED}, None).resolve("video", [], "video")
     frames = family.planners["video"].plan(video.probe(data), options).frames
     dearest = [(frame // KEYFRAME_INTERVAL + 1) * KEYFRAME_INTERVAL - 1 for frame in frames]
     return VideoTimes(

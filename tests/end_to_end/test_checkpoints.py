@@ -9,8 +9,8 @@ import safetensors.torch
 import transformers as hf
 
 from foveal.errors import StartError
+from foveal.media.transforms.processor import ModelSource
 from foveal.models.families.detect import choose_family
-from foveal.models.families.source import Source
 from tests.support.clips import video
 from tests.support.families import FAMILIES, KINDS, decoder, llava, save, siglip, template, tokenizer_with
 from tests.support.layouts import age, editing
@@ -143,7 +143,7 @@ async def test_a_checkpoint_s_own_code_runs_only_with_the_flag(tmp_path, monkeyp
 def test_what_cannot_run_is_refused_by_name_from_its_configuration_alone(tmp_path, config, message):
     (tmp_path / "config.json").write_text(json.dumps(config))
     with pytest.raises(StartError, match=message):
-        choose_family(Source(str(tmp_path)))
+        choose_family(ModelSource(str(tmp_path)))
 
 
 async def test_a_generic_model_that_would_answer_otherwise_than_transformers_is_refused(tmp_path):

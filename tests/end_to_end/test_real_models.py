@@ -6,7 +6,7 @@ import functools
 import numpy as np
 import pytest
 
-from foveal.media.options import OptionBook
+from foveal.media.options import OptionResolver
 from foveal.models.download import find_model
 from tests.support.checkpoints import SMOLLM2, SMOLVLM, SMOLVLM2, SMOLVLM2_500M, with_image_options
 from tests.support.clips import film, video
@@ -122,7 +122,9 @@ async def test_the_known_counts_hold_on_the_server_the_request_and_the_part(
 ):
     pipeline, options = budgeted.pipeline, {"images_kwargs": options} if scoped else options
     for own, request, part in [(options, None, None), (None, options, None), (None, None, options)]:
-        monkeypatch.setattr(pipeline, "options", OptionBook(pipeline.checkpoint.family.planners, own, None))
+        monkeypatch.setattr(
+            pipeline, "options", OptionResolver(pipeline.checkpoint.family.planners, own, None)
+        )
         messages = described(mm_processor_kwargs=part)
         assert await budgeted.count(messages, mm_processor_kwargs=request) == tokens
         if options not in ({}, {"images_kwargs": {}}):  # the command's long test runs all 13 tiles

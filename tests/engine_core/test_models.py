@@ -11,8 +11,8 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from foveal.backends.local.process import SPARE_ENVIRONMENT
-from foveal.media.options import OptionBook
+from foveal.backends.local.process import ENGINE_ENVIRONMENT
+from foveal.media.options import OptionResolver
 from foveal.media.workers import decoding, image
 from foveal.media.workers.jobs import Cut
 from foveal.models.checkpoint import load_checkpoint
@@ -78,7 +78,7 @@ def assert_same(events, answer):
 
 def submit_with(picture, prompt, folder):
     planners, data = load_checkpoint(folder).family.planners, encoded(picture)
-    options = OptionBook(planners, None, None).resolve("image", [], "image")
+    options = OptionResolver(planners, None, None).resolve("image", [], "image")
     plan = planners["image"].plan(image.probe(data), options)
     (pixels,) = decoding.run(Cut(data, plan.transform, plan.unit_rows, b"")).pictures
     offset = prompt.index(plan.tokens[0])
@@ -285,5 +285,5 @@ print(len(os.listdir("/proc/self/task")), os.wait()[1])
 
 def test_the_spare_starts_neither_cuda_nor_threads_which_a_fork_would_lose(tiny_vision):
     command = [sys.executable, "-c", WARM_THEN_FORK, tiny_vision]
-    printed = subprocess.check_output(command, env=os.environ | SPARE_ENVIRONMENT, text=True)
+    printed = subprocess.check_output(command, env=os.environ | ENGINE_ENVIRONMENT, text=True)
     assert printed.split() == ["False", "True", "1", "0"]

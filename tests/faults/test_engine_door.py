@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from foveal.backends.local.model_files import ModelFiles
-from foveal.backends.local.process import make_spare, spawn_engine
+from foveal.backends.local.process import engine_fork_server, spawn_engine
 from foveal_shared.config import EngineConfig, Launch
 from foveal_shared.messages import (
     Abort,
@@ -59,8 +59,11 @@ BAD = {
 @pytest.fixture(scope="module")
 async def engine(tiny_vision):
     config, events = EngineConfig(model=str(tiny_vision), kv_cache_mb=2), asyncio.Queue()
-    with closing(make_spare(config)) as spare, closing(ModelFiles(tiny_vision, False, 1)) as files:
-        async with spawn_engine(spare, Launch(config), files) as process:
+    with (
+        closing(engine_fork_server(config)) as fork_server,
+        closing(ModelFiles(tiny_vision, False, 1)) as files,
+    ):
+        async with spawn_engine(fork_server, Launch(config), files) as process:
             attending = asyncio.create_task(process.attend(events.put_nowait))
             attending.add_done_callback(events.put_nowait)  # no test expects this among its events
             process.receive = events.get

@@ -95,7 +95,7 @@ async def test_items_are_counted_by_modality_before_any_is_fetched(tight, site):
 
 
 async def test_a_huge_picture_or_budget_is_refused_before_a_pixel_is_made(tight, monkeypatch):
-    workers, jobs = tight.pipeline.library._workers, []
+    workers, jobs = tight.pipeline.media._workers, []
     monkeypatch.setattr(
         workers, "run", lambda job, run=workers.run: jobs.append(type(job).__name__) or run(job)
     )
@@ -209,8 +209,8 @@ async def test_a_client_that_neither_sends_nor_reads_is_dropped_and_one_that_wai
         assert await reader.read() == b""
         writer.close()
     with await connect_a_slow_reader(server, VERBOSE):
-        await eventually(lambda: server.pipeline.admission.places)
-        await eventually(lambda: not server.pipeline.admission.places)
+        await eventually(lambda: server.pipeline.admission.choices)
+        await eventually(lambda: not server.pipeline.admission.choices)
     reader, writer = await server.send(http_post(ENDLESS | {"stream": False, "max_tokens": 2000}))
     assert await reader.readline() == b"HTTP/1.1 200 OK\r\n"
     writer.close()

@@ -67,7 +67,7 @@ async def test_a_small_picture_does_not_wait_for_many_large_ones(server, key):
     photo = encoded(noise(0, 100, 100).resize((3000, 2000)), "JPEG")
     async with running(ask(server, "greedy", [user(photo + bytes(n))]) for n in range(30)) as tasks:
         await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-        await eventually(lambda: server.pipeline.admission.places + sum(own.done() for own in tasks) >= 30)
+        await eventually(lambda: server.pipeline.admission.choices + sum(own.done() for own in tasks) >= 30)
         waiting = sum(not task.done() for task in tasks)
         assert (await ask(server, key, [user(noise(1))], cache_salt=key)).status_code == 200
         assert sum(not task.done() for task in tasks) > waiting // 2
@@ -78,7 +78,7 @@ async def test_a_new_pattern_does_not_wait_for_another_key_s_many(server):
         return ask(server, key, structured_outputs={"regex": f"{uuid.uuid4().hex}a+"})
 
     async with running(with_a_new_pattern("greedy") for _ in range(30)) as tasks:
-        await eventually(lambda: server.pipeline.admission.places == 30)
+        await eventually(lambda: server.pipeline.admission.choices == 30)
         assert (await with_a_new_pattern("modest")).status_code == 200
         assert sum(task.done() for task in tasks) < 15
 
@@ -87,7 +87,7 @@ async def test_a_new_pattern_does_not_wait_for_another_key_s_many(server):
 async def test_unfinished_uploads_give_way(server, key):
     head = http_post({"messages": [user("Hello")]}).replace(b"Host:", b"x-api-key: greedy\r\nHost:")[:-5]
     uploads = [await server.send(head) for _ in range(64)]
-    await eventually(lambda: server.pipeline.admission.places == 64)
+    await eventually(lambda: server.pipeline.admission.choices == 64)
     await asyncio.sleep(0.6 * (key == "greedy"))  # its own give way once they have stalled
     try:
         assert (await ask(server, key)).status_code == 200
@@ -112,7 +112,7 @@ async def test_a_queue_full_of_begun_answers_loses_none_and_lets_a_small_request
 async def test_a_picture_whose_worker_is_killed_from_outside_is_tried_again(tiny_vision, oracle):
     messages = [user(noise(5))]
     async with serving(tiny_vision) as server:
-        workers = server.pipeline.library._workers
+        workers = server.pipeline.media._workers
         (worker,) = workers._idle
         os.kill(worker.process.pid, signal.SIGSTOP)
         asked = asyncio.create_task(server.chat(messages))

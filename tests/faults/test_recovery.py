@@ -44,7 +44,7 @@ async def test_eight_streams_outlive_a_killed_and_a_frozen_engine_with_default_s
 
 @pytest.fixture(scope="module")
 async def fragile_server(tiny_vision):
-    async with serving(tiny_vision, fault_hooks=True, own_nurseries=True, engine_timeout=3) as running:
+    async with serving(tiny_vision, fault_hooks=True, new_fork_servers=True, engine_timeout=3) as running:
         yield running
 
 
@@ -70,7 +70,7 @@ def expected(oracle):
     return oracle.chat([user(noise(1))], LONG, ignore_eos=True).tokens
 
 
-def spare_of(server):
+def fork_server_of(server):
     return psutil.Process(server.pipeline.backend.pids[0]).parent()
 
 
@@ -78,7 +78,7 @@ async def test_until_an_engine_is_back_health_is_503_and_requests_wait_and_hear_
     fragile, oracle, monkeypatch
 ):
     monkeypatch.setattr("foveal.server.exchange.KEEP_ALIVE_SECONDS", 0.05)
-    spare_of(fragile).kill()  # so the next engine must import torch, which takes seconds
+    fork_server_of(fragile).kill()  # so the next engine must import torch, which takes seconds
     await fragile.kill_the_engine()
     health = await fragile.http.get("/health")
     assert (health.status_code, health.json()) == (503, {"engines": []})
@@ -93,10 +93,10 @@ async def test_until_an_engine_is_back_health_is_503_and_requests_wait_and_hear_
 
 
 async def test_a_frozen_spare_is_replaced_too(fragile, expected):
-    spare = spare_of(fragile)
-    spare.suspend()
+    fork_server = fork_server_of(fragile)
+    fork_server.suspend()
     assert await interrupted(fragile, fragile.kill_the_engine) == expected
-    assert not spare.is_running()
+    assert not fork_server.is_running()
 
 
 async def test_an_engine_whose_frame_cannot_be_decoded_is_replaced(fragile, expected, monkeypatch):
@@ -154,7 +154,7 @@ async def test_a_normal_server_has_no_fault_hooks(server):
 
 async def test_a_decoder_that_segfaults_twice_costs_one_request(server, monkeypatch):
     await server.chat([user(noise(7000))])
-    pool = server.pipeline.library._workers
+    pool = server.pipeline.media._workers
     deaths = []
 
     async def crash(worker, job, ask=pool._ask):

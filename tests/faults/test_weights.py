@@ -114,7 +114,7 @@ async def test_an_engine_starts_though_the_temporary_folder_is_gone(tiny_vision,
 
 async def test_a_lost_engine_is_not_given_up_while_no_file_can_be_opened(tiny_vision, oracle):
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
-    async with serving(tiny_vision, engines=2, own_nurseries=True) as server:
+    async with serving(tiny_vision, engines=2, new_fork_servers=True) as server:
         lost, kept = server.pipeline.backend.pids
         resource.setrlimit(resource.RLIMIT_NOFILE, (3, limits[1]))
         try:

@@ -5,7 +5,7 @@ import logging
 
 import pytest
 
-from foveal.media.options import OptionBook
+from foveal.media.options import OptionResolver
 from foveal.models.checkpoint import load_checkpoint
 from foveal.pipeline.budgets import derive_budgets
 from foveal_shared.config import Budget
@@ -19,7 +19,7 @@ FEW = {"num_frames": 4}
 @pytest.fixture(scope="module")
 def budgets(tiny):
     planners = functools.cache(lambda name: load_checkpoint(tiny(name)).family.planners)
-    return lambda name, **kwargs: derive_budgets(planners(name), OptionBook(planners(name), kwargs, None))
+    return lambda name, **kwargs: derive_budgets(planners(name), OptionResolver(planners(name), kwargs, None))
 
 
 def scanning(name):

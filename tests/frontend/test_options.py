@@ -9,7 +9,7 @@ from PIL import Image
 
 from foveal.errors import RequestError
 from foveal.media.content import Size
-from foveal.media.options import OptionBook
+from foveal.media.options import OptionResolver
 from foveal.models.checkpoint import load_checkpoint
 
 LEVELS = ["server flat", "server scoped", "request flat", "request scoped", "part flat", "part scoped"]
@@ -28,7 +28,7 @@ def resolve(planners):
             for who in ("server", "request", "part")
         )
         before, unknown = copy.deepcopy((server, request, part)), [] if unknown is None else unknown
-        book = OptionBook(planners, server, None)
+        book = OptionResolver(planners, server, None)
         levels = book.read(request, "mm_processor_kwargs", unknown, media_io=media_io)
         options = book.resolve(modality, levels + book.read(part, "part", unknown, only=modality), "part")
         assert (server, request, part) == before

@@ -16,7 +16,7 @@ from transformers.video_utils import VideoMetadata
 
 from foveal.media.content import Clip, Size
 from foveal.media.item import MediaError
-from foveal.media.options import OptionBook
+from foveal.media.options import OptionResolver
 from foveal.models.checkpoint import load_checkpoint
 from tests.support.families import FAMILIES, OTHERS, edges
 
@@ -129,7 +129,7 @@ def effective(checkpoint, modality, options, place):
     level, scoped = place
     other = {"videos_kwargs" if modality == "image" else "images_kwargs": {"max_pixels": 1234}}
     kwargs = ({f"{modality}s_kwargs": options} if scoped else options) | other
-    book = OptionBook(checkpoint.family.planners, kwargs if level == "server" else None, None)
+    book = OptionResolver(checkpoint.family.planners, kwargs if level == "server" else None, None)
     unknown = []
     levels = book.read(kwargs if level == "request" else None, "", unknown)
     assert all("_kwargs.max_pixels" in path for path in unknown + book.unknown)
@@ -150,7 +150,7 @@ def written(checkpoint, plan):
 def assert_same_pixels(plan, pictures, expected):
     """By two moments, which one level of one pixel moves. The layout is for the tests of logits to check."""
     transform, pieces = plan.transform, []
-    for piece in (piece for picture in pictures for piece in transform.cut(picture.transpose(2, 0, 1))):
+    for piece in (piece for picture in pictures for piece in transform.apply(picture.transpose(2, 0, 1))):
         if piece.ndim == 1:
             pieces.append(safetensors.torch.load(piece.tobytes())["pixel_values"].flatten())
         else:

@@ -6,10 +6,10 @@ from hypothesis import strategies as st
 from transformers import AutoImageProcessor, AutoProcessor
 
 from foveal.inputs.tokenizer import Tokenizer
+from foveal.media.transforms.processor import ModelSource
 from foveal.media.workers import decoding, image
 from foveal.media.workers.jobs import Cut
 from foveal.models.families.smolvlm import SmolVLM
-from foveal.models.families.source import Source
 from foveal_engine.kernels.device import Placement
 from foveal_engine.models.inputs import normalize
 from tests.support.checkpoints import vision_processor
@@ -38,7 +38,7 @@ def pair(request, tmp_path_factory):
     processor = AutoProcessor.from_pretrained(folder)
     processor.image_processor = AutoImageProcessor.from_pretrained(folder, backend=backend)
     tokenizer = Tokenizer(processor.tokenizer.backend_tokenizer)
-    return processor, SmolVLM(SmolVLM.settings_of(processor, None), tokenizer, Source(str(folder)))
+    return processor, SmolVLM(SmolVLM.settings_of(processor, None), tokenizer, ModelSource(str(folder)))
 
 
 @settings(max_examples=CASES // 10)

@@ -29,7 +29,7 @@ LOCAL = {"allowed_media_domains": ["127.0.0.1"]}
 
 
 async def read(url, modality="image", **settings):
-    reader = sources.Sources(MediaConfig(**settings), Admission(), FairThreads(2, "request"))
+    reader = sources.SourceReader(MediaConfig(**settings), Admission(), FairThreads(2, "request"))
     return (await reader.read(url, modality, b"", asyncio.Semaphore(), None)).content
 
 
@@ -246,4 +246,4 @@ async def test_a_file_url_that_cannot_be_used_is_refused(folder, path, cause):
 )
 def test_a_rule_that_could_never_match_stops_the_start(settings):
     with pytest.raises(StartError, match=next(iter(settings))):
-        sources.Sources(MediaConfig(**settings), Admission(), FairThreads(2, "request"))
+        sources.SourceReader(MediaConfig(**settings), Admission(), FairThreads(2, "request"))

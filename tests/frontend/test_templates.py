@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from foveal.inputs.template import ChatTemplate
-from foveal.media.options import OptionBook
+from foveal.media.options import OptionResolver
 from foveal.server.openai.messages import ChatFields, read_chat
 from foveal.server.reading.fields import Reader
 from tests.support.checkpoints import PARTS_TEMPLATE, STRING_TEMPLATE, tiny_tokenizer
@@ -38,7 +38,9 @@ CALL = {"id": "1", "type": "function", "function": {"name": "look", "arguments":
 
 
 def render(source, messages, **fields):
-    chat = read_chat(Reader(), OptionBook({}, None, None), ChatFields(messages=messages, **fields)).content
+    chat = read_chat(
+        Reader(), OptionResolver({}, None, None), ChatFields(messages=messages, **fields)
+    ).content
     return ChatTemplate(source, {}).render(chat, str)
 
 

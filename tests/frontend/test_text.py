@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from foveal.inputs.conversation import Conversation, Message
 from foveal.inputs.template import ChatTemplate
 from foveal.inputs.tokenizer import Tokenizer
-from foveal.media.options import OptionBook
+from foveal.media.options import OptionResolver
 from foveal.outputs.text import Detokenizer, StopStrings
 from foveal.server.openai.messages import ChatFields, read_chat
 from foveal.server.reading.fields import Reader
@@ -113,6 +113,6 @@ def test_a_tool_call_reaches_the_template_and_stays_text():
     template = ChatTemplate("{{ messages[-1].tool_calls[0].function | tojson }}", {})
     call = {"function": {"name": "look", "arguments": '{"<image>": ["<end_of_utterance>"]}'}}
     chat = ChatFields(messages=[{"role": "assistant", "tool_calls": [call]}])
-    conversation = read_chat(Reader(), OptionBook({}, None, None), chat).content
+    conversation = read_chat(Reader(), OptionResolver({}, None, None), chat).content
     tokens = tokenizer.encode(template.render(conversation, tokenizer.escape))
     assert call["function"]["arguments"] in tokenizer.decode(tokens, skip_special_tokens=True)

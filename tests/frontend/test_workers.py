@@ -13,11 +13,12 @@ from foveal.media.content import Size
 from foveal.media.item import MediaError, MediaPart
 from foveal.media.options import Stated
 from foveal.media.processor import MediaProcessor
-from foveal.media.sources.reader import Sources
+from foveal.media.sources.reader import SourceReader
 from foveal.media.uuids.cache import UuidCache
 from foveal.media.workers.jobs import Cut, Probe
 from foveal.media.workers.pool import MediaWorkers
 from foveal.models.checkpoint import load_checkpoint
+from foveal.pipeline.planning import MediaPlanner
 from foveal.runtime.admission import Admission
 from foveal_shared.fairness import FairThreads
 from tests.support.checkpoints import TILE
@@ -111,19 +112,20 @@ def library(workers, family, monkeypatch):
     """Gives an item's units and the pixels at hand, and lists the jobs that it took."""
     run = workers.run
     media = MediaProcessor(
-        family,
         workers,
-        Sources(MediaConfig(), Admission(), FairThreads(2, "request")),
+        SourceReader(MediaConfig(), Admission(), FairThreads(2, "request")),
         UuidCache(0),
         cache_mb=0,
     )
+
+    planner = MediaPlanner(family, media)
 
     async def units(url, modality="image", tenant=b"", **options):
         stated = {name: Stated(value, name) for name, value in options.items()}
         part = MediaPart(modality, url, "part", family.planners[modality].resolve(stated))
         with Admission().reserve() as reservation:
-            (found,) = await media.identify([part], tenant, reservation)
-        return await media.units(media.plan(part, *found, tenant))
+            (found,) = await planner.identify([part], tenant, reservation)
+        return await media.units(planner.plan(part, *found, tenant))
 
     units.jobs = []
     monkeypatch.setattr(workers, "run", lambda job: units.jobs.append(job) or run(job))

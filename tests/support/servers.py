@@ -19,7 +19,7 @@ import openai
 import psutil
 import torch
 
-from foveal.backends.local.process import SPARE_ENVIRONMENT
+from foveal.backends.local.process import ENGINE_ENVIRONMENT
 from foveal.media.config import MediaConfig
 from foveal.media.workers import pool as workers
 from foveal.pipeline.pipeline import Pipeline
@@ -91,10 +91,10 @@ class Server:
         stats = await self.until(lambda stats: stats.running == stats.waiting == 0)
         assert (stats.pinned_blocks, stats.pinned_units) == (0, 0)
         admission = self.pipeline.admission
-        return await self.until(lambda stats: stats.held_pixels == admission.places == admission.bytes == 0)
+        return await self.until(lambda stats: stats.held_pixels == admission.choices == admission.bytes == 0)
 
     async def audit_admission(self):
-        await eventually(lambda: self.pipeline.admission.places == self.pipeline.admission.bytes == 0)
+        await eventually(lambda: self.pipeline.admission.choices == self.pipeline.admission.bytes == 0)
 
     async def prepare(self, prompt):
         with self.pipeline.admission.reserve() as reservation:
@@ -115,16 +115,16 @@ class KeptForkServer(ForkServer):
             super().close()
 
 
-KEPT_SPARE = KeptForkServer("foveal_engine", SPARE_ENVIRONMENT, 60)
+KEPT_ENGINE_FORK_SERVER = KeptForkServer("foveal_engine", ENGINE_ENVIRONMENT, 60)
 KEPT_MEDIA_FORK_SERVER = KeptForkServer(
-    "tests.support.warm_nursery",
-    {**workers.MediaWorkers()._nursery._environment, "PYTHONPATH": str(Path(__file__).parents[2])},
+    "tests.support.warm_media_workers",
+    {**workers.MediaWorkers()._fork_server._environment, "PYTHONPATH": str(Path(__file__).parents[2])},
     60,
 )
 
 
 @asynccontextmanager
-async def serving(folder, fault_hooks=False, own_nurseries=False, **settings):
+async def serving(folder, fault_hooks=False, new_fork_servers=False, **settings):
     """`settings` are flags of `foveal serve`."""
 
     def take(kind):
@@ -139,12 +139,12 @@ async def serving(folder, fault_hooks=False, own_nurseries=False, **settings):
         async with AsyncExitStack() as stack:
             with (
                 nullcontext()
-                if own_nurseries
+                if new_fork_servers
                 else patch.object(workers, "ForkServer", lambda *_: KEPT_MEDIA_FORK_SERVER)
             ):
-                spare = None if own_nurseries else KEPT_SPARE
+                fork_server = None if new_fork_servers else KEPT_ENGINE_FORK_SERVER
                 pipeline = await stack.enter_async_context(
-                    start_pipeline(config, media, server.admission(), fault_hooks, spare)
+                    start_pipeline(config, media, server.admission(), fault_hooks, fork_server)
                 )
             yield pipeline
 

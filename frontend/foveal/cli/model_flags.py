@@ -133,15 +133,15 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
 
 
 @contextmanager
-def early_spare(arguments: argparse.Namespace) -> Iterator["ForkServer"]:
+def early_fork_server(arguments: argparse.Namespace) -> Iterator["ForkServer"]:
     """Its imports are the longest part of a start, so all else goes on beside them."""
-    from foveal.backends.local.process import make_spare
+    from foveal.backends.local.process import engine_fork_server
 
     config = convert(_given(arguments), EngineConfig)
-    with closing(make_spare(config)) as spare:
+    with closing(engine_fork_server(config)) as fork_server:
         if not config.backend:
-            spare.start()
-        yield spare
+            fork_server.start()
+        yield fork_server
 
 
 def read_configs(arguments: argparse.Namespace) -> tuple[EngineConfig, MediaConfig, ServerConfig]:

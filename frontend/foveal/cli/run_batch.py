@@ -4,7 +4,7 @@ import argparse
 import sys
 from pathlib import Path
 
-from foveal.cli.model_flags import add_model_flags, early_spare, read_configs
+from foveal.cli.model_flags import add_model_flags, early_fork_server, read_configs
 
 
 def add_to(parser: argparse.ArgumentParser) -> None:
@@ -43,9 +43,9 @@ def run(arguments: argparse.Namespace) -> None:
         if kept := len(results):
             print(f"{kept} results of an earlier run are kept", file=sys.stderr)
         if kept < len(requests.ids):
-            with early_spare(arguments) as spare:
+            with early_fork_server(arguments) as fork_server:
                 try:
-                    uvloop.run(answer_all(*read_configs(arguments), name, spare, requests, results))
+                    uvloop.run(answer_all(*read_configs(arguments), name, fork_server, requests, results))
                 except CancelledError:
                     raise KeyboardInterrupt from None
         results.finish()

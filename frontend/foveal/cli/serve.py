@@ -3,7 +3,7 @@
 import argparse
 import os
 
-from foveal.cli.model_flags import add_model_flags, early_spare, read_configs
+from foveal.cli.model_flags import add_model_flags, early_fork_server, read_configs
 from foveal.cli.values import ExtendOrigins, api_key, host_name, within
 from foveal.errors import StartError
 
@@ -57,7 +57,7 @@ def run(arguments: argparse.Namespace) -> None:
         arguments.api_key = os.environ[KEY_VARIABLE].split()
         if not arguments.api_key:
             raise StartError(f"{KEY_VARIABLE} is empty; unset it to serve without a key")
-    with early_spare(arguments) as spare:
+    with early_fork_server(arguments) as fork_server:
         import uvloop
 
         from foveal.server.middleware import is_local
@@ -67,4 +67,4 @@ def run(arguments: argparse.Namespace) -> None:
         with bind(arguments.host, arguments.port) as listener:
             if is_local(listener.getsockname()[0]) and not is_local(arguments.host):  # the machine's own name
                 arguments.allowed_hosts = [*(arguments.allowed_hosts or ()), arguments.host]
-            uvloop.run(serve(*read_configs(arguments), name, listener, spare))
+            uvloop.run(serve(*read_configs(arguments), name, listener, fork_server))

@@ -13,7 +13,7 @@ from foveal.inputs.prompt import Prompt, Raw
 from foveal.llm.arguments import plain
 from foveal.media.content import Clip
 from foveal.media.item import MAX_SECONDS, MediaPart, Modality, check_uuid
-from foveal.media.options import OptionBook
+from foveal.media.options import OptionResolver
 from foveal.media.sources.objects import is_array, is_image
 from foveal.media.sources.reader import Frames, scheme_of
 from foveal.media.sources.samples import Samples
@@ -52,7 +52,7 @@ def is_one_prompt(value: object) -> bool:
     return is_ids or isinstance(value, str | bytes | Mapping) or not hasattr(value, "__iter__")
 
 
-def read_prompt(reader: Reader, book: OptionBook, value: object, param: str) -> Prompt:
+def read_prompt(reader: Reader, book: OptionResolver, value: object, param: str) -> Prompt:
     if not isinstance(value, str | list | tuple | Mapping):
         raise bad_request(param, f"must be a string, a list of token ids or a dict, but is {quoted(value)}")
     if not isinstance(value, Mapping):

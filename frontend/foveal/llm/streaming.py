@@ -16,7 +16,7 @@ from foveal.llm.background import BackgroundPipeline, generating
 from foveal.llm.params import SamplingParams
 from foveal.llm.prompts import read_prompt
 from foveal.llm.results import RequestOutput, aborted
-from foveal.media.options import OptionBook
+from foveal.media.options import OptionResolver
 from foveal.pipeline.pipeline import Pipeline
 from foveal.server.openai.messages import ChatFields, read_chat
 from foveal.server.reading.fields import Reader
@@ -64,7 +64,7 @@ class AsyncLLM:
     ) -> AsyncGenerator[RequestOutput, None]:
         """`generate` for one conversation in the HTTP shape."""
 
-        def read(reader: Reader, book: OptionBook) -> Prompt:
+        def read(reader: Reader, book: OptionResolver) -> Prompt:
             return read_chat(reader, book, reader.read(ChatFields, fields | {"messages": messages}))
 
         return self._stream(read, sampling_params, request_id)
@@ -85,7 +85,7 @@ class AsyncLLM:
 
     async def _stream(
         self,
-        read: Callable[[Reader, OptionBook], Prompt],
+        read: Callable[[Reader, OptionResolver], Prompt],
         given: SamplingParams | None,
         request_id: str | None,
     ) -> AsyncGenerator[RequestOutput, None]:

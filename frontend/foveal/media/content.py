@@ -49,7 +49,7 @@ class Raster(Struct, frozen=True):
     orientation: int = 1
 
 
-class Stored(Struct, frozen=True):
+class MediaFile(Struct, frozen=True):
     """One file or one raster, hashed."""
 
     key: bytes
@@ -63,7 +63,7 @@ class Stored(Struct, frozen=True):
 class FrameList(Struct, frozen=True):
     """A clip that came as images."""
 
-    frames: tuple[Stored, ...]
+    frames: tuple[MediaFile, ...]
     clip: Clip
 
     @property
@@ -71,10 +71,10 @@ class FrameList(Struct, frozen=True):
         return sum(frame.nbytes + _FRAME_BYTES for frame in self.frames)
 
 
-Content = Stored | FrameList
+Content = MediaFile | FrameList
 
 
-class Named(NamedTuple):
+class UuidEntry(NamedTuple):
     """What a uuid names."""
 
     address: bytes | None  # the hash of the URL or path that it came from; a URL may hold a secret
@@ -86,11 +86,11 @@ def bytes_of(data: bytes | Raster) -> bytes:
     return data.pixels if isinstance(data, Raster) else data
 
 
-def hashed(data: bytes | Raster, kept: Content | None = None) -> Stored:
+def hashed(data: bytes | Raster, kept: Content | None = None) -> MediaFile:
     """The one place where media is hashed. What equals a `kept` copy is not."""
-    if isinstance(kept, Stored) and kept.data == data:
+    if isinstance(kept, MediaFile) and kept.data == data:
         return kept
     if isinstance(data, bytes):
-        return Stored(digest(data), data)
+        return MediaFile(digest(data), data)
     form = msgspec.msgpack.encode(msgspec.structs.replace(data, pixels=b""))
-    return Stored(digest(form, data.pixels), data)
+    return MediaFile(digest(form, data.pixels), data)

@@ -9,7 +9,7 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 from foveal.errors import bad_request, quoted
-from foveal.media.content import Clip, Size, Sound, Stored
+from foveal.media.content import Clip, MediaFile, Size, Sound
 from foveal_shared.keys import ItemKey
 from foveal_shared.messages import Pixels, Span
 
@@ -28,11 +28,11 @@ class MediaPart(Struct, frozen=True):
     """An item as the caller gave it."""
 
     modality: Modality
-    source: object  # what `Sources.read` takes, or None where the uuid stands alone
+    source: object  # what `SourceReader.read` takes, or None where the uuid stands alone
     param: str  # where in the request it stands
     options: object  # the effective ones, of a type that only the model's family reads
     uuid: str | None = None
-    own_levels: tuple[Any, ...] = ()  # of options, as the part itself stated them
+    option_levels: tuple[Any, ...] = ()  # of options, as the part itself stated them
     stated: Mapping[str, str] = {}  # where each option stands, unless together they are the model's own
 
 
@@ -51,7 +51,7 @@ class Transform(Protocol):
     @property
     def form(self) -> tuple[int, ...]: ...
 
-    def cut(self, decoded: NDArray[Any], /) -> list[NDArray[np.uint8]]:
+    def apply(self, decoded: NDArray[Any], /) -> list[NDArray[np.uint8]]:
         """From a picture with its channels first, or from a sound's samples."""
 
 
@@ -76,7 +76,7 @@ class Plan(Struct, frozen=True):
         return self.tokens[self.spans[0].start]
 
     @property
-    def piece_rows(self) -> tuple[int, ...]:
+    def tile_rows(self) -> tuple[int, ...]:
         """For each piece of one picture, the rows of its unit."""
         units = len(self.unit_rows) - len(self.closing)
         return self.unit_rows[: max(units // len(self.frames), 1)]
@@ -86,7 +86,7 @@ class Picture(Struct, frozen=True):
     """An image, a frame or a sound. Its key covers its content, its transform and the tenant."""
 
     key: bytes
-    stored: Stored
+    stored: MediaFile
     frame: int | None = None  # its number, where `stored` is a video file
 
 

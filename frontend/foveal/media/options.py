@@ -71,7 +71,7 @@ class TakesOptions(Protocol[Options_co]):
         """Lay what callers stated over the model's defaults."""
 
 
-class OptionBook:
+class OptionResolver:
     """The options that a model knows, by modality, with the server's own levels."""
 
     def __init__(

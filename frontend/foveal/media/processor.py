@@ -5,55 +5,47 @@ a unit is cached is the engine's knowledge alone.
 """
 
 import asyncio
-from collections import Counter
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import nullcontext
-from functools import partial
-from typing import Any, cast
+from typing import cast
 
-import msgspec
 import numpy as np
 from cachetools import LRUCache
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from foveal.media.content import Content, FrameList, Named, Raster, Size, Stored
-from foveal.media.item import Facts, Item, MediaError, MediaPart, Modality, Picture, blamed_on, in_frame
-from foveal.media.sources.reader import Sources
+from foveal.media.content import Content, FrameList, MediaFile, Raster, Size, UuidEntry
+from foveal.media.item import Facts, Item, MediaError, MediaPart, Modality, blamed_on, in_frame
+from foveal.media.sources.reader import SourceReader
+from foveal.media.transforms import AnyTransform
 from foveal.media.transforms.processor import Measured, Question
 from foveal.media.transforms.spectrum import Waveform
 from foveal.media.units import closing_units, joined_pixels, joined_unit, pieces_of
 from foveal.media.uuids.cache import UuidCache
 from foveal.media.workers.jobs import Answer, Cut, Examine, Examined, Measure, Pieces, Probe, Probed
 from foveal.media.workers.pool import MediaWorkers
-from foveal.models.families import AnyTransform
-from foveal.models.families.base import Family
 from foveal.runtime.admission import MIB, Reservation
 from foveal.runtime.lru import Lru
 from foveal.runtime.tasks import SharedWork, gather_in_order
-from foveal_shared.keys import ItemKey, digest
 from foveal_shared.messages import Pixels, Unit
 
 # A picture's keys spare work only while an engine holds its units, which take over a hundred times the bytes.
 _MEMO_SHARE, _LEAST_MEMO_MB, _MOST_MEMO_MB = 1 / 128, 1, 32
 _FACTS_BYTES = 1024  # of one file, with the bookkeeping
 _MEASURES, _EXAMINED = 256, 4096
-_FETCHES_AT_ONCE = 32  # for one request
 
 
 class MediaProcessor:
     def __init__(
         self,
-        family: Family | None,
         workers: MediaWorkers,
-        sources: Sources,
+        sources: SourceReader,
         names: UuidCache,
         cache_mb: float,
     ) -> None:
         """`cache_mb` is the size of the engine's caches."""
         memo_mb = min(max(int(cache_mb * _MEMO_SHARE), _LEAST_MEMO_MB), _MOST_MEMO_MB)
-        self._planners = family.planners if family else {}
-        self._workers, self._sources, self._names = workers, sources, names
+        self._workers, self._sources, self._uuids = workers, sources, names
         self._facts: Lru[tuple[bytes, Modality, bytes], Facts] = Lru(memo_mb * MIB, lambda _: _FACTS_BYTES)
         self._pieces: Lru[bytes, tuple[Unit, ...]] = Lru(memo_mb * MIB, _estimate_bytes)
         self.caches = {"headers": self._facts.use, "unit_keys": self._pieces.use, "uuids": names.use}
@@ -61,55 +53,28 @@ class MediaProcessor:
         self._plain: LRUCache[tuple[bytes, bytes], bool] = LRUCache(_EXAMINED)
         self._jobs: SharedWork[Answer] = SharedWork()
 
-    def together(self, parts: Sequence[MediaPart]) -> list[MediaPart]:
-        """The parts of one prompt, with whatever their company does to their options."""
-        counts = Counter(part.modality for part in parts)
-        return [
-            replace(
-                part,
-                options=self._planners[part.modality].for_item_count(part.options, counts[part.modality]),
-            )
-            for part in parts
-        ]
-
-    async def identify(
-        self, parts: Iterable[MediaPart], tenant: bytes, reservation: Reservation
-    ) -> list[tuple[Content, Any]]:
-        """Read a request's parts, all at once. Each comes with the facts that its planner takes."""
-        reservation.trace.enter("identify")
-        slots = asyncio.Semaphore(_FETCHES_AT_ONCE)
+    async def read(
+        self,
+        part: MediaPart,
+        tenant: bytes,
+        reservation: Reservation,
+        slots: asyncio.Semaphore,
+        with_frame_size: bool,
+    ) -> tuple[Content, Facts]:
+        """Read a part's bytes and its header. `slots` limits how many files one request fetches at once."""
 
         def held(content: Content) -> Content:
             reservation.share(id(content), content.nbytes)  # equal bytes that were read twice are there twice
             return content
 
-        async def load(part: MediaPart, kept: Named | None) -> Named:
-            named = await self._sources.read(part.source, part.modality, tenant, slots, kept)
+        async def load(kept: UuidEntry | None) -> UuidEntry:
+            entry = await self._sources.read(part.source, part.modality, tenant, slots, kept)
             # A uuid names only what can be read.
-            await self._probe(held(named.content), part.modality, tenant, counts=True)
-            return named
+            await self._probe(held(entry.content), part.modality, tenant, True, with_frame_size)
+            return entry
 
-        async def identify(part: MediaPart) -> tuple[Content, Any]:
-            with blamed_on(part.param):
-                content = held(await self._names.resolve(part, tenant, partial(load, part)))
-                facts = await self._probe(content, part.modality, tenant)
-                question = self._planners[part.modality].question(facts, part.options)
-                return content, facts if question is None else await self._measure(question)
-
-        return await gather_in_order(map(identify, parts))
-
-    def plan(self, part: MediaPart, content: Content, facts: object, tenant: bytes) -> Item:
-        with blamed_on(part.param):
-            plan = self._planners[part.modality].plan(facts, part.options)
-        scope = digest(tenant, msgspec.msgpack.encode(plan.transform))
-        pictures = []
-        for number in plan.frames:
-            stored = content.frames[number] if isinstance(content, FrameList) else content
-            frame = number if stored is content and part.modality == "video" else None
-            pictures.append(Picture(digest(scope, stored.key, repr(frame).encode()), stored, frame))
-        key = ItemKey(digest(*(picture.key for picture in pictures)))
-        # The source can be as large as the content, so that takes its place.
-        return Item(replace(part, source=content), key, tenant, tuple(pictures), plan)
+        content = held(await self._uuids.resolve(part, tenant, load))
+        return content, await self._probe(content, part.modality, tenant, False, with_frame_size)
 
     async def units(self, item: Item) -> tuple[tuple[Unit, ...], list[Pixels]]:
         """The item's units, with the pixels of those that had to be made to learn their keys."""
@@ -127,7 +92,7 @@ class MediaProcessor:
     async def pixels(self, item: Item, units: Sequence[Unit], wanted: Collection[Unit]) -> list[Pixels]:
         """Of those among the item's `units` that are wanted. Only their pictures are decoded."""
         plan, numbers = item.plan, {unit: number for number, unit in enumerate(units) if unit in wanted}
-        places = {piece // len(plan.piece_rows) for n in numbers.values() for piece in pieces_of(plan, n)}
+        places = {piece // len(plan.tile_rows) for n in numbers.values() for piece in pieces_of(plan, n)}
         made = await self._assemble(item, await self.cut(item, sorted(places)))
         pixels = {own.unit: own for own in made}
         with blamed_on(item.part.param):
@@ -147,7 +112,7 @@ class MediaProcessor:
                     (self._run_cut(item, group) for group in groups), self._workers.size
                 )
             except MediaError:
-                self._names.forget(item.part, item.tenant)
+                self._uuids.forget(item.part, item.tenant)
                 raise
         return dict(zip(places, (pieces for pictures in made for pieces in pictures), strict=True))
 
@@ -162,7 +127,7 @@ class MediaProcessor:
             known = self._plain[key] = answer == Examined(is_plain=True)
         return known
 
-    async def samples(self, sound: Stored, waveform: Waveform) -> NDArray[np.float32]:
+    async def samples(self, sound: MediaFile, waveform: Waveform) -> NDArray[np.float32]:
         """Raises `MediaError`."""
         answer = await self._workers.run(Cut(sound.data, waveform, (0,), b""))
         assert isinstance(answer, Pieces)
@@ -170,7 +135,7 @@ class MediaProcessor:
 
     async def _assemble(self, item: Item, made: Mapping[int, Sequence[Pixels]]) -> list[Pixels]:
         """The units of which every piece was made."""
-        plan, each = item.plan, len(item.plan.piece_rows)
+        plan, each = item.plan, len(item.plan.tile_rows)
         pieces = {place * each + n: piece for place, own in made.items() for n, piece in enumerate(own)}
         units = closing_units(plan, item.tenant)
         for number in dict.fromkeys(piece // plan.stack for piece in pieces):
@@ -180,7 +145,7 @@ class MediaProcessor:
                     await asyncio.sleep(0)  # joining copies, and a whole clip would hold up other streams
         return units
 
-    async def _measure(self, question: Question) -> Measured:
+    async def measure(self, question: Question) -> Measured:
         if (measured := self._measures.get(question)) is None:
             answer = await self._jobs.run(question, lambda: self._workers.run(Measure(question)))
             assert isinstance(answer, Measured)
@@ -188,7 +153,7 @@ class MediaProcessor:
         return measured
 
     async def _probe(
-        self, content: Content, modality: Modality, tenant: bytes, counts: bool = False
+        self, content: Content, modality: Modality, tenant: bytes, counts: bool, with_frame_size: bool = False
     ) -> Facts:
         """Only a file that has just been read `counts` as a look-up."""
         if isinstance(content, FrameList):
@@ -201,7 +166,7 @@ class MediaProcessor:
         if isinstance(data, Raster):
             return Size(data.width, data.height) if data.orientation >= 5 else Size(data.height, data.width)
         if (facts := self._facts.get(key) if counts else self._facts.peek(key)) is None:
-            job = Probe(data, modality, modality == "video" and self._planners[modality].needs_frame_size)
+            job = Probe(data, modality, with_frame_size)
             probed = await self._jobs.run(key, lambda: self._workers.run(job))
             assert isinstance(probed, Probed)
             self._facts.put(key, facts := probed.facts)
@@ -213,7 +178,7 @@ class MediaProcessor:
         job = Cut(
             data=pictures[0].stored.data,
             transform=cast(AnyTransform, item.plan.transform),
-            unit_rows=item.plan.piece_rows,
+            unit_rows=item.plan.tile_rows,
             tenant=item.tenant,
             frames=frames or None,
         )

@@ -11,7 +11,7 @@ from foveal_shared.messages import Pixels, Unit
 
 def pieces_of(plan: Plan, unit: int) -> range:
     """Their numbers among all the pieces. The last unit may have fewer; a closing one, none."""
-    return range(len(plan.frames) * len(plan.piece_rows))[unit * plan.stack : (unit + 1) * plan.stack]
+    return range(len(plan.frames) * len(plan.tile_rows))[unit * plan.stack : (unit + 1) * plan.stack]
 
 
 def closing_units(plan: Plan, tenant: bytes) -> list[Pixels]:

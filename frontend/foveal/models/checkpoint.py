@@ -13,11 +13,11 @@ from foveal.errors import StartError, quoted
 from foveal.inputs.template import ChatTemplate
 from foveal.inputs.tokenizer import Tokenizer
 from foveal.media.transforms import resize
+from foveal.media.transforms.processor import ModelSource
 from foveal.models.download import CODE_FILES, SMALL_FILES
 from foveal.models.families.base import Family, Settings
 from foveal.models.families.detect import choose_family
 from foveal.models.families.generic import Generic
-from foveal.models.families.source import Source
 from foveal_shared.disk_cache import cached_by_files
 from foveal_shared.sampling import SamplingParams
 
@@ -60,9 +60,11 @@ def load_checkpoint(
     folder: Path, trust_remote_code: bool = False, chat_template: str | None = None, remote: bool = False
 ) -> Checkpoint:
     """`chat_template` replaces the checkpoint's own. For `remote` workers, any decoder will do."""
-    make_family = choose_family(Source(str(folder), trust_remote_code), remote)
+    make_family = choose_family(ModelSource(str(folder), trust_remote_code), remote)
     # The other families are written for transformers' own classes, so a checkpoint's code has no part there.
-    source = Source(str(folder), trust_remote_code and (make_family is Generic if make_family else remote))
+    source = ModelSource(
+        str(folder), trust_remote_code and (make_family is Generic if make_family else remote)
+    )
     transforms = Path(resize.__file__).parent.glob("*.py")
     code = [Path(__file__), *Path(__file__).parent.glob("families/*.py"), *transforms]
     patterns = (*SMALL_FILES, CODE_FILES) if source.trust_remote_code else SMALL_FILES
@@ -120,7 +122,7 @@ def _own_template(given: str, special_tokens: dict[str, Any]) -> ChatTemplate:
     return template
 
 
-def _read(source: Source, family: type[Family] | None) -> _Contents:
+def _read(source: ModelSource, family: type[Family] | None) -> _Contents:
     # Imported late: these bring in torch and torchvision, which take seconds.
     from transformers import AutoConfig, AutoProcessor, AutoTokenizer, GenerationConfig
 

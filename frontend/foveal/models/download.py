@@ -8,8 +8,8 @@ import os
 from pathlib import Path
 
 from foveal.errors import StartError, quoted
+from foveal.media.transforms.processor import ModelSource
 from foveal.models.families.detect import choose_family
-from foveal.models.families.source import Source
 from foveal_shared.store.address import without_password
 from foveal_shared.weights import SINGLE, weight_names
 
@@ -37,12 +37,12 @@ def find_model(model: str, trust_remote_code: bool = False, remote: bool = False
     try:
         # An architecture that cannot run is refused before its gigabytes are fetched.
         folder = os.path.dirname(hf_hub_download(model, "config.json"))
-        choose_family(Source(folder, trust_remote_code), remote)
+        choose_family(ModelSource(folder, trust_remote_code), remote)
         small = [*SMALL_FILES, *([CODE_FILES] if trust_remote_code else [])]
         snapshot = Path(snapshot_download(model, allow_patterns=small, ignore_patterns="*/*"))
         if remote:
             return snapshot
-        choose_family(Source(str(snapshot), trust_remote_code))  # an adapter shows only now
+        choose_family(ModelSource(str(snapshot), trust_remote_code))  # an adapter shows only now
         weights = [SINGLE, *map(glob.escape, _weight_names(snapshot))]
         return Path(snapshot_download(model, revision=snapshot.name, allow_patterns=weights))
     except StartError:

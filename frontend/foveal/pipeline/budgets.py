@@ -6,7 +6,7 @@ from typing import Any
 
 from foveal.errors import StartError
 from foveal.media.item import MAX_ROWS, MediaError, Modality
-from foveal.media.options import OptionBook
+from foveal.media.options import OptionResolver
 from foveal.models.families.base import Planner
 from foveal_shared.config import Budget
 
@@ -14,7 +14,7 @@ logger = logging.getLogger(__name__)
 
 
 def derive_budgets(
-    planners: Mapping[Modality, Planner[Any, Any]], book: OptionBook
+    planners: Mapping[Modality, Planner[Any, Any]], book: OptionResolver
 ) -> dict[Modality, Budget]:
     """They size the engine, and bind no request. Raises `StartError`."""
     budgets = {}

@@ -15,11 +15,12 @@ from foveal.inputs.grammars.chat import ChatGrammar, enforced_schemas
 from foveal.inputs.grammars.check import GrammarCheck
 from foveal.inputs.prompt import PreparedPrompt, Prompt, Raw
 from foveal.media.counts import ItemLimits
-from foveal.media.options import OptionBook
+from foveal.media.options import OptionResolver
 from foveal.media.processor import MediaProcessor
 from foveal.models.checkpoint import Checkpoint
 from foveal.outputs.generation import Generation
 from foveal.outputs.meter import Meter
+from foveal.pipeline.planning import MediaPlanner
 from foveal.pipeline.rendering import TooLong, lay_out
 from foveal.runtime.admission import Admission, Reservation
 from foveal.runtime.metrics import Metrics
@@ -38,9 +39,9 @@ class Pipeline:
     def __init__(
         self,
         checkpoint: Checkpoint,
-        options: OptionBook,
+        options: OptionResolver,
         item_limits: ItemLimits,
-        library: MediaProcessor,
+        media: MediaProcessor,
         backend: Backend,
         admission: Admission,
         metrics: Metrics,
@@ -52,7 +53,8 @@ class Pipeline:
         self.options = options
         self.backend = backend
         self.admission = admission
-        self.library = library
+        self.media = media
+        self.planner = MediaPlanner(checkpoint.family, media)
         self.threads = threads
         self._quarantined = QuarantinedRequests()
         self._item_limits = item_limits
@@ -74,7 +76,7 @@ class Pipeline:
         answer with a status. More `max_tokens` than fit are one, unless they are to be clipped.
         """
         check_sampling(params, self.backend.vocab_size)
-        reservation.take_places(len(prompts) * params.n)
+        reservation.reserve_choices(len(prompts) * params.n)
         choices = []
         for prompt in prompts:
             self._check_if_it_only_transcribes(prompt)
@@ -94,7 +96,7 @@ class Pipeline:
             if len(prompts) > 1:
                 await asyncio.sleep(0)  # a thousand prompts would hold up other streams
         with self._quarantined.refusing(choices):
-            async with self.backend.open(choices, self.library, reservation.trace) as stream:
+            async with self.backend.open(choices, self.media, reservation.trace) as stream:
                 yield Generation(
                     choices, stream, self.checkpoint.tokenizer, Meter(self.metrics, reservation.trace)
                 )
@@ -108,15 +110,15 @@ class Pipeline:
         self.check_ids(prompt.ids or [], prompt.param)
         if (length := prompt.length) > self.backend.max_model_len * self.checkpoint.tokenizer.longest_token:
             raise self._too_long(prompt, f"{length} {'tokens' if prompt.ids else 'characters'}")
-        parts, tenant = self.library.together(prompt.media), prompt.tenant
+        parts, tenant = self.planner.together(prompt.media), prompt.tenant
         self._item_limits.check(parts, prompt.param)
         if len(parts) >= self.backend.max_model_len:
             raise self._too_long(prompt, f"{len(parts)} items")
         items, media_tokens = [], 0
-        identified = await self.library.identify(parts, tenant, reservation) if parts else []
+        identified = await self.planner.identify(parts, tenant, reservation) if parts else []
         reservation.trace.enter("prompt")
         for part, (content, facts) in zip(parts, identified, strict=True):
-            items.append(self.library.plan(part, content, facts, tenant))
+            items.append(self.planner.plan(part, content, facts, tenant))
             media_tokens += len(items[-1].plan.tokens)
             if media_tokens > most_counted:
                 raise self._too_long(prompt, f"{media_tokens} tokens or more")

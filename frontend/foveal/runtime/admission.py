@@ -24,7 +24,7 @@ class Admission:
     """A lone client may use all, and then gives way to others. Bytes may be claimed from any thread."""
 
     def __init__(self, most_places: float = math.inf, most_bytes: float = math.inf) -> None:
-        self.places = self.bytes = 0
+        self.choices = self.bytes = 0
         self.most_requests = math.inf  # the server lowers it to the connections that it can hold
         self._most_places, self._most_bytes = most_places, most_bytes
         self._reservations: dict[Reservation, None] = {}  # those that have a place, oldest first
@@ -38,7 +38,7 @@ class Admission:
         token = current_client.set(Client(owner, id(reservation)))
         with closing(reservation):
             try:
-                reservation.take_places(1)
+                reservation.reserve_choices(1)
                 yield reservation
             finally:
                 current_client.reset(token)
@@ -57,7 +57,7 @@ class Admission:
         """End requests that must give way, until there is no `excess`. Returns whether that was reached."""
         while excess() > 0:
             totals = self._totals(claimant, size, held)
-            able = [own for own in self._reservations if own.give_way and own is not claimant and held(own)]
+            able = [own for own in self._reservations if own.evict and own is not claimant and held(own)]
             richer = [
                 own
                 for own in able
@@ -67,10 +67,10 @@ class Admission:
             waiting = (own for own in reversed(richer) if own.trace.first_token_seconds is None)
             victim = max(waiting, key=lambda own: (totals[own.owner], own.is_uploading), default=None)
             victim = victim or next((own for own in able if own.is_stalled), None)
-            if victim is None or victim.give_way is None:
+            if victim is None or victim.evict is None:
                 return False
             victim.close()
-            victim.give_way()
+            victim.evict()
         return True
 
     def _is_within_its_share(
@@ -95,7 +95,7 @@ class Reservation:
     def __init__(self, admission: Admission, owner: bytes, trace: Trace) -> None:
         self.owner = owner  # the hash of the request's API key, if the server has keys
         self.trace = trace
-        self.give_way: Callable[[], object] | None = None  # ends the request with a 429, from any thread
+        self.evict: Callable[[], object] | None = None  # ends the request with a 429, from any thread
         self.is_uploading = False
         self._admission = admission
         self._places = self._own_bytes = self._shared_bytes = 0
@@ -107,7 +107,7 @@ class Reservation:
         seconds = self.trace.seconds if self.is_uploading else 0
         return seconds > _STALLED_SECONDS and self._own_bytes < seconds * _STALLED_BYTES_A_SECOND
 
-    def take_places(self, count: int) -> None:
+    def reserve_choices(self, count: int) -> None:
         """Have this many in all: one for each choice."""
         admission, most = self._admission, self._admission._most_places
         with admission._lock:
@@ -117,11 +117,11 @@ class Reservation:
             if count > most:
                 raise RequestError(f"n: the request has {count} choices, above {limit}", "n")
             held = attrgetter("_places")
-            if not admission._make_room(self, more, held, lambda: admission.places + more - most):
+            if not admission._make_room(self, more, held, lambda: admission.choices + more - most):
                 is_small = admission._is_within_its_share(self, more, held, most)
                 # Among one key's requests, one of a few choices is not kept out by those of many.
                 is_small |= count * (len(admission._reservations) + 1) <= most * _RESERVE
-                if not (is_small and admission.places + more <= most + math.ceil(most * _RESERVE)):
+                if not (is_small and admission.choices + more <= most + math.ceil(most * _RESERVE)):
                     raise Overloaded(f"the server is at {limit}; try again")
             if not self._places and not admission._make_room(
                 self, 1, lambda _: 1, lambda: len(admission._reservations) + 1 - admission.most_requests
@@ -155,7 +155,7 @@ class Reservation:
                 admission._holders[claim] += 1
 
     @contextmanager
-    def for_a_while(self) -> Iterator[None]:
+    def temporary_claims(self) -> Iterator[None]:
         """The bytes that are claimed inside the block are given back at its end."""
         own_bytes, shared = self._own_bytes, set(self._shared)
         try:
@@ -183,7 +183,7 @@ class Reservation:
         self._shared &= kept
 
     def _set_places(self, count: int) -> None:
-        self._admission.places += count - self._places
+        self._admission.choices += count - self._places
         self._places = count
         if count:
             self._admission._reservations[self] = None

@@ -166,12 +166,12 @@ async def _until_it_must_give_way(reservation: Reservation) -> AsyncIterator[Non
     deadline = asyncio.timeout(None)
 
     def end() -> None:
-        if reservation.give_way and not deadline.expired():
+        if reservation.evict and not deadline.expired():
             deadline.reschedule(0)
 
     try:
         async with deadline:
-            reservation.give_way = partial(asyncio.get_running_loop().call_soon_threadsafe, end)
+            reservation.evict = partial(asyncio.get_running_loop().call_soon_threadsafe, end)
             yield
     except TimeoutError:
         if not deadline.expired():
@@ -180,7 +180,7 @@ async def _until_it_must_give_way(reservation: Reservation) -> AsyncIterator[Non
             "the queue is full, and this request gave way to another's share; try again"
         ) from None
     finally:
-        reservation.give_way = None
+        reservation.evict = None
 
 
 _LEAST_BYTES = 2**25

@@ -60,12 +60,12 @@ async def serve(
     server: ServerConfig,
     model_name: str,
     listener: socket.socket,
-    spare: ForkServer,
+    fork_server: ForkServer,
 ) -> None:
     """Returns after a signal. Raises `StartError` if the first engine cannot start."""
     cancel_on_signals()  # which begins the drain
     with contextlib.suppress(asyncio.CancelledError):
-        async with start_pipeline(config, media, server.admission(), spare=spare) as pipeline:
+        async with start_pipeline(config, media, server.admission(), fork_server=fork_server) as pipeline:
             for path in pipeline.options.unknown:
                 logger.warning("unknown option %s was ignored", quoted(path))
             gc.freeze()  # a full collection over the imported modules would pause every stream

@@ -41,7 +41,7 @@ class LocalBackend(Backend):
         launch: Launch,
         files: ModelFiles,
         vocabulary: Vocabulary,
-        spare: ForkServer,
+        fork_server: ForkServer,
         metrics: Metrics,
         on_note: Callable[[StoreNote], None],
     ) -> None:
@@ -58,7 +58,7 @@ class LocalBackend(Backend):
         self._gauges = Gauges(metrics)
         self._started = asyncio.Event()
         self._supervisors = [
-            Supervisor(replace(launch, number=number), files, self, spare)
+            Supervisor(replace(launch, number=number), files, self, fork_server)
             for number in range(launch.config.engines)
         ]
         self._court = self._supervisors[0]  # where suspects are tried

@@ -26,11 +26,11 @@ Heard = Ready | RequestEvent | StoreNote
 
 _LONGEST_TEMP_PATH = 64  # a socket's whole path must fit in 104 bytes
 # torch's usual way to look for a GPU starts CUDA, which a forked process can then never use.
-SPARE_ENVIRONMENT = {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
+ENGINE_ENVIRONMENT = {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
 
 
-def make_spare(config: EngineConfig) -> ForkServer:
-    return ForkServer("foveal_engine", SPARE_ENVIRONMENT, config.engine_timeout)
+def engine_fork_server(config: EngineConfig) -> ForkServer:
+    return ForkServer("foveal_engine", ENGINE_ENVIRONMENT, config.engine_timeout)
 
 
 class EngineProcess:
@@ -92,7 +92,7 @@ class EngineProcess:
     async def _read_exit(self) -> str:
         try:
             status = await self._child.read_number()
-        except (asyncio.IncompleteReadError, OSError):  # the spare, which would know how, is gone too
+        except (asyncio.IncompleteReadError, OSError):  # the fork_server, which would know how, is gone too
             return "has ended"
         if status == -signal.SIGKILL and not self._has_served:
             return (
@@ -104,7 +104,9 @@ class EngineProcess:
 
 
 @contextlib.asynccontextmanager
-async def spawn_engine(spare: ForkServer, launch: Launch, files: ModelFiles) -> AsyncIterator[EngineProcess]:
+async def spawn_engine(
+    fork_server: ForkServer, launch: Launch, files: ModelFiles
+) -> AsyncIterator[EngineProcess]:
     """Each engine has a new socket, so nothing that was meant for one reaches the next."""
     context: zmq.Context[zmq.Socket[bytes]] = zmq.Context.instance()
     with (
@@ -119,7 +121,7 @@ async def spawn_engine(spare: ForkServer, launch: Launch, files: ModelFiles) -> 
         view = path.with_suffix(".model") / (files.folder.name or "model")
         await asyncio.to_thread(files.lay_out, view)
         order = replace(launch, config=replace(launch.config, model=str(view)), socket_path=str(path))
-        child = await spare.fork(msgspec.json.encode(order))
+        child = await fork_server.fork(msgspec.json.encode(order))
         engine = EngineProcess(child, Link(socket), launch.config, view)
         try:
             yield engine

@@ -33,11 +33,11 @@ class Client(Protocol):
 
 
 class Supervisor:
-    def __init__(self, launch: Launch, files: ModelFiles, client: Client, spare: ForkServer) -> None:
+    def __init__(self, launch: Launch, files: ModelFiles, client: Client, fork_server: ForkServer) -> None:
         self.engine: EngineProcess | None = None  # while it can serve
         self.problem: str | None = None  # why the last start failed, while there is no engine
         self.is_worth_waiting_for = True
-        self._launch, self._files, self._client, self._spare = launch, files, client, spare
+        self._launch, self._files, self._client, self._fork_server = launch, files, client, fork_server
         self._up_since: float | None = None  # of the present engine
         self._fruitless = 0
         self._inspections: dict[str, asyncio.Queue[Stats | None]] = {}
@@ -84,7 +84,7 @@ class Supervisor:
         self._up_since = None
         try:
             stamps = await self._files.verify()
-            async with spawn_engine(self._spare, self._launch, self._files) as engine:
+            async with spawn_engine(self._fork_server, self._launch, self._files) as engine:
                 try:
                     reason = await engine.attend(lambda event: self._hear(engine, stamps, event))
                 finally:

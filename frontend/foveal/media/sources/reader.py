@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from foveal.errors import quoted
 from foveal.media.config import MediaConfig
-from foveal.media.content import Clip, Content, FrameList, Named, Stored, hashed
+from foveal.media.content import Clip, Content, FrameList, MediaFile, UuidEntry, hashed
 from foveal.media.item import MediaError, Modality, in_frame
 from foveal.media.sources.data_urls import Base64, read_base64, read_data_url
 from foveal.media.sources.fetch import Allowance, fetch
@@ -63,52 +63,57 @@ def address_of(source: object) -> bytes | None:
     return digest(b"url", source.encode(errors="surrogatepass"))
 
 
-class Sources:
+class SourceReader:
     def __init__(self, config: MediaConfig, admission: Admission, threads: FairThreads) -> None:
         self._admission, self._threads = admission, threads
         self._hosts = HostRules(config.allowed_media_domains)
         self._folder = allowed_folder(config.allowed_local_media_path)
-        self._fetches: SharedWork[Stored] = SharedWork()
+        self._fetches: SharedWork[MediaFile] = SharedWork()
 
     async def read(
-        self, source: object, modality: Modality, tenant: bytes, slots: asyncio.Semaphore, kept: Named | None
-    ) -> Named:
+        self,
+        source: object,
+        modality: Modality,
+        tenant: bytes,
+        slots: asyncio.Semaphore,
+        kept: UuidEntry | None,
+    ) -> UuidEntry:
         """A string is always a URL, and only Python can give a `Path`. `slots` bounds a request's fetches.
 
         `kept` is what the item's uuid names. Data that equals it is not hashed, and its file is not read
         unless that has changed.
         """
         copy = kept.content if kept else None
-        if isinstance(source, Stored | FrameList):
-            return Named(None, source)
+        if isinstance(source, MediaFile | FrameList):
+            return UuidEntry(None, source)
         if isinstance(source, Frames):
             frames = await self._read_frames(source.frames, tenant, slots, _frames_of(copy))
-            return Named(None, FrameList(tuple(frames), source.clip))
+            return UuidEntry(None, FrameList(tuple(frames), source.clip))
         if isinstance(source, str | Path) and address_of(source):
             async with slots:
                 return await self._read_address(source, ALLOWANCES[modality], tenant, kept)
         if modality == "image" and isinstance(source, str) and len(source) <= _INLINE_CHARACTERS:
-            return Named(None, _read_at_hand(source, modality, copy))
-        return Named(None, await self._threads.run(_read_at_hand, source, modality, copy))
+            return UuidEntry(None, _read_at_hand(source, modality, copy))
+        return UuidEntry(None, await self._threads.run(_read_at_hand, source, modality, copy))
 
     async def _read_frames(
-        self, frames: object, tenant: bytes, slots: asyncio.Semaphore, copies: Iterator[Stored | None]
-    ) -> list[Stored]:
+        self, frames: object, tenant: bytes, slots: asyncio.Semaphore, copies: Iterator[MediaFile | None]
+    ) -> list[MediaFile]:
         if not isinstance(frames, Sequence):
             return await self._threads.run(lambda: list(map(hashed, copy_frames(frames), copies)))
 
-        async def read_frame(number: int, source: object, copy: Stored | None) -> Stored:
+        async def read_frame(number: int, source: object, copy: MediaFile | None) -> MediaFile:
             with in_frame(number):
-                kept = Named(None, copy) if copy else None
+                kept = UuidEntry(None, copy) if copy else None
                 content = (await self.read(source, "image", tenant, slots, kept)).content
-            assert isinstance(content, Stored)
+            assert isinstance(content, MediaFile)
             return content
 
         return await gather_in_order(map(read_frame, count(), frames, copies))
 
     async def _read_address(
-        self, address: str | Path, allowance: Allowance, tenant: bytes, kept: Named | None
-    ) -> Named:
+        self, address: str | Path, allowance: Allowance, tenant: bytes, kept: UuidEntry | None
+    ) -> UuidEntry:
         scheme, name = scheme_of(address), quoted(str(address), 200)
         if isinstance(address, str) and scheme is None:
             raise MediaError(f"must be a data URL or an http, https or file URL, but is {name}")
@@ -117,11 +122,11 @@ class Sources:
                 return await self._threads.run(self._read_file, address, allowance, kept)
             url = str(address).strip()
             fetched = await self._fetches.run((url, allowance, tenant), lambda: self._fetch(url, allowance))
-            return Named(address_of(address), fetched)
+            return UuidEntry(address_of(address), fetched)
         except MediaError as error:
             raise MediaError(f"cannot be read from {name}: {error}") from error
 
-    def _read_file(self, address: str | Path, allowance: Allowance, kept: Named | None) -> Named:
+    def _read_file(self, address: str | Path, allowance: Allowance, kept: UuidEntry | None) -> UuidEntry:
         """A uuid outlives the file that it was read from."""
         path = address if isinstance(address, Path) else path_of(address.strip(), self._folder)
         status = status_of(path)
@@ -129,9 +134,9 @@ class Sources:
             return kept
         with self._admission.shared_reservation(current_client.get().owner) as reservation:
             content = hashed(read_file(path, allowance, reservation), kept.content if kept else None)
-        return Named(address_of(address), content, status)
+        return UuidEntry(address_of(address), content, status)
 
-    async def _fetch(self, url: str, allowance: Allowance) -> Stored:
+    async def _fetch(self, url: str, allowance: Allowance) -> MediaFile:
         with self._admission.shared_reservation(current_client.get().owner) as reservation:
             return await self._threads.run(hashed, await fetch(url, self._hosts, allowance, reservation))
 
@@ -151,5 +156,5 @@ def _read_at_hand(source: object, modality: Modality, copy: Content | None) -> C
     return FrameList(tuple(map(hashed, data, _frames_of(copy))), Clip(frames=len(data), sampled=True))
 
 
-def _frames_of(copy: Content | None) -> Iterator[Stored | None]:
+def _frames_of(copy: Content | None) -> Iterator[MediaFile | None]:
     return chain(copy.frames if isinstance(copy, FrameList) else (), repeat(None))

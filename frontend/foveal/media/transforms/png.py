@@ -16,7 +16,7 @@ class Png(Struct, frozen=True, tag=True):
     std: ClassVar[tuple[float, ...]] = ()
     form: ClassVar[tuple[int, ...]] = ()
 
-    def cut(self, image: NDArray[np.uint8]) -> list[NDArray[np.uint8]]:
+    def apply(self, image: NDArray[np.uint8]) -> list[NDArray[np.uint8]]:
         file = io.BytesIO()
         Image.fromarray(image.transpose(1, 2, 0)).save(file, "PNG", compress_level=1)
         return [np.frombuffer(file.getbuffer(), np.uint8)]

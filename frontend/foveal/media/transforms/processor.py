@@ -13,14 +13,20 @@ from PIL import Image
 
 from foveal.media.content import Size
 from foveal.media.item import MediaError
-from foveal.models.families.source import Source
 
 _SHRINK = 0.8  # of a side, between two tries to get within `max_pixels`
 _LEAST_SIDE = 32
 
 
+class ModelSource(Struct, frozen=True):
+    """Where a checkpoint is, and whether the code that comes with it may run."""
+
+    folder: str
+    trust_remote_code: bool = False
+
+
 @functools.cache
-def load_processor(source: Source) -> Any:
+def load_processor(source: ModelSource) -> Any:
     from transformers import AutoProcessor  # late: it takes seconds
 
     return AutoProcessor.from_pretrained(source.folder, trust_remote_code=source.trust_remote_code)
@@ -33,11 +39,11 @@ class Processing(Struct, frozen=True, tag=True):
     std: ClassVar[tuple[float, ...]] = ()
     form: ClassVar[tuple[int, ...]] = ()
 
-    source: Source
+    source: ModelSource
     kwargs: bytes  # the image processor's, as JSON; each call gets a dict of its own
     shrunk: Size | None = None  # what the picture is resized to first
 
-    def cut(self, image: NDArray[np.uint8]) -> list[NDArray[np.uint8]]:
+    def apply(self, image: NDArray[np.uint8]) -> list[NDArray[np.uint8]]:
         import safetensors.torch
 
         picture = Image.fromarray(image.transpose(1, 2, 0))

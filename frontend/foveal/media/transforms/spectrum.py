@@ -37,7 +37,7 @@ class Spectrum(Struct, frozen=True, tag=True):
         """The frames that hold sound."""
         return (-(-self.samples // self.extractor.hop_length),)
 
-    def cut(self, samples: NDArray[np.float32]) -> list[NDArray[np.uint8]]:
+    def apply(self, samples: NDArray[np.float32]) -> list[NDArray[np.uint8]]:
         out = _built(self.extractor)(samples, sampling_rate=self.rate, do_normalize=self.normalize)
         features = np.ascontiguousarray(out["input_features"], np.float32)
         return [np.frombuffer(safetensors.numpy.save({"input_features": features}), np.uint8)]
@@ -53,7 +53,7 @@ class Waveform(Struct, frozen=True, tag=True):
     rate: int
     samples: int
 
-    def cut(self, samples: NDArray[np.float32]) -> list[NDArray[np.uint8]]:
+    def apply(self, samples: NDArray[np.float32]) -> list[NDArray[np.uint8]]:
         return [samples.view(np.uint8)]
 
 

@@ -39,7 +39,7 @@ class Tiling(Struct, frozen=True, tag=True, kw_only=True):
             tiling, across = replace(self, size=across * self.tile), across - 1
         return tiling
 
-    def cut(self, image: NDArray[np.uint8]) -> list[NDArray[np.uint8]]:
+    def apply(self, image: NDArray[np.uint8]) -> list[NDArray[np.uint8]]:
         size, tile = Size(*image.shape[1:]), self.tile
         scaled = self._scaled(size)
         canvas = self.resize(self.resize(image, scaled), self._canvas(scaled))

@@ -71,7 +71,7 @@ class Views(Struct, frozen=True, tag=True, kw_only=True):
         """Of one picture's pieces."""
         return sum(3 * size.height * size.width for size in (_size_after(view[-1]) for view in self.views))
 
-    def cut(self, image: NDArray[np.uint8]) -> list[NDArray[np.uint8]]:
+    def apply(self, image: NDArray[np.uint8]) -> list[NDArray[np.uint8]]:
         pieces = []
         for view in self.views:
             seen = image

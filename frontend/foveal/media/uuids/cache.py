@@ -9,7 +9,7 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from foveal.errors import MediaCacheMiss, quoted
-from foveal.media.content import Content, Named
+from foveal.media.content import Content, UuidEntry
 from foveal.media.item import MediaPart
 from foveal.media.sources.reader import address_of, is_remote
 from foveal.media.uuids.stored import Name, StoredUuids
@@ -18,7 +18,7 @@ from foveal.runtime.tasks import SharedWork
 
 _ENTRY_BYTES = 2048  # the name and the bookkeeping, at most
 
-Load = Callable[[Named | None], Coroutine[Any, Any, Named]]  # it is given what the uuid names so far
+Load = Callable[[UuidEntry | None], Coroutine[Any, Any, UuidEntry]]  # it is given what the uuid names so far
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,7 +26,7 @@ class _Claim:
     """Media on its way to a name."""
 
     address: bytes | None
-    load: Callable[[], Coroutine[Any, Any, Named]]
+    load: Callable[[], Coroutine[Any, Any, UuidEntry]]
 
 
 @dataclass(eq=False)
@@ -44,10 +44,10 @@ class UuidCache:
         self._stored = stored
         self._lines: WeakValueDictionary[Name, _Line] = WeakValueDictionary()
         self._clock = count()
-        self._named: Lru[Name, Named] = Lru(capacity, _size_of)
+        self._named: Lru[Name, UuidEntry] = Lru(capacity, _size_of)
         self.use = self._named.use
         self._claims: dict[Name, list[_Claim]] = {}  # oldest first
-        self._loads: SharedWork[Named] = SharedWork()
+        self._loads: SharedWork[UuidEntry] = SharedWork()
 
     async def resolve(self, part: MediaPart, tenant: bytes, load: Load) -> Content:
         """The part's content. Data that is given wins. Only a URL that the uuid names is not read again."""
@@ -66,7 +66,7 @@ class UuidCache:
         else:
             latest = _Claim(address, partial(self._load, load, named))
             self._claims.setdefault(name, []).append(latest)
-        return latest.content if isinstance(latest, Named) else await self._settle(name, latest)
+        return latest.content if isinstance(latest, UuidEntry) else await self._settle(name, latest)
 
     def forget(self, part: MediaPart, tenant: bytes) -> None:
         """For media that proved damaged, so that its URL is read again."""
@@ -75,7 +75,7 @@ class UuidCache:
             if self._stored:
                 self._stored.delete(name)
 
-    async def _look_up(self, name: Name, is_at_hand: bool) -> Named | None:
+    async def _look_up(self, name: Name, is_at_hand: bool) -> UuidEntry | None:
         """Requests share a read only if it began after they came, since another server may rebind the name.
 
         One whose media is at hand needs no read, but keeps its place in the line.
@@ -93,7 +93,7 @@ class UuidCache:
                 named, line.read_at = found, began if found else -1
             return named
 
-    async def _load(self, load: Load, kept: Named | None) -> Named:
+    async def _load(self, load: Load, kept: UuidEntry | None) -> UuidEntry:
         named = await load(kept)
         self.use.count(kept is not None and named.content is kept.content)
         return named
@@ -115,12 +115,12 @@ class UuidCache:
             await self._stored.write(name, named)
         return named.content
 
-    def _bind(self, name: Name, named: Named | None) -> None:
+    def _bind(self, name: Name, named: UuidEntry | None) -> None:
         if named:
             self._named.put(name, named)
         else:
             self._named.drop(name)
 
 
-def _size_of(named: Named) -> int:
+def _size_of(named: UuidEntry) -> int:
     return _ENTRY_BYTES + named.content.nbytes

@@ -15,7 +15,7 @@ from cachetools import LRUCache
 from msgspec import Struct
 from msgspec.structs import replace
 
-from foveal.media.content import Clip, Content, FrameList, Named, Raster, Stored, bytes_of
+from foveal.media.content import Clip, Content, FrameList, MediaFile, Raster, UuidEntry, bytes_of
 from foveal.media.item import Modality
 from foveal.media.uuids.roster import Roster
 from foveal_shared.keys import digest
@@ -46,7 +46,7 @@ class _Binding(Struct, frozen=True):
     bound_at: int = 0  # in nanoseconds, and later than every binding of the name that its server could see
     run: str | None = None  # of the store, when the entry was written
 
-    def is_of(self, named: Named) -> bool:
+    def is_of(self, named: UuidEntry) -> bool:
         return replace(self, bound_at=0, run=None) == _binding_of(named)
 
 
@@ -62,7 +62,7 @@ class StoredUuids:
         self._retrying: asyncio.Task[None] | None = None
         self._roster = Roster(store, self._hear, self._latest.clear)
 
-    async def read(self, name: Name, in_memory: Named | None) -> Named | None:
+    async def read(self, name: Name, in_memory: UuidEntry | None) -> UuidEntry | None:
         """What it names now. A copy that is still the latest is written again if the store has lost it."""
         key = _key_of(name)
         if not await self._roster.settle():
@@ -84,7 +84,7 @@ class StoredUuids:
         self._latest[key] = binding
         if not (in_memory and binding.is_of(in_memory)):
             content = await self._read_media(name, binding)
-            in_memory = Named(binding.address, content, binding.status) if content else None
+            in_memory = UuidEntry(binding.address, content, binding.status) if content else None
         elif binding is stored:
             await self._write_media(name, in_memory.content)
         if in_memory and binding is not stored:
@@ -93,7 +93,7 @@ class StoredUuids:
                     await self._publish(name, binding, in_memory.content)
         return in_memory
 
-    async def write(self, name: Name, named: Named) -> None:
+    async def write(self, name: Name, named: UuidEntry) -> None:
         """Writes of one name reach the store in the order in which they were made."""
         key = _key_of(name)
         known = self._latest.get(key) or self._unsaved.get(key)
@@ -153,9 +153,9 @@ class StoredUuids:
         if not sizes or len(bodies) < len(sizes):
             return None
 
-        def rebuild(file: _File) -> Stored:
+        def rebuild(file: _File) -> MediaFile:
             data = bytes(bodies[_media_key(name, file.key)])
-            return Stored(file.key, replace(file.raster, pixels=data) if file.raster else data)
+            return MediaFile(file.key, replace(file.raster, pixels=data) if file.raster else data)
 
         files = await asyncio.to_thread(tuple, map(rebuild, binding.files))
         return FrameList(files, binding.clip) if binding.clip else files[0]
@@ -212,11 +212,11 @@ def _media_key(name: Name, content_key: bytes) -> bytes:
     return digest(b"media", name.tenant, content_key)
 
 
-def _files_of(content: Content) -> tuple[Stored, ...]:
+def _files_of(content: Content) -> tuple[MediaFile, ...]:
     return content.frames if isinstance(content, FrameList) else (content,)
 
 
-def _binding_of(named: Named) -> _Binding:
+def _binding_of(named: UuidEntry) -> _Binding:
     files = (
         _File(own.key, own.nbytes, replace(own.data, pixels=b"") if isinstance(own.data, Raster) else None)
         for own in _files_of(named.content)

@@ -66,7 +66,7 @@ def _decode(job: Cut) -> Iterator[NDArray[Any]]:
 
 
 def _cut(job: Cut, decoded: NDArray[Any]) -> tuple[Pixels, ...]:
-    arrays = job.transform.cut(decoded)
+    arrays = job.transform.apply(decoded)
     if len(arrays) != len(job.unit_rows):
         raise MediaError("is damaged: its pixels do not have the size that its header gives")
     mean, std, form = job.transform.mean, job.transform.std, job.transform.form

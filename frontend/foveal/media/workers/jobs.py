@@ -11,8 +11,8 @@ from msgspec.structs import replace
 
 from foveal.media.content import Raster, bytes_of
 from foveal.media.item import Facts, Modality
+from foveal.media.transforms import AnyTransform
 from foveal.media.transforms.processor import Measured, Question
-from foveal.models.families import AnyTransform
 from foveal_shared.messages import Pixels
 
 

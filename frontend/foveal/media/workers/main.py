@@ -18,11 +18,12 @@ import torch
 from PIL import Image
 
 from foveal.media.item import MAX_PIXELS, MediaError
+from foveal.media.transforms import Preload
+from foveal.media.transforms.processor import ModelSource, load_processor
+from foveal.media.transforms.spectrum import extractor_class
 from foveal.media.workers import decoding
 from foveal.media.workers.jobs import Answer, Job, Refused, pixels_of, with_media, with_pixels
-from foveal.media.workers.pool import SOURCE_VARIABLE
-from foveal.models.families.detect import choose_family
-from foveal.models.families.source import Source
+from foveal.media.workers.pool import PRELOAD_VARIABLE
 from foveal_shared.forks import NUMBER_BYTES, pack_number, unpack_number
 
 
@@ -58,10 +59,14 @@ def _answer(job: Job, link: socket.socket) -> None:
 
 
 def _preload() -> None:
-    source = msgspec.json.decode(os.environ[SOURCE_VARIABLE], type=Source | None)
+    preload, source = msgspec.json.decode(
+        os.environ[PRELOAD_VARIABLE], type=tuple[Preload, ModelSource | None]
+    )
     with contextlib.suppress(Exception):  # the frontend meets the same error, and can report it
-        if source and (family := choose_family(source, remote=True)):
-            family.preload(source)
+        if preload == "feature_extractor":
+            extractor_class()
+        elif preload == "processor" and source:
+            load_processor(source)
 
 
 def main() -> None:

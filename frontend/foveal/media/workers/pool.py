@@ -8,8 +8,9 @@ import msgspec
 
 from foveal.errors import EngineError, StartError
 from foveal.media.item import MediaError
+from foveal.media.transforms import Preload
+from foveal.media.transforms.processor import ModelSource
 from foveal.media.workers.jobs import Answer, Cut, Job, Refused, media_of, pixels_of, with_media, with_pixels
-from foveal.models.families.source import Source
 from foveal.runtime.fork_server import Child, ForkServer, NoChild
 from foveal.runtime.tasks import abandon
 from foveal_shared.cores import usable_cores
@@ -20,7 +21,7 @@ _FORK_SECONDS = 10
 _PIECE_BYTES = 2**20  # a transport copies what it cannot send at once
 # One thread for each library, since a process with threads cannot fork safely.
 _ENVIRONMENT = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
-SOURCE_VARIABLE = "FOVEAL_MEDIA_SOURCE"
+PRELOAD_VARIABLE = "FOVEAL_MEDIA_PRELOAD"
 _answers = msgspec.msgpack.Decoder(Answer)
 
 
@@ -28,7 +29,11 @@ class MediaWorkers:
     """Workers are forked as they are needed. One that dies or passes its deadline costs at most its job."""
 
     def __init__(
-        self, deadline: float = 60, source: Source | None = None, threads: int | None = None
+        self,
+        deadline: float = 60,
+        preload: Preload = None,
+        source: ModelSource | None = None,
+        threads: int | None = None,
     ) -> None:
         """`source` is the checkpoint whose family's transforms will run, and `threads` is `--threads`."""
         self.size = min(max(usable_cores(threads) // 2, 2), 8)
@@ -39,8 +44,8 @@ class MediaWorkers:
         self._workers: set[Child] = set()
         self._idle: list[Child] = []
         self._busy: set[asyncio.Task[Answer]] = set()
-        environment = _ENVIRONMENT | {SOURCE_VARIABLE: msgspec.json.encode(source).decode()}
-        self._nursery = ForkServer("foveal.media.workers.main", environment, _FORK_SECONDS)
+        environment = _ENVIRONMENT | {PRELOAD_VARIABLE: msgspec.json.encode((preload, source)).decode()}
+        self._fork_server = ForkServer("foveal.media.workers.main", environment, _FORK_SECONDS)
 
     async def __aenter__(self) -> Self:
         return self
@@ -50,11 +55,11 @@ class MediaWorkers:
             abandon(task)
         for worker in list(self._workers):
             self._dismiss(worker)
-        self._nursery.close()
+        self._fork_server.close()
 
     def start(self) -> None:
         """Begin the imports, which take seconds."""
-        self._nursery.start()
+        self._fork_server.start()
 
     async def ready(self) -> None:
         try:
@@ -126,7 +131,7 @@ class MediaWorkers:
 
     async def _new_worker(self) -> Child:
         try:
-            worker = await self._nursery.fork()
+            worker = await self._fork_server.fork()
         except NoChild as error:
             raise EngineError(f"a media worker {error}", 503) from error
         self._workers.add(worker)

@@ -1,12 +1,5 @@
 """The model types that read media, each with its family."""
 
-from typing import TypeAlias
-
-from foveal.media.transforms.png import Png
-from foveal.media.transforms.processor import Processing
-from foveal.media.transforms.spectrum import Spectrum, Waveform
-from foveal.media.transforms.tiling import Tiling
-from foveal.media.transforms.views import Views
 from foveal.models.families.base import Family
 from foveal.models.families.gemma3 import Gemma3
 from foveal.models.families.glm4v import Glm4V
@@ -17,9 +10,6 @@ from foveal.models.families.qwen2_audio import Qwen2Audio
 from foveal.models.families.qwen_vl import Qwen2VL, Qwen3VL
 from foveal.models.families.smolvlm import SmolVLM
 from foveal.models.families.whisper import Whisper
-
-# msgspec tells them apart by tag.
-AnyTransform: TypeAlias = Png | Processing | Spectrum | Tiling | Views | Waveform
 
 FAMILIES: dict[str, type[Family]] = {
     "gemma3": Gemma3,

@@ -9,8 +9,8 @@ from msgspec import Struct
 from foveal.inputs.tokenizer import Tokenizer
 from foveal.media.item import Modality, Plan
 from foveal.media.options import Key, Stated
-from foveal.media.transforms.processor import Question
-from foveal.models.families.source import Source
+from foveal.media.transforms import Preload
+from foveal.media.transforms.processor import ModelSource, Question
 from foveal.models.families.tensors import Packer
 from foveal_shared.config import Budget
 
@@ -62,8 +62,9 @@ class Family(ABC):
     has_cross_attention = (
         False  # the decoder reads a prompt's one item by cross-attention, so there is no placeholder
     )
+    preload: Preload = None
 
-    def __init__(self, settings: Settings, tokenizer: Tokenizer, source: Source) -> None:
+    def __init__(self, settings: Settings, tokenizer: Tokenizer, source: ModelSource) -> None:
         self.placeholders = settings.placeholders
         if not self.has_cross_attention:
             # It stands for an item of any modality in the ids, until the item's plan is laid in.
@@ -75,12 +76,8 @@ class Family(ABC):
     def settings_of(processor: Any, config: Any) -> Settings: ...
 
     @abstractmethod
-    def make_planners(self, values: Mapping[str, Any], tokenizer: Tokenizer, source: Source) -> Planners:
+    def make_planners(self, values: Mapping[str, Any], tokenizer: Tokenizer, source: ModelSource) -> Planners:
         """For the modalities that this checkpoint reads."""
-
-    @staticmethod  # noqa: B027
-    def preload(source: Source) -> None:
-        """Load what its transforms need, in the process that the media workers are forked from."""
 
     def strip_markers(self, text: str) -> str:
         """A prompt without the tokens that its items' plans write anew."""

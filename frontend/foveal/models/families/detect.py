@@ -4,10 +4,10 @@ import json
 from pathlib import Path
 
 from foveal.errors import StartError
+from foveal.media.transforms.processor import ModelSource
 from foveal.models.families import FAMILIES
 from foveal.models.families.base import Family
 from foveal.models.families.generic import Generic
-from foveal.models.families.source import Source
 from foveal_shared.architecture import (
     ELSEWHERE,
     TEXT_MODELS,
@@ -18,7 +18,7 @@ from foveal_shared.architecture import (
 )
 
 
-def choose_family(source: Source, remote: bool = False) -> type[Family] | None:
+def choose_family(source: ModelSource, remote: bool = False) -> type[Family] | None:
     """None for a model that reads only text. No code of the checkpoint's runs here. Raises `StartError`.
 
     Unless it is for `remote` workers, a model that the local engine cannot run is refused.
@@ -58,7 +58,7 @@ def _reads_images(config: Config) -> bool:
     return _is_of_transformers(config) or "AutoModelForImageTextToText" in (config.get("auto_map") or ())
 
 
-def _check_generic(config: Config, source: Source, remote: bool) -> None:
+def _check_generic(config: Config, source: ModelSource, remote: bool) -> None:
     from transformers import AutoConfig
 
     model_type = config["model_type"]

@@ -13,10 +13,9 @@ from foveal.inputs.tokenizer import Tokenizer
 from foveal.media.content import Size
 from foveal.media.item import MAX_ROWS, MediaError, Plan
 from foveal.media.options import BUDGET_KEYS, FLAG, Key, Stated, count_up_to, fixed, values_of
-from foveal.media.transforms.processor import Measured, Processing, Question, load_processor
+from foveal.media.transforms.processor import Measured, ModelSource, Processing, Question
 from foveal.media.transforms.resize import PIXEL_KEYS
 from foveal.models.families.base import Family, Planner, Planners, Settings
-from foveal.models.families.source import Source
 from foveal_shared.architecture import cannot_serve, takes_grids
 from foveal_shared.config import Budget
 from foveal_shared.messages import Grid, Span
@@ -34,7 +33,7 @@ class _Options(Struct, frozen=True):
 
 
 class _Images(Planner[Measured, _Options]):
-    def __init__(self, values: Mapping[str, Any], tokenizer: Tokenizer, source: Source) -> None:
+    def __init__(self, values: Mapping[str, Any], tokenizer: Tokenizer, source: ModelSource) -> None:
         own = {name: _key(name, usual) for name, usual in values["options"].items()}
         self.keys = {**own, **PIXEL_KEYS, **BUDGET_KEYS}
         self._values, self._tokenizer, self._source = values, tokenizer, source
@@ -131,6 +130,8 @@ def _check_that_images_stand_alone(processor: Any, pictures: list[Image.Image], 
 
 
 class Generic(Family):
+    preload = "processor"
+
     @staticmethod
     def settings_of(processor: Any, config: Any) -> Settings:
         row_token = getattr(config, "image_token_id", None)
@@ -151,9 +152,5 @@ class Generic(Family):
         row = processor.tokenizer.convert_ids_to_tokens(row_token)
         return Settings({"image": str(processor.image_token)}, values, row_tokens=(row,))
 
-    def make_planners(self, values: Mapping[str, Any], tokenizer: Tokenizer, source: Source) -> Planners:
+    def make_planners(self, values: Mapping[str, Any], tokenizer: Tokenizer, source: ModelSource) -> Planners:
         return {"image": _Images(values, tokenizer, source)}
-
-    @staticmethod
-    def preload(source: Source) -> None:
-        load_processor(source)

@@ -10,11 +10,11 @@ from foveal.inputs.tokenizer import Tokenizer
 from foveal.media.content import Clip
 from foveal.media.item import MAX_SECONDS, MAX_UNITS
 from foveal.media.options import Key, Stated, count_up_to, values_of
+from foveal.media.transforms.processor import ModelSource
 from foveal.models.families.base import Family, Planners, Settings
 from foveal.models.families.frames import Sampling
 from foveal.models.families.grids import ClipOptions, GridImages, GridVideos, grid_defaults
 from foveal.models.families.layout import Layout
-from foveal.models.families.source import Source
 
 
 class _ClockSampling(Sampling, frozen=True, kw_only=True):
@@ -70,6 +70,6 @@ class Glm4V(Family):
         }
         return Settings({"image": processor.image_token, "video": processor.video_token}, values)
 
-    def make_planners(self, values: Mapping[str, Any], tokenizer: Tokenizer, source: Source) -> Planners:
+    def make_planners(self, values: Mapping[str, Any], tokenizer: Tokenizer, source: ModelSource) -> Planners:
         layout = Layout(tokenizer, self.placeholders["image"])
         return {"image": _Images(values["image"], layout), "video": _Videos(values["video"], layout)}

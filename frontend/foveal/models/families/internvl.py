@@ -11,11 +11,11 @@ from foveal.inputs.tokenizer import Tokenizer
 from foveal.media.content import Clip, Size
 from foveal.media.item import Plan
 from foveal.media.options import FLAG, Key, Stated, count_up_to, values_of
+from foveal.media.transforms.processor import ModelSource
 from foveal.media.transforms.views import Views
 from foveal.models.families.base import Family, Planners, Settings
 from foveal.models.families.frames import Sampling
 from foveal.models.families.layout import Layout
-from foveal.models.families.source import Source
 from foveal.models.families.squares import FrameOptions, SquarePlanner, SquareVideos, square_defaults
 from foveal.models.families.tensors import ItemTiles, Sliced, TilePacker, Values
 from foveal_shared.config import Budget
@@ -114,6 +114,6 @@ class InternVL(Family):
         }
         return Settings({"image": processor.image_token, "video": processor.video_token}, values)
 
-    def make_planners(self, values: Mapping[str, Any], tokenizer: Tokenizer, source: Source) -> Planners:
+    def make_planners(self, values: Mapping[str, Any], tokenizer: Tokenizer, source: ModelSource) -> Planners:
         layout = Layout(tokenizer, self.placeholders["image"])
         return {"image": _Images(values["image"], layout), "video": _Videos(values["video"], layout)}

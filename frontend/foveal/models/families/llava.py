@@ -10,10 +10,10 @@ from foveal.inputs.tokenizer import Tokenizer
 from foveal.media.content import Size
 from foveal.media.item import Plan
 from foveal.media.options import FLAG, Stated, count_up_to, values_of
+from foveal.media.transforms.processor import ModelSource
 from foveal.media.transforms.views import View, Views, Window
 from foveal.models.families.base import Family, Planners, Settings
 from foveal.models.families.layout import Layout
-from foveal.models.families.source import Source
 from foveal.models.families.squares import SquarePlanner, square_defaults
 from foveal.models.families.tensors import TilePacker
 from foveal_shared.config import Budget
@@ -82,5 +82,5 @@ class Llava(Family):
         }
         return Settings({"image": processor.image_token}, values)
 
-    def make_planners(self, values: Mapping[str, Any], tokenizer: Tokenizer, source: Source) -> Planners:
+    def make_planners(self, values: Mapping[str, Any], tokenizer: Tokenizer, source: ModelSource) -> Planners:
         return {"image": _Images(values, Layout(tokenizer, self.placeholders["image"]))}

@@ -12,10 +12,10 @@ from foveal.inputs.tokenizer import Tokenizer
 from foveal.media.content import Clip, Size
 from foveal.media.item import Plan
 from foveal.media.options import FLAG, Key, Stated, values_of
+from foveal.media.transforms.processor import ModelSource
 from foveal.media.transforms.views import Views, Window
 from foveal.models.families.base import Family, Planners, Settings
 from foveal.models.families.layout import Layout
-from foveal.models.families.source import Source
 from foveal.models.families.squares import FrameOptions, SquarePlanner, SquareVideos, square_defaults
 from foveal_shared.config import Budget
 from foveal_shared.keys import UnitKey
@@ -132,7 +132,7 @@ class OneVision(Family):
         }
         return Settings({"image": processor.image_token, "video": processor.video_token}, values)
 
-    def make_planners(self, values: Mapping[str, Any], tokenizer: Tokenizer, source: Source) -> Planners:
+    def make_planners(self, values: Mapping[str, Any], tokenizer: Tokenizer, source: ModelSource) -> Planners:
         return {
             "image": _Images(values["image"], Layout(tokenizer, self.placeholders["image"])),
             "video": _Videos(values["video"], Layout(tokenizer, self.placeholders["video"])),

@@ -5,11 +5,11 @@ from typing import Any
 
 from foveal.inputs.tokenizer import Tokenizer
 from foveal.media.item import Plan
-from foveal.media.transforms.spectrum import Extractor, Spectrum, extractor_class
+from foveal.media.transforms.processor import ModelSource
+from foveal.media.transforms.spectrum import Extractor, Spectrum
 from foveal.models.families.base import Family, Planners, Settings
 from foveal.models.families.layout import Layout
 from foveal.models.families.sounds import Sounds, extractor_values
-from foveal.models.families.source import Source
 
 _FRAMES_PER_ROW = 4
 
@@ -27,13 +27,11 @@ class _Sounds(Sounds):
 
 
 class Qwen2Audio(Family):
+    preload = "feature_extractor"
+
     @staticmethod
     def settings_of(processor: Any, config: Any) -> Settings:
         return Settings({"audio": processor.audio_token}, extractor_values(processor))
 
-    def make_planners(self, values: Mapping[str, Any], tokenizer: Tokenizer, source: Source) -> Planners:
+    def make_planners(self, values: Mapping[str, Any], tokenizer: Tokenizer, source: ModelSource) -> Planners:
         return {"audio": _Sounds(Extractor(**values), Layout(tokenizer, self.placeholders["audio"]))}
-
-    @staticmethod
-    def preload(source: Source) -> None:
-        extractor_class()

@@ -10,11 +10,11 @@ from foveal.inputs.tokenizer import Tokenizer
 from foveal.media.content import Clip
 from foveal.media.item import MAX_ROWS, MAX_UNITS, MediaError
 from foveal.media.options import FLAG, Stated, count_up_to, values_of
+from foveal.media.transforms.processor import ModelSource
 from foveal.models.families.base import Family, Planners, Settings
 from foveal.models.families.frames import Sampling
 from foveal.models.families.grids import Bounds, ClipOptions, GridImages, GridVideos, grid_defaults
 from foveal.models.families.layout import Layout
-from foveal.models.families.source import Source
 from foveal_shared.messages import Grid
 
 _START, _END = "<|vision_start|>", "<|vision_end|>"
@@ -119,7 +119,7 @@ class Qwen2VL(Family):
         }
         return Settings({"image": processor.image_token, "video": processor.video_token}, values)
 
-    def make_planners(self, values: Mapping[str, Any], tokenizer: Tokenizer, source: Source) -> Planners:
+    def make_planners(self, values: Mapping[str, Any], tokenizer: Tokenizer, source: ModelSource) -> Planners:
         return {
             "image": GridImages(values["image"], Layout(tokenizer, self.placeholders["image"])),
             "video": self.videos(values["video"], Layout(tokenizer, self.placeholders["video"])),

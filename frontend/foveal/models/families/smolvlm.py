@@ -14,12 +14,12 @@ from foveal.inputs.tokenizer import Tokenizer
 from foveal.media.content import Clip, Size
 from foveal.media.item import MAX_UNITS, MediaError, Modality, Plan
 from foveal.media.options import BUDGET_KEYS, FLAG, Stated, count_up_to, fixed, values_of
+from foveal.media.transforms.processor import ModelSource
 from foveal.media.transforms.resize import PIXEL_KEYS, Defaults, normalization, pixel_defaults, resizer
 from foveal.media.transforms.tiling import Tiling
 from foveal.models.families.base import Family, Planner, Planners, Settings
 from foveal.models.families.frames import FRAME_KEYS, Sampling, check_frames
 from foveal.models.families.layout import Layout
-from foveal.models.families.source import Source
 from foveal.models.families.tensors import PIXELS, ItemTiles, Tensors, TilePacker, Values
 from foveal_shared.config import Budget
 
@@ -198,7 +198,7 @@ class SmolVLM(Family):
         }
         return Settings({"image": _ROW, "video": "<video>"}, values, video_template=DEFAULT_CHAT_TEMPLATE)
 
-    def make_planners(self, values: Mapping[str, Any], tokenizer: Tokenizer, source: Source) -> Planners:
+    def make_planners(self, values: Mapping[str, Any], tokenizer: Tokenizer, source: ModelSource) -> Planners:
         images, videos = values["image"], values["video"]
         if images["do_resize"] and images["longest_edge"] > _MAX_EDGE:
             raise ValueError(f"size.longest_edge is {images['longest_edge']}, above the limit of {_MAX_EDGE}")

@@ -9,10 +9,10 @@ from msgspec import Struct
 
 from foveal.inputs.tokenizer import Tokenizer
 from foveal.media.item import Plan
-from foveal.media.transforms.spectrum import Extractor, Spectrum, extractor_class
+from foveal.media.transforms.processor import ModelSource
+from foveal.media.transforms.spectrum import Extractor, Spectrum
 from foveal.models.families.base import Family, Planners, Settings
 from foveal.models.families.sounds import Sounds, extractor_values
-from foveal.models.families.source import Source
 from foveal_shared.constraints import Speech
 
 _MULTILINGUAL_TOKENS = 51865  # the English-only checkpoints have fewer
@@ -51,6 +51,7 @@ class _Windows(Sounds):
 
 class Whisper(Family):
     has_cross_attention = True
+    preload = "feature_extractor"
     extractor: Extractor
     markers: Markers
 
@@ -84,11 +85,7 @@ class Whisper(Family):
             {}, {"extractor": extractor_values(processor), "markers": msgspec.to_builtins(markers)}
         )
 
-    def make_planners(self, values: Mapping[str, Any], tokenizer: Tokenizer, source: Source) -> Planners:
+    def make_planners(self, values: Mapping[str, Any], tokenizer: Tokenizer, source: ModelSource) -> Planners:
         self.extractor = Extractor(**values["extractor"])
         self.markers = msgspec.convert(values["markers"], Markers)
         return {"audio": _Windows(self.extractor, self.markers.rows)}
-
-    @staticmethod
-    def preload(source: Source) -> None:
-        extractor_class()

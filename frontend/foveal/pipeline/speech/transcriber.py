@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from foveal.errors import bad_request, quoted
 from foveal.inputs.prompt import Prompt, Raw, tenant_of
-from foveal.media.content import Stored
+from foveal.media.content import MediaFile
 from foveal.media.item import MediaPart, blamed_on
 from foveal.media.sources.samples import Samples
 from foveal.media.transforms.spectrum import Waveform
@@ -35,7 +35,7 @@ _DOUBTFUL_LOGPROB, _SURE_SILENCE = -1.0, 0.6
 _MAX_HINT = 2**14  # characters
 
 
-class Job(Struct, frozen=True, kw_only=True):
+class Transcription(Struct, frozen=True, kw_only=True):
     sound: MediaPart
     task: str  # "transcribe" or "translate"
     language: str | None  # that of the sound; None has it detected
@@ -66,7 +66,7 @@ class Transcriber:
         pipeline: Pipeline,
         whisper: Whisper,
         reservation: Reservation,
-        job: Job,
+        job: Transcription,
         on_text: Callable[[str], Awaitable[None]] | None,
     ) -> None:
         """Raises a caller's mistakes."""
@@ -107,10 +107,10 @@ class Transcriber:
         return self._transcript
 
     async def _open(self) -> tuple[MediaPart, NDArray[np.float32]]:
-        part, library = self._job.sound, self._pipeline.library
+        part, library = self._job.sound, self._pipeline.media
         tenant = tenant_of(self._reservation.owner, self._job.cache_salt)
-        ((content, facts),) = await library.identify([part], tenant, self._reservation)
-        assert isinstance(content, Stored)
+        ((content, facts),) = await self._pipeline.planner.identify([part], tenant, self._reservation)
+        assert isinstance(content, MediaFile)
         self._transcript.seconds, length = facts.seconds, facts.samples_at(self._rate)
         self._reservation.hold(4 * length)
         with blamed_on(part.param):
@@ -211,7 +211,7 @@ class Transcriber:
         self, sound: MediaPart, tokens: list[int], params: SamplingParams
     ) -> AsyncIterator[Generation]:
         prompt = Prompt(Raw(tokens, (sound,)), "prompt", cache_salt=self._job.cache_salt)
-        with self._reservation.for_a_while():
+        with self._reservation.temporary_claims():
             async with self._pipeline.generate(
                 self._reservation, [prompt], params, clip_max_tokens=True
             ) as generation:

@@ -8,10 +8,10 @@ from msgspec.structs import replace
 
 from foveal.errors import RequestError, bad_request
 from foveal.media.item import MediaPart, check_uuid
-from foveal.media.options import OptionBook
+from foveal.media.options import OptionResolver
 from foveal.models.families.whisper import Whisper
 from foveal.outputs.generation import PromptTokensDetails
-from foveal.pipeline.speech.transcriber import Job, Transcriber
+from foveal.pipeline.speech.transcriber import Transcriber, Transcription
 from foveal.pipeline.speech.transcript import Transcript
 from foveal.server.exchange import Exchange
 from foveal.server.reading.fields import Reader
@@ -42,7 +42,7 @@ class AudioRequest(RouteFields, frozen=True, kw_only=True):
     cache_salt: str | None = None
     mm_processor_kwargs: Any = None
 
-    def sound(self, reader: Reader, book: OptionBook) -> MediaPart:
+    def sound(self, reader: Reader, book: OptionResolver) -> MediaPart:
         if self.file is not None and self.file_url is not None:
             raise bad_request("file_url", "cannot be given together with file")
         if self.file is None and self.file_url is None and self.uuid is None:
@@ -73,7 +73,7 @@ async def _hear(service: Service, exchange: Exchange, task: str) -> None:
     timed = body.response_format not in ("json", "text")
     if body.stream and timed:
         raise bad_request("stream", f"needs response_format to be json or text, not {body.response_format}")
-    job = Job(
+    job = Transcription(
         sound=body.sound(reader, pipeline.options),
         task=task,
         language=body.language,

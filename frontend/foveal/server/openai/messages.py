@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 from foveal.errors import bad_request
 from foveal.inputs.conversation import Conversation, Message
 from foveal.inputs.prompt import Prompt
-from foveal.media.options import OptionBook
+from foveal.media.options import OptionResolver
 from foveal.server.reading.fields import Fields, Reader
 from foveal.server.reading.parts import PartReader, PromptFields, read_role
 from foveal.server.reading.tools import read_openai_tools
@@ -56,7 +56,7 @@ class _Function(Fields, frozen=True):
     arguments: str | dict[str, Any] = "{}"
 
 
-def read_chat(reader: Reader, book: OptionBook, chat: ChatFields, param: str = "messages") -> Prompt:
+def read_chat(reader: Reader, book: OptionResolver, chat: ChatFields, param: str = "messages") -> Prompt:
     if not chat.messages:
         raise bad_request(param, "is empty; send at least one")
     if chat.continue_final_message and chat.add_generation_prompt:

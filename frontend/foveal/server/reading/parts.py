@@ -12,7 +12,7 @@ from foveal.inputs.conversation import Conversation, Part
 from foveal.inputs.prompt import Prompt
 from foveal.inputs.template import RESERVED_VARIABLES
 from foveal.media.item import MediaPart, Modality, check_uuid
-from foveal.media.options import Level, OptionBook
+from foveal.media.options import Level, OptionResolver
 from foveal.media.sources.data_urls import Base64
 from foveal.media.sources.reader import scheme_of
 from foveal.server.reading.fields import Fields, Reader
@@ -99,7 +99,7 @@ def read_role(role: str, param: str) -> str:
 class PartReader:
     """Reads the contents of one request's messages, under its options."""
 
-    def __init__(self, reader: Reader, book: OptionBook, fields: PromptFields) -> None:
+    def __init__(self, reader: Reader, book: OptionResolver, fields: PromptFields) -> None:
         self._reader, self._book = reader, book
         self._levels = book.read(
             fields.mm_processor_kwargs, "mm_processor_kwargs", reader.unknown, media_io=fields.media_io_kwargs
@@ -129,7 +129,7 @@ class PartReader:
 
     def with_options(self, part: MediaPart) -> MediaPart:
         """This request's, under the part's own."""
-        return self._book.settle(part, [*self._levels, *part.own_levels])
+        return self._book.settle(part, [*self._levels, *part.option_levels])
 
     def call(self, call_id: str, name: str, arguments: object) -> dict[str, object]:
         """Templates expect the arguments as an object, and OpenAI's clients send them as JSON text."""

@@ -39,7 +39,7 @@ async def answer_all(
     media: MediaConfig,
     server: ServerConfig,
     model_name: str,
-    spare: ForkServer,
+    fork_server: ForkServer,
     requests: Requests,
     results: Results,
 ) -> None:
@@ -47,7 +47,7 @@ async def answer_all(
     cancel_on_signals()
     server = replace(server, disable_access_log=True)
     pending: Iterator[Request] = (request for request in requests if request.id not in results)
-    async with start_pipeline(config, media, Admission(), spare=spare) as pipeline:
+    async with start_pipeline(config, media, Admission(), fork_server=fork_server) as pipeline:
         transport = httpx.ASGITransport(build_app(pipeline, model_name, server))
         async with httpx.AsyncClient(
             transport=transport, base_url="http://foveal", trust_env=False

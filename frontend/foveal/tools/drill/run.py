@@ -69,7 +69,7 @@ class Drill:
                 "KV blocks": stats.pinned_blocks,
                 "encoder entries": stats.pinned_units,
                 "units of pixels": stats.held_pixels,
-                "places in the queue": admission.places,
+                "places in the queue": admission.choices,
                 "queued bytes": admission.bytes,
             }
             if not any(held.values()):

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from foveal.errors import RequestError, quoted
 from foveal.inputs.conversation import Conversation, Message
 from foveal.inputs.prompt import tenant_of
-from foveal.media.content import FrameList, Stored
+from foveal.media.content import FrameList, MediaFile
 from foveal.media.item import Item, MediaPart
 from foveal.runtime.metrics import CacheUse
 
@@ -75,6 +75,8 @@ class ResponseCache:
 
 def _size_of(messages: Sequence[Message]) -> int:
     chat = Conversation(tuple(messages))
-    contents = {id(p.source): p.source.nbytes for p in chat.media if isinstance(p.source, Stored | FrameList)}
+    contents = {
+        id(p.source): p.source.nbytes for p in chat.media if isinstance(p.source, MediaFile | FrameList)
+    }
     parts = sum(1 + len(message.parts) for message in messages)
     return sum(contents.values()) + chat.characters * _CHARACTER_BYTES + parts * _PART_BYTES
