@@ -1,4 +1,4 @@
-"""A chat, as every protocol hands it to the pipeline."""
+"""A chat in the one form that every protocol converts its messages to."""
 
 from collections.abc import Mapping
 from typing import Any, Literal
@@ -13,13 +13,13 @@ Part = str | MediaPart
 class Message(Struct, frozen=True):
     role: str
     parts: tuple[Part, ...]
-    # What else the template may print, such as `name` and `tool_calls`, as JSON values.
+    # Other fields that the template may print, such as `name` and `tool_calls`, as JSON values.
     extras: dict[str, Any] = {}
 
 
 class Tool(Struct, frozen=True):
-    function: dict[str, Any]  # with `name`, and maybe `description` and `parameters`, as templates print it
-    param: str  # where its schema stands in the request
+    function: dict[str, Any]  # `name`, and optionally `description` and `parameters`
+    param: str  # the request field that holds its schema, for errors
     strict: bool = False
 
     @property
@@ -34,7 +34,7 @@ class Tools(Struct, frozen=True):
 
     @property
     def shown(self) -> list[dict[str, Any]]:
-        """To the model. One that may not call them is not told of them."""
+        """The tools to describe in the prompt: none if the model may not call them."""
         offered = () if self.choice == "none" else self.offered
         return [{"type": "function", "function": tool.function} for tool in offered]
 
@@ -69,6 +69,7 @@ class Conversation(Struct, frozen=True):
 
     @property
     def characters(self) -> int:
+        """A lower bound on the length of the chat's text."""
         texts = (part for message in self.messages for part in message.parts if isinstance(part, str))
         others = (
             *(message.extras for message in self.messages),
@@ -79,14 +80,14 @@ class Conversation(Struct, frozen=True):
 
 
 def least_characters(value: object) -> int:
-    """Of a JSON value. Whatever is not a string counts as two characters."""
+    """A lower bound on a JSON value's length as text. Serialising a huge one would block the event loop."""
     total, pending, seen = 0, [value], set()
     while pending:
         if isinstance(part := pending.pop(), str):
             total += len(part)
             continue
         total += 2
-        if isinstance(part, list | tuple | Mapping) and id(part) not in seen:  # Python's may hold itself
+        if isinstance(part, list | tuple | Mapping) and id(part) not in seen:  # it may be cyclic
             seen.add(id(part))
             pending += [*part, *part.values()] if isinstance(part, Mapping) else part
     return total

@@ -1,4 +1,4 @@
-"""The tags that set reasoning and tool calls apart in an answer, as the Qwen families write them."""
+"""The tags that mark reasoning and tool calls in an answer, in the Qwen families' format."""
 
 import json
 from typing import Literal
@@ -7,31 +7,31 @@ from msgspec import Struct
 
 THINK, END_THINK = "<think>", "</think>"
 CALL, END_CALL = "<tool_call>", "</tool_call>"
-# GLM wraps its answer in the first two, and the answer's core in the others.
+# GLM wraps its whole answer in the first pair, and the final result in the second.
 GLM_WRAPPERS = ("<answer>", "</answer>", "<|begin_of_box|>", "<|end_of_box|>")
 
-# "open": the prompt has begun a thought. "possible": the answer may begin with one.
+# "open": the prompt ends inside a reasoning block. "possible": the answer may start one.
 Thinking = Literal["no", "possible", "open"]
 
 
 class Markup(Struct, frozen=True):
-    """What to look for in one prompt's answer."""
+    """Which tags to parse in the answer to one prompt."""
 
     thinking: Thinking = "no"
     tools: frozenset[str] = frozenset()
-    wrappers: tuple[str, ...] = ()  # tokens that are left out, though they are not special
+    wrappers: tuple[str, ...] = ()  # ordinary tokens that are dropped from the answer
 
     @property
     def tags(self) -> tuple[str, ...]:
-        of_thought = (THINK, END_THINK) if self.thinking != "no" else ()
-        return (*of_thought, CALL, END_CALL) if self.tools else of_thought
+        reasoning = (THINK, END_THINK) if self.thinking != "no" else ()
+        return (*reasoning, CALL, END_CALL) if self.tools else reasoning
 
 
 def around_arguments(name: str) -> tuple[str, str]:
-    """What stands before and after a call's arguments, between its tags."""
+    """The text before and after a tool call's arguments, inside the call's tags."""
     return f'\n{{"name": {as_json(name)}, "arguments": ', "}\n"
 
 
 def as_json(value: object) -> str:
-    """Spaced as chat templates write it."""
+    """Serialise a value with the spacing that chat templates use."""
     return json.dumps(value, ensure_ascii=False)

@@ -1,4 +1,4 @@
-"""A prompt as a route hands it to the pipeline, and as the pipeline hands it to a backend."""
+"""A prompt before and after the pipeline has prepared it."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -13,10 +13,10 @@ from foveal_shared.messages import Span
 
 
 class Raw(Struct, frozen=True):
-    """Text or ids with no template around them. Special tokens and placeholders are read as such."""
+    """Text or token ids with no chat template. Special tokens and placeholders in it are parsed."""
 
     content: str | list[int]
-    # None on a route that has no way to carry media, where a placeholder that is no token is plain text.
+    # None if the route cannot carry media. A placeholder that is not a token is then plain text.
     media: tuple[MediaPart, ...] | None = None
 
 
@@ -40,7 +40,7 @@ class Prompt(Struct, frozen=True):
 
     @property
     def length(self) -> int:
-        """In characters, or in tokens for a list of ids."""
+        """The length in characters, or in tokens for a list of ids."""
         return (
             self.content.characters if isinstance(self.content, Conversation) else len(self.content.content)
         )
@@ -51,7 +51,7 @@ class Prompt(Struct, frozen=True):
 
 
 def tenant_of(owner: bytes, cache_salt: str | None) -> bytes:
-    """It goes into every key, so that tenants share no cache entry."""
+    """Hash an API key and a cache salt. Every cache key includes it, so tenants share no entry."""
     return digest(owner, *([] if cache_salt is None else [cache_salt.encode(errors="surrogatepass")]))
 
 
@@ -61,20 +61,20 @@ class Range(NamedTuple):
 
 
 class ItemRange(Struct, frozen=True):
-    """Where an item stands among a prompt's tokens."""
+    """The positions that an item takes in a prompt's tokens."""
 
-    whole: Range  # with its markers
-    patches: tuple[Range, ...] | None  # the runs of its rows; None if the whole is one
+    whole: Range  # including its start and end tokens
+    patches: tuple[Range, ...] | None  # the runs of its embedding rows; None if they fill `whole`
 
 
 class PreparedPrompt(Struct, frozen=True):
-    """A prepared prompt. It holds no pixels: the backend that wants them has them made.
+    """A tokenized prompt, ready for a backend. It holds no pixels: those are made when a backend asks.
 
-    A span's `unit` counts through the units of all the items, in order.
+    A span's `unit` is an index into the units of all the items, in order.
     """
 
     tokens: list[int]
-    make_unexpanded: Callable[[], list[int]]  # it may tokenize again, and few backends need it
+    make_unexpanded: Callable[[], list[int]]  # lazy: it may tokenize again, and is rarely needed
     spans: tuple[Span, ...]
     items: tuple[Item, ...]
     item_ranges: tuple[ItemRange, ...]  # one for each item
@@ -85,5 +85,5 @@ class PreparedPrompt(Struct, frozen=True):
 
     @property
     def unexpanded(self) -> list[int]:
-        """With one placeholder for each item, as the model's processor takes them."""
+        """The tokens with one placeholder for each item, as the model's processor takes them."""
         return self.make_unexpanded()

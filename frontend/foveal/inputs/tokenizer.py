@@ -1,4 +1,4 @@
-"""Text to token ids and back, with users' text kept as text."""
+"""Convert text to token ids and back, without letting user text become special tokens."""
 
 import re
 import secrets
@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterable
 import tokenizers
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
-_PIECE_CHARACTERS = 2**15
-_CUT_TOKENS = 64  # more than cutting a text in two adds to its count
-# Markers that neither a template nor a tokenizer's settings name: those that processors write, and fillers.
+_CHUNK_CHARACTERS = 2**15
+_CUT_TOKENS = 64  # an upper bound on the tokens that splitting a text in two adds
+# Markers that neither the template nor the tokenizer's settings list: media tokens, padding and unused slots.
 _MARKER_NAME = re.compile(
     r"(?<![a-z])(pad|mask|unk|unused|reserved|im|turn|role|eot|eom|eop|(start|end|begin)_?of_?(text|sentence)"
     r"|image|img|video|vision|audio|row_\d+_col)(?![a-z])",
@@ -25,7 +25,7 @@ def _byte_level_alphabet() -> dict[str, int]:
 
 
 class Tokenizer:
-    """Safe to use from several threads: nothing is set after construction."""
+    """A checkpoint's tokenizer. It is thread-safe, because nothing changes after construction."""
 
     def __init__(
         self,
@@ -33,9 +33,9 @@ class Tokenizer:
         placeholders: Iterable[str] = (),
         is_marker: Callable[[int, str], bool] = lambda token, text: False,
     ) -> None:
-        """A placeholder that is a token becomes a special one. `escape` disguises the others too.
+        """Placeholders that are tokens become special tokens. `escape` protects all placeholders.
 
-        `is_marker` tells the special tokens that the checkpoint uses to frame a prompt.
+        `is_marker` says which special tokens the checkpoint uses to structure a prompt.
         """
         placeholders = set(placeholders)
         for added in backend.get_added_tokens_decoder().values():
@@ -48,7 +48,7 @@ class Tokenizer:
         self._added = backend.get_added_tokens_decoder()
         special = {token: added for token, added in self._added.items() if added.special}
         self.special_tokens = frozenset(special)
-        # Of turns, padding and media. Other special tokens, such as a document's tags, belong to an answer.
+        # Tokens for turns, padding and media. Other special tokens, such as document tags, stay in an answer.
         self.markers = frozenset(
             token
             for token, added in special.items()
@@ -60,8 +60,8 @@ class Tokenizer:
         self.longest_token: int = max(map(len, backend.get_vocab()))
         self._alphabet = _byte_level_alphabet() if "ByteLevel" in repr(backend.decoder) else None
 
-        # A second tokenizer reads every special token as text, and knows each by an alias that no
-        # user can guess. With the template's own special tokens swapped for those, one pass does it.
+        # A second tokenizer reads special tokens as plain text, but knows each by a secret alias. `encode`
+        # swaps the template's special tokens for their aliases, and so tokenizes a prompt in one pass.
         self._secret = secrets.token_hex(12)
         self._alias = {added.content: f"[{self._secret}{token}]" for token, added in special.items()}
         self._literal = tokenizers.Tokenizer.from_str(backend.to_str())
@@ -105,18 +105,18 @@ class Tokenizer:
         return [self._token_of_alias.get(t, t) for t in _encode(self._literal, text, add_special_tokens)]
 
     def surely_exceeds(self, text: str, most_tokens: int) -> bool:
-        """Count a long text in pieces, and stop early. Tokenizing takes hundreds of bytes for a token."""
+        """Detect an overlong text in chunks, because tokenizing it whole takes hundreds of bytes a token."""
         count = 0
-        for start in range(0, len(text), _PIECE_CHARACTERS):
-            if count + len(text) - start <= max(2 * most_tokens, _PIECE_CHARACTERS):
+        for start in range(0, len(text), _CHUNK_CHARACTERS):
+            if count + len(text) - start <= max(2 * most_tokens, _CHUNK_CHARACTERS):
                 break
-            count += max(len(self.encode(text[start : start + _PIECE_CHARACTERS])) - _CUT_TOKENS, 0)
+            count += max(len(self.encode(text[start : start + _CHUNK_CHARACTERS])) - _CUT_TOKENS, 0)
             if count > most_tokens:
                 return True
         return False
 
     def split_plain_ends(self, text: str) -> tuple[str, str, str]:
-        """Before its first special token, from there through its last, and after that."""
+        """Split a text in three, before its first special token and after its last."""
         found = list(self._special_text.finditer(text))
         start, end = found[0].start(), found[-1].end()
         return text[:start], text[start:end], text[end:]
@@ -132,12 +132,12 @@ class Tokenizer:
         return text
 
     def decode_long(self, tokens: list[int]) -> str:
-        """With its special tokens, and through the batch call, which releases the GIL."""
+        """Decode with special tokens. This uses the batch call, which releases the GIL."""
         text: str = self._backend.decode_batch([tokens], skip_special_tokens=False)[0]
         return text
 
     def piece(self, token: int) -> str:
-        """A token as the vocabulary spells it. An embedding table may be padded past the last one."""
+        """A token's text in the vocabulary, or "" for an id in the embedding table's padding."""
         return self._backend.id_to_token(token) or ""
 
     def token_bytes(self, token: int) -> bytes:
@@ -157,11 +157,11 @@ class Tokenizer:
 
 
 def _encode(backend: tokenizers.Tokenizer, text: str, add_special_tokens: bool) -> list[int]:
-    """Through the batch call, which releases the GIL."""
+    """Tokenize with the batch call, which releases the GIL."""
     tokens: list[int] = backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
     return tokens
 
 
 def _any_of(texts: Iterable[str]) -> str:
-    """A pattern that prefers the longest, and matches nothing if there are none."""
+    """A regex that matches the longest of the texts, or nothing if there are none."""
     return f"(?:{'|'.join(map(re.escape, sorted(texts, key=len, reverse=True))) or '(?!)'})"

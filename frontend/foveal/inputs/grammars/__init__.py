@@ -1,1 +1,1 @@
-"""Turn what a caller wants of an answer into a grammar, and try it where it can do no harm."""
+"""Build the grammars for structured outputs and tool calls, and check that they compile."""

@@ -1,4 +1,4 @@
-"""The grammar of a chat's whole answer: a thought, then tool calls or text in the form asked for."""
+"""The grammar of a whole chat answer: optional reasoning, then tool calls or text in the requested format."""
 
 from collections.abc import Mapping
 
@@ -13,7 +13,7 @@ _NO_ARGUMENTS = {"additionalProperties": False}
 
 
 def enforced_schemas(tools: Tools | None) -> dict[str, Grammar]:
-    """By the tool's name. Where the model may choose, only a strict tool is held to its own."""
+    """The argument grammars to enforce, by tool name. With `tool_choice` auto, only strict tools have one."""
     if tools is None:
         return {}
     return {tool.name: _arguments(tool) for tool in tools.allowed if tool.strict or tools.choice != "auto"}
@@ -24,23 +24,23 @@ def _arguments(tool: Tool) -> Grammar:
     return of_schema({**(_NO_ARGUMENTS if schema is None else schema), "type": "object"}, tool.param)
 
 
-def _form(
+def _portable(
     answer: Grammar | None, tools: Tools | None, schemas: Mapping[str, Grammar], thought: str | None
 ) -> PortableGrammar:
     if answer and not (tools or thought):
         return answer.form
-    forms = {name: grammar.form for name, grammar in schemas.items()}
-    return tag_of(answer.form if answer else None, tools, forms, thought)
+    portable = {name: grammar.form for name, grammar in schemas.items()}
+    return tag_of(answer.form if answer else None, tools, portable, thought)
 
 
 class ChatGrammar:
-    """`added_tokens` are the tokenizer's. `invites_thought` is true of a model that is known to think."""
+    """Builds one model's chat grammars. `invites_thought` says that the model is known to reason."""
 
     def __init__(self, added_tokens: Mapping[str, int], invites_thought: bool) -> None:
         self._added, self._invites_thought = added_tokens, invites_thought
 
     def of(self, chat: Conversation, markup: Markup, answer: Grammar | None) -> Grammar | None:
-        """None if nothing limits the answer."""
+        """The grammar for a chat's answer, or None if nothing constrains it."""
         tools = chat.tools if markup.tools else None
         budget = chat.thinking_budget if markup.thinking != "no" else None
         schemas = enforced_schemas(tools)
@@ -68,7 +68,7 @@ class ChatGrammar:
             start = f"thought GAP? ({start})"
         elif thought:
             start = f"({self._tag(THINK)} thought GAP?)? ({start})"
-        form = PortableGrammar("none", budget.param) if budget else _form(answer, tools, schemas, thought)
+        form = PortableGrammar("none", budget.param) if budget else _portable(answer, tools, schemas, thought)
         return Grammar(start, field, "\n".join(rules), form)
 
     def _body(self, tools: Tools, answer: Grammar | None) -> str:
@@ -80,20 +80,20 @@ class ChatGrammar:
         return "(lead call)* TEXT" if tools.several else "lead call | TEXT"
 
     def _calls(self, tools: Tools, schemas: Mapping[str, Grammar]) -> list[str]:
-        ways = []
+        alternatives = []
         rules = [self._through("lead", CALL), f"anything: {ANY_ARGUMENTS.start}"]
         for number, tool in enumerate(tools.allowed):
             arguments, (before, after) = "anything", around_arguments(tool.name)
             if tool.name in schemas:
                 arguments = f"arguments_{number}"
                 rules.append(f"{arguments}: {schemas[tool.name].start}")
-            ways.append(f"{literal(before)} {arguments} {literal(after)}")
-        return [*rules, f"call: ({' | '.join(ways)}) {self._tag(END_CALL)}"]
+            alternatives.append(f"{literal(before)} {arguments} {literal(after)}")
+        return [*rules, f"call: ({' | '.join(alternatives)}) {self._tag(END_CALL)}"]
 
     def _tag(self, tag: str) -> str:
-        """To llguidance an added token in angle brackets is no text, and only its id matches it."""
+        """The grammar term for a tag. llguidance matches an added token only by its id, never as text."""
         return f"<[{self._added[tag]}]>" if tag in self._added else literal(tag)
 
     def _through(self, name: str, tag: str) -> str:
-        """A rule for any text up to and with a tag."""
+        """A rule that matches any text up to and including a tag."""
         return f"{name}{'' if tag in self._added else '[lazy]'}: TEXT {self._tag(tag)}"

@@ -1,4 +1,4 @@
-"""The grammar of a schema, a pattern or a choice. A caller's text only ever stands quoted in it."""
+"""Build a grammar from a JSON schema, a regex or a list of choices. A caller's text is always quoted."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
@@ -13,7 +13,7 @@ from foveal_shared.constraints import Grammar, PortableGrammar
 T = TypeVar("T")
 
 _MAX_CHARACTERS = 2**20
-# A space, or a new line with its indent. Small models never leave whitespace that has no bound.
+# Allow one space, or a newline and an indent. Given unlimited whitespace, small models never stop writing it.
 _JSON_OPTIONS = {"whitespace_pattern": r"\x20|\x0A[\x20\x09]{0,40}"}
 
 
@@ -40,10 +40,10 @@ def of_choice(choices: Sequence[str], param: str) -> Grammar:
 
 
 def literal(value: object, param: str = "") -> str:
-    """Lark's strings are JSON's, but for the one control character that JSON leaves as it is."""
+    """Quote a value for Lark. Its strings are JSON's, except that DEL must be escaped too."""
     try:
         return msgspec.json.encode(value).decode().replace("\x7f", "\\u007f")
-    except (TypeError, ValueError, RecursionError) as error:  # only from Python
+    except (TypeError, ValueError, RecursionError) as error:  # only the Python API can pass such a value
         raise bad_request(param, f"is not JSON: {error}") from error
 
 
@@ -53,4 +53,4 @@ def _bounded(value: T, param: str) -> T:
     return value
 
 
-ANY_ARGUMENTS = of_schema({"type": "object"}, "tools")  # of a tool that is not held to its own schema
+ANY_ARGUMENTS = of_schema({"type": "object"}, "tools")  # for a tool whose schema is not enforced

@@ -11,7 +11,7 @@ from foveal.inputs.grammars.rules import ANY_ARGUMENTS
 from foveal.inputs.markup import CALL, END_CALL, END_THINK, THINK, around_arguments
 from foveal_shared.constraints import PortableGrammar
 
-Format = dict[str, Any]
+_Element = dict[str, Any]
 
 _ANY_TEXT = {"type": "any_text"}
 _GAP = {"type": "regex", "pattern": r"[ \n]{0,4}"}
@@ -24,8 +24,8 @@ def tag_of(
     schemas: Mapping[str, PortableGrammar],
     thought: str | None,
 ) -> PortableGrammar:
-    """`schemas` are those of the tools' arguments. `thought` is a `Markup.thinking` that allows one."""
-    body = _format(answer) if answer else _ANY_TEXT
+    """Build the structural tag. `schemas` are the tools' arguments, and `thought` is a `Markup.thinking`."""
+    body = _element(answer) if answer else _ANY_TEXT
     if tools:
         body = _with_calls(body if answer else None, tools, schemas)
     if thought:
@@ -36,7 +36,7 @@ def tag_of(
 
 
 def pattern_of(form: PortableGrammar) -> str:
-    """For a regex, or for a choice where a protocol has none."""
+    """The regex of a regex or choice grammar, for protocols that have no list of choices."""
     if form.kind == "regex":
         return form.text
     choices = msgspec.json.decode(form.text, type=list[str])
@@ -47,11 +47,11 @@ def _escape(found: re.Match[str]) -> str:
     return f"\\{found[0]}" if found[0].isprintable() else f"\\x{ord(found[0]):02x}"
 
 
-def _with_calls(answer: Format | None, tools: Tools, schemas: Mapping[str, PortableGrammar]) -> Format:
+def _with_calls(answer: _Element | None, tools: Tools, schemas: Mapping[str, PortableGrammar]) -> _Element:
     calls = []
     for tool in tools.allowed:
         before, after = around_arguments(tool.name)
-        arguments = _format(schemas.get(tool.name, ANY_ARGUMENTS.form))
+        arguments = _element(schemas.get(tool.name, ANY_ARGUMENTS.form))
         calls.append(_tag(CALL + before, arguments, after + END_CALL))
     listed = {"tags": calls, "stop_after_first": not tools.several}
     if tools.choice == "auto" and not answer:
@@ -60,15 +60,15 @@ def _with_calls(answer: Format | None, tools: Tools, schemas: Mapping[str, Porta
     return _either(only_calls, answer) if answer and tools.choice == "auto" else only_calls
 
 
-def _format(form: PortableGrammar) -> Format:
+def _element(form: PortableGrammar) -> _Element:
     if form.kind == "schema":
         return {"type": "json_schema", "json_schema": msgspec.Raw(form.text)}
     return {"type": "regex", "pattern": pattern_of(form)}
 
 
-def _tag(begin: str, content: Format, end: str) -> Format:
+def _tag(begin: str, content: _Element, end: str) -> _Element:
     return {"type": "tag", "begin": begin, "content": content, "end": end}
 
 
-def _either(*formats: Format) -> Format:
-    return {"type": "or", "elements": formats}
+def _either(*elements: _Element) -> _Element:
+    return {"type": "or", "elements": elements}
