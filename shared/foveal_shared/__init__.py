@@ -1,1 +1,1 @@
-"""The vocabulary between the frontend and the engine core. Internal, and free of torch."""
+"""The types and helpers that the frontend and the engine share. Internal, and free of torch."""

@@ -1,4 +1,4 @@
-"""Whose request a task works for."""
+"""The client that the current task is working for, which fair scheduling reads."""
 
 from collections.abc import Hashable
 from contextvars import ContextVar
@@ -11,5 +11,5 @@ class Client(NamedTuple):
 
 
 _NOBODY = Client()
-# The tasks that a task starts inherit it.
+# Child tasks inherit it.
 current_client: ContextVar[Client] = ContextVar("client", default=_NOBODY)

@@ -1,4 +1,4 @@
-"""What an engine is started with."""
+"""The configuration that an engine is started with."""
 
 from typing import Annotated, Literal
 
@@ -25,7 +25,7 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
     quantization: Quantization | None = None
     model_impl: ModelImpl = "auto"
     trust_remote_code: bool = False
-    chat_template: str | None = None  # a path or Jinja text; like the model's own, only the frontend reads it
+    chat_template: str | None = None  # a path or Jinja text; only the frontend reads it
     max_model_len: Count | None = None
     max_num_seqs: Count = 64
     max_num_batched_tokens: Count | None = None
@@ -35,32 +35,32 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
     engine_timeout: Seconds = 10
     stall_timeout: Seconds = 60
     engines: Annotated[int, Meta(ge=1, le=MAX_ENGINES)] = 1
-    threads: Annotated[int, Meta(ge=1, le=MAX_THREADS)] | None = None  # of all engines together
-    backend: tuple[str, ...] = ()  # the URLs of workers, which take the place of the local engines
+    threads: Annotated[int, Meta(ge=1, le=MAX_THREADS)] | None = None  # the total over all engines
+    backend: tuple[str, ...] = ()  # the URLs of remote workers, which replace the local engines
     share_worker_caches: bool = False
     store: str | None = None
     store_max_gb: Annotated[float, Meta(ge=0, le=MAX_STORE_GB)] = 10
 
     @property
     def heartbeat_seconds(self) -> float:
-        """How often the engine reports, and its supervisor looks."""
+        """How often the engine sends a heartbeat, and its supervisor checks for one."""
         return min(self.engine_timeout, self.stall_timeout, 10) / 10
 
 
 class Budget(Struct, frozen=True):
-    """The most that one item of a modality takes under the server's own options."""
+    """The largest size of one item of a modality, under the server's default options."""
 
     tokens: int  # embedding rows
-    unit_rows: int  # of one unit: the bound on an image's or a frame's size
+    unit_rows: int  # rows of one unit, which bounds the size of an image or a frame
     frames: int = 1
 
 
 class Launch(Struct, frozen=True):
-    """The order to start one engine. No flag, variable or request sets `fault_hooks`: only the drill does."""
+    """The arguments for starting one engine. Only the drill sets `fault_hooks`; no flag or request can."""
 
     config: EngineConfig
     fault_hooks: bool = False
     budgets: tuple[Budget, ...] = ()
-    number: int = 0  # among `config.engines`; it decides the GPU, or the share of the cores
-    file_hashes: tuple[bytes, ...] = ()  # of the model, for the store's keys
+    number: int = 0  # this engine's index, which selects its GPU or its share of the cores
+    file_hashes: tuple[bytes, ...] = ()  # hashes of the model's files, for the store's keys
     socket_path: str = ""  # each process gets its own as it is forked

@@ -1,4 +1,4 @@
-"""What limits the tokens that a choice may draw. The engine rebuilds its state from the tokens so far."""
+"""Constraints on the tokens that may be sampled. The engine derives their state from the tokens so far."""
 
 from typing import Literal
 
@@ -6,9 +6,9 @@ from msgspec import Struct
 
 
 class PortableGrammar(Struct, frozen=True, array_like=True):
-    """A grammar as other engines take it: a regex, or the JSON of a schema, a choice or a structural tag.
+    """A grammar as remote workers take it: a regex, or the JSON of a schema, a choice or a structural tag.
 
-    Where no such form exists, the text names the field of the request that is the cause.
+    If the kind is "none", there is no such form, and the text names the request field that prevents one.
     """
 
     kind: Literal["regex", "schema", "choice", "tag", "none"]
@@ -16,11 +16,11 @@ class PortableGrammar(Struct, frozen=True, array_like=True):
 
 
 class Grammar(Struct, frozen=True, tag=True):
-    """In llguidance's Lark dialect. An end token is allowed wherever the text is complete."""
+    """A grammar in llguidance's Lark dialect. An end token is allowed wherever the text is complete."""
 
     start: str  # the start rule's expansion
-    field: str  # of the request, for errors
-    rules: str = ""  # those that `start` names
+    field: str  # the request field that it came from, for errors
+    rules: str = ""  # the rules that `start` refers to
     form: PortableGrammar = PortableGrammar("none", "grammar")  # the local engine does not read it
 
     @property
@@ -33,13 +33,13 @@ class OneOf(Struct, frozen=True, tag=True):
 
 
 class Speech(Struct, frozen=True, tag=True, kw_only=True):
-    """Whisper's rules. Its ids are those of text, then the end token, the markers, and the timestamps."""
+    """Whisper's decoding rules. Its vocabulary is ordered: text, the end token, markers, timestamps."""
 
     never: tuple[int, ...]
     never_first: tuple[int, ...]
     end: int
     first_timestamp: int | None = None  # None for text without timestamps
-    latest_start: int | None = None  # the most that the opening timestamp may lie past the first
+    latest_start: int | None = None  # the largest offset of the opening timestamp from `first_timestamp`
 
 
 Constraint = Grammar | OneOf | Speech

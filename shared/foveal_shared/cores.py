@@ -9,7 +9,7 @@ import psutil
 
 
 def usable_cores(threads: int | None = None, root: Path = Path("/")) -> int:
-    """`threads` is `--threads`. Without it: the cores of the affinity mask, within the container's quota."""
+    """`--threads` if it is given, or else the cores of the affinity mask within the container's CPU quota."""
     if threads:
         return threads
     processors = len(os.sched_getaffinity(0))
@@ -19,13 +19,13 @@ def usable_cores(threads: int | None = None, root: Path = Path("/")) -> int:
 
 
 def _quotas(root: Path) -> Iterator[float]:
-    """In cores, of this process's control group and of each above it. cgroup v2 has no controller names."""
+    """Yield the CPU quotas, in cores, of this process's cgroup and its ancestors, for cgroup v1 and v2."""
     try:
         groups = [line.split(":", 2) for line in (root / "proc/self/cgroup").read_text().splitlines()]
     except OSError:
         return
     for _, controllers, name in groups:
-        if controllers and "cpu" not in controllers.split(","):
+        if controllers and "cpu" not in controllers.split(","):  # v2 lists none
             continue
         mount = root / "sys/fs/cgroup" / ("cpu" if controllers else "")
         files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
@@ -33,7 +33,7 @@ def _quotas(root: Path) -> Iterator[float]:
         for folder in (group, *group.parents):
             try:
                 quota, period = " ".join((mount / folder / file).read_text() for file in files).split()
-            except OSError:  # a container sees its own group at the top, and none of the path to it
+            except OSError:  # a container sees its cgroup as the root, without the path to it
                 continue
             if quota not in ("max", "-1"):
                 yield int(quota) / int(period)

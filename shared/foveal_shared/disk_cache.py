@@ -1,4 +1,4 @@
-"""Keep what is slow to learn about a checkpoint, such as what transformers reads, for later starts."""
+"""A disk cache for what is slow to derive from a checkpoint, so that later starts are fast."""
 
 import contextlib
 import hashlib
@@ -15,23 +15,23 @@ from foveal_shared.keys import digest
 
 T = TypeVar("T")
 
-_READERS = ("transformers", "tokenizers", "torchvision")
+_LIBRARIES = ("transformers", "tokenizers", "torchvision")
 
 
 def cache_folder() -> Path:
-    """It may be absent, and may be deleted at any time."""
+    """The cache's folder. It may not exist, and may be deleted at any time."""
     base = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     return Path(os.environ.get("FOVEAL_CACHE_DIR") or os.path.join(base, "foveal"))
 
 
 def cached_by_files(kind: type[T], files: Iterable[Path], read: Callable[[], T]) -> T:
-    """What `read` gives, now or earlier. `files` are all that decide it: its inputs, and its own code."""
-    versions = [importlib.metadata.version(name).encode() for name in _READERS]
+    """Return `read()`, cached until one of `files` changes. They must include its inputs and its code."""
+    versions = [importlib.metadata.version(name).encode() for name in _LIBRARIES]
     return cached_by_key(kind, digest(*versions, *map(_fingerprint, files)), read)
 
 
 def cached_by_key(kind: type[T], key: bytes, read: Callable[[], T]) -> T:
-    """The value is always decoded from its stored form, so the first start gets what later ones get."""
+    """Return `read()`, cached under `key`. A miss decodes the stored bytes too, so it equals a later hit."""
     path = cache_folder() / f"{key.hex()}.msgpack"
     with contextlib.suppress(OSError, ValueError):  # absent or damaged
         return msgspec.msgpack.decode(path.read_bytes(), type=kind)

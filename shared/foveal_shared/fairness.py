@@ -1,4 +1,4 @@
-"""Share a few slots among API keys, and among one key's requests, whatever each has queued."""
+"""Share a few slots fairly among API keys, and among one key's requests, however much each has queued."""
 
 import asyncio
 import contextlib
@@ -17,8 +17,8 @@ T = TypeVar("T")
 
 
 @dataclass
-class _Line:
-    """One key's jobs, by the time at which each would end if all its requests advanced at one rate."""
+class _Queue:
+    """One API key's jobs, ordered by virtual finish time, as in weighted fair queueing."""
 
     jobs: list[tuple[float, int, asyncio.Future[None]]] = field(default_factory=list)
     ends: dict[Hashable, float] = field(default_factory=dict)  # by request
@@ -26,14 +26,15 @@ class _Line:
 
 
 class FairSlots:
-    """A lone client may use all. A key that holds none need not wait for another's long job to end: it gets
-    one of as many spare slots again.
+    """A semaphore that is fair among API keys. One key alone may take all `size` slots.
+
+    A key that holds none gets one of `size` extra slots, so it need not wait for another key's long jobs.
     """
 
     def __init__(self, size: int) -> None:
         self._size = size
         self._held: Counter[bytes] = Counter()
-        self._lines: dict[bytes, _Line] = {}  # the key that was served last is last
+        self._queues: dict[bytes, _Queue] = {}  # least recently served first
         self._arrivals = count()
 
     @contextlib.asynccontextmanager
@@ -45,17 +46,17 @@ class FairSlots:
             release()
 
     async def acquire(self, cost: float = 1) -> Callable[[], None]:
-        """Returns what gives the slot back. Within a key, a job of less `cost` goes sooner."""
+        """Wait for a slot, and return the function that releases it. Within a key, cheaper jobs go first."""
         owner, request = current_client.get()
-        line, turn = self._lines.setdefault(owner, _Line()), asyncio.get_running_loop().create_future()
-        line.ends[request] = max(line.ends.get(request, 0), line.clock) + cost
-        heapq.heappush(line.jobs, (line.ends[request], next(self._arrivals), turn))
+        queue, turn = self._queues.setdefault(owner, _Queue()), asyncio.get_running_loop().create_future()
+        queue.ends[request] = max(queue.ends.get(request, 0), queue.clock) + cost
+        heapq.heappush(queue.jobs, (queue.ends[request], next(self._arrivals), turn))
 
         def release() -> None:
             self._held -= Counter([owner])
-            self._hand_out()
+            self._dispatch()
 
-        self._hand_out()
+        self._dispatch()
         try:
             await turn
         except asyncio.CancelledError:
@@ -64,30 +65,32 @@ class FairSlots:
             raise
         return release
 
-    def _hand_out(self) -> None:
-        while self._lines:
-            owner = min(self._lines, key=self._held.__getitem__)
+    def _dispatch(self) -> None:
+        while self._queues:
+            owner = min(self._queues, key=self._held.__getitem__)
             if self._held.total() >= self._size * (1 if self._held[owner] else 2):
                 return
-            line = self._lines.pop(owner)
-            end, _, turn = heapq.heappop(line.jobs)
-            if line.jobs:
-                line.clock += max(end - line.clock, 0) / (len(line.jobs) + 1)
-                line.ends = {request: own for request, own in line.ends.items() if own > line.clock}
-                self._lines[owner] = line
+            queue = self._queues.pop(owner)
+            end, _, turn = heapq.heappop(queue.jobs)
+            if queue.jobs:
+                queue.clock += max(end - queue.clock, 0) / (len(queue.jobs) + 1)
+                queue.ends = {
+                    request: finish for request, finish in queue.ends.items() if finish > queue.clock
+                }
+                self._queues[owner] = queue
             if not turn.cancelled():
                 self._held[owner] += 1
                 turn.set_result(None)
 
 
 class FairThreads:
-    """For work that would hold up an event loop."""
+    """A thread pool behind `FairSlots`, for work that would block an event loop."""
 
     def __init__(self, size: int, name: str) -> None:
         self._slots, self._threads = FairSlots(size), ThreadPoolExecutor(2 * size, name)
 
     async def run(self, function: Callable[..., T], *arguments: object, cost: float = 1) -> T:
-        """A thread cannot be stopped, so its slot is held to the end even if the caller leaves."""
+        """Run a function on a thread. It cannot be cancelled, so it keeps its slot if the caller leaves."""
         release = await self._slots.acquire(cost)
         running = asyncio.get_running_loop().run_in_executor(
             self._threads, copy_context().run, function, *arguments
@@ -96,4 +99,4 @@ class FairThreads:
         try:
             return await asyncio.shield(running)
         finally:
-            del running  # an error's traceback holds this frame, and the future holds the error
+            del running  # breaks a reference cycle: future, exception, traceback, this frame

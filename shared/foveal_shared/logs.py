@@ -7,8 +7,8 @@ import sys
 _STDERR = 2
 
 
-class _Impatient(logging.StreamHandler):  # type: ignore[type-arg]
-    """Drops the lines that standard error cannot take now. A pipe that nobody reads would stop the server."""
+class _NonBlockingHandler(logging.StreamHandler):  # type: ignore[type-arg]
+    """Drops lines while standard error is full. Otherwise a pipe that nobody reads would stop the server."""
 
     _dropped = 0
 
@@ -25,8 +25,8 @@ class _Impatient(logging.StreamHandler):  # type: ignore[type-arg]
 
 def configure_logging(package: str, role: str) -> None:
     """Send warnings, and the package's own information, to standard error."""
-    form, handler = f"%(asctime)s %(levelname)s {role}: %(message)s", _Impatient()
-    logging.basicConfig(format=form, datefmt="%H:%M:%S", handlers=[handler])
-    # The hub's client writes its own lines, so they would stand twice.
+    line_format, handler = f"%(asctime)s %(levelname)s {role}: %(message)s", _NonBlockingHandler()
+    logging.basicConfig(format=line_format, datefmt="%H:%M:%S", handlers=[handler])
+    # huggingface_hub has its own handler, so its lines would appear twice.
     handler.addFilter(lambda record: not record.name.startswith("huggingface_hub"))
     logging.getLogger(package).setLevel(logging.INFO)

@@ -7,7 +7,7 @@ SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 
 
 def weight_names(folder: Path) -> list[str]:
-    """Within the folder, whether or not they are there. Raises `ValueError`."""
+    """The weight files' paths relative to the folder, whether or not they exist. Raises `ValueError`."""
     try:
         stated = json.loads((folder / "config.json").read_bytes()).get("transformers_weights")
         name = stated or (INDEX if (folder / INDEX).exists() and not (folder / SINGLE).exists() else SINGLE)
@@ -17,7 +17,7 @@ def weight_names(folder: Path) -> list[str]:
             if is_index
             else [name]
         )
-        outside = [own for own in names if own.startswith("/") or ".." in PurePosixPath(own).parts]
+        outside = [path for path in names if path.startswith("/") or ".." in PurePosixPath(path).parts]
     except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
         raise ValueError(f"cannot read the list of the weights in {folder}: {error!r}") from error
     if outside:
@@ -28,7 +28,7 @@ def weight_names(folder: Path) -> list[str]:
 
 
 def weight_files(folder: Path) -> list[Path]:
-    """Raises `ValueError`."""
+    """The weight files' full paths. Raises `ValueError` if the checkpoint has no safetensors."""
     if (names := weight_names(folder)) == [SINGLE] and not (folder / SINGLE).exists():
         raise ValueError(f"{folder} has neither {SINGLE} nor {INDEX}; Foveal reads only safetensors")
     return [folder / name for name in names]

@@ -23,9 +23,9 @@ _events = msgspec.msgpack.Decoder(list[Event])
 
 
 def open_socket(context: zmq.Context[S]) -> S:
-    """One end of the link. It takes a single peer, so no third process can draw off or add a message.
+    """Open one end of the engine's socket. It accepts one peer, so no third process can read or write.
 
-    It has no high-water mark: a full queue would block a loop that must answer.
+    It has no high-water mark, because a full queue would block an event loop that must stay responsive.
     """
     socket = context.socket(zmq.PAIR)
     socket.hwm = 0

@@ -1,6 +1,6 @@
-"""The store that engines and frontends share, as an event loop sees it: no call blocks, hangs or raises.
+"""The store that engines and frontends share, with an async interface that never blocks, hangs or raises.
 
-Whatever goes wrong is a miss or a write that did not happen, and a note of it.
+A failure is a miss or a skipped write, and is reported to `on_note`.
 """
 
 import asyncio
@@ -18,7 +18,7 @@ from foveal_shared.store.medium import Refused, ServerRecords
 
 T = TypeVar("T")
 
-# A call's deadline: its own seconds, and more for each key and each byte.
+# A call's timeout is a base time, plus some for each key and each byte.
 READ_SECONDS, WRITE_SECONDS = 2.0, 5.0
 _KEY_SECONDS, _BYTE_SECONDS = 0.005, 1e-7
 _RETRY_SECONDS = 0.5
@@ -26,47 +26,47 @@ _READERS, _WRITERS = 8, 2
 
 
 class Store:
-    """Once a call has failed or timed out, all fail at once until a check in the background succeeds."""
+    """After a call fails or times out, all calls fail at once until a background check succeeds."""
 
-    def __init__(self, address: str, most_gb: float, on_note: Callable[[StoreNote], None]) -> None:
-        """Raises `ValueError`. `on_note` is called on the loop."""
+    def __init__(self, address: str, max_gb: float, on_note: Callable[[StoreNote], None]) -> None:
+        """Raises `ValueError` for a bad address. `on_note` is called on the event loop."""
         self.address, self.note, self._loop = address, on_note, asyncio.get_running_loop()
-        self._medium = open_medium(address, int(most_gb * 2**30), self._note_unfinished)
+        self._medium = open_medium(address, int(max_gb * 2**30), self._note_unfinished)
         self._readers, self._writers = asyncio.Semaphore(_READERS), asyncio.Semaphore(_WRITERS)
         self._outage: str | None = None
-        self._waiting: asyncio.Task[None] | None = None
+        self._reconnecting: asyncio.Task[None] | None = None
 
     async def check(self) -> None:
-        """Raises `ValueError` for a mistake in the address. One that is only out of reach may come back."""
+        """Raise `ValueError` if the address is wrong. An unreachable store is no error: it may come back."""
 
-        def find_mistake() -> ValueError | None:
+        def address_error() -> ValueError | None:
             try:
                 self._medium.check()
             except ValueError as error:
                 return error
             return None
 
-        if mistake := await self._call(self._writers, WRITE_SECONDS, find_mistake):
-            raise mistake
+        if error := await self._call(self._writers, WRITE_SECONDS, address_error):
+            raise error
 
     def close(self) -> None:
-        if self._waiting:
-            self._waiting.cancel()
+        if self._reconnecting:
+            self._reconnecting.cancel()
         self._medium.close()
 
     async def touch(self, keys: Sequence[bytes]) -> set[bytes]:
-        """Those that are there. They go to the end of the line for eviction."""
+        """Return the keys that exist, and mark them as recently used."""
         if not keys:
             return set()
-        seconds = _deadline(READ_SECONDS, len(keys))
+        seconds = _timeout(READ_SECONDS, len(keys))
         found = await self._call(self._readers, seconds, partial(self._medium.touch, keys))
         return {key for key, is_there in zip(keys, found or (), strict=False) if is_there}
 
     async def read(self, kind: EntryKind, sizes: Mapping[bytes, int | None]) -> dict[bytes, memoryview]:
-        """From each key to its body's size, if that is known. A damaged entry is deleted."""
+        """Read the entries that exist, and delete damaged ones. `sizes` has their expected sizes, or None."""
         if not sizes:
             return {}
-        seconds = _deadline(READ_SECONDS, len(sizes), sum(size or 0 for size in sizes.values()))
+        seconds = _timeout(READ_SECONDS, len(sizes), sum(size or 0 for size in sizes.values()))
         if (found := await self._call(self._readers, seconds, partial(self._read, sizes))) is None:
             return {}
         bodies, problems = found
@@ -77,7 +77,7 @@ class Store:
         return bodies
 
     async def write(self, kind: EntryKind, bodies: Mapping[bytes, Body], replaces: bool = False) -> bool:
-        """Whether all were written. Each body has one axis, of bytes."""
+        """Write the entries, and return whether all succeeded. Each body is a flat buffer of bytes."""
 
         def write() -> bool:
             for key, body in bodies.items():
@@ -87,15 +87,15 @@ class Store:
         if not bodies:
             return True
         size = sum(map(len, bodies.values()))
-        if written := await self._call(self._writers, _deadline(WRITE_SECONDS, len(bodies), size), write):
+        if written := await self._call(self._writers, _timeout(WRITE_SECONDS, len(bodies), size), write):
             self.note(StoreTraffic(kind, "write", len(bodies), size))
         return bool(written)
 
-    async def heartbeat(self, server: str, record: bytes, struck: Sequence[str]) -> ServerRecords | None:
-        """It waits behind no other call, since a late record makes other servers wait."""
+    async def heartbeat(self, server: str, record: bytes, expired: Sequence[str]) -> ServerRecords | None:
+        """Write this server's record and read all. It skips the queue: a late record makes others wait."""
         if self._outage is not None:
             return None
-        call = partial(self._medium.heartbeat, server, record, struck)
+        call = partial(self._medium.heartbeat, server, record, expired)
         return await self._call(asyncio.Semaphore(), READ_SECONDS, call)
 
     async def delete(self, key: bytes) -> bool:
@@ -123,7 +123,7 @@ class Store:
         return bodies, problems
 
     async def _call(self, threads: asyncio.Semaphore, seconds: float, work: Callable[[], T]) -> T | None:
-        async with threads:  # the deadline is for the medium, not for this queue
+        async with threads:  # time in this queue does not count against the timeout
             try:
                 if self._outage is None:
                     return await _on_a_thread(work, seconds)
@@ -133,11 +133,11 @@ class Store:
             except Exception as error:
                 if self._outage is None:
                     self._outage = str(error) or repr(error)
-                    self._waiting = asyncio.create_task(self._wait_for_its_return())
+                    self._reconnecting = asyncio.create_task(self._reconnect())
         self.note(StoreFault("unreachable", f"it cannot be reached: {self._outage}"))
         return None
 
-    async def _wait_for_its_return(self) -> None:
+    async def _reconnect(self) -> None:
         while self._outage is not None:
             await asyncio.sleep(_RETRY_SECONDS)
             with contextlib.suppress(Exception):
@@ -150,12 +150,12 @@ class Store:
             self._loop.call_soon_threadsafe(self.note, StoreFault("unfinished", message, count))
 
 
-def _deadline(seconds: float, keys: int, size: int = 0) -> float:
+def _timeout(seconds: float, keys: int, size: int = 0) -> float:
     return seconds + keys * _KEY_SECONDS + size * _BYTE_SECONDS
 
 
 async def _on_a_thread(work: Callable[[], T], seconds: float | None) -> T:
-    """A new one: a thread that a frozen medium holds must keep neither a later call nor the exit waiting."""
+    """Run `work` on a new daemon thread, so that a frozen store blocks neither later calls nor the exit."""
     outcome: concurrent.futures.Future[T] = concurrent.futures.Future()
     loop, ended = asyncio.get_running_loop(), asyncio.Event()
 
@@ -171,6 +171,6 @@ async def _on_a_thread(work: Callable[[], T], seconds: float | None) -> T:
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(seconds):
             await ended.wait()
-    if not outcome.done():  # asked again, because the loop itself may have been held up
+    if not outcome.done():  # the timeout may have fired only because the loop itself was blocked
         raise TimeoutError(f"no answer came in {seconds:.1f} s")
     return outcome.result()

@@ -1,4 +1,4 @@
-"""What `--store` names: a folder, or a Redis."""
+"""Parse `--store`, which names a folder or a Redis server."""
 
 import os
 import re
@@ -6,12 +6,12 @@ import re
 from foveal_shared.store.folder import Folder
 from foveal_shared.store.medium import Medium, OnUnfinished
 
-_SCHEME = re.compile(r"([a-z][\w+.-]*):/", re.IGNORECASE)  # a `Path` would have kept one slash
+_SCHEME = re.compile(r"([a-z][\w+.-]*):/", re.IGNORECASE)  # one slash is enough: `Path` collapses two
 _REDIS = ("redis://", "rediss://", "unix://")
 
 
 def absolute_address(address: str) -> str:
-    """The same in any process, whatever its working folder. Raises `ValueError`."""
+    """Make the address independent of the working directory. Raises `ValueError`."""
     if address.startswith(_REDIS):
         return address
     if not address.strip() or _SCHEME.match(address):
@@ -20,16 +20,16 @@ def absolute_address(address: str) -> str:
 
 
 def without_password(address: str) -> str:
-    """Without a password, which may stand before the host or in the query."""
+    """The address for logs, without the login and the query, either of which may hold a password."""
     return re.sub(r"(?<=/)[^/].*@|\?.*", "", address, flags=re.DOTALL) if _SCHEME.match(address) else address
 
 
-def open_medium(address: str, most_bytes: int, on_unfinished: OnUnfinished) -> Medium:
-    """It touches nothing yet. Raises `ValueError`."""
+def open_medium(address: str, max_bytes: int, on_unfinished: OnUnfinished) -> Medium:
+    """Create the medium for an address, without any I/O. Raises `ValueError`."""
     if not address.startswith(_REDIS):
-        return Folder(address, most_bytes, on_unfinished)
+        return Folder(address, max_bytes, on_unfinished)
     try:
         from foveal_shared.store.redis import Redis
     except ImportError as error:
         raise ValueError("it needs the redis extra: pip install 'foveal[redis]'") from error
-    return Redis(address, most_bytes)
+    return Redis(address, max_bytes)

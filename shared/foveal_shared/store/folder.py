@@ -1,7 +1,7 @@
-"""A store in a folder: one file an entry, whose modification time is that of its last use.
+"""A store in a folder, with one file for each entry. A file's modification time is its last use.
 
-An entry's shard is the first byte of its key. Keys are hashes, so a few shards are a fair sample of all, and
-eviction takes the oldest entries of such a sample. A walk over a whole store would hold writers for seconds.
+An entry's shard is the first byte of its key. Eviction takes the oldest entries of a few random shards, which
+are a fair sample because keys are hashes. Scanning the whole store would block writers for seconds.
 """
 
 import contextlib
@@ -18,23 +18,23 @@ from foveal_shared.store.entry import Body
 from foveal_shared.store.ledger import POLL_SECONDS, SHARDS, locked_counts, open_privately, try_to_lock
 from foveal_shared.store.medium import OnUnfinished, Refused, ServerRecords
 
-_PAGE_BYTES = 4096  # a file takes whole ones
+_PAGE_BYTES = 4096  # a file's size is rounded up to whole pages
 _SAMPLE_ENTRIES = 1024
-_SPARE_SHARE = 0.1  # of a sample's bytes; so much more is evicted than is needed, so that samples are rare
-# Nothing of another name is counted or deleted: the folder may hold other things too.
+_EXTRA_EVICTION = 0.1  # the share of a sample that is evicted beyond the need, to sample less often
+# Files with other names are never counted or deleted, since the folder may hold other things too.
 _ENTRY, _DRAFT = re.compile(r"[0-9a-f]{64}"), re.compile(r"[0-9a-f]{32}\.draft")
 
 
 class _File(NamedTuple):
     used: int
-    room: int
+    disk_bytes: int
     shard: int
     path: str
 
 
 class Folder:
-    def __init__(self, root: str, most_bytes: int, on_unfinished: OnUnfinished) -> None:
-        self._root, self._most_bytes, self._on_unfinished = Path(root), most_bytes, on_unfinished
+    def __init__(self, root: str, max_bytes: int, on_unfinished: OnUnfinished) -> None:
+        self._root, self._max_bytes, self._on_unfinished = Path(root), max_bytes, on_unfinished
         self._entries, self._drafts = self._root / "entries", self._root / "drafts"
 
     def check(self) -> None:
@@ -42,7 +42,7 @@ class Folder:
             self._root.mkdir(0o700, parents=True, exist_ok=True)
         except OSError as error:
             raise ValueError(f"it cannot be made a folder: {error.strerror}") from error
-        with contextlib.suppress(OSError, Refused), self._ledger():  # one that is read-only still serves
+        with contextlib.suppress(OSError, Refused), self._ledger():  # a read-only folder can still be read
             self._sweep()
 
     def touch(self, keys: Sequence[bytes]) -> list[bool]:
@@ -52,7 +52,7 @@ class Folder:
         return [_read(self._path(key)) for key in keys]
 
     def write(self, key: bytes, header: bytes, body: Body, replaces: bool = False) -> None:
-        """The file needs no `fsync`: an entry that a power cut has damaged fails its checksum."""
+        """Write an entry. The file needs no `fsync`: if a power cut damages it, its checksum fails."""
         path = self._path(key)
         with _refusing(), self._draft(key[0], len(header) + len(body)) as file:
             file.write(header)
@@ -67,14 +67,14 @@ class Folder:
                 stack.callback(os.close, descriptor)
                 os.fsync(descriptor)
 
-    def heartbeat(self, server: str, record: bytes, struck: Sequence[str]) -> ServerRecords:
+    def heartbeat(self, server: str, record: bytes, expired: Sequence[str]) -> ServerRecords:
         folder = self._root / "servers"
         was_written, is_new = False, not os.path.exists(folder / server)
         with contextlib.suppress(OSError):  # read-only or full
-            for other in struck:
+            for other in expired:
                 (folder / other).unlink(missing_ok=True)
-            for own in (self._root, folder):
-                own.mkdir(0o700, parents=True, exist_ok=True)
+            for needed in (self._root, folder):
+                needed.mkdir(0o700, parents=True, exist_ok=True)
             (draft := folder / f"{server}.new").write_bytes(record)
             draft.replace(folder / server)
             was_written = True
@@ -96,16 +96,16 @@ class Folder:
 
     @contextlib.contextmanager
     def _draft(self, shard: int, size: int) -> Iterator[BinaryIO]:
-        """A file with its room booked. It is locked for as long as its writer lives."""
-        path, room = self._drafts / f"{shard:02x}{secrets.token_hex(15)}.draft", _in_pages(size)
-        if room > self._most_bytes:
+        """Reserve space and open a temporary file, which stays locked for as long as its writer lives."""
+        path, disk_bytes = self._drafts / f"{shard:02x}{secrets.token_hex(15)}.draft", _in_pages(size)
+        if disk_bytes > self._max_bytes:
             raise Refused(f"an entry of {size} bytes is above --store-max-gb")
         with contextlib.ExitStack() as stack:
             while True:
                 with self._ledger() as counts:
                     self._sweep()
-                    if self._make_room(counts, self._most_bytes - room):
-                        counts[shard] += room
+                    if self._make_room(counts, self._max_bytes - disk_bytes):
+                        counts[shard] += disk_bytes
                         file = stack.enter_context(open(path, "xb", opener=open_privately))
                         stack.callback(path.unlink, missing_ok=True)
                         fcntl.flock(file, fcntl.LOCK_EX)
@@ -117,36 +117,36 @@ class Folder:
     def _ledger(self) -> contextlib.AbstractContextManager[list[int]]:
         for folder in (self._root, self._drafts):  # they may have been deleted since the last call
             folder.mkdir(0o700, parents=True, exist_ok=True)
-        return locked_counts(self._root / "foveal.ledger", lambda shard: self._look_at(shard)[0])
+        return locked_counts(self._root / "foveal.ledger", lambda shard: self._scan(shard)[0])
 
-    def _make_room(self, counts: list[int], most_bytes: int) -> bool:
-        """Whether the counts are within `most_bytes`, after one sample at most."""
-        if sum(counts) <= most_bytes:
+    def _make_room(self, counts: list[int], max_bytes: int) -> bool:
+        """Evict from at most one sample, and return whether the counts are now within `max_bytes`."""
+        if sum(counts) <= max_bytes:
             return True
-        fullest = max(SHARDS, key=counts.__getitem__)  # a name that is rebound often inflates its count
-        counts[fullest], _ = self._look_at(fullest)
+        fullest = max(SHARDS, key=counts.__getitem__)  # rewriting a uuid's entry inflates its shard's count
+        counts[fullest], _ = self._scan(fullest)
         sample: list[_File] = []
         for shard in filter(counts.__getitem__, secrets.SystemRandom().sample(SHARDS, len(SHARDS))):
-            counts[shard], entries = self._look_at(shard)
+            counts[shard], entries = self._scan(shard)
             if len(sample := sample + entries) >= _SAMPLE_ENTRIES:
                 break
-        if (excess := sum(counts) - most_bytes) <= 0:
+        if (excess := sum(counts) - max_bytes) <= 0:
             return True
         if not sample:
             raise Refused("the writes in progress fill --store-max-gb")
-        excess += int(_SPARE_SHARE * sum(entry.room for entry in sample))
+        excess += int(_EXTRA_EVICTION * sum(entry.disk_bytes for entry in sample))
         for entry in sorted(sample)[: max(len(sample), _SAMPLE_ENTRIES) // 4]:
             if excess > 0:
                 Path(entry.path).unlink(missing_ok=True)
-                counts[entry.shard] -= entry.room
-                excess -= entry.room
-        return sum(counts) <= most_bytes
+                counts[entry.shard] -= entry.disk_bytes
+                excess -= entry.disk_bytes
+        return sum(counts) <= max_bytes
 
-    def _look_at(self, shard: int) -> tuple[int, list[_File]]:
-        """Its bytes and its entries. Drafts are counted first, since they turn into entries."""
+    def _scan(self, shard: int) -> tuple[int, list[_File]]:
+        """Return a shard's bytes and its entries. Drafts are listed first, since they become entries."""
         drafts = [draft for draft in _files(self._drafts, _DRAFT) if draft.shard == shard]
-        entries = [own for own in _files(self._entries / f"{shard:02x}", _ENTRY) if own.shard == shard]
-        return sum(file.room for file in drafts + entries), entries
+        entries = [file for file in _files(self._entries / f"{shard:02x}", _ENTRY) if file.shard == shard]
+        return sum(file.disk_bytes for file in drafts + entries), entries
 
     def _sweep(self) -> None:
         """Delete the drafts of writers that have died."""

@@ -1,6 +1,6 @@
-"""How processes share a folder's bound: a locked file with the bytes of each of its 256 shards.
+"""A locked file with the bytes in each of a folder's 256 shards, so that processes share one size limit.
 
-Room is booked before it is taken, so a count can only err upwards. Looking at its shard puts it right.
+Space is reserved before it is used, so a count can only be too high. Scanning the shard corrects it.
 """
 
 import contextlib
@@ -22,7 +22,7 @@ _LOCK_SECONDS, POLL_SECONDS = 2, 0.001
 
 @contextlib.contextmanager
 def locked_counts(path: Path, count: Callable[[int], int]) -> Iterator[list[int]]:
-    """They are written back at the end. `count` counts a shard anew, if the file is absent or damaged."""
+    """Lock the ledger, yield its counts and write them back. `count` rebuilds a missing or damaged file."""
     ledger = open_privately(path, os.O_RDWR | os.O_CREAT)
     try:
         deadline = time.monotonic() + _LOCK_SECONDS
@@ -44,7 +44,7 @@ def open_privately(path: str | Path, flags: int) -> int:
 
 
 def try_to_lock(descriptor: int) -> bool:
-    """The lock ends with the descriptor, and so with its process."""
+    """Lock a file if it is free. The lock is released when the descriptor closes, or its process dies."""
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:

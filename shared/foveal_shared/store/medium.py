@@ -1,48 +1,48 @@
-"""Where entries lie. A medium knows nothing of their format, and its calls block."""
+"""The interface to where entries are kept. A medium treats them as opaque bytes, and its calls block."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
 from foveal_shared.store.entry import Body
 
-OnUnfinished = Callable[[int], None]  # told how many writes a process that died has left behind
+OnUnfinished = Callable[[int], None]  # called with the number of writes that dead processes left behind
 
 
 class Refused(Exception):
-    """The medium works, but does not take this write. Any other error means that it cannot be reached."""
+    """The medium works, but rejects this write. Any other exception means that it is unreachable."""
 
 
 class ServerRecords(NamedTuple):
-    """The records that a medium's servers keep of themselves. They are no entries, and are not evicted."""
+    """The heartbeats of the servers that share a medium. They are not entries, and are never evicted."""
 
     records: dict[str, bytes]
     was_written: bool  # the caller's own record was written
-    is_new: bool  # and it was not there before
-    now: float  # by the one clock that all of them can read
-    # A Redis that starts again may have gone back to a snapshot, so each of its starts has a name.
+    is_new: bool  # the caller had no record before
+    now: float  # on the medium's clock, which all the servers share
+    # Redis's run id, which changes when it restarts. A restart may have rolled it back to a snapshot.
     run: str = ""
-    first_run: str = ""  # in which a roll was first called
+    first_run: str = ""  # the run id at the first heartbeat
 
 
 class Medium(Protocol):
-    """Any number of threads and processes may use one at once. The least recently used entries go first."""
+    """Safe for any number of threads and processes. It evicts the least recently used entries first."""
 
     def check(self) -> None:
-        """Raises `ValueError` for a mistake in its address, and anything else if it cannot be reached."""
+        """Raise `ValueError` if the address is wrong, and any other exception if it is unreachable."""
 
     def touch(self, keys: Sequence[bytes]) -> list[bool]:
-        """Which are there. That counts as a use, as a read does."""
+        """Return whether each entry exists. Like a read, this counts as a use."""
 
     def read(self, keys: Sequence[bytes]) -> list[bytes | None]: ...
 
     def write(self, key: bytes, header: bytes, body: Body, replaces: bool = False) -> None:
-        """A reader gets the old entry or the new one, never a part.
+        """Write an entry atomically: a reader gets the old one or the new one, never a part.
 
         If it `replaces` another value, a power cut must not bring that one back unnoticed.
         """
 
-    def heartbeat(self, server: str, record: bytes, struck: Sequence[str]) -> ServerRecords:
-        """Write one server's record, delete those of the `struck`, and read all."""
+    def heartbeat(self, server: str, record: bytes, expired: Sequence[str]) -> ServerRecords:
+        """Write one server's record, delete those of the `expired` servers, and read all."""
 
     def delete(self, key: bytes) -> None: ...
 

@@ -1,4 +1,4 @@
-"""A store in Redis: one value an entry. An index beside them holds the bound, whatever else Redis keeps."""
+"""A store in Redis, with one value for each entry. An index applies the size limit to Foveal's keys only."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,10 +10,10 @@ from redis.retry import Retry
 from foveal_shared.store.entry import Body
 from foveal_shared.store.medium import Refused, ServerRecords
 
-_INDEX = ("foveal:uses", "foveal:sizes")  # by entry: its last use; its bytes, and their `total`
+_INDEX = ("foveal:uses", "foveal:sizes")  # each entry's last use; each entry's bytes, and their `total`
 _OVERHEAD_BYTES = 512  # an entry's name, three times, and Redis's own records
 _LARGEST_VALUE = 2**29
-# A caller stops waiting long before. These free the thread that it leaves behind.
+# `Store` times out much sooner. These only end the thread that it has abandoned.
 _CONNECT_SECONDS, _SOCKET_SECONDS = 5, 60
 
 _PRELUDE = """
@@ -27,7 +27,7 @@ local function drop(name)
     redis.call('ZREM', uses, name)
 end
 """
-# A Redis that is full or read-only refuses the new time, and can still be read.
+# `pcall` ignores errors: a full or read-only Redis rejects the new time, but can still be read.
 _TOUCH = """
 local found = {}
 for place, name in ipairs(ARGV) do
@@ -36,7 +36,7 @@ for place, name in ipairs(ARGV) do
 end
 return found
 """
-_BOOK = """
+_RESERVE = """
 local name, size, most = ARGV[1], tonumber(ARGV[2]), tonumber(ARGV[3])
 drop(name)
 local total = redis.call('HINCRBY', sizes, 'total', size)
@@ -54,7 +54,7 @@ redis.call('HSET', sizes, name, size)
 redis.call('ZADD', uses, now, name)
 """
 # Writes may be refused, and an account may not be allowed INFO.
-_CALL_ROLL = """
+_HEARTBEAT = """
 local servers, first = KEYS[1], KEYS[2]
 local info = redis.pcall('INFO', 'server')
 local run = type(info) == 'string' and string.match(info, 'run_id:(%x+)') or ''
@@ -67,9 +67,9 @@ return {redis.call('HGETALL', servers), added, redis.call('TIME'), run, redis.ca
 
 
 class Redis:
-    def __init__(self, url: str, most_bytes: int) -> None:
-        """Raises `ValueError`."""
-        self._most_bytes = most_bytes
+    def __init__(self, url: str, max_bytes: int) -> None:
+        """Raises `ValueError` for a bad URL."""
+        self._max_bytes = max_bytes
         self._client: Any = redis.Redis.from_url(
             url,
             protocol=2,
@@ -95,18 +95,18 @@ class Redis:
 
     def write(self, key: bytes, header: bytes, body: Body, replaces: bool = False) -> None:
         size = len(header) + len(body) + _OVERHEAD_BYTES
-        if size > min(self._most_bytes, _LARGEST_VALUE):
-            bound = "--store-max-gb" if size > self._most_bytes else "Redis's limit for a value"
+        if size > min(self._max_bytes, _LARGEST_VALUE):
+            bound = "--store-max-gb" if size > self._max_bytes else "Redis's limit for a value"
             raise Refused(f"an entry of {size} bytes is above {bound}")
         commands = self._client.pipeline(transaction=True)
-        _run(commands, _BOOK, _name(key), size, self._most_bytes)
+        _run(commands, _RESERVE, _name(key), size, self._max_bytes)
         try:
             commands.set(_name(key), memoryview(header + body)).execute()
         except redis.ResponseError as error:  # its first part repeats the command, with the entry
             raise Refused(str(error).rpartition("caused error: ")[2]) from error
 
-    def heartbeat(self, server: str, record: bytes, struck: Sequence[str]) -> ServerRecords:
-        answer = self._client.eval(_CALL_ROLL, 2, "foveal:servers", "foveal:run", server, record, *struck)
+    def heartbeat(self, server: str, record: bytes, expired: Sequence[str]) -> ServerRecords:
+        answer = self._client.eval(_HEARTBEAT, 2, "foveal:servers", "foveal:run", server, record, *expired)
         pairs, added, (seconds, microseconds), run, first_run = answer
         records = dict(zip(map(bytes.decode, pairs[::2]), pairs[1::2], strict=True))
         now = int(seconds) + int(microseconds) / 1e6
