@@ -22,7 +22,7 @@ from foveal_engine.kernels.device import Placement, choose_placement
 from foveal_engine.models import load_model
 from foveal_engine.models.base import Model
 from foveal_engine.scheduler.batch import Chunk
-from foveal_engine.scheduler.cache.blocks import blocks_for
+from foveal_engine.scheduler.cache.pool import blocks_for
 
 TOKENS = 32
 QUESTIONS = (

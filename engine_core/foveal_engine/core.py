@@ -10,11 +10,11 @@ from typing import NoReturn
 import zmq.asyncio
 
 from foveal_engine.scheduler.batch import Batch, Result
-from foveal_engine.scheduler.transfers import Errand
+from foveal_engine.scheduler.transfers import Transfer
 from foveal_engine.startup import Engine, start_engine
-from foveal_engine.store.connector import Courier
+from foveal_engine.store.connector import Connector
 from foveal_engine.store.copier import Copier
-from foveal_engine.structured.compiler import Porter
+from foveal_engine.structured.compiler import GrammarCompiler
 from foveal_engine.worker.contention import follow_free_cores
 from foveal_engine.worker.thread import RunnerThread
 from foveal_shared.config import Launch
@@ -73,22 +73,22 @@ class Core:
     def __init__(
         self, engine: Engine, socket: zmq.asyncio.Socket, thread: RunnerThread, store: Store | None = None
     ) -> None:
-        self._door = engine.door
+        self._validator = engine.validator
         self._scheduler = engine.scheduler
-        self._porter = Porter(engine.scheduler, engine.door.vocab_size, self._announce)
+        self._compiler = GrammarCompiler(engine.scheduler, engine.validator.vocab_size, self._announce)
         self._runner = engine.runner
-        self._schedules_ahead = engine.techniques.schedule_ahead
+        self._schedules_ahead = engine.options.schedule_ahead
         self._socket = socket
         self._thread = thread
         self._news = asyncio.Event()
-        self._courier: Courier | None = None
+        self._connector: Connector | None = None
         if store and engine.store_keys:
             copier = Copier(engine.runner.model, engine.runner.kv)
-            self._courier = Courier(store, engine.store_keys, copier, thread, self._settle)
+            self._connector = Connector(store, engine.store_keys, copier, thread, self._settle)
 
     async def run(self) -> None:
-        errands = [self._courier.run()] if self._courier else []
-        await asyncio.gather(*errands, self._step_for_ever(), self._listen_for_ever())
+        transfers = [self._connector.run()] if self._connector else []
+        await asyncio.gather(*transfers, self._step_for_ever(), self._listen_for_ever())
 
     async def _step_for_ever(self) -> NoReturn:
         while True:
@@ -125,8 +125,8 @@ class Core:
             await self._handle([frame.buffer for frame in await self._socket.recv_multipart(copy=False)])
             await self._announce()
 
-    async def _settle(self, errand: Errand) -> None:
-        self._scheduler.settle(errand)
+    async def _settle(self, transfer: Transfer) -> None:
+        self._scheduler.settle(transfer)
         await self._announce()
 
     async def _announce(self) -> None:
@@ -138,29 +138,29 @@ class Core:
         try:
             command = unpack_command(frames[1:])
             if isinstance(command, Submit):
-                self._door.check_submit(command)
+                self._validator.check_submit(command)
             elif isinstance(command, Supply):
-                self._door.check_pixels(command.pixels)
+                self._validator.check_pixels(command.pixels)
         except ValueError as error:
             logger.warning("refused a message: %r", str(error))
             self._scheduler.fail(request_id, str(error))
             return
         match command:
             case Submit():
-                self._porter.submit(request_id, command)
+                self._compiler.submit(request_id, command)
             case Supply():
                 self._scheduler.supply(request_id, command.pixels)
             case Abort():
-                self._porter.abort(request_id)
+                self._compiler.abort(request_id)
             case Inspect():
-                if command.flush and self._courier:
-                    await self._courier.flush()
+                if command.flush and self._connector:
+                    await self._connector.flush()
                 self._scheduler.report(request_id)
             case Vocabulary():
-                self._porter.grammars.vocabulary = command
+                self._compiler.grammars.vocabulary = command
 
     async def _send_events(self) -> None:
-        if self._courier:
-            self._courier.send(self._scheduler.take_errands())
+        if self._connector:
+            self._connector.send(self._scheduler.take_transfers())
         if events := self._scheduler.take_events():
             await self._socket.send(pack_events(events))

@@ -9,14 +9,14 @@ import torch
 
 from foveal_engine.kernels.device import choose_placement, free_bytes
 from foveal_engine.models import load_model, warm_imports
-from foveal_engine.scheduler.cache.blocks import BLOCK_TOKENS, BlockPool
 from foveal_engine.scheduler.cache.encoder import EncoderCache
+from foveal_engine.scheduler.cache.pool import BLOCK_TOKENS, BlockPool
 from foveal_engine.scheduler.scheduler import Policy, Scheduler
-from foveal_engine.scheduler.validation import Door
-from foveal_engine.store.keys import StoreKeys
+from foveal_engine.scheduler.validation import Validator
+from foveal_engine.store.naming import StoreKeys
 from foveal_engine.worker.memory import room_for_the_weights
-from foveal_engine.worker.options import Techniques, choose_techniques
-from foveal_engine.worker.partition import take_share
+from foveal_engine.worker.options import RunnerOptions, choose_options
+from foveal_engine.worker.partition import take_partition
 from foveal_engine.worker.profile import encoder_peak
 from foveal_engine.worker.runner import Runner
 from foveal_engine.worker.sizing import MIB, choose_sizes, most_pinned
@@ -28,10 +28,10 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Engine:
-    door: Door
+    validator: Validator
     scheduler: Scheduler
     runner: Runner
-    techniques: Techniques
+    options: RunnerOptions
     ready: Ready
     store_keys: StoreKeys | None
 
@@ -47,17 +47,19 @@ def warm_up(config: EngineConfig) -> None:
 def start_engine(
     config: EngineConfig,
     fault_hooks: bool = False,
-    techniques: Techniques | None = None,
+    options: RunnerOptions | None = None,
     budgets: Sequence[Budget] = (),
     number: int = 0,
     file_hashes: Sequence[bytes] = (),
 ) -> Engine:
     """`config.model` is a folder by now. Raises `ValueError` for what the user can put right.
 
-    The runner must be used on the calling thread. The device chooses the techniques unless they are given.
+    The runner must be used on the calling thread. The device chooses the options unless they are given.
     """
     placement = choose_placement(
-        take_share(config.device, number, config.engines, config.threads), config.dtype, config.quantization
+        take_partition(config.device, number, config.engines, config.threads),
+        config.dtype,
+        config.quantization,
     )
     if placement.device.type == "cuda":
         torch.cuda.set_device(placement.device)  # Triton and graphs launch on the thread's current device
@@ -112,15 +114,17 @@ def start_engine(
         has_store=store_keys is not None,
     )
     entries = EncoderCache(sizes.encoder_bytes, row_bytes, model.encoder.stages if model.encoder else 0)
-    door = Door(
+    validator = Validator(
         vocab_size=model.text.vocab_size,
         max_model_len=sizes.max_model_len,
         rows_for=model.tower.rows_for if model.tower else None,
         attends=model.attends,
     )
     scheduler = Scheduler(policy, BlockPool(sizes.blocks), entries)
-    techniques = techniques or choose_techniques(model, placement, config.max_num_seqs)
-    runner = make_runner(model, placement, sizes.blocks, techniques)
+    options = options or choose_options(model, placement, config.max_num_seqs)
+    runner = make_runner(model, placement, sizes.blocks, options)
     kv_mb, encoder_mb = sizes.blocks * block_bytes / MIB, sizes.encoder_bytes / MIB
-    ready = Ready(door.max_model_len, door.vocab_size, sizes.blocks, kv_mb, encoder_mb, placement.device.type)
-    return Engine(door, scheduler, runner, techniques, ready, store_keys)
+    ready = Ready(
+        validator.max_model_len, validator.vocab_size, sizes.blocks, kv_mb, encoder_mb, placement.device.type
+    )
+    return Engine(validator, scheduler, runner, options, ready, store_keys)

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from foveal_engine.kernels import device, linear, native
 from foveal_engine.kernels.attention import KVShape, PagedAttention
 from foveal_engine.scheduler.batch import Chunk
-from foveal_engine.scheduler.cache.blocks import BLOCK_TOKENS, blocks_for
+from foveal_engine.scheduler.cache.pool import BLOCK_TOKENS, blocks_for
 
 CPU = device.Placement(torch.device("cpu"), torch.float32)
 needs_compiler = pytest.mark.skipif(not shutil.which("cc"), reason="no C compiler")

@@ -145,9 +145,9 @@ def test_a_lower_precision_errs_no_more_than_twice_as_much_as_transformers_in_it
 
 
 def test_a_model_with_a_sliding_window_is_served_within_it(tmp_path):
-    assert engine_for(save_text_model(tmp_path, **TEXT_MODELS["mistral"])).door.max_model_len == 128
+    assert engine_for(save_text_model(tmp_path, **TEXT_MODELS["mistral"])).validator.max_model_len == 128
     save_text_model(tmp_path, "qwen2", use_sliding_window=True, sliding_window=20, max_window_layers=1)
-    assert engine_for(tmp_path).door.max_model_len == 20
+    assert engine_for(tmp_path).validator.max_model_len == 20
 
 
 @pytest.mark.parametrize(

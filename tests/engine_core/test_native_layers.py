@@ -11,7 +11,8 @@ import transformers
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from foveal_engine.kernels import choice, compiler, device, native
+from foveal_engine.kernels import build as compiler
+from foveal_engine.kernels import choice, device, native
 from foveal_engine.kernels.attention import KVShape, PagedAttention
 from foveal_engine.kernels.blocks import Block, Dense, Norm
 from foveal_engine.kernels.fused import FusedDecoderLayer, FusedEncoderLayer
@@ -20,7 +21,7 @@ from foveal_engine.kernels.linear import TorchLinear
 from foveal_engine.kernels.native import Format, NativeLinear
 from foveal_engine.models.rotary import Rotary
 from foveal_engine.scheduler.batch import Chunk
-from foveal_engine.scheduler.cache.blocks import blocks_for
+from foveal_engine.scheduler.cache.pool import blocks_for
 from foveal_engine.startup import start_engine
 from foveal_shared.config import EngineConfig
 from foveal_shared.messages import Submit

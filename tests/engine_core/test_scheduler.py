@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from foveal_engine.scheduler.cache.blocks import blocks_for
+from foveal_engine.scheduler.cache.pool import blocks_for
 from tests.support.simulation import (
     DECODE,
     ENCODE_ONLY,
@@ -35,7 +35,18 @@ submissions = st.builds(
 )
 events = st.tuples(
     st.sampled_from(
-        ["add", "add", "step", "step", "answer", "abort", "abort in step", "errand", "errand in step", "lose"]
+        [
+            "add",
+            "add",
+            "step",
+            "step",
+            "answer",
+            "abort",
+            "abort in step",
+            "transfer",
+            "transfer in step",
+            "lose",
+        ]
     ),
     st.integers(0, 11),
 )
@@ -98,11 +109,11 @@ def test_under_any_pressure_every_request_gets_its_right_answer_and_nothing_stay
             abort(number)
         elif event == "abort in step":
             simulation.step(meanwhile=partial(abort, number))
-        elif event == "errand":
-            simulation.run_an_errand(number)
-        elif event == "errand in step":
+        elif event == "transfer":
+            simulation.run_a_transfer(number)
+        elif event == "transfer in step":
             for _ in range(number):
-                simulation.step(meanwhile=partial(simulation.run_an_errand, number))
+                simulation.step(meanwhile=partial(simulation.run_a_transfer, number))
         elif event == "lose" and store:
             for key in list(store)[number::12]:
                 del store[key]
@@ -119,7 +130,7 @@ def test_under_any_pressure_every_request_gets_its_right_answer_and_nothing_stay
 def test_a_request_that_only_encodes_takes_no_block_and_lets_go_of_each_unit():
     simulation = Simulation(blocks=0, cache_rows=0, budget=20, store=(store := {}))
     simulation.add("a", submission([1], A, B, C, [2], extra=ENCODE_ONLY, with_pixels=True))
-    while simulation.step() or simulation.run_an_errand():
+    while simulation.step() or simulation.run_a_transfer():
         assert simulation.entries.bytes <= 2 * A.rows
     assert (store.keys(), simulation.finished["a"].encoded_tokens) == ({A, B, C}, 60)
 
@@ -131,7 +142,7 @@ def test_a_request_that_is_back_from_the_store_ends_the_steps_that_run_ahead():
     for _ in range(4):
         simulation.step()
     assert (simulation.steps_ahead > 0, simulation.tokens["split"]) == (True, [])
-    simulation.run_an_errand()
+    simulation.run_a_transfer()
     for _ in range(5):
         simulation.step()
     assert simulation.tokens["split"] == right_answer(split)
@@ -143,7 +154,7 @@ def test_no_step_is_due_while_the_only_requests_wait_for_the_store():
         simulation.add(name, submission(A))
     for _ in range(3):  # two looks, and the first one's fetch
         assert (bool(simulation.step()), simulation.scheduler.has_work) == (False, False)
-        simulation.run_an_errand()
+        simulation.run_a_transfer()
     assert (simulation.drain().asked_units, simulation.encodings) == (0, {})
 
 

@@ -52,12 +52,12 @@ def test_a_family_takes_its_path_and_encodes_its_profile_s_unit_in_steps(tiny, n
     model = engine.runner.model
     assert model.path.startswith(KINDS[name].path)
     blank = model.tower.blank(100)
-    engine.door.check_pixels([blank])
+    engine.validator.check_pixels([blank])
     assert profile.encode_blank(model, 100).shape == (blank.unit.rows, model.row_width)
     token, steps = run(engine, submit_of(blank))
     assert (token.encoded_tokens, steps > 1) == (blank.unit.rows, True)
     with pytest.raises(ValueError, match="the encoder takes"):
-        engine.door.check_pixels([replace(blank, shape=(3, 5, 5), data=memoryview(bytes(75)))])
+        engine.validator.check_pixels([replace(blank, shape=(3, 5, 5), data=memoryview(bytes(75)))])
 
 
 @pytest.mark.parametrize("name", KINDS)

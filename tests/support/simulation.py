@@ -10,10 +10,10 @@ from itertools import takewhile
 from msgspec.structs import replace
 
 from foveal_engine.scheduler.batch import Result, Sample
-from foveal_engine.scheduler.cache.blocks import BLOCK_TOKENS, BlockPool
 from foveal_engine.scheduler.cache.encoder import EncoderCache, Rows
+from foveal_engine.scheduler.cache.pool import BLOCK_TOKENS, BlockPool
 from foveal_engine.scheduler.scheduler import Policy, Scheduler
-from foveal_engine.scheduler.transfers import Fetch, Keep, Look, Save
+from foveal_engine.scheduler.transfers import Fetch, Lookup, Save, WriteRows
 from foveal_shared.messages import NO_TOKEN, Failed, Missing, Pixels, Span, Submit, Token, Unit
 from foveal_shared.sampling import SamplingParams
 
@@ -91,7 +91,7 @@ class Simulation:
         store=None,
     ):
         """`store` is a dict."""
-        self.store, self.errands = store, []
+        self.store, self.transfers = store, []
         self.policy = Policy(
             max_num_seqs=seqs,
             step_budget=budget,
@@ -123,29 +123,32 @@ class Simulation:
             self.scheduler.supply(ask.request_id, [pixels_of(unit) for unit in ask.units])
         self.unanswered = []
 
-    def run_an_errand(self, place=0):
-        self.errands += self.scheduler.take_errands()
-        if not self.errands:
+    def run_a_transfer(self, place=0):
+        self.transfers += self.scheduler.take_transfers()
+        if not self.transfers:
             return False
-        errand, store = self.errands.pop(place % len(self.errands)), self.store
-        if isinstance(errand, Keep):
-            store[errand.unit] = errand.value
+        transfer, store = self.transfers.pop(place % len(self.transfers)), self.store
+        if isinstance(transfer, WriteRows):
+            store[transfer.unit] = transfer.value
             return True
-        request = errand.request
-        if isinstance(errand, Look):
-            errand.has_block, errand.has_units = errand.block in store, store.keys() & set(request.units)
-        elif isinstance(errand, Fetch) and not errand.cancelled:
-            for index in takewhile(lambda index: request.block_key(index) in store, errand.blocks):
+        request = transfer.request
+        if isinstance(transfer, Lookup):
+            transfer.has_block, transfer.has_units = (
+                transfer.block in store,
+                store.keys() & set(request.units),
+            )
+        elif isinstance(transfer, Fetch) and not transfer.cancelled:
+            for index in takewhile(lambda index: request.block_key(index) in store, transfer.blocks):
                 self.slots |= zip(
                     _slots_of(request.blocks[index]), store[request.block_key(index)], strict=True
                 )
-                errand.filled += 1
-            errand.rows = [Rows(unit, store[unit]) for unit in errand.units if unit in store]
-            errand.lost = [unit for unit in errand.units if unit not in store]
-        elif isinstance(errand, Save) and not errand.cancelled:
-            for index in errand.blocks:
+                transfer.filled += 1
+            transfer.rows = [Rows(unit, store[unit]) for unit in transfer.units if unit in store]
+            transfer.lost = [unit for unit in transfer.units if unit not in store]
+        elif isinstance(transfer, Save) and not transfer.cancelled:
+            for index in transfer.blocks:
                 store[request.block_key(index)] = [self.slots[s] for s in _slots_of(request.blocks[index])]
-        self.scheduler.settle(errand)
+        self.scheduler.settle(transfer)
         return True
 
     def step(self, meanwhile=lambda: None):
@@ -175,7 +178,7 @@ class Simulation:
     def drain(self):
         """Run until idle, as the engine's loop would: it sleeps on an empty batch. Then audit."""
         for _ in range(100_000):
-            if not (self.step() or self.unanswered or self.run_an_errand()):
+            if not (self.step() or self.unanswered or self.run_a_transfer()):
                 break
             self.answer_asks()
         stats = self.stats()

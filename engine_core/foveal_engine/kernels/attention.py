@@ -14,7 +14,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from foveal_engine.kernels.device import Placement
 from foveal_engine.scheduler.batch import Chunk
-from foveal_engine.scheduler.cache.blocks import BLOCK_TOKENS, blocks_for
+from foveal_engine.scheduler.cache.pool import BLOCK_TOKENS, blocks_for
 
 Slots = np.ndarray[tuple[int, ...], np.dtype[np.int64]]
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from foveal_engine.kernels.compiler import load_library
+from foveal_engine.kernels.build import load_library
 from foveal_engine.kernels.device import processor_has_bf16, processor_has_vnni
 from foveal_engine.kernels.pages import HugePages
 

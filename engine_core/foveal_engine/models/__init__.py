@@ -5,7 +5,7 @@ from pathlib import Path
 from foveal_engine.kernels.attention import Masking
 from foveal_engine.kernels.device import Placement
 from foveal_engine.models.base import Encoder, Model, ModelConfig, Module, Tower
-from foveal_engine.models.configuration import Choice, choose_path
+from foveal_engine.models.configuration import ModelPath, choose_path
 from foveal_engine.models.llama import LlamaDecoder
 from foveal_engine.models.pausing import PausingEncoder
 from foveal_engine.models.smolvlm import SmolVLMEncoder
@@ -42,7 +42,7 @@ def load_model(folder: Path, placement: Placement, impl: ModelImpl, trust_remote
         return _tuned(Weights(folder, placement), config, tower, encoder)
     masking = _masking(text, tower)
     if isinstance(tower, GenericTower):
-        _try_out(folder, modules, tower, masking, placement)
+        _check_model(folder, modules, tower, masking, placement)
     path = "reference path" + (", generic family" if choice.generic else "")
     return Model(text, ReferenceDecoder(modules), encoder, tower, path, masking)
 
@@ -55,7 +55,7 @@ def warm_imports(folder: Path, impl: ModelImpl, trust_remote_code: bool = False)
         import_classes(choice.config)
 
 
-def _tower(choice: Choice, folder: Path, trust_remote_code: bool) -> Tower | None:
+def _tower(choice: ModelPath, folder: Path, trust_remote_code: bool) -> Tower | None:
     if choice.generic:
         return GenericTower(choice.config, folder, trust_remote_code)
     make = TOWERS.get(choice.config.model_type)
@@ -78,14 +78,14 @@ def _masking(text: ModelConfig, tower: Tower | None) -> Masking:
     return Masking(windows if any(windows) else (), bool(tower and tower.both_ways))
 
 
-def _try_out(
+def _check_model(
     folder: Path, modules: Module, tower: GenericTower, masking: Masking, placement: Placement
 ) -> None:
     """Once for each checkpoint, so that a restart does not wait for it."""
-    from foveal_engine.models.trial import try_out
+    from foveal_engine.models.self_check import check_model
 
     files = [*Path(__file__).parent.rglob("*.py"), *folder.glob("*.json"), *folder.glob("*.py")]
     try:
-        cached_by_files(type(None), sorted(files), lambda: try_out(modules, tower, masking, placement))
+        cached_by_files(type(None), sorted(files), lambda: check_model(modules, tower, masking, placement))
     except Exception as error:  # a model that does not fit can fail in any way
         raise ValueError(cannot_serve(modules.config.model_type, str(error) or repr(error))) from error

@@ -19,7 +19,7 @@ _ROPE_TYPES = ("default", "dynamic", "linear", "llama3", "yarn")
 
 
 @dataclass(frozen=True)
-class Choice:
+class ModelPath:
     config: ModelConfig  # plain, unless transformers' own code will read it
     generic: bool
     tuned_decoder: bool
@@ -39,7 +39,7 @@ class _PlainConfig(SimpleNamespace):
         return getattr(self, "text_config", self)
 
 
-def choose_path(folder: Path, impl: ModelImpl, trust_remote_code: bool) -> Choice:
+def choose_path(folder: Path, impl: ModelImpl, trust_remote_code: bool) -> ModelPath:
     stated = json.loads((folder / "config.json").read_bytes())
     model_type = stated["model_type"]
     generic = model_type not in (*TEXT_MODELS, *TOWERS, WHISPER) or has_unusual_parts(stated)
@@ -58,7 +58,7 @@ def choose_path(folder: Path, impl: ModelImpl, trust_remote_code: bool) -> Choic
         config = _PlainConfig(values)
     refuse_what_cannot_run(values)
     if model_type == WHISPER:
-        return Choice(config, generic=False, tuned_decoder=True, needs_modules=False)
+        return ModelPath(config, generic=False, tuned_decoder=True, needs_modules=False)
     text = config.get_text_config()
     if generic and text is config:
         raise ValueError(f"a {model_type} decoder cannot run here; these can: {', '.join(TEXT_MODELS)}")
@@ -69,7 +69,7 @@ def choose_path(folder: Path, impl: ModelImpl, trust_remote_code: bool) -> Choic
     needs_modules = not tuned or (model_type in TOWERS and not smolvlm.fits(config))
     if not generic and (needs_modules or rope_types != {"default"}):
         config = read()
-    return Choice(config, generic, tuned, needs_modules)
+    return ModelPath(config, generic, tuned, needs_modules)
 
 
 def _rope_types(text: ModelConfig) -> set[str]:

@@ -6,7 +6,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from foveal_engine.kernels.cuda.transfer import upload
+from foveal_engine.kernels.cuda.copies import upload
 from foveal_engine.kernels.device import Placement
 from foveal_shared.keys import UnitKey
 from foveal_shared.messages import Pixels, Unit

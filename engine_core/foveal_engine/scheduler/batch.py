@@ -30,7 +30,7 @@ class Feed:
     length: int
 
 
-class Guide(Protocol):
+class LogitsProcessor(Protocol):
     """One request's constraint, as it stands. Only the runner's thread uses it."""
 
     error: str | None  # set once it cannot go on; it completes a sentence about the constraint
@@ -50,7 +50,7 @@ class Draw:
     choice: int
     tokens: Sequence[int]
     prompt_length: int
-    guide: Guide | None = None
+    processor: LogitsProcessor | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -111,7 +111,7 @@ class Result:
     samples: dict[str, Sample] = field(default_factory=dict)
     failed_requests: dict[str, str] = field(default_factory=dict)
     failed_entries: dict[Entry, str] = field(default_factory=dict)
-    stuck: dict[str, str] = field(default_factory=dict)  # the requests whose guides cannot go on
+    stuck: dict[str, str] = field(default_factory=dict)  # the requests whose processors cannot go on
     # The failed requests whose cause was the device's memory. A shorter chunk may fit.
     out_of_memory: set[str] = field(default_factory=set)
     # By the host's clock, so on a GPU the encoder's last kernels count as the decoder's.

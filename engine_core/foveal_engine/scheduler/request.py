@@ -4,9 +4,9 @@ from bisect import bisect_right
 from collections.abc import Iterator
 from typing import Any
 
-from foveal_engine.scheduler.batch import Draw, Guide, Sample
-from foveal_engine.scheduler.cache.blocks import BLOCK_TOKENS, block_key, blocks_for
+from foveal_engine.scheduler.batch import Draw, LogitsProcessor, Sample
 from foveal_engine.scheduler.cache.encoder import Entry, Rows
+from foveal_engine.scheduler.cache.pool import BLOCK_TOKENS, block_key, blocks_for
 from foveal_engine.scheduler.positions import Positions
 from foveal_shared.constraints import Grammar
 from foveal_shared.keys import BlockKey
@@ -17,7 +17,9 @@ from foveal_shared.sampling import SamplingParams
 class Request:
     """One choice of one prompt. Spans are in order and never overlap: admission has checked that."""
 
-    def __init__(self, request_id: str, submit: Submit, arrival: int, guide: Guide | None = None) -> None:
+    def __init__(
+        self, request_id: str, submit: Submit, arrival: int, processor: LogitsProcessor | None = None
+    ) -> None:
         self.id = request_id
         self.arrival = arrival
         self.sampling = submit.sampling
@@ -31,7 +33,7 @@ class Request:
         self.positions = Positions(submit.spans)
         self.tokens = [*submit.tokens, *submit.generated]
         self.prompt_length = len(submit.tokens)
-        self.draw = Draw(self.sampling, self.choice, self.tokens, self.prompt_length, guide)
+        self.draw = Draw(self.sampling, self.choice, self.tokens, self.prompt_length, processor)
         self.kv_transfer_params = _transfer_params(submit.sampling, "kv_transfer_params")
         self.ec_transfer_params = _transfer_params(submit.sampling, "ec_transfer_params")
         # Only these three values are read. Anything else in the dicts is another engine's business.

@@ -4,7 +4,7 @@ A request is running (it has a batch slot, and blocks for all its tokens) or wai
 gives up a slot, which costs it only the wait, and who gives up blocks. The oldest request always advances.
 
 With a store it may also be away: it keeps its slot and blocks, and no step runs it, while they are read or
-written. Every errand ends by a deadline.
+written. Every transfer ends by a deadline.
 """
 
 import math
@@ -17,14 +17,14 @@ from operator import attrgetter
 
 from msgspec.structs import replace
 
-from foveal_engine.scheduler.batch import PENDING, Batch, Chunk, Guide, Result, Sample
-from foveal_engine.scheduler.cache.blocks import BLOCK_TOKENS, BlockPool
+from foveal_engine.scheduler.batch import PENDING, Batch, Chunk, LogitsProcessor, Result, Sample
 from foveal_engine.scheduler.cache.encoder import EncoderCache
 from foveal_engine.scheduler.cache.pixels import PixelExchange
+from foveal_engine.scheduler.cache.pool import BLOCK_TOKENS, BlockPool
 from foveal_engine.scheduler.fairness import TURN_TOKENS, Slots, StepShares, to_preempt_for
 from foveal_engine.scheduler.prefill import Prefiller, chunk_of
 from foveal_engine.scheduler.request import Request
-from foveal_engine.scheduler.transfers import Errand, Errands, Fetch, Keep, Save
+from foveal_engine.scheduler.transfers import Fetch, Save, Transfer, Transfers, WriteRows
 from foveal_shared.keys import BlockKey
 from foveal_shared.messages import (
     NO_TOKEN,
@@ -64,7 +64,7 @@ class Scheduler:
         self._entries = entries
         self._exchange = PixelExchange(entries)
         self._prefiller = Prefiller(entries, policy.encoder_row_cost, policy.whole_spans)
-        self._errands = Errands(entries, policy.has_store)
+        self._transfers = Transfers(entries, policy.has_store)
         self._requests: dict[str, Request] = {}
         self._running: list[Request] = []
         self._waiting: list[Request] = []
@@ -78,15 +78,15 @@ class Scheduler:
         self._generated = 0
         self._preemptions = 0
 
-    def add(self, request_id: str, submit: Submit, guide: Guide | None = None) -> None:
+    def add(self, request_id: str, submit: Submit, processor: LogitsProcessor | None = None) -> None:
         if request_id in self._requests:
             self.fail(request_id, "the request id is already in use")
             return
-        request = self._requests[request_id] = Request(request_id, submit, next(self._arrivals), guide)
+        request = self._requests[request_id] = Request(request_id, submit, next(self._arrivals), processor)
         self._exchange.receive(request, submit.pixels)
         self._waiting.append(request)
         self._review_at = 0
-        self._errands.look(request, self._lacking_keys(request))
+        self._transfers.look(request, self._lacking_keys(request))
 
     def supply(self, request_id: str, pixels: Sequence[Pixels]) -> None:
         if (request := self._requests.get(request_id)) is None:
@@ -102,7 +102,7 @@ class Scheduler:
             return
         next(own for own in (self._running, self._away, self._waiting) if request in own).remove(request)
         self._in_batch.pop(request_id, None)
-        self._errands.cancel(request)
+        self._transfers.cancel(request)
         self._exchange.cancel(request)
         self._release(request)
         request.inputs.clear()
@@ -115,7 +115,7 @@ class Scheduler:
     def has_work(self) -> bool:
         """Whether a step is out or due. None is due while the only requests wait for pixels or the store."""
         can_start = (
-            self._waiting and not self._errands and not any(request.asked for request in self._waiting)
+            self._waiting and not self._transfers and not any(request.asked for request in self._waiting)
         )
         return bool(self._batches_out or self._running or can_start)
 
@@ -123,26 +123,26 @@ class Scheduler:
         events, self._events = self._events, []
         return events
 
-    def take_errands(self) -> list[Errand | Keep]:
-        return self._errands.take()
+    def take_transfers(self) -> list[Transfer | WriteRows]:
+        return self._transfers.take()
 
-    def settle(self, errand: Errand) -> None:
-        """Take in an errand's outcome."""
-        if errand.cancelled:
+    def settle(self, transfer: Transfer) -> None:
+        """Take in a transfer's outcome."""
+        if transfer.cancelled:
             return
-        self._errands.close(errand)
-        request, self._review_at = errand.request, 0
-        if isinstance(errand, Fetch):
-            self._exchange.receive_rows(request, errand.rows)
-            self._publish(request, errand.blocks[: errand.filled])
+        self._transfers.close(transfer)
+        request, self._review_at = transfer.request, 0
+        if isinstance(transfer, Fetch):
+            self._exchange.receive_rows(request, transfer.rows)
+            self._publish(request, transfer.blocks[: transfer.filled])
             if not request.computed:  # it is admitted like any other, and finds its prefix in the pool
                 self._release(request)
             _move(request, self._away, self._waiting)
-        elif isinstance(errand, Save):
-            tokens = errand.saved * BLOCK_TOKENS if request.hands_over_kv else None
-            units = [u in errand.has_units for u in request.units] if request.hands_over_units else None
+        elif isinstance(transfer, Save):
+            tokens = transfer.saved * BLOCK_TOKENS if request.hands_over_kv else None
+            units = [u in transfer.has_units for u in request.units] if request.hands_over_units else None
             _move(request, self._away, self._running)
-            self._give(replace(errand.token, handover=Handover(tokens, units)))
+            self._give(replace(transfer.token, handover=Handover(tokens, units)))
 
     def report(self, request_id: str) -> None:
         stats = Stats(
@@ -227,7 +227,7 @@ class Scheduler:
             self._entries.discard(entry)
             for request in [r for r in self._requests.values() if r.pinned.get(entry.unit) is entry]:
                 self.fail(request.id, message)
-        self._errands.keep(batch)
+        self._transfers.keep(batch)
         if encoded := {encode.entry for encode in batch.encodes}:
             for request in self._in_batch.values():
                 if not encoded.isdisjoint(request.pinned.values()):
@@ -257,9 +257,9 @@ class Scheduler:
             return
         self._generated += bool(sample)
         token = request.take(sample or Sample(NO_TOKEN))
-        if chunk.end == request.prompt_length and (save := self._errands.save_for(request, token)):
+        if chunk.end == request.prompt_length and (save := self._transfers.save_for(request, token)):
             _move(request, self._running, self._away)
-            self._errands.send(save)
+            self._transfers.send(save)
         else:
             self._give(token)
 
@@ -317,7 +317,7 @@ class Scheduler:
         )
         for request in slots.in_turn(self._waiting):
             # None passes a request that is still looking in the store, so they start in their turns.
-            if request in self._errands:
+            if request in self._transfers:
                 return
             if request.asked:
                 continue
@@ -334,7 +334,7 @@ class Scheduler:
             start = request.computed + len(hit) * BLOCK_TOKENS
             needed = request.units_from(start)
             lacking = range(len(hit), 0 if request.blocks else self._reusable_blocks(request))
-            fetch = self._errands.fetch_for(request, lacking, self._exchange.unencoded(request, needed))
+            fetch = self._transfers.fetch_for(request, lacking, self._exchange.unencoded(request, needed))
             if not fetch and (absent := self._exchange.absent(request, needed)):
                 if units := self._exchange.ask(request, absent):
                     self._events.append(Missing(request.id, units))
@@ -349,7 +349,7 @@ class Scheduler:
             request.turn = request.paused_at = 0
             if fetch:
                 _move(request, self._waiting, self._away)
-                self._errands.send(fetch)
+                self._transfers.send(fetch)
                 continue
             request.computed = start
             if request.cached_tokens is None:

@@ -1,4 +1,4 @@
-"""Decide what to ask of the store. The scheduler sends errands, and the courier fills in their outcomes.
+"""Decide what to ask of the store. The scheduler sends transfers, and the connector fills in their outcomes.
 
 Every key comes from the request's own tokens, units and tenant. Its transfer parameters only say whether
 to read or write, so nothing in them can name another's entry.
@@ -16,7 +16,7 @@ from foveal_shared.messages import Token, Unit
 
 
 @dataclass(eq=False)
-class Errand:
+class Transfer:
     """The request waits for it."""
 
     request: Request
@@ -24,7 +24,7 @@ class Errand:
 
 
 @dataclass(eq=False)
-class Look(Errand):
+class Lookup(Transfer):
     """On arrival: does the store have the first block that the pool lacks, and which of the units?"""
 
     block: BlockKey | None
@@ -33,7 +33,7 @@ class Look(Errand):
 
 
 @dataclass(eq=False)
-class Fetch(Errand):
+class Fetch(Transfer):
     """Fill the request's blocks for as long as the store has them. Then read the units that come after."""
 
     blocks: range
@@ -44,7 +44,7 @@ class Fetch(Errand):
 
 
 @dataclass(eq=False)
-class Save(Errand):
+class Save(Transfer):
     """Hold a first token back until another server can read these blocks, and the request's units."""
 
     token: Token
@@ -54,20 +54,20 @@ class Save(Errand):
 
 
 @dataclass(eq=False)
-class Keep:
+class WriteRows:
     """Write a unit's rows, behind the step."""
 
     unit: Unit
     value: Any
 
 
-class Errands:
+class Transfers:
     """A request has one at a time. Without a store none is ever sent."""
 
     def __init__(self, entries: EncoderCache, has_store: bool) -> None:
         self._entries, self._has_store = entries, has_store
-        self._open: dict[Request, Errand] = {}
-        self._outbox: list[Errand | Keep] = []
+        self._open: dict[Request, Transfer] = {}
+        self._outbox: list[Transfer | WriteRows] = []
         self._unsaved: set[Unit] = set()
 
     def __contains__(self, request: Request) -> bool:
@@ -76,33 +76,35 @@ class Errands:
     def __len__(self) -> int:
         return len(self._open)
 
-    def send(self, errand: Errand) -> None:
-        self._open[errand.request] = errand
-        self._outbox.append(errand)
+    def send(self, transfer: Transfer) -> None:
+        self._open[transfer.request] = transfer
+        self._outbox.append(transfer)
 
-    def take(self) -> list[Errand | Keep]:
+    def take(self) -> list[Transfer | WriteRows]:
         outbox, self._outbox = self._outbox, []
         return outbox
 
     def cancel(self, request: Request) -> None:
-        if errand := self._open.pop(request, None):
-            errand.cancelled = True
+        if transfer := self._open.pop(request, None):
+            transfer.cancelled = True
 
-    def close(self, errand: Errand) -> None:
-        request = errand.request
+    def close(self, transfer: Transfer) -> None:
+        request = transfer.request
         del self._open[request]
-        if isinstance(errand, Look):
-            request.blocks_in_store, request.units_in_store = errand.has_block, errand.has_units
+        if isinstance(transfer, Lookup):
+            request.blocks_in_store, request.units_in_store = transfer.has_block, transfer.has_units
             # Those in memory were refused, or evicted from the store, since they were encoded.
-            self._unsaved.update(u for u in request.units if u not in errand.has_units and u in self._entries)
-        elif isinstance(errand, Fetch):
+            self._unsaved.update(
+                u for u in request.units if u not in transfer.has_units and u in self._entries
+            )
+        elif isinstance(transfer, Fetch):
             request.blocks_in_store = False
-            request.units_in_store.difference_update(errand.lost)
+            request.units_in_store.difference_update(transfer.lost)
 
     def look(self, request: Request, lacking: Iterable[BlockKey]) -> None:
         """`lacking` is read only if there is a store."""
         if self._has_store and ((block := next(iter(lacking), None)) or request.units):
-            self.send(Look(request, block))
+            self.send(Lookup(request, block))
 
     def fetch_for(self, request: Request, blocks: range, units: Iterable[Unit]) -> Fetch | None:
         """Of the blocks and units that this engine lacks. It is not sent yet."""
@@ -121,4 +123,4 @@ class Errands:
         if self._has_store and (batch.encodes or self._unsaved):
             units = self._unsaved.union(encode.entry.unit for encode in batch.encodes)
             self._unsaved.clear()
-            self._outbox += [Keep(*pair) for pair in self._entries.finished(units).items()]
+            self._outbox += [WriteRows(*pair) for pair in self._entries.finished(units).items()]

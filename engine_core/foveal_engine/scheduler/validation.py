@@ -9,7 +9,7 @@ from foveal_shared.sampling import check_sampling
 
 
 @dataclass(frozen=True, kw_only=True)
-class Door:
+class Validator:
     """Each check raises `ValueError` with the reason."""
 
     vocab_size: int

@@ -1,4 +1,4 @@
-"""Carry out the scheduler's errands, each in a task of its own. No step waits for the store.
+"""Carry out the scheduler's transfers, each in a task of its own. No step waits for the store.
 
 Only the copies to and from the device take the runner's thread, between steps, and a piece at a time.
 """
@@ -10,10 +10,10 @@ from collections.abc import Callable, Coroutine, Iterable, Iterator, Sequence
 from itertools import takewhile
 from typing import Any
 
-from foveal_engine.scheduler.cache.blocks import BLOCK_TOKENS
-from foveal_engine.scheduler.transfers import Errand, Fetch, Keep, Look, Save
+from foveal_engine.scheduler.cache.pool import BLOCK_TOKENS
+from foveal_engine.scheduler.transfers import Fetch, Lookup, Save, Transfer, WriteRows
 from foveal_engine.store.copier import Copier
-from foveal_engine.store.keys import StoreKeys
+from foveal_engine.store.naming import StoreKeys
 from foveal_engine.worker.thread import RunnerThread
 from foveal_shared.messages import StoreFault, Unit
 from foveal_shared.store import Store
@@ -25,8 +25,8 @@ _MOST_UNWRITTEN_BYTES = 2**30
 _TRANSFERS = 4  # at once. Each holds a piece, and they leave the store threads for a newcomer's look.
 
 
-class Courier:
-    """`on_return` is awaited with each errand that is done, however much of it succeeded."""
+class Connector:
+    """`on_return` is awaited with each transfer that is done, however much of it succeeded."""
 
     def __init__(
         self,
@@ -34,31 +34,33 @@ class Courier:
         keys: StoreKeys,
         copier: Copier,
         thread: RunnerThread,
-        on_return: Callable[[Errand], Coroutine[Any, Any, None]],
+        on_return: Callable[[Transfer], Coroutine[Any, Any, None]],
     ) -> None:
         self._store, self._keys, self._copier, self._thread = store, keys, copier, thread
         self._on_return = on_return
         self._tasks = asyncio.TaskGroup()
-        self._transfers = asyncio.Semaphore(_TRANSFERS)
+        self._copying = asyncio.Semaphore(_TRANSFERS)
         self._writing: dict[Unit, asyncio.Task[None]] = {}
         self._unwritten_bytes = 0
 
     async def run(self) -> None:
-        """Errands may be sent while this runs. It raises what `on_return` does."""
+        """Transfers may be sent while this runs. It raises what `on_return` does."""
         async with self._tasks:
             with contextlib.suppress(ValueError):  # the frontend has judged the address
                 await self._store.check()  # it clears away what the engine before this one left unfinished
             await asyncio.Event().wait()
 
-    def send(self, errands: Iterable[Errand | Keep]) -> None:
-        for errand in errands:
-            if isinstance(errand, Errand):
-                self._tasks.create_task(self._carry_out(errand))
+    def send(self, transfers: Iterable[Transfer | WriteRows]) -> None:
+        for transfer in transfers:
+            if isinstance(transfer, Transfer):
+                self._tasks.create_task(self._carry_out(transfer))
             elif self._unwritten_bytes > _MOST_UNWRITTEN_BYTES:
                 self._store.note(StoreFault("refused", "a write was dropped: the store is 1 GiB behind"))
-            elif errand.unit not in self._writing:
-                self._unwritten_bytes += self._copier.rows_bytes(errand.unit)
-                self._writing[errand.unit] = self._tasks.create_task(self._keep(errand.unit, errand.value))
+            elif transfer.unit not in self._writing:
+                self._unwritten_bytes += self._copier.rows_bytes(transfer.unit)
+                self._writing[transfer.unit] = self._tasks.create_task(
+                    self._keep(transfer.unit, transfer.value)
+                )
 
     async def flush(self, units: Iterable[Unit] | None = None) -> None:
         """Wait for the writes of these units, or of all."""
@@ -66,24 +68,24 @@ class Courier:
         if writes := [self._writing[unit] for unit in wanted if unit in self._writing]:
             await asyncio.wait(writes)
 
-    async def _carry_out(self, errand: Errand) -> None:
+    async def _carry_out(self, transfer: Transfer) -> None:
         try:
-            match errand:
-                case Look():
-                    await self._look(errand)
+            match transfer:
+                case Lookup():
+                    await self._look(transfer)
                 case Fetch():
-                    async with self._transfers:
-                        await self._fetch_blocks(errand)
-                        await self._fetch_units(errand)
+                    async with self._copying:
+                        await self._fetch_blocks(transfer)
+                        await self._fetch_units(transfer)
                 case Save():
-                    await self._save(errand)
+                    await self._save(transfer)
         except Exception:  # a device that is out of memory; one that is lost fails the next step
             logger.exception("entries could not be copied, and are computed instead")
-            if isinstance(errand, Fetch):
-                errand.lost = errand.units
-        await self._on_return(errand)
+            if isinstance(transfer, Fetch):
+                transfer.lost = transfer.units
+        await self._on_return(transfer)
 
-    async def _look(self, look: Look) -> None:
+    async def _look(self, look: Lookup) -> None:
         block = [self._keys.of_block(look.block)] if look.block else []
         units = self._keys.of_units(look.request.units)
         found = await self._store.touch([*block, *units])
@@ -117,7 +119,7 @@ class Courier:
 
     async def _save(self, save: Save) -> None:
         request = save.request
-        async with self._transfers:
+        async with self._copying:
             await self._save_blocks(save)
         await self.flush(request.units)
         units = self._keys.of_units(request.units)
@@ -144,10 +146,10 @@ class Courier:
             self._unwritten_bytes -= self._copier.rows_bytes(unit)
             del self._writing[unit]
 
-    def _pieces(self, errand: Errand, numbers: Sequence[int], size: int = 0) -> Iterator[Sequence[int]]:
-        """Of entries that have `size` bytes, or those of a block. They end when the errand is cancelled."""
+    def _pieces(self, transfer: Transfer, numbers: Sequence[int], size: int = 0) -> Iterator[Sequence[int]]:
+        """Of entries that have `size` bytes, or those of a block. They end when the transfer is cancelled."""
         count = max(_PIECE_BYTES // (size or self._copier.block_bytes), 1)
         for start in range(0, len(numbers), count):
-            if errand.cancelled:
+            if transfer.cancelled:
                 return
             yield numbers[start : start + count]

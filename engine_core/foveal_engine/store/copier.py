@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from foveal_engine.models.base import Model
-from foveal_engine.scheduler.cache.blocks import BLOCK_TOKENS
 from foveal_engine.scheduler.cache.encoder import Rows
+from foveal_engine.scheduler.cache.pool import BLOCK_TOKENS
 from foveal_shared.messages import Unit
 
 

@@ -1,4 +1,4 @@
-"""Hand each request to the scheduler with its guide. A grammar is compiled on a thread first."""
+"""Hand each request to the scheduler with its processor. A grammar is compiled on a thread first."""
 
 import asyncio
 from collections.abc import Callable, Coroutine
@@ -6,7 +6,7 @@ from typing import Any
 
 from foveal_engine.scheduler.scheduler import Scheduler
 from foveal_engine.structured.grammar import Grammars
-from foveal_engine.structured.speech import OneOfGuide, SpeechGuide
+from foveal_engine.structured.speech import OneOfProcessor, SpeechProcessor
 from foveal_shared.client import Client, current_client
 from foveal_shared.constraints import Grammar, OneOf, Speech
 from foveal_shared.fairness import FairThreads
@@ -15,7 +15,7 @@ from foveal_shared.messages import Submit
 _THREADS = 2
 
 
-class Porter:
+class GrammarCompiler:
     """`on_news` is awaited when a request reaches the scheduler later than its message did."""
 
     def __init__(
@@ -32,9 +32,9 @@ class Porter:
             case Grammar() as grammar:
                 self._compiling[request_id] = asyncio.create_task(self._compile(request_id, submit, grammar))
             case OneOf() as rule:
-                self._scheduler.add(request_id, submit, OneOfGuide(rule))
+                self._scheduler.add(request_id, submit, OneOfProcessor(rule))
             case Speech() as rules:
-                self._scheduler.add(request_id, submit, SpeechGuide(rules))
+                self._scheduler.add(request_id, submit, SpeechProcessor(rules))
             case None:
                 self._scheduler.add(request_id, submit)
 
@@ -49,12 +49,12 @@ class Porter:
     async def _compile(self, request_id: str, submit: Submit, grammar: Grammar) -> None:
         current_client.set(Client(submit.owner, submit.group))
         try:
-            guide = await self._threads.run(
-                self.grammars.guide, grammar.lark, submit.tenant, cost=len(grammar.lark)
+            processor = await self._threads.run(
+                self.grammars.processor, grammar.lark, submit.tenant, cost=len(grammar.lark)
             )
         except Exception as error:
             self._scheduler.fail(request_id, str(error), grammar.field)
         else:
-            self._scheduler.add(request_id, submit, guide)
+            self._scheduler.add(request_id, submit, processor)
         del self._compiling[request_id]
         await self._on_news()

@@ -9,14 +9,14 @@ from cachetools import LRUCache
 from llguidance import LLMatcher, LLTokenizer
 from torch import Tensor
 
-from foveal_engine.kernels.cuda.transfer import upload
+from foveal_engine.kernels.cuda.copies import upload
 from foveal_shared.grammars import compile_grammar, error_of
 from foveal_shared.messages import Vocabulary
 
 _KEPT_GRAMMARS = 32
 
 
-class GrammarGuide:
+class GrammarProcessor:
     def __init__(self, matcher: LLMatcher) -> None:
         self.error: str | None = None
         self._matcher = matcher
@@ -45,16 +45,16 @@ class Grammars:
         self._compiled: LRUCache[tuple[bytes, str], LLMatcher] = LRUCache(_KEPT_GRAMMARS)
         self._lock = threading.Lock()
 
-    def guide(self, lark: str, tenant: bytes) -> GrammarGuide:
+    def processor(self, lark: str, tenant: bytes) -> GrammarProcessor:
         """Raises `ValueError`."""
         with self._lock:
             tokenizer = self._tokenizer = self._tokenizer or self._index()
             if matcher := self._compiled.get((tenant, lark)):
-                return GrammarGuide(matcher.deep_copy())
+                return GrammarProcessor(matcher.deep_copy())
         matcher = compile_grammar(tokenizer, lark)
         with self._lock:
             self._compiled[tenant, lark] = matcher.deep_copy()
-        return GrammarGuide(matcher)
+        return GrammarProcessor(matcher)
 
     def _index(self) -> LLTokenizer:
         if not (self.vocabulary and self.vocabulary.end_tokens):

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from foveal_engine.kernels.cuda.transfer import upload
+from foveal_engine.kernels.cuda.copies import upload
 from foveal_shared.constraints import OneOf, Speech
 
 
-class OneOfGuide:
+class OneOfProcessor:
     error: str | None = None
 
     def __init__(self, rule: OneOf) -> None:
@@ -20,7 +20,7 @@ class OneOfGuide:
         scores.masked_fill_(others.index_fill_(0, _beside(self._rule.tokens, scores), False), -torch.inf)
 
 
-class SpeechGuide:
+class SpeechProcessor:
     error: str | None = None
 
     def __init__(self, rules: Speech) -> None:

@@ -9,13 +9,13 @@ from torch import Tensor
 
 from foveal_engine.kernels.attention import Attention, PagedAttention
 from foveal_engine.kernels.cuda.check import checked_kernels
-from foveal_engine.kernels.cuda.transfer import upload
+from foveal_engine.kernels.cuda.copies import upload
 from foveal_engine.kernels.device import Placement
 from foveal_engine.models.base import Extras, Model
 from foveal_engine.scheduler.batch import Chunk
-from foveal_engine.scheduler.cache.blocks import blocks_for
+from foveal_engine.scheduler.cache.pool import blocks_for
 from foveal_engine.worker.graphs import DecodeGraphs
-from foveal_engine.worker.options import Techniques
+from foveal_engine.worker.options import RunnerOptions
 
 
 class DecoderPass:
@@ -26,24 +26,22 @@ class DecoderPass:
         model: Model,
         placement: Placement,
         blocks: int,
-        techniques: Techniques,
+        options: RunnerOptions,
         on_layer: Callable[[], None],
     ) -> None:
         self._decoder, self._device, self._on_layer = model.decoder, placement.device, on_layer
         self._attention: Callable[[Sequence[Tensor], Sequence[Chunk], Callable[[], None]], Attention]
         self._graphs: DecodeGraphs | None = None
         heads, shape = model.text.num_attention_heads, model.kv_shape
-        kernels = checked_kernels(heads, shape, placement) if techniques.triton_attention else None
+        kernels = checked_kernels(heads, shape, placement) if options.triton_attention else None
         self._attention = kernels.attention if kernels else partial(PagedAttention, masking=model.masking)
         self._depth = model.tower.depth if model.tower else 0
-        padding = 1 if kernels and techniques.graph_rows else 0  # the graphs' idle rows write there
+        padding = 1 if kernels and options.graph_rows else 0  # the graphs' idle rows write there
         self.kv = shape.allocate_whole(blocks + padding, placement)
         self._cache = list(self.kv)
-        if kernels and techniques.graph_rows:
+        if kernels and options.graph_rows:
             row_blocks = min(blocks, blocks_for(model.context))
-            self._graphs = DecodeGraphs(
-                model.decoder, kernels, self._cache, techniques.graph_rows, row_blocks
-            )
+            self._graphs = DecodeGraphs(model.decoder, kernels, self._cache, options.graph_rows, row_blocks)
 
     @torch.inference_mode()
     def logits(self, chunks: Sequence[Chunk]) -> Tensor:

@@ -7,7 +7,7 @@ import threading
 from dataclasses import replace
 
 from foveal_engine.scheduler.batch import Batch
-from foveal_engine.scheduler.cache.blocks import blocks_for
+from foveal_engine.scheduler.cache.pool import blocks_for
 from foveal_engine.worker.runner import Runner, Step
 from foveal_engine.worker.sizing import Sizes
 

@@ -13,12 +13,12 @@ import torch
 from torch import Tensor
 
 from foveal_engine.kernels.cuda.attention import TritonAttention, TritonKernels
-from foveal_engine.kernels.cuda.tables import Layout, lay_out
-from foveal_engine.kernels.cuda.transfer import upload_into
+from foveal_engine.kernels.cuda.copies import upload_into
+from foveal_engine.kernels.cuda.tables import TableSizes, lay_out
 from foveal_engine.kernels.device import check_device
 from foveal_engine.models.base import Decoder
 from foveal_engine.scheduler.batch import Chunk
-from foveal_engine.scheduler.cache.blocks import BLOCK_TOKENS
+from foveal_engine.scheduler.cache.pool import BLOCK_TOKENS
 
 logger = logging.getLogger(__name__)
 
@@ -46,7 +46,7 @@ class DecodeGraphs:
         rows = sizes[-1]
         self._wanted = torch.arange(rows, device=self._device)
         self._tokens = self._wanted.new_zeros(rows)
-        self._numbers = self._wanted.new_zeros(Layout(rows, rows, 0).size(rows * row_blocks))
+        self._numbers = self._wanted.new_zeros(TableSizes(rows, rows, 0).size(rows * row_blocks))
         self._replays = self._capture_all(sizes)
 
     def takes(self, chunks: Sequence[Chunk]) -> bool:
@@ -66,7 +66,7 @@ class DecodeGraphs:
         upload_into(self._numbers, lay_out(padded, 1)[1])
 
     def _forward(self, size: int) -> Tensor:
-        tables = Layout(size, size, 0).view(self._numbers)
+        tables = TableSizes(size, size, 0).view(self._numbers)
         attention = TritonAttention(self._kernels, self._cache, tables, lambda: None)
         hidden = self._decoder.embed(self._tokens[:size])
         return self._decoder.forward(hidden, attention, self._wanted[:size]).float()

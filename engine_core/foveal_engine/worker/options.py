@@ -8,19 +8,19 @@ from foveal_engine.models.llama import LlamaDecoder
 
 
 @dataclass(frozen=True, kw_only=True)
-class Techniques:
+class RunnerOptions:
     triton_attention: bool = False
     graph_rows: int = 0  # decode steps of up to so many rows are CUDA graphs, if attention is Triton's
     batch_units: bool = False
     schedule_ahead: bool = False
 
 
-def choose_techniques(model: Model, placement: Placement, max_num_seqs: int) -> Techniques:
+def choose_options(model: Model, placement: Placement, max_num_seqs: int) -> RunnerOptions:
     if placement.device.type != "cuda":
-        return Techniques()
+        return RunnerOptions()
     # transformers' modules may read a tensor's value, which a graph cannot record.
     graph_rows = max_num_seqs if isinstance(model.decoder, LlamaDecoder) else 0
-    return Techniques(
+    return RunnerOptions(
         triton_attention=not model.masking,  # the kernels are causal
         graph_rows=graph_rows,
         batch_units=True,

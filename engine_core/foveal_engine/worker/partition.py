@@ -12,7 +12,7 @@ from foveal_shared.cores import usable_cores
 _TOPOLOGY = Path("/sys/devices/system/cpu")
 
 
-def take_share(device: str, number: int, engines: int, threads: int | None = None) -> str:
+def take_partition(device: str, number: int, engines: int, threads: int | None = None) -> str:
     """Returns the engine's device. On a CPU it binds the calling thread, and those that it will start.
 
     `threads` is `--threads`. Without it torch's own count, which obeys `OMP_NUM_THREADS`, is a bound too.

@@ -14,7 +14,7 @@ from foveal_engine.kernels.device import Placement, check_device, is_out_of_memo
 from foveal_engine.models.base import Model
 from foveal_engine.scheduler.batch import Batch, Chunk, Encode, Result
 from foveal_engine.worker.decoding import DecoderPass
-from foveal_engine.worker.options import Techniques
+from foveal_engine.worker.options import RunnerOptions
 from foveal_engine.worker.sampler import sample
 
 logger = logging.getLogger(__name__)
@@ -33,13 +33,13 @@ class Step:
 class Runner:
     """A call raises only when the device is lost. That ends the engine, and a new one takes over."""
 
-    def __init__(self, model: Model, placement: Placement, blocks: int, techniques: Techniques) -> None:
+    def __init__(self, model: Model, placement: Placement, blocks: int, options: RunnerOptions) -> None:
         self.layers = 0  # run so far; the supervisor's sign of progress inside a long step
         self.threads = self._threads_in_use = torch.get_num_threads()  # it may be set from any thread
         self.model = model
         self._placement = placement
-        self._batches_units = techniques.batch_units and model.encoder is not None and model.encoder.stacks
-        self._pass = DecoderPass(model, placement, blocks, techniques, self._count_layer)
+        self._batches_units = options.batch_units and model.encoder is not None and model.encoder.stacks
+        self._pass = DecoderPass(model, placement, blocks, options, self._count_layer)
         self.kv = self._pass.kv
 
     def run(self, batch: Batch) -> Result:
@@ -160,8 +160,8 @@ class Runner:
             return
         samples = sample(logits, list(draws.values()))
         for (request_id, draw), drawn in zip(draws.items(), samples, strict=True):
-            if draw.guide and draw.guide.error:
-                result.stuck[request_id] = draw.guide.error
+            if draw.processor and draw.processor.error:
+                result.stuck[request_id] = draw.processor.error
             elif drawn:
                 result.samples[request_id] = drawn
             else:

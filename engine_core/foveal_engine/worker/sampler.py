@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from foveal_engine.kernels.cuda.transfer import download, upload
+from foveal_engine.kernels.cuda.copies import download, upload
 from foveal_engine.scheduler.batch import Draw, Sample
 from foveal_shared.keys import digest
 from foveal_shared.messages import Logprobs
@@ -28,7 +28,7 @@ def sample(logits: Tensor, draws: Sequence[Draw]) -> list[Sample | None]:
     tokens = _argmax(logits)
     reports: list[Tensor] = []
     for index, draw in enumerate(draws):
-        if draw.guide or not _is_plain_greedy(draw):
+        if draw.processor or not _is_plain_greedy(draw):
             tokens[index] = _argmax(_scores(logits[index], draw)[None])[0]
         if draw.sampling.logprobs is not None:
             logprobs = logits[index].log_softmax(0)
@@ -51,9 +51,9 @@ def _greedy(row: np.ndarray[tuple[int], np.dtype[np.float32]], draw: Draw) -> Sa
     token = int(row.argmax())  # that of a NaN, if there is one
     if not math.isfinite(row.item(token) - row.item(row.argmin())):
         return None
-    if draw.guide:
+    if draw.processor:
         row = row.copy()
-        draw.guide.restrict(torch.from_numpy(row), draw.tokens, draw.prompt_length)
+        draw.processor.restrict(torch.from_numpy(row), draw.tokens, draw.prompt_length)
         token = int(row.argmax())
     return Sample(token)
 
@@ -76,8 +76,8 @@ def _is_plain_greedy(draw: Draw) -> bool:
 def _scores(logits: Tensor, draw: Draw) -> Tensor:
     """The token is the one that scores highest."""
     scores = adjust(logits, draw)
-    if draw.guide:  # it may allow nothing but the end token that `min_tokens` has ruled out
-        draw.guide.restrict(scores.clamp_(min=_LAST_RESORT), draw.tokens, draw.prompt_length)
+    if draw.processor:  # it may allow nothing but the end token that `min_tokens` has ruled out
+        draw.processor.restrict(scores.clamp_(min=_LAST_RESORT), draw.tokens, draw.prompt_length)
     if draw.sampling.temperature < _GREEDY_BELOW:
         return scores
     return truncate(scores / draw.sampling.temperature, draw.sampling) + _gumbel_noise(scores, draw)

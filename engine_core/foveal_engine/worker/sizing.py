@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from foveal_engine.scheduler.cache.blocks import BLOCK_TOKENS, blocks_for
+from foveal_engine.scheduler.cache.pool import BLOCK_TOKENS, blocks_for
 from foveal_shared.config import EngineConfig
 
 MIB = 2**20

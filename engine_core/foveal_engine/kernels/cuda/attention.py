@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from foveal_engine.kernels.attention import KVShape
+from foveal_engine.kernels.cuda.copies import upload
 from foveal_engine.kernels.cuda.tables import Tables, lay_out
-from foveal_engine.kernels.cuda.transfer import upload
 from foveal_engine.kernels.device import Placement
 from foveal_engine.scheduler.batch import Chunk
-from foveal_engine.scheduler.cache.blocks import BLOCK_TOKENS
+from foveal_engine.scheduler.cache.pool import BLOCK_TOKENS
 
 _LEAST_SIDE = 16  # of a matrix product in Triton
 _RUN_ROWS = 64

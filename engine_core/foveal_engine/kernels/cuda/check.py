@@ -9,7 +9,7 @@ from foveal_engine.kernels.attention import KVShape, PagedAttention
 from foveal_engine.kernels.cuda.attention import TritonKernels
 from foveal_engine.kernels.device import Placement, check_device
 from foveal_engine.scheduler.batch import Chunk
-from foveal_engine.scheduler.cache.blocks import BLOCK_TOKENS, blocks_for
+from foveal_engine.scheduler.cache.pool import BLOCK_TOKENS, blocks_for
 
 logger = logging.getLogger(__name__)
 

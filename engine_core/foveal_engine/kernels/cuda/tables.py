@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from foveal_engine.scheduler.batch import Chunk
-from foveal_engine.scheduler.cache.blocks import BLOCK_TOKENS
+from foveal_engine.scheduler.cache.pool import BLOCK_TOKENS
 
 _TILE = 4
 
@@ -29,7 +29,7 @@ class Tables:
 
 
 @dataclass(frozen=True)
-class Layout:
+class TableSizes:
     """Only the last table's length depends on the contexts, so steps of one layout can share a buffer."""
 
     tokens: int
@@ -45,7 +45,7 @@ class Layout:
         return Tables(positions, slots, singles.view(-1, _TILE), runs.view(-1, _TILE), blocks)
 
 
-def lay_out(chunks: Sequence[Chunk], tile_tokens: int) -> tuple[Layout, Tensor]:
+def lay_out(chunks: Sequence[Chunk], tile_tokens: int) -> tuple[TableSizes, Tensor]:
     """The array, in main memory."""
     positions: list[int] = []
     slots: list[int] = []
@@ -62,5 +62,5 @@ def lay_out(chunks: Sequence[Chunk], tile_tokens: int) -> tuple[Layout, Tensor]:
         slots += [chunk.blocks[p // BLOCK_TOKENS] * BLOCK_TOKENS + p % BLOCK_TOKENS for p in own]
         blocks += chunk.blocks
     numbers = array("q", positions + slots + singles + runs + blocks)
-    layout = Layout(len(positions), len(singles) // _TILE, len(runs) // _TILE)
+    layout = TableSizes(len(positions), len(singles) // _TILE, len(runs) // _TILE)
     return layout, torch.frombuffer(numbers, dtype=torch.int64)

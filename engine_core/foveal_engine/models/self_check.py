@@ -13,7 +13,7 @@ from foveal_engine.models.inputs import unpack
 from foveal_engine.models.reference import ReferenceDecoder, run_decoder
 from foveal_engine.models.towers.generic import GenericTower
 from foveal_engine.scheduler.batch import Chunk
-from foveal_engine.scheduler.cache.blocks import blocks_for
+from foveal_engine.scheduler.cache.pool import blocks_for
 from foveal_engine.scheduler.positions import Positions
 from foveal_shared.architecture import takes_grids
 from foveal_shared.messages import Grid, Span
@@ -23,7 +23,7 @@ _SAME, _ALIKE_AT_16_BITS = 1e-3, 0.1
 
 
 @torch.inference_mode()
-def try_out(model: Module, tower: GenericTower, masking: Masking, placement: Placement) -> None:
+def check_model(model: Module, tower: GenericTower, masking: Masking, placement: Placement) -> None:
     """Raises if they differ. The model must still have its own attention."""
     inputs = unpack(tower.sample(160, 224, "Look at this: ", " What is it?"), placement)
     tokens = inputs["input_ids"][0]

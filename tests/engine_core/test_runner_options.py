@@ -1,4 +1,4 @@
-"""The GPU's techniques change no answer. They are switched on here on the CPU, behind the engine's loop."""
+"""The GPU's options change no answer. They are switched on here on the CPU, behind the engine's loop."""
 
 import asyncio
 import re
@@ -16,7 +16,7 @@ from foveal_engine.core import Core
 from foveal_engine.kernels.cuda.attention import TritonKernels
 from foveal_engine.startup import start_engine
 from foveal_engine.worker import graphs
-from foveal_engine.worker.options import Techniques
+from foveal_engine.worker.options import RunnerOptions
 from foveal_engine.worker.thread import RunnerThread
 from foveal_shared.config import EngineConfig
 from foveal_shared.constraints import Grammar, Speech
@@ -26,13 +26,13 @@ from foveal_shared.wire import open_socket, pack_command, unpack_events
 from tests.support.checkpoints import ROWS, TILE, WHISPER, save_text_model, tiny_tokenizer
 from tests.support.kernels import interpreted, needs_cuda
 
-PLAIN, AHEAD, UNITS = Techniques(), Techniques(schedule_ahead=True), Techniques(batch_units=True)
-GRAPHS = Techniques(triton_attention=True, graph_rows=4, schedule_ahead=True)
+PLAIN, AHEAD, UNITS = RunnerOptions(), RunnerOptions(schedule_ahead=True), RunnerOptions(batch_units=True)
+GRAPHS = RunnerOptions(triton_attention=True, graph_rows=4, schedule_ahead=True)
 
 
-def engine_for(folder, techniques, **settings):
+def engine_for(folder, options, **settings):
     defaults = {"dtype": "float32", "device": "cpu", "kv_cache_mb": 1, "max_num_batched_tokens": 10_000}
-    return start_engine(EngineConfig(model=str(folder), **defaults | settings), techniques=techniques)
+    return start_engine(EngineConfig(model=str(folder), **defaults | settings), options=options)
 
 
 def text(length, max_tokens=40, **sampling):
@@ -250,7 +250,7 @@ async def test_padded_graphs_give_the_plain_answers_and_touch_no_requests_block(
 
 
 async def test_a_step_with_more_rows_than_any_graph_runs_without_one(narrow_model, replays):
-    engine = engine_for(narrow_model, Techniques(triton_attention=True, graph_rows=1))
+    engine = engine_for(narrow_model, RunnerOptions(triton_attention=True, graph_rows=1))
     submits = {"a": text(3, 3), "b": text(4, 2)}
     assert (await answers(engine, submits))[0] == (await answers(engine_for(narrow_model, PLAIN), submits))[0]
     assert replays == [1]
@@ -318,8 +318,8 @@ async def test_a_grammar_sees_each_token_in_time_when_steps_are_scheduled_ahead(
 
 
 async def test_whisper_keeps_its_window_when_steps_are_scheduled_ahead():
-    async def heard(techniques):
-        engine = engine_for(find_model(WHISPER), techniques)
+    async def heard(options):
+        engine = engine_for(find_model(WHISPER), options)
         pixels, rules = (
             engine.runner.model.tower.blank(0),
             Speech(never=(50257,), never_first=(), end=50257, first_timestamp=50364),

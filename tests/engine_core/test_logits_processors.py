@@ -9,7 +9,7 @@ import transformers
 from foveal.inputs.grammars.rules import of_choice
 from foveal.inputs.tokenizer import Tokenizer
 from foveal_engine.structured.grammar import Grammars
-from foveal_engine.structured.speech import SpeechGuide
+from foveal_engine.structured.speech import SpeechProcessor
 from foveal_shared.constraints import Speech
 from foveal_shared.messages import Vocabulary
 from tests.support.checkpoints import sentencepiece_style, tiny_tokenizer
@@ -30,7 +30,7 @@ def test_timestamps_are_ruled_as_in_transformers(latest_start):
             transformers.WhisperTimeStampLogitsProcessor(config, len(PROMPT)),
         ]
     )
-    guide = SpeechGuide(
+    processor = SpeechProcessor(
         Speech(
             never=(1, 7, 8), never_first=(2, END), end=END, first_timestamp=FIRST, latest_start=latest_start
         )
@@ -41,7 +41,7 @@ def test_timestamps_are_ruled_as_in_transformers(latest_start):
         while tokens[-1] != END and len(tokens) < 20:
             scores = 2 * torch.randn(SIZE, generator=generator) - torch.arange(SIZE) / 8
             expected = processors(torch.tensor([tokens]), scores[None].clone())[0]
-            guide.restrict(scores, tokens, len(PROMPT))
+            processor.restrict(scores, tokens, len(PROMPT))
             assert torch.equal(scores, expected)
             tokens.append(int(scores.argmax()))
             pairs += min(tokens[-2:]) >= FIRST
@@ -56,10 +56,10 @@ def test_a_grammar_gives_its_very_bytes_and_no_special_token_but_the_end(backend
     tokenizer, end = Tokenizer(backend), backend.token_to_id("<end_of_utterance>")
     grammars, tokens = Grammars(size := backend.get_vocab_size() + padding), []
     grammars.vocabulary = Vocabulary(tokenizer.as_json(), (end,))
-    guide = grammars.guide(of_choice([text], "").lark, b"")
+    processor = grammars.processor(of_choice([text], "").lark, b"")
     while end not in tokens:
-        guide.restrict(scores := torch.arange(float(size)), tokens, 0)
-        assert guide.error is None
+        processor.restrict(scores := torch.arange(float(size)), tokens, 0)
+        assert processor.error is None
         tokens.append(int(scores.argmax()))
     assert tokenizer.special_tokens.isdisjoint(tokens[:-1])
     assert b"".join(map(tokenizer.token_bytes, tokens[:-1])) == text.encode()
