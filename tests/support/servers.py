@@ -118,7 +118,10 @@ class KeptForkServer(ForkServer):
 KEPT_ENGINE_FORK_SERVER = KeptForkServer("foveal_engine", ENGINE_ENVIRONMENT, 60)
 KEPT_MEDIA_FORK_SERVER = KeptForkServer(
     "tests.support.warm_media_workers",
-    {**workers.MediaWorkers()._fork_server._environment, "PYTHONPATH": str(Path(__file__).parents[2])},
+    {
+        **workers.MediaWorkers()._fork_server._environment,
+        "PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[2]), *sys.path]),
+    },
     60,
 )
 
