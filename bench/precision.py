@@ -83,7 +83,7 @@ def decode(model: Model, placement: Placement, rows: Tensor, answer: Answer) -> 
     cache, logits, start = model.kv_shape.allocate(len(blocks), placement), [], 0
     for end in range(prompt, len(tokens) + 1):
         attention = PagedAttention(cache, [Chunk("", start, tokens[start:end].tolist(), blocks, [], None)])
-        logits.append(model.decoder.forward(hidden[start:end], attention, torch.tensor([-1])))
+        logits.append(model.decoder.logits(model.decoder.forward(hidden[start:end], attention)[-1:]))
         start = end
     return torch.cat(logits).float().cpu()
 

@@ -1,7 +1,7 @@
 """Everything that crosses the socket: commands to the engine, and events back.
 
 No struct validates itself. msgspec would run `__post_init__` while decoding, and the engine checks
-a request at its own door, where it can answer.
+a request itself, where it can answer.
 """
 
 from typing import Any, Literal
@@ -16,7 +16,7 @@ EntryKind = Literal["rows", "block", "name", "media"]  # in the store
 Direction = Literal["read", "write"]
 Fault = Literal["damaged", "unfinished", "refused", "unreachable"]
 
-NO_TOKEN = -1  # ends a choice without a token, as for a request that is only to be encoded
+NO_TOKEN = -1  # ends a choice without a token, as with `max_tokens` at 0
 
 
 class Unit(Struct, frozen=True, array_like=True):
@@ -137,6 +137,7 @@ class Logprobs(Struct, frozen=True, array_like=True):
 
     chosen: float
     top: list[tuple[int, float]]
+    rank: int | None = None  # of the chosen token, where 1 is the likeliest; a remote worker does not say
 
 
 class Handover(Struct, frozen=True):
@@ -165,6 +166,7 @@ class Token(Struct, frozen=True, tag=True):
     encoded_tokens: int | None  # a remote worker does not say
     handover: Handover | None = None  # with the first token of a split request
     work: Work | None = None  # with the first token of a submission
+    prompt_logprobs: list[Logprobs] | None = None  # with a choice's first event, from the second token on
 
 
 class Missing(Struct, frozen=True, tag=True):

@@ -33,6 +33,7 @@ class SamplingParams(Struct, frozen=True, kw_only=True, omit_defaults=True):
     stop_token_ids: tuple[int, ...] = ()
     ignore_eos: bool = False
     logprobs: int | None = None
+    prompt_logprobs: int | None = None
     skip_special_tokens: bool | None = None  # None leaves out only the markers of turns, padding and media
     include_stop_str_in_output: bool = False
     extra_args: dict[str, Any] | None = None
@@ -60,9 +61,10 @@ _RANGES: dict[str, tuple[float, float, str]] = {
     "frequency_penalty": (-2, 2, "from -2 to 2"),
     "repetition_penalty": (0.01, 100, "from 0.01 to 100"),
     "seed": (-_INT64 - 1, 2**64 - 1, "a 64-bit integer"),
-    "max_tokens": (1, math.inf, "at least 1"),
+    "max_tokens": (0, math.inf, "at least 0"),
     "min_tokens": (0, math.inf, "at least 0"),
     "logprobs": (0, MAX_LOGPROBS, f"from 0 to {MAX_LOGPROBS}"),
+    "prompt_logprobs": (0, MAX_LOGPROBS, f"from 0 to {MAX_LOGPROBS}"),
 }
 
 

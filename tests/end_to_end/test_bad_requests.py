@@ -111,7 +111,7 @@ MISTAKES = {
     "many images": ({"messages": [user(*[noise(0)] * 30)]}, "messages", "too long"),
     "long answer": ({"max_tokens": CONTEXT}, "max_tokens", "ask for at most"),
     "long completion": ({"max_completion_tokens": 10**30}, "max_completion_tokens", "ask for at most"),
-    "no answer": ({"max_tokens": 0}, "max_tokens", "at least 1"),
+    "a negative length": ({"max_tokens": -1}, "max_tokens", "at least 0"),
     "wrong type": ({"temperature": "hot"}, "temperature", "Expected `float`, got `str`"),
     "wrong range": ({"top_p": 0}, "top_p", "above 0 and at most 1"),
     "no choices": ({"n": 0}, "n", "from 1 to"),

@@ -5,26 +5,18 @@ import json
 import os
 import subprocess
 import sys
-from collections import defaultdict
 
 import pytest
 import torch
 from msgspec.structs import replace
 
 from foveal.backends.local.process import ENGINE_ENVIRONMENT
-from foveal.media.options import OptionResolver
-from foveal.media.workers import decoding, image
-from foveal.media.workers.jobs import Cut
-from foveal.models.checkpoint import load_checkpoint
-from foveal_engine.startup import start_engine
-from foveal_shared.config import EngineConfig
-from foveal_shared.messages import Failed, Pixels, Span, Submit, Unit
-from foveal_shared.sampling import SamplingParams
-from tests.support.checkpoints import ROWS, TILE, save_text_model, save_vision_model
+from foveal_shared.messages import Failed, Submit
+from tests.support.checkpoints import TILE, save_text_model, save_vision_model
+from tests.support.engines import GREEDY, assert_same, engine_for, run, submit_with, with_one_unit
 from tests.support.oracle import Oracle
-from tests.support.pictures import encoded, noise, user
+from tests.support.pictures import noise, user
 
-GREEDY = SamplingParams(temperature=0, max_tokens=12, seed=0, logprobs=20)
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
 on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
 on_each_path = pytest.mark.parametrize("impl", ["auto", "transformers"])
@@ -50,42 +42,6 @@ TEXT_MODELS = {
     },
     "an activation that only the reference path has": {"hidden_act": "gelu"},
 }
-
-
-def engine_for(folder, **settings):
-    defaults = {"dtype": "float32", "device": "cpu", "kv_cache_mb": 4, "max_num_batched_tokens": 23}
-    return start_engine(EngineConfig(model=str(folder), **defaults | settings))
-
-
-def run(engine, *submits):
-    for index, submit in enumerate(submits):
-        engine.scheduler.add(str(index), submit)
-    while batch := engine.scheduler.schedule():
-        engine.scheduler.complete(batch, engine.runner.run(batch))
-    events = defaultdict(list)
-    for event in engine.scheduler.take_events():
-        events[int(event.request_id)].append(event)
-    return [events[index] for index in range(len(submits))]
-
-
-def assert_same(events, answer):
-    assert [event.token for event in events] == answer.tokens
-    for event, logits in zip(events, answer.logits, strict=True):
-        tokens, logprobs = zip(*event.logprobs.top, strict=True)
-        expected = logits.log_softmax(0)[list(tokens)]
-        torch.testing.assert_close(torch.tensor(logprobs), expected, atol=1e-4, rtol=1e-5)
-
-
-def submit_with(picture, prompt, folder):
-    planners, data = load_checkpoint(folder).family.planners, encoded(picture)
-    options = OptionResolver(planners, None, None).resolve("image", [], "image")
-    plan = planners["image"].plan(image.probe(data), options)
-    (pixels,) = decoding.run(Cut(data, plan.transform, plan.unit_rows, b"")).pictures
-    offset = prompt.index(plan.tokens[0])
-    spans = tuple(replace(span, start=span.start + offset) for span in plan.spans)
-    return Submit(
-        tokens=prompt, sampling=GREEDY, units=tuple(p.unit for p in pixels), spans=spans, pixels=pixels
-    )
 
 
 @on_each_device
@@ -177,14 +133,6 @@ def test_a_checkpoint_that_cannot_run_is_refused_by_name(tmp_path, change, messa
     config.write_text(json.dumps(json.loads(config.read_text()) | change))
     with pytest.raises(ValueError, match=message):
         engine_for(tmp_path, model_impl=impl)
-
-
-def with_one_unit(shape, std):
-    unit = Unit(b"bad", ROWS)
-    pixels = Pixels(unit, shape, (0.0,) * 3, (std,) * 3, memoryview(b"\1" * 3 * shape[1] * shape[2]))
-    return Submit(
-        tokens=[2] * ROWS, sampling=GREEDY, units=(unit,), spans=(Span(0, ROWS, 0),), pixels=(pixels,)
-    )
 
 
 @pytest.mark.parametrize(

@@ -156,15 +156,16 @@ async def test_a_failure_in_a_step_that_was_scheduled_ahead_ends_one_request(
 ):
     submits, expected = streams
     engine = engine_for(tiny_vision, AHEAD)
-    logits = engine.runner._pass.logits
+    run = engine.runner._pass.run
 
     def faulty(chunks):
         rows = [row for row, chunk in enumerate(chunks) if (chunk.request_id, chunk.start) == ("sampled", 30)]
         if rows and fault == "raises":
             raise RuntimeError("broken")
-        return logits(chunks).index_fill(0, torch.tensor(rows, dtype=torch.int64), torch.nan)
+        outputs, spoilt = run(chunks), torch.tensor(rows, dtype=torch.int64)
+        return outputs._replace(logits=outputs.logits.index_fill(0, spoilt, torch.nan))
 
-    monkeypatch.setattr(engine.runner._pass, "logits", faulty)
+    monkeypatch.setattr(engine.runner._pass, "run", faulty)
     got, _ = await answers(engine, submits)
     assert message in got["sampled"].pop()
     assert got == expected | {"sampled": expected["sampled"][: 31 - 17]}
@@ -297,7 +298,7 @@ def test_launching_a_step_never_waits_for_the_gpu(tiny_vision, streams):
             step = engine.runner.launch(batch)
         finally:
             torch.cuda.set_sync_debug_mode("default")
-        assert step.logits is not None
+        assert step.outputs
         assert not step.result.failed_entries
         engine.scheduler.complete(batch, engine.runner.finish(step))
 

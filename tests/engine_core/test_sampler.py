@@ -5,9 +5,11 @@ import torch
 import transformers
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from foveal_engine.scheduler.batch import Draw
-from foveal_engine.worker.sampler import adjust, sample, truncate
+from foveal_engine.worker.penalties import adjust
+from foveal_engine.worker.sampler import sample, truncate
 from foveal_shared.sampling import SamplingParams
 
 
@@ -19,18 +21,37 @@ def sample_one(row, draw):
     return sample(row[None], [draw])[0]
 
 
-@given(
-    st.integers(0, 1000),
+def adjusted(row, draw):
+    adjust(scores := row[None].clone(), [draw])
+    return scores[0]
+
+
+rules = st.tuples(
     st.sampled_from([0, 1, 5, 500]),
     st.sampled_from([1e-9, 0.3, 0.9, 0.999, 1]),
     st.sampled_from([0, 0.05, 1]),
 )
-def test_top_k_top_p_and_min_p_keep_the_tokens_that_transformers_keeps(seed, top_k, top_p, min_p):
-    scores = torch.randn(200, generator=torch.Generator().manual_seed(seed)) * 3
+
+
+def kept_by_transformers(scores, top_k, top_p, min_p):
     warpers = [transformers.TopKLogitsWarper(top_k)] if top_k else []
     warpers += [transformers.TopPLogitsWarper(top_p), transformers.MinPLogitsWarper(min_p)]
-    expected = transformers.LogitsProcessorList(warpers)(torch.zeros(1, 1), scores[None])[0]
-    assert torch.equal(truncate(scores, SamplingParams(top_k=top_k, top_p=top_p, min_p=min_p)), expected)
+    return transformers.LogitsProcessorList(warpers)(torch.zeros(1, 1), scores[None])[0].isfinite()
+
+
+@given(st.integers(0, 1000), st.lists(rules, min_size=1, max_size=4))
+def test_top_k_top_p_and_min_p_keep_the_tokens_that_transformers_keeps(seed, rows):
+    scores = torch.randn(len(rows), 200, generator=torch.Generator().manual_seed(seed)) * 3
+    kept = torch.stack([kept_by_transformers(row, *rule) for row, rule in zip(scores, rows, strict=True)])
+    probabilities = scores.softmax(1)
+    truncate(probabilities, [SamplingParams(top_k=k, top_p=p, min_p=least) for k, p, least in rows])
+    assert torch.equal(probabilities, scores.softmax(1) * kept)
+
+
+def test_top_p_counts_the_tokens_that_tie_with_the_last_of_top_k():
+    scores = torch.tensor([0.3, 0.2, 0.15, 0.15, 0.15, 0.05]).log()
+    truncate(probabilities := scores.softmax(0)[None], [SamplingParams(top_k=3, top_p=0.4)])
+    assert (probabilities[0] > 0).tolist() == kept_by_transformers(scores, 3, 0.4, 0).tolist()
 
 
 def test_the_repetition_penalty_is_that_of_transformers():
@@ -38,11 +59,11 @@ def test_the_repetition_penalty_is_that_of_transformers():
     expected = transformers.RepetitionPenaltyLogitsProcessor(1.5)(torch.tensor([[0, 1, 3, 3]]), logits[None])[
         0
     ]
-    assert torch.equal(adjust(logits, draw([0, 1], [3, 3], repetition_penalty=1.5)), expected)
+    assert torch.equal(adjusted(logits, draw([0, 1], [3, 3], repetition_penalty=1.5)), expected)
 
 
 def test_presence_and_frequency_penalties_follow_openais_formula_over_generated_tokens():
-    scores = adjust(torch.zeros(4), draw([0], [1, 2, 2], presence_penalty=0.5, frequency_penalty=0.25))
+    scores = adjusted(torch.zeros(4), draw([0], [1, 2, 2], presence_penalty=0.5, frequency_penalty=0.25))
     assert scores.tolist() == [0, -0.75, -1, 0]
 
 
@@ -54,7 +75,8 @@ def test_a_stop_token_is_ruled_out_until_min_tokens():
 
 @pytest.mark.parametrize("varied", ["seed", "choice", "position"])
 def test_draws_follow_the_softmax_over_seeds_choices_and_positions(varied):
-    logits, trials = torch.tensor([2.0, 1.0, 0.0, -1.0]), 2000
+    logits, trials = torch.full((700,), -1000.0), 2000
+    logits[[3, 200, 259, 699]] = torch.tensor([2.0, 1.0, 0.0, -1.0])  # in three of the sampler's buckets
     where = {"seed": lambda n: {"seed": n}, "choice": lambda n: {"choice": n}}
     where["position"] = lambda n: {"generated": [0] * n}
     counts = Counter(
@@ -77,6 +99,7 @@ def test_logprobs_are_the_models_own_whatever_is_sampled():
     chosen = sample_one(logits, draw(temperature=0.1, logit_bias={0: 100}, logprobs=2))
     expected = logits.log_softmax(0).tolist()
     assert (chosen.token, chosen.logprobs.chosen) == (0, expected[0])
+    assert chosen.logprobs.rank == 3
     assert chosen.logprobs.top == [(2, expected[2]), (1, expected[1])]
 
 
@@ -89,11 +112,14 @@ def test_a_row_is_sampled_in_a_batch_as_it_is_alone():
         draw(temperature=0, logit_bias={7: 100}),
         draw(seed=2),
         draw(temperature=0, logprobs=2),
+        draw(range(90), range(80, 300), seed=3, top_k=20, top_p=0.8, repetition_penalty=1.3),
+        draw(generated=range(250), seed=4, min_p=0.1, presence_penalty=2, temperature=0.7),
+        draw(seed=5, min_tokens=2, stop_token_ids=tuple(range(490))),
     ]
     logits = torch.randn(len(draws), 500)
     before = logits.clone()
     together = sample(logits, draws)
-    assert together == [sample_one(row, own) for row, own in zip(logits, draws, strict=True)]
+    assert together == list(map(sample_one, logits, draws))
     assert [together[row].token for row in (0, 3, 5)] == [logits[0].argmax(), 7, logits[5].argmax()]
     assert torch.equal(logits, before)
 
@@ -116,3 +142,40 @@ def test_a_row_that_is_not_finite_gets_no_sample_and_spoils_no_other(bad, params
     assert spoilt is None
     assert sound == sample_one(logits[1], draw(**params))
     assert sound.token == 2
+
+
+def test_penalties_count_each_new_token_once_however_often_a_step_is_repeated():
+    penalties = {"repetition_penalty": 1.5, "presence_penalty": 0.5, "frequency_penalty": 0.25}
+    logits, running = torch.linspace(-2, 2, 8), draw([0, 1], **penalties)
+    for token in (1, 5, 5, 7, 0, 5):
+        running.tokens.append(token)
+        expected = adjusted(logits, draw([0, 1], running.tokens[2:], **penalties))
+        assert all(torch.equal(adjusted(logits, running), expected) for _ in range(2))
+
+
+class Operators(TorchDispatchMode):
+    count = 0
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        self.count += 1
+        return operator(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize(
+    "defaults",
+    [
+        {"temperature": 1e-6, "repetition_penalty": 1.05},
+        {"temperature": 0.1, "top_k": 1, "top_p": 0.001, "repetition_penalty": 1.05},
+        {"temperature": 0.7, "top_k": 20, "top_p": 0.8},
+        {"top_k": 64, "top_p": 0.95},
+    ],
+    ids=["Qwen2.5-VL", "Qwen2.5-VL as first published", "Qwen3-VL", "Gemma 3"],
+)
+def test_a_step_takes_few_operators_however_many_streams_it_has(defaults):
+    def operators(streams):
+        logits, draws = torch.randn(streams, 1000), [draw(seed=n, **defaults) for n in range(streams)]
+        with Operators() as counted:
+            sample(logits, draws)
+        return counted.count
+
+    assert 0 < operators(2) == operators(64) < 60

@@ -32,8 +32,11 @@ class Decoder(Protocol):
     def embed(self, tokens: Tensor) -> Tensor:
         """`[tokens]` to a new `[tokens, hidden]`."""
 
-    def forward(self, hidden: Tensor, attention: Attention, wanted: Tensor, extras: Extras = ...) -> Tensor:
-        """Run the layers over the batch, and return the logits of the `wanted` rows, which ascend."""
+    def forward(self, hidden: Tensor, attention: Attention, extras: Extras = ...) -> Tensor:
+        """Run the layers over `[tokens, hidden]`, which they may overwrite."""
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """Turn some of the rows that `forward` gave into `[rows, vocabulary]`."""
 
 
 class Encoder(Protocol):

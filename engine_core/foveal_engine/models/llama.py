@@ -71,14 +71,13 @@ class LlamaDecoder:
     def embed(self, tokens: Tensor) -> Tensor:
         return self._table.index_select(0, tokens).to(self._dtype)
 
-    def forward(
-        self, hidden: Tensor, attention: Attention, wanted: Tensor, extras: Extras = NO_EXTRAS
-    ) -> Tensor:
+    def forward(self, hidden: Tensor, attention: Attention, extras: Extras = NO_EXTRAS) -> Tensor:
         cos, sin = self._rotary.at(attention.positions if extras.axes is None else extras.axes, self._dtype)
         for index, layer in enumerate(self._layers):
             layer(index, hidden, cos, sin, attention)
             if index < len(extras.deep):
                 hidden += extras.deep[index]
-        if not len(wanted):
-            return hidden.new_empty(0, len(self._table))
-        return self._head(self._norm(hidden if len(wanted) == len(hidden) else hidden[wanted]))
+        return hidden
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self._head(self._norm(hidden))

@@ -88,28 +88,28 @@ def load_modules(
 
 class ReferenceDecoder:
     def __init__(self, model: Module) -> None:
-        self._model, self._layers = model, model.get_decoder()
+        self._layers = model.get_decoder()
+        self._table, self._head = model.get_input_embeddings(), model.get_output_embeddings()
         self._layers.config._attn_implementation = _PAGED
 
     def embed(self, tokens: Tensor) -> Tensor:
-        hidden: Tensor = self._model.get_input_embeddings()(tokens)
+        hidden: Tensor = self._table(tokens)
         return hidden
 
-    def forward(
-        self, hidden: Tensor, attention: Attention, wanted: Tensor, extras: Extras = NO_EXTRAS
-    ) -> Tensor:
+    def forward(self, hidden: Tensor, attention: Attention, extras: Extras = NO_EXTRAS) -> Tensor:
         positions = attention.positions if extras.axes is None else extras.axes
-        return run_decoder(self._model, hidden, positions, wanted, extras, paged_attention=attention)
+        return run_layers(self._layers, hidden, positions, extras, paged_attention=attention)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        logits: Tensor = self._head(hidden)
+        return logits
 
 
-def run_decoder(
-    model: Module, hidden: Tensor, positions: Tensor, wanted: Tensor, extras: Extras, **more: object
-) -> Tensor:
+def run_layers(decoder: Module, hidden: Tensor, positions: Tensor, extras: Extras, **more: object) -> Tensor:
+    """Call transformers' decoder on one sequence, up to and including its last norm."""
     if extras.deep:  # they are zero where there is text
         everywhere = hidden.new_ones(1, len(hidden), dtype=torch.bool)
         more |= {"visual_pos_masks": everywhere, "deepstack_visual_embeds": extras.deep}
-    out = model.get_decoder()(
-        inputs_embeds=hidden[None], position_ids=positions.unsqueeze(-2), use_cache=False, **more
-    )
-    logits: Tensor = model.get_output_embeddings()(out.last_hidden_state[0, wanted])
-    return logits
+    out = decoder(inputs_embeds=hidden[None], position_ids=positions.unsqueeze(-2), use_cache=False, **more)
+    rows: Tensor = out.last_hidden_state[0]
+    return rows

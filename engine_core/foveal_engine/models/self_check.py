@@ -10,7 +10,7 @@ from foveal_engine.kernels.attention import Masking, PagedAttention
 from foveal_engine.kernels.device import Placement
 from foveal_engine.models.base import Extras, Module, kv_shape
 from foveal_engine.models.inputs import unpack
-from foveal_engine.models.reference import ReferenceDecoder, run_decoder
+from foveal_engine.models.reference import ReferenceDecoder, run_layers
 from foveal_engine.models.towers.generic import GenericTower
 from foveal_engine.scheduler.batch import Chunk
 from foveal_engine.scheduler.cache.pool import blocks_for
@@ -27,7 +27,7 @@ def check_model(model: Module, tower: GenericTower, masking: Masking, placement:
     """Raises if they differ. The model must still have its own attention."""
     inputs = unpack(tower.sample(160, 224, "Look at this: ", " What is it?"), placement)
     tokens = inputs["input_ids"][0]
-    wanted = torch.arange(len(tokens), device=placement.device)
+    places = torch.arange(len(tokens), device=placement.device)
     expected = model(**inputs, use_cache=False).logits[0]
 
     hidden, is_row = model.get_input_embeddings()(tokens), tokens == tower.row_token
@@ -36,8 +36,8 @@ def check_model(model: Module, tower: GenericTower, masking: Masking, placement:
     for into, part in zip((hidden, *deep), rows.chunk(1 + tower.depth, 1), strict=True):
         into[is_row] = part
     axes = _axes(model, inputs, is_row)
-    logits = run_decoder(model, hidden, wanted if axes is None else axes, wanted, Extras(axes, deep))
-    if not _close(logits, expected, _SAME):
+    rows = run_layers(model.get_decoder(), hidden, places if axes is None else axes, Extras(axes, deep))
+    if not _close(model.get_output_embeddings()(rows), expected, _SAME):
         raise ValueError("it does more with an image than lay its rows into a causal prompt")
 
     decoder, blocks = ReferenceDecoder(model), range(blocks_for(len(tokens)))
@@ -46,7 +46,7 @@ def check_model(model: Module, tower: GenericTower, masking: Masking, placement:
         chunk = Chunk("", piece.start, tokens[piece].tolist(), blocks, (), None)
         extras = Extras(None if axes is None else axes[:, piece], [own[piece] for own in deep])
         attention = PagedAttention(cache, [chunk], masking=masking)
-        pieces.append(decoder.forward(hidden[piece], attention, wanted[: len(chunk.tokens)], extras))
+        pieces.append(decoder.logits(decoder.forward(hidden[piece], attention, extras)))
     limit = _SAME if placement.dtype is torch.float32 else _ALIKE_AT_16_BITS
     if not _close(pieces[1], expected[-3:], limit):
         raise ValueError("its decoder needs more than keys and values to go on from a prompt")

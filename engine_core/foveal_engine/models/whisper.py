@@ -174,12 +174,11 @@ class _Decoder:
     def embed(self, tokens: Tensor) -> Tensor:
         return self._table.index_select(0, tokens).to(self._dtype)
 
-    def forward(
-        self, hidden: Tensor, attention: Attention, wanted: Tensor, extras: Extras = NO_EXTRAS
-    ) -> Tensor:
+    def forward(self, hidden: Tensor, attention: Attention, extras: Extras = NO_EXTRAS) -> Tensor:
         hidden += self._positions[attention.positions]
         for index, layer in enumerate(self._layers):
             layer(index, hidden, attention, extras.contexts)
-        return (
-            self._head(self._norm(hidden[wanted])) if len(wanted) else hidden.new_empty(0, len(self._table))
-        )
+        return hidden
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self._head(self._norm(hidden))

@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 from foveal_engine.scheduler.cache.encoder import Entry
 from foveal_engine.scheduler.positions import Axes
+from foveal_engine.scheduler.token_counts import TokenCounts
 from foveal_shared.messages import Logprobs
 from foveal_shared.sampling import SamplingParams
 
@@ -31,19 +32,19 @@ class Feed:
 
 
 class LogitsProcessor(Protocol):
-    """One request's constraint, as it stands. Only the runner's thread uses it."""
+    """Applies one request's constraint. Only the runner's thread uses it."""
 
     error: str | None  # set once it cannot go on; it completes a sentence about the constraint
 
     def restrict(self, scores: Any, tokens: Sequence[int], start: int) -> None:
-        """Rule out, in place, what may not follow. The answer so far is `tokens[start:]`."""
+        """Rule out, in place, the tokens that may not follow. The answer so far is `tokens[start:]`."""
 
 
 @dataclass(frozen=True, slots=True)
 class Draw:
     """What the sampler needs to choose the token that follows `tokens`.
 
-    They are the request's own list, so in a batch scheduled ahead they gain the pending token in time.
+    `tokens` is the request's own list, so in a batch scheduled ahead it gains the pending token in time.
     """
 
     sampling: SamplingParams
@@ -51,22 +52,37 @@ class Draw:
     tokens: Sequence[int]
     prompt_length: int
     processor: LogitsProcessor | None = None
+    counts: TokenCounts = field(default_factory=TokenCounts)
+
+    @property
+    def generated(self) -> int:
+        return len(self.tokens) - self.prompt_length
+
+
+@dataclass(frozen=True, slots=True)
+class Score:
+    """Asks how likely each of `tokens` is to follow its position of a chunk, from `offset` on."""
+
+    offset: int
+    tokens: Sequence[int]
+    top: int  # how many of the likeliest tokens to give with each
 
 
 @dataclass(frozen=True, slots=True)
 class Chunk:
-    """Consecutive positions of one request. The chunk that reaches its last token also draws the next."""
+    """Consecutive positions of one request, and what it wants back: a token after the last, or scores."""
 
     request_id: str
     start: int
     tokens: Sequence[int]
     blocks: Sequence[int]
-    feeds: Sequence[Feed]
-    draw: Draw | None
+    feeds: Sequence[Feed] = ()
+    draw: Draw | None = None
     # A token's rotary position is its place plus `shift`, unless `axes` gives every token three.
     shift: int = 0
     axes: Axes | None = None
     context: Entry | None = None  # what its cross-attention reads
+    score: Score | None = None
 
     @property
     def end(self) -> int:
@@ -79,7 +95,7 @@ class Chunk:
 
 @dataclass(slots=True)
 class Batch:
-    """One step. Encodes run first, so a chunk may be fed by a unit that is finished in the same step."""
+    """One step's work. Encodes run first, so a chunk may be fed by a unit that the same step finishes."""
 
     encodes: list[Encode] = field(default_factory=list)
     chunks: list[Chunk] = field(default_factory=list)
@@ -89,7 +105,7 @@ class Batch:
         return bool(self.encodes or self.chunks or self.skipped)
 
     def after(self, result: "Result") -> "Batch":
-        """This batch of `PENDING` tokens with those that were drawn. A request that failed is left out."""
+        """Replace this batch's `PENDING` tokens by those that were drawn, and leave out failed requests."""
         chunks = [
             replace(chunk, tokens=(sample.token,))
             for chunk in self.chunks
@@ -109,9 +125,10 @@ class Result:
     """What a step gave, by request id. Errors hold their message."""
 
     samples: dict[str, Sample] = field(default_factory=dict)
+    scores: dict[str, list[Logprobs]] = field(default_factory=dict)
     failed_requests: dict[str, str] = field(default_factory=dict)
     failed_entries: dict[Entry, str] = field(default_factory=dict)
-    stuck: dict[str, str] = field(default_factory=dict)  # the requests whose processors cannot go on
+    stuck: dict[str, str] = field(default_factory=dict)  # the requests whose constraints cannot go on
     # The failed requests whose cause was the device's memory. A shorter chunk may fit.
     out_of_memory: set[str] = field(default_factory=set)
     # By the host's clock, so on a GPU the encoder's last kernels count as the decoder's.

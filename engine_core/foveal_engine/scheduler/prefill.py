@@ -3,19 +3,27 @@
 import math
 from collections.abc import Sequence
 
-from foveal_engine.scheduler.batch import Batch, Chunk, Encode, Feed
+from foveal_engine.scheduler.batch import Batch, Chunk, Encode, Feed, Score
 from foveal_engine.scheduler.cache.encoder import EncoderCache, Entry
 from foveal_engine.scheduler.request import Request
 from foveal_shared.messages import Unit
 
 
 def chunk_of(request: Request, end: int, feeds: list[Feed]) -> Chunk:
-    draw = request.draw if end == len(request.tokens) else None
-    tokens = request.tokens[request.computed : end]
-    shift, axes = request.positions.between(request.computed, end)
-    return Chunk(
-        request.id, request.computed, tokens, request.blocks, feeds, draw, shift, axes, request.context
-    )
+    """The request's next positions, up to `end`."""
+    start = request.computed
+    draw = request.draw if end == len(request.tokens) and request.draws else None
+    shift, axes = request.positions.between(start, end)
+    score = _score(request, end) if request.lacks_scores else None
+    tokens = request.tokens[start:end]
+    return Chunk(request.id, start, tokens, request.blocks, feeds, draw, shift, axes, request.context, score)
+
+
+def _score(request: Request, end: int) -> Score | None:
+    """Each position scores the token after it. Those scored before a preemption are not scored again."""
+    first = len(request.scores)
+    tokens = request.tokens[first + 1 : min(end + 1, request.prompt_length)]
+    return Score(first - request.computed, tokens, request.sampling.prompt_logprobs or 0) if tokens else None
 
 
 class Prefiller:

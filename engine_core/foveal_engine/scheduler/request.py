@@ -10,7 +10,7 @@ from foveal_engine.scheduler.cache.pool import BLOCK_TOKENS, block_key, blocks_f
 from foveal_engine.scheduler.positions import Positions
 from foveal_shared.constraints import Grammar
 from foveal_shared.keys import BlockKey
-from foveal_shared.messages import NO_TOKEN, FinishReason, Pixels, Span, Submit, Token, Unit, Work
+from foveal_shared.messages import NO_TOKEN, FinishReason, Logprobs, Pixels, Span, Submit, Token, Unit, Work
 from foveal_shared.sampling import SamplingParams
 
 
@@ -41,9 +41,13 @@ class Request:
         self.only_encodes = ec.get("encode_only") is True and not (self.context_unit or submit.generated)
         self.takes_over_kv = kv.get("do_remote_prefill") is True
         self.hands_over_kv = kv.get("do_remote_decode") is True and not self.only_encodes
-        self.hands_over_units = bool(self.spans) and (self.only_encodes or self.sampling.max_tokens == 1)
+        self.hands_over_units = bool(self.spans) and (self.only_encodes or self.sampling.max_tokens in (0, 1))
+        # A resumed choice has sent its prompt's scores with its first token.
+        resumed = bool(submit.generated)
+        self.wants_scores = self.sampling.prompt_logprobs is not None and not (resumed or self.only_encodes)
 
         self.computed = 0  # positions whose keys and values are in `blocks`
+        self.scores: list[Logprobs] = []  # of the prompt's tokens, from the second on
         self.blocks: list[int] = []
         self.pinned: dict[Unit, Entry] = {}
         self.context: Entry | None = None  # that of `context_unit`, once it is pinned and encoded
@@ -79,6 +83,14 @@ class Request:
     @property
     def decoding(self) -> bool:
         return self.remaining == 1 and self.computed >= self.prompt_length and not self.lacks_context
+
+    @property
+    def draws(self) -> bool:
+        return bool(self.sampling.max_tokens) and not self.only_encodes
+
+    @property
+    def lacks_scores(self) -> bool:
+        return self.wants_scores and len(self.scores) < self.prompt_length - 1
 
     @property
     def lacks_context(self) -> bool:
@@ -145,10 +157,14 @@ class Request:
             self.tokens.append(sample.token)
             self.turn += 1
         reason, cached = self._finish_reason(sample.token), self.cached_tokens or 0
-        return Token(self.id, sample.token, sample.logprobs, reason, cached, self.encoded_tokens, work=work)
+        scores = self.scores if is_first and self.wants_scores else None
+        counts = cached, self.encoded_tokens
+        return Token(
+            self.id, sample.token, sample.logprobs, reason, *counts, work=work, prompt_logprobs=scores
+        )
 
     def _finish_reason(self, token: int) -> FinishReason | None:
-        if token == NO_TOKEN or token in self.sampling.stop_token_ids:
+        if self.only_encodes or token in self.sampling.stop_token_ids:
             return "stop"
         return None if self.tokens_to_draw else "length"
 

@@ -21,6 +21,7 @@ from foveal_engine.scheduler.batch import PENDING, Batch, Chunk, LogitsProcessor
 from foveal_engine.scheduler.cache.encoder import EncoderCache
 from foveal_engine.scheduler.cache.pixels import PixelExchange
 from foveal_engine.scheduler.cache.pool import BLOCK_TOKENS, BlockPool
+from foveal_engine.scheduler.cache.scores import ScoreCache
 from foveal_engine.scheduler.fairness import TURN_TOKENS, Slots, StepShares, to_preempt_for
 from foveal_engine.scheduler.prefill import Prefiller, chunk_of
 from foveal_engine.scheduler.request import Request
@@ -62,6 +63,7 @@ class Scheduler:
         self._policy = policy
         self._blocks = blocks
         self._entries = entries
+        self._scores = ScoreCache()
         self._exchange = PixelExchange(entries)
         self._prefiller = Prefiller(entries, policy.encoder_row_cost, policy.whole_spans)
         self._transfers = Transfers(entries, policy.has_store)
@@ -245,6 +247,8 @@ class Scheduler:
             elif request.id in result.stuck:
                 self.fail(request.id, result.stuck[request.id], request.constraint_field)
             else:
+                if chunk.score:
+                    self._scores.add(request, result.scores[request.id])
                 self._advance(request, chunk, result.samples.get(request.id))
 
     def _advance(self, request: Request, chunk: Chunk, sample: Sample | None) -> None:
@@ -253,7 +257,7 @@ class Scheduler:
             self._publish(request, range(chunk.start // BLOCK_TOKENS, chunk.end // BLOCK_TOKENS))
         if request.pinned or request.inputs:
             self._drop_consumed(request)
-        if not (sample or (request.only_encodes and chunk.draw)):
+        if chunk.end < len(request.tokens):
             return
         self._generated += bool(sample)
         token = request.take(sample or Sample(NO_TOKEN))
@@ -356,10 +360,17 @@ class Scheduler:
                 request.cached_tokens = start
             _move(request, self._waiting, self._running)
 
-    def _reusable_blocks(self, request: Request) -> int:
+    def _shareable_blocks(self, request: Request) -> int:
         if request.only_encodes or not (self._policy.prefix_caching or request.takes_over_kv):
             return 0
         return (len(request.tokens) - 1) // BLOCK_TOKENS  # the last token's logits are needed
+
+    def _reusable_blocks(self, request: Request) -> int:
+        """A position that is still to be scored needs its logits too, so a prefix hit ends before it."""
+        if (blocks := self._shareable_blocks(request)) and request.lacks_scores:
+            self._scores.fill(request)
+            return min(blocks, len(request.scores) // BLOCK_TOKENS)
+        return blocks
 
     def _find_prefix(self, request: Request) -> list[int]:
         return self._blocks.find(map(request.block_key, range(self._reusable_blocks(request))))
@@ -370,13 +381,14 @@ class Scheduler:
 
     def _follows_another(self, request: Request, found: int) -> bool:
         """Whether another request is about to compute or fetch at least half of what this one still lacks."""
-        reusable = self._reusable_blocks(request)
+        reusable = self._shareable_blocks(request)
         if found == reusable:
             return False
         middle = (found + reusable) // 2
         return any(
             other.computed < (middle + 1) * BLOCK_TOKENS <= len(other.tokens)
             and other.block_key(middle) == request.block_key(middle)
+            and (not request.lacks_scores or _scores_alike(request, other))
             for other in self._running + self._away
         )
 
@@ -412,6 +424,10 @@ class Scheduler:
             self._entries.unpin(entry)
         # New containers: a batch that is out may still read the old ones.
         request.blocks, request.pinned, request.context, request.computed = [], {}, None, 0
+
+
+def _scores_alike(request: Request, other: Request) -> bool:
+    return other.lacks_scores and other.sampling.prompt_logprobs == request.sampling.prompt_logprobs
 
 
 def _move(request: Request, source: list[Request], target: list[Request]) -> None:

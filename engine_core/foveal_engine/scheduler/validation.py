@@ -29,7 +29,7 @@ class Validator:
             raise ValueError(
                 f"{length} tokens and {max_tokens} to generate exceed the context of {self.max_model_len}"
             )
-        if len(submit.generated) >= max_tokens:
+        if submit.generated and len(submit.generated) >= max_tokens:
             raise ValueError(f"{len(submit.generated)} of {max_tokens} tokens are generated already")
         for tokens in filter(None, (submit.tokens, submit.generated)):
             if min(tokens) < 0 or max(tokens) >= self.vocab_size:

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import accumulate
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -16,6 +18,13 @@ from foveal_engine.scheduler.batch import Chunk
 from foveal_engine.scheduler.cache.pool import blocks_for
 from foveal_engine.worker.graphs import DecodeGraphs
 from foveal_engine.worker.options import RunnerOptions
+
+
+class Outputs(NamedTuple):
+    """What a pass leaves on the device. The next pass may overwrite it."""
+
+    logits: Tensor | None  # float32, a row for each chunk that draws a token
+    to_score: dict[str, Tensor]  # by request id, the decoder's rows at the positions that are to be scored
 
 
 class DecoderPass:
@@ -44,33 +53,41 @@ class DecoderPass:
             self._graphs = DecodeGraphs(model.decoder, kernels, self._cache, options.graph_rows, row_blocks)
 
     @torch.inference_mode()
-    def logits(self, chunks: Sequence[Chunk]) -> Tensor:
-        """One float32 row for each chunk that draws. The next call may overwrite them."""
+    def run(self, chunks: Sequence[Chunk]) -> Outputs:
         if self._graphs and self._graphs.takes(chunks):
             for _ in self._cache:  # a replay runs no Python between its layers
                 self._on_layer()
-            return self._graphs.logits(chunks)
+            return Outputs(self._graphs.logits(chunks), {})
+        attention = self._attention(self._cache, chunks, self._on_layer)
+        firsts = list(accumulate((len(chunk.tokens) for chunk in chunks), initial=0))
+        placed = list(zip(chunks, map(slice, firsts, firsts[1:]), strict=True))
+        hidden, extras = self._inputs(placed, attention.positions)
+        hidden = self._decoder.forward(hidden, attention, extras)
+        to_score = {
+            chunk.request_id: hidden[rows][chunk.score.offset :][: len(chunk.score.tokens)]
+            for chunk, rows in placed
+            if chunk.score
+        }
+        if not (last := [rows.stop - 1 for chunk, rows in placed if chunk.draw]):
+            return Outputs(None, to_score)
+        logits = self._decoder.logits(hidden if len(last) == len(hidden) else hidden[self._indices(last)])
+        return Outputs(logits if logits.dtype is torch.float32 else logits.float(), to_score)
+
+    def _inputs(self, placed: Sequence[tuple[Chunk, slice]], positions: Tensor) -> tuple[Tensor, Extras]:
+        """Embed the chunks' tokens, and lay in what their media adds."""
+        chunks = [chunk for chunk, _ in placed]
         hidden = self._decoder.embed(self._indices([token for chunk in chunks for token in chunk.tokens]))
         deep = [torch.zeros_like(hidden) for _ in range(self._depth * any(chunk.feeds for chunk in chunks))]
-        attention = self._attention(self._cache, chunks, self._on_layer)
-        axes = attention.positions.repeat(3, 1) if any(chunk.axes is not None for chunk in chunks) else None
-        wanted, contexts, first = [], [], 0
-        for chunk in chunks:
+        axes = positions.repeat(3, 1) if any(chunk.axes is not None for chunk in chunks) else None
+        for chunk, rows in placed:
             for feed in chunk.feeds:
-                start, rows = first + feed.offset, feed.entry.value[feed.row : feed.row + feed.length]
-                for into, part in zip((hidden, *deep), rows.chunk(1 + len(deep), 1), strict=True):
+                start, values = rows.start + feed.offset, feed.entry.value[feed.row : feed.row + feed.length]
+                for into, part in zip((hidden, *deep), values.chunk(1 + len(deep), 1), strict=True):
                     into[start : start + feed.length] = part
             if axes is not None and chunk.axes is not None:
-                axes[:, first : first + len(chunk.tokens)] = upload(
-                    torch.from_numpy(chunk.axes), self._device
-                )
-            if chunk.context:
-                contexts.append((slice(first, first + len(chunk.tokens)), chunk.context.value))
-            first += len(chunk.tokens)
-            if chunk.draw:
-                wanted.append(first - 1)
-        logits = self._decoder.forward(hidden, attention, self._indices(wanted), Extras(axes, deep, contexts))
-        return logits if logits.dtype is torch.float32 else logits.float()
+                axes[:, rows] = upload(torch.from_numpy(chunk.axes), self._device)
+        contexts = [(rows, chunk.context.value) for chunk, rows in placed if chunk.context]
+        return hidden, Extras(axes, deep, contexts)
 
     def _indices(self, numbers: list[int]) -> Tensor:
         return upload(torch.from_numpy(np.array(numbers, np.int64)), self._device)

@@ -44,9 +44,8 @@ class DecodeGraphs:
         self._device = cache[0].device
         sizes = _SIZES[: bisect_left(_SIZES, most_rows) + 1]
         rows = sizes[-1]
-        self._wanted = torch.arange(rows, device=self._device)
-        self._tokens = self._wanted.new_zeros(rows)
-        self._numbers = self._wanted.new_zeros(TableSizes(rows, rows, 0).size(rows * row_blocks))
+        self._tokens = torch.zeros(rows, dtype=torch.int64, device=self._device)
+        self._numbers = self._tokens.new_zeros(TableSizes(rows, rows, 0).size(rows * row_blocks))
         self._replays = self._capture_all(sizes)
 
     def takes(self, chunks: Sequence[Chunk]) -> bool:
@@ -69,7 +68,7 @@ class DecodeGraphs:
         tables = TableSizes(size, size, 0).view(self._numbers)
         attention = TritonAttention(self._kernels, self._cache, tables, lambda: None)
         hidden = self._decoder.embed(self._tokens[:size])
-        return self._decoder.forward(hidden, attention, self._wanted[:size]).float()
+        return self._decoder.logits(self._decoder.forward(hidden, attention)).float()
 
     @torch.inference_mode()
     def _capture_all(self, sizes: Sequence[int]) -> dict[int, Pass]:

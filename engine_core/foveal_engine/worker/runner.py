@@ -1,23 +1,26 @@
 """Carry out one step's batch on the device. Whatever fails there fails only the requests that caused it."""
 
 import logging
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from time import perf_counter
 
 import torch
-from torch import Tensor
 from torch.nn.modules.module import register_module_forward_hook
 
 from foveal_engine.kernels.device import Placement, check_device, is_out_of_memory
 from foveal_engine.models.base import Model
 from foveal_engine.scheduler.batch import Batch, Chunk, Encode, Result
-from foveal_engine.worker.decoding import DecoderPass
+from foveal_engine.worker.decoding import DecoderPass, Outputs
+from foveal_engine.worker.logprobs import score
 from foveal_engine.worker.options import RunnerOptions
 from foveal_engine.worker.sampler import sample
 
 logger = logging.getLogger(__name__)
+
+_NOT_FINITE = "the model's logits are not finite; try a wider --dtype"
 
 
 @dataclass(slots=True)
@@ -27,7 +30,7 @@ class Step:
     chunks: Sequence[Chunk]
     result: Result
     encoded_at: float
-    logits: Tensor | None = None  # `None` if the decoder's pass failed, or there was none
+    outputs: Outputs | None = None  # `None` if the decoder's pass failed, or there was none
 
 
 class Runner:
@@ -60,7 +63,7 @@ class Runner:
         result.encoder_seconds = encoded_at - began
         chunks = [c for c in batch.chunks if result.failed_entries.keys().isdisjoint(c.entries)]
         try:
-            return Step(chunks, result, encoded_at, self._pass.logits(chunks) if chunks else None)
+            return Step(chunks, result, encoded_at, self._pass.run(chunks) if chunks else None)
         except Exception:  # `finish` finds the culprit
             check_device(self._placement.device)
             return Step(chunks, result, encoded_at)
@@ -73,13 +76,13 @@ class Runner:
 
     def _draw_or_isolate(self, step: Step) -> None:
         """A failed pass is repeated chunk by chunk. That is safe: a pass only overwrites its own slots."""
-        logits, step.logits = step.logits, None
-        if logits is not None:
+        outputs, step.outputs = step.outputs, None
+        if outputs:
             try:
-                self._draw(step.chunks, logits, step.result)
+                self._answer(step.chunks, outputs, step.result)
                 return
             except Exception:
-                del logits
+                del outputs
         check_device(self._placement.device)
         for chunk in step.chunks:
             self._decode_alone(chunk, step.result)
@@ -143,7 +146,7 @@ class Runner:
 
     def _decode_alone(self, chunk: Chunk, result: Result) -> None:
         try:
-            self._draw([chunk], self._pass.logits([chunk]), result)
+            self._answer([chunk], self._pass.run([chunk]), result)
         except Exception as error:
             check_device(self._placement.device)
             result.failed_requests[chunk.request_id] = f"the decoder failed: {error}"
@@ -153,16 +156,28 @@ class Runner:
             else:
                 logger.exception("a request could not be decoded")
 
-    def _draw(self, chunks: Sequence[Chunk], logits: Tensor, result: Result) -> None:
-        draws = {chunk.request_id: chunk.draw for chunk in chunks if chunk.draw}
-        if not draws:
+    def _answer(self, chunks: Sequence[Chunk], outputs: Outputs, result: Result) -> None:
+        """Give each chunk the scores and the token that it asks for."""
+        for chunk in chunks:
+            if chunk.score:
+                scores = score(self._head, outputs.to_score[chunk.request_id], chunk.score)
+                result.scores[chunk.request_id] = scores
+                if not all(math.isfinite(logprobs.chosen) for logprobs in scores):
+                    result.failed_requests[chunk.request_id] = _NOT_FINITE
+        if outputs.logits is None:
             check_device(self._placement.device)  # it waits, so that steps do not pile up on a GPU
             return
-        samples = sample(logits, list(draws.values()))
+        draws = {chunk.request_id: chunk.draw for chunk in chunks if chunk.draw}
+        samples = sample(outputs.logits, list(draws.values()))
         for (request_id, draw), drawn in zip(draws.items(), samples, strict=True):
             if draw.processor and draw.processor.error:
                 result.stuck[request_id] = draw.processor.error
             elif drawn:
                 result.samples[request_id] = drawn
             else:
-                result.failed_requests[request_id] = "the model's logits are not finite; try a wider --dtype"
+                result.failed_requests[request_id] = _NOT_FINITE
+
+    def _head(self, hidden: torch.Tensor) -> torch.Tensor:
+        """Scoring a long chunk can take as long as its layers, so each piece counts as progress."""
+        self._count_layer()
+        return self.model.decoder.logits(hidden)

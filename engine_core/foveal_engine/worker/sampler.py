@@ -1,53 +1,58 @@
-"""Choose tokens from logits. Randomness is a function of seed, choice and position, and of nothing else."""
+"""Choose a batch's tokens from its logits, with a number of operators that does not grow with the batch.
 
+A draw's randomness is a function of seed, choice and position, and of nothing else.
+"""
+
+import hashlib
 import math
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn.functional import pad
 
 from foveal_engine.kernels.cuda.copies import download, upload
 from foveal_engine.scheduler.batch import Draw, Sample
-from foveal_shared.keys import digest
-from foveal_shared.messages import Logprobs
+from foveal_engine.worker import logprobs
+from foveal_engine.worker.penalties import adjust, adjusts
 from foveal_shared.sampling import SamplingParams
 
 _GREEDY_BELOW = 1e-5  # dividing by a smaller temperature could overflow
 _LAST_RESORT = -1e9
+_BUCKET = 256  # token ids; see `_draw`
 
 
+@torch.inference_mode()
 def sample(logits: Tensor, draws: Sequence[Draw]) -> list[Sample | None]:
-    """A sample for each float32 row, or `None` if the row is not finite. The logits are left as they are.
+    """Give a sample for each float32 row, or `None` if the row is not finite. The logits do not change.
 
     Nothing before the download reads a value from a GPU, so a step waits for it once.
     """
-    if logits.is_cpu and all(_is_plain_greedy(draw) and draw.sampling.logprobs is None for draw in draws):
-        return [_greedy(row, draw) for row, draw in zip(logits.numpy(), draws, strict=True)]
-    tokens = _argmax(logits)
-    reports: list[Tensor] = []
-    for index, draw in enumerate(draws):
-        if draw.processor or not _is_plain_greedy(draw):
-            tokens[index] = _argmax(_scores(logits[index], draw)[None])[0]
-        if draw.sampling.logprobs is not None:
-            logprobs = logits[index].log_softmax(0)
-            reports.append(logprobs.gather(0, tokens[index, None]))
-            reports += logprobs.topk(min(draw.sampling.logprobs, len(logprobs)))
-    # A sum is finite only if every term is, and it is one pass.
-    lists = (tensor.tolist() for tensor in download([tokens, logits.sum(1), *reports]))
-    samples = []
-    for draw, token, total in zip(draws, next(lists), next(lists), strict=True):
-        report = None
-        if draw.sampling.logprobs is not None:
-            (chosen,), values, top = next(lists), next(lists), next(lists)
-            report = Logprobs(chosen, list(zip(top, values, strict=True)))
-        samples.append(Sample(token, report) if math.isfinite(total) else None)
-    return samples
+    reported = [row for row, draw in enumerate(draws) if draw.sampling.logprobs is not None]
+    is_plain = all(_is_greedy(draw) and not adjusts(draw) for draw in draws)
+    if is_plain and logits.is_cpu and not reported:
+        return [_likeliest(row, draw) for row, draw in zip(logits.numpy(), draws, strict=True)]
+    is_free = not any(draw.processor for draw in draws)
+    tokens = _argmax(logits) if is_plain and is_free else _choose(logits, draws)
+    tops, measured = [draws[row].sampling.logprobs or 0 for row in reported], []
+    if reported:
+        measured = logprobs.measure(_rows(logits, reported), _rows(tokens, reported), max(tops))
+    # A sum is finite only if every term is, and it takes one pass.
+    tokens, totals, *measured = download([tokens, logits.sum(1), *measured])
+    reports = dict(zip(reported, logprobs.unpack(measured, tops) if reported else (), strict=True))
+    return [
+        Sample(token, reports.get(row)) if math.isfinite(total) else None
+        for row, (token, total) in enumerate(zip(tokens.tolist(), totals.tolist(), strict=True))
+    ]
 
 
-def _greedy(row: np.ndarray[tuple[int], np.dtype[np.float32]], draw: Draw) -> Sample | None:
-    """The weights have just flushed the processor's caches, so each further kind of operator costs dearly."""
+def _likeliest(row: NDArray[np.float32], draw: Draw) -> Sample | None:
+    """Pick the likeliest token with NumPy alone.
+
+    Right after a forward pass the CPU's caches are cold, and each torch operator is slow.
+    """
     token = int(row.argmax())  # that of a NaN, if there is one
     if not math.isfinite(row.item(token) - row.item(row.argmin())):
         return None
@@ -58,80 +63,97 @@ def _greedy(row: np.ndarray[tuple[int], np.dtype[np.float32]], draw: Draw) -> Sa
     return Sample(token)
 
 
+def _choose(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+    vocabulary = logits.shape[1]
+    scores = pad(logits, (0, -vocabulary % _BUCKET), value=-torch.inf)  # a copy, in whole buckets
+    adjust(scores, draws)
+    for row, draw in enumerate(draws):
+        if draw.processor:  # it may allow nothing but the end token that `min_tokens` has ruled out
+            allowed = scores[row, :vocabulary].clamp_(min=_LAST_RESORT)
+            draw.processor.restrict(allowed, draw.tokens, draw.prompt_length)
+    random = [row for row, draw in enumerate(draws) if not _is_greedy(draw)]
+    if len(random) == len(draws):
+        tokens = _draw(scores, draws)
+    else:
+        tokens = _argmax(scores)
+        if random:
+            rows = _column(random, scores)[:, 0]
+            tokens[rows] = _draw(scores[rows], [draws[row] for row in random])
+    return tokens.clamp_(max=vocabulary - 1)  # a row of NaN may point at the padding
+
+
+def _draw(scores: Tensor, draws: Sequence[Draw]) -> Tensor:
+    """Draw a token from each row: first a bucket of ids, and then an id in that bucket.
+
+    Each is the largest of probability over exponential noise (the Gumbel-max trick). Unlike a walk along the
+    cumulative sum, that picks the same token when batching moves the scores by a rounding error. With two
+    stages a row needs under a thousand random numbers, and not one for each token.
+    """
+    params = [draw.sampling for draw in draws]
+    probabilities = scores.div_(_column([p.temperature for p in params], scores, torch.float32)).softmax(1)
+    truncate(probabilities, params)
+    buckets = probabilities.view(len(draws), -1, _BUCKET)
+    noise = upload(torch.from_numpy(_noise(draws, _BUCKET + buckets.shape[1])), scores.device)
+    id_noise, bucket_noise = noise.tensor_split([_BUCKET], 1)
+    bucket = (buckets.sum(2) / bucket_noise).argmax(1)
+    within = buckets[torch.arange(len(draws), device=scores.device), bucket]
+    return (within / id_noise).argmax(1).add_(bucket, alpha=_BUCKET)
+
+
+def truncate(probabilities: Tensor, params: Sequence[SamplingParams]) -> None:
+    """Zero the tokens that `top_k`, then `top_p`, then `min_p` rule out, in transformers' order.
+
+    Each of the three comes down to the least probability that a row keeps.
+    """
+    size = probabilities.shape[1]
+    rules = [(0 < p.top_k < size, p.top_p < 1, p.top_p, p.min_p) for p in params]
+    any_k, any_p, _, any_min = map(any, zip(*rules, strict=True))
+    if not (any_k or any_p or any_min):
+        return
+    counts = [p.top_k if 0 < p.top_k < size else size if p.top_p < 1 else 1 for p in params]
+    top, last = _largest(probabilities, max(counts)), _column([count - 1 for count in counts], probabilities)
+    has_k, has_p, top_p, min_p = upload(torch.tensor(rules, dtype=torch.float32), top.device).split(1, 1)
+    least = top.gather(1, last) * has_k
+    if any_p:
+        if any_k:  # `top_p` is a share of what `top_k` keeps, ties with its last token included
+            top_p = top_p * probabilities.masked_fill_(probabilities < least, 0).sum(1, keepdim=True)
+        last = (top.cumsum(1) < top_p).sum(1, keepdim=True).minimum(last)
+        least = least.maximum(top.gather(1, last) * has_p)
+    if any_min:
+        least = least.maximum(top[:, :1] * min_p)
+    probabilities.masked_fill_(probabilities < least, 0)
+
+
+def _noise(draws: Sequence[Draw], count: int) -> NDArray[np.float32]:
+    """Exponential noise, `[draws, count]`. It comes from a hash, so it is the same on any device."""
+    seeds = (f"{draw.sampling.seed} {draw.choice} {draw.generated}".encode() for draw in draws)
+    bits = np.frombuffer(b"".join(hashlib.shake_128(seed).digest(4 * count) for seed in seeds), "<u4")
+    noise: NDArray[np.float32] = -np.log((bits + 0.5) / 2**32).astype(np.float32)
+    return noise.reshape(len(draws), count)
+
+
+def _largest(rows: Tensor, count: int) -> Tensor:
+    """Each row's largest values, descending. On a CPU, NumPy's sort is vectorised and torch's is not."""
+    if not rows.is_cpu:
+        return rows.topk(count).values
+    values = rows.numpy()
+    if count < values.shape[1]:
+        values = np.partition(values, -count)[:, -count:]
+    return torch.from_numpy(np.sort(values)[:, ::-1].copy())
+
+
 def _argmax(rows: Tensor) -> Tensor:
-    """On the CPU numpy's is vectorised, and torch's is not. Both take the first of equals."""
+    """On a CPU NumPy's is vectorised, and torch's is not. Both take the first of equals."""
     return torch.from_numpy(rows.numpy().argmax(1)) if rows.is_cpu else rows.argmax(1)
 
 
-def _is_plain_greedy(draw: Draw) -> bool:
-    params = draw.sampling
-    return (
-        params.temperature < _GREEDY_BELOW
-        and params.repetition_penalty == 1
-        and not (params.logit_bias or params.presence_penalty or params.frequency_penalty)
-        and len(draw.tokens) - draw.prompt_length >= params.min_tokens
-    )
+def _is_greedy(draw: Draw) -> bool:
+    return draw.sampling.temperature < _GREEDY_BELOW
 
 
-def _scores(logits: Tensor, draw: Draw) -> Tensor:
-    """The token is the one that scores highest."""
-    scores = adjust(logits, draw)
-    if draw.processor:  # it may allow nothing but the end token that `min_tokens` has ruled out
-        draw.processor.restrict(scores.clamp_(min=_LAST_RESORT), draw.tokens, draw.prompt_length)
-    if draw.sampling.temperature < _GREEDY_BELOW:
-        return scores
-    return truncate(scores / draw.sampling.temperature, draw.sampling) + _gumbel_noise(scores, draw)
+def _rows(tensor: Tensor, rows: Sequence[int]) -> Tensor:
+    return tensor if len(rows) == len(tensor) else tensor[_column(rows, tensor)[:, 0]]
 
 
-def adjust(logits: Tensor, draw: Draw) -> Tensor:
-    """Apply biases and penalties. Repetition counts the prompt too; presence and frequency do not."""
-    params, scores = draw.sampling, logits.clone()
-    generated = draw.tokens[draw.prompt_length :]
-
-    def beside(numbers: Iterable[float], dtype: torch.dtype = torch.int64) -> Tensor:
-        return upload(torch.tensor(list(numbers), dtype=dtype), scores.device)
-
-    if params.logit_bias:
-        scores[beside(params.logit_bias)] += beside(params.logit_bias.values(), scores.dtype)
-    if params.repetition_penalty != 1:
-        seen = beside(set(draw.tokens))
-        old = scores[seen]
-        scores[seen] = torch.where(old > 0, old / params.repetition_penalty, old * params.repetition_penalty)
-    if generated and (params.presence_penalty or params.frequency_penalty):
-        counts = Counter(generated)
-        scores[beside(counts)] -= params.presence_penalty + params.frequency_penalty * beside(counts.values())
-    if len(generated) < params.min_tokens:
-        scores.index_fill_(0, beside(params.stop_token_ids), -torch.inf)
-    return scores
-
-
-def truncate(scores: Tensor, params: SamplingParams) -> Tensor:
-    """Rule out tokens by `top_k`, then `top_p`, then `min_p`, in transformers' order."""
-    if 0 < params.top_k < len(scores):
-        scores = scores.masked_fill(scores < scores.topk(params.top_k).values[-1], -torch.inf)
-    if params.top_p < 1:
-        likely = probabilities = scores.softmax(0)
-        # Tokens below this floor hold less than 1 - top_p together, so they need no sorting.
-        # A GPU sorts them all the same, since counting the others would wait for it.
-        unlikely = probabilities < (1 - params.top_p) / len(scores) / 2
-        if scores.is_cpu:
-            likely = likely[~unlikely]
-        likely = likely.sort(descending=True).values
-        last = (likely.cumsum(0) < params.top_p).sum().minimum(len(scores) - 1 - unlikely.sum())
-        scores = scores.masked_fill(probabilities < likely.gather(0, last[None]), -torch.inf)
-    if params.min_p > 0:
-        scores = scores.masked_fill((scores - scores.max()).exp() < params.min_p, -torch.inf)
-    return scores
-
-
-def _gumbel_noise(like: Tensor, draw: Draw) -> Tensor:
-    """The largest of score plus this noise is a draw from the softmax.
-
-    Unlike a walk along the cumulative sum, it picks the same token when batching moves the scores
-    by a rounding error.
-    """
-    position = len(draw.tokens) - draw.prompt_length
-    seed = digest(f"{draw.sampling.seed} {draw.choice} {position}".encode())
-    generator = torch.Generator(like.device).manual_seed(int.from_bytes(seed[:8]))
-    uniform = torch.rand(len(like), generator=generator, device=like.device)
-    return uniform.clamp_(min=1e-20).log_().neg_().log_().neg_()
+def _column(values: Sequence[float], beside: Tensor, dtype: torch.dtype = torch.int64) -> Tensor:
+    return upload(torch.tensor([[value] for value in values], dtype=dtype), beside.device)

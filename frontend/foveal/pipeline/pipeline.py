@@ -172,7 +172,7 @@ class Pipeline:
         room, param = self.backend.max_model_len - length, prompt.param
         if not length:
             raise bad_request(param, "is empty")
-        if room < 1:
+        if room < (params.max_tokens != 0):
             raise self._too_long(prompt, f"{length} tokens")
         if params.max_tokens is not None and params.max_tokens > room and not clip:
             problem = (
@@ -183,6 +183,7 @@ class Pipeline:
         # Nothing may follow a complete answer, so under a constraint the end token always ends it.
         eos = () if params.ignore_eos and not params.constraint else self.checkpoint.eos_tokens
         stops = tuple({*params.stop_token_ids, *eos})
-        fitted = replace(params, max_tokens=min(params.max_tokens or room, room), stop_token_ids=stops)
+        max_tokens = room if params.max_tokens is None else min(params.max_tokens, room)
+        fitted = replace(params, max_tokens=max_tokens, stop_token_ids=stops)
         check_sampling(fitted, self.backend.vocab_size)
         return fitted

@@ -21,6 +21,7 @@ from foveal.runtime.tasks import abandon, gather_in_order
 from foveal.runtime.trace import Trace
 from foveal_shared.config import EngineConfig
 from foveal_shared.messages import Token
+from foveal_shared.sampling import SamplingError
 
 logger = logging.getLogger(__name__)
 
@@ -142,6 +143,10 @@ class RemoteBackend(Backend):
     ) -> AsyncIterator[TokenStream]:
         trace.enter("worker")
         self._check_not_stopped()
+        if choices[0].sampling.prompt_logprobs is not None:
+            raise bad_request("prompt_logprobs", "needs the local engine, and this server has --backend")
+        if choices[0].sampling.max_tokens == 0:
+            raise SamplingError("max_tokens", "must be at least 1 on a server with --backend")
         if len(choices) > 1 and (choices[0].sampling.extra_args or {}).get(KV_TRANSFER):
             raise bad_request(
                 KV_TRANSFER, "is for one choice on a remote worker; send one prompt, with n at 1"
