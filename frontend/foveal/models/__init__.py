@@ -1,1 +1,1 @@
-"""What the frontend knows of a model: its files, and its family's options and token layout."""
+"""What the frontend knows about a model: its files, and its family's options and token layout."""

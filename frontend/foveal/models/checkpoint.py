@@ -1,4 +1,4 @@
-"""What the frontend reads from a model's folder: all but the weights."""
+"""Load everything in a model's folder except the weights: tokenizer, chat template and processor settings."""
 
 import json
 from dataclasses import dataclass
@@ -17,7 +17,6 @@ from foveal.media.transforms.processor import ModelSource
 from foveal.models.download import CODE_FILES, SMALL_FILES
 from foveal.models.families.base import Family, Settings
 from foveal.models.families.detect import choose_family
-from foveal.models.families.generic import Generic
 from foveal_shared.disk_cache import cached_by_files
 from foveal_shared.sampling import SamplingParams
 
@@ -25,7 +24,7 @@ _SAMPLING_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_pena
 
 
 class ModelInfo(Struct, frozen=True):
-    """What the configuration says of the model, to compare a remote worker's with."""
+    """Facts from the model's configuration, to check that a remote worker serves the same model."""
 
     model_type: str
     vocab_size: int
@@ -36,7 +35,7 @@ class ModelInfo(Struct, frozen=True):
 class Checkpoint:
     tokenizer: Tokenizer
     template: ChatTemplate | None
-    video_template: ChatTemplate | None  # takes its place in a chat that has a clip
+    video_template: ChatTemplate | None  # replaces `template` in a chat that has a video
     family: Family | None  # None for a model that reads only text
     eos_tokens: tuple[int, ...]
     sampling: SamplingParams  # the defaults
@@ -45,7 +44,7 @@ class Checkpoint:
 
 
 class _Contents(Struct, frozen=True):
-    """The files as transformers reads them, with every layout and default understood as it does."""
+    """What transformers read from the files. It is cached on disk, so later starts skip transformers."""
 
     tokenizer: str  # as JSON
     template: str | None
@@ -59,20 +58,16 @@ class _Contents(Struct, frozen=True):
 def load_checkpoint(
     folder: Path, trust_remote_code: bool = False, chat_template: str | None = None, remote: bool = False
 ) -> Checkpoint:
-    """`chat_template` replaces the checkpoint's own. For `remote` workers, any decoder will do."""
+    """Load a checkpoint. `chat_template` replaces its template. For `remote` workers, any decoder will do."""
     make_family = choose_family(ModelSource(str(folder), trust_remote_code), remote)
-    # The other families are written for transformers' own classes, so a checkpoint's code has no part there.
-    source = ModelSource(
-        str(folder), trust_remote_code and (make_family is Generic if make_family else remote)
-    )
+    uses_code = make_family.uses_remote_code if make_family else remote
+    source = ModelSource(str(folder), trust_remote_code and uses_code)
     transforms = Path(resize.__file__).parent.glob("*.py")
     code = [Path(__file__), *Path(__file__).parent.glob("families/*.py"), *transforms]
     patterns = (*SMALL_FILES, CODE_FILES) if source.trust_remote_code else SMALL_FILES
     try:
-        files = [file for pattern in patterns for file in folder.glob(pattern)]
-        contents = cached_by_files(
-            _Contents, sorted(code) + sorted(files), partial(_read, source, make_family)
-        )
+        files = sorted(code) + sorted(file for pattern in patterns for file in folder.glob(pattern))
+        contents = cached_by_files(_Contents, files, partial(_read, source, make_family))
         settings = contents.family
         reserved = [*settings.placeholders.values(), *settings.row_tokens] if settings else []
         tokenizer = Tokenizer(
@@ -84,13 +79,11 @@ def load_checkpoint(
     except Exception as error:  # transformers raises many kinds for a missing or damaged file
         raise StartError(f"cannot load the tokenizer or the processor in {folder}: {error}") from error
 
-    usual: ChatTemplate | None
-    for_video: ChatTemplate | None
-    if chat_template is not None:
-        usual = for_video = _own_template(chat_template, contents.special_tokens)
+    if chat_template is None:
+        texts = contents.template, (settings and settings.video_template) or contents.template
+        usual, for_video = (ChatTemplate(text, contents.special_tokens) if text else None for text in texts)
     else:
-        sources = contents.template, (settings and settings.video_template) or contents.template
-        usual, for_video = (ChatTemplate(own, contents.special_tokens) if own else None for own in sources)
+        usual = for_video = _custom_template(chat_template, contents.special_tokens)
     return Checkpoint(
         tokenizer=tokenizer,
         template=usual,
@@ -104,13 +97,13 @@ def load_checkpoint(
 
 
 def _is_marker(contents: _Contents, family: type[Family] | None, token: int, text: str) -> bool:
-    """Every special token of a model that only transcribes is one: it names a language or a task."""
+    """Whether a special token structures the prompt. All of Whisper's do: they name languages and tasks."""
     named = token in contents.eos_tokens or text in contents.special_tokens.values()
     return named or text in (contents.template or "") or bool(family and family.has_cross_attention)
 
 
-def _own_template(given: str, special_tokens: dict[str, Any]) -> ChatTemplate:
-    """Jinja text, or a file of it, or a JSON file with it under `chat_template`."""
+def _custom_template(given: str, special_tokens: dict[str, Any]) -> ChatTemplate:
+    """Load `--chat-template`: Jinja text, a Jinja file, or a JSON file with a `chat_template` field."""
     try:
         source = given if "{{" in given or "{%" in given else Path(given).expanduser().read_text("utf-8-sig")
         if source is not given and given.endswith(".json"):

@@ -1,4 +1,4 @@
-"""Turn a model's name into a folder on this machine."""
+"""Find a model's folder, downloading it from the Hugging Face hub if needed."""
 
 import difflib
 import errno
@@ -21,17 +21,14 @@ _LOG_IN = "run `hf auth login`, or set HF_TOKEN"
 
 
 def find_model(model: str, trust_remote_code: bool = False, remote: bool = False) -> Path:
-    """A folder is used as it is. A hub name is downloaded, with progress on standard error.
-
-    For `remote` workers the weights are left out.
-    """
+    """Return a local folder as it is, or download a hub model. For `remote` workers, skip the weights."""
     if os.path.isdir(folder := os.path.expanduser(model)):
         return Path(folder).resolve()
     if os.path.exists(folder):
         raise StartError(
             f"{model} is a file; give the folder that holds config.json and the safetensors files"
         )
-    from huggingface_hub import hf_hub_download, snapshot_download  # a folder needs no such slow import
+    from huggingface_hub import hf_hub_download, snapshot_download  # slow, and a folder needs neither
 
     logger.info("looking for %s on the Hugging Face hub and in its cache", model)
     try:
@@ -42,7 +39,7 @@ def find_model(model: str, trust_remote_code: bool = False, remote: bool = False
         snapshot = Path(snapshot_download(model, allow_patterns=small, ignore_patterns="*/*"))
         if remote:
             return snapshot
-        choose_family(ModelSource(str(snapshot), trust_remote_code))  # an adapter shows only now
+        choose_family(ModelSource(str(snapshot), trust_remote_code))  # only now can it see an adapter's file
         weights = [SINGLE, *map(glob.escape, _weight_names(snapshot))]
         return Path(snapshot_download(model, revision=snapshot.name, allow_patterns=weights))
     except StartError:
@@ -59,7 +56,7 @@ def _weight_names(folder: Path) -> list[str]:
 
 
 def _explain(model: str, error: Exception) -> str:
-    """What went wrong, and what to do about it."""
+    """Say why a download failed, and what to do about it."""
     from huggingface_hub import constants, errors
 
     hub, cache = without_password(constants.ENDPOINT), constants.HF_HUB_CACHE
@@ -68,20 +65,18 @@ def _explain(model: str, error: Exception) -> str:
     if isinstance(error, errors.GatedRepoError):
         return f"the hub has it behind a gate; accept its terms at {hub}/{model}, then {_LOG_IN}"
     if isinstance(error, errors.RepositoryNotFoundError):
-        return (
-            f"the hub has no such model; check the spelling, and if it is private, {_LOG_IN}{_alike(model)}"
-        )
+        return f"the hub has no such model; check the spelling, and if it is private, {_LOG_IN}{_hint(model)}"
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS):
         return f"it cannot be saved in {cache}: {error.strerror}; set HF_HOME to a folder that can take it"
     if isinstance(error, errors.RemoteEntryNotFoundError):
         return "the hub has no config.json for it; check the spelling, and give a safetensors checkpoint"
     if constants.HF_HUB_OFFLINE:
-        return f"is not in {cache}; unset HF_HUB_OFFLINE to download it{_alike(model)}"
+        return f"is not in {cache}; unset HF_HUB_OFFLINE to download it{_hint(model)}"
     cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else error
     said = quoted(str(cause or error).strip().partition("\n")[0], 200)
     if isinstance(cause, errors.HfHubHTTPError):
         return (
-            f"the hub at {hub} answered {said}; check the spelling and HF_TOKEN, or try later{_alike(model)}"
+            f"the hub at {hub} answered {said}; check the spelling and HF_TOKEN, or try later{_hint(model)}"
         )
     return (
         f"the download from {hub} failed with {said}; check the network and HTTPS_PROXY, set HF_ENDPOINT to "
@@ -89,7 +84,7 @@ def _explain(model: str, error: Exception) -> str:
     )
 
 
-def _alike(model: str) -> str:
+def _hint(model: str) -> str:
     from huggingface_hub import constants
 
     folders = Path(constants.HF_HUB_CACHE).glob("models--*")

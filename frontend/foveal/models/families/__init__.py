@@ -1,4 +1,4 @@
-"""The model types that read media, each with its family."""
+"""The table from a checkpoint's model type to its family, for the models that read media."""
 
 from foveal.models.families.base import Family
 from foveal.models.families.gemma3 import Gemma3

@@ -1,4 +1,4 @@
-"""Choose a checkpoint's family from its `config.json`, or refuse it by name."""
+"""Detect a checkpoint's family from its `config.json`, or say why it cannot be served."""
 
 import json
 from pathlib import Path
@@ -19,9 +19,9 @@ from foveal_shared.architecture import (
 
 
 def choose_family(source: ModelSource, remote: bool = False) -> type[Family] | None:
-    """None for a model that reads only text. No code of the checkpoint's runs here. Raises `StartError`.
+    """Return the family, or None for a text-only model. This runs none of the checkpoint's code.
 
-    Unless it is for `remote` workers, a model that the local engine cannot run is refused.
+    Raises `StartError` for a model that the local engine cannot run, unless it is for `remote` workers.
     """
     if not remote and Path(source.folder, "adapter_config.json").exists():
         raise StartError(
@@ -43,27 +43,27 @@ def choose_family(source: ModelSource, remote: bool = False) -> type[Family] | N
         if remote and not _reads_images(config):
             return None
         _check_generic(config, source, remote)
-    except (ValueError, AttributeError) as error:  # the second, for a part that is no object
+    except (ValueError, AttributeError) as error:  # AttributeError: a sub-config is not a JSON object
         raise StartError(str(error)) from error
     return Generic
 
 
-def _is_of_transformers(config: Config) -> bool:
+def _in_transformers(config: Config) -> bool:
     from transformers.models.auto import modeling_auto  # late: it takes seconds
 
     return config["model_type"] in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
 
 def _reads_images(config: Config) -> bool:
-    return _is_of_transformers(config) or "AutoModelForImageTextToText" in (config.get("auto_map") or ())
+    return _in_transformers(config) or "AutoModelForImageTextToText" in (config.get("auto_map") or ())
 
 
 def _check_generic(config: Config, source: ModelSource, remote: bool) -> None:
     from transformers import AutoConfig
 
     model_type = config["model_type"]
-    if _is_of_transformers(config):
-        if not remote:  # the file may leave the kinds of its layers to the class's defaults
+    if _in_transformers(config):
+        if not remote:  # the layer types may come from the config class's defaults, not from the file
             whole = AutoConfig.from_pretrained(source.folder, trust_remote_code=False)
             refuse_what_cannot_run(whole.to_dict())
     elif not _reads_images(config):

@@ -1,4 +1,4 @@
-"""Which of a clip's frames are taken. A family overrides how they are counted and spaced."""
+"""Choose which frames of a clip to use. A family may override how they are counted and spaced."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
@@ -10,21 +10,21 @@ from foveal.media.item import MAX_UNITS, MediaError
 from foveal.media.options import FLAG, SAMPLING_KEYS
 
 FRAME_KEYS = SAMPLING_KEYS | {"do_sample_frames": FLAG}
-_USUAL_FRAMES = 32  # where the processor names no count
+_DEFAULT_FRAMES = 32  # if the processor sets no count
 
 
-class Sampling(Struct, frozen=True, kw_only=True):
-    sample: bool  # true unless stated: some processors take every frame, which no real clip's context holds
-    fps: float | None  # these two as stated, or None
-    num_frames: int | None
-    usual_fps: float | None = None  # for a file, when neither is stated
-    usual_frames: int = _USUAL_FRAMES  # the same, without a usual rate
-    least: int = 1  # these two bound what a rate gives
-    most: int | None = None
+class FrameSampling(Struct, frozen=True, kw_only=True):
+    sample: bool  # on by default, since every frame of a real clip would not fit in the context
+    fps: float | None  # None unless a caller set it
+    num_frames: int | None  # None unless a caller set it
+    default_fps: float | None = None  # for a file, when the caller set neither
+    default_frames: int = _DEFAULT_FRAMES  # the same, when there is no default rate
+    min_frames: int = 1  # bounds on the count that a rate gives
+    max_frames: int | None = None
 
     @classmethod
     def of(cls, given: Mapping[str, Any], **model: Any) -> Self:
-        """`model` has the other fields, where None stands for their default."""
+        """Build it from the callers' options. `model` sets the other fields, and None keeps a default."""
         return cls(
             sample=given.get("do_sample_frames", True),
             fps=given.get("fps"),
@@ -33,22 +33,26 @@ class Sampling(Struct, frozen=True, kw_only=True):
         )
 
     @property
-    def most_frames(self) -> int:
-        """Of a file. A list has as many as its caller gave."""
+    def frame_limit(self) -> int:
+        """The most frames that are taken from a file. A list of frames has as many as its caller sent."""
         if not self.sample:
             return MAX_UNITS
         if self.num_frames:
             return self.rounded(self.num_frames) if self._is_a_count else self.num_frames
-        return min(self.most or MAX_UNITS, MAX_UNITS) if self.fps or self.usual_fps else self.usual_frames
+        return (
+            min(self.max_frames or MAX_UNITS, MAX_UNITS)
+            if self.fps or self.default_fps
+            else self.default_frames
+        )
 
     def choose(self, clip: Clip) -> tuple[int, ...]:
-        total, fps = clip.frames, None if self._is_a_count else self.fps or self.usual_fps
+        total, fps = clip.frames, None if self._is_a_count else self.fps or self.default_fps
         if not self.sample:
             count = total
         elif clip.sampled:
             count = self.num_frames or total
         elif not fps:
-            count = self.rounded(self.num_frames or self.usual_frames)
+            count = self.rounded(self.num_frames or self.default_frames)
         else:
             count = min(self.count_at(fps, clip), self.num_frames or total)
         count = max(min(count, total), 1)
@@ -56,8 +60,8 @@ class Sampling(Struct, frozen=True, kw_only=True):
         if count == total and (clip.sampled or not self.sample):
             return tuple(range(total))
         if fps and not clip.sampled and count == self.count_at(fps, clip):
-            return tuple(self.spread_at(fps, clip, count))
-        return tuple(self.spread(total, count))
+            return tuple(self.indices_at(fps, clip, count))
+        return tuple(self.indices(total, count))
 
     def rate_of(self, clip: Clip) -> float:
         return clip.rate or self.fps or 1
@@ -69,14 +73,14 @@ class Sampling(Struct, frozen=True, kw_only=True):
         return count
 
     def count_at(self, fps: float, clip: Clip) -> int:
-        count = max(int(clip.frames / self.rate_of(clip) * fps), self.least)
-        return min(count, self.most or count, clip.frames)
+        count = max(int(clip.frames / self.rate_of(clip) * fps), self.min_frames)
+        return min(count, self.max_frames or count, clip.frames)
 
-    def spread(self, total: int, count: int) -> Sequence[int]:
+    def indices(self, total: int, count: int) -> Sequence[int]:
         return [number * total // count for number in range(count)]
 
-    def spread_at(self, fps: float, clip: Clip, count: int) -> Sequence[int]:
-        return self.spread(clip.frames, count)
+    def indices_at(self, fps: float, clip: Clip, count: int) -> Sequence[int]:
+        return self.indices(clip.frames, count)
 
     @property
     def _is_a_count(self) -> bool:

@@ -1,4 +1,4 @@
-"""Any other image-text model. Its own processor gives the counts and the pixels, and an image is one unit."""
+"""Any other image-text model. Its processor gives the token counts and the pixels. An image is one unit."""
 
 import math
 from collections.abc import Mapping
@@ -20,9 +20,9 @@ from foveal_shared.architecture import cannot_serve, takes_grids
 from foveal_shared.config import Budget
 from foveal_shared.messages import Grid, Span
 
-_OF_THE_WEIGHTS = ("patch_size", "merge_size", "temporal_patch_size", "crop_size", "max_image_size")
+_FIXED_BY_WEIGHTS = ("patch_size", "merge_size", "temporal_patch_size", "crop_size", "max_image_size")
 _NOT_OPTIONS = ("disable_grouping", "image_seq_length", "max_pixels", "min_pixels")
-_MOST_EDGE, _MOST_AREA = 4096, 2**25
+_MAX_EDGE, _MAX_AREA = 4096, 2**25
 _PHOTO = Size(3000, 4000)
 _SAMPLES = (Size(160, 224), Size(700, 300))
 
@@ -34,12 +34,12 @@ class _Options(Struct, frozen=True):
 
 class _Images(Planner[Measured, _Options]):
     def __init__(self, values: Mapping[str, Any], tokenizer: Tokenizer, source: ModelSource) -> None:
-        own = {name: _key(name, usual) for name, usual in values["options"].items()}
-        self.keys = {**own, **PIXEL_KEYS, **BUDGET_KEYS}
+        declared = {name: _key(name, usual) for name, usual in values["options"].items()}
+        self.keys = {**declared, **PIXEL_KEYS, **BUDGET_KEYS}
         self._values, self._tokenizer, self._source = values, tokenizer, source
 
     def resolve(self, stated: Mapping[str, Stated]) -> _Options:
-        """The processor gets what differs from its defaults, and of a dict such as `size` the whole."""
+        """Pass the processor only what differs from its defaults. A dict such as `size` is passed whole."""
         given, usual = values_of(stated), self._values["options"]
         max_pixels, kwargs = given.pop("max_pixels", None), dict[str, Any]()
         for name in (name for name, value in given.items() if value != usual.get(name)):
@@ -63,7 +63,7 @@ class _Images(Planner[Measured, _Options]):
             )
         special = [place for place, token in enumerate(tokens) if token in self._tokenizer.special_tokens]
         start, end = special[0], special[-1] + 1
-        before, after = (self._tokenizer.decode(list(own), False) for own in (tokens[:start], tokens[end:]))
+        before, after = (self._tokenizer.decode(list(ids), False) for ids in (tokens[:start], tokens[end:]))
         tokens = tokens[start:end]
         spans = self._spans(tokens, facts.patches)
         # Some of transformers' models squeeze away the axis of a single row, and then fail.
@@ -72,7 +72,7 @@ class _Images(Planner[Measured, _Options]):
         return Plan(tokens, spans, (rows,), facts.transform, facts.nbytes, before=before, after=after)
 
     def budget(self, options: _Options) -> Budget:
-        """Only the processor knows its bounds, so this is what a 12-megapixel photo takes."""
+        """The cost of a 12-megapixel photo, since only the processor knows its true limits."""
         (rows,) = self.plan(self.question(_PHOTO, options).answer(), options).unit_rows
         return Budget(rows, rows)
 
@@ -91,17 +91,17 @@ class _Images(Planner[Measured, _Options]):
 
 
 def _key(name: str, usual: bool | int | float) -> Key:
-    if name.partition(".")[0] in _OF_THE_WEIGHTS:
+    if name.partition(".")[0] in _FIXED_BY_WEIGHTS:
         return fixed(usual)
     if isinstance(usual, bool):
         return FLAG
     if isinstance(usual, float):
         return Key(Annotated[float, Meta(ge=0, le=1000)], "a number from 0 to 1000")
-    return count_up_to(max(usual, _MOST_AREA) if usual > _MOST_EDGE else _MOST_EDGE, least=min(usual, 1))
+    return count_up_to(max(usual, _MAX_AREA) if usual > _MAX_EDGE else _MAX_EDGE, least=min(usual, 1))
 
 
 def _declared_options(images: Any) -> dict[str, Any]:
-    """Its flags and numbers, with their defaults. Strings are left out: they could name paths or devices."""
+    """The image processor's flags and numbers, with defaults. Strings are left out: they may be paths."""
     options = {}
     for name, kind in get_type_hints(images.valid_kwargs).items():
         usual = getattr(images, name, None)
@@ -112,12 +112,12 @@ def _declared_options(images: Any) -> dict[str, Any]:
         elif usual is None and bool in (get_args(kind) if get_origin(kind) else (kind,)):
             options[name] = False
         elif usual and hasattr(usual, "get"):
-            options |= {f"{name}.{side}": own for side, own in dict(usual).items() if type(own) is int}
+            options |= {f"{name}.{side}": size for side, size in dict(usual).items() if type(size) is int}
     return options
 
 
 def _check_that_images_stand_alone(processor: Any, pictures: list[Image.Image], model_type: str) -> None:
-    """A plan knows one image, so the processor must write it in the same way wherever it stands."""
+    """Check that an image's tokens do not depend on the rest of the prompt, because a plan sees one image."""
 
     def ids(text: str, images: list[Image.Image]) -> list[int]:
         return list(processor(text=[text], images=[images], add_special_tokens=False)["input_ids"][0])
@@ -130,6 +130,7 @@ def _check_that_images_stand_alone(processor: Any, pictures: list[Image.Image], 
 
 
 class Generic(Family):
+    uses_remote_code = True
     preload = "processor"
 
     @staticmethod

@@ -1,4 +1,4 @@
-"""GLM-4.1V. Its geometry is Qwen's, and each pair of frames is written as an image with its second."""
+"""GLM-4.1V. It resizes as Qwen does, and writes each pair of frames as an image with a timestamp."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -11,22 +11,21 @@ from foveal.media.content import Clip
 from foveal.media.item import MAX_SECONDS, MAX_UNITS
 from foveal.media.options import Key, Stated, count_up_to, values_of
 from foveal.media.transforms.processor import ModelSource
-from foveal.models.families.base import Family, Planners, Settings
-from foveal.models.families.frames import Sampling
+from foveal.models.families.base import Family, PlanBuilder, Planners, Settings
+from foveal.models.families.frames import FrameSampling
 from foveal.models.families.grids import ClipOptions, GridImages, GridVideos, grid_defaults
-from foveal.models.families.layout import Layout
 
 
-class _ClockSampling(Sampling, frozen=True, kw_only=True):
-    """By the clock. A clip above `max_duration` gives as many frames as that would, spread out."""
+class _ClockSampling(FrameSampling, frozen=True, kw_only=True):
+    """Samples by time. A clip longer than `max_duration` gives the frame count of that length, spread out."""
 
     max_duration: int
 
     def count_at(self, fps: float, clip: Clip) -> int:
         count = min(max(int(min(self._duration(clip), self.max_duration) * fps), 1), clip.frames)
-        return count if count > MAX_UNITS else len(self.spread_at(fps, clip, count))
+        return count if count > MAX_UNITS else len(self.indices_at(fps, clip, count))
 
-    def spread_at(self, fps: float, clip: Clip, count: int) -> Sequence[int]:
+    def indices_at(self, fps: float, clip: Clip, count: int) -> Sequence[int]:
         duration, rate = self._duration(clip), self.rate_of(clip)
         if duration <= self.max_duration:
             fps = min(fps, 2 * rate)  # from there on, every frame is taken
@@ -46,19 +45,19 @@ class _Images(GridImages):
 
 
 class _Videos(GridVideos):
-    own_keys: ClassVar[Mapping[str, Key]] = {"max_duration": count_up_to(MAX_SECONDS)}
+    extra_keys: ClassVar[Mapping[str, Key]] = {"max_duration": count_up_to(MAX_SECONDS)}
 
     def resolve(self, stated: Mapping[str, Stated]) -> ClipOptions:
         given = values_of(stated)
         fps, seconds = (given.get(name) or self._defaults[name] for name in ("fps", "max_duration"))
         sampling = _ClockSampling.of(
-            given, usual_fps=fps, most=max(int(seconds * fps), 1), max_duration=seconds
+            given, default_fps=fps, max_frames=max(int(seconds * fps), 1), max_duration=seconds
         )
         cells = self._cells(given, copies=None)
         return ClipOptions(cells, sampling, given.get("min_pixels"), given.get("max_pixels"))
 
     def write_unit(self, start: float, end: float) -> str:
-        return f"<|begin_of_image|>{self._layout.row}<|end_of_image|>{int(start)}"
+        return f"<|begin_of_image|>{self._builder.row}<|end_of_image|>{int(start)}"
 
 
 class Glm4V(Family):
@@ -71,5 +70,5 @@ class Glm4V(Family):
         return Settings({"image": processor.image_token, "video": processor.video_token}, values)
 
     def make_planners(self, values: Mapping[str, Any], tokenizer: Tokenizer, source: ModelSource) -> Planners:
-        layout = Layout(tokenizer, self.placeholders["image"])
-        return {"image": _Images(values["image"], layout), "video": _Videos(values["video"], layout)}
+        builder = PlanBuilder(tokenizer, self.placeholders["image"])
+        return {"image": _Images(values["image"], builder), "video": _Videos(values["video"], builder)}

@@ -1,4 +1,4 @@
-"""Qwen's and GLM's geometry: a picture keeps its shape, in whole square cells. Each cell is a row."""
+"""Planning for Qwen and GLM: a picture keeps its aspect ratio on a grid of cells, each one embedding row."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -11,14 +11,13 @@ from foveal.media.item import MAX_PIXELS, MediaError, Modality, Plan
 from foveal.media.options import BUDGET_KEYS, FLAG, Key, Stated, count_up_to, fixed, values_of
 from foveal.media.transforms.resize import PIXEL_KEYS, Defaults, pixel_defaults
 from foveal.media.transforms.views import Views
-from foveal.models.families.base import Facts, Options, Planner
-from foveal.models.families.frames import FRAME_KEYS, Sampling
-from foveal.models.families.layout import Layout
+from foveal.models.families.base import Facts, Options, PlanBuilder, Planner
+from foveal.models.families.frames import FRAME_KEYS, FrameSampling
 from foveal.models.families.tensors import PatchPacker
 from foveal_shared.config import Budget
 from foveal_shared.messages import Grid
 
-_MOST_ASPECT = 200
+_MAX_ASPECT = 200
 _FIXED = ("patch_size", "merge_size", "temporal_patch_size")
 
 
@@ -28,7 +27,7 @@ def grid_defaults(processor: Any, *names: str) -> Defaults:
 
 
 class Bounds(Struct, frozen=True):
-    """On the pixels of `frames` pictures together."""
+    """Limits on the total pixels of `frames` pictures."""
 
     least: int
     most: int
@@ -36,7 +35,7 @@ class Bounds(Struct, frozen=True):
 
 
 class Cells(Struct, frozen=True):
-    """The effective options of images and frames. `least` and `most` are the processor's `size`."""
+    """The resolved options of images and frames. `least` and `most` are the processor's `size`, in pixels."""
 
     views: Views
     resize: bool
@@ -46,10 +45,10 @@ class Cells(Struct, frozen=True):
 
 class _GridPlanner(Planner[Facts, Options]):
     modality: ClassVar[Modality]
-    # Whether its processor first grows a picture that is thinner than one cell.
+    # Whether the processor first enlarges a picture that is thinner than one cell.
     grows_thin_pictures: ClassVar[bool] = False
 
-    def __init__(self, defaults: Defaults, layout: Layout) -> None:
+    def __init__(self, defaults: Defaults, builder: PlanBuilder) -> None:
         self.keys: dict[str, Key] = {
             **BUDGET_KEYS,
             **PIXEL_KEYS,
@@ -58,13 +57,13 @@ class _GridPlanner(Planner[Facts, Options]):
             "size.longest_edge": BUDGET_KEYS["max_pixels"],
             "do_resize": FLAG,
         }
-        self._defaults, self._layout = defaults, layout
+        self._defaults, self._builder = defaults, builder
         self._cell: int = defaults["patch_size"] * defaults["merge_size"]
         self._stack: int = defaults["temporal_patch_size"]
         self.packer = PatchPacker(self.modality, *(defaults[name] for name in _FIXED))
 
     def _cells(self, given: Mapping[str, Any], copies: int | None = 1) -> Cells:
-        """`min_pixels` and `max_pixels` spell `size`, which counts so many copies of a picture, or a clip."""
+        """Resolve the size. `size` bounds `copies` pictures, or a clip if None; `max_pixels` bounds one."""
         bounds = {}
         for name, edge, pick in (("min_pixels", "shortest_edge", max), ("max_pixels", "longest_edge", min)):
             stated = [given.get(f"size.{edge}"), copies and given.get(name, 0) * copies]
@@ -73,7 +72,7 @@ class _GridPlanner(Planner[Facts, Options]):
         return Cells(Views.of(self._defaults, given), resize, bounds["min_pixels"], bounds["max_pixels"])
 
     def _fit(self, size: Size, cells: Cells, bounds: Bounds) -> tuple[Views, int, int]:
-        """The transform, the rows and the columns. Sizes go through floats as in the processor."""
+        """Return the transform, embedding rows and grid columns, with the processor's float rounding."""
         cell, sides = self._cell, [size.height, size.width]
         if not cells.resize:
             if any(side % cell for side in sides):
@@ -84,9 +83,9 @@ class _GridPlanner(Planner[Facts, Options]):
         else:
             if self.grows_thin_pictures and min(sides) < cell:
                 sides = [int(side * (cell / min(sides))) for side in sides]
-            if max(sides) / min(sides) > _MOST_ASPECT:
+            if max(sides) / min(sides) > _MAX_ASPECT:
                 raise MediaError(
-                    f"is {size.width}x{size.height}; this model takes shapes up to {_MOST_ASPECT}:1"
+                    f"is {size.width}x{size.height}; this model takes shapes up to {_MAX_ASPECT}:1"
                 )
             grid, area = [round(side / cell) for side in sides], bounds.frames * math.prod(sides)
             rounded = bounds.frames * math.prod(grid) * cell**2
@@ -96,16 +95,16 @@ class _GridPlanner(Planner[Facts, Options]):
                 grid = [math.ceil(side * math.sqrt(bounds.least / area) / cell) for side in sides]
         return cells.views.taking((Size(grid[0] * cell, grid[1] * cell),)), math.prod(grid), grid[1]
 
-    def _most_rows(self, cells: Cells, bounds: Bounds) -> int:
-        """A strip stays a cell thick, so it can pass `most`. A small picture is rounded up past `least`."""
+    def _max_rows(self, cells: Cells, bounds: Bounds) -> int:
+        """The most rows of any picture. Rounding takes thin ones past `most`, and small ones past `least`."""
         largest = MAX_PIXELS // self._cell**2
         if not cells.resize:
             return largest
         least, most = (
             min(bound // bounds.frames, MAX_PIXELS) / self._cell**2 for bound in (bounds.least, bounds.most)
         )
-        grown = (math.sqrt(least * _MOST_ASPECT) + 1) * (math.sqrt(least / _MOST_ASPECT) + 1)
-        return min(int(max(most, math.sqrt(most * _MOST_ASPECT), grown)), largest)
+        grown = (math.sqrt(least * _MAX_ASPECT) + 1) * (math.sqrt(least / _MAX_ASPECT) + 1)
+        return min(int(max(most, math.sqrt(most * _MAX_ASPECT), grown)), largest)
 
 
 class GridImages(_GridPlanner[Size, Cells]):
@@ -117,10 +116,10 @@ class GridImages(_GridPlanner[Size, Cells]):
 
     def plan(self, facts: Size, options: Cells) -> Plan:
         views, rows, columns = self._fit(facts, options, self._bounds(options))
-        return self._layout.plan(self._layout.row, [rows], views, [Grid(columns)], pixel_bytes=views.nbytes)
+        return self._builder.plan(self._builder.row, [rows], views, [Grid(columns)], pixel_bytes=views.nbytes)
 
     def budget(self, options: Cells) -> Budget:
-        rows = self._most_rows(options, self._bounds(options))
+        rows = self._max_rows(options, self._bounds(options))
         return Budget(rows, rows)
 
     def _bounds(self, cells: Cells) -> Bounds:
@@ -133,8 +132,8 @@ class GridImages(_GridPlanner[Size, Cells]):
 
 class ClipOptions(Struct, frozen=True):
     cells: Cells
-    sampling: Sampling
-    # Where `size` bounds the whole clip: the bounds on one frame.
+    sampling: FrameSampling
+    # The limits on one frame, in families where `size` limits the whole clip.
     min_pixels: int | None = None
     max_pixels: int | None = None
     max_video_tokens: int | None = None  # with `cap_pixels_per_frame`
@@ -146,11 +145,11 @@ class GridVideos(_GridPlanner[Clip, ClipOptions]):
     modality = "video"
     needs_frame_size = True
     grows_thin_pictures = True
-    own_keys: ClassVar[Mapping[str, Key]] = {}
+    extra_keys: ClassVar[Mapping[str, Key]] = {}
 
-    def __init__(self, defaults: Defaults, layout: Layout) -> None:
-        super().__init__(defaults, layout)
-        self.keys |= {**FRAME_KEYS, **self.own_keys}
+    def __init__(self, defaults: Defaults, builder: PlanBuilder) -> None:
+        super().__init__(defaults, builder)
+        self.keys |= {**FRAME_KEYS, **self.extra_keys}
 
     def plan(self, facts: Clip, options: ClipOptions) -> Plan:
         assert facts.size is not None
@@ -159,13 +158,13 @@ class GridVideos(_GridPlanner[Clip, ClipOptions]):
         text, grids = self.write(facts, options.sampling, frames, columns)
         rest = {"frames": frames, "stack": self._stack, "pixel_bytes": views.nbytes * len(frames)}
         seconds = self.unit_seconds(facts, options.sampling, frames)
-        return self._layout.plan(text, [rows] * len(grids), views, grids, unit_seconds=seconds, **rest)
+        return self._builder.plan(text, [rows] * len(grids), views, grids, unit_seconds=seconds, **rest)
 
     def budget(self, options: ClipOptions) -> Budget:
-        most = options.sampling.most_frames
-        rows = {n: self._most_rows(options.cells, self.bounds(options, n)) for n in range(1, most + 1)}
+        limit = options.sampling.frame_limit
+        rows = {n: self._max_rows(options.cells, self.bounds(options, n)) for n in range(1, limit + 1)}
         tokens = max(math.ceil(frames / self._stack) * each for frames, each in rows.items())
-        return Budget(tokens, max(rows.values()), most)
+        return Budget(tokens, max(rows.values()), limit)
 
     def bounds(self, options: ClipOptions, frames: int) -> Bounds:
         padded = math.ceil(frames / self._stack) * self._stack
@@ -174,15 +173,15 @@ class GridVideos(_GridPlanner[Clip, ClipOptions]):
         return Bounds(least, most, padded)
 
     def write(
-        self, clip: Clip, sampling: Sampling, frames: Sequence[int], columns: int
+        self, clip: Clip, sampling: FrameSampling, frames: Sequence[int], columns: int
     ) -> tuple[str, list[Grid]]:
-        """The clip's text, and the grid of each unit."""
+        """Return the clip's text, and the grid of each unit."""
         seconds = sampling.seconds_of(clip, frames)
         pairs = [seconds[first : first + self._stack] for first in range(0, len(frames), self._stack)]
         return "".join(self.write_unit(pair[0], pair[-1]) for pair in pairs), [Grid(columns)] * len(pairs)
 
-    def unit_seconds(self, clip: Clip, sampling: Sampling, frames: Sequence[int]) -> float | None:
+    def unit_seconds(self, clip: Clip, sampling: FrameSampling, frames: Sequence[int]) -> float | None:
         return None
 
     def write_unit(self, start: float, end: float) -> str:
-        return self._layout.row
+        return self._builder.row

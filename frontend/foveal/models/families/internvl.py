@@ -1,4 +1,4 @@
-"""InternVL: an image is the grid of tiles that is nearest to its shape, then one tile of the whole."""
+"""InternVL: an image is the grid of tiles closest to its aspect ratio, then one tile of the whole image."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
@@ -13,21 +13,20 @@ from foveal.media.item import Plan
 from foveal.media.options import FLAG, Key, Stated, count_up_to, values_of
 from foveal.media.transforms.processor import ModelSource
 from foveal.media.transforms.views import Views
-from foveal.models.families.base import Family, Planners, Settings
-from foveal.models.families.frames import Sampling
-from foveal.models.families.layout import Layout
+from foveal.models.families.base import Family, PlanBuilder, Planners, Settings
+from foveal.models.families.frames import FrameSampling
 from foveal.models.families.squares import FrameOptions, SquarePlanner, SquareVideos, square_defaults
 from foveal.models.families.tensors import ItemTiles, Sliced, TilePacker, Values
 from foveal_shared.config import Budget
 
 _COUNTS = ("min_patches", "max_patches")
-_MOST_TILES = 128
+_MAX_TILES = 128
 
 
 class _Options(Struct, frozen=True):
     views: Views
-    least: int  # tiles in the grid
-    most: int
+    min_tiles: int
+    max_tiles: int
 
 
 class _Packer(TilePacker):
@@ -39,66 +38,67 @@ class _Packer(TilePacker):
 
 class _Images(SquarePlanner[Size, _Options]):
     packer = _Packer("image_num_patches")
-    own_keys: ClassVar[Mapping[str, Key]] = {
+    extra_keys: ClassVar[Mapping[str, Key]] = {
         "crop_to_patches": FLAG,
-        **dict.fromkeys(_COUNTS, count_up_to(_MOST_TILES)),
+        **dict.fromkeys(_COUNTS, count_up_to(_MAX_TILES)),
     }
 
     def resolve(self, stated: Mapping[str, Stated]) -> _Options:
         given = values_of(stated)
-        least, most = (given.get(name) or self._defaults[name] for name in _COUNTS)
-        if least > most:
+        min_tiles, max_tiles = (given.get(name) or self._defaults[name] for name in _COUNTS)
+        if min_tiles > max_tiles:
             param = next((stated[name].param for name in _COUNTS if name in stated), "min_patches")
-            raise bad_request(param, f"leaves min_patches at {least}, above max_patches at {most}")
-        most = self._tiles_within(given, most) if given.get("crop_to_patches", True) else 1
-        return _Options(self._views(given), min(least, most), most)
+            raise bad_request(param, f"leaves min_patches at {min_tiles}, above max_patches at {max_tiles}")
+        max_tiles = self._tiles_within(given, max_tiles) if given.get("crop_to_patches", True) else 1
+        return _Options(self._views(given), min(min_tiles, max_tiles), max_tiles)
 
     def plan(self, facts: Size, options: _Options) -> Plan:
         columns, rows = self._grid(facts, options)
         whole = [(self._square,)] if columns * rows > 1 else []
         views = options.views.taking((Size(rows * self._tile, columns * self._tile),), *whole)
         tiles = columns * rows + len(whole)
-        text = f"{self._defaults['start']}{self._layout.row * tiles}{self._defaults['end']}"
-        return self._layout.plan(text, [self._rows] * tiles, views, pixel_bytes=views.nbytes)
+        text = f"{self._defaults['start']}{self._builder.row * tiles}{self._defaults['end']}"
+        return self._builder.plan(text, [self._rows] * tiles, views, pixel_bytes=views.nbytes)
 
     def budget(self, options: _Options) -> Budget:
-        return Budget((options.most + (options.most > 1)) * self._rows, self._rows)
+        return Budget((options.max_tiles + (options.max_tiles > 1)) * self._rows, self._rows)
 
     def _grid(self, size: Size, options: _Options) -> tuple[int, int]:
-        """Of two grids of one shape the larger wins, if the picture would fill half of it."""
-        best, least_gap = (1, 1), float("inf")
-        for tiles in range(options.least, options.most + 1):
+        """Pick the closest grid. On a tie the larger wins, if the picture has over half its pixels."""
+        best, best_gap = (1, 1), float("inf")
+        for tiles in range(options.min_tiles, options.max_tiles + 1):
             for columns in (columns for columns in range(1, tiles + 1) if not tiles % columns):
                 gap = abs(size.width / size.height - columns / (tiles // columns))
-                if gap < least_gap or (
-                    gap == least_gap and 2 * size.width * size.height > tiles * self._tile**2
-                ):
-                    best, least_gap = (columns, tiles // columns), gap
+                fills_half = 2 * size.width * size.height > tiles * self._tile**2
+                if gap < best_gap or (gap == best_gap and fills_half):
+                    best, best_gap = (columns, tiles // columns), gap
         return best
 
 
-class _MiddleSampling(Sampling, frozen=True):
-    """The middle frame of each of so many equal stretches."""
+class _MiddleSampling(FrameSampling, frozen=True):
+    """Divides the clip into equal parts, and takes the middle frame of each."""
 
-    def spread(self, total: int, count: int) -> Sequence[int]:
+    def indices(self, total: int, count: int) -> Sequence[int]:
         return [(2 * number + 1) * total // (2 * count) for number in range(count)]
 
 
 class _Videos(SquareVideos):
-    own_keys: ClassVar[Mapping[str, Key]] = {**SquareVideos.own_keys, "initial_shift": FLAG}
+    extra_keys: ClassVar[Mapping[str, Key]] = {**SquareVideos.extra_keys, "initial_shift": FLAG}
 
-    def sampling_kind(self, given: Mapping[str, Any]) -> type[Sampling]:
-        return _MiddleSampling if given.get("initial_shift", self._defaults["initial_shift"]) else Sampling
+    def sampling_kind(self, given: Mapping[str, Any]) -> type[FrameSampling]:
+        return (
+            _MiddleSampling if given.get("initial_shift", self._defaults["initial_shift"]) else FrameSampling
+        )
 
     def plan(self, facts: Clip, options: FrameOptions) -> Plan:
         frames, views = options.sampling.choose(facts), options.views
-        tile = f"{self._defaults['start']}{self._layout.row}{self._defaults['end']}"
+        tile = f"{self._defaults['start']}{self._builder.row}{self._defaults['end']}"
         text = "\n".join(f"Frame{number + 1}: {tile}" for number in range(len(frames)))
         rows = [self._rows] * len(frames)
-        return self._layout.plan(text, rows, views, frames=frames, pixel_bytes=views.nbytes * len(frames))
+        return self._builder.plan(text, rows, views, frames=frames, pixel_bytes=views.nbytes * len(frames))
 
     def budget(self, options: FrameOptions) -> Budget:
-        frames = options.sampling.most_frames
+        frames = options.sampling.frame_limit
         return Budget(frames * self._rows, self._rows, frames)
 
 
@@ -115,5 +115,5 @@ class InternVL(Family):
         return Settings({"image": processor.image_token, "video": processor.video_token}, values)
 
     def make_planners(self, values: Mapping[str, Any], tokenizer: Tokenizer, source: ModelSource) -> Planners:
-        layout = Layout(tokenizer, self.placeholders["image"])
-        return {"image": _Images(values["image"], layout), "video": _Videos(values["video"], layout)}
+        builder = PlanBuilder(tokenizer, self.placeholders["image"])
+        return {"image": _Images(values["image"], builder), "video": _Videos(values["video"], builder)}

@@ -1,4 +1,4 @@
-"""LLaVA-1.5: an image is one square from its middle, so no option moves its count."""
+"""LLaVA-1.5: an image is one square crop of its centre, so no option changes its token count."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -12,8 +12,7 @@ from foveal.media.item import Plan
 from foveal.media.options import FLAG, Stated, count_up_to, values_of
 from foveal.media.transforms.processor import ModelSource
 from foveal.media.transforms.views import View, Views, Window
-from foveal.models.families.base import Family, Planners, Settings
-from foveal.models.families.layout import Layout
+from foveal.models.families.base import Family, PlanBuilder, Planners, Settings
 from foveal.models.families.squares import SquarePlanner, square_defaults
 from foveal.models.families.tensors import TilePacker
 from foveal_shared.config import Budget
@@ -24,29 +23,29 @@ _FLAGS = ("do_resize", "do_center_crop", "do_pad")
 
 class _Options(Struct, frozen=True):
     views: Views
-    size: int | Size | None  # before the crop: the shorter edge, or both, or None for the picture's own
+    size: int | Size | None  # the size before the crop: the shorter edge, both edges, or None to keep it
     pad_with: tuple[float, ...] | float | None
 
 
 class _Images(SquarePlanner[Size, _Options]):
     packer = TilePacker(None)
-    own_keys = dict.fromkeys(_SIDES, count_up_to(4096)) | dict.fromkeys(_FLAGS, FLAG)
+    extra_keys = dict.fromkeys(_SIDES, count_up_to(4096)) | dict.fromkeys(_FLAGS, FLAG)
 
     def resolve(self, stated: Mapping[str, Stated]) -> _Options:
         given = values_of(stated)
-        own, sides = {**self._defaults, **given}, given if given.keys() & _SIDES else self._defaults
+        merged, sides = {**self._defaults, **given}, given if given.keys() & _SIDES else self._defaults
         shortest, height, width = (sides.get(name) for name in _SIDES)
         if not shortest and not (height and width):
             lone = stated["size.height" if height else "size.width"]
             raise bad_request(lone.param, "needs both height and width, or give shortest_edge")
-        size = (shortest or Size(sides["size.height"], sides["size.width"])) if own["do_resize"] else None
-        pads = own["do_pad"] and self._defaults["pads_to_a_square"]
-        if not (own["do_center_crop"] or size == self._square or (pads and size == self._tile)):
+        size = (shortest or Size(sides["size.height"], sides["size.width"])) if merged["do_resize"] else None
+        pads = merged["do_pad"] and self._defaults["pads_to_a_square"]
+        if not (merged["do_center_crop"] or size == self._square or (pads and size == self._tile)):
             param = next((stated[name].param for name in (*_FLAGS, *_SIDES) if name in stated), "size")
             raise bad_request(
                 param, f"leaves an image uncropped, and the weights take only {self._tile}x{self._tile}"
             )
-        mean = own["image_mean"]
+        mean = merged["image_mean"]
         return _Options(
             self._views(given), size, (tuple(mean) if isinstance(mean, list) else mean) if pads else None
         )
@@ -62,7 +61,7 @@ class _Images(SquarePlanner[Size, _Options]):
                 size = Size(int(size * facts.height / shorter), int(size * facts.width / shorter))
             view, facts = (*view, size), size
         views = options.views.taking((*view, Window.centred(self._square, facts)))
-        return self._layout.plan(self._layout.row, [self._rows], views, pixel_bytes=views.nbytes)
+        return self._builder.plan(self._builder.row, [self._rows], views, pixel_bytes=views.nbytes)
 
     def budget(self, options: _Options) -> Budget:
         return Budget(self._rows, self._rows)
@@ -71,7 +70,7 @@ class _Images(SquarePlanner[Size, _Options]):
 class Llava(Family):
     @staticmethod
     def settings_of(processor: Any, config: Any) -> Settings:
-        """Older processor files do not say how many rows an image has, so the configuration does."""
+        """The row count comes from the configuration, because older processor files leave it out."""
         images, vision = processor.image_processor, config.vision_config
         rows = (vision.image_size // vision.patch_size) ** 2 + (not vision.model_type.startswith("siglip"))
         rows -= config.vision_feature_select_strategy == "default"
@@ -83,4 +82,4 @@ class Llava(Family):
         return Settings({"image": processor.image_token}, values)
 
     def make_planners(self, values: Mapping[str, Any], tokenizer: Tokenizer, source: ModelSource) -> Planners:
-        return {"image": _Images(values, Layout(tokenizer, self.placeholders["image"]))}
+        return {"image": _Images(values, PlanBuilder(tokenizer, self.placeholders["image"]))}

@@ -1,4 +1,4 @@
-"""LLaVA-OneVision. An image that is alone in its prompt is an overview and a grid of tiles, all one unit."""
+"""LLaVA-OneVision. A prompt's only image becomes an overview and a grid of tiles, which are one unit."""
 
 import math
 from collections.abc import Mapping
@@ -14,30 +14,29 @@ from foveal.media.item import Plan
 from foveal.media.options import FLAG, Key, Stated, values_of
 from foveal.media.transforms.processor import ModelSource
 from foveal.media.transforms.views import Views, Window
-from foveal.models.families.base import Family, Planners, Settings
-from foveal.models.families.layout import Layout
+from foveal.models.families.base import Family, PlanBuilder, Planners, Settings
 from foveal.models.families.squares import FrameOptions, SquarePlanner, SquareVideos, square_defaults
 from foveal_shared.config import Budget
 from foveal_shared.keys import UnitKey
 from foveal_shared.messages import Pixels, Unit
 
 _PINPOINTS = "image_grid_pinpoints"
-_MOST_PINPOINTS, _MOST_EDGE = 256, 4096
-_LEEWAY = 1.1  # by which a side may pass the most that the model keeps, before it is shrunk
+_MAX_PINPOINTS, _MAX_EDGE = 256, 4096
+_LEEWAY = 1.1  # the model shrinks an image only once its sides exceed the limit by this factor
 _FRAME_FORM = (1,)
 _LINE_END = Pixels(Unit(UnitKey(b"line end"), 1), (3, 1, 1), (0.0,) * 3, (1.0,) * 3, memoryview(bytes(3)))
 
 
 class _Options(Struct, frozen=True):
     views: Views
-    canvases: tuple[Size, ...]  # none where the image is one of several
+    canvases: tuple[Size, ...]  # empty if the prompt has several images
 
 
 class _Images(SquarePlanner[Size, _Options]):
-    own_keys: ClassVar[Mapping[str, Key]] = {
+    extra_keys: ClassVar[Mapping[str, Key]] = {
         _PINPOINTS: Key(
-            Annotated[list[list[int]], Meta(min_length=1, max_length=_MOST_PINPOINTS)],
-            f"a list of up to {_MOST_PINPOINTS} pairs of a height and a width",
+            Annotated[list[list[int]], Meta(min_length=1, max_length=_MAX_PINPOINTS)],
+            f"a list of up to {_MAX_PINPOINTS} pairs of a height and a width",
         ),
         "do_pad": FLAG,
     }
@@ -45,12 +44,14 @@ class _Images(SquarePlanner[Size, _Options]):
     def resolve(self, stated: Mapping[str, Stated]) -> _Options:
         given, tile = values_of(stated), self._tile
         for pair in given.get(_PINPOINTS, ()):
-            if len(pair) != 2 or any(side % tile or not 0 < side <= _MOST_EDGE for side in pair):
-                problem = f"must hold pairs of multiples of {tile} up to {_MOST_EDGE}"
+            if len(pair) != 2 or any(side % tile or not 0 < side <= _MAX_EDGE for side in pair):
+                problem = f"must hold pairs of multiples of {tile} up to {_MAX_EDGE}"
                 raise bad_request(stated[_PINPOINTS].param, problem)
         canvases = given.get(_PINPOINTS) or self._defaults[_PINPOINTS]
-        most = max(given.get("max_pixels", math.inf), min(map(math.prod, canvases)))
-        return _Options(self._views(given), tuple(Size(*own) for own in canvases if math.prod(own) <= most))
+        limit = max(given.get("max_pixels", math.inf), min(map(math.prod, canvases)))
+        return _Options(
+            self._views(given), tuple(Size(*pair) for pair in canvases if math.prod(pair) <= limit)
+        )
 
     def for_item_count(self, options: _Options, count: int) -> _Options:
         return options if count == 1 else replace(options, canvases=())
@@ -69,31 +70,32 @@ class _Images(SquarePlanner[Size, _Options]):
                 (self._square,), tiles, together=True, form=(*grid, *kept, height, width)
             )
             rows = self._rows + height * (width + 1)  # a learned row ends each line
-        return self._layout.plan(self._layout.row, [rows], views, pixel_bytes=views.nbytes)
+        return self._builder.plan(self._builder.row, [rows], views, pixel_bytes=views.nbytes)
 
     def budget(self, options: _Options) -> Budget:
-        """Padding is cut away, so the largest image is the one that just escapes being shrunk."""
-        side, unshrunk = math.isqrt(self._rows), _LEEWAY**2 * self._defaults["most_tiles"] * self._rows
+        """Padding is removed, so the largest image is the one just too small to be shrunk."""
+        side, unshrunk = math.isqrt(self._rows), _LEEWAY**2 * self._defaults["max_tiles"] * self._rows
         sizes = [
-            (own.height // self._tile * side, own.width // self._tile * side) for own in options.canvases
+            (canvas.height // self._tile * side, canvas.width // self._tile * side)
+            for canvas in options.canvases
         ]
         rows = self._rows + max(int(min(height * width, unshrunk)) + height for height, width in sizes)
         return Budget(rows, rows)
 
     def _unpadded(self, grid: tuple[int, int], picture: Size) -> tuple[int, int]:
-        """In patches."""
+        """The grid's height and width in patches, without the padding around the picture."""
         height, width = (tiles * math.isqrt(self._rows) for tiles in grid)
         if picture.width / picture.height > width / height:
             return height - (height - int(round(picture.height * (width / picture.width), 7))) // 2 * 2, width
         return height, width - (width - int(round(picture.width * (height / picture.height), 7))) // 2 * 2
 
     def _shrunk(self, height: int, width: int) -> tuple[int, int]:
-        ratio = math.sqrt(height * width / (self._defaults["most_tiles"] * self._rows))
+        ratio = math.sqrt(height * width / (self._defaults["max_tiles"] * self._rows))
         return (int(height // ratio), int(width // ratio)) if ratio > _LEEWAY else (height, width)
 
 
 def _fitness(canvas: Size, picture: Size) -> tuple[int, int]:
-    """The canvas that keeps most of the picture's pixels wins, and then the smallest."""
+    """Rank a canvas: by the picture's pixels that it keeps, and then by smaller area."""
     scale = min(canvas.width / picture.width, canvas.height / picture.height)
     kept = min(int(picture.width * scale) * int(picture.height * scale), picture.width * picture.height)
     return kept, -canvas.width * canvas.height
@@ -111,10 +113,10 @@ class _Videos(SquareVideos):
         frames, views = options.sampling.choose(facts), replace(options.views, form=_FRAME_FORM)
         rows = [self._rows] * len(frames) + [_LINE_END.unit.rows]
         rest = {"frames": frames, "closing": (_LINE_END,), "pixel_bytes": views.nbytes * len(frames)}
-        return self._layout.plan(self._layout.row * len(rows), rows, views, (), **rest)
+        return self._builder.plan(self._builder.row * len(rows), rows, views, (), **rest)
 
     def budget(self, options: FrameOptions) -> Budget:
-        frames = options.sampling.most_frames
+        frames = options.sampling.frame_limit
         return Budget(frames * self._rows + _LINE_END.unit.rows, self._rows, frames)
 
 
@@ -124,16 +126,19 @@ class OneVision(Family):
         if config.vision_feature_select_strategy != "full":
             raise ValueError("vision_feature_select_strategy must be full in a llava_onevision model")
         side = config.vision_config.image_size // config.vision_config.patch_size
-        own = {"most_tiles": int(config.vision_aspect_ratio.removeprefix("anyres_max_"))}
+        tile_limit = {"max_tiles": int(config.vision_aspect_ratio.removeprefix("anyres_max_"))}
         pooled = math.ceil(side / 2) ** 2
         values = {
-            "image": {**square_defaults(processor.image_processor, config, side**2, _PINPOINTS), **own},
+            "image": {
+                **square_defaults(processor.image_processor, config, side**2, _PINPOINTS),
+                **tile_limit,
+            },
             "video": square_defaults(processor.video_processor, config, pooled, "fps", "num_frames"),
         }
         return Settings({"image": processor.image_token, "video": processor.video_token}, values)
 
     def make_planners(self, values: Mapping[str, Any], tokenizer: Tokenizer, source: ModelSource) -> Planners:
         return {
-            "image": _Images(values["image"], Layout(tokenizer, self.placeholders["image"])),
-            "video": _Videos(values["video"], Layout(tokenizer, self.placeholders["video"])),
+            "image": _Images(values["image"], PlanBuilder(tokenizer, self.placeholders["image"])),
+            "video": _Videos(values["video"], PlanBuilder(tokenizer, self.placeholders["video"])),
         }

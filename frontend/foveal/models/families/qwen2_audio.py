@@ -1,4 +1,4 @@
-"""Qwen2-Audio: a sound is one window of up to 30 seconds, and takes a row for every 40 ms."""
+"""Qwen2-Audio: an audio item is one window of up to 30 seconds, with one embedding row for every 40 ms."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,23 +7,22 @@ from foveal.inputs.tokenizer import Tokenizer
 from foveal.media.item import Plan
 from foveal.media.transforms.processor import ModelSource
 from foveal.media.transforms.spectrum import Extractor, Spectrum
-from foveal.models.families.base import Family, Planners, Settings
-from foveal.models.families.layout import Layout
+from foveal.models.families.base import Family, PlanBuilder, Planners, Settings
 from foveal.models.families.sounds import Sounds, extractor_values
 
 _FRAMES_PER_ROW = 4
 
 
 class _Sounds(Sounds):
-    def __init__(self, extractor: Extractor, layout: Layout) -> None:
+    def __init__(self, extractor: Extractor, builder: PlanBuilder) -> None:
         super().__init__(extractor)
-        self._layout = layout
+        self._builder = builder
 
     def rows(self, spectrum: Spectrum) -> int:
         return (spectrum.form[0] + 1) // _FRAMES_PER_ROW
 
     def lay_out(self, rows: int, spectrum: Spectrum, pixel_bytes: int) -> Plan:
-        return self._layout.plan(self._layout.row, [rows], spectrum, pixel_bytes=pixel_bytes)
+        return self._builder.plan(self._builder.row, [rows], spectrum, pixel_bytes=pixel_bytes)
 
 
 class Qwen2Audio(Family):
@@ -34,4 +33,4 @@ class Qwen2Audio(Family):
         return Settings({"audio": processor.audio_token}, extractor_values(processor))
 
     def make_planners(self, values: Mapping[str, Any], tokenizer: Tokenizer, source: ModelSource) -> Planners:
-        return {"audio": _Sounds(Extractor(**values), Layout(tokenizer, self.placeholders["audio"]))}
+        return {"audio": _Sounds(Extractor(**values), PlanBuilder(tokenizer, self.placeholders["audio"]))}

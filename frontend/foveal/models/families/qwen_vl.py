@@ -1,4 +1,4 @@
-"""Qwen2-VL, Qwen2.5-VL and Qwen3-VL. They differ in how a clip is sampled, bounded and given its time."""
+"""Qwen2-VL, Qwen2.5-VL and Qwen3-VL. They differ in how they sample, resize and timestamp video."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
@@ -11,14 +11,13 @@ from foveal.media.content import Clip
 from foveal.media.item import MAX_ROWS, MAX_UNITS, MediaError
 from foveal.media.options import FLAG, Stated, count_up_to, values_of
 from foveal.media.transforms.processor import ModelSource
-from foveal.models.families.base import Family, Planners, Settings
-from foveal.models.families.frames import Sampling
+from foveal.models.families.base import Family, PlanBuilder, Planners, Settings
+from foveal.models.families.frames import FrameSampling
 from foveal.models.families.grids import Bounds, ClipOptions, GridImages, GridVideos, grid_defaults
-from foveal.models.families.layout import Layout
 from foveal_shared.messages import Grid
 
 _START, _END = "<|vision_start|>", "<|vision_end|>"
-_USUAL_FPS = 2  # that of Qwen's own tools
+_DEFAULT_FPS = 2  # the default of Qwen's tools
 _CLIP_KEYS = {
     "min_frames": count_up_to(MAX_UNITS),
     "max_frames": count_up_to(MAX_UNITS),
@@ -27,7 +26,7 @@ _CLIP_KEYS = {
 }
 
 
-class _EvenSampling(Sampling, frozen=True):
+class _EvenSampling(FrameSampling, frozen=True):
     def rounded(self, count: int) -> int:
         return round(count / 2) * 2 or 1
 
@@ -35,23 +34,25 @@ class _EvenSampling(Sampling, frozen=True):
         return super().count_at(fps, clip) // 2 * 2 or 1
 
 
-class _EndToEndSampling(Sampling, frozen=True):
-    def spread(self, total: int, count: int) -> Sequence[int]:
+class _EndToEndSampling(FrameSampling, frozen=True):
+    def indices(self, total: int, count: int) -> Sequence[int]:
         return [round(place) for place in np.linspace(0, total - 1, count).tolist()]
 
 
 class _Videos(GridVideos):
-    own_keys = _CLIP_KEYS
+    extra_keys = _CLIP_KEYS
 
-    def _options(self, given: Mapping[str, Any], kind: type[Sampling], copies: int | None) -> ClipOptions:
-        own = {**self._defaults, **given}
+    def _options(
+        self, given: Mapping[str, Any], kind: type[FrameSampling], copies: int | None
+    ) -> ClipOptions:
+        merged = {**self._defaults, **given}
         sampling = kind.of(
             given,
-            usual_fps=self._defaults["fps"] or _USUAL_FPS,
-            least=own["min_frames"],
-            most=own["max_frames"],
+            default_fps=self._defaults["fps"] or _DEFAULT_FPS,
+            min_frames=merged["min_frames"],
+            max_frames=merged["max_frames"],
         )
-        capped = own["max_video_tokens"] if own["cap_pixels_per_frame"] else None
+        capped = merged["max_video_tokens"] if merged["cap_pixels_per_frame"] else None
         return ClipOptions(self._cells(given, copies), sampling, max_video_tokens=capped)
 
 
@@ -71,7 +72,7 @@ class _Qwen2Videos(_Videos):
         return Bounds(least, most)
 
     def write(
-        self, clip: Clip, sampling: Sampling, frames: Sequence[int], columns: int
+        self, clip: Clip, sampling: FrameSampling, frames: Sequence[int], columns: int
     ) -> tuple[str, list[Grid]]:
         text, grids = super().write(clip, sampling, frames, columns)
         step = np.float32(1)
@@ -82,7 +83,7 @@ class _Qwen2Videos(_Videos):
             raise MediaError("is too long for the model's positions; check its fps and total_num_frames")
         return text, [Grid(columns, int(time), continues=unit > 0) for unit, time in enumerate(times)]
 
-    def unit_seconds(self, clip: Clip, sampling: Sampling, frames: Sequence[int]) -> float | None:
+    def unit_seconds(self, clip: Clip, sampling: FrameSampling, frames: Sequence[int]) -> float | None:
         if not self._defaults["tokens_per_second"]:
             return None
         return self._stack / (len(frames) / (clip.total or clip.frames) * sampling.rate_of(clip))
@@ -104,7 +105,7 @@ class _Qwen3Videos(_Videos):
         return super().bounds(options, frames)
 
     def write_unit(self, start: float, end: float) -> str:
-        return f"<{(start + end) / 2:.1f} seconds>{_START}{self._layout.row}{_END}"
+        return f"<{(start + end) / 2:.1f} seconds>{_START}{self._builder.row}{_END}"
 
 
 class Qwen2VL(Family):
@@ -121,8 +122,8 @@ class Qwen2VL(Family):
 
     def make_planners(self, values: Mapping[str, Any], tokenizer: Tokenizer, source: ModelSource) -> Planners:
         return {
-            "image": GridImages(values["image"], Layout(tokenizer, self.placeholders["image"])),
-            "video": self.videos(values["video"], Layout(tokenizer, self.placeholders["video"])),
+            "image": GridImages(values["image"], PlanBuilder(tokenizer, self.placeholders["image"])),
+            "video": self.videos(values["video"], PlanBuilder(tokenizer, self.placeholders["video"])),
         }
 
 

@@ -17,9 +17,8 @@ from foveal.media.options import BUDGET_KEYS, FLAG, Stated, count_up_to, fixed, 
 from foveal.media.transforms.processor import ModelSource
 from foveal.media.transforms.resize import PIXEL_KEYS, Defaults, normalization, pixel_defaults, resizer
 from foveal.media.transforms.tiling import Tiling
-from foveal.models.families.base import Family, Planner, Planners, Settings
-from foveal.models.families.frames import FRAME_KEYS, Sampling, check_frames
-from foveal.models.families.layout import Layout
+from foveal.models.families.base import Family, PlanBuilder, Planner, Planners, Settings
+from foveal.models.families.frames import FRAME_KEYS, FrameSampling, check_frames
 from foveal.models.families.tensors import PIXELS, ItemTiles, Tensors, TilePacker, Values
 from foveal_shared.config import Budget
 
@@ -33,7 +32,7 @@ def _defaults_of(processor: Any, *names: str) -> Defaults:
 
 
 class _Tiles:
-    """What images and clips share: the tile, its options, and its tokens."""
+    """The tile size, options and tokens that images and clips share."""
 
     def __init__(self, tokenizer: Tokenizer, rows: int, tile: int) -> None:
         self.keys = {
@@ -44,7 +43,7 @@ class _Tiles:
             "do_pad": FLAG,  # tiles are all of one size, so it changes nothing
             "max_image_size.longest_edge": fixed(tile, "the tile size of the weights"),
         }
-        self.rows, self._tile, self._layout = rows, tile, Layout(tokenizer, _ROW)
+        self.rows, self._tile, self._builder = rows, tile, PlanBuilder(tokenizer, _ROW)
 
     def tiling(self, defaults: Defaults, stated: Mapping[str, Stated], split: bool) -> Tiling:
         given = values_of(stated)
@@ -67,7 +66,7 @@ class _Tiles:
 
     def plan(self, text: str, tiling: Tiling, **rest: Any) -> Plan:
         count = text.count(_ROW)
-        return self._layout.plan(
+        return self._builder.plan(
             text, [self.rows] * count, tiling, pixel_bytes=3 * self._tile**2 * count, **rest
         )
 
@@ -111,7 +110,7 @@ class _Images(Planner[Size, _ImageOptions]):
         return self._tiles.plan("".join(lines) + ("\n" if lines else "") + _WHOLE_TILE, tiling)
 
     def budget(self, options: _ImageOptions) -> Budget:
-        """A square has the most tiles."""
+        """The budget of a square image, which has the most tiles."""
         tiling = options.tiling
         tiles = math.prod(tiling.grid(Size(_MAX_EDGE, _MAX_EDGE))) if tiling.size else MAX_UNITS - 1
         tiles = min(tiles, options.max_pixels // tiling.tile**2) if options.max_pixels else tiles
@@ -120,32 +119,32 @@ class _Images(Planner[Size, _ImageOptions]):
         )
 
 
-class _Sampling(Sampling, frozen=True, kw_only=True):
-    """The processor's rule, except that `num_frames` alone is a count, not a cap on the default rate."""
+class _Sampling(FrameSampling, frozen=True, kw_only=True):
+    """The processor's rule, except that `num_frames` alone is an exact count and not a cap."""
 
-    usual_fps: float
-    most: int
+    default_fps: float
+    max_frames: int
 
     def choose(self, clip: Clip) -> tuple[int, ...]:
-        count, first, last = self._stretch(clip)
+        count, first, last = self._frame_range(clip)
         check_frames(count)
         return tuple(np.unique(np.linspace(first, last, count, dtype=int)).tolist())
 
     def duration_of(self, clip: Clip) -> float:
         return clip.duration or clip.frames / self.rate_of(clip)
 
-    def _stretch(self, clip: Clip) -> tuple[int, int, int]:
-        """How many frames to take, evenly, from which first to which last."""
+    def _frame_range(self, clip: Clip) -> tuple[int, int, int]:
+        """The number of evenly spaced frames to take, the first and the last."""
         last = clip.frames - 1
         if not self.sample:
             return clip.frames, 0, last
         if clip.sampled:
             return min(self.num_frames or clip.frames, clip.frames), 0, last
         rate, duration = self.rate_of(clip), self.duration_of(clip)
-        fps, most = self.fps or self.usual_fps, self.num_frames or self.most
-        count = most if self._is_a_count else max(min(round(fps * duration), most), 1)
+        fps, limit = self.fps or self.default_fps, self.num_frames or self.max_frames
+        count = limit if self._is_a_count else max(min(round(fps * duration), limit), 1)
         inner = int(rate), min(int(clip.frames - rate), last)  # without the first and the last second
-        return (count, *inner) if duration - 2 > most * fps and inner[0] < inner[1] else (count, 0, last)
+        return (count, *inner) if duration - 2 > limit * fps and inner[0] < inner[1] else (count, 0, last)
 
 
 class _ClipOptions(Struct, frozen=True):
@@ -154,7 +153,7 @@ class _ClipOptions(Struct, frozen=True):
 
 
 class _Videos(Planner[Clip, _ClipOptions]):
-    """A frame is always one tile, so `size` and `max_pixels` move no count."""
+    """Each frame is one tile, so `size` and `max_pixels` do not change the token count."""
 
     def __init__(self, defaults: Defaults, tiles: _Tiles) -> None:
         self.keys = tiles.keys | FRAME_KEYS
@@ -163,7 +162,7 @@ class _Videos(Planner[Clip, _ClipOptions]):
     def resolve(self, stated: Mapping[str, Stated]) -> _ClipOptions:
         defaults = self._defaults
         sampling = _Sampling.of(
-            values_of(stated), usual_fps=defaults["fps"] or 1, most=defaults["num_frames"] or 64
+            values_of(stated), default_fps=defaults["fps"] or 1, max_frames=defaults["num_frames"] or 64
         )
         return _ClipOptions(self._tiles.tiling(defaults, stated, split=False), sampling)
 
@@ -180,7 +179,7 @@ class _Videos(Planner[Clip, _ClipOptions]):
         return self._tiles.plan(text, options.tiling, frames=frames)
 
     def budget(self, options: _ClipOptions) -> Budget:
-        frames = options.sampling.most_frames
+        frames = options.sampling.frame_limit
         return Budget(frames * self._tiles.rows, self._tiles.rows, frames)
 
 

@@ -1,4 +1,4 @@
-"""Plan a sound as one window of log-mel features, for the families whose encoder is Whisper's."""
+"""Plan audio as one window of log-mel features, for the families that use Whisper's encoder."""
 
 from abc import abstractmethod
 from collections.abc import Mapping
@@ -23,7 +23,7 @@ class Sounds(Planner[Sound, _Options]):
     def __init__(self, extractor: Extractor) -> None:
         self._extractor = extractor
         self._window = extractor.chunk_length * extractor.sampling_rate
-        of_one_call = {
+        call_options = {
             "truncation": FLAG,
             "padding": fixed("max_length"),
             "max_length": fixed(self._window),
@@ -33,7 +33,7 @@ class Sounds(Planner[Sound, _Options]):
         self.keys = {
             "sampling_rate": fixed(extractor.sampling_rate, "the weights' rate, to which sound is resampled"),
             "do_normalize": FLAG,
-            **{name: key._replace(scoped_only=True) for name, key in of_one_call.items()},
+            **{name: key._replace(scoped_only=True) for name, key in call_options.items()},
         }
 
     def resolve(self, stated: Mapping[str, Stated]) -> _Options:

@@ -1,4 +1,4 @@
-"""What the families share whose tower takes squares of one size."""
+"""Planning for the families whose vision tower takes square tiles of one size."""
 
 from collections.abc import Mapping
 from typing import Any, ClassVar
@@ -9,13 +9,12 @@ from foveal.media.content import Clip, Size
 from foveal.media.options import BUDGET_KEYS, Key, Stated, fixed, values_of
 from foveal.media.transforms.resize import PIXEL_KEYS, Defaults, pixel_defaults
 from foveal.media.transforms.views import Views
-from foveal.models.families.base import Facts, Options, Planner
-from foveal.models.families.frames import FRAME_KEYS, Sampling
-from foveal.models.families.layout import Layout
+from foveal.models.families.base import Facts, Options, PlanBuilder, Planner
+from foveal.models.families.frames import FRAME_KEYS, FrameSampling
 
 
 def square_defaults(processor: Any, config: Any, rows: int, *names: str) -> Defaults:
-    """`rows` are those of one square. Its side is the weights' own, whatever the processor's file says."""
+    """Read a processor's defaults. `rows` is per tile. The tile size is the config's, not the processor's."""
     side = config.vision_config.image_size
     return {
         **pixel_defaults(processor, *names),
@@ -25,10 +24,10 @@ def square_defaults(processor: Any, config: Any, rows: int, *names: str) -> Defa
 
 
 class SquarePlanner(Planner[Facts, Options]):
-    own_keys: ClassVar[Mapping[str, Key]] = {}
+    extra_keys: ClassVar[Mapping[str, Key]] = {}
 
-    def __init__(self, defaults: Defaults, layout: Layout) -> None:
-        self._defaults, self._layout = defaults, layout
+    def __init__(self, defaults: Defaults, builder: PlanBuilder) -> None:
+        self._defaults, self._builder = defaults, builder
         self._tile: int = defaults["tile"]
         self._rows: int = defaults["rows"]
         self._square = Size(self._tile, self._tile)
@@ -39,33 +38,33 @@ class SquarePlanner(Planner[Facts, Options]):
             **PIXEL_KEYS,
             **dict.fromkeys(sides, fixed(self._tile, "the tile size of the weights")),
             "do_resize": fixed(True),
-            **self.own_keys,
+            **self.extra_keys,
         }
 
     def _views(self, given: Mapping[str, Any]) -> Views:
         return Views.of(self._defaults, given, self._tile)
 
-    def _tiles_within(self, given: Mapping[str, Any], most: int) -> int:
-        """How many squares `max_pixels` allows, but at least one."""
-        return max(min(given.get("max_pixels", most * self._tile**2) // self._tile**2, most), 1)
+    def _tiles_within(self, given: Mapping[str, Any], limit: int) -> int:
+        """How many tiles `max_pixels` allows, from 1 to `limit`."""
+        return max(min(given.get("max_pixels", limit * self._tile**2) // self._tile**2, limit), 1)
 
 
 class FrameOptions(Struct, frozen=True):
     views: Views
-    sampling: Sampling
+    sampling: FrameSampling
 
 
 class SquareVideos(SquarePlanner[Clip, FrameOptions]):
-    """A frame is always one square, so `max_pixels` moves no count."""
+    """Each frame is one tile, so `max_pixels` does not change the token count."""
 
-    own_keys: ClassVar[Mapping[str, Key]] = FRAME_KEYS
+    extra_keys: ClassVar[Mapping[str, Key]] = FRAME_KEYS
 
     def resolve(self, stated: Mapping[str, Stated]) -> FrameOptions:
         given, defaults = values_of(stated), self._defaults
         sampling = self.sampling_kind(given).of(
-            given, usual_fps=defaults["fps"], usual_frames=defaults["num_frames"]
+            given, default_fps=defaults["fps"], default_frames=defaults["num_frames"]
         )
         return FrameOptions(self._views(given).taking((self._square,)), sampling)
 
-    def sampling_kind(self, given: Mapping[str, Any]) -> type[Sampling]:
-        return Sampling
+    def sampling_kind(self, given: Mapping[str, Any]) -> type[FrameSampling]:
+        return FrameSampling

@@ -1,4 +1,4 @@
-"""From the pieces of a prompt's items to the tensors that other engines take."""
+"""Pack the tiles of a prompt's items into the tensors that remote workers take."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -14,12 +14,12 @@ from foveal_shared.messages import Pixels
 PIXELS = "pixel_values"
 
 Tensors = dict[str, NDArray[Any]]
-# Writes a piece's levels, in any arrangement with the channels first, as the values that a worker wants.
+# Normalises a tile's uint8 pixels, in any layout with the channels first, into the output array.
 Write = Callable[[Pixels, NDArray[np.uint8], NDArray[Any]], None]
 
 
 class ItemTiles(Struct, frozen=True):
-    """An item, with the pieces of all its pictures in order."""
+    """An item's plan, and the tiles of all its pictures in order."""
 
     plan: Plan
     tiles: Sequence[Pixels]
@@ -31,29 +31,29 @@ class Values(Struct, frozen=True):
 
 
 class Sliced(Struct, frozen=True):
-    """Tensors as vLLM parts them among the items. One that is neither batched nor flat is shared."""
+    """Tensors, and how vLLM splits them among the items. One that is neither batched nor flat is shared."""
 
     tensors: Tensors
     batched: tuple[str, ...]  # the first axis has an entry for each item
-    flat: dict[str, str]  # it has as many for each as the tensor named here says
+    flat: dict[str, str]  # the tensor named by the value says how many entries each item has
 
 
 class Packer(ABC):
-    """For the items of one modality. The first tensor is `PIXELS`, for clips too."""
+    """Packs the items of one modality. The first tensor is named `PIXELS`, even for video."""
 
     @abstractmethod
     def whole(self, items: Sequence[ItemTiles], values: Values) -> Tensors:
-        """As the processor gives them."""
+        """The tensors as the model's processor returns them."""
 
     @abstractmethod
     def sliced(self, items: Sequence[ItemTiles], values: Values) -> Sliced: ...
 
 
 class TilePacker(Packer):
-    """Every piece is a square of one size."""
+    """For families whose tiles are all squares of one size."""
 
     def __init__(self, counts: str | None) -> None:
-        """`counts` is vLLM's name for the tiles of each item, or None where there is always one."""
+        """`counts` is vLLM's name for the tensor of tiles per item, or None if an item is always one tile."""
         self._counts = counts
 
     def whole(self, items: Sequence[ItemTiles], values: Values) -> Tensors:
@@ -67,15 +67,15 @@ class TilePacker(Packer):
         return Sliced({**tiles, self._counts: counts}, (self._counts,), dict.fromkeys(tiles, self._counts))
 
     def _tiles(self, items: Sequence[ItemTiles], values: Values) -> Tensors:
-        pieces = [piece for item in items for piece in item.tiles]
-        tiles = np.empty((len(pieces), *pieces[0].shape), values.dtype)
-        for piece, tile in zip(pieces, tiles, strict=True):
-            values.write(piece, _levels(piece), tile)
-        return {PIXELS: tiles}
+        tiles = [tile for item in items for tile in item.tiles]
+        stacked = np.empty((len(tiles), *tiles[0].shape), values.dtype)
+        for tile, out in zip(tiles, stacked, strict=True):
+            values.write(tile, _as_array(tile), out)
+        return {PIXELS: stacked}
 
 
 class PatchPacker(Packer):
-    """Qwen's layout: a line for each patch of `stack` frames, with the patches of a cell together."""
+    """Qwen's layout: a row for each patch of `stack` frames, with the patches of a merged cell together."""
 
     def __init__(self, modality: Modality, patch: int, merge: int, stack: int) -> None:
         self._modality, self._patch, self._merge, self._stack = modality, patch, merge, stack
@@ -83,7 +83,7 @@ class PatchPacker(Packer):
     def whole(self, items: Sequence[ItemTiles], values: Values) -> Tensors:
         patch, stack = self._patch, self._stack
         sides = ([side // patch for side in item.tiles[0].shape[1:]] for item in items)
-        grids = np.array([(len(item.plan.unit_rows), *own) for item, own in zip(items, sides, strict=True)])
+        grids = np.array([(len(item.plan.unit_rows), *hw) for item, hw in zip(items, sides, strict=True)])
         lines = np.empty((grids.prod(1).sum(), 3, stack, patch * patch), values.dtype)
         start = 0
         for item, (_, height, width) in zip(items, grids, strict=True):
@@ -106,12 +106,12 @@ class PatchPacker(Packer):
         tensors[counts] = tensors[f"{self._modality}_grid_thw"].prod(1)
         return Sliced(tensors, tuple(name for name in tensors if name != PIXELS), {PIXELS: counts})
 
-    def _patches(self, piece: Pixels) -> NDArray[np.uint8]:
-        """`[channels, patches, pixels of a patch]`."""
+    def _patches(self, tile: Pixels) -> NDArray[np.uint8]:
+        """Rearrange a frame as `[channels, patches, pixels of a patch]`."""
         patch, merge = self._patch, self._merge
-        cells = _levels(piece).reshape(3, -1, merge, patch, piece.shape[2] // (merge * patch), merge, patch)
+        cells = _as_array(tile).reshape(3, -1, merge, patch, tile.shape[2] // (merge * patch), merge, patch)
         return cells.transpose(0, 1, 4, 2, 5, 3, 6).reshape(3, -1, patch * patch)
 
 
-def _levels(piece: Pixels) -> NDArray[np.uint8]:
-    return np.frombuffer(piece.data, np.uint8).reshape(piece.shape)
+def _as_array(tile: Pixels) -> NDArray[np.uint8]:
+    return np.frombuffer(tile.data, np.uint8).reshape(tile.shape)

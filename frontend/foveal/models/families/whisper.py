@@ -1,4 +1,4 @@
-"""Whisper: a window of sound is one unit, which the decoder attends to. It takes no place in the prompt."""
+"""Whisper: a window of audio is one unit. The decoder reads it by cross-attention, not from the prompt."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -28,13 +28,13 @@ class Markers(Struct, frozen=True, kw_only=True):
     """The tokens that steer the decoder."""
 
     start: int
-    previous: int  # opens text that came before the window
+    previous: int  # starts the text of earlier windows
     tasks: dict[str, int]
     no_speech: int
     no_timestamps: int  # the timestamps follow it
     languages: tuple[Language, ...]  # none in an English-only model, whose prompt names no task either
     rules: Speech
-    rows: int  # of a window; a timestamp counts them
+    rows: int  # encoder rows in a window; a timestamp is an index into them
 
 
 class _Windows(Sounds):
@@ -61,8 +61,8 @@ class Whisper(Family):
         from transformers.models.whisper.tokenization_whisper import LANGUAGES
 
         vocabulary, folder = processor.tokenizer.get_vocab(), Path(config.name_or_path)
-        has_own = (folder / "generation_config.json").exists()
-        stated = (GenerationConfig.from_pretrained(folder) if has_own else config).to_dict()
+        has_file = (folder / "generation_config.json").exists()
+        stated = (GenerationConfig.from_pretrained(folder) if has_file else config).to_dict()
         known = {code: name for code, name in LANGUAGES.items() if f"<|{code}|>" in vocabulary}
         multilingual = stated.get("is_multilingual", config.vocab_size >= _MULTILINGUAL_TOKENS)
         languages = [Language(code, name, vocabulary[f"<|{code}|>"]) for code, name in known.items()]
@@ -70,7 +70,7 @@ class Whisper(Family):
             start=config.decoder_start_token_id,
             previous=vocabulary["<|startofprev|>"],
             tasks={task: vocabulary[f"<|{task}|>"] for task in ("transcribe", "translate")},
-            no_speech=vocabulary["<|notimestamps|>"] - 1,  # it has had two names
+            no_speech=vocabulary["<|notimestamps|>"] - 1,  # its name differs between checkpoints
             no_timestamps=vocabulary["<|notimestamps|>"],
             languages=tuple(languages if multilingual else ()),
             rules=Speech(
