@@ -1,6 +1,6 @@
-"""`python bench/backends.py`: the time to assemble each kind of worker's payload, and its bytes.
+"""`python bench/backends.py`: the time to build each kind of remote worker's payload, and its size.
 
-No worker takes part: the time ends where the message would be handed to gRPC.
+No remote worker is needed: the time ends where the message would be handed to gRPC.
 """
 
 import asyncio
@@ -101,13 +101,13 @@ async def _assemble(dialect: Dialect[Any], attempt: Attempt, pictures: Pictures)
 
 
 async def _timed(work: Callable[[], Awaitable[bytes]]) -> tuple[float, float, bytes]:
-    """Its seconds, the longest that it kept the event loop from other streams, and its result."""
+    """Run `work`, and return its seconds, the longest that it blocked the event loop, and its result."""
     ticks = [time.perf_counter()]
     task = asyncio.ensure_future(work())
     while not task.done():
         await asyncio.wait([task], timeout=0.001)
         ticks.append(time.perf_counter())
-    return ticks[-1] - ticks[0], max(later - own for own, later in pairwise(ticks)), task.result()
+    return ticks[-1] - ticks[0], max(later - earlier for earlier, later in pairwise(ticks)), task.result()
 
 
 def _copy_seconds(payload: bytes) -> float:

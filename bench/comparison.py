@@ -1,4 +1,4 @@
-"""Foveal's figures beside the machine's limits and the peers': the table, and the targets for speed."""
+"""Compare Foveal's figures with the machine's limits and with its peers: the table and the speed targets."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from figures import START, Figures
 from verdicts import Side, Target
 
 from foveal.cli.bench import WORKLOADS
-from foveal.tools.bench.report import is_a_rate
+from foveal.tools.bench.workload_run import is_a_rate
 
 INT8, OVERHEAD = "cold_int8", "overhead"
 
@@ -60,7 +60,7 @@ class Comparison:
         return f"{name} / cold", self._over(name, self.ours.medians.get("cold")), "at most", bound
 
     def _to_peers(self, name: str, side: Side, bound: float, only: str = "") -> Target:
-        """Against the best of the peers that have this figure, and whose names begin with `only`."""
+        """A target against the best peer that has this figure, and whose name starts with `only`."""
         rivals = [peer for peer in self.peers if name in peer.medians and peer.name.lower().startswith(only)]
         if not rivals:
             return f"{name} / {only or 'the best peer'}", None, side, bound

@@ -1,4 +1,4 @@
-"""One engine on all the cores, against two on half of them each. Arguments go to `foveal serve`."""
+"""Compare one engine on all the cores with two on half each. Arguments go to `foveal serve`."""
 
 import sys
 import time

@@ -1,4 +1,4 @@
-"""One server's figures. A workload that fails is noted, and the others are still measured."""
+"""Measure one server. A workload that fails is recorded, and the others are still measured."""
 
 import contextlib
 import sys
@@ -11,13 +11,13 @@ import httpx
 import uvloop
 
 from foveal.errors import BenchError
-from foveal.tools.bench.client import Target, connect
-from foveal.tools.bench.report import is_a_rate
+from foveal.tools.bench.client import Endpoint, connect
+from foveal.tools.bench.workload_run import is_a_rate
 from foveal.tools.bench.workloads import Workloads
 
 START = "start-up"
 _REPEATS = 3
-_MORE_REPEATS = {"followup": 9, "followup_12mp": 9, "decode_1": 5}  # they are short, and so noisy and cheap
+_MORE_REPEATS = {"followup": 9, "followup_12mp": 9, "decode_1": 5}  # short, so noisy and cheap to repeat
 
 
 @dataclass
@@ -40,7 +40,7 @@ class Figures:
             self.failures[name] = str(error) or type(error).__name__
 
     async def _measure(self, url: str, names: Sequence[str]) -> None:
-        async with connect(Target(url)) as client:
+        async with connect(Endpoint(url)) as client:
             workloads = Workloads(client)
             await workloads.warm_up(with_photo=not all(map(is_a_rate, names)))
             for name in names:

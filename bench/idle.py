@@ -1,4 +1,4 @@
-"""The processor time that a server takes while it has no request."""
+"""The CPU time that a server uses while it has no request."""
 
 import time
 
@@ -8,7 +8,7 @@ _SETTLE_SECONDS, _SECONDS = 1, 5
 
 
 def measure_idle(pid: int) -> float:
-    """In cores, over the process and its descendants."""
+    """The cores in use by the process and its descendants."""
     time.sleep(_SETTLE_SECONDS)  # OpenMP's threads spin for a moment before they sleep
     root = psutil.Process(pid)
     processes = [root, *root.children(recursive=True)]

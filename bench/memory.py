@@ -9,11 +9,11 @@ import psutil
 from recovery import engine_pid
 from serving import Server
 
-_INTERVAL = 0.5  # reading a process's mappings takes time from the server, so nothing is timed meanwhile
+_INTERVAL = 0.5  # reading the mappings slows the server, so nothing is timed meanwhile
 
 
 class PeakMemory:
-    """`total` is everything. `without_kv` leaves out the pages of the KV cache, and only those."""
+    """Samples peak memory. `total` is everything, and `without_kv` leaves out only the KV cache's pages."""
 
     def __init__(self, server: Server) -> None:
         self.total = self.without_kv = 0

@@ -19,7 +19,7 @@ _MOST_PADDING = 64  # words, each a token; a KV block has fewer
 
 
 def measure_overhead(url: str) -> float:
-    """In seconds. The client is a bare socket that stays open, so that its own work does not count."""
+    """The overhead in seconds. The client is a bare, open socket, so that its own work does not count."""
     with httpx.Client(base_url=url, timeout=60, trust_env=False) as http:
         body = msgspec.json.encode(_cached_chat(http) | {"max_tokens": _TOKENS, "stream": True})
         address = http.base_url.host, http.base_url.port
@@ -30,12 +30,12 @@ def measure_overhead(url: str) -> float:
     )
     try:
         with socket.create_connection(address, timeout=60) as link:
-            return median(_beside_the_step(link, request) for _ in range(_REQUESTS))
+            return median(_overhead_of(link, request) for _ in range(_REQUESTS))
     except OSError as error:
         raise BenchError(f"the connection failed: {error}") from error
 
 
-def _beside_the_step(link: socket.socket, request: bytes) -> float:
+def _overhead_of(link: socket.socket, request: bytes) -> float:
     reply, arrivals = b"", list[float]()
     sent = time.perf_counter()
     link.sendall(request)
@@ -51,7 +51,7 @@ def _beside_the_step(link: socket.socket, request: bytes) -> float:
 
 
 def _cached_chat(http: httpx.Client) -> dict[str, object]:
-    """Only whole blocks are cached, so the text grows until one token is left over."""
+    """Find a chat that is cached except for its last token. Only whole blocks are, so the text is padded."""
     for padding in range(_MOST_PADDING):
         text = f"Write a long story about a lighthouse, and make it{' very' * padding} sad."
         messages = [{"role": "user", "content": text}]

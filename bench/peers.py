@@ -12,7 +12,7 @@ _SCHEMES = ("http://", "https://")
 
 
 def read_peers(text: str) -> dict[str, str]:
-    """Each name with its URL or command."""
+    """Parse `$PEERS` into a map from each name to its URL or command."""
     try:
         entries = shlex.split(text)
     except ValueError as error:
@@ -29,7 +29,7 @@ def read_peers(text: str) -> dict[str, str]:
 
 
 def measure_peer(figures: Figures, place: str, workloads: Sequence[str]) -> None:
-    """One that has a command is started, timed, measured and stopped."""
+    """Measure a peer. One that is given as a command is started, timed, measured and stopped."""
     if place.startswith(_SCHEMES):
         figures.measure(place, workloads)
         return

@@ -9,7 +9,7 @@ from statistics import median
 import httpx
 
 from foveal.errors import BenchError
-from foveal.tools.bench.client import Target, Timing, connect
+from foveal.tools.bench.client import Endpoint, Timing, connect
 
 _TOKENS = 64
 
@@ -23,18 +23,20 @@ def engine_pid(url: str) -> int:
 
 
 def pause_after_a_kill(url: str, pid: int, streams: int = 1) -> float:
-    """The longest among the streams. There must be one for each engine, so that the kill meets one."""
+    """The longest pause in any stream. Use one stream for each engine, so that the kill hits one."""
     return asyncio.run(_pause(url, pid, [Timing() for _ in range(streams)]))
 
 
 async def _pause(url: str, pid: int, timings: list[Timing]) -> float:
-    async with connect(Target(url)) as client:
-        asks = (client.ask([{"type": "text", "text": "Tell a story."}], _TOKENS, own) for own in timings)
+    async with connect(Endpoint(url)) as client:
+        asks = (
+            client.ask([{"type": "text", "text": "Tell a story."}], _TOKENS, timing) for timing in timings
+        )
         stories = asyncio.gather(*asks)
-        while min(len(own.arrivals) for own in timings) < _TOKENS // 4 and not stories.done():  # noqa: ASYNC110
+        while min(len(timing.arrivals) for timing in timings) < _TOKENS // 4 and not stories.done():  # noqa: ASYNC110
             await asyncio.sleep(0.001)
         if stories.done():
             raise BenchError(f"the stream ended before the kill: {stories.exception()}")
         os.kill(pid, signal.SIGKILL)
         await stories
-    return max(later - earlier for own in timings for earlier, later in pairwise(own.arrivals))
+    return max(later - earlier for timing in timings for earlier, later in pairwise(timing.arrivals))

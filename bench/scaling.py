@@ -1,8 +1,7 @@
 """`python bench/scaling.py`: time and memory at ten times the streams, the context and the cached images.
 
-The model is the default one with tiny random layers, so that its arithmetic hides no bookkeeping. Each size
-has a server of its own. Memory is the rise of the frontend's and the engine's peaks over those of a server
-that has answered one small request.
+The model is the default one with tiny random layers, so that arithmetic does not hide the bookkeeping. Each
+size gets a new server. Memory is the rise in the frontend's and the engine's peaks after one small request.
 """
 
 import random
@@ -30,7 +29,7 @@ Parts = list[dict[str, object]]
 Scenario = Callable[[Client, int], Awaitable[dict[str, float]]]  # seconds, by what was timed
 
 _FACTOR = 10
-_NOISE = 1.25  # growth that is exactly that of the work measures a little above it as often as below
+_NOISE = 1.25  # the allowance for noise, when growth equals that of the work
 _STREAMS, _CONTEXT, _IMAGES = 25, 1600, 80
 _WIDTH, _TILE, _REPEATS = 128, 32, 3
 _MEMORY = "memory"
@@ -63,7 +62,7 @@ async def cached_images(server: Client, count: int) -> dict[str, float]:
 
 
 def measure_scaling() -> list[Target]:
-    """Each figure is a growth, over that of the work."""
+    """Each target is a figure's growth divided by the growth of the work."""
     scenarios: list[tuple[str, Scenario, int]] = [
         ("streams", streams, _STREAMS),
         ("context", context, _CONTEXT),
@@ -89,7 +88,7 @@ def measure_scaling() -> list[Target]:
 
 def _measure(model: str, scenario: Scenario, size: int) -> dict[str, float]:
     async def run(url: str, pids: list[int]) -> dict[str, float]:
-        async with client.connect(client.Target(url)) as server:
+        async with client.connect(client.Endpoint(url)) as server:
             await server.ask([_picture()], 4)
             for pid in pids:
                 _reset_peak(pid)
@@ -120,7 +119,7 @@ async def _seconds(work: Callable[[], Awaitable[object]]) -> float:
 
 
 def _words(count: int) -> Parts:
-    """Each is one token, and no two prompts share a block."""
+    """A prompt of random one-token words, so that no two prompts share a block."""
     words = random.choices(["red", "green", "blue", "house", "field", "sun", "door", "roof"], k=count)
     return [{"type": "text", "text": " ".join(words)}]
 
@@ -130,7 +129,7 @@ def _picture() -> dict[str, object]:
 
 
 def _prefill_flop(tokens: int) -> float:
-    """Of one tiny layer: 9 squares of weights for each token, and attention to the tokens before it."""
+    """The FLOP of one tiny layer: 9 square matrices for each token, and attention to earlier tokens."""
     return 2 * 9 * _WIDTH**2 * tokens + 2 * _WIDTH * tokens**2
 
 

@@ -1,6 +1,6 @@
-"""What a JSON schema costs decoding: tokens a second with one, over those without.
+"""How much a JSON schema slows decoding: tokens a second with one, divided by those without.
 
-Both kinds of answer are sampled to the same length, in turns. The schema is a list that cannot end that soon.
+Both kinds of answer run to the same length, in turns. The schema is a list that cannot end sooner.
 """
 
 import time
@@ -31,7 +31,8 @@ def measure_schema(url: str) -> list[Target]:
         for streams in (1, 16):
             for way, temperature in (("greedy", 0), ("sampled", 1)):
                 rates = [
-                    [_rate(http, streams, temperature, own) for own in ({}, _SCHEMA)] for _ in range(_ROUNDS)
+                    [_rate(http, streams, temperature, fields) for fields in ({}, _SCHEMA)]
+                    for _ in range(_ROUNDS)
                 ]
                 free, held = map(median, zip(*rates, strict=True))
                 print(f"{streams} {way}: {free:.1f} tokens/s, and {held:.1f} with a schema")

@@ -1,4 +1,4 @@
-"""Start a server on a free port for the length of a measurement: `foveal serve`, or a peer's command."""
+"""Run a server on a free port during a measurement: `foveal serve`, or a peer's command."""
 
 import contextlib
 import os
@@ -31,7 +31,7 @@ class Server:
     url: str
     pid: int
     log: str
-    start_seconds: float  # from the command to the answer of a one-token chat, so that no warm-up hides
+    start_seconds: float  # until a one-token chat is answered, which includes any lazy warm-up
 
 
 def foveal_serve(*flags: str, **variables: str) -> contextlib.AbstractContextManager[Server]:
@@ -52,7 +52,7 @@ def peer_serve(command: str) -> contextlib.AbstractContextManager[Server]:
 def _running(
     command: Sequence[str], find_url: Callable[[str], str | None], **variables: str
 ) -> Iterator[Server]:
-    """Raises `BenchError` if it does not come to serve."""
+    """Run a server during the block. Raises `BenchError` if it does not start."""
     keys = [("x-api-key", key) for flag, key in pairwise(command) if flag == "--api-key"]
     http = httpx.Client(headers=keys, timeout=_START_SECONDS, trust_env=False)
     with tempfile.NamedTemporaryFile() as file, http:
@@ -83,7 +83,7 @@ def _running(
 
 
 def _answers(http: httpx.Client, url: str) -> bool:
-    """False while it refuses connections, or says that it is loading."""
+    """Whether the server answers a chat. False while it refuses connections or returns 503."""
     try:
         model = http.get(f"{url}/v1/models").raise_for_status().json()["data"][0]["id"]
         chat = {"model": model, "messages": [{"role": "user", "content": "Hello"}], "max_tokens": 1}
@@ -102,7 +102,7 @@ def _answers(http: httpx.Client, url: str) -> bool:
 
 
 def _stop(process: subprocess.Popen[bytes]) -> None:
-    """It leads a process group, but its descendants may have left that."""
+    """Stop the server's process group, and any descendants that have left the group."""
     descendants = psutil.Process(process.pid).children(recursive=True) if process.poll() is None else []
     with contextlib.suppress(ProcessLookupError, subprocess.TimeoutExpired):
         os.killpg(process.pid, signal.SIGTERM)

@@ -1,4 +1,4 @@
-"""What other programs on the cores, and another key's large jobs, cost a short request."""
+"""How much other programs on the cores, and another API key's large jobs, slow a short request."""
 
 import asyncio
 import contextlib
@@ -48,7 +48,7 @@ def _decode(url: str) -> float:
 
 @contextlib.contextmanager
 def _busy_processes() -> Iterator[None]:
-    """Each in its own session, since Linux may share the processor by session first."""
+    """Run busy processes, each in its own session, since Linux may divide the CPU among sessions first."""
     with contextlib.ExitStack() as stack:
         for _ in range(_BUSY):
             process = subprocess.Popen([sys.executable, "-c", "while True: pass"], start_new_session=True)
@@ -88,7 +88,7 @@ async def _neighbours(url: str) -> list[Target]:
 
 
 def _short(tokens: int = 8, *parts: Body) -> Body:
-    """No cache has any of it."""
+    """A short request that misses every cache."""
     content = [*parts, {"type": "text", "text": "Name a river."}]
     messages = [{"role": "user", "content": content}]
     return {"messages": messages, "max_tokens": tokens, "ignore_eos": True, "cache_salt": secrets.token_hex()}
@@ -103,12 +103,12 @@ def _with_schema() -> Body:
 
 
 def _choices(http: httpx.AsyncClient) -> Job:
-    """As many tokens as the context has room for."""
+    """One request for 64 choices, each as long as the context allows."""
     return [partial(http.post, _CHAT, json=_short() | {"n": 64, "max_tokens": None})]
 
 
 def _photos(http: httpx.AsyncClient) -> Job:
-    """Each has a salt of its own, so each is decoded and encoded."""
+    """Many large photos. Each has a new cache salt, so each is decoded and encoded."""
     photo = image_part(new_photo(4032, 3024))
     return [partial(http.post, _CHAT, content=json.dumps(_short(8, photo))) for _ in range(_JOB_REQUESTS)]
 
@@ -166,11 +166,10 @@ async def _time(http: httpx.AsyncClient, body: Body) -> float:
 async def _encoder_layer(http: httpx.AsyncClient) -> float:
     config = json.loads((find_model(DEFAULT_MODEL) / "config.json").read_bytes())
     replies = [(await http.post(_CHAT, json=_with_picture())).raise_for_status() for _ in range(3)]
-    stages = (
-        dict(own.split(";dur=") for own in reply.headers["server-timing"].split(", ")) for reply in replies
-    )
+    headers = (reply.headers["server-timing"] for reply in replies)
+    timings = (dict(stage.split(";dur=") for stage in header.split(", ")) for header in headers)
     layers: int = config["vision_config"].get("num_hidden_layers", 12)
-    return median(float(own["encode"]) for own in stages) / 1000 / layers
+    return median(float(timing["encode"]) for timing in timings) / 1000 / layers
 
 
 async def _until_idle(http: httpx.AsyncClient) -> None:

@@ -52,7 +52,7 @@ def ask(http: httpx.Client, part: dict[str, object]) -> httpx.Response:
 
 
 def peak_bytes(server: Server) -> int:
-    """The sum of each process's highest resident size so far, which no brief allocation escapes."""
+    """The sum of each process's peak resident size, which includes even brief allocations."""
     root = psutil.Process(server.pid)
     texts = (Path(f"/proc/{process.pid}/status").read_text() for process in (root, *root.children(True)))
     return sum(int(text.partition("VmHWM:")[2].split()[0]) for text in texts) * 1024

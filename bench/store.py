@@ -27,7 +27,7 @@ from foveal_shared.store import Store
 Part = dict[str, object]
 
 _PAIRS, _REPEATS = 6, 3
-# Those of the benchmark's photo at 16 bits: how many, and their bytes.
+# The entries of the benchmark's photo at 16 bits: their count, and the bytes of each.
 _ENTRIES: dict[EntryKind, tuple[int, int]] = {"rows": (13, 64 * 576 * 2), "block": (54, 16 * 30 * 384 * 2)}
 
 
@@ -57,9 +57,9 @@ def measure_store(flags: Sequence[str] = ()) -> list[Target]:
 
 
 def _cold(plain: Server, storing: Server, photos: Sequence[Part]) -> tuple[float, float]:
-    """Both servers are up, and take turns at going first, so that a drift in the machine's speed cancels.
+    """Time new photos without and with a store. The servers alternate, so that drift in speed cancels.
 
-    The first photo warms up. With one token asked for, the reply also waits until the rows are written.
+    The first photo is a warm-up. With one token asked for, the reply also waits until the rows are written.
     """
     seconds: dict[Server, list[float]] = {plain: [], storing: []}
     for number, photo in enumerate(photos):
@@ -68,7 +68,7 @@ def _cold(plain: Server, storing: Server, photos: Sequence[Part]) -> tuple[float
     without, with_store = seconds[plain][1:], seconds[storing][1:]
     _print("cold", without)
     _print("cold with a store", with_store)
-    return median(without), median(own / other for own, other in zip(with_store, without, strict=True)) - 1
+    return median(without), median(a / b for a, b in zip(with_store, without, strict=True)) - 1
 
 
 def _print_splits(first: Server, second: Server) -> None:
@@ -98,7 +98,7 @@ def _ask(server: Server, photo: Part, must_reuse: Any = False, **fields: Any) ->
 
 
 async def _print_rates(address: str) -> None:
-    """With the checksums. A folder's files are read from the page cache."""
+    """Print the store's throughput, checksums included. A folder's files are read from the page cache."""
     notes: list[StoreNote] = []
     with closing(Store(address, 10, notes.append)) as store:
         await store.check()
@@ -120,7 +120,7 @@ async def _print_rates(address: str) -> None:
 
 
 def _print(name: str, seconds: Sequence[float]) -> None:
-    print(f"{name}: {median(seconds):.3f} s, of", *(f"{own:.3f}" for own in seconds), flush=True)
+    print(f"{name}: {median(seconds):.3f} s, of", *(f"{value:.3f}" for value in seconds), flush=True)
 
 
 if __name__ == "__main__":

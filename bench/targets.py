@@ -1,4 +1,4 @@
-"""`make bench`: measure Foveal and then each peer, one server at a time, and hold the figures to targets.
+"""`make bench`: measure Foveal and then each peer, one server at a time, and check the targets.
 
 $PEERS names the peers, as NAME=URL or NAME='COMMAND {port}'. Other arguments go to `foveal serve`. The exit
 status is 1 if a target is missed, or if a measurement of Foveal fails.
@@ -32,7 +32,7 @@ from foveal.cli.bench import WORKLOADS
 from foveal.errors import BenchError
 from foveal.tools.bench import client
 from foveal.tools.bench.limits import limits, measure_rates
-from foveal.tools.bench.report import format_rates
+from foveal.tools.bench.workload_run import format_rates
 from foveal.tools.bench.workloads import Workloads
 
 _ON_A_SERVER = (START, *WORKLOADS)
@@ -71,7 +71,7 @@ def measure_foveal(ours: Figures, parts: Collection[str], flags: Sequence[str]) 
     """Fills in the figures of the table, and returns the targets of the other parts."""
     targets: list[Target] = []
     if any(part in parts for part in _ON_FOVEAL):
-        with foveal_serve(*flags):  # the start that is timed finds the model, and what Foveal keeps, on disk
+        with foveal_serve(*flags):  # fills the disk caches for the start that is timed
             pass
         with foveal_serve(*flags) as server:
             ours.medians[START] = server.start_seconds
@@ -110,7 +110,7 @@ def idle(server: Server) -> Target:
 
 def memory(server: Server) -> Target:
     async def run_the_largest_workloads() -> None:
-        async with client.connect(client.Target(server.url)) as connected:
+        async with client.connect(client.Endpoint(server.url)) as connected:
             workloads = Workloads(connected)
             await workloads.followup_12mp()  # its photo is new
             await workloads.decode_16()

@@ -1,4 +1,4 @@
-"""Hold figures to their targets."""
+"""Check figures against their targets."""
 
 import operator
 import sys
@@ -12,7 +12,7 @@ _HOLDS = {"at most": operator.le, "at least": operator.ge, "under": operator.lt,
 
 
 def judge(targets: Iterable[Target], failed: bool = False) -> NoReturn:
-    """Print each, and exit with status 1 if one is missed, or if a measurement has `failed`."""
+    """Print each verdict, and exit with status 1 if a target is missed or a measurement has `failed`."""
     for name, value, side, bound in targets:
         if value is None:
             figure, verdict = "", "not measured"

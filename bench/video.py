@@ -24,7 +24,7 @@ SAMPLED = 8
 
 
 class VideoTimes(NamedTuple):
-    """In seconds. `worst` takes the frames that lie furthest behind their keyframes."""
+    """Decoding times in seconds. `worst` is for the frames that are furthest from their keyframes."""
 
     megabytes: float
     whole: float
@@ -44,23 +44,23 @@ def measure_video() -> VideoTimes:
     assert family is not None
     options = OptionResolver(family.planners, {"num_frames": SAMPLED}, None).resolve("video", [], "video")
     frames = family.planners["video"].plan(video.probe(data), options).frames
-    dearest = [(frame // KEYFRAME_INTERVAL + 1) * KEYFRAME_INTERVAL - 1 for frame in frames]
+    slowest = [(frame // KEYFRAME_INTERVAL + 1) * KEYFRAME_INTERVAL - 1 for frame in frames]
     return VideoTimes(
         megabytes=len(data) / 1e6,
         whole=_seconds(partial(_decode_all, data), repeats=1),
         sampled=_seconds(partial(_decode_some, data, frames), repeats=3),
-        worst=_seconds(partial(_decode_some, data, dearest), repeats=3),
+        worst=_seconds(partial(_decode_some, data, slowest), repeats=3),
     )
 
 
 def _decode_some(data: bytes, frames: Sequence[int]) -> None:
-    """What a request costs the workers before resizing: counting the frames, then making these in RGB."""
+    """Do a media worker's job before resizing: count the frames, and decode the given ones to RGB."""
     video.probe(data)
     assert sum(1 for _ in video.decode(data, frames)) == SAMPLED
 
 
 def _decode_all(data: bytes) -> None:
-    """On one thread, as a worker decodes. No frame is converted to RGB."""
+    """Decode every frame on one thread, as a media worker would, without converting to RGB."""
     with av.open(io.BytesIO(data), "r") as container:
         container.streams.video[0].codec_context.thread_count = 1
         assert sum(1 for _ in container.decode(video=0)) == RATE * SECONDS
@@ -76,7 +76,7 @@ def _seconds(work: Callable[[], None], repeats: int) -> float:
 
 
 def _long_clip() -> bytes:
-    """One shot's packets, over and over. They decode as a long film's do, and are made in seconds."""
+    """Build a long clip quickly by repeating one shot's packets. It decodes as a real one does."""
     file, shot = io.BytesIO(), _shot()
     with av.open(file, "w", format="mp4") as output:
         with av.open(io.BytesIO(shot)) as source:

@@ -16,7 +16,7 @@ Config = Mapping[str, Any]
 
 
 def has_unusual_parts(config: Config) -> bool:
-    """Whether the checkpoint needs the generic family, though its type has one of its own."""
+    """Whether a known model type has a decoder or tower that only the generic family can serve."""
     decoder, tower = ((config.get(part) or {}).get("model_type") for part in ("text_config", "vision_config"))
     return config["model_type"] in _COMPOSITES and (decoder not in (None, *TEXT_MODELS) or tower == "pixtral")
 
@@ -27,10 +27,10 @@ def takes_grids(config: Config) -> bool:
 
 
 def refuse_what_cannot_run(config: Config) -> None:
-    """Raises `ValueError`."""
+    """Raise `ValueError` for a quantised checkpoint, or for a kind of layer that the engine lacks."""
     text = config.get("text_config") or config
     if quantization := config.get("quantization_config") or text.get("quantization_config"):
-        method = quantization.get("quant_method", "bitsandbytes")  # which wrote none at first
+        method = quantization.get("quant_method", "bitsandbytes")  # its early versions wrote no method
         raise ValueError(f"the checkpoint is quantised ({method}), which cannot run; {_UNQUANTISED}")
     if config.get("quantization"):
         raise ValueError(f"the checkpoint is quantised (mlx), which cannot run; {_UNQUANTISED}")

@@ -13,8 +13,8 @@ from subprocess import PIPE
 import pytest
 
 from foveal.errors import BenchError
-from foveal.tools.bench import report
-from foveal.tools.bench.client import Target, Timing, connect
+from foveal.tools.bench import workload_run
+from foveal.tools.bench.client import Endpoint, Timing, connect
 from foveal.tools.bench.open_loop import OpenLoop, Outcome, Planned, attempt
 from foveal.tools.bench.outputs import Outputs
 from foveal.tools.bench.workloads import Workloads
@@ -43,7 +43,7 @@ async def client_that_hears(reply):
         writer.close()
 
     site = await asyncio.start_server(answer, "127.0.0.1", 0)
-    async with site, connect(Target(f"127.0.0.1:{site.sockets[0].getsockname()[1]}", "model")) as client:
+    async with site, connect(Endpoint(f"127.0.0.1:{site.sockets[0].getsockname()[1]}", "model")) as client:
         yield client
 
 
@@ -114,7 +114,7 @@ async def test_no_request_waits_for_the_answer_to_another(host, monkeypatch):
         return ANSWER
 
     loop = OpenLoop([Planned(0, b"{}", None)] * 150, 30)
-    async with stand_in(together, host) as (url, _), connect(Target(url, "model")) as client:
+    async with stand_in(together, host) as (url, _), connect(Endpoint(url, "model")) as client:
         await loop.run(client)
     assert [outcome.error for outcome in loop.outcomes] == [None] * 150
 
@@ -193,12 +193,12 @@ async def test_an_interrupt_keeps_what_was_measured_and_counts_what_was_open(tmp
 async def test_named_workloads_send_each_server_the_same_requests_and_each_run_new_ones(
     monkeypatch, tmp_path
 ):
-    monkeypatch.setattr(report, "measure_rates", lambda: Rates("cpu", 1e9, 1e9, 1e9))
+    monkeypatch.setattr(workload_run, "measure_rates", lambda: Rates("cpu", 1e9, 1e9, 1e9))
     async with stand_in(at_once) as (one, first), stand_in(at_once) as (other, second):
-        targets = {"a": Target(one, "m"), "b": Target(other, "m")}
-        await asyncio.to_thread((run := report.WorkloadRun(targets, ["cold", "decode_1"], 1)).measure)
+        endpoints = {"a": Endpoint(one, "m"), "b": Endpoint(other, "m")}
+        await asyncio.to_thread((run := workload_run.WorkloadRun(endpoints, ["cold", "decode_1"], 1)).measure)
         assert [body for _, body in first] == [body for _, body in second]
-        await asyncio.to_thread(report.WorkloadRun({"a": targets["a"]}, ["cold"], 1).measure)
+        await asyncio.to_thread(workload_run.WorkloadRun({"a": endpoints["a"]}, ["cold"], 1).measure)
     assert len({json.dumps(body) for _, body in first}) == len(first) == 5
     rows = [line.split()[:3] for line in run.text().splitlines()[-4:]]
     assert [(row[0], row[2]) for row in rows] == list(itertools.product(["cold", "decode_1"], "ab"))

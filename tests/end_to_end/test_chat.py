@@ -12,7 +12,7 @@ import pytest
 
 from foveal.errors import ChatError
 from foveal.server.server import bind
-from foveal.tools.chat.files import sort_words
+from foveal.tools.chat.files import split_arguments
 from tests.support.checkpoints import TILE
 from tests.support.clips import film, moving
 from tests.support.payloads import fronting
@@ -112,14 +112,14 @@ async def test_errors_name_the_file_the_key_or_the_server(tiny_vision, folder):
     ],
 )
 def test_files_are_told_from_the_question(folder, words, names, question):
-    attachments, asked = sort_words(words)
+    attachments, asked = split_arguments(words)
     assert ([own.name for own in attachments], asked) == (names, question)
 
 
 @pytest.mark.parametrize("name", ["phto.JPG", "my phto.heic", "./", "photos/holiday", "doc.pdf"])
 def test_a_mistyped_file_is_never_taken_for_the_question(folder, name):
     with pytest.raises(ChatError, match=re.escape(f"cannot read {name!r}")):
-        sort_words([name, "What is this?"])
+        split_arguments([name, "What is this?"])
 
 
 async def test_at_a_terminal_a_mistake_or_ctrl_c_costs_one_line_and_the_model_cannot_steer_it(

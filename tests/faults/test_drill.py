@@ -27,7 +27,7 @@ async def drill(tiny_vision):
 @pytest.mark.parametrize("fault", [fault for fault in FAULTS if fault != "rollback"])
 async def test_a_fault_under_eight_streams_loses_changes_and_leaks_nothing(drill, fault):
     outcome = await drill.run(fault, 1)
-    assert outcome.complaints == []
+    assert outcome.failures == []
     assert outcome.tally.answers >= 8
     assert outcome.restarts == RESTARTS.get(fault, 0)
     assert outcome.interrupted >= 8 * (fault in RESTARTS)
@@ -36,22 +36,22 @@ async def test_a_fault_under_eight_streams_loses_changes_and_leaks_nothing(drill
 @pytest.mark.parametrize("kills", [8, pytest.param(50, marks=pytest.mark.long)])
 async def test_many_kills_lose_and_repeat_nothing(drill, kills):
     outcome = await drill.run("kill", kills)
-    assert (outcome.complaints, outcome.restarts) == ([], kills)
+    assert (outcome.failures, outcome.restarts) == ([], kills)
     assert outcome.interrupted > kills * 7
 
 
 @pytest.mark.parametrize(
-    ("change", "complaint"),
+    ("change", "failure"),
     [({"generated": ()}, "answers changed"), ({"generated": (-1,)}, "an answer was lost")],
 )
-async def test_the_drill_notices_a_server_that_resumes_wrongly(drill, monkeypatch, change, complaint):
+async def test_the_drill_notices_a_server_that_resumes_wrongly(drill, monkeypatch, change, failure):
     def send(engine, request_id, command, send=EngineProcess.send):
         resumed = isinstance(command, Submit) and command.generated
         send(engine, request_id, replace(command, **change) if resumed else command)
 
     monkeypatch.setattr(EngineProcess, "send", send)
-    (found,) = (await drill.run("kill", 1)).complaints
-    assert complaint in found
+    (found,) = (await drill.run("kill", 1)).failures
+    assert failure in found
 
 
 @pytest.mark.skipif(not shutil.which("redis-server"), reason="redis-server is not installed")
@@ -60,7 +60,7 @@ async def test_redis_that_goes_back_to_a_snapshot_costs_no_answer_and_no_name(dr
     config = EngineConfig(model=str(tiny_vision), dtype="float32")
     async with start_drill(config, streams=4, tokens=32, with_redis=True) as with_redis:
         outcome = await with_redis.run("rollback", 1)
-    assert (outcome.complaints, outcome.not_run, outcome.restarts) == ([], None, 0)
+    assert (outcome.failures, outcome.not_run, outcome.restarts) == ([], None, 0)
 
 
 def test_the_command_prints_a_row_for_each_fault_of_a_text_model(tmp_path):

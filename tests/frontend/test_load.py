@@ -18,11 +18,10 @@ from foveal.media.workers.image import decode
 from foveal.tools.bench.client import Timing
 from foveal.tools.bench.dataset import read_dataset
 from foveal.tools.bench.load_report import format_load
-from foveal.tools.bench.open_loop import Outcome
+from foveal.tools.bench.open_loop import Outcome, arrivals
 from foveal.tools.bench.originals import read_original, read_originals
-from foveal.tools.bench.schedule import arrivals, picture_numbers
 from foveal.tools.bench.summary import summarize
-from foveal.tools.bench.traffic import Questions
+from foveal.tools.bench.traffic import Questions, picture_numbers
 from tests.support.pictures import encoded, image, noise, user
 
 

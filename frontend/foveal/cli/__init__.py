@@ -1,4 +1,4 @@
-"""The `foveal` command. Each subcommand imports what it needs only when it runs, so that help is quick."""
+"""The `foveal` command. Each subcommand delays its slow imports until it runs, so that `--help` is quick."""
 
 import argparse
 import os
@@ -36,11 +36,11 @@ def main() -> None:
 
 def read_arguments(words: Sequence[str]) -> argparse.Namespace:
     if not words or words[0] not in _COMMANDS:
-        _answer_without_a_command(words)
+        _exit_without_a_command(words)
     return parser_of(words[0]).read(words[1:])
 
 
-def _answer_without_a_command(words: Sequence[str]) -> NoReturn:
+def _exit_without_a_command(words: Sequence[str]) -> NoReturn:
     listed = "".join(f"\n  {name:<11}{job}" for name, (_, job) in _COMMANDS.items())
     parser = Parser(
         prog="foveal",
@@ -64,4 +64,5 @@ def parser_of(command: str) -> Parser:
     module, job = _COMMANDS[command]
     parser = Parser(prog=f"foveal {command}", description=f"{job[0].upper()}{job[1:]}.")
     module.add_to(parser)
+    parser.set_defaults(run=module.run)
     return parser

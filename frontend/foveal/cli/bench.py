@@ -14,12 +14,12 @@ from foveal.errors import BenchError
 from foveal.tools.bench.terminal import printable, warn, without_login
 
 if TYPE_CHECKING:
-    from foveal.tools.bench.client import Target
+    from foveal.tools.bench.client import Endpoint
     from foveal.tools.bench.load import LoadRun
 
 WORKLOADS = ("cold", "followup", "followup_12mp", "moved", "screen", "stall", "decode_1", "decode_16")
 
-# Each mode's flags, with their defaults. The parser's are all None, to tell which flags were given.
+# Each mode's flags and their defaults. argparse's defaults are all None, to show which flags were given.
 _WORKLOAD_FLAGS: dict[str, object] = {"workloads": WORKLOADS, "repeats": 3}
 _LOAD_FLAGS: dict[str, object] = {
     "request_rate": None,
@@ -45,7 +45,7 @@ def add_to(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("servers", nargs="+", type=_server, metavar="[NAME=]URL", help="such as http://127.0.0.1:8000")
     add("--api-key", action="append", metavar="[NAME=]KEY", help="if the servers, or the named one, want one")
-    add("--model", action="append", metavar="[NAME=]MODEL", help="to ask for (the first that a server lists)")
+    add("--model", action="append", metavar="[NAME=]MODEL", help="the model to ask for (the first listed)")
     add("--output-json", type=Path, metavar="FILE", help="write every figure and sample")
     add("--plot", type=Path, metavar="FILE", help="draw a .png, .svg or .pdf; needs foveal[plots]")
 
@@ -55,39 +55,34 @@ def add_to(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group("under load").add_argument
     add("--request-rate", nargs="+", type=_rate, metavar="RATE", help="Poisson arrivals a second, or inf")
-    add(
-        "--num-prompts", type=within(int, 1, 10**6), metavar="N", help="at each rate (100, or a file's lines)"
-    )
-    add(
-        "--seed", type=within(int, 0, 2**63 - 1), metavar="N", help="decides the arrivals and the repeats (0)"
-    )
+    add("--num-prompts", type=within(int, 1, 10**6), metavar="N", help="requests a rate (100, or all lines)")
+    add("--seed", type=within(int, 0, 2**63 - 1), metavar="N", help="for the arrivals and repeats (0)")
     add("--goodput", nargs="+", action="extend", type=_goal, metavar="KEY:MS", help="for ttft, tpot or e2el")
-    add("--repeated-media", type=within(float, 0, 1), metavar="SHARE", help="that repeat a picture (0)")
+    add("--repeated-media", type=within(float, 0, 1), metavar="SHARE", help="share of repeated images (0)")
     add("--images", nargs="+", action="extend", type=Path, metavar="PATH", help="your own files or folders")
-    add("--image-size", type=_size, metavar="WxH", help="of the drawn picture (1024x768)")
+    add("--image-size", type=_size, metavar="WxH", help="the size of the generated image (1024x768)")
     add("--detail", choices=("low", "high", "auto", "original"), help="each picture's `detail`")
     add("--dataset-path", type=Path, metavar="FILE", help="JSONL of chat bodies, or an OpenAI batch file")
     add("--verbatim", action="store_true", default=None, help="do not make the file's requests new to caches")
     add("--output-len", type=within(int, 1), metavar="N", help="tokens in an answer (32, or as a line says)")
     add("--ignore-eos", action=argparse.BooleanOptionalAction, help="answer in full (yes, or as a line says)")
     add("--extra-body", type=_fields, metavar="JSON", help="fields for every request; null takes one out")
-    add("--request-timeout", type=within(float, 1), metavar="SECONDS", help="then a request has failed (900)")
-    parser.set_defaults(run=run)
+    add("--request-timeout", type=within(float, 1), metavar="SECONDS", help="for each request (900)")
 
 
 def run(arguments: argparse.Namespace) -> None:
-    settings = _settle_mode(arguments)
-    targets = _targets(arguments)
+    settings = _resolve_mode(arguments)
+    endpoints = _endpoints(arguments)
 
     from foveal.tools.bench.outputs import Outputs
-    from foveal.tools.bench.report import WorkloadRun
+    from foveal.tools.bench.workload_run import WorkloadRun
 
     outputs = Outputs(arguments.output_json, arguments.plot)
     outputs.check([arguments.dataset_path] if arguments.dataset_path else arguments.images or [])
     job = (
-        _load_run(arguments, targets)
+        _load_run(arguments, endpoints)
         if arguments.request_rate
-        else WorkloadRun(targets, list(dict.fromkeys(arguments.workloads)), arguments.repeats)
+        else WorkloadRun(endpoints, list(dict.fromkeys(arguments.workloads)), arguments.repeats)
     )
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     interrupted = True
@@ -101,21 +96,16 @@ def run(arguments: argparse.Namespace) -> None:
             finally:
                 outputs.write(job, settings, interrupted)
     if job.failures:
-        causes = (f"{name}: {cause}" if len(targets) > 1 else cause for name, cause in job.failures.items())
+        causes = (f"{name}: {cause}" if len(endpoints) > 1 else cause for name, cause in job.failures.items())
         raise BenchError("\nfoveal: ".join(map(printable, causes)))
 
 
-def _settle_mode(arguments: argparse.Namespace) -> dict[str, object]:
-    """Refuse the flags that the mode would ignore, and fill in the rest. Gives the mode's settings."""
+def _resolve_mode(arguments: argparse.Namespace) -> dict[str, object]:
+    """Reject the flags that the chosen mode would ignore, fill in its defaults, and return its settings."""
     mode = "the named workloads"
     if arguments.request_rate:
-        mode = (
-            "--dataset-path"
-            if arguments.dataset_path
-            else "--images"
-            if arguments.images
-            else "--request-rate"
-        )
+        mode = "--images" if arguments.images else "--request-rate"
+        mode = "--dataset-path" if arguments.dataset_path else mode
     for name in (name for flags in _MODES.values() for name in flags if name not in _MODES[mode]):
         if getattr(arguments, name) is not None:
             flag = "--" + name.replace("_", "-")
@@ -123,9 +113,8 @@ def _settle_mode(arguments: argparse.Namespace) -> dict[str, object]:
                 raise BenchError(f"{flag} needs --request-rate")
             if name == "verbatim":
                 raise BenchError("--verbatim needs --dataset-path")
-            raise BenchError(
-                f"{flag} does not go with {'--request-rate' if name in _WORKLOAD_FLAGS else mode}"
-            )
+            other = "--request-rate" if name in _WORKLOAD_FLAGS else mode
+            raise BenchError(f"{flag} does not go with {other}")
     for name, default in _MODES[mode].items():
         if getattr(arguments, name) is None:
             setattr(arguments, name, default)
@@ -133,8 +122,8 @@ def _settle_mode(arguments: argparse.Namespace) -> dict[str, object]:
     return settings | ({"goodput": dict(arguments.goodput)} if arguments.request_rate else {})
 
 
-def _targets(arguments: argparse.Namespace) -> dict[str, "Target"]:
-    from foveal.tools.bench.client import Target
+def _endpoints(arguments: argparse.Namespace) -> dict[str, "Endpoint"]:
+    from foveal.tools.bench.client import Endpoint
 
     names = [name for name, _ in arguments.servers]
     if twice := [name for name in names if names.count(name) > 1]:
@@ -144,21 +133,21 @@ def _targets(arguments: argparse.Namespace) -> dict[str, "Target"]:
         raise BenchError("--api-key: a key must be printable ASCII")
     if not all(model.isprintable() for model in models.values()):
         raise BenchError("--model: a name must be printable text")
-    return {name: Target(url, models.get(name), keys.get(name)) for name, url in arguments.servers}
+    return {name: Endpoint(url, models.get(name), keys.get(name)) for name, url in arguments.servers}
 
 
 def _by_server(values: Sequence[str], names: Sequence[str]) -> dict[str, str]:
-    """A value is for all servers, unless it begins with one's name. A key may have an `=` of its own."""
-    general, own = {}, {}
+    """Map each server to its value. Only a known name makes `NAME=` a prefix, since a key may contain `=`."""
+    general, specific = {}, {}
     for value in values:
         if owner := max((name for name in names if value.startswith(f"{name}=")), key=len, default=None):
-            own[owner] = value[len(owner) + 1 :]
+            specific[owner] = value[len(owner) + 1 :]
         else:
             general = dict.fromkeys(names, value)
-    return general | own
+    return general | specific
 
 
-def _load_run(arguments: argparse.Namespace, targets: dict[str, "Target"]) -> "LoadRun":
+def _load_run(arguments: argparse.Namespace, endpoints: dict[str, "Endpoint"]) -> "LoadRun":
     from foveal.tools.bench.dataset import read_dataset
     from foveal.tools.bench.load import LoadRun
     from foveal.tools.bench.originals import drawn_original, read_originals
@@ -184,12 +173,12 @@ def _load_run(arguments: argparse.Namespace, targets: dict[str, "Target"]) -> "L
         overrides["ignore_eos"] = arguments.ignore_eos or None
     overrides |= arguments.extra_body
     return LoadRun(
-        targets, traffic, rates, seed, overrides, dict(arguments.goodput), arguments.request_timeout
+        endpoints, traffic, rates, seed, overrides, dict(arguments.goodput), arguments.request_timeout
     )
 
 
 def _server(text: str) -> tuple[str, str]:
-    """The name ends at the last `=` before the scheme, so it may have one itself, as `tp=2` does."""
+    """Parse `[NAME=]URL`. The name ends at the last `=` before the scheme, so it may be `tp=2`."""
     name = text.partition("://")[0].rpartition("=")[0]
     url = text[len(name) :].removeprefix("=")
     try:

@@ -24,11 +24,11 @@ def add_to(parser: argparse.ArgumentParser) -> None:
         "--max-pixels",
         type=count,
         metavar="N",
-        help="less detail, for a sooner answer: try 262144 (the model's)",
+        help="fewer pixels give a faster answer: try 262144 (the model's)",
     )
     add("--mm-processor-kwargs", type=json_object, metavar="JSON", help="any other processor options")
     add("--system-prompt", metavar="TEXT", help="(none)")
-    add("--max-tokens", type=count, metavar="N", help="in an answer (1024)")
+    add("--max-tokens", type=count, metavar="N", help="the most tokens in an answer (1024)")
     add("--temperature", type=within(float, 0, 100), default=0, metavar="T", help="(%(default)s)")
     add(
         "--frequency-penalty",
@@ -47,18 +47,17 @@ def add_to(parser: argparse.ArgumentParser) -> None:
     add("--url", help="a server to use, and no other")
     add("--api-key", type=api_key, metavar="KEY", help=f"if the server wants one (${KEY_VARIABLE})")
     add_loading_flags(parser.add_argument_group("where the model is loaded here"))
-    parser.set_defaults(run=run)
 
 
 def run(arguments: argparse.Namespace) -> None:
     from foveal.tools.chat.connection import connect, find_or_start
-    from foveal.tools.chat.files import sort_words
-    from foveal.tools.chat.prompting import converse
+    from foveal.tools.chat.files import split_arguments
+    from foveal.tools.chat.repl import converse
     from foveal.tools.chat.session import Session
 
     logging.getLogger("foveal").setLevel(logging.WARNING)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    attachments, question = sort_words(arguments.words)
+    attachments, question = split_arguments(arguments.words)
     key = arguments.api_key or next(iter(os.environ.get(KEY_VARIABLE, "").split()), None)
     options = (arguments.mm_processor_kwargs or {}) | (
         {"max_pixels": arguments.max_pixels} if arguments.max_pixels else {}

@@ -19,17 +19,16 @@ FAULTS = (
 def add_to(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--faults", nargs="+", choices=FAULTS, default=FAULTS, metavar="NAME", help="of: %(choices)s (all)")
-    add("--times", type=within(int, 1), default=1, metavar="N", help="for each fault (%(default)s)")
+    add("--times", type=within(int, 1), default=1, metavar="N", help="repeats of each fault (%(default)s)")
     add(
         "--streams",
         type=within(int, 1, 1024),
         default=8,
         metavar="N",
-        help="that run meanwhile (%(default)s)",
+        help="streams that run during each fault (%(default)s)",
     )
-    add("--tokens", type=within(int, 1), default=64, metavar="N", help="in each answer (%(default)s)")
+    add("--tokens", type=within(int, 1), default=64, metavar="N", help="tokens an answer (%(default)s)")
     add_engine_flags(parser, dtype="float32")
-    parser.set_defaults(run=run)
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -42,7 +41,7 @@ def run(arguments: argparse.Namespace) -> None:
     outcomes: list[Outcome] = []
 
     async def run_all() -> None:
-        # A store would hide what a restart costs, so only the fault that needs one gets a server with one.
+        # A store would hide the cost of a restart, so only the rollback fault gets one.
         for with_redis, faults in groupby(arguments.faults, lambda fault: fault == "rollback"):
             async with start_drill(config, arguments.streams, arguments.tokens, with_redis) as drill:
                 for fault in faults:
@@ -54,5 +53,5 @@ def run(arguments: argparse.Namespace) -> None:
     finally:
         if outcomes:
             print(format_outcomes(outcomes))
-    if any(outcome.complaints for outcome in outcomes):
+    if any(outcome.failures for outcome in outcomes):
         sys.exit(1)

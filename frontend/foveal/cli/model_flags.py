@@ -1,4 +1,4 @@
-"""The flags of the commands that load a model, and the configuration that they make."""
+"""The flags of the commands that load a model, and the configurations built from them."""
 
 import argparse
 from collections.abc import Iterator
@@ -49,7 +49,7 @@ def add_loading_flags(parser: argparse._ActionsContainer, dtype: DType = "auto")
 
 
 def add_engine_flags(parser: argparse.ArgumentParser, dtype: DType = "auto") -> None:
-    """Those of the commands that are given a model."""
+    """Add the model and the flags that `serve`, `run-batch` and `drill` share."""
     add, seconds = parser.add_argument, within(float, 1)
     add(
         "model",
@@ -59,31 +59,31 @@ def add_engine_flags(parser: argparse.ArgumentParser, dtype: DType = "auto") -> 
         help=f"a hub name or a folder ({DEFAULT_MODEL})",
     )
     add_loading_flags(parser, dtype)
-    add("--engine-timeout", type=seconds, metavar="S", help="silence after which the engine is replaced (10)")
-    add("--stall-timeout", type=seconds, metavar="S", help="the same, for work that finishes no layer (60)")
+    add("--engine-timeout", type=seconds, metavar="S", help="timeout for a silent engine (10)")
+    add("--stall-timeout", type=seconds, metavar="S", help="timeout for work that finishes no layer (60)")
 
 
 def add_model_flags(parser: argparse.ArgumentParser) -> None:
-    """Those that `serve` and `run-batch` share."""
+    """Add the flags that `serve` and `run-batch` share."""
     add, count, mebibytes = parser.add_argument, within(int, 1), within(float, 0)
     add("--served-model-name", metavar="NAME", help="the name that requests use (MODEL)")
     add_engine_flags(parser)
     add("--chat-template", metavar="FILE", help="a Jinja file, or the template's text (the model's)")
     add("--max-model-len", type=count, metavar="N", help="tokens of prompt and answer together (the model's)")
     add("--max-num-seqs", type=count, metavar="N", help="choices that run at once (64)")
-    add("--max-num-batched-tokens", type=count, metavar="N", help="work in one step (256; 4096 on CUDA)")
+    add("--max-num-batched-tokens", type=count, metavar="N", help="tokens a step (256; 4096 on CUDA)")
     add(
         "--enable-prefix-caching",
         action=argparse.BooleanOptionalAction,
         help="reuse KV between requests (on)",
     )
     add("--encoder-cache-mb", type=mebibytes, metavar="MB", help="0 turns reuse off (from the free memory)")
-    add("--kv-cache-mb", type=mebibytes, metavar="MB", help="(from the free memory)")
+    add("--kv-cache-mb", type=mebibytes, metavar="MB", help="the KV cache's size (from the free memory)")
     add(
         "--mm-processor-kwargs",
         type=json_object,
         metavar="JSON",
-        help="processor options, such as '{\"max_pixels\": 262144}'; a request's own win",
+        help="processor options, such as '{\"max_pixels\": 262144}'; a request can override them",
     )
     add("--media-io-kwargs", type=json_object, metavar="JSON", help="vLLM's spelling of fps and num_frames")
     add("--allowed-local-media-path", metavar="DIR", help="where file: URLs may point (nowhere)")
@@ -104,7 +104,7 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
         "--engines",
         type=within(int, 1, MAX_ENGINES),
         metavar="N",
-        help="one a GPU, or a share of the cores (1)",
+        help="engine processes, each with one GPU or a share of the CPU cores (1)",
     )
     add(
         "--backend",
@@ -126,15 +126,15 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
         "--store-max-gb",
         type=within(float, 0, MAX_STORE_GB),
         metavar="GB",
-        help="the most that it holds (10)",
+        help="the store's size limit (10)",
     )
-    add("--uuid-cache-mb", type=mebibytes, metavar="MB", help="the media that uuids name (1024)")
-    add("--response-cache-mb", type=mebibytes, metavar="MB", help="for previous_response_id (256)")
+    add("--uuid-cache-mb", type=mebibytes, metavar="MB", help="memory for media sent with a uuid (1024)")
+    add("--response-cache-mb", type=mebibytes, metavar="MB", help="memory for previous_response_id (256)")
 
 
 @contextmanager
 def early_fork_server(arguments: argparse.Namespace) -> Iterator["ForkServer"]:
-    """Its imports are the longest part of a start, so all else goes on beside them."""
+    """Start the engine's fork server first, so that its slow imports overlap the rest of the start."""
     from foveal.backends.local.process import engine_fork_server
 
     config = convert(_given(arguments), EngineConfig)
@@ -145,7 +145,7 @@ def early_fork_server(arguments: argparse.Namespace) -> Iterator["ForkServer"]:
 
 
 def read_configs(arguments: argparse.Namespace) -> tuple[EngineConfig, MediaConfig, ServerConfig]:
-    """Downloads the model if it must."""
+    """Build the configurations from the flags, downloading the model if needed."""
     from foveal.models.download import find_model
 
     given = _given(arguments)

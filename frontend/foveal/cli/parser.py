@@ -1,4 +1,4 @@
-"""A parser whose errors say what would work."""
+"""An argument parser whose errors suggest what would work."""
 
 import argparse
 import difflib
@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 _AUTOMATIC = "Foveal does this by itself, so leave it out"
 _ONE_DEVICE = "a local model runs on one device; for more, put vLLM behind Foveal with --backend"
-# What stands in for the flags of `vllm serve` that people bring along most.
+# Advice for the most common `vllm serve` flags that Foveal does not have.
 _VLLM_FLAGS = {
     "--cpu-offload-gb": _ONE_DEVICE,
     "--data-parallel-size": "use --engines N",
@@ -33,13 +33,13 @@ _VLLM_FLAGS = {
 
 
 class Parser(argparse.ArgumentParser):
-    """Flags and other words may come in any order."""
+    """Flags and positional arguments may come in any order."""
 
     def __init__(self, **options: Any) -> None:
         super().__init__(allow_abbrev=False, **options)
 
     def read(self, words: Sequence[str]) -> argparse.Namespace:
-        """An unknown flag is named first: its value would pass for another word, and mislead."""
+        """Parse the arguments. An unknown flag is reported first, or its value would be blamed instead."""
         flags = [flag for action in self._actions for flag in action.option_strings]
         for word in words[: words.index("--")] if "--" in words else words:
             flag = word.partition("=")[0]
@@ -50,13 +50,13 @@ class Parser(argparse.ArgumentParser):
         return self.parse_args(words) if "--" in words else self.parse_intermixed_args(words)
 
     def error(self, message: str) -> NoReturn:
-        """Without the usage, whose many lines would bury it."""
+        """Exit with the message. The usage is left out, because its many lines would bury it."""
         self.exit(2, f"{self.prog}: {message}\n`{self.prog} --help` lists what it takes.\n")
 
 
 def guess(word: str, known: Iterable[str]) -> str:
-    """The end of a sentence about `word`. It is empty if nothing is alike."""
+    """A "did you mean" suffix for an error about `word`, or "" if no known name is similar."""
     names = {name.lstrip("-"): name for name in known}
     bare = word.lstrip("-").lower().replace("_", "-")
-    alike = difflib.get_close_matches(bare, names, 1, 0.7) or [own for own in names if own.startswith(bare)]
+    alike = difflib.get_close_matches(bare, names, 1, 0.7) or [n for n in names if n.startswith(bare)]
     return f"; did you mean {names[alike[0]]}?" if alike else ""

@@ -17,12 +17,9 @@ def add_to(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="requests, in OpenAI's batch format",
     )
-    add(
-        "-o", "--output-file", type=Path, required=True, metavar="FILE", help="results; those it has are kept"
-    )
+    add("-o", "--output-file", type=Path, required=True, metavar="FILE", help="results; a rerun resumes it")
     add("--model", dest="named_model", metavar="MODEL", help="vLLM's way to give MODEL")
     add_model_flags(parser)
-    parser.set_defaults(run=run)
 
 
 def run(arguments: argparse.Namespace) -> None:

@@ -37,19 +37,18 @@ def add_to(parser: argparse.ArgumentParser) -> None:
         action="extend",
         type=api_key,
         metavar="KEY",
-        help=f"one of which each request must bear (${KEY_VARIABLE}, or none)",
+        help=f"each request must send one of these keys (${KEY_VARIABLE}, or none)",
     )
     add("--max-body-mb", type=mebibytes, metavar="MB", help="the largest request body (1536)")
     add("--max-num-queued-reqs", type=count, metavar="N", help="choices open at once, running or not (2048)")
-    add("--max-queued-mb", type=mebibytes, metavar="MB", help="what open requests hold together (4096)")
-    add("--shutdown-timeout", type=within(float, 0), metavar="S", help="the longest drain (no limit)")
+    add("--max-queued-mb", type=mebibytes, metavar="MB", help="memory for all open requests (4096)")
+    add("--shutdown-timeout", type=within(float, 0), metavar="S", help="wait for open requests (no limit)")
     add(
         "--disable-access-log",
         "--disable-uvicorn-access-log",
         action="store_true",
         help="write no line for each request; the second name is vLLM's",
     )
-    parser.set_defaults(run=run)
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -65,6 +64,8 @@ def run(arguments: argparse.Namespace) -> None:
 
         name = arguments.served_model_name or arguments.model
         with bind(arguments.host, arguments.port) as listener:
-            if is_local(listener.getsockname()[0]) and not is_local(arguments.host):  # the machine's own name
+            if is_local(listener.getsockname()[0]) and not is_local(
+                arguments.host
+            ):  # this machine's host name
                 arguments.allowed_hosts = [*(arguments.allowed_hosts or ()), arguments.host]
             uvloop.run(serve(*read_configs(arguments), name, listener, fork_server))

@@ -26,7 +26,7 @@ def within(kind: type[Number], low: int, high: int = 2**31) -> Callable[[str], N
 
 
 def api_key(text: str) -> str:
-    """An empty one is most often a shell variable that was never set."""
+    """Reject an empty key, which usually comes from a shell variable that was never set."""
     if not text.strip():
         raise argparse.ArgumentTypeError("a key cannot be empty")
     return text.strip()

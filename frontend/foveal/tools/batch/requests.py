@@ -1,4 +1,4 @@
-"""The input file. It is read twice, a line at a time, so its size takes no memory."""
+"""Read the input file. It is read twice, a line at a time, so a large file needs little memory."""
 
 import io
 import json
@@ -52,9 +52,8 @@ class Requests:
         for request_id, number, data in self._lines():
             request = Request(request_id, number)
             try:
-                request = request._replace(
-                    custom_id=(custom_id := msgspec.json.decode(data, type=_Named).custom_id)
-                )
+                custom_id = msgspec.json.decode(data, type=_Named).custom_id
+                request = request._replace(custom_id=custom_id)
                 line = msgspec.json.decode(data, type=_Line)
                 if (first := first_lines.setdefault(custom_id, number)) != number:
                     raise ValueError(f"custom_id {quoted(custom_id)} is that of line {first}")
@@ -70,7 +69,7 @@ class Requests:
         self._file.seek(0)
         repeats: Counter[bytes] = Counter()
         for number, line in enumerate(self._file, 1):
-            # Files that were joined have a byte order mark in the middle.
+            # Concatenated files may have a byte order mark in the middle.
             if data := line.strip("\ufeff \t\n").encode(errors="surrogateescape"):
                 repeats[key := digest(self._model, data)] += 1
                 yield ID_PREFIX + digest(key, b"%d" % repeats[key])[:16].hex(), number, data

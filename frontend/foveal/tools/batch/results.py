@@ -1,4 +1,4 @@
-"""The output file, which is also the record of what is done. Each result is appended as it comes."""
+"""Write the output file. Each result is appended as it comes, so an interrupted run can resume from it."""
 
 import fcntl
 import os
@@ -38,7 +38,7 @@ class Result(Struct):
 
 
 class Results:
-    """Answers of an earlier run are kept. Its failures are tried again, and a torn last line is dropped."""
+    """An earlier run's answers are kept, its failures are retried, and an incomplete last line is dropped."""
 
     def __init__(self, file: BinaryIO, path: Path, requests: Requests) -> None:
         self.failed = 0
@@ -66,7 +66,7 @@ class Results:
             self.first_failure = self.first_failure or result.error.message
 
     def finish(self) -> None:
-        """Replace the file, in one step, with one result for each request in the input's order."""
+        """Atomically replace the file with one result for each request, in the input's order."""
         if not self._is_regular:
             return
         if not all(request_id in self._offsets for request_id in self._ids):
@@ -133,5 +133,5 @@ def open_results(path: Path, requests: Requests) -> Iterator[Results]:
 
 
 def _close(file: BinaryIO) -> None:
-    with suppress(OSError):  # it repeats a write that has failed, and been reported
+    with suppress(OSError):  # closing retries a write that has already failed and been reported
         file.close()

@@ -43,7 +43,7 @@ async def answer_all(
     requests: Requests,
     results: Results,
 ) -> None:
-    """Raises `StartError` if the engine is lost for good, and `CancelledError` after a signal."""
+    """Answer the pending requests. A lost engine raises `StartError`, and a signal `CancelledError`."""
     cancel_on_signals()
     server = replace(server, disable_access_log=True)
     pending: Iterator[Request] = (request for request in requests if request.id not in results)

@@ -1,1 +1,1 @@
-"""Measure OpenAI-compatible servers: on named workloads beside this machine's limits, or under load."""
+"""Benchmark OpenAI-compatible servers, on named workloads or under load."""

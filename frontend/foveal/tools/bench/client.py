@@ -1,7 +1,9 @@
-"""A streaming chat client that notes when each piece of an answer arrives."""
+"""A streaming chat client that records when each part of an answer arrives."""
 
+import secrets
 import time
-from collections.abc import AsyncIterator
+from collections import Counter
+from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,14 +15,14 @@ from foveal.errors import BenchError
 from foveal.tools.bench import loopback
 from foveal.tools.bench.terminal import without_login
 
-PATIENCE = 900.0
+_TIMEOUT_SECONDS = 900.0
 
 _events = msgspec.json.Decoder(dict[str, Any])
 _OUTPUT = ("content", "reasoning", "reasoning_content", "tool_calls", "refusal")
 
 
 @dataclass(frozen=True)
-class Target:
+class Endpoint:
     url: str
     model: str | None = None
     api_key: str | None = None
@@ -31,15 +33,28 @@ class Target:
         return url.rstrip("/").removesuffix("/v1") + "/v1/"
 
 
+def new_salts(endpoints: Mapping[str, Endpoint]) -> dict[str, int]:
+    """Draw the random number that makes each server's requests new to its caches.
+
+    All servers get the same salt, and so the same requests, unless a URL is listed twice. `--seed` does not
+    set it, or a second run would hit the caches.
+    """
+    first, visits, salts = secrets.randbits(64), Counter[str](), {}
+    for name, endpoint in endpoints.items():
+        salts[name] = first + visits[endpoint.base]
+        visits[endpoint.base] += 1
+    return salts
+
+
 @dataclass
 class Timing:
-    """Filled in while the answer streams."""
+    """The times and counts of one answer, filled in while it streams."""
 
     sent: float = 0.0
     arrivals: list[float] = field(default_factory=list)
     tokens: int = 0
     usage: dict[str, Any] = field(default_factory=dict)
-    ending: str | None = None  # the finish reason, or "done" for a stream that has only the closing mark
+    ending: str | None = None  # the finish reason, or "done" if the stream has only `[DONE]`
     ends_empty: bool = False  # the last arrival has a finish reason and no output
 
     @property
@@ -55,7 +70,7 @@ class Client:
     async def ask(
         self, parts: list[dict[str, object]], tokens: int = 1, timing: Timing | None = None
     ) -> Timing:
-        """Greedy, and exactly `tokens` long. The clock starts once the body is encoded."""
+        """Ask for a greedy answer of exactly `tokens` tokens. Encoding the body is not timed."""
         body = msgspec.json.encode(
             {
                 "model": self.model,
@@ -81,14 +96,14 @@ class Client:
                 *lines, rest = (rest + piece).split(b"\n")
                 for line in lines:
                     if line.startswith(b"data:"):
-                        _note(line[5:].strip(), timing)
+                        _record_event(line[5:].strip(), timing)
         if not timing.arrivals:
             raise BenchError("the server's answer was not a stream of tokens")
         timing.tokens = timing.tokens or len(timing.arrivals)
         return timing
 
 
-def _note(data: bytes, timing: Timing) -> None:
+def _record_event(data: bytes, timing: Timing) -> None:
     if data == b"[DONE]":
         timing.ending = timing.ending or "done"
         return
@@ -113,24 +128,24 @@ def _note(data: bytes, timing: Timing) -> None:
 
 
 def cause(error: Exception) -> str:
-    """A timeout has no message, and the second line of a status error is a link."""
+    """An error's first line (the second may be a link), or its type if it has no message."""
     return str(error).partition("\n")[0] or type(error).__name__
 
 
 @asynccontextmanager
-async def connect(target: Target, patience: float = PATIENCE) -> AsyncIterator[Client]:
-    headers = {"authorization": f"Bearer {target.api_key}"} if target.api_key else {}
+async def connect(endpoint: Endpoint, timeout_s: float = _TIMEOUT_SECONDS) -> AsyncIterator[Client]:
+    headers = {"authorization": f"Bearer {endpoint.api_key}"} if endpoint.api_key else {}
     # No connection is kept: one that the server closes while idle would fail the next request.
     # None is waited for either, which would hold a request back from a busy server.
     limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
     mounts = dict.fromkeys(loopback.PATTERNS, loopback.LoopbackTransport())
     try:
         async with httpx.AsyncClient(
-            base_url=target.base, headers=headers, timeout=patience, limits=limits, mounts=mounts
+            base_url=endpoint.base, headers=headers, timeout=timeout_s, limits=limits, mounts=mounts
         ) as http:
-            yield Client(http, target.model or await _first_model(http))
+            yield Client(http, endpoint.model or await _first_model(http))
     except (httpx.HTTPError, httpx.InvalidURL) as error:
-        raise BenchError(without_login(f"cannot use the server at {target.url}: {cause(error)}")) from error
+        raise BenchError(without_login(f"cannot use the server at {endpoint.url}: {cause(error)}")) from error
 
 
 async def _first_model(http: httpx.AsyncClient) -> str:

@@ -1,4 +1,4 @@
-"""A user's own requests: a JSONL file of chat bodies, or of the lines of an OpenAI batch."""
+"""Read a user's requests from a JSONL file of chat bodies, or from an OpenAI batch file."""
 
 import base64
 import copy
@@ -22,10 +22,10 @@ _MEDIA = ("image_url", "video_url", "audio_url", "input_audio")
 
 @dataclass(frozen=True)
 class Dataset:
-    """The lines in order, and from the top again if more requests are wanted.
+    """Sends the lines in order, and starts again if more requests are wanted.
 
-    Each pass is new to a server: it has a tag of its own before the first message's text, and its own
-    copies of the inline images. What lines share within the file, they still share within a pass.
+    Each pass is new to a server's caches: it adds a random tag before the first message's text, and uses new
+    copies of the inline images. Whatever the lines share in the file, they still share within a pass.
     """
 
     bodies: Sequence[Json]
@@ -34,7 +34,7 @@ class Dataset:
     verbatim: bool
 
     def warm_ups(self, salt: int) -> list[Request]:
-        if self.verbatim:  # a line that was sent now would be cached when it is timed
+        if self.verbatim:  # warming up with a line would put it in the cache before it is timed
             hello = {"messages": [{"role": "user", "content": "Hello."}], "max_tokens": 8}
             return [Request(hello, None)] * WARM_UP_TRIES
         return list(islice(self._pass(salt, 0), WARM_UP_TRIES))
@@ -48,7 +48,7 @@ class Dataset:
         tag, copies, seen = f"{random.integers(10**8):08d}", dict[str, str](), set[object]()
         for body in map(copy.deepcopy, self.bodies):
             names = [_names(part) for part in _media(body)]
-            repeated = all(seen & own for own in names) if names else None
+            repeated = all(seen & aliases for aliases in names) if names else None
             seen.update(*names)
             if not self.verbatim:
                 self._renew(body, tag, copies, random)
@@ -56,7 +56,7 @@ class Dataset:
 
     def _renew(self, body: Json, tag: str, copies: dict[str, str], random: np.random.Generator) -> None:
         for part in _media(body):
-            if part.get("uuid"):  # a server may take it for the content's hash
+            if part.get("uuid"):  # a server may use it as the content's hash
                 part["uuid"] = f"{part['uuid']}-{tag}"
             if url := _inline_image(part):
                 copies[url] = copies.get(url) or self.originals[url].new_copy(random)
@@ -141,7 +141,7 @@ def _source(media: object) -> object:
 
 
 def _names(part: Json) -> set[str]:
-    """What a server could know this part's media by."""
+    """The URLs, data and uuid by which a server could recognise this part's media."""
     return {name for field in (*_MEDIA, "uuid") if isinstance(name := _source(part.get(field)), str)}
 
 

@@ -15,7 +15,7 @@ _DECODER_BYTES = 270e6  # at 16 bits
 
 
 def measure_rates() -> Rates:
-    """The engine's package measures them, in its own process: it knows the device and the matrix paths."""
+    """Measure this machine's FLOP/s and memory bandwidth, in a subprocess with the engine's kernels."""
     done = subprocess.run(
         [sys.executable, "-P", "-m", "foveal_engine.worker.rates"], capture_output=True, text=True
     )

@@ -38,11 +38,11 @@ class LoopbackTransport(httpx.AsyncBaseTransport):
 class _Reply(asyncio.Protocol, httpx.AsyncByteStream):
     """Its pieces are an empty one for the head, those of the body, and `None` or an error at the end."""
 
-    def __init__(self, patience: float) -> None:
+    def __init__(self, timeout_s: float) -> None:
         self.parser = httptools.HttpResponseParser(self)
         self.headers: list[tuple[bytes, bytes]] = []
         self._pieces: asyncio.Queue[bytes | httpx.TransportError | None] = asyncio.Queue()
-        self._patience = patience
+        self._timeout_s = timeout_s
         self._heard = self._ends_with_the_connection = False
 
     async def next_piece(self) -> bytes | None:
@@ -91,12 +91,12 @@ class _Reply(asyncio.Protocol, httpx.AsyncByteStream):
         self._pieces.put_nowait(None)
 
     def _wait_for_data(self) -> None:
-        """One timer for each stretch of patience costs less than one for each token."""
+        """One timer for each stretch of timeout_s costs less than one for each token."""
         self._heard = False
-        self._timer = asyncio.get_running_loop().call_later(self._patience, self._check_on_the_server)
+        self._timer = asyncio.get_running_loop().call_later(self._timeout_s, self._check_on_the_server)
 
     def _check_on_the_server(self) -> None:
         if self._heard:
             self._wait_for_data()
         else:
-            self._pieces.put_nowait(httpx.ReadTimeout(f"it was silent for {self._patience:g} s"))
+            self._pieces.put_nowait(httpx.ReadTimeout(f"it was silent for {self._timeout_s:g} s"))

@@ -1,4 +1,4 @@
-"""Send each request when it is due, however many are still open, and note what becomes of it."""
+"""Send each request when it is due, however many are still open, and record its outcome."""
 
 import asyncio
 import gc
@@ -10,9 +10,19 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import httpx
+import numpy as np
 
 from foveal.errors import BenchError
 from foveal.tools.bench.client import Client, Timing, cause
+
+
+def arrivals(count: int, rate: float, seed: int) -> list[float]:
+    """Poisson arrival times in seconds from the start, scaled to give exactly this rate.
+
+    Unscaled, 100 arrivals would miss the rate by a tenth on average, and by the same tenth at every rate.
+    """
+    times = np.random.default_rng([seed, 0]).exponential(size=count).cumsum()
+    return [float(time) for time in times / times[-1] * count / rate]
 
 
 class Planned(NamedTuple):
@@ -23,7 +33,7 @@ class Planned(NamedTuple):
 
 @dataclass
 class Outcome:
-    """Filled in while the request runs. Its times are the clock's."""
+    """The outcome of one request, filled in while it runs. Times are from `time.perf_counter`."""
 
     due: float
     repeated: bool | None = None
@@ -32,9 +42,9 @@ class Outcome:
     error: str | None = "it was open when the run was interrupted"
 
 
-async def attempt(client: Client, body: bytes, outcome: Outcome, patience: float) -> None:
+async def attempt(client: Client, body: bytes, outcome: Outcome, timeout_s: float) -> None:
     try:
-        async with asyncio.timeout(patience):
+        async with asyncio.timeout(timeout_s):
             ending = (await client.send(body, outcome.timing)).ending
         if ending is None:
             raise BenchError("the stream stopped with no finish reason")
@@ -42,7 +52,7 @@ async def attempt(client: Client, body: bytes, outcome: Outcome, patience: float
             raise BenchError(f"the stream's finish reason is {ending!r}")
         outcome.error = None
     except (TimeoutError, httpx.TimeoutException):
-        outcome.error = f"it had no whole answer after {patience:g} s"
+        outcome.error = f"it had no whole answer after {timeout_s:g} s"
     except (BenchError, httpx.HTTPError, OSError) as error:
         outcome.error = cause(error)
     finally:
@@ -50,16 +60,16 @@ async def attempt(client: Client, body: bytes, outcome: Outcome, patience: float
 
 
 class OpenLoop:
-    """Its outcomes outlive an interrupt."""
+    """Sends a planned list of requests. Outcomes are added as it runs, so an interrupt does not lose them."""
 
-    def __init__(self, plan: Sequence[Planned], patience: float) -> None:
-        self.plan, self._patience = plan, patience
+    def __init__(self, plan: Sequence[Planned], timeout_s: float) -> None:
+        self.plan, self._timeout_s = plan, timeout_s
         self.began = 0.0
         self.outcomes: list[Outcome] = []
 
     async def run(self, client: Client) -> None:
         _allow_many_connections()
-        gc.freeze()  # a collection over all that was imported and prepared would count as the server's time
+        gc.freeze()  # a full garbage collection would pause the client, and count as the server's latency
         try:
             async with asyncio.TaskGroup() as group:
                 self.began = time.perf_counter()
@@ -68,7 +78,7 @@ class OpenLoop:
                     while (wait := outcome.due - time.perf_counter()) > 0:  # noqa: ASYNC110
                         await asyncio.sleep(max(wait, 0.001))  # the loop's timers round to milliseconds
                     self.outcomes.append(outcome)
-                    group.create_task(attempt(client, body, outcome, self._patience))
+                    group.create_task(attempt(client, body, outcome, self._timeout_s))
         finally:
             gc.unfreeze()
 

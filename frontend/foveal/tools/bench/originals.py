@@ -1,4 +1,4 @@
-"""The pictures that load is made from, and copies of them that no cache has seen."""
+"""The source pictures of a load test, and copies of them that no cache has seen."""
 
 import base64
 import io
@@ -24,17 +24,17 @@ _TINT = 3  # of 255
 
 @dataclass(frozen=True)
 class Original:
-    """Kept as its file's bytes, since a folder's pixels may not fit in memory."""
+    """A source picture. It is kept encoded, since a folder's pixels may not fit in memory."""
 
     data: bytes
     kind: str
     options: dict[str, Any]
 
     def new_copy(self, random: np.random.Generator) -> str:
-        """A data URL of the picture, with a faint tint of its own in each cell of a grid.
+        """Return a data URL of the picture with a faint random tint in each grid cell, so every tile differs.
 
-        So every tile differs. Noise in single pixels would be averaged away when a server shrinks the
-        picture, and would make a screenshot's PNG many times larger.
+        Noise in single pixels would be averaged away when a server shrinks the picture, and would make a
+        screenshot's PNG many times larger.
         """
         pixels = decode(self.data)
         height, width, _ = pixels.shape
@@ -47,12 +47,12 @@ class Original:
 
 
 def read_original(data: bytes, where: str) -> Original:
-    """A JPEG's copies keep its quality, and so about its size and the cost of decoding it."""
+    """Check a picture, and pick its copies' format. A JPEG keeps its quality, and so its cost to decode."""
     try:
         decode(data)
         with opened(data) as image:
             if isinstance(image, JpegImagePlugin.JpegImageFile):
-                # The first step is that of a block's mean, where a coarse one would round the tint away.
+                # The first entry quantises a block's mean. A coarse step there would round the tint away.
                 tables = [[min(steps[0], 4), *steps[1:]] for steps in image.quantization.values()]
                 sampling = JpegImagePlugin.get_sampling(image)
                 return Original(data, "jpeg", {"qtables": tables, "subsampling": sampling})
@@ -68,11 +68,11 @@ def drawn_original(size: tuple[int, int], seed: int) -> Original:
     return read_original(file.getvalue(), "--image-size: the picture")
 
 
-def read_originals(paths: Sequence[Path], most: int, seed: int) -> list[Original]:
-    """Up to `most`, in the seed's order, so that a large folder is sampled throughout."""
+def read_originals(paths: Sequence[Path], limit: int, seed: int) -> list[Original]:
+    """Read up to `limit` pictures in a seeded random order, so that all of a large folder is sampled."""
     try:
         files = [file for path in paths for file in _files(path)]
-        chosen = [files[index] for index in np.random.default_rng([seed, 2]).permutation(len(files))[:most]]
+        chosen = [files[index] for index in np.random.default_rng([seed, 2]).permutation(len(files))[:limit]]
         named = set(paths).intersection(files)  # these are checked even if they are not chosen
         read = {
             file: read_original(file.read_bytes(), f"--images: {_named(file)}") for file in {*chosen, *named}

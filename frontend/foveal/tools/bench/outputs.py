@@ -1,4 +1,4 @@
-"""The files that a run writes. They are checked before it starts, and written however it ends."""
+"""A run's output files. They are checked before it starts, and written even if it fails."""
 
 import importlib
 import os
@@ -10,8 +10,8 @@ import msgspec
 
 from foveal.errors import BenchError
 from foveal.tools.bench.load import LoadRun
-from foveal.tools.bench.report import WorkloadRun
 from foveal.tools.bench.terminal import printable, without_login
+from foveal.tools.bench.workload_run import WorkloadRun
 
 _PLOTS = (".png", ".svg", ".pdf")
 
@@ -55,8 +55,8 @@ def _write_document(
     path: Path, run: LoadRun | WorkloadRun, settings: Mapping[str, object], interrupted: bool
 ) -> None:
     servers = [
-        {"name": name, "url": printable(without_login(target.url)), "error": run.failures.get(name)}
-        for name, target in run.targets.items()
+        {"name": name, "url": printable(without_login(endpoint.url)), "error": run.failures.get(name)}
+        for name, endpoint in run.endpoints.items()
     ]
     whole = {"version": 1, "interrupted": interrupted, "settings": settings, "servers": servers}
     data = msgspec.json.encode(whole | run.document(), enc_hook=printable)
@@ -67,10 +67,10 @@ def _write_document(
 
 
 def _try_writing(flag: str, path: Path) -> None:
-    """An earlier run's file stays as it is, and no empty one is left."""
+    """Check that a path is writable, without changing an existing file or leaving an empty one."""
     try:
         existed = os.path.lexists(path)
-        if not path.is_fifo():  # its reader would take the closing for the end
+        if not path.is_fifo():  # closing a FIFO would send its reader end-of-file
             path.open("ab").close()
         if not existed:
             path.unlink()

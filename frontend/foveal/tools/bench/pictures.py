@@ -1,4 +1,4 @@
-"""The benchmark's pictures. Each is new to every server, so one run never serves the next from a cache."""
+"""Draw the benchmark's pictures. Each is unique, so that no run hits the caches of an earlier one."""
 
 import base64
 import io

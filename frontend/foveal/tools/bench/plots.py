@@ -15,15 +15,15 @@ from matplotlib.patches import Patch
 
 from foveal.tools.bench.load import LoadRun
 from foveal.tools.bench.load_report import format_goodput
-from foveal.tools.bench.report import WorkloadRun, is_a_rate
 from foveal.tools.bench.summary import LATENCIES, PERCENTILES, Summary
 from foveal.tools.bench.terminal import figure
+from foveal.tools.bench.workload_run import WorkloadRun, is_a_rate
 
 _MARKERS = "osD^vP"
 
 
 def save_plot(run: LoadRun | WorkloadRun, path: Path) -> None:
-    # A server's name is text, whatever dollar signs it has.
+    # Dollar signs in a server's name must not be parsed as math.
     with matplotlib.rc_context({"text.parse_math": False, "text.usetex": False}), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
         drawing = _load(run) if isinstance(run, LoadRun) else _workloads(run)
@@ -31,27 +31,27 @@ def save_plot(run: LoadRun | WorkloadRun, path: Path) -> None:
 
 
 def _load(run: LoadRun) -> Figure:
-    """A row for each latency and a column for each percentile, over a row of what the servers got done."""
+    """Draw a row for each latency and a column for each percentile, above a row of throughput."""
     drawing = Figure((12, 11), layout=ConstrainedLayoutEngine(w_pad=0.1, h_pad=0.08))
     grid = drawing.subplots(4, 3)
     rates = sorted({result.request_rate for result in run.results})
     places = _places(rates)
-    for index, server in enumerate(run.targets):
-        own = sorted(
+    for index, server in enumerate(run.endpoints):
+        results = sorted(
             (each for each in run.results if each.server == server), key=lambda each: each.request_rate
         )
-        across = [places[result.request_rate] for result in own]
+        across = [places[result.request_rate] for result in results]
         for row, name in zip(grid, ("ttft", "itl", "e2el"), strict=False):
             for axes, percentile in zip(row, PERCENTILES, strict=True):
-                spreads = [result.latency_ms[name] for result in own]
+                spreads = [result.latency_ms[name] for result in results]
                 solid = [
                     spread.supports(percentile) and not result.failed and not result.interrupted
-                    for spread, result in zip(spreads, own, strict=True)
+                    for spread, result in zip(spreads, results, strict=True)
                 ]
                 _line(axes, index, across, [spread.at(percentile) for spread in spreads], solid)
                 axes.set(title=f"{LATENCIES[name]}, p{percentile}", ylabel="ms")
-        for axes, (title, unit, values) in zip(grid[3], _totals(own, bool(run.goodput)), strict=True):
-            _line(axes, index, across, values, [not result.interrupted for result in own])
+        for axes, (title, unit, values) in zip(grid[3], _totals(results, bool(run.goodput)), strict=True):
+            _line(axes, index, across, values, [not result.interrupted for result in results])
             axes.set(title=title, ylabel=unit)
     margin = (max(places.values()) - min(places.values())) / 15 or 1
     for axes in grid.flat:
@@ -72,7 +72,7 @@ def _load(run: LoadRun) -> Figure:
 
 
 def _places(rates: Sequence[float]) -> dict[float, float]:
-    """Along the axis. Rates that double are evenly spaced, and infinity lies one step past the rest."""
+    """Each rate's position on a log axis. Infinity is one step past the rest."""
     places = {rate: math.log2(rate) for rate in rates if rate < math.inf}
     return places | ({math.inf: max(places.values(), default=0) + 1} if math.inf in rates else {})
 
@@ -98,8 +98,8 @@ def _line(
 
 
 def _workloads(run: WorkloadRun) -> Figure:
-    """A panel for each workload, since their scales lie far apart."""
-    names, servers = list(dict.fromkeys(result.workload for result in run.results)), list(run.targets)
+    """Draw a panel for each workload, since their scales differ widely."""
+    names, servers = list(dict.fromkeys(result.workload for result in run.results)), list(run.endpoints)
     columns = min(len(names), 4)
     rows = math.ceil(len(names) / columns)
     drawing = Figure((max(3 * columns, 6), 3 * rows + 1), layout="constrained")
@@ -121,19 +121,18 @@ def _workloads(run: WorkloadRun) -> Figure:
 
 
 def _legend(drawing: Figure, run: LoadRun | WorkloadRun) -> None:
-    count = len(run.targets)
+    count = len(run.endpoints)
     keys = [
         Line2D([], [], color=f"C{index}", marker=_marker(index))
         if isinstance(run, LoadRun)
         else Patch(color=f"C{index}")
         for index in range(count)
     ]
-    fitting = max(
-        int(11 * drawing.get_figwidth()) // (max(map(len, run.targets)) + 18), 1
-    )  # 11 letters an inch
+    letters = int(11 * drawing.get_figwidth())  # 11 fit in an inch
+    fitting = max(letters // (max(map(len, run.endpoints)) + 18), 1)
     legend = drawing.legend(keys, ["-"] * count, loc="outside upper center", ncols=min(count, fitting))
-    # Given as a label, a name that begins with an underscore could be left out.
-    for text, name in zip(legend.get_texts(), run.targets, strict=True):
+    # The names are set afterwards, because matplotlib may skip a label that starts with an underscore.
+    for text, name in zip(legend.get_texts(), run.endpoints, strict=True):
         text.set_text(f"{name} (failed)" if name in run.failures else name)
 
 

@@ -1,4 +1,4 @@
-"""From the outcomes of one server at one rate to its figures. These structs are also the JSON's shape."""
+"""Summarise the outcomes of one server at one rate. These structs also define `--output-json`."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -37,11 +37,9 @@ class Record(Struct, frozen=True):
     multimodal_tokens: int | None = None
     encoded_tokens: int | None = None
 
-    def meets(self, targets: Mapping[str, float]) -> bool:
-        """An answer of one token has no time per output token, and so cannot miss that target."""
-        return not self.error and all(
-            (getattr(self, f"{name}_ms") or 0) <= ms for name, ms in targets.items()
-        )
+    def meets(self, goals: Mapping[str, float]) -> bool:
+        """Whether it meets every goal. A one-token answer has no time per output token, so it meets that."""
+        return not self.error and all((getattr(self, f"{name}_ms") or 0) <= ms for name, ms in goals.items())
 
 
 class Spread(Struct, frozen=True):
@@ -54,7 +52,7 @@ class Spread(Struct, frozen=True):
         return {50: self.p50, 90: self.p90, 99: self.p99}[percentile]
 
     def supports(self, percentile: int) -> bool:
-        """Whether a whole sample lies beyond it. If not, it is little more than the largest one."""
+        """Whether at least one sample lies beyond the percentile. If not, it is nearly the maximum."""
         return self.samples * (100 - percentile) >= 100
 
 
@@ -85,13 +83,13 @@ def summarize(
     rate: float,
     began: float,
     outcomes: Sequence[Outcome],
-    targets: Mapping[str, float],
+    goals: Mapping[str, float],
     interrupted: bool = False,
 ) -> Summary:
     records = [_record(outcome, began) for outcome in outcomes]
     answered = [record for record in records if not record.error]
     duration = max(outcome.ended or outcome.due for outcome in outcomes) - began or float("inf")
-    good = sum(record.meets(targets) for record in records)
+    good = sum(record.meets(goals) for record in records)
     # Some servers state their cached tokens only when there are any.
     unstated = 0 if any(record.cached_tokens is not None for record in answered) else None
     return Summary(
@@ -105,8 +103,8 @@ def summarize(
         errors=dict(Counter(record.error for record in records if record.error).most_common()),
         achieved_rate=len(answered) / duration,
         output_tokens_per_s=sum(record.output_tokens for record in answered) / duration,
-        goodput=good / duration if targets else None,
-        good_share=good / len(records) if targets else None,
+        goodput=good / duration if goals else None,
+        good_share=good / len(records) if goals else None,
         repeated_share=sum(bool(record.repeated) for record in records) / len(records),
         cached_share=_share((record.cached_tokens or unstated, record.prompt_tokens) for record in answered),
         encoded_share=_share((record.encoded_tokens, record.multimodal_tokens) for record in answered),
@@ -128,11 +126,11 @@ def _record(outcome: Outcome, began: float) -> Record:
     start = due - began, 1000 * max(timing.sent - due, 0), outcome.repeated, outcome.error
     if outcome.error:
         return Record(*start)
-    # Many servers send the finish reason on the heels of the last token, which is no gap between tokens.
-    pieces, tokens = timing.arrivals, _count(timing.usage, "completion_tokens")
-    if timing.ends_empty and 1 < len(pieces) != tokens:
-        pieces = pieces[:-1]
-    tokens = tokens or len(pieces)
+    # Many servers send the finish reason just after the last token. That is not a gap between tokens.
+    chunks, tokens = timing.arrivals, _count(timing.usage, "completion_tokens")
+    if timing.ends_empty and 1 < len(chunks) != tokens:
+        chunks = chunks[:-1]
+    tokens = tokens or len(chunks)
     first, last = timing.arrivals[0], timing.arrivals[-1]
     details = timing.usage.get("prompt_tokens_details")
     return Record(
@@ -140,7 +138,7 @@ def _record(outcome: Outcome, began: float) -> Record:
         ttft_ms=1000 * (first - due),
         tpot_ms=1000 * (last - first) / (tokens - 1) if tokens > 1 else None,
         e2el_ms=1000 * (last - due),
-        itl_ms=tuple(1000 * (after - before) for before, after in pairwise(pieces)),
+        itl_ms=tuple(1000 * (after - before) for before, after in pairwise(chunks)),
         output_tokens=tokens,
         prompt_tokens=_count(timing.usage, "prompt_tokens"),
         cached_tokens=_count(details, "cached_tokens"),
@@ -150,7 +148,7 @@ def _record(outcome: Outcome, began: float) -> Record:
 
 
 def _count(usage: object, name: str) -> int | None:
-    """A count by modality is summed."""
+    """Read a count from `usage`, summing it if it is given by modality."""
     value = usage.get(name) if isinstance(usage, dict) else None
     if isinstance(value, dict):
         return sum(_count(value, modality) or 0 for modality in value)
@@ -158,7 +156,7 @@ def _count(usage: object, name: str) -> int | None:
 
 
 def _share(pairs: Iterable[tuple[int | None, int | None]]) -> float | None:
-    """Of parts in their wholes. A share of only the requests that state their part would be biased."""
+    """The sum of the parts over the sum of the wholes. None if a part is unknown, which would bias it."""
     known = [(part, whole) for part, whole in pairs if whole]
     if not known or any(part is None for part, _ in known):
         return None

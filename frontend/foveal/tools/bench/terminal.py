@@ -1,4 +1,4 @@
-"""Text for a terminal: tables, and words from users and servers that must stay words."""
+"""Format tables for a terminal, and escape text that comes from users and servers."""
 
 import re
 import sys
@@ -7,12 +7,12 @@ from collections.abc import Sequence
 
 
 def printable(text: object) -> str:
-    """Control characters, and bytes that were no UTF-8, are spelled out."""
+    """Escape control characters, and bytes that were not UTF-8."""
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in str(text))
 
 
 def without_login(text: str) -> str:
-    """Reports are passed around, and a URL may hold a password."""
+    """Remove the user and password from URLs, because reports get shared."""
     return re.sub(r"[^\s/@]+:[^\s/]*@", "", text)
 
 
@@ -21,14 +21,14 @@ def warn(message: str) -> None:
 
 
 def figure(value: float | None) -> str:
-    """At least three digits, and no exponent for a large one."""
+    """Format a number with at least three digits, and without an exponent if it is large."""
     if value is None:
         return "-"
     return f"{value:.0f}" if value >= 99.95 else f"{value:#.3g}"
 
 
 def table(rows: Sequence[Sequence[str]], words: int) -> str:
-    """The first `words` columns are set to the left, and the rest to the right."""
+    """Format a table. The first `words` columns are aligned left, and the rest right."""
     widths = [max(map(_width, column)) for column in zip(*rows, strict=True)]
     lines = []
     for row in rows:

@@ -1,4 +1,4 @@
-"""The requests of a run under load, and those that ask about pictures."""
+"""The interface to a load test's requests, and the default ones: questions about pictures."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -8,7 +8,6 @@ import msgspec
 import numpy as np
 
 from foveal.tools.bench.originals import Original
-from foveal.tools.bench.schedule import picture_numbers
 
 Json = dict[str, Any]
 
@@ -30,7 +29,7 @@ class Request:
     repeated: bool | None  # whether all its media were sent before; None if it has none
 
     def body(self, model: str, overrides: Mapping[str, object]) -> bytes:
-        """An override of None takes the field out, for a server that refuses it."""
+        """Encode the body. An override of None removes the field, for a server that rejects it."""
         usual = {"stream_options": {"include_usage": True}}
         fields = {**self.fields, **usual, **overrides, "model": model, "stream": True}
         dropped = {name for name, value in overrides.items() if value is None}
@@ -38,20 +37,30 @@ class Request:
 
 
 class Traffic(Protocol):
-    """One salt always gives the same requests, and they share no cached work with another salt's."""
+    """A source of requests. One salt always gives the same ones, and two salts share no cache entry."""
 
     @property
     def count(self) -> int: ...
 
     def warm_ups(self, salt: int) -> list[Request]:
-        """They are tried in turn, until one is answered."""
+        """Requests to try in turn, until one is answered."""
 
     def requests(self, salt: int) -> Iterator[Request]: ...
 
 
+def picture_numbers(count: int, share: float, seed: int) -> list[int]:
+    """Choose each request's picture. A `share` of them repeat an earlier one. Number 0 is the warm-up's."""
+    random = np.random.default_rng([seed, 1])
+    numbers, newest = [], 0
+    for repeats in random.permutation(count) < round(share * count):
+        newest += not repeats
+        numbers.append(int(random.integers(newest + 1)) if repeats else newest)
+    return numbers
+
+
 @dataclass(frozen=True)
 class Questions:
-    """Each request is a picture and then a question, which begins with a number that no other has."""
+    """Each request is a picture, and then a question that starts with a unique number."""
 
     originals: Sequence[Original]
     count: int

@@ -1,4 +1,4 @@
-"""The workloads. Each call of one gives one measurement."""
+"""The named workloads. Each method call takes one measurement."""
 
 import asyncio
 import time
@@ -40,7 +40,7 @@ class Workloads:
         await (self._known_photo() if with_photo else self._client.ask(_story(self._random), 8))
 
     async def prepare(self, name: str) -> None:
-        """Send what this workload takes as known, which its first call would do otherwise."""
+        """Send the picture that a workload expects to be cached. Its first call would otherwise do this."""
         if name == "followup_12mp":
             await self._known_photo(*_12MP)
         elif name == "screen":
@@ -51,7 +51,7 @@ class Workloads:
         return await self._first_token(image_part(new_photo(random=self._random)), _DESCRIBE)
 
     async def followup(self) -> float:
-        """The same, for a known photo with a new question."""
+        """Seconds to the first token, for a cached photo with a new question."""
         return await self._first_token(await self._known_photo(), _new_text("What is in it?", self._random))
 
     async def followup_12mp(self) -> float:
@@ -59,17 +59,17 @@ class Workloads:
         return await self._first_token(photo, _new_text("What is in it?", self._random))
 
     async def moved(self) -> float:
-        """A known photo behind new text: the encoder's output can serve, and the prefix cannot."""
+        """The same, for a cached photo after new text: an encoder cache hit, and a prefix cache miss."""
         text = _new_text("Look at this.", self._random)
         return await self._first_token(text, await self._known_photo(), _DESCRIBE)
 
     async def screen(self) -> float:
-        """A known PNG with one corner changed."""
+        """The same, for a cached PNG with one corner changed."""
         changed = with_changed_corner(await self._known_screen(), self._random)
         return await self._first_token(image_part(changed, "png"), _DESCRIBE)
 
     async def stall(self) -> float:
-        """The longest silence of a running text stream while a new photo is taken in."""
+        """The longest gap in a running text stream while a new photo is processed."""
         photo, streams = image_part(new_photo(random=self._random)), [Timing()]
         running = asyncio.create_task(self._stream_for_ever(streams))
         try:
@@ -110,8 +110,8 @@ class Workloads:
         return self._screen
 
     async def _stream_for_ever(self, streams: list[Timing]) -> NoReturn:
-        """A fast stream ends before the photo is answered, and the next takes its place."""
-        (random,) = self._random.spawn(1)  # how many streams it takes must not change later requests
+        """Run text streams back to back, since a fast one may end before the photo is answered."""
+        (random,) = self._random.spawn(1)  # the number of streams must not change later requests
         while True:
             await self._client.ask(_story(random), _STALL_TOKENS, streams[-1])
             streams.append(Timing())

@@ -1,4 +1,4 @@
-"""Reach a model: on a server that runs, or else on one inside this process. Both are spoken to over HTTP."""
+"""Connect over HTTP to a running server, or else to one that is started inside this process."""
 
 import contextlib
 import os
@@ -11,7 +11,7 @@ import httpx
 
 from foveal.errors import ChatError, quoted
 
-_LOOK_SECONDS = 2
+_PROBE_SECONDS = 2
 _CONNECT_SECONDS = 10
 
 
@@ -46,28 +46,25 @@ def connect(url: str, key: str | None, model: str | None) -> Iterator[Connection
 def find_or_start(
     port: int, key: str | None, model: str | None, settings: dict[str, Any]
 ) -> Iterator[Connection]:
-    """A Foveal on this machine's `port` is used, unless it lacks `model`. `settings` are those of `LLM`."""
+    """Use the Foveal server on a local `port` if it serves `model`, or start one with `LLM`'s `settings`."""
     if _is_foveal(url := f"http://127.0.0.1:{port}"):
         with connect(url, key, None) as running:
             if model in (None, running.model):
                 yield running
                 return
-    from foveal.tools.chat.own_server import (
-        own_server,  # slow to import, and a running server needs none of it
-    )
+    from foveal.tools.chat.embedded import embedded_server  # slow, so only when it is needed
 
     print(
         f"Loading {settings['model']}. With `foveal serve` running, a chat starts at once.", file=sys.stderr
     )
-    with own_server(settings) as (url, own_key), connect(url, own_key, None) as own:
-        yield own
+    with embedded_server(settings) as (url, new_key), connect(url, new_key, None) as started:
+        yield started
 
 
 def _is_foveal(url: str) -> bool:
-    """Whatever else listens there gets neither the key nor a file."""
+    """Check that the server is Foveal, so that another program on the port gets no key and no file."""
     try:
-        return isinstance(
-            httpx.get(f"{url}/health", timeout=_LOOK_SECONDS, trust_env=False).json()["engines"], list
-        )
+        health = httpx.get(f"{url}/health", timeout=_PROBE_SECONDS, trust_env=False).json()
+        return isinstance(health["engines"], list)
     except (httpx.HTTPError, ValueError, LookupError, TypeError):
         return False

@@ -1,4 +1,4 @@
-"""Tell the files on a command line from the question, and turn each into a part of a message."""
+"""Separate the files on a command line from the question, and turn each into a message part."""
 
 import base64
 import mimetypes
@@ -15,7 +15,7 @@ from foveal.errors import ChatError, quoted
 _URL = re.compile(r"https?://\S+", re.IGNORECASE)
 _PATH = re.compile(r"\S*/\S*|\S+\.[a-zA-Z]\w{1,4}")
 _KINDS = ("image", "video", "audio")
-# What Python's table of types lacks on some systems.
+# Suffixes that `mimetypes` does not know on some systems.
 _SUFFIXES = {
     "image": (".avif", ".heic", ".heif", ".jp2", ".webp"),
     "video": (".flv", ".m2ts", ".m4v", ".mkv", ".mxf", ".ogv", ".ts", ".wmv"),
@@ -29,8 +29,8 @@ class Attachment:
     part: dict[str, Any]
 
 
-def sort_words(words: Sequence[str]) -> tuple[list[Attachment], str]:
-    """A mistyped name must be an error. As part of the question, it would get an invented answer."""
+def split_arguments(words: Sequence[str]) -> tuple[list[Attachment], str]:
+    """Return the files and the question. A mistyped path is an error, or the model would invent an answer."""
     attachments, asked = [], list[str]()
     for place, word in enumerate(words):
         is_last = place == len(words) - 1
@@ -46,7 +46,7 @@ def sort_words(words: Sequence[str]) -> tuple[list[Attachment], str]:
 
 
 def attach(name: str) -> Attachment:
-    """The server judges the content, so a file of an unknown type is sent as an image."""
+    """Read a file, or wrap a URL. An unknown type is sent as an image, and the server checks it."""
     field = f"{_kind_of(name) or 'image'}_url"
     if _URL.fullmatch(name):
         return Attachment(name, {"type": field, field: {"url": name}})
@@ -54,9 +54,8 @@ def attach(name: str) -> Attachment:
         data = Path(os.path.expanduser(name)).read_bytes()
     except OSError as error:
         raise ChatError(f"cannot read {quoted(name, 300)}: {error.strerror}") from error
-    return Attachment(
-        name, {"type": field, field: {"url": f"data:;base64,{base64.b64encode(data).decode()}"}}
-    )
+    url = f"data:;base64,{base64.b64encode(data).decode()}"
+    return Attachment(name, {"type": field, field: {"url": url}})
 
 
 def _names_media(word: str) -> bool:

@@ -14,9 +14,9 @@ from foveal.tools.chat.connection import Connection
 from foveal.tools.chat.files import Attachment
 
 _PART = re.compile(r"messages\[(\d+)\]\.content\[(\d+)\]\.\w+")
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a terminal would obey them
-_UNDECODED = re.compile("[\udc80-\udcff]")  # how Python keeps such bytes
-_MAX_TOKENS = 1024  # unless the user says: a small model can repeat itself for ever
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a terminal would interpret them
+_UNDECODED = re.compile("[\udc80-\udcff]")  # Python's surrogates for bytes that are not UTF-8
+_MAX_TOKENS = 1024  # the default limit, since a small model can repeat itself for ever
 _JSON = {"content-type": "application/json"}
 
 Json = dict[str, Any]
@@ -45,26 +45,22 @@ class Session:
         self._messages = self._opening
 
     def ask(self, attachments: Sequence[Attachment], question: str) -> None:
-        """The conversation gains the question only if an answer began. Raises `ChatError`."""
+        """Ask and print the answer, or raise `ChatError`. The history grows only if an answer began."""
         if _UNDECODED.search(question):
             raise ChatError(f"the question {quoted(question)} is not UTF-8 text")
-        content = [*(own.part for own in attachments), {"type": "text", "text": question}]
+        content = [*(attachment.part for attachment in attachments), {"type": "text", "text": question}]
         messages = [*self._messages, {"role": "user", "content": content}]
         answer, usage, first = "", None, None
         try:
-            body = self._fitted({**self._fields, "messages": messages})
+            body = self._with_max_tokens({**self._fields, "messages": messages})
             began = time.perf_counter()
             for event in self._events(body, attachments):
                 first, usage = first or time.perf_counter() - began, event.get("usage") or usage
                 for warning in event.get("warnings", ()):
                     print(f"warning: {_printable(warning)}", file=sys.stderr)
                 for choice in event["choices"]:
-                    print(
-                        _printable(choice["delta"].get("reasoning") or ""),
-                        end="",
-                        file=sys.stderr,
-                        flush=True,
-                    )
+                    reasoning = choice["delta"].get("reasoning") or ""
+                    print(_printable(reasoning), end="", file=sys.stderr, flush=True)
                     text = choice["delta"].get("content") or ""
                     print(_printable(text if answer.strip() else text.lstrip()), end="", flush=True)
                     answer += text
@@ -73,13 +69,13 @@ class Session:
         finally:
             if first:
                 print(flush=True)
-                # A template puts its own space before an answer. With two, its KV could not be reused.
+                # The template adds a space before an answer. A second one would miss the prefix cache.
                 self._messages = [*messages, {"role": "assistant", "content": answer.lstrip()}]
         if first and usage:
             print(_summary(first, usage, body["max_tokens"]), file=sys.stderr)
 
-    def _fitted(self, body: Json) -> Json:
-        """The default length gives way to a short context. A refusal here is the next request's too."""
+    def _with_max_tokens(self, body: Json) -> Json:
+        """Default `max_tokens` to what fits the context. If `/tokenize` fails, the chat will say why."""
         if body.get("max_tokens"):
             return body
         reply = self._http.post("/tokenize", content=json.dumps(body), headers=_JSON)
@@ -104,7 +100,7 @@ class Session:
 
 
 def _refusal(reply: httpx.Response, turn: int, attachments: Sequence[Attachment]) -> ChatError:
-    """With the file's name in place of the part's path."""
+    """Turn an error reply into an exception that names the file instead of the request field."""
     try:
         message = _printable(json.loads(reply.read())["error"]["message"])
     except (ValueError, LookupError, TypeError):

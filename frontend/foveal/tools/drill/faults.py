@@ -1,4 +1,4 @@
-"""The faults. Each call injects one, and returns once the server is past it."""
+"""Faults of the engine and its requests. Each method injects one, and returns once the server recovers."""
 
 import asyncio
 import contextlib
@@ -17,7 +17,7 @@ from foveal.tools.drill.load import Body, Lost, ask
 from foveal.tools.drill.requests import about_a_new_picture, garbage_frames
 from foveal_shared.messages import Abort
 
-# The others must leave the engine standing.
+# The faults that restart the engine. The others must not.
 RESTARTING = ("kill", "freeze", "stall", "poison", "weights", "temp")
 
 _POLL_SECONDS = 0.02
@@ -25,14 +25,14 @@ _THRASH_ROUNDS = 100
 
 
 class Faults:
-    """A fault that does not end as it should raises `BenchError`."""
+    """A method raises `BenchError` if the server does not handle its fault correctly."""
 
     def __init__(
-        self, http: httpx.AsyncClient, backend: LocalBackend, with_pictures: bool, patience: float
+        self, http: httpx.AsyncClient, backend: LocalBackend, with_pictures: bool, timeout_s: float
     ) -> None:
-        self.recoveries: list[float] = []  # seconds from a fault until `/health` has an engine that stays
+        self.recoveries: list[float] = []  # seconds from each fault until `/health` lists a new engine
         self._http, self._backend = http, backend
-        self._with_pictures, self._patience = with_pictures, patience
+        self._with_pictures, self._timeout_s = with_pictures, timeout_s
         self._rng = random.Random(1)
 
     async def kill(self) -> None:
@@ -44,7 +44,7 @@ class Faults:
             os.kill(pid, signal.SIGSTOP)
 
     async def stall(self) -> None:
-        """A step never returns, while the engine's loop goes on beating."""
+        """Make a step hang, while the engine's loop goes on sending heartbeats."""
         async with self._recovering() as pid:
             hanging = asyncio.create_task(self._ask(_with_fault("hang")))
             try:
@@ -54,7 +54,7 @@ class Faults:
                 abandon(hanging)
 
     async def poison(self) -> None:
-        """A request segfaults every engine that runs it. Sent again, it costs no further restart."""
+        """Send a request that segfaults any engine. Sending it again must cause no further restart."""
         body = _with_fault("crash") | {"cache_salt": str(self._rng.random())}
         async with self._recovering():
             for _ in range(2):
@@ -74,7 +74,7 @@ class Faults:
             engine.send("garbage", Abort())  # a changed byte can leave a valid request
 
     async def hang_ups(self) -> None:
-        """Clients leave in the middle of a body, and at any moment after it."""
+        """Disconnect in the middle of a request body, and at various times after it."""
         _, writer = await asyncio.open_connection(self._http.base_url.host, self._http.base_url.port)
         head = f"POST /v1/completions HTTP/1.1\r\nX-Api-Key: {self._http.headers['x-api-key']}\r\n"
         writer.write(head.encode() + b'Host: localhost\r\nContent-Length: 99\r\n\r\n{"prompt"')
@@ -82,7 +82,7 @@ class Faults:
         writer.close()
 
     async def thrash(self) -> None:
-        """Long prompts and new pictures, until both caches have evicted and a request has been preempted."""
+        """Send long prompts and new pictures, until both caches evict and a request is preempted."""
         before = await self._backend.stats()
         for _ in range(_THRASH_ROUNDS):
             bodies = [self._long_prompt() for _ in range(4)]
@@ -92,20 +92,15 @@ class Faults:
             await gather_in_order(map(self._ask, bodies))
             now = await self._backend.stats()
             evicted_units = now.evicted_units > before.evicted_units or not self._with_pictures
-            if (
-                evicted_units
-                and now.evicted_blocks > before.evicted_blocks
-                and now.preemptions > before.preemptions
-            ):
+            evicted_blocks = now.evicted_blocks > before.evicted_blocks
+            if evicted_units and evicted_blocks and now.preemptions > before.preemptions:
                 return
         raise BenchError("the caches could not be made to thrash")
 
     def _long_prompt(self) -> Body:
-        """The drill's engine holds two contexts, so several of these outgrow it as they answer."""
-        half = self._backend.max_model_len // 2
-        prompt = self._rng.choices(
-            range(self._backend.vocab_size // 4, self._backend.vocab_size // 2), k=half
-        )
+        """The drill's KV cache holds two contexts, so several of these overflow it as they decode."""
+        half, vocab_size = self._backend.max_model_len // 2, self._backend.vocab_size
+        prompt = self._rng.choices(range(vocab_size // 4, vocab_size // 2), k=half)
         return {"prompt": prompt, "max_tokens": half // 2}
 
     async def _leave_after(self, seconds: float) -> None:
@@ -114,18 +109,18 @@ class Faults:
             await asyncio.wait_for(self._ask(body | {"max_tokens": None, "n": 2}), seconds)
 
     async def _ask(self, body: Body) -> None:
-        await ask(self._http, body, self._patience)
+        await ask(self._http, body, self._timeout_s)
 
     @contextlib.asynccontextmanager
     async def _recovering(self) -> AsyncIterator[int]:
-        """Gives the engine's pid. The block ends once another engine serves."""
+        """Yield the engine's pid, and then wait until another engine serves."""
         try:
-            async with asyncio.timeout(self._patience):
+            async with asyncio.timeout(self._timeout_s):
                 pid, began = await self._engine_other_than(None), time.perf_counter()
                 yield pid
                 await self._engine_other_than(pid)
         except TimeoutError:
-            raise BenchError(f"the server had not recovered after {self._patience:g} s") from None
+            raise BenchError(f"the server had not recovered after {self._timeout_s:g} s") from None
         self.recoveries.append(time.perf_counter() - began)
 
     async def _engine_other_than(self, pid: int | None) -> int:

@@ -1,4 +1,4 @@
-"""Streams that ask the same questions again and again, and hold each answer to an undisturbed one."""
+"""Streams that repeat the same questions, and compare each answer with the one from before any fault."""
 
 import asyncio
 import time
@@ -30,14 +30,14 @@ class Tally:
 
 
 async def ask(
-    http: httpx.AsyncClient, body: Body, patience: float, on_token: Callable[[], None] = lambda: None
+    http: httpx.AsyncClient, body: Body, timeout_s: float, on_token: Callable[[], None] = lambda: None
 ) -> Answer:
-    """Stream one answer. `patience` is for each token: comments keep the connection itself alive."""
+    """Stream one answer. The timeout is for each token, since keep-alive comments defeat a read timeout."""
     route = "/v1/chat/completions" if "messages" in body else "/v1/completions"
     body = body | {"stream": True, "ignore_eos": True, "return_token_ids": True}
     answer: Answer = []
     try:
-        async with asyncio.timeout(patience) as deadline, http.stream("POST", route, json=body) as response:
+        async with asyncio.timeout(timeout_s) as deadline, http.stream("POST", route, json=body) as response:
             if response.is_error:
                 raise Lost(f"{response.status_code} {(await response.aread()).decode()}")
             async for line in response.aiter_lines():
@@ -45,10 +45,10 @@ async def ask(
                     return answer
                 if line.startswith("data:"):
                     answer.append(_read_event(msgspec.json.decode(line[5:])))
-                    deadline.reschedule(asyncio.get_running_loop().time() + patience)
+                    deadline.reschedule(asyncio.get_running_loop().time() + timeout_s)
                     on_token()
     except TimeoutError:
-        raise Lost(f"no token came for {patience:g} s") from None
+        raise Lost(f"no token came for {timeout_s:g} s") from None
     except httpx.HTTPError as error:
         raise Lost(f"the connection failed: {error!r}") from error
     raise Lost("the stream was cut off")
@@ -62,17 +62,19 @@ def _read_event(event: Body) -> tuple[list[int], str]:
 
 
 class Load:
-    def __init__(self, http: httpx.AsyncClient, bodies: Sequence[Body], patience: float) -> None:
-        self._http, self._bodies, self._patience = http, bodies, patience
+    def __init__(self, http: httpx.AsyncClient, bodies: Sequence[Body], timeout_s: float) -> None:
+        self._http, self._bodies, self._timeout_s = http, bodies, timeout_s
         self._expected: list[Answer] = []
         self._moved = [asyncio.Event() for _ in bodies]
 
     async def learn_the_answers(self) -> None:
-        self._expected = await gather_in_order(ask(self._http, body, self._patience) for body in self._bodies)
+        self._expected = await gather_in_order(
+            ask(self._http, body, self._timeout_s) for body in self._bodies
+        )
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[Tally]:
-        """The tally is complete after the block, which ends once the open answers have."""
+        """Run the streams during the block. On exit, wait for open answers, which completes the tally."""
         tally, stop = Tally(), asyncio.Event()
         tasks = [asyncio.create_task(self._repeat(n, tally, stop)) for n in range(len(self._bodies))]
         try:
@@ -102,7 +104,7 @@ class Load:
         while not stop.is_set():
             tally.answers += 1
             try:
-                answer = await ask(self._http, self._bodies[number], self._patience, on_token)
+                answer = await ask(self._http, self._bodies[number], self._timeout_s, on_token)
                 tally.changed += answer != self._expected[number]
             except Lost as error:
                 tally.lost.append(str(error))

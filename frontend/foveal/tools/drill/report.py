@@ -18,10 +18,10 @@ class Outcome:
     interrupted: int
     recoveries: list[float]
     problems: list[str]
-    not_run: str | None = None  # why
+    not_run: str | None = None  # the reason, if it was skipped
 
     @property
-    def complaints(self) -> list[str]:
+    def failures(self) -> list[str]:
         changed = [f"{self.tally.changed} answers changed"] if self.tally.changed else []
         lost = [f"an answer was lost: {reason}" for reason in self.tally.lost]
         return list(dict.fromkeys([*self.problems, *lost, *changed]))
@@ -37,8 +37,8 @@ def format_outcomes(outcomes: Sequence[Outcome]) -> str:
         recovery = f"{median(each.recoveries):.2f}" if each.recoveries else "-"
         pause = f"{each.tally.longest_pause:.2f}"
         lines.append(_row(each.fault, *counts, each.restarts, each.interrupted, recovery, pause))
-    complaints = [f"{each.fault}: {complaint}" for each in outcomes for complaint in each.complaints]
-    return "\n".join([*lines, "", *(complaints or ["Nothing was lost, changed or leaked."])])
+    failures = [f"{each.fault}: {failure}" for each in outcomes for failure in each.failures]
+    return "\n".join([*lines, "", *(failures or ["Nothing was lost, changed or leaked."])])
 
 
 def _row(fault: str, *cells: object) -> str:

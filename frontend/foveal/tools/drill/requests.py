@@ -1,4 +1,4 @@
-"""What the drill sends: the questions of its streams, and frames that no frontend would."""
+"""What the drill sends: its streams' questions, and malformed engine messages."""
 
 import random
 
@@ -12,7 +12,7 @@ from foveal_shared.wire import pack_command
 
 
 def questions(count: int, tokens: int, with_pictures: bool, rng: random.Random) -> list[Body]:
-    """Every other one is sampled, with a seed and penalties. Two in eight are about a picture."""
+    """The streams' requests. Half are sampled, with a seed and penalties, and a quarter have a picture."""
     bodies = []
     for number in range(count):
         text = f"Story {number} is about a lighthouse."
@@ -23,20 +23,20 @@ def questions(count: int, tokens: int, with_pictures: bool, rng: random.Random) 
 
 
 def about_a_new_picture(rng: random.Random) -> Body:
-    """At the model's lowest resolution."""
+    """A question about a random picture, at the model's lowest resolution."""
     parts = [image_part(Image.frombytes("RGB", (8, 8), rng.randbytes(192)), "png"), "Describe this image."]
     return {"messages": [{"role": "user", "content": parts}], "mm_processor_kwargs": {"max_pixels": 1}}
 
 
 def named(body: Body, uuid: str, alone: bool = False) -> Body:
-    """A question about a picture, with a uuid beside the picture or in its place."""
+    """Add a uuid to a question's picture or, if `alone`, replace the picture with it."""
     picture, text = body["messages"][0]["content"]
     part = picture | {"uuid": uuid} | ({"image_url": None} if alone else {})
     return body | {"messages": [{"role": "user", "content": [part, text]}]}
 
 
 def garbage_frames(rng: random.Random) -> list[bytes]:
-    """Those after the id: noise, or a good command that is changed, cut short, or has a frame to spare."""
+    """The frames after a request id: none, noise, or a command that is altered, cut or has an extra frame."""
     good = bytes(pack_command("", Submit(tokens=[1, 2, 3], sampling=SamplingParams(max_tokens=2, seed=0)))[1])
     noise, place = rng.randbytes(rng.randrange(200)), rng.randrange(len(good))
     changed = good[:place] + rng.randbytes(1) + good[place + 1 :]

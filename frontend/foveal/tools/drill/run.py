@@ -1,7 +1,7 @@
-"""Serve a model with fault hooks, and run one fault after another against it under load.
+"""Serve a model with fault hooks, and inject one fault after another under load.
 
-The frontend runs in this process, on a loopback port. That is how the drill reaches the engine's socket
-and counters, so no route or flag has to.
+The frontend runs in this process, on a loopback port. The drill can so reach the engine's socket and counters
+without a route or flag that exposes them.
 """
 
 import asyncio
@@ -21,12 +21,12 @@ from foveal.pipeline.startup import start_pipeline
 from foveal.runtime.admission import Admission
 from foveal.server.config import ServerConfig
 from foveal.server.server import bind, listening
+from foveal.tools.drill.external import CannotRun, ExternalFaults
 from foveal.tools.drill.faults import RESTARTING, Faults
 from foveal.tools.drill.load import Load, Tally
-from foveal.tools.drill.outside import CannotRun, OutsideFaults
 from foveal.tools.drill.report import Outcome
 from foveal.tools.drill.requests import questions
-from foveal.tools.drill.surroundings import surroundings_for
+from foveal.tools.drill.sandbox import open_sandbox
 from foveal_shared.config import EngineConfig
 
 _PROMPT_ROOM = 256  # tokens
@@ -36,9 +36,14 @@ _AUDIT_SECONDS = 10
 
 class Drill:
     def __init__(
-        self, backend: LocalBackend, admission: Admission, load: Load, faults: Faults, outside: OutsideFaults
+        self,
+        backend: LocalBackend,
+        admission: Admission,
+        load: Load,
+        faults: Faults,
+        external: ExternalFaults,
     ) -> None:
-        self._outside = outside
+        self._external = external
         self._backend, self._admission, self._load, self._faults = backend, admission, load, faults
 
     async def run(self, name: str, times: int) -> Outcome:
@@ -49,7 +54,7 @@ class Drill:
             for _ in range(times):
                 await self._load.advance()
                 try:
-                    await getattr(self._outside if hasattr(self._outside, name) else self._faults, name)()
+                    await getattr(self._external if hasattr(self._external, name) else self._faults, name)()
                 except CannotRun as reason:
                     return Outcome(name, 0, Tally(), 0, 0, [], [], not_run=str(reason))
                 except BenchError as error:
@@ -82,16 +87,16 @@ class Drill:
 async def start_drill(
     config: EngineConfig, streams: int, tokens: int, with_redis: bool = False
 ) -> AsyncIterator[Drill]:
-    """Returns once the undisturbed answers are known. The model's own files are never touched."""
+    """Start the server and record its answers without faults. The model's files are never modified."""
     server = ServerConfig(
         api_key=(secrets.token_hex(), secrets.token_hex()), shutdown_timeout=0, disable_access_log=True
     )
-    patience = config.engine_timeout + config.stall_timeout + _SLACK_SECONDS
+    timeout_s = config.engine_timeout + config.stall_timeout + _SLACK_SECONDS
     limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
     async with AsyncExitStack() as stack:
-        surroundings = await stack.enter_async_context(surroundings_for(Path(config.model), with_redis))
-        config = replace(config, model=str(surroundings.model), max_model_len=tokens + _PROMPT_ROOM)
-        config = replace(config, store=surroundings.redis.address if surroundings.redis else None)
+        sandbox = await stack.enter_async_context(open_sandbox(Path(config.model), with_redis))
+        config = replace(config, model=str(sandbox.model), max_model_len=tokens + _PROMPT_ROOM)
+        config = replace(config, store=sandbox.redis.address if sandbox.redis else None)
         listener = stack.enter_context(bind("127.0.0.1", 0))
         pipeline = await stack.enter_async_context(
             start_pipeline(config, MediaConfig(), server.admission(), fault_hooks=True)
@@ -106,10 +111,10 @@ async def start_drill(
             for key in server.api_key
         ]
         with_pictures = bool(pipeline.checkpoint.family and pipeline.checkpoint.template)
-        load = Load(http, questions(streams, tokens, with_pictures, random.Random(0)), patience)
+        load = Load(http, questions(streams, tokens, with_pictures, random.Random(0)), timeout_s)
         await load.learn_the_answers()
         backend = pipeline.backend
         assert isinstance(backend, LocalBackend)
-        faults = Faults(http, backend, with_pictures, patience)
-        outside = OutsideFaults(http, neighbour, faults, load, surroundings, with_pictures, patience)
-        yield Drill(backend, pipeline.admission, load, faults, outside)
+        faults = Faults(http, backend, with_pictures, timeout_s)
+        external = ExternalFaults(http, neighbour, faults, load, sandbox, with_pictures, timeout_s)
+        yield Drill(backend, pipeline.admission, load, faults, external)

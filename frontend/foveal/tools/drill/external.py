@@ -1,4 +1,4 @@
-"""Faults of the machine and of other clients. Each call returns once the server is past its fault."""
+"""Faults of the machine and of other clients. Each method injects one, and returns once it is over."""
 
 import asyncio
 import contextlib
@@ -16,14 +16,14 @@ from foveal.runtime.tasks import abandon
 from foveal.tools.drill.faults import Faults
 from foveal.tools.drill.load import Body, Load, Lost, ask
 from foveal.tools.drill.requests import about_a_new_picture, named
-from foveal.tools.drill.surroundings import Surroundings
+from foveal.tools.drill.sandbox import Sandbox
 from foveal_shared.cores import usable_cores
 from foveal_shared.weights import weight_files
 
-_BUSY_FOR_A_CORE = 3
+_BUSY_PER_CORE = 3
 _TOKENS = 16  # that every stream must get while a fault lasts
 _GREEDY_REQUESTS = 16  # of each kind
-# It ends by itself if the drill is killed.
+# A busy loop that exits if the drill is killed.
 _SPIN = "import os\nparent = os.getppid()\nwhile os.getppid() == parent: pass"
 
 
@@ -31,8 +31,8 @@ class CannotRun(Exception):
     """This machine or this model lacks what the fault needs."""
 
 
-class OutsideFaults:
-    """A fault that does not end as it should raises `BenchError`. `neighbour` has another API key."""
+class ExternalFaults:
+    """A method raises `BenchError` if the server mishandles its fault. `neighbour` has another API key."""
 
     def __init__(
         self,
@@ -40,30 +40,30 @@ class OutsideFaults:
         neighbour: httpx.AsyncClient,
         faults: Faults,
         load: Load,
-        surroundings: Surroundings,
+        sandbox: Sandbox,
         with_pictures: bool,
-        patience: float,
+        timeout_s: float,
     ) -> None:
         self._http, self._neighbour, self._faults, self._load = http, neighbour, faults, load
-        self._surroundings, self._with_pictures, self._patience = surroundings, with_pictures, patience
+        self._sandbox, self._with_pictures, self._timeout_s = sandbox, with_pictures, timeout_s
         self._rng = random.Random(2)
 
     async def weights(self) -> None:
-        """Other files are renamed over the weights, and then the engine dies."""
-        for path in weight_files(self._surroundings.model):
+        """Replace the weight files with garbage, and then kill the engine."""
+        for path in weight_files(self._sandbox.model):
             (other := path.with_name("other")).write_bytes(b"These are not the weights.")
             other.replace(path)
         await self._faults.kill()
 
     async def temp(self) -> None:
-        """The temporary folder is removed, and then the engine dies."""
-        shutil.rmtree(self._surroundings.temporary)
+        """Remove the temporary folder, and then kill the engine."""
+        shutil.rmtree(self._sandbox.temporary)
         await self._faults.kill()
-        self._surroundings.temporary.mkdir()
+        self._sandbox.temporary.mkdir()
 
     async def busy(self) -> None:
         async with contextlib.AsyncExitStack() as stack:
-            for _ in range(_BUSY_FOR_A_CORE * usable_cores()):
+            for _ in range(_BUSY_PER_CORE * usable_cores()):
                 await stack.enter_async_context(_spinning())
             await self._advance()
 
@@ -74,7 +74,7 @@ class OutsideFaults:
             pattern = {"regex": f"{secrets.token_hex()}[a-z]+"}
             bodies.append({"prompt": "Once", "max_tokens": 8, "structured_outputs": pattern})
             bodies += [about_a_new_picture(self._rng) | {"max_tokens": 8}] if self._with_pictures else []
-        jobs = [asyncio.create_task(ask(self._neighbour, body, self._patience)) for body in bodies]
+        jobs = [asyncio.create_task(ask(self._neighbour, body, self._timeout_s)) for body in bodies]
         uploads = [
             self._neighbour.post("/v1/completions", content=_never_ending()) for _ in range(_GREEDY_REQUESTS)
         ]
@@ -90,8 +90,8 @@ class OutsideFaults:
                 abandon(task)
 
     async def rollback(self) -> None:
-        """A uuid is rebound after Redis's snapshot, and Redis is killed and starts from that."""
-        if (redis := self._surroundings.redis) is None:
+        """Rebind a uuid after a Redis snapshot, then kill Redis and restart it from that snapshot."""
+        if (redis := self._sandbox.redis) is None:
             raise CannotRun("it needs redis-server and the redis package")
         if not self._with_pictures:
             raise CannotRun("it needs a model that reads pictures")
@@ -109,14 +109,13 @@ class OutsideFaults:
             await asyncio.sleep(0.1)
 
     async def _scores(self, body: Body) -> list[float]:
-        """The first token's alternatives, which tell two pictures apart where their answers might not."""
+        """The first token's top logprobs, which tell two pictures apart even if their answers are equal."""
         scored = {"max_tokens": 1, "temperature": 0, "logprobs": True, "top_logprobs": 20}
         reply = await self._http.post("/v1/chat/completions", json=body | scored)
         if reply.is_error:
             raise Lost(f"{reply.status_code} {reply.text}")
-        return [
-            top["logprob"] for top in reply.json()["choices"][0]["logprobs"]["content"][0]["top_logprobs"]
-        ]
+        first = reply.json()["choices"][0]["logprobs"]["content"][0]
+        return [top["logprob"] for top in first["top_logprobs"]]
 
     async def _advance(self) -> None:
         for _ in range(_TOKENS):
@@ -125,7 +124,7 @@ class OutsideFaults:
 
 @contextlib.asynccontextmanager
 async def _spinning() -> AsyncIterator[None]:
-    """In a session of its own, since Linux may share the processor by session first."""
+    """Run a busy process in its own session, since Linux may divide the CPU among sessions first."""
     process = await asyncio.create_subprocess_exec(sys.executable, "-c", _SPIN, start_new_session=True)
     try:
         yield

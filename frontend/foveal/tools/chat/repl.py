@@ -15,10 +15,10 @@ _HELP = "/add FILE attaches a file, /clear starts again, and /exit or Ctrl-D lea
 
 
 def converse(session: Session, attachments: Sequence[Attachment], question: str) -> None:
-    """At a terminal, an error costs only its line. From a pipe, it ends the chat."""
+    """Run the chat loop. At a terminal it goes on after an error, and with piped input it stops."""
     pending, at_a_terminal = list(attachments), sys.stdin.isatty()
     if isinstance(sys.stdin, io.TextIOWrapper):
-        sys.stdin.reconfigure(errors="surrogateescape")  # the session refuses such a line by itself
+        sys.stdin.reconfigure(errors="surrogateescape")  # the session rejects a line that is not UTF-8
     if at_a_terminal:
         with contextlib.suppress(ImportError):
             import readline  # noqa: F401  it gives `input` a history and editing keys
@@ -28,7 +28,7 @@ def converse(session: Session, attachments: Sequence[Attachment], question: str)
         if line in ("/exit", "/quit"):
             return
         try:
-            _obey(line, session, pending)
+            _handle_line(line, session, pending)
         except (ChatError, KeyboardInterrupt) as error:
             if not at_a_terminal:
                 raise
@@ -49,7 +49,7 @@ def _read(at_a_terminal: bool) -> str | None:
     return line
 
 
-def _obey(line: str, session: Session, pending: list[Attachment]) -> None:
+def _handle_line(line: str, session: Session, pending: list[Attachment]) -> None:
     command, _, rest = line.partition(" ")
     if command == "/add":
         pending += [attach(name) for name in _names_in(rest.strip())]
@@ -70,7 +70,7 @@ def _obey(line: str, session: Session, pending: list[Attachment]) -> None:
 
 
 def _names_in(text: str) -> list[str]:
-    """A path as it was typed, or paths as a terminal writes them for dropped files."""
+    """Parse one path as it was typed, or the quoted paths that a terminal writes for dropped files."""
     if not text:
         raise ChatError("/add needs a file or a URL")
     with contextlib.suppress(ValueError):

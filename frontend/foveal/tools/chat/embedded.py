@@ -14,8 +14,8 @@ from foveal.server.server import bind, listening
 
 
 @contextmanager
-def own_server(settings: dict[str, Any]) -> Iterator[tuple[str, str]]:
-    """Gives its URL, and a key that keeps the machine's other users out."""
+def embedded_server(settings: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    """Yield the server's URL, and a random API key that keeps the machine's other users out."""
     key = secrets.token_urlsafe()
     config = ServerConfig(api_key=(key,), shutdown_timeout=0, disable_access_log=True)
     url: concurrent.futures.Future[Any] = concurrent.futures.Future()

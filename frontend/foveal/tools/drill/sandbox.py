@@ -1,4 +1,4 @@
-"""What the drill may safely break: links to the model's files, a temporary folder, and its own Redis."""
+"""What the drill may safely break: links to the model's files, a temporary folder, and a private Redis."""
 
 import asyncio
 import contextlib
@@ -16,7 +16,7 @@ from foveal.errors import BenchError
 _POLL_SECONDS = 0.02
 
 
-class OwnRedis:
+class RedisProcess:
     def __init__(self, folder: Path) -> None:
         with socket.create_server(("127.0.0.1", 0)) as free:
             self._port = free.getsockname()[1]
@@ -24,7 +24,7 @@ class OwnRedis:
         self._process: asyncio.subprocess.Process | None = None
 
     async def start(self) -> None:
-        """From its last snapshot, if it has one."""
+        """Start Redis, from its last snapshot if it has one."""
         flags = ("--bind", "127.0.0.1", "--port", str(self._port), "--save", "")
         self._process = await asyncio.create_subprocess_exec(
             "redis-server", *flags, cwd=self._folder, stdout=subprocess.DEVNULL
@@ -53,25 +53,25 @@ class OwnRedis:
 
 
 @dataclass(frozen=True)
-class Surroundings:
+class Sandbox:
     model: Path
     temporary: Path  # where the server makes its temporary files
-    redis: OwnRedis | None  # None if it is not wanted, or not installed
+    redis: RedisProcess | None  # None if it is not wanted, or not installed
 
 
 @contextlib.asynccontextmanager
-async def surroundings_for(model: Path, with_redis: bool) -> AsyncIterator[Surroundings]:
+async def open_sandbox(model: Path, with_redis: bool) -> AsyncIterator[Sandbox]:
     with tempfile.TemporaryDirectory(prefix="drill-") as name:
         links, temporary, usual = Path(name, "model"), Path(name, "tmp"), tempfile.tempdir
         await asyncio.to_thread(_link, model, links)
         temporary.mkdir()  # noqa: ASYNC240
         has_redis = with_redis and shutil.which("redis-server") and find_spec("redis")
-        redis = OwnRedis(Path(name)) if has_redis else None
+        redis = RedisProcess(Path(name)) if has_redis else None
         tempfile.tempdir = str(temporary)
         try:
             if redis:
                 await redis.start()
-            yield Surroundings(links, temporary, redis)
+            yield Sandbox(links, temporary, redis)
         finally:
             tempfile.tempdir = usual
             if redis:
@@ -81,4 +81,4 @@ async def surroundings_for(model: Path, with_redis: bool) -> AsyncIterator[Surro
 def _link(model: Path, links: Path) -> None:
     shutil.copytree(model, links, copy_function=lambda source, target: Path(target).symlink_to(source))
     for folder in (links, *(path for path in links.rglob("*") if path.is_dir())):
-        folder.chmod(0o700)  # the model's own may be read-only
+        folder.chmod(0o700)  # the model's folders may be read-only

@@ -1,4 +1,4 @@
-"""Run the workloads on each server in turn, and set their medians beside the machine's limits."""
+"""Run the named workloads on each server in turn, and report their medians beside the machine's limits."""
 
 import asyncio
 from collections.abc import Mapping, Sequence
@@ -9,9 +9,8 @@ import uvloop
 from tqdm import tqdm
 
 from foveal.errors import BenchError
-from foveal.tools.bench.client import Target, connect
+from foveal.tools.bench.client import Endpoint, connect, new_salts
 from foveal.tools.bench.limits import limits, measure_rates
-from foveal.tools.bench.salts import new_salts
 from foveal.tools.bench.terminal import printable, table, warn
 from foveal.tools.bench.workloads import Workloads
 from foveal_shared.rates import Rates
@@ -19,7 +18,7 @@ from foveal_shared.rates import Rates
 
 @dataclass(frozen=True)
 class Samples:
-    """Of one workload on one server."""
+    """The measurements of one workload on one server."""
 
     server: str
     model: str
@@ -30,9 +29,9 @@ class Samples:
 
 @dataclass
 class WorkloadRun:
-    """Its results and failures grow as it runs, so they outlive an interrupt."""
+    """A run of the named workloads. Results are added as it runs, so an interrupt does not lose them."""
 
-    targets: Mapping[str, Target]
+    endpoints: Mapping[str, Endpoint]
     names: Sequence[str]
     repeats: int
     machine: Rates | None = None
@@ -40,17 +39,17 @@ class WorkloadRun:
     failures: dict[str, str] = field(default_factory=dict)
 
     def measure(self) -> None:
-        for server, salt in new_salts(self.targets).items():
+        for server, salt in new_salts(self.endpoints).items():
             try:
                 uvloop.run(self._measure(server, salt))
             except BenchError as error:
                 self.failures[server] = str(error)
-                if server != list(self.targets)[-1]:
+                if server != list(self.endpoints)[-1]:
                     warn(f"{server} is left out from here on: {error}")
 
     def text(self) -> str:
         assert self.machine
-        if len(self.targets) == 1:
+        if len(self.endpoints) == 1:
             return _one_server(self.results, self.machine)
         return _side_by_side(
             sorted(self.results, key=lambda each: self.names.index(each.workload)), self.machine
@@ -67,7 +66,7 @@ class WorkloadRun:
         }
 
     async def _measure(self, server: str, salt: int) -> None:
-        async with connect(self.targets[server]) as client:
+        async with connect(self.endpoints[server]) as client:
             workloads, total = Workloads(client, salt), len(self.names) * self.repeats
             with tqdm(total=total, desc="warming up", leave=False, disable=None) as progress:
                 await workloads.warm_up(with_photo=not all(map(is_a_rate, self.names)))
