@@ -4,7 +4,7 @@ from typing import ClassVar
 
 
 class RequestError(ValueError):
-    """The caller's mistake. `param` is the path of the field at fault, and the message names it too."""
+    """A bad request. `param` is the path of the field at fault, and the message names it too."""
 
     type = "invalid_request_error"
     headers: ClassVar[dict[str, str]] = {}
@@ -16,7 +16,7 @@ class RequestError(ValueError):
 
 
 class MediaCacheMiss(RequestError):
-    """A uuid came without its media, and names none. The caller sends the media again."""
+    """A uuid came without its media, and is not known. The caller should send the media again."""
 
     type = "media_cache_miss"
 
@@ -29,7 +29,7 @@ class Unauthorized(RequestError):
 
 
 class Overloaded(RequestError):
-    """The request would be served if fewer were open."""
+    """The queue is full. The same request may succeed later."""
 
     type = "rate_limit_error"
     headers: ClassVar[dict[str, str]] = {"retry-after": "1"}
@@ -57,7 +57,7 @@ class Quarantined(EngineError):
 
 
 class CommandError(Exception):
-    """The message is all that the user needs, so a command prints it without a traceback."""
+    """An error that a command prints without a traceback, since its message is all that the user needs."""
 
 
 class StartError(CommandError, ValueError):
@@ -77,11 +77,11 @@ class ChatError(CommandError):
 
 
 def bad_request(param: str, problem: str) -> RequestError:
-    """`problem` completes a sentence that starts with the field's name."""
+    """Make a 400 whose message is the field's name, followed by `problem`."""
     return RequestError(f"{param} {problem}", param)
 
 
 def quoted(value: object, limit: int = 80) -> str:
-    """A caller's value, escaped and short enough for a message."""
+    """Escape and shorten a caller's value for a message."""
     text = repr(value[: limit + 1] if isinstance(value, str) else value)
     return text if len(text) <= limit else text[:limit] + "..."

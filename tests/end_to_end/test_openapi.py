@@ -64,6 +64,20 @@ async def test_a_body_its_reply_and_an_error_have_their_shapes(server, described
         check(described, wrong, wanted)
 
 
+@pytest.mark.parametrize("path", ["/v1/chat/completions", "/v1/messages", "/v1/responses"])
+@pytest.mark.parametrize("part", [{"type": "hologram"}, {"type": "text", "text": 1}])
+def test_the_parts_of_a_message_are_described(described, path, part):
+    body = {"input" if path == "/v1/responses" else "messages": [user(part)]}
+    with pytest.raises(jsonschema.ValidationError):
+        check(described, body, described["paths"][path]["post"]["requestBody"])
+
+
+async def test_a_reply_s_schema_names_all_its_fields(server, described):
+    for path, name in (("/v1/responses", "Response"), ("/v1/chat/completions", "ChatCompletion")):
+        reply = (await server.http.post(path, json=BODIES[path])).json()
+        assert reply.keys() <= described["components"]["schemas"][name]["properties"].keys()
+
+
 async def test_the_other_replies_have_their_shapes(server, whisper, described):
     for path in PLAIN:
         check_reply(described, await server.http.get(path), path)

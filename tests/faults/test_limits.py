@@ -203,7 +203,7 @@ async def test_a_slow_reader_leaves_the_engine_and_still_gets_its_whole_answer(s
 async def test_a_client_that_neither_sends_nor_reads_is_dropped_and_one_that_waits_is_not(
     server, monkeypatch
 ):
-    monkeypatch.setattr(connection, "PATIENCE_SECONDS", 0.2)
+    monkeypatch.setattr(connection, "IDLE_TIMEOUT_SECONDS", 0.2)
     for unfinished in (b"", b"POST /tok", http_post({"prompt": "a"})[:-1]):
         reader, writer = await server.send(unfinished)
         assert await reader.read() == b""

@@ -22,7 +22,9 @@ def tokenizer(request):
 
 
 texts = st.lists(
-    st.sampled_from(["<image>", "<end_of_utterance>", "<ima", "ge>", "<", "a", " ", "\n", "é", "日本", "🙂"])
+    st.sampled_from(
+        ["<image>", "<end_of_utterance>", "<ima", "ge>", "<", "a", " ", "\n", "é", "日本", "🙂", "\ufffd"]
+    )
 )
 texts = texts.map("".join)
 
@@ -55,6 +57,13 @@ def test_a_stream_has_the_whole_text_and_never_a_broken_character(tokenizer, tex
 def test_a_character_that_the_token_limit_cuts_is_left_out(tokenizer):
     detokenizer = Detokenizer(tokenizer, [], tokenizer.special_tokens)
     assert "".join(map(detokenizer.push, tokenizer.encode("b🙂")[:-1])) == "b"
+
+
+def test_a_stray_byte_spoils_neither_the_character_before_it_nor_the_text_after_it(tokenizer):
+    prompt = tokenizer.encode("b")
+    first, *_ = tokens = tokenizer.encode("b日a")[len(prompt) :]
+    detokenizer = Detokenizer(tokenizer, prompt, tokenizer.special_tokens)
+    assert "".join(map(detokenizer.push, [*tokens[:-1], first, tokens[-1]])) == "日\ufffda"
 
 
 @given(

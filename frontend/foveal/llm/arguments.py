@@ -1,4 +1,4 @@
-"""Read a Python caller's dicts as a request's are read, with unknown fields as Python warnings."""
+"""Read a Python caller's arguments like a request's fields. Unknown ones give Python warnings."""
 
 import inspect
 import warnings
@@ -13,7 +13,7 @@ from foveal.server.reading.fields import Reader
 def reading() -> Iterator[Reader]:
     reader = Reader()
     yield reader
-    for message in dict.fromkeys(reader.warnings):
+    for message in dict.fromkeys(reader.warnings or ()):
         warnings.warn(message, stacklevel=_levels_to_the_caller())
 
 
@@ -25,5 +25,5 @@ def _levels_to_the_caller() -> int:
 
 
 def plain(value: Any) -> Any:
-    """numpy's and torch's numbers and arrays as Python's own."""
+    """Convert numpy's and torch's numbers and arrays to Python numbers and lists."""
     return value.tolist() if hasattr(value, "tolist") else value

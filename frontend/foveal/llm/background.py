@@ -1,4 +1,4 @@
-"""A pipeline on a thread of its own, so that it neither needs nor disturbs the caller's event loop."""
+"""Run the pipeline on a separate thread, so that it neither needs nor disturbs the caller's event loop."""
 
 import asyncio
 import concurrent.futures
@@ -33,7 +33,7 @@ class BackgroundPipeline:
 
     def __init__(self, reader: Reader, settings: dict[str, Any]) -> None:
         config, self._media, seed = read_settings(reader, settings)
-        # Here, Ctrl-C can stop a download.
+        # On the caller's thread, so that Ctrl-C can stop a download.
         folder = find_model(config.model, config.trust_remote_code, remote=bool(config.backend))
         self.config = replace(config, model=str(folder))
         self.started: concurrent.futures.Future[Pipeline] = concurrent.futures.Future()
@@ -49,7 +49,7 @@ class BackgroundPipeline:
         self._thread.start()
 
     def check_process(self) -> None:
-        """A forked child has a copy of this object, and none of its threads."""
+        """Raise in a forked child, which has a copy of this object but none of its threads."""
         if os.getpid() != self._pid:
             raise RuntimeError(
                 "this model belongs to the process that made it, and cannot be used after a fork; "
@@ -63,7 +63,7 @@ class BackgroundPipeline:
         return params
 
     def submit(self, work: Callable[[], Coroutine[Any, Any, T]]) -> concurrent.futures.Future[T]:
-        """Cancelling the future aborts the work."""
+        """Run a coroutine on the pipeline's thread. Cancelling the future aborts it."""
         self.check_process()
 
         async def tracked() -> T:
@@ -82,7 +82,7 @@ class BackgroundPipeline:
             return asyncio.run_coroutine_threadsafe(tracked(), self._loop)
 
     def close(self) -> None:
-        """Returns once every process has ended. A forked child leaves them to its parent."""
+        """Stop the pipeline, and wait for its processes to end. In a forked child it does nothing."""
         if os.getpid() != self._pid:
             return
         with self._closing, contextlib.suppress(RuntimeError):  # the loop of a start that failed is closed
@@ -118,7 +118,7 @@ class BackgroundPipeline:
 async def generating(
     pipeline: Pipeline, request_id: str, prompt: Prompt, params: SamplingParams
 ) -> AsyncIterator[tuple[Generation, Collector]]:
-    """As in vLLM's classes, more `max_tokens` than fit end the answer at the end of the context."""
+    """Start a request. As in vLLM's `LLM`, a `max_tokens` that does not fit is cut to the context."""
     with pipeline.admission.reserve() as reservation:
         async with pipeline.generate(reservation, [prompt], params, clip_max_tokens=True) as generation:
             prepared = generation.choices[0].prompt

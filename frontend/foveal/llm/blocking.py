@@ -27,11 +27,11 @@ _Request = tuple[str, Prompt, sampling.SamplingParams]
 
 
 class LLM:
-    """A model in an engine process of its own. `settings` are the flags of `foveal serve`.
+    """A model, run in a separate engine process. `settings` are the flags of `foveal serve`.
 
     Its processes end with the `with` block, at `shutdown()`, or when the object or the program does.
-    A caller's mistake raises a `ValueError`. Where prompts fail as they run, the first one's error has
-    `outputs`, with `None` for each that failed, and `errors`, by index.
+    A bad argument raises a `ValueError`. If some prompts of a list fail, the first one's error is raised.
+    It has `outputs`, with `None` for each prompt that failed, and `errors`, by index.
     """
 
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
@@ -58,7 +58,7 @@ class LLM:
     def generate(
         self, prompts: Any, sampling_params: Params = None, *, use_tqdm: Progress = True
     ) -> list[RequestOutput]:
-        """A prompt is a string, a list of token ids, or a dict with `prompt` and `multi_modal_data`."""
+        """Continue prompts: strings, lists of token ids, or dicts with `prompt` and `multi_modal_data`."""
         named = {"prompt": prompts} if is_one_prompt(prompts) else _numbered("prompts", prompts)
         with reading() as reader:
             read = [read_prompt(reader, self._pipeline.options, named[param], param) for param in named]
@@ -72,7 +72,7 @@ class LLM:
         use_tqdm: Progress = True,
         **fields: Any,
     ) -> list[RequestOutput]:
-        """One conversation in the HTTP shape, or a list of them.
+        """Answer one conversation, given as over HTTP, or a list of them.
 
         `fields` are those of a chat request that shape its prompt, such as `mm_processor_kwargs`.
         """
@@ -107,13 +107,13 @@ class LLM:
     async def _answer_all(
         self, requests: list[_Request], advance: Callable[[], object]
     ) -> list[RequestOutput]:
-        """A long list holds the media of only so many prompts at once. One that fails ends no other."""
+        """Run `max_num_seqs` prompts at a time, to bound their media's memory. A failure stops no other."""
         slots = asyncio.Semaphore(self._background.config.max_num_seqs)
 
         async def answer(request: _Request) -> RequestOutput:
             async with slots, generating(self._pipeline, *request) as (generation, collector):
-                async for step in generation:
-                    collector.add(step)
+                async for output in generation:
+                    collector.add(output)
             advance()
             return collector.output(generation)
 

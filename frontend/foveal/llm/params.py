@@ -1,4 +1,4 @@
-"""`SamplingParams`, as vLLM's users write it."""
+"""The public `SamplingParams`, with vLLM's names and defaults."""
 
 import sys
 from dataclasses import dataclass, fields
@@ -8,13 +8,13 @@ from msgspec.structs import replace
 
 from foveal.errors import bad_request, quoted
 from foveal.llm.arguments import plain, reading
-from foveal.server.reading.fields import Reader
+from foveal.server.reading.fields import Reader, Unsupported
 from foveal.server.reading.sampling_fields import SamplingFields, check_extra_args
 from foveal_shared import sampling
 
 
 class _Fields(SamplingFields, frozen=True, kw_only=True):
-    unsupported: ClassVar[dict[str, tuple[object, ...]]] = SamplingFields.unsupported | {
+    unsupported: ClassVar[Unsupported] = SamplingFields.unsupported | {
         "detokenize": (True,),
         "guided_decoding": (),
         "output_kind": (),
@@ -63,14 +63,14 @@ class SamplingParams:
     structured_outputs: StructuredOutputsParams | dict[str, Any] | None = None
 
     def __init__(self, **given: Any) -> None:
-        own = {field.name: given.get(field.name, field.default) for field in fields(self)}
+        values = {field.name: given.get(field.name, field.default) for field in fields(self)}
         with reading() as reader:
-            _read(reader, given | own)
-        vars(self).update(own)
+            _read(reader, given | values)
+        vars(self).update(values)
 
 
 def read_params(reader: Reader, params: object, defaults: sampling.SamplingParams) -> sampling.SamplingParams:
-    """A snapshot for the pipeline. `None` stands for the model's defaults, and 16 tokens as in vLLM."""
+    """Check and copy a caller's parameters. `None` means the model's defaults, and 16 tokens as in vLLM."""
     if params is None:
         return replace(defaults, max_tokens=SamplingParams.max_tokens)
     if not isinstance(params, SamplingParams):
@@ -82,6 +82,6 @@ def _read(reader: Reader, given: dict[str, Any]) -> sampling.SamplingParams:
     if isinstance(structured := given.get("structured_outputs"), StructuredOutputsParams):
         given = given | {"structured_outputs": vars(structured)}
     read = reader.read(_Fields, {name: plain(value) for name, value in given.items()})
-    params = read.sampling(reader, sampling.SamplingParams(), read.logprobs)
-    sampling.check_sampling(params, vocab_size=sys.maxsize)  # the pipeline holds ids to the model's
+    params = read.sampling(reader, sampling.SamplingParams())
+    sampling.check_sampling(params, vocab_size=sys.maxsize)  # the pipeline checks ids against the model
     return replace(params, extra_args=check_extra_args(read.extra_args))

@@ -1,4 +1,4 @@
-"""vLLM's prompt dicts, read into the pipeline's own."""
+"""Read vLLM's prompt dicts into a `Prompt`."""
 
 import os
 from collections.abc import Callable, Mapping
@@ -17,14 +17,14 @@ from foveal.media.options import OptionResolver
 from foveal.media.sources.objects import is_array, is_image
 from foveal.media.sources.reader import Frames, scheme_of
 from foveal.media.sources.samples import Samples
-from foveal.server.reading.fields import Fields, Reader
+from foveal.server.reading.fields import Fields, Reader, Unsupported
 
 _FILES = (str, os.PathLike, bytes, bytearray, memoryview)
 _LEAST_RATE, _USUAL_RATE, _MOST_RATE = 1000, 16_000, 768_000
 
 
 class _Prompt(Fields, frozen=True):
-    unsupported: ClassVar[dict[str, tuple[object, ...]]] = {"prompt_embeds": (), "encoder_prompt": ()}
+    unsupported: ClassVar[Unsupported] = {"prompt_embeds": (), "encoder_prompt": ()}
 
     prompt: str | None = None
     prompt_token_ids: list[int] | None = None
@@ -47,12 +47,12 @@ class _VideoMetadata(Fields, frozen=True):
 
 
 def is_one_prompt(value: object) -> bool:
-    """As against a collection of prompts."""
+    """Tell one prompt from a collection of prompts."""
     is_ids = isinstance(value, list | tuple) and bool(value) and all(type(entry) is int for entry in value)
     return is_ids or isinstance(value, str | bytes | Mapping) or not hasattr(value, "__iter__")
 
 
-def read_prompt(reader: Reader, book: OptionResolver, value: object, param: str) -> Prompt:
+def read_prompt(reader: Reader, options: OptionResolver, value: object, param: str) -> Prompt:
     if not isinstance(value, str | list | tuple | Mapping):
         raise bad_request(param, f"must be a string, a list of token ids or a dict, but is {quoted(value)}")
     if not isinstance(value, Mapping):
@@ -61,7 +61,7 @@ def read_prompt(reader: Reader, book: OptionResolver, value: object, param: str)
     content = given.prompt if given.prompt_token_ids is None else given.prompt_token_ids
     if content is None:
         raise bad_request(param, "needs a prompt or prompt_token_ids")
-    levels = book.read(given.mm_processor_kwargs, f"{param}.mm_processor_kwargs", reader.unknown)
+    levels = options.read(given.mm_processor_kwargs, f"{param}.mm_processor_kwargs", reader.unknown)
     data, uuids = given.multi_modal_data or {}, given.multi_modal_uuids or {}
     for name in uuids.keys() - data.keys():
         raise bad_request(f"{param}.multi_modal_uuids.{name}", f"has no {quoted(name)} in multi_modal_data")
@@ -78,12 +78,12 @@ def read_prompt(reader: Reader, book: OptionResolver, value: object, param: str)
             if item is None and uuid is None:
                 raise bad_request(place, "is None and has no uuid; give one or the other")
             source = _READERS[modality](reader, item, place)
-            parts.append(book.settle(MediaPart(modality, source, place, None, uuid), levels))
+            parts.append(options.settle(MediaPart(modality, source, place, None, uuid), levels))
     return Prompt(Raw(content, tuple(parts)), param, add_special_tokens=True, cache_salt=given.cache_salt)
 
 
 def _pair(modality: Modality, data: Any, uuids: object, param: str) -> list[tuple[object, str | None]]:
-    """Each item with its uuid. `None` in place of a list stands for as many `None` as the other has."""
+    """Pair each item with its uuid. If either list is `None`, all its entries are taken as `None`."""
     path = f"{param}.multi_modal_uuids.{modality}"
     names = list(uuids) if isinstance(uuids, list | tuple) else [uuids]
     items = [None] * len(names) if data is None else _items(modality, data)
@@ -112,11 +112,11 @@ def _has_metadata(clip: object) -> bool:
 
 
 def _has_rate(sound: object) -> bool:
-    return isinstance(sound, tuple | list) and [isinstance(own, Real) for own in sound[:3]] == [False, True]
+    return isinstance(sound, tuple | list) and [isinstance(part, Real) for part in sound[:3]] == [False, True]
 
 
 def _source(item: object) -> object:
-    """Here a string that is no URL is a path. The caller could open it too, so no folder need be allowed."""
+    """Take a string that is not a URL as a path. Any path is allowed, since the caller could open it too."""
     if isinstance(item, str | os.PathLike) and scheme_of(item) is None:
         return Path(os.path.expanduser(os.fsdecode(item)))
     return item

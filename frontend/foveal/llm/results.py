@@ -18,7 +18,7 @@ class Logprob:
 
 @dataclass
 class CompletionOutput:
-    """One choice, from its start."""
+    """One choice, with all its tokens so far."""
 
     index: int
     text: str = ""
@@ -48,7 +48,7 @@ def aborted(output: RequestOutput) -> RequestOutput:
 
 
 class Collector:
-    """Gathers one request's steps."""
+    """Gathers one request's tokens into a `RequestOutput`."""
 
     def __init__(self, request_id: str, prompt: PreparedPrompt, choices: int, tokenizer: Tokenizer) -> None:
         self._request_id, self._tokenizer = request_id, tokenizer
@@ -56,20 +56,20 @@ class Collector:
         self._tokens = list(prompt.tokens)
         self._choices = [CompletionOutput(index) for index in range(choices)]
 
-    def add(self, step: TokenOutput) -> None:
-        choice = self._choices[step.index]
-        choice.text += step.text
-        choice.finish_reason, choice.stop_reason = step.finish_reason, step.stop_reason
-        if step.token == NO_TOKEN:
+    def add(self, output: TokenOutput) -> None:
+        choice = self._choices[output.index]
+        choice.text += output.text
+        choice.finish_reason, choice.stop_reason = output.finish_reason, output.stop_reason
+        if output.token == NO_TOKEN:
             return
-        choice.token_ids.append(step.token)
-        if step.logprobs:
-            choice.cumulative_logprob = (choice.cumulative_logprob or 0) + step.logprobs.chosen
+        choice.token_ids.append(output.token)
+        if output.logprobs:
+            choice.cumulative_logprob = (choice.cumulative_logprob or 0) + output.logprobs.chosen
             choice.logprobs = choice.logprobs or []
-            choice.logprobs.append(self._scores(step.token, step.logprobs))
+            choice.logprobs.append(self._scores(output.token, output.logprobs))
 
     def output(self, generation: Generation) -> RequestOutput:
-        """A copy, which later steps do not change."""
+        """Return the output so far, as a copy that later tokens do not change."""
         outputs = [
             replace(
                 choice, token_ids=list(choice.token_ids), logprobs=choice.logprobs and list(choice.logprobs)

@@ -5,14 +5,14 @@ from typing import Any, ClassVar, get_args
 
 from foveal.media.config import MediaConfig
 from foveal.server.config import ServerConfig
-from foveal.server.reading.fields import Fields, Reader, convert
+from foveal.server.reading.fields import Fields, Reader, Unsupported, convert
 from foveal_shared.config import EngineConfig, Quantization
 
 _DTYPES = {"half": "float16", "float": "float32"}
 
 
 class _Others(Fields, frozen=True):
-    unsupported: ClassVar[dict[str, tuple[object, ...]]] = {
+    unsupported: ClassVar[Unsupported] = {
         "enable_lora": (False,),
         "generation_config": ("auto",),
         "hf_overrides": ({},),
@@ -21,18 +21,15 @@ class _Others(Fields, frozen=True):
         "revision": ("main",),
         "tokenizer": (),
     }
-    ignored = frozenset({"host", "port", "served_model_name"})  # they are for a server
-    ignored |= {
-        *EngineConfig.__struct_fields__,
-        *MediaConfig.__struct_fields__,
-        *ServerConfig.__struct_fields__,
-    }
+    ignored = frozenset({"host", "port", "served_model_name"}).union(  # the first three are for a server
+        EngineConfig.__struct_fields__, MediaConfig.__struct_fields__, ServerConfig.__struct_fields__
+    )
 
     seed: int | None = None
 
 
 def read_settings(reader: Reader, given: dict[str, Any]) -> tuple[EngineConfig, MediaConfig, int | None]:
-    """The last is the seed of the requests that have none."""
+    """Return the two configs, and the seed for requests that have none."""
     given = {name: value for name, value in given.items() if value is not None}
     given |= {name: os.fspath(value) for name, value in given.items() if isinstance(value, os.PathLike)}
     if isinstance(given.get("backend"), str):

@@ -50,9 +50,9 @@ class AsyncLLM:
     def generate(
         self, prompt: Any, sampling_params: SamplingParams | None = None, request_id: str | None = None
     ) -> AsyncGenerator[RequestOutput, None]:
-        """Each output holds the answer so far, and the last is `finished`. Leaving aborts the request."""
+        """Yield the answer so far, until it is `finished`. Leaving the iterator aborts the request."""
         return self._stream(
-            lambda r, book: read_prompt(r, book, prompt, "prompt"), sampling_params, request_id
+            lambda r, options: read_prompt(r, options, prompt, "prompt"), sampling_params, request_id
         )
 
     def chat(
@@ -62,15 +62,15 @@ class AsyncLLM:
         request_id: str | None = None,
         **fields: Any,
     ) -> AsyncGenerator[RequestOutput, None]:
-        """`generate` for one conversation in the HTTP shape."""
+        """Like `generate`, for one conversation given as over HTTP."""
 
-        def read(reader: Reader, book: OptionResolver) -> Prompt:
-            return read_chat(reader, book, reader.read(ChatFields, fields | {"messages": messages}))
+        def read(reader: Reader, options: OptionResolver) -> Prompt:
+            return read_chat(reader, options, reader.read(ChatFields, fields | {"messages": messages}))
 
         return self._stream(read, sampling_params, request_id)
 
     async def abort(self, request_id: str) -> None:
-        """Its iterator ends. It is harmless for a request that has ended."""
+        """Abort a request and end its iterator. It is harmless for a request that has ended."""
         if running := self._open.get(request_id):
             running.cancel()
 
@@ -123,13 +123,13 @@ async def _publish(
     post: Callable[[RequestOutput], None],
 ) -> None:
     async with generating(pipeline, request_id, prompt, params) as (generation, collector):
-        async for step in generation:
-            collector.add(step)
+        async for output in generation:
+            collector.add(output)
             post(collector.output(generation))
 
 
 class _Latest:
-    """From the pipeline's thread to the caller's loop. A slow reader skips outputs, so none pile up."""
+    """Passes the newest output from the pipeline's thread to the caller's loop. A slow reader skips some."""
 
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
@@ -138,7 +138,7 @@ class _Latest:
         self._ended = False
 
     def post(self, output: RequestOutput | None) -> None:
-        """`None` ends the stream."""
+        """Hand over an output, or `None` to end the stream."""
         with contextlib.suppress(RuntimeError):  # the caller's loop has closed
             self._loop.call_soon_threadsafe(self._receive, output)
 

@@ -1,1 +1,1 @@
-"""From token ids to what a caller reads."""
+"""Turn generated token ids into text, reasoning and tool calls."""

@@ -1,4 +1,4 @@
-"""One choice's pieces, grouped into the blocks of Anthropic's messages and OpenAI's responses."""
+"""Group one choice's deltas into the content blocks of Anthropic's messages and OpenAI's responses."""
 
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
@@ -24,7 +24,7 @@ class ContentBlock:
 
 
 class ContentBlocks:
-    """There is always a block: an empty answer is one of text."""
+    """Yields each block as it opens, grows and closes. An empty answer has one empty block of text."""
 
     last: TokenOutput  # once the iteration has ended
 
@@ -33,17 +33,17 @@ class ContentBlocks:
         self._generation = generation
 
     async def __aiter__(self) -> AsyncIterator[tuple[Change, ContentBlock]]:
-        async for step in self._generation:
-            self.last = step
-            for piece in step.pieces:
-                kind = "call" if piece.kind == "arguments" else piece.kind
-                if piece.kind == "call" or not self.all or self.all[-1].kind != kind:
+        async for output in self._generation:
+            self.last = output
+            for delta in output.deltas:
+                kind = "call" if delta.kind == "arguments" else delta.kind
+                if delta.kind == "call" or not self.all or self.all[-1].kind != kind:
                     if self.all:
                         yield "close", self.all[-1]
-                    self.all.append(ContentBlock(kind, len(self.all), piece.text if kind == "call" else ""))
+                    self.all.append(ContentBlock(kind, len(self.all), delta.text if kind == "call" else ""))
                     yield "open", self.all[-1]
-                if piece.kind != "call":
-                    self.all[-1].deltas.append(piece.text)
+                if delta.kind != "call":
+                    self.all[-1].deltas.append(delta.text)
                     yield "grow", self.all[-1]
         if not self.all:
             self.all.append(ContentBlock("text", 0))

@@ -1,4 +1,4 @@
-"""A running request as its caller sees it: a step for each token, and the counts so far."""
+"""A running request as its caller sees it: an output for each token, and the usage so far."""
 
 from collections import Counter
 from collections.abc import AsyncIterator, Sequence
@@ -24,8 +24,8 @@ class TokenOutput(Struct, frozen=True):
     logprobs: Logprobs | None
     finish_reason: FinishReason | None
     stop_reason: str | None  # the stop string that ended the choice
-    pieces: list[Delta]  # `text` without its markup; they lag further while a tag may be unfinished
-    calls: int  # so far
+    deltas: list[Delta]  # `text` without its markup; they lag further while a tag may be unfinished
+    calls: int  # how many tool calls the choice has made so far
 
 
 class PromptTokensDetails(Struct, frozen=True):
@@ -41,7 +41,7 @@ class Usage(Struct, frozen=True):
     prompt_tokens_details: PromptTokensDetails
 
 
-class _Progress:
+class _ChoiceState:
     def __init__(self, choice: Choice, tokenizer: Tokenizer) -> None:
         self.choice = choice
         self.handover: Handover | None = None
@@ -50,7 +50,7 @@ class _Progress:
         prompt, params = choice.prompt, choice.sampling
         hidden = hidden_tokens(tokenizer, params.skip_special_tokens, prompt.markup)
         self._text = Detokenizer(tokenizer, prompt.tokens, hidden)
-        self._splitter = OutputParser(prompt.markup)
+        self._parser = OutputParser(prompt.markup)
         self._stops = AnswerStops(params.stop, params.include_stop_str_in_output, prompt.markup.thinking)
 
     def take(self, index: int, event: Token) -> TokenOutput:
@@ -66,13 +66,11 @@ class _Progress:
             may_stop=self.generated > self.choice.sampling.min_tokens,
         )
         reason = "stop" if self._stops.found else event.finish_reason
-        splitter, was_reasoning = self._splitter, self._splitter.is_reasoning
-        pieces = splitter.push(
-            text, reason is not None, cut_off=reason == "length" or bool(self._stops.found)
-        )
-        self.reasoned += is_token and (was_reasoning or splitter.is_reasoning)
+        parser, was_reasoning = self._parser, self._parser.is_reasoning
+        deltas = parser.push(text, reason is not None, cut_off=reason == "length" or bool(self._stops.found))
+        self.reasoned += is_token and (was_reasoning or parser.is_reasoning)
         return TokenOutput(
-            index, event.token, text, event.logprobs, reason, self._stops.found, pieces, splitter.calls
+            index, event.token, text, event.logprobs, reason, self._stops.found, deltas, parser.calls
         )
 
 
@@ -82,53 +80,51 @@ class Generation:
     ) -> None:
         self.choices = choices
         self._stream, self._meter = stream, meter
-        self._progress = [_Progress(choice, tokenizer) for choice in choices]
+        self._states = [_ChoiceState(choice, tokenizer) for choice in choices]
 
     async def __aiter__(self) -> AsyncIterator[TokenOutput]:
         async for index, event in self._stream.tokens():
-            step = self._progress[index].take(index, event)
-            if step.stop_reason:
+            output = self._states[index].take(index, event)
+            if output.stop_reason:
                 self._stream.abort(index)
-            yield step
+            yield output
             self._meter.note(index, self.choices[index], event)  # once the token is on its way
 
     @property
     def reasoning_tokens(self) -> int:
-        return sum(progress.reasoned for progress in self._progress)
+        return sum(state.reasoned for state in self._states)
 
     @property
     def transfer_params(self) -> dict[str, Any]:
-        """The top-level fields of a split reply. They report what the store has; no reader needs that."""
+        """The reply's fields for a split request. They only report what the store has; nobody needs them."""
         fields: dict[str, Any] = {}
-        for progress in self._progress:
-            if progress.handover and progress.handover.kv_transfer_params is not None:
-                fields["kv_transfer_params"] = progress.handover.kv_transfer_params
-            if progress.handover and progress.handover.tokens is not None:
+        for state in self._states:
+            if not (handover := state.handover):
+                continue
+            if handover.kv_transfer_params is not None:
+                fields["kv_transfer_params"] = handover.kv_transfer_params
+            if handover.tokens is not None:
                 flags = {"do_remote_prefill": True, "do_remote_decode": False, "remote_num_tokens": 0}
-                fields.setdefault("kv_transfer_params", flags)["remote_num_tokens"] += (
-                    progress.handover.tokens
-                )
-            if progress.handover and progress.handover.units is not None:
-                stored, items = iter(progress.handover.units), fields.setdefault("ec_transfer_params", {})
-                for item in progress.choice.prompt.items:
-                    if False not in list(islice(stored, len(item.plan.unit_rows))):
-                        items[item.key.hex()] = {
-                            "modality": item.part.modality,
-                            "tokens": sum(item.plan.unit_rows),
-                        }
+                fields.setdefault("kv_transfer_params", flags)["remote_num_tokens"] += handover.tokens
+            if handover.units is not None:
+                stored, items = iter(handover.units), fields.setdefault("ec_transfer_params", {})
+                for item in state.choice.prompt.items:
+                    rows = item.plan.unit_rows
+                    if False not in list(islice(stored, len(rows))):
+                        items[item.key.hex()] = {"modality": item.part.modality, "tokens": sum(rows)}
         return fields
 
     @property
     def usage(self) -> Usage:
-        """A prompt counts once, however many choices it has. Its first choice is the one that prefills it."""
-        firsts = [progress for progress in self._progress if progress.choice.number == 0]
+        """The token counts so far. A prompt counts once, by its first choice, which prefills it."""
+        firsts = [state for state in self._states if state.choice.number == 0]
         media: Counter[str] = Counter()
         for first in firsts:
             for item in first.choice.prompt.items:
                 media[item.part.modality] += sum(item.plan.unit_rows)
         prompt = sum(len(first.choice.prompt.tokens) for first in firsts)
-        completion = sum(progress.generated for progress in self._progress)
-        encoded = [progress.encoded for progress in self._progress]
+        completion = sum(state.generated for state in self._states)
+        encoded = [state.encoded for state in self._states]
         details = PromptTokensDetails(
             cached_tokens=sum(first.cached for first in firsts),
             multimodal_tokens=dict(media),

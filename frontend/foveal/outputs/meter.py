@@ -36,7 +36,7 @@ class Meter:
             self._metrics.first_token.observe(trace.first_token_seconds)
 
     def _count_the_prompt(self, choice: Choice, token: Token) -> None:
-        """As in `usage`, a prompt counts once, however many choices it has."""
+        """Count a choice's first token event. As in `usage`, a prompt counts once for all its choices."""
         length, caches = len(choice.prompt.tokens), self._metrics.caches
         rows = sum(sum(item.plan.unit_rows) for item in choice.prompt.items)
         if choice.number == 0:

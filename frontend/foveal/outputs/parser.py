@@ -1,4 +1,4 @@
-"""Split an answer, as it comes, into reasoning, text and tool calls. What is no call stays text."""
+"""Split a streamed answer into reasoning, text and tool calls. A malformed call stays text."""
 
 import re
 from collections.abc import Callable
@@ -15,16 +15,16 @@ _HEAD = re.compile(r'\s*{\s*"name"\s*:\s*("(?:[^"\\]|\\.)*")\s*,\s*"arguments"\s
 
 
 class Delta(Struct, frozen=True):
-    """A call's text is its tool's name, and the `arguments` after it are its JSON."""
+    """New text of one kind. A `call` holds the tool's name, and the `arguments` after it hold its JSON."""
 
     kind: Kind
     text: str
 
 
 class OutputParser:
-    """Each state takes what it can of the held text, and says whether another state is to go on at once.
+    """A state machine. Each state consumes what it can of the held text, and returns True if it moved on.
 
-    Whitespace beside a tag is dropped. The pieces are the same however the text is cut.
+    Whitespace beside a tag is dropped. The result does not depend on how the text is cut into tokens.
     """
 
     def __init__(self, markup: Markup) -> None:
@@ -34,7 +34,7 @@ class OutputParser:
         self._state: Callable[[], bool] = states[markup.thinking]
         self._after_tag = markup.thinking == "open"
         self._held = self._opening = ""
-        self._pieces: list[Delta] = []
+        self._deltas: list[Delta] = []
         self._last = self._is_whole = self._in_string = self._escaped = False
         self._depth = 0
 
@@ -43,12 +43,12 @@ class OutputParser:
         return self._state == self._reasoning
 
     def push(self, text: str, last: bool, cut_off: bool = False) -> list[Delta]:
-        """Where the answer is `cut_off`, an unfinished tag or head of a call is left out."""
+        """Parse more text. If the answer is `cut_off`, an unfinished tag or start of a call is left out."""
         self._held += text
-        self._last, self._is_whole, self._pieces = last, last and not cut_off, []
+        self._last, self._is_whole, self._deltas = last, last and not cut_off, []
         while self._state():
             pass
-        return self._pieces
+        return self._deltas
 
     def _start(self) -> bool:
         begun = self._held.lstrip()
@@ -66,7 +66,7 @@ class OutputParser:
         return self._go(self._head)
 
     def _head(self) -> bool:
-        """The usual order, with the name first, is streamed. Any other is read when it is whole."""
+        """Read the start of a call. One with the name first is streamed, and any other is read when whole."""
         if (head := _HEAD.match(self._held)) and self._begin_call(parsed(head[1])):
             self._take(head.end())
             self._depth, self._in_string, self._escaped = 0, False, False
@@ -93,7 +93,7 @@ class OutputParser:
                 continue
             self._in_string = char == '"'
             self._depth += (char in "{[") - (char in "}]")
-            if not self._depth or char == "<":  # the second, if the call closes before its brackets do
+            if not self._depth or char == "<":  # "<" is the closing tag, come before the brackets closed
                 self._emit("arguments", self._take(index + (char != "<")))
                 return self._go(self._tail)
         self._emit("arguments", self._take(len(self._held)))
@@ -140,7 +140,7 @@ class OutputParser:
 
     def _emit(self, kind: Kind, text: str) -> None:
         if text:
-            self._pieces.append(Delta(kind, text))
+            self._deltas.append(Delta(kind, text))
 
 
 def parsed(text: str) -> object:

@@ -1,4 +1,4 @@
-"""Text from tokens as they come, and never half a character."""
+"""Turn tokens into text as they come, holding back unfinished characters and possible stop strings."""
 
 import codecs
 from collections.abc import Collection, Sequence
@@ -10,7 +10,7 @@ _CONTEXT = 4  # tokens of the prompt, which decide whether the first word keeps 
 
 
 def hidden_tokens(tokenizer: Tokenizer, skip_special_tokens: bool | None, markup: Markup) -> Collection[int]:
-    """Those that an answer's text leaves out. Its tags stay, for the answer to be split at."""
+    """Return the tokens that an answer's text leaves out. The tags that the parser needs are kept."""
     if skip_special_tokens is False:
         return ()
     hidden = tokenizer.special_tokens if skip_special_tokens else tokenizer.markers
@@ -21,7 +21,11 @@ def hidden_tokens(tokenizer: Tokenizer, skip_special_tokens: bool | None, markup
 
 
 class Detokenizer:
-    """Whether a character is finished is read from the tokens' bytes, since U+FFFD may be real text."""
+    """Decodes tokens one by one, and reads from their bytes whether a character is finished.
+
+    `tokenizers.decoders.DecodeStream` takes a trailing U+FFFD for an unfinished character, so it loses
+    real ones. With byte fallback it also raises when a stray byte follows a complete character.
+    """
 
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], hidden: Collection[int]) -> None:
         self._tokenizer, self._hidden = tokenizer, hidden
@@ -29,7 +33,7 @@ class Detokenizer:
         self._bytes = codecs.getincrementaldecoder("utf-8")("replace")
 
     def push(self, token: int) -> str:
-        """The characters that this token completes. A last character that stays unfinished is never shown."""
+        """Return the characters that this token completes."""
         if token in self._hidden or not (data := self._tokenizer.token_bytes(token)):
             return ""
         has_begun, self._has_begun = self._has_begun, True
@@ -39,7 +43,7 @@ class Detokenizer:
             return self._bytes.decode(data)
         broken = self._bytes.decode(b"", final=True)
         text = self._tokenizer.decode([token], False)
-        # A decoder may strip the space from a text's first word, so a later one is read behind itself.
+        # A decoder may strip the space from a text's first word, so a later token is decoded second of two.
         return broken + (self._tokenizer.decode([token, token], False)[len(text) :] if has_begun else text)
 
 
@@ -53,7 +57,7 @@ class StopStrings:
         self._held = ""
 
     def push(self, text: str, last: bool, may_stop: bool = True) -> str:
-        """The text that is safe to show. The stop that is completed first wins."""
+        """Return the text that is safe to show. The stop string that is completed first wins."""
         if not self._stops:
             return text
         text, passed = self._held + text, len(self._held)
@@ -71,7 +75,7 @@ class StopStrings:
 
 
 class AnswerStops:
-    """Stop strings end the answer, not the thought before it. One with a thought's tag ends either."""
+    """Applies stop strings to the answer, and to its reasoning only those that contain a reasoning tag."""
 
     def __init__(self, stops: Sequence[str], include: bool, thinking: Thinking) -> None:
         self._in_thought = StopStrings(

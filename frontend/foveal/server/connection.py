@@ -1,4 +1,4 @@
-"""uvicorn's HTTP connection, with the limits that it lacks: on a head, on silence, and on their number."""
+"""Add the limits that uvicorn's connections lack: on header size, on idle time, and on their number."""
 
 import asyncio
 from collections import OrderedDict
@@ -13,28 +13,28 @@ from foveal.errors import RequestError
 from foveal.server.writing import error_body
 
 MAX_HEAD_BYTES = 2**16
-PATIENCE_SECONDS = 300
+IDLE_TIMEOUT_SECONDS = 300
 _CHECKS = 10
 _SPARE_FILES = 1024
 
 
 class Connections:
-    """Keeps descriptors free for workers, fetches and restarts. The longest silent connection gives way."""
+    """Closes the longest idle connection at the limit, so that media and restarts still have descriptors."""
 
     def __init__(self, most_files: int) -> None:
         self._most = max(most_files - psutil.Process().num_fds() - min(most_files // 4, _SPARE_FILES), 8)
         self.most_requests = self._most * 7 // 8  # the rest can be told that the server is full
-        self._open: OrderedDict[Connection, None] = OrderedDict()  # the one heard last is last
+        self._open: OrderedDict[Connection, None] = OrderedDict()  # the most recently active is last
 
     def add(self, connection: "Connection") -> None:
         if len(self._open) >= self._most:
-            idle = (own for own in self._open if not own.has_a_request)
+            idle = (other for other in self._open if not other.has_a_request)
             victim = next(chain(idle, self._open))  # else a client that does not read its reply
             self.remove(victim)
             victim.transport.abort()
         self._open[connection] = None
 
-    def hear(self, connection: "Connection") -> None:
+    def mark_active(self, connection: "Connection") -> None:
         if connection in self._open:
             self._open.move_to_end(connection)
 
@@ -43,7 +43,7 @@ class Connections:
 
 
 class Connection(HttpToolsProtocol):
-    _head_bytes = 0  # received since the last complete head or piece of a body
+    _head_bytes = 0  # received since the last complete headers or chunk of a body
     _idle_checks = _unsent = 0
 
     def __init__(self, connections: Connections, **settings: Any) -> None:
@@ -57,7 +57,7 @@ class Connection(HttpToolsProtocol):
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self._siblings.add(self)
-        self._timer = self.loop.call_later(PATIENCE_SECONDS / _CHECKS, self._check_on_the_client)
+        self._timer = self.loop.call_later(IDLE_TIMEOUT_SECONDS / _CHECKS, self._check_on_the_client)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._timer.cancel()
@@ -67,7 +67,7 @@ class Connection(HttpToolsProtocol):
     def data_received(self, data: bytes) -> None:
         self._head_bytes += len(data)
         self._idle_checks = 0
-        self._siblings.hear(self)
+        self._siblings.mark_active(self)
         super().data_received(data)
         if self._head_bytes > MAX_HEAD_BYTES and not self.transport.is_closing():
             error = RequestError(f"the headers are above the limit of {MAX_HEAD_BYTES} bytes", status=431)
@@ -89,7 +89,7 @@ class Connection(HttpToolsProtocol):
         super().resume_writing()
 
     def _check_on_the_client(self) -> None:
-        """Drop one that neither finishes its request nor reads the reply. That aborts the request."""
+        """Drop a client that neither finishes its request nor reads the reply. That aborts the request."""
         unsent, cycle = self.transport.get_write_buffer_size(), self.cycle
         is_our_turn = cycle is not None and not (cycle.more_body or cycle.response_complete or unsent)
         self._idle_checks = 0 if is_our_turn or unsent < self._unsent else self._idle_checks + 1
@@ -97,4 +97,4 @@ class Connection(HttpToolsProtocol):
         if self._idle_checks > _CHECKS:
             self.transport.abort()
         else:
-            self._timer = self.loop.call_later(PATIENCE_SECONDS / _CHECKS, self._check_on_the_client)
+            self._timer = self.loop.call_later(IDLE_TIMEOUT_SECONDS / _CHECKS, self._check_on_the_client)

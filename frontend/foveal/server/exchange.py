@@ -1,26 +1,30 @@
-"""One HTTP request and its reply: a bounded body, JSON or events, errors, and hang-ups."""
+"""One HTTP request and its reply: read a bounded body, run the handler, send JSON, events or an error."""
 
 import asyncio
 import gc
 import logging
-from collections.abc import AsyncIterator, Callable, Coroutine, Mapping
+from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import asynccontextmanager
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NoReturn, TypeVar
 
 import msgspec
-from starlette.requests import ClientDisconnect
+from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from foveal.errors import EngineError, Overloaded, RequestError
-from foveal.runtime.admission import MIB, Admission, Reservation
+from foveal.errors import EngineError, Overloaded, RequestError, bad_request, quoted
+from foveal.pipeline.pipeline import Pipeline
+from foveal.runtime.admission import MIB, Reservation
 from foveal.runtime.tasks import first_of
 from foveal.server.middleware import HUNG_UP, OWNER, RECORD, Record
-from foveal.server.reading.forms import body_for
-from foveal.server.writing import Failure, error_body, error_response, json_response
-from foveal_shared.fairness import FairThreads
+from foveal.server.reading.fields import Reader
+from foveal.server.reading.forms import upload_for
+from foveal.server.reading.json_body import JsonBody
+from foveal.server.writing import Failure, error_body, error_response
 from foveal_shared.memory import trim_heap
+from foveal_shared.sampling import SamplingError
 
 logger = logging.getLogger(__name__)
 
@@ -28,70 +32,84 @@ T = TypeVar("T")
 
 KEEP_ALIVE_SECONDS = 5
 _INLINE_BYTES = 2**15
+_TRIM_BYTES, _TRIM_DELAY_SECONDS = 2**25, 0.5
 _EVENT_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
+
+_freed_bytes = 0  # of bodies, since the heap was last trimmed
 
 
 class Exchange:
-    """`reservation` and `body` are there by the time that a handler sees it."""
+    """What a handler is given. On a route with a body, `reservation` and `body` are set by then."""
 
     reservation: Reservation
     body: Any
     body_bytes = 0
 
-    def __init__(self, scope: Scope, receive: Receive, send: Send, threads: FairThreads) -> None:
-        self._asgi = scope, receive, send
-        self._send, self._threads = send, threads
-        self.record: Record = scope[RECORD]
+    def __init__(self, pipeline: Pipeline, model_name: str, request: Request, send: Send) -> None:
+        self.pipeline, self.model_name, self.request = pipeline, model_name, request
+        self.reader = Reader()
+        self.record: Record = request.scope[RECORD]
+        self.owner: bytes = request.scope.get(OWNER, b"")
+        self._send, self._path = send, request.scope["path"]
         self._streaming = self._silent = self._named = False
-        self._failure: Callable[[Failure], Mapping[str, object]] = partial(error_body, path=scope["path"])
+        self._failure: Callable[[Failure], object] = partial(error_body, path=self._path)
 
     async def read_body(self, most_bytes: float, takes_files: bool) -> None:
-        """Each limit is held to the declared length first, and then to every piece that arrives."""
+        """Receive and parse the body. The limits apply to its declared length, and then to what arrives."""
 
         def check_size(size: int) -> None:
             if size > most_bytes:
                 problem = f"is above the limit of {most_bytes / MIB:g} MiB (--max-body-mb)"
                 raise RequestError(f"the body {problem}", status=413)
 
-        scope, receive, _ = self._asgi
-        headers = dict(scope["headers"])
+        headers = dict(self.request.scope["headers"])
         declared, kind = int(headers.get(b"content-length", 0)), headers.get(b"content-type", b"")
-        body = body_for(kind, takes_files)
+        # Any other content type is read as JSON, since curl sends a different one by default.
+        body = (takes_files and upload_for(kind)) or JsonBody()
         check_size(declared)
         self.reservation.expect(declared)
-        more = self.reservation.is_uploading = True
-        while more:
-            if (message := await receive())["type"] == "http.disconnect":
-                raise ClientDisconnect
-            piece, more = message.get("body", b""), message.get("more_body", False)
-            self.body_bytes += len(piece)
+        self.reservation.is_uploading = True
+        async for chunk in self.request.stream():
+            self.body_bytes += len(chunk)
             check_size(self.body_bytes)
-            self.reservation.hold(len(piece))
-            body.feed(piece)
+            self.reservation.hold(len(chunk))
+            body.feed(chunk)
         self.reservation.is_uploading = False
-        self.body = await self.read(body.value)
+        self.body = await self.run(body.value)
 
-    async def read(self, function: Callable[..., T], *arguments: object) -> T:
-        """Call what parses the body or reads its fields. For a large one that would hold up every stream."""
-        if self.body_bytes <= _INLINE_BYTES:
+    async def run(self, function: Callable[..., T], *arguments: object, size: int | None = None) -> T:
+        """Call a function whose work grows with `size`, which is the body's bytes by default.
+
+        Large work goes to a thread, because on the event loop it would hold up every stream.
+        """
+        size = self.body_bytes if size is None else size
+        if size <= _INLINE_BYTES:
             return function(*arguments)
-        return await self._threads.run(function, *arguments, cost=self.body_bytes)
+        return await self.pipeline.threads.run(function, *arguments, cost=size)
 
-    async def reply(self, content: object) -> None:
-        await json_response(content)(*self._asgi)
+    def check_model(self, name: str | None) -> None:
+        if name not in (None, "", self.model_name):
+            message = f"model {quoted(name)} does not exist here; this server has {self.model_name!r}"
+            raise RequestError(message, "model", 404)
 
-    async def reply_text(self, text: str, media_type: str) -> None:
-        await Response(text, media_type=media_type)(*self._asgi)
+    async def reply(self, content: object, status: int = 200) -> None:
+        await self.reply_with(msgspec.json.encode(content), "application/json", status)
+
+    async def reply_with(self, data: str | bytes, media_type: str, status: int = 200) -> None:
+        await self._respond(Response(data, status, media_type=media_type))
 
     async def begin_events(
-        self, named: bool = False, failure: Callable[[Failure], Mapping[str, object]] | None = None
+        self, named: bool = False, failure: Callable[[Failure], object] | None = None
     ) -> None:
-        """`named` events go by their `type`, and end without `[DONE]`. `failure` makes an error's event."""
+        """Start a stream. `named` events are named by their `type`, and their stream ends without `[DONE]`.
+
+        `failure` makes the event for an error, in a protocol where that is not the usual error body.
+        """
         await self._send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
         self._streaming, self._named, self._failure = True, named, failure or self._failure
 
-    async def event(self, content: Mapping[str, object]) -> None:
-        name = f"event: {content['type']}\n".encode() if self._named else b""
+    async def event(self, content: Any) -> None:
+        name = f"event: {content.type}\n".encode() if self._named else b""
         await self._write(name + b"data: " + msgspec.json.encode(content) + b"\n\n")
 
     async def end_events(self) -> None:
@@ -99,7 +117,7 @@ class Exchange:
         await self._send({"type": "http.response.body", "body": b"" if self._named else b"data: [DONE]\n\n"})
 
     async def keep_alive(self) -> NoReturn:
-        """Comments keep proxies from closing a stream that waits, in the queue or for a restart."""
+        """Send comments while a stream waits in the queue or for a restart, so that proxies keep it open."""
         while True:
             self._silent = True
             await asyncio.sleep(KEEP_ALIVE_SECONDS)
@@ -112,57 +130,67 @@ class Exchange:
             await self.event(self._failure(error))
             await self.end_events()
         else:
-            await error_response(error, self._asgi[0]["path"])(*self._asgi)
+            await self._respond(error_response(error, self._path))
 
-    async def hang_up(self) -> None:
-        """Returns once the client has left, or the reply is complete."""
-        while (await self._asgi[1]())["type"] != "http.disconnect":
+    async def disconnected(self) -> None:
+        """Wait until the client has left, or the reply is complete."""
+        while (await self.request.receive())["type"] != "http.disconnect":
             pass
         if self._streaming:
             self.record.status = HUNG_UP
+
+    async def _respond(self, response: Response) -> None:
+        await response(self.request.scope, self.request.receive, self._send)
 
     async def _write(self, data: bytes) -> None:
         self._silent = False
         await self._send({"type": "http.response.body", "body": data, "more_body": True})
 
 
-class Endpoint:
-    """An ASGI application around a handler. A client that hangs up cancels it, wherever it waits."""
+Handler = Callable[[Exchange], Coroutine[Any, Any, None]]
 
-    def __init__(
-        self,
-        handler: Callable[[Exchange], Coroutine[Any, Any, None]],
-        admission: Admission,
-        threads: FairThreads,
-        max_body_mb: float,
-        takes_files: bool,
-    ) -> None:
-        self._takes_files, self._threads = takes_files, threads
-        self._handler, self._admission, self._most_bytes = handler, admission, max_body_mb * MIB
+
+@dataclass
+class Endpoint:
+    """The ASGI application around one handler. It turns the handler's errors into replies."""
+
+    pipeline: Pipeline
+    model_name: str
+    max_body_mb: float
+    handler: Handler
+    has_body: bool = False
+    takes_files: bool = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        exchange = Exchange(scope, receive, send, self._threads)
+        exchange = Exchange(self.pipeline, self.model_name, Request(scope, receive), send)
         try:
-            with self._admission.reserve(
-                scope.get(OWNER, b""), exchange.record.trace
-            ) as exchange.reservation:
-                async with _until_it_must_give_way(exchange.reservation):
-                    await exchange.read_body(self._most_bytes, self._takes_files)
-                    await first_of(self._handler(exchange), exchange.hang_up(), exchange.keep_alive())
+            await (self._admit_and_handle(exchange) if self.has_body else self.handler(exchange))
         except ClientDisconnect:
             pass
+        except SamplingError as error:
+            name = exchange.reader.aliases.get(error.field, error.field)
+            await exchange.fail(bad_request(name, error.problem))
         except (RequestError, EngineError) as error:
             await exchange.fail(error)
         except Exception:
             logger.exception("request %s failed", exchange.record.id)
             await exchange.fail(EngineError("internal error; the server's log has the details"))
         finally:
-            exchange.body = None  # an error's traceback would keep it until the next collection
-            note_freed(exchange.body_bytes)
+            # An error's traceback would keep these alive until the next garbage collection.
+            exchange.body, exchange.reader.unknown = None, []
+            _note_freed(exchange.body_bytes)
+
+    async def _admit_and_handle(self, exchange: Exchange) -> None:
+        """Take a place in the queue, and run the handler. A client that hangs up cancels it."""
+        with self.pipeline.admission.reserve(exchange.owner, exchange.record.trace) as exchange.reservation:
+            async with _evictable(exchange.reservation):
+                await exchange.read_body(self.max_body_mb * MIB, self.takes_files)
+                await first_of(self.handler(exchange), exchange.disconnected(), exchange.keep_alive())
 
 
 @asynccontextmanager
-async def _until_it_must_give_way(reservation: Reservation) -> AsyncIterator[None]:
+async def _evictable(reservation: Reservation) -> AsyncIterator[None]:
+    """Let admission end the block with a 429, when it needs the room for another client's request."""
     deadline = asyncio.timeout(None)
 
     def end() -> None:
@@ -183,21 +211,16 @@ async def _until_it_must_give_way(reservation: Reservation) -> AsyncIterator[Non
         reservation.evict = None
 
 
-_LEAST_BYTES = 2**25
-_DELAY_SECONDS = 0.5
-
-_freed = 0
-
-
-def note_freed(size: int) -> None:
-    global _freed
-    if _freed < _LEAST_BYTES <= _freed + size:
-        asyncio.get_running_loop().call_later(_DELAY_SECONDS, _give_back)
-    _freed += size
+def _note_freed(size: int) -> None:
+    """Return memory to the system after large bodies. Reference cycles and glibc's heap would keep it."""
+    global _freed_bytes
+    if _freed_bytes < _TRIM_BYTES <= _freed_bytes + size:
+        asyncio.get_running_loop().call_later(_TRIM_DELAY_SECONDS, _trim)
+    _freed_bytes += size
 
 
-def _give_back() -> None:
-    global _freed
-    _freed = 0
-    gc.collect()  # the start-up's objects are frozen, so this is short
+def _trim() -> None:
+    global _freed_bytes
+    _freed_bytes = 0
+    gc.collect()  # the objects from start-up are frozen, so this is short
     asyncio.get_running_loop().run_in_executor(None, trim_heap)

@@ -1,4 +1,4 @@
-"""What an operator sees of a request: its id and timing in headers, its line in the log, and its metrics."""
+"""The ASGI middleware in front of the routes: the access log, the origin check and the API key."""
 
 import ipaddress
 import logging
@@ -31,24 +31,26 @@ _GIVEN_ID = re.compile(rb"[\w.:/+=@-]{1,128}")  # nothing in it can break a head
 @dataclass
 class Record:
     id: str
-    route: str | None  # as the table of routes has it
+    route: str | None  # the path's pattern in the table of routes
     trace: Trace = field(default_factory=Trace)
     status: int = HUNG_UP  # of the outcome: a stream that began with 200 may still fail
 
 
 class AccessLog:
+    """Gives a request its id and timing headers, and when it ends, counts it and writes its log line."""
+
     def __init__(self, app: ASGIApp, routes: Sequence[Route], metrics: Metrics, logs: bool) -> None:
         self._app, self._routes, self._metrics, self._logs = app, routes, metrics, logs
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        route = next((own.path for own in self._routes if own.path_regex.fullmatch(scope["path"])), None)
+        route = next((r.path for r in self._routes if r.path_regex.fullmatch(scope["path"])), None)
         record = scope[RECORD] = Record(_id_for(scope), route)
 
         def send_with_headers(message: Message) -> Awaitable[None]:
             if message["type"] == "http.response.start":
                 record.status = message["status"]
                 values = record.id, record.id, _server_timing(record.trace)
-                ours = [(name.encode(), own.encode()) for name, own in zip(HEADERS, values, strict=True)]
+                ours = [(name.encode(), value.encode()) for name, value in zip(HEADERS, values, strict=True)]
                 message = {**message, "headers": [*message["headers"], *ours]}
             return send(message)
 
@@ -92,6 +94,8 @@ def _line(scope: Scope, record: Record) -> str:
 
 
 class RequireKey:
+    """Refuses a request that has none of the keys of `--api-key`, unless its path is open."""
+
     def __init__(self, app: ASGIApp, keys: Sequence[str], open_paths: Sequence[str]) -> None:
         self._app, self._open_paths = app, open_paths
         # Hashes are compared, so the time that a comparison takes says nothing about a key.
@@ -118,12 +122,18 @@ def _keys_in(scope: Scope) -> Iterator[bytes]:
             yield value[7:].strip()
 
 
-class RefuseOtherSites:
+class CheckOrigin:
+    """Keeps other sites' pages from using a server that has no key.
+
+    A browser sends a page's `text/plain` POST anywhere without asking, and names the page in `Origin`.
+    A page can also point its own name at 127.0.0.1, and then that name is in `Host`.
+    """
+
     def __init__(
         self, app: ASGIApp, origins: Collection[str], hosts: Collection[str], is_loopback: bool
     ) -> None:
-        """A server that others can reach does not know its names, so it checks `Host` only if told them."""
-        self._app, self._origins, self._hosts = app, origins, {name_in(host) for host in hosts}
+        self._app, self._origins, self._hosts = app, origins, {_host_name(host) for host in hosts}
+        # A server that other machines can reach does not know its names, unless it is told them.
         self._checks_host = (is_loopback or bool(hosts)) and "*" not in hosts
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -133,17 +143,17 @@ class RefuseOtherSites:
 
     def _problem(self, headers: Headers) -> str | None:
         host, origin = headers.get("host", "").lower(), headers.get("origin", "").lower()
-        if host and self._checks_host and not (is_local(name_in(host)) or name_in(host) in self._hosts):
+        if host and self._checks_host and not (is_local(_host_name(host)) or _host_name(host) in self._hosts):
             return f"the Host header is {quoted(host)}; to answer under that name, give it to --allowed-hosts"
         site = origin.partition("://")[2]
-        is_own = bool(site) and (site == host or name_in(site) in self._hosts - {"*"})
-        if origin and not (is_own or origin in self._origins or "*" in self._origins):
+        is_same_site = bool(site) and (site == host or _host_name(site) in self._hosts - {"*"})
+        if origin and not (is_same_site or origin in self._origins or "*" in self._origins):
             return f"the Origin header is {quoted(origin)}; to serve its pages, give it to --allowed-origins"
         return None
 
 
-def name_in(host: str) -> str:
-    """Without its port."""
+def _host_name(host: str) -> str:
+    """Return a host's name without its port."""
     name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
     return name.lower().rstrip(".")
 

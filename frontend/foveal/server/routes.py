@@ -1,106 +1,117 @@
-"""The table of routes. The router and `/openapi.json` both read it."""
+"""The table of routes, which the router and `/openapi.json` both read, and the routes that only report."""
 
-from collections.abc import Awaitable, Callable, Coroutine, Sequence
-from dataclasses import dataclass
-from typing import Any
+import time
+from collections.abc import Sequence
+from functools import partial
+from typing import NamedTuple
 
+from msgspec import Struct, convert
 from prometheus_client.exposition import choose_encoder
-from starlette.requests import Request
-from starlette.responses import Response
 
 from foveal.errors import RequestError
 from foveal.server import anthropic
+from foveal.server.anthropic.reply import AnthropicMessage
 from foveal.server.anthropic.request import MessagesFields, MessagesRequest
-from foveal.server.exchange import Exchange
-from foveal.server.openai.audio import AudioRequest, transcriptions, translations
-from foveal.server.openai.chat import ChatRequest, chat_batch, chat_completions
-from foveal.server.openai.completions import CompletionRequest, completions
+from foveal.server.exchange import Exchange, Handler
+from foveal.server.openai.audio import AudioReply, AudioRequest, transcribe
+from foveal.server.openai.chat import BatchFields, ChatCompletion, ChatRequest, chat_batch, chat_completions
+from foveal.server.openai.completions import Completion, CompletionRequest, completions
 from foveal.server.openai.messages import ChatFields
 from foveal.server.openai.responses import Responses
+from foveal.server.openai.responses.reply import Response
 from foveal.server.openai.responses.request import InputFields, ResponsesRequest
-from foveal.server.openai.tokenize import ChatCount, TextCount, Tokens, detokenize, tokenize
+from foveal.server.openai.tokenize import ChatCount, Count, Text, TextCount, Tokens, detokenize, tokenize
 from foveal.server.reading.fields import Fields, has_field
-from foveal.server.service import Service
-from foveal.server.writing import json_response
+from foveal.server.writing import Json, Reply
 
-Handler = Callable[[Service, Exchange], Coroutine[Any, Any, None]]
-Body = tuple[type[Fields], ...]  # the structs that read one JSON object between them
+Body = tuple[type[Fields], ...]  # the structs among which the fields of one JSON object are split
 
 
-@dataclass(frozen=True)
-class Post:
-    """A route that reads a body, in any one of these forms, and takes a place in the queue."""
-
+class ApiRoute(NamedTuple):
     path: str
     handler: Handler
     summary: str
-    bodies: Sequence[Body]
-    reply: str  # its name in `openapi/shapes.py`
-    takes_files: bool = False
+    bodies: Sequence[Body]  # the forms that a request may take; a route with none skips the queue
+    replies: Sequence[type[Reply]]  # none for plain text
+    files: bool = False  # whether the body may also be a form or a sound file
+    methods: Sequence[str] = ("POST",)
 
 
-@dataclass(frozen=True)
-class Plain:
-    path: str
-    handler: Callable[[Service, Request], Awaitable[Response]]
-    summary: str
-    reply: str
-    methods: Sequence[str] = ("GET",)
+class ModelCard(Struct, tag_field="object", tag="model"):
+    id: str
+    created: int
+    owned_by: str
+    max_model_len: int
 
 
-def make_routes(responses: Responses) -> list[Post | Plain]:
+class Models(Reply, tag_field="object", tag="list"):
+    data: list[ModelCard]
+
+
+class Health(Reply):
+    engines: list[Json]
+    restarting: list[str] | None = None
+    workers: list[Json] | None = None
+
+
+def make_routes(responses: Responses) -> list[ApiRoute]:
     chat: Body = (ChatRequest, ChatFields)
     text: Body = (CompletionRequest,)
     response: Body = (ResponsesRequest, InputFields)
     message: Body = (MessagesRequest, MessagesFields)
     sound: Body = (AudioRequest,)
+    translate, models = partial(transcribe, task="translate"), partial(_models, int(time.time()))
     by_field: dict[str, Handler] = {
-        "file": transcriptions,
-        "file_url": transcriptions,
+        "file": transcribe,
+        "file_url": transcribe,
         "messages": chat_completions,
         "input": responses.create,
         "prompt": completions,
     }
 
-    async def invocations(service: Service, exchange: Exchange) -> None:
+    async def invocations(exchange: Exchange) -> None:
         if not (field := next((name for name in by_field if has_field(exchange.body, name)), None)):
             raise RequestError(f"the body must be an object with one of {', '.join(by_field)}")
-        await by_field[field](service, exchange)
+        await by_field[field](exchange)
 
     # fmt: off
     return [
-        Post("/v1/chat/completions", chat_completions, "Answer a chat", [chat], "ChatCompletion"),
-        Post("/v1/chat/completions/batch", chat_batch, "Answer several chats", [chat], "ChatCompletion"),
-        Post("/v1/completions", completions, "Continue a prompt", [text], "Completion"),
-        Post("/v1/responses", responses.create, "Create a response", [response], "Response"),
-        Plain("/v1/responses/{id}", responses.stored, "A stored response", "Response", ("GET", "DELETE")),
-        Post("/v1/messages", anthropic.messages, "Answer in Anthropic's protocol", [message], "Message"),
-        Post("/v1/messages/count_tokens", anthropic.count_tokens, "Count tokens", [message], "InputTokens"),
-        Post("/v1/audio/transcriptions", transcriptions, "Transcribe", [sound], "Transcription", True),
-        Post("/v1/audio/translations", translations, "Translate", [sound], "Transcription", True),
-        Post("/invocations", invocations, "SageMaker's route", [chat, text, response, sound], "Answer", True),
-        Post("/tokenize", tokenize, "Count a prompt's tokens", [(ChatCount,), (TextCount,)], "Count"),
-        Post("/detokenize", detokenize, "Turn token ids into text", [(Tokens,)], "Text"),
-        Plain("/v1/models", models, "Name the model", "Models"),
-        Plain("/health", health, "200 while an engine can serve", "Health"),
-        Plain("/ping", health, "SageMaker's name for /health", "Health", ("GET", "POST")),
-        Plain("/metrics", metrics, "Metrics in Prometheus's format", "Metrics"),
+        ApiRoute("/v1/chat/completions", chat_completions, "Answer a chat", [chat], [ChatCompletion]),
+        ApiRoute("/v1/chat/completions/batch", chat_batch, "Answer several chats",
+                 [(ChatRequest, BatchFields)], [ChatCompletion]),
+        ApiRoute("/v1/completions", completions, "Continue a prompt", [text], [Completion]),
+        ApiRoute("/v1/responses", responses.create, "Create a response", [response], [Response]),
+        ApiRoute("/v1/responses/{id}", responses.stored, "A stored response", [], [Response],
+                 methods=["GET", "DELETE"]),
+        ApiRoute("/v1/messages", anthropic.messages, "Answer in Anthropic's protocol",
+                 [message], [AnthropicMessage]),
+        ApiRoute("/v1/messages/count_tokens", anthropic.count_tokens, "Count tokens",
+                 [message], [anthropic.InputTokens]),
+        ApiRoute("/v1/audio/transcriptions", transcribe, "Transcribe", [sound], [AudioReply], files=True),
+        ApiRoute("/v1/audio/translations", translate, "Translate", [sound], [AudioReply], files=True),
+        ApiRoute("/invocations", invocations, "SageMaker's route", [chat, text, response, sound],
+                 [ChatCompletion, Completion, Response, AudioReply], files=True),
+        ApiRoute("/tokenize", tokenize, "Count a prompt's tokens", [(ChatCount,), (TextCount,)], [Count]),
+        ApiRoute("/detokenize", detokenize, "Turn token ids into text", [(Tokens,)], [Text]),
+        ApiRoute("/v1/models", models, "Name the model", [], [Models], methods=["GET"]),
+        ApiRoute("/health", _health, "200 while an engine can serve", [], [Health], methods=["GET"]),
+        ApiRoute("/ping", _health, "SageMaker's name for /health", [], [Health], methods=["GET", "POST"]),
+        ApiRoute("/metrics", _metrics, "Metrics in Prometheus's format", [], [], methods=["GET"]),
     ]
     # fmt: on
 
 
-async def models(service: Service, request: Request) -> Response:
-    card = {"id": service.model_name, "object": "model", "created": service.started, "owned_by": "foveal"}
-    context = {"max_model_len": service.pipeline.backend.max_model_len}
-    return json_response({"object": "list", "data": [card | context]})
+async def _models(started: int, exchange: Exchange) -> None:
+    card = ModelCard(exchange.model_name, started, "foveal", exchange.pipeline.backend.max_model_len)
+    await exchange.reply(Models([card]))
 
 
-async def health(service: Service, request: Request) -> Response:
-    can_serve, report = service.pipeline.backend.health()
-    return json_response(report, 200 if can_serve else 503)
+async def _health(exchange: Exchange) -> None:
+    can_serve, report = exchange.pipeline.backend.health()
+    await exchange.reply(convert(report, Health), 200 if can_serve else 503)
 
 
-async def metrics(service: Service, request: Request) -> Response:
-    await service.pipeline.backend.measure()
-    encode, media_type = choose_encoder(request.headers.get("accept", ""))
-    return Response(encode(service.pipeline.metrics.registry), media_type=media_type)
+async def _metrics(exchange: Exchange) -> None:
+    await exchange.pipeline.backend.measure()
+    encode, media_type = choose_encoder(exchange.request.headers.get("accept", ""))
+    await exchange.reply_with(encode(exchange.pipeline.metrics.registry), media_type)

@@ -1,4 +1,4 @@
-"""Serve the routes on a socket until told to stop."""
+"""Serve the application on a socket with uvicorn, until a signal stops it."""
 
 import asyncio
 import contextlib
@@ -62,8 +62,8 @@ async def serve(
     listener: socket.socket,
     fork_server: ForkServer,
 ) -> None:
-    """Returns after a signal. Raises `StartError` if the first engine cannot start."""
-    cancel_on_signals()  # which begins the drain
+    """Load the model and serve it until a signal. Raises `StartError` if the first engine cannot start."""
+    cancel_on_signals()  # the cancellation makes `listening` wait for the open requests
     with contextlib.suppress(asyncio.CancelledError):
         async with start_pipeline(config, media, server.admission(), fork_server=fork_server) as pipeline:
             for path in pipeline.options.unknown:
@@ -85,7 +85,7 @@ class _Server(uvicorn.Server):
         yield
 
     async def main_loop(self) -> None:
-        """uvicorn's own wakes ten times a second, and each time takes a core from the engine."""
+        """Wake once a second. uvicorn's loop wakes ten times, and each time takes a core from the engine."""
         while not self.leaving.is_set():
             await self.on_tick(0)  # sets the date header
             with contextlib.suppress(TimeoutError):
@@ -96,7 +96,7 @@ class _Server(uvicorn.Server):
 async def listening(
     pipeline: Pipeline, model_name: str, config: ServerConfig, listener: socket.socket, keep_alive: int = 5
 ) -> AsyncIterator[str]:
-    """Gives the URL. Leaving the block lets open requests finish, unless that is cancelled or times out."""
+    """Serve inside the block, and yield the URL. Leaving waits for open requests, up to the timeout."""
     host, port = listener.getsockname()[:2]
     with _explaining(host, port):  # two servers that load at the same time can both bind one port
         listener.listen(_UNACCEPTED)
@@ -132,7 +132,7 @@ async def listening(
 
 
 def _allow_many_files() -> int:
-    """Returns the limit. The usual soft one of 1024 is below the queue's length."""
+    """Raise the limit on open files, and return it. The usual 1024 is below the queue's length."""
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(OSError, ValueError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))

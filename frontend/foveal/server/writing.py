@@ -1,11 +1,18 @@
-"""An error as JSON: in Anthropic's shape under its routes, and in OpenAI's everywhere else."""
+"""What the protocols share in writing a reply: the base structs, ids, and errors as JSON."""
+
+import uuid
+from typing import Any, ClassVar, Literal
 
 import msgspec
+from msgspec import Struct
 from starlette.responses import Response
 
 from foveal.errors import EngineError, RequestError
 
+Json = dict[str, Any]
 Failure = RequestError | EngineError
+
+ENTRY_BYTES = 512  # the memory that a token, or one of its alternatives, takes until its reply is sent
 
 _ANTHROPIC_TYPES = {
     401: "authentication_error",
@@ -16,18 +23,56 @@ _ANTHROPIC_TYPES = {
 }
 
 
-def json_response(content: object, status: int = 200) -> Response:
-    return Response(msgspec.json.encode(content), status, media_type="application/json")
+class Reply(Struct, kw_only=True, omit_defaults=True):
+    """A reply, or one event of a stream. A field with a default is left out of the JSON until it is set."""
+
+    other_media_types: ClassVar[tuple[str, ...]] = ()  # what the route can send instead, for /openapi.json
+
+    warnings: list[str] | None = None  # a stream has them on its first event
 
 
-def error_body(error: Failure, path: str = "") -> dict[str, object]:
-    fields = {"message": str(error), "type": error.type, "param": error.param}
-    if f"{path}/".startswith("/v1/messages/"):
-        return {"type": "error", "error": fields | {"type": _ANTHROPIC_TYPES.get(error.status, error.type)}}
-    return {"error": {**fields, "code": error.status}}
+class GenerationReply(Reply, kw_only=True):
+    other_media_types = ("text/event-stream",)
+
+    kv_transfer_params: Json | None = None
+    ec_transfer_params: Json | None = None
+
+
+class ErrorDetail(Struct, omit_defaults=True):
+    message: str
+    type: str
+    param: str | None
+    code: int | None = None
+
+    @classmethod
+    def of(cls, error: Failure) -> "ErrorDetail":
+        return cls(str(error), error.type, error.param, error.status)
+
+
+class OpenAIError(Struct):
+    error: ErrorDetail
+
+
+class AnthropicError(Struct):
+    type: Literal["error"]
+    error: ErrorDetail
+
+
+def is_anthropic(path: str) -> bool:
+    return f"{path}/".startswith("/v1/messages/")
+
+
+def error_body(error: Failure, path: str = "") -> OpenAIError | AnthropicError:
+    if not is_anthropic(path):
+        return OpenAIError(ErrorDetail.of(error))
+    kind = _ANTHROPIC_TYPES.get(error.status, error.type)
+    return AnthropicError("error", ErrorDetail(str(error), kind, error.param))
 
 
 def error_response(error: Failure, path: str) -> Response:
-    response = json_response(error_body(error, path), error.status)
-    response.headers.update(error.headers)
-    return response
+    body = msgspec.json.encode(error_body(error, path))
+    return Response(body, error.status, error.headers, "application/json")
+
+
+def new_id(prefix: str) -> str:
+    return prefix + uuid.uuid4().hex

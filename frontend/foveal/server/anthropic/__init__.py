@@ -3,22 +3,25 @@
 from foveal.server.anthropic.reply import MessageWriter
 from foveal.server.anthropic.request import read_request
 from foveal.server.exchange import Exchange
-from foveal.server.reading.fields import Reader
-from foveal.server.service import Service
+from foveal.server.writing import Reply
 
 
-async def messages(service: Service, exchange: Exchange) -> None:
-    """As with Anthropic, `max_tokens` may exceed the room that is left. Agents always send a large one."""
-    reader = Reader()
-    body, prompt, params = await exchange.read(read_request, reader, service.pipeline, exchange.body)
-    async with service.generate(exchange, body, [prompt], params, clip_max_tokens=True) as generation:
-        writer = MessageWriter(service.model_name, generation, params.max_tokens, reader.remarks)
-        await (writer.stream(exchange) if body.stream else writer.whole(exchange))
+class InputTokens(Reply):
+    input_tokens: int
 
 
-async def count_tokens(service: Service, exchange: Exchange) -> None:
-    reader = Reader()
-    body, prompt, _ = await exchange.read(read_request, reader, service.pipeline, exchange.body)
-    service.check_model(body.model)
-    prepared = await service.pipeline.prepare(exchange.reservation, prompt)
-    await exchange.reply({"input_tokens": len(prepared.tokens), **reader.remarks})
+async def messages(exchange: Exchange) -> None:
+    pipeline = exchange.pipeline
+    body, prompt, params = await exchange.run(read_request, exchange.reader, pipeline, exchange.body)
+    exchange.check_model(body.model)
+    # As with Anthropic, `max_tokens` may exceed the room that is left. Agents always send a large one.
+    async with pipeline.generate(exchange.reservation, [prompt], params, clip_max_tokens=True) as generation:
+        writer = MessageWriter(exchange, generation, params.max_tokens)
+        await (writer.stream() if body.stream else writer.whole())
+
+
+async def count_tokens(exchange: Exchange) -> None:
+    body, prompt, _ = await exchange.run(read_request, exchange.reader, exchange.pipeline, exchange.body)
+    exchange.check_model(body.model)
+    prepared = await exchange.pipeline.prepare(exchange.reservation, prompt)
+    await exchange.reply(InputTokens(len(prepared.tokens), warnings=exchange.reader.warnings))

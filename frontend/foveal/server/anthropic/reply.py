@@ -1,67 +1,111 @@
-"""Anthropic's message, whole or as its stream of events."""
+"""Write Anthropic's message, whole or as its stream of events."""
+
+from collections.abc import Iterator
+from typing import Literal
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from foveal.inputs.markup import CALL, around_arguments
 from foveal.outputs.content_blocks import ContentBlock, ContentBlocks
-from foveal.outputs.generation import Generation
+from foveal.outputs.generation import Generation, PromptTokensDetails
 from foveal.outputs.parser import parsed
 from foveal.server.exchange import Exchange
-from foveal.server.service import ENTRY_BYTES, Json, new_id
+from foveal.server.writing import ENTRY_BYTES, GenerationReply, Json, new_id
+
+
+class TextBlock(Struct, tag="text"):
+    text: str
+
+
+class ThinkingBlock(Struct, tag="thinking"):
+    thinking: str
+    signature: str = ""
+
+
+class ToolUseBlock(Struct, tag="tool_use"):
+    id: str
+    name: str
+    input: Json
+
+
+class MessageUsage(Struct):
+    """As with Anthropic, `input_tokens` counts only those that were not cached."""
+
+    input_tokens: int
+    cache_read_input_tokens: int
+    output_tokens: int
+    prompt_tokens_details: PromptTokensDetails
+    cache_creation_input_tokens: int = 0
+
+
+class AnthropicMessage(GenerationReply, tag="message"):
+    id: str
+    role: Literal["assistant"]
+    model: str
+    content: list[TextBlock | ThinkingBlock | ToolUseBlock]
+    usage: MessageUsage
+    stop_reason: str | None
+    stop_sequence: str | None
+
+
+class Event(GenerationReply):
+    """An event of a streamed message. Its `type` decides which other fields it has."""
+
+    type: str
+    index: int | None = None
+    delta: Json | None = None
+    content_block: TextBlock | ThinkingBlock | ToolUseBlock | None = None
+    message: AnthropicMessage | None = None
+    usage: MessageUsage | None = None
 
 
 class MessageWriter:
-    def __init__(self, model: str, generation: Generation, max_tokens: int | None, remarks: Json) -> None:
-        self._generation, self._blocks = generation, ContentBlocks(generation)
-        self._max_tokens, self._remarks = max_tokens, remarks
-        self._envelope = {"id": new_id("msg_"), "type": "message", "role": "assistant", "model": model}
+    def __init__(self, exchange: Exchange, generation: Generation, max_tokens: int | None) -> None:
+        self._exchange, self._generation, self._max_tokens = exchange, generation, max_tokens
+        self._blocks = ContentBlocks(generation)
 
-    async def whole(self, exchange: Exchange) -> None:
+    async def whole(self) -> None:
         async for _ in self._blocks:
-            exchange.reservation.hold(ENTRY_BYTES)
-        content = [_content(block) for block in self._blocks.all]
-        await exchange.reply(
-            {**self._envelope, "content": content, **self._end(), **self._tail(), **self._remarks}
-        )
+            self._exchange.reservation.hold(ENTRY_BYTES)
+        content, warnings = list(map(_content, self._blocks.all)), self._exchange.reader.warnings
+        ending = self._stop() | self._generation.transfer_params
+        await self._exchange.reply(replace(self._empty(), content=content, warnings=warnings, **ending))
 
-    async def stream(self, exchange: Exchange) -> None:
-        """The message starts with its first block, when the cached tokens are known."""
+    async def stream(self) -> None:
+        exchange = self._exchange
         await exchange.begin_events(named=True)
         async for change, block in self._blocks:
-            if change == "open" and not block.index:
-                message: Json = {**self._envelope, "content": [], "stop_reason": None, "stop_sequence": None}
-                await exchange.event(
-                    {"type": "message_start", "message": message | {"usage": self._usage()}, **self._remarks}
-                )
-            for name, fields in _events(change, block):
-                await exchange.event({"type": f"content_block_{name}", "index": block.index, **fields})
-        await exchange.event({"type": "message_delta", "delta": self._end(), **self._tail()})
-        await exchange.event({"type": "message_stop"})
+            if change == "open" and not block.index:  # only now are the cached tokens known
+                start = Event("message_start", message=self._empty(), warnings=exchange.reader.warnings)
+                await exchange.event(start)
+            for event in _events(change, block):
+                await exchange.event(event)
+        transfer = self._generation.transfer_params
+        await exchange.event(Event("message_delta", delta=self._stop(), usage=self._usage(), **transfer))
+        await exchange.event(Event("message_stop"))
         await exchange.end_events()
 
-    def _end(self) -> Json:
+    def _empty(self) -> AnthropicMessage:
+        model = self._exchange.model_name
+        return AnthropicMessage(new_id("msg_"), "assistant", model, [], self._usage(), None, None)
+
+    def _stop(self) -> Json:
         last = self._blocks.last
         if last.finish_reason == "length":
-            is_own = self._generation.usage.completion_tokens == self._max_tokens
-            reason = "max_tokens" if is_own else "model_context_window_exceeded"
+            reached_max_tokens = self._generation.usage.completion_tokens == self._max_tokens
+            reason = "max_tokens" if reached_max_tokens else "model_context_window_exceeded"
         elif any(block.kind == "call" and _input(block) is not None for block in self._blocks.all):
             reason = "tool_use"
         else:
             reason = "stop_sequence" if last.stop_reason else "end_turn"
         return {"stop_reason": reason, "stop_sequence": last.stop_reason}
 
-    def _tail(self) -> Json:
-        return {"usage": self._usage(), **self._generation.transfer_params}
-
-    def _usage(self) -> Json:
-        """Here the input tokens are those that were not cached."""
+    def _usage(self) -> MessageUsage:
         usage = self._generation.usage
-        cached = usage.prompt_tokens_details.cached_tokens
-        return {
-            "input_tokens": usage.prompt_tokens - cached,
-            "cache_read_input_tokens": cached,
-            "cache_creation_input_tokens": 0,
-            "output_tokens": usage.completion_tokens,
-            "prompt_tokens_details": usage.prompt_tokens_details,
-        }
+        details = usage.prompt_tokens_details
+        uncached = usage.prompt_tokens - details.cached_tokens
+        return MessageUsage(uncached, details.cached_tokens, usage.completion_tokens, details)
 
 
 def _input(call: ContentBlock) -> Json | None:
@@ -69,29 +113,31 @@ def _input(call: ContentBlock) -> Json | None:
     return arguments if isinstance(arguments, dict) else None
 
 
-def _content(block: ContentBlock) -> Json:
-    """A call's input must be an object here. It is empty if it is cut off, and a malformed call is text."""
-    if block.kind == "reasoning":
-        return {"type": "thinking", "thinking": block.text, "signature": ""}
-    if block.kind == "text":
-        return {"type": "text", "text": block.text}
-    if (arguments := _input(block)) is None and not block.is_cut_off:
-        return {"type": "text", "text": CALL + around_arguments(block.name)[0] + block.text}
-    return {"type": "tool_use", "id": new_id("toolu_"), "name": block.name, "input": arguments or {}}
-
-
-def _events(change: str, block: ContentBlock) -> list[tuple[str, Json]]:
-    """A call is sent when it is whole, since only then is its type of block known."""
+def _content(block: ContentBlock) -> TextBlock | ThinkingBlock | ToolUseBlock:
+    """Write a block. A call's input must be an object, so a cut-off one is empty and a broken one is text."""
     if block.kind != "call":
-        if change == "grow":
-            field = "text" if block.kind == "text" else "thinking"
-            return [("delta", {"delta": {"type": f"{field}_delta", field: block.deltas[-1]}})]
-        return [("start", {"content_block": _content(block)}) if change == "open" else ("stop", {})]
-    if change != "close":
-        return []
-    content = _content(block)
-    if content["type"] == "text":
-        start, delta = content | {"text": ""}, content | {"type": "text_delta"}
-    else:
-        start, delta = content | {"input": {}}, {"type": "input_json_delta", "partial_json": block.text}
-    return [("start", {"content_block": start}), ("delta", {"delta": delta}), ("stop", {})]
+        return TextBlock(block.text) if block.kind == "text" else ThinkingBlock(block.text)
+    if (arguments := _input(block)) is None and not block.is_cut_off:
+        return TextBlock(CALL + around_arguments(block.name)[0] + block.text)
+    return ToolUseBlock(new_id("toolu_"), block.name, arguments or {})
+
+
+def _events(change: str, block: ContentBlock) -> Iterator[Event]:
+    if block.kind != "call":
+        if change == "open":
+            yield Event("content_block_start", block.index, content_block=_content(block))
+        elif change == "grow":
+            name = "text" if block.kind == "text" else "thinking"
+            yield Event("content_block_delta", block.index, {"type": f"{name}_delta", name: block.deltas[-1]})
+    elif change == "close":  # a call is sent when it is whole, since until then it may turn out to be text
+        if isinstance(content := _content(block), TextBlock):
+            content, delta = TextBlock(""), {"type": "text_delta", "text": content.text}
+        else:
+            content, delta = (
+                replace(content, input={}),
+                {"type": "input_json_delta", "partial_json": block.text},
+            )
+        yield Event("content_block_start", block.index, content_block=content)
+        yield Event("content_block_delta", block.index, delta)
+    if change == "close":
+        yield Event("content_block_stop", block.index)

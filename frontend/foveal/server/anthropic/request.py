@@ -1,4 +1,4 @@
-"""Anthropic's request, read into the pipeline's own."""
+"""Read Anthropic's request into a `Prompt` and `SamplingParams`."""
 
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, ClassVar, Literal
@@ -10,35 +10,24 @@ from foveal.inputs.conversation import Conversation, Message, Part, ThinkingBudg
 from foveal.inputs.prompt import Prompt
 from foveal.media.sources.data_urls import Base64
 from foveal.pipeline.pipeline import Pipeline
-from foveal.server.reading.fields import Fields, Reader
-from foveal.server.reading.formats import read_format
+from foveal.server.reading.fields import Fields, Reader, Unsupported, read_as
+from foveal.server.reading.formats import ResponseFormat, read_format
 from foveal.server.reading.parts import ANY_EFFORT, MediaExtensions, PartReader, PromptFields
+from foveal.server.reading.sampling_fields import ONE_PLAIN_CHOICE, RouteFields
 from foveal.server.reading.tools import Name, choose, make_tool
-from foveal.server.service import ONE_PLAIN_CHOICE, RouteFields
 from foveal_shared.sampling import SamplingParams
 
-_HINTS = frozenset({"cache_control", "type"})  # every prefix is cached anyway
+_HINTS = frozenset({"cache_control"})  # every prefix is cached anyway
 
 
 class MessagesRequest(RouteFields, frozen=True, kw_only=True):
-    unsupported: ClassVar[dict[str, tuple[object, ...]]] = ONE_PLAIN_CHOICE | {
-        "container": (),
-        "mcp_servers": ([],),
-    }
+    unsupported: ClassVar[Unsupported] = ONE_PLAIN_CHOICE | {"container": (), "mcp_servers": ([],)}
     ignored = frozenset({"cache_control", "inference_geo", "metadata", "service_tier", "speed"})
     aliases: ClassVar[Mapping[str, str]] = {**RouteFields.aliases, "stop": "stop_sequences"}
 
     stop_sequences: tuple[str, ...] | None = None
-    output_format: Any = None
+    output_format: ResponseFormat = None
     output_config: dict[str, Any] = field(default_factory=dict)
-
-
-class MessagesFields(PromptFields, frozen=True, kw_only=True):
-    messages: list[Any]
-    system: str | list[Any] = ""
-    tools: tuple[Any, ...] = ()
-    tool_choice: dict[str, Any] | None = None
-    thinking: dict[str, Any] | None = None
 
 
 class _OutputConfig(Fields, frozen=True):
@@ -54,7 +43,7 @@ class _Thinking(Fields, frozen=True):
 
 
 class _Tool(Fields, frozen=True):
-    unsupported: ClassVar[dict[str, tuple[object, ...]]] = {"type": ("custom",)}
+    unsupported: ClassVar[Unsupported] = {"type": ("custom",)}
     ignored = frozenset({"cache_control", "defer_loading", "eager_input_streaming"})
 
     name: Name
@@ -69,40 +58,39 @@ class _ToolChoice(Fields, frozen=True):
     disable_parallel_tool_use: bool = False
 
 
-class _Message(Fields, frozen=True):
-    role: Literal["user", "assistant", "system"]
-    content: str | list[Any]
-
-
 class _Text(Fields, frozen=True):
     ignored = _HINTS | {"citations", "parsed_output"}
 
+    type: Literal["text"]
     text: str
 
 
-class _Image(MediaExtensions, frozen=True):
-    ignored = _HINTS
-
-    source: dict[str, Any] | None = None
-
-
 class _Source(Fields, frozen=True):
-    ignored = frozenset({"media_type"})  # the content decides
+    ignored = frozenset({"media_type"})  # the format is read from the data
 
     type: Literal["base64", "url"]
     data: str | None = None
     url: str | None = None
 
 
+class _Image(MediaExtensions, frozen=True, kw_only=True):
+    ignored = _HINTS
+
+    type: Literal["image"]
+    source: Annotated[dict[str, Any], read_as(_Source)] | None = None
+
+
 class _Thought(Fields, frozen=True):
     ignored = _HINTS | {"data", "signature"}
 
+    type: Literal["thinking", "redacted_thinking"]
     thinking: str = ""
 
 
 class _ToolUse(Fields, frozen=True):
     ignored = _HINTS | {"caller"}
 
+    type: Literal["tool_use"]
     id: str
     name: str
     input: dict[str, Any] = field(default_factory=dict)
@@ -111,9 +99,23 @@ class _ToolUse(Fields, frozen=True):
 class _ToolResult(Fields, frozen=True):
     ignored = _HINTS
 
+    type: Literal["tool_result"]
     tool_use_id: str
-    content: str | list[Any] = ""
+    content: str | list[Annotated[Any, read_as(_Text, _Image)]] = ""
     is_error: bool = False
+
+
+class _Message(Fields, frozen=True):
+    role: Literal["user", "assistant", "system"]
+    content: str | list[Annotated[Any, read_as(_Text, _Image, _Thought, _ToolUse, _ToolResult)]]
+
+
+class MessagesFields(PromptFields, frozen=True, kw_only=True):
+    messages: list[Annotated[Any, read_as(_Message)]]
+    system: str | list[Any] = ""
+    tools: tuple[Annotated[Any, read_as(_Tool)], ...] = ()
+    tool_choice: Annotated[dict[str, Any], read_as(_ToolChoice)] | None = None
+    thinking: Annotated[dict[str, Any], read_as(_Thinking)] | None = None
 
 
 def read_request(
@@ -131,39 +133,29 @@ def read_request(
     if chat.thinking is not None:
         thinking = reader.read(_Thinking, chat.thinking, "thinking")
         effort = "none" if thinking.type == "disabled" else effort or ANY_EFFORT
-        budget = (
-            ThinkingBudget(thinking.budget_tokens, "thinking.budget_tokens")
-            if thinking.budget_tokens
-            else None
-        )
-    # A last turn of the assistant's is the start of the answer.
+        if thinking.budget_tokens:
+            budget = ThinkingBudget(thinking.budget_tokens, "thinking.budget_tokens")
+    # If the last message is the assistant's, the answer continues it.
     last = messages[-1]
     if last.role == "assistant" and not (any(last.parts) or last.extras):
         messages.pop()
-    goes_on = last.role == "assistant" and any(last.parts)
+    continues = last.role == "assistant" and any(last.parts)
     if not messages:
         raise bad_request("messages", "has nothing but an empty answer")
     conversation = Conversation(
-        tuple(messages), not goes_on, goes_on, _tools(reader, chat), thinking_budget=budget
+        tuple(messages), not continues, continues, _tools(reader, chat), thinking_budget=budget
     )
     form = read_format(reader, config.format, "output_config.format")
     form = form or read_format(reader, body.output_format, "output_format")
-    return (
-        body,
-        chat.prompt(conversation, "messages", effort),
-        body.sampling(reader, pipeline.checkpoint.sampling, form=form),
-    )
+    prompt = chat.prompt(conversation, "messages", effort)
+    return body, prompt, body.sampling(reader, pipeline.checkpoint.sampling, form)
 
 
 def _tools(reader: Reader, chat: MessagesFields) -> Tools | None:
     tools = []
     for index, value in enumerate(chat.tools):
-        tool = reader.read(_Tool, value, f"tools[{index}]")
-        tools.append(
-            make_tool(
-                tool.name, tool.description, tool.input_schema, f"tools[{index}].input_schema", tool.strict
-            )
-        )
+        tool, param = reader.read(_Tool, value, f"tools[{index}]"), f"tools[{index}].input_schema"
+        tools.append(make_tool(tool.name, tool.description, tool.input_schema, param, tool.strict))
     choice = reader.read(_ToolChoice, chat.tool_choice or {"type": "auto"}, "tool_choice")
     mode = choice.type if choice.type in ("auto", "none") else "required"
     named = (choice.name, "tool_choice.name") if choice.type == "tool" else None
@@ -175,7 +167,7 @@ class _BlockReader:
         self._reader, self._parts = reader, parts
 
     def turns(self, value: object, path: str) -> Iterator[Message]:
-        """Each tool result is a turn of its own, before the rest of the user's message."""
+        """Read one message. Each tool result in it becomes a separate message, before the rest."""
         message = self._reader.read(_Message, value, path)
         parts: list[Part] = []
         calls, thoughts, has_results = [], [], False
@@ -224,4 +216,4 @@ def _listed(content: str | list[Any], path: str) -> Iterator[tuple[object, str]]
 
 
 def _type_of(block: object) -> object:
-    return block.get("type") if isinstance(block, dict) else "text"  # reading it says what is wrong
+    return block.get("type") if isinstance(block, dict) else "text"  # reading it then raises the error

@@ -4,6 +4,7 @@ import math
 import time
 from typing import Any, ClassVar, Literal
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from foveal.errors import RequestError, bad_request
@@ -12,14 +13,16 @@ from foveal.media.options import OptionResolver
 from foveal.models.families.whisper import Whisper
 from foveal.outputs.generation import PromptTokensDetails
 from foveal.pipeline.speech.transcriber import Transcriber, Transcription
-from foveal.pipeline.speech.transcript import Transcript
+from foveal.pipeline.speech.transcript import Segment, Transcript
 from foveal.server.exchange import Exchange
-from foveal.server.reading.fields import Reader
-from foveal.server.service import ONE_PLAIN_CHOICE, Json, RouteFields, Service, new_id
+from foveal.server.reading.fields import Reader, Unsupported
+from foveal.server.reading.parts import ProcessorOptions
+from foveal.server.reading.sampling_fields import ONE_PLAIN_CHOICE, RouteFields
+from foveal.server.writing import Json, Reply, new_id
 
 
 class AudioRequest(RouteFields, frozen=True, kw_only=True):
-    unsupported: ClassVar[dict[str, tuple[object, ...]]] = ONE_PLAIN_CHOICE | {
+    unsupported: ClassVar[Unsupported] = ONE_PLAIN_CHOICE | {
         "chunking_strategy": ("auto",),
         "include": ([],),
         "keywords": ([],),
@@ -40,9 +43,9 @@ class AudioRequest(RouteFields, frozen=True, kw_only=True):
     prompt: str = ""
     response_format: Literal["json", "text", "verbose_json", "srt", "vtt"] = "json"
     cache_salt: str | None = None
-    mm_processor_kwargs: Any = None
+    mm_processor_kwargs: ProcessorOptions = None
 
-    def sound(self, reader: Reader, book: OptionResolver) -> MediaPart:
+    def sound(self, reader: Reader, options: OptionResolver) -> MediaPart:
         if self.file is not None and self.file_url is not None:
             raise bad_request("file_url", "cannot be given together with file")
         if self.file is None and self.file_url is None and self.uuid is None:
@@ -50,26 +53,57 @@ class AudioRequest(RouteFields, frozen=True, kw_only=True):
         if not isinstance(self.file, bytearray | None):
             raise bad_request("file", "must be uploaded in a form; in JSON, give file_url")
         source, param = (self.file, "file") if self.file_url is None else (self.file_url, "file_url")
-        levels = book.read(self.mm_processor_kwargs, "mm_processor_kwargs", reader.unknown)
-        return book.settle(MediaPart("audio", source, param, None, check_uuid(self.uuid, "uuid")), levels)
+        levels = options.read(self.mm_processor_kwargs, "mm_processor_kwargs", reader.unknown)
+        return options.settle(MediaPart("audio", source, param, None, check_uuid(self.uuid, "uuid")), levels)
 
 
-async def transcriptions(service: Service, exchange: Exchange) -> None:
-    await _hear(service, exchange, "transcribe")
+class DurationUsage(Struct, tag="duration"):
+    seconds: int
+    prompt_tokens_details: PromptTokensDetails
 
 
-async def translations(service: Service, exchange: Exchange) -> None:
-    await _hear(service, exchange, "translate")
+class TokenUsage(Struct, tag="tokens"):
+    input_tokens: int
+    output_tokens: int
+    total_tokens: int
+    prompt_tokens_details: PromptTokensDetails
 
 
-async def _hear(service: Service, exchange: Exchange, task: str) -> None:
-    reader, pipeline = Reader(), service.pipeline
+class AudioReply(Reply):
+    """A transcript. The optional fields come with `verbose_json`."""
+
+    other_media_types = ("text/event-stream", "text/plain", "text/vtt")
+
+    text: str
+    usage: DurationUsage
+    task: str | None = None
+    language: str | None = None
+    duration: float | None = None
+    segments: list[Segment] | None = None
+
+
+class AudioEvent(Reply):
+    """An event of a streamed transcript. It has both OpenAI's fields and those of vLLM's chunk."""
+
+    type: str
+    id: str
+    object: str
+    created: int
+    model: str
+    choices: list[Json]
+    delta: str | None = None
+    text: str | None = None
+    usage: TokenUsage | None = None
+
+
+async def transcribe(exchange: Exchange, task: str = "transcribe") -> None:
+    reader, pipeline = exchange.reader, exchange.pipeline
     body = reader.read(AudioRequest, exchange.body)
     params = body.sampling(reader, replace(pipeline.checkpoint.sampling, temperature=0))
-    service.check_model(body.model)
+    exchange.check_model(body.model)
     if not isinstance(whisper := pipeline.checkpoint.family, Whisper):
         problem = "this route needs a Whisper model, as in `foveal serve openai/whisper-tiny`"
-        raise RequestError(f"model {service.model_name!r} does not transcribe: {problem}", "model")
+        raise RequestError(f"model {exchange.model_name!r} does not transcribe: {problem}", "model")
     timed = body.response_format not in ("json", "text")
     if body.stream and timed:
         raise bad_request("stream", f"needs response_format to be json or text, not {body.response_format}")
@@ -83,72 +117,48 @@ async def _hear(service: Service, exchange: Exchange, task: str) -> None:
         timed=timed,
         scored=body.response_format == "verbose_json",
     )
-    events = _Events(exchange, service.model_name, task, reader.remarks)
-    with body.naming_errors():
-        transcriber = Transcriber(
-            pipeline, whisper, exchange.reservation, job, events.add if body.stream else None
-        )
-        transcript = await transcriber.run()
+    events = _Events(exchange, task)
+    on_text = events.add if body.stream else None
+    transcript = await Transcriber(pipeline, whisper, exchange.reservation, job, on_text).run()
     if body.stream:
         await events.end(transcript)
     elif body.response_format == "text":
-        await exchange.reply_text(f"{transcript.text}\n", "text/plain")
+        await exchange.reply_with(f"{transcript.text}\n", "text/plain")
     elif body.response_format == "srt":
-        await exchange.reply_text(transcript.as_srt(), "text/plain")
+        await exchange.reply_with(transcript.as_srt(), "text/plain")
     elif body.response_format == "vtt":
-        await exchange.reply_text(transcript.as_vtt(), "text/vtt")
+        await exchange.reply_with(transcript.as_vtt(), "text/vtt")
     else:
-        usage = {"type": "duration", "seconds": math.ceil(transcript.seconds), **_details(transcript)}
-        more = {
-            "task": task,
-            "language": transcript.language,
-            "duration": transcript.seconds,
-            "segments": transcript.segments,
-        }
-        await exchange.reply(
-            {"text": transcript.text, **(more if timed else {}), "usage": usage, **reader.remarks}
-        )
+        usage = DurationUsage(math.ceil(transcript.seconds), _details(transcript))
+        verbose = (task, transcript.language, transcript.seconds, transcript.segments) if timed else ()
+        await exchange.reply(AudioReply(transcript.text, usage, *verbose, warnings=reader.warnings))
 
 
-def _details(transcript: Transcript) -> Json:
-    details = PromptTokensDetails(
-        transcript.cached_tokens, {"audio": transcript.sound_tokens}, transcript.encoded_tokens
-    )
-    return {"prompt_tokens_details": details}
+def _details(transcript: Transcript) -> PromptTokensDetails:
+    media = {"audio": transcript.sound_tokens}
+    return PromptTokensDetails(transcript.cached_tokens, media, transcript.encoded_tokens)
 
 
 class _Events:
-    """Each has OpenAI's fields, and beside them those of vLLM's chunk."""
-
-    def __init__(self, exchange: Exchange, model: str, task: str, remarks: Json) -> None:
-        self._exchange, self._once, self._begun = exchange, remarks, False
+    def __init__(self, exchange: Exchange, task: str) -> None:
+        self._exchange, self._warnings, self._begun = exchange, exchange.reader.warnings, False
         kind = "transcription.chunk" if task == "transcribe" else "translation.chunk"
-        self._envelope = {"id": new_id("trsc-"), "object": kind, "created": int(time.time()), "model": model}
+        self._envelope = new_id("trsc-"), kind, int(time.time()), exchange.model_name
 
     async def add(self, text: str) -> None:
         if not self._begun:
             self._begun = True
             await self._exchange.begin_events()
         if text:
-            await self._send({"type": "transcript.text.delta", "delta": text}, text, None)
+            await self._send("transcript.text.delta", text, None, delta=text)
 
     async def end(self, transcript: Transcript) -> None:
         read, written = transcript.prompt_tokens + transcript.sound_tokens, transcript.completion_tokens
-        usage = {
-            "type": "tokens",
-            "input_tokens": read,
-            "output_tokens": written,
-            "total_tokens": read + written,
-        }
-        done = {
-            "type": "transcript.text.done",
-            "text": transcript.text,
-            "usage": usage | _details(transcript),
-        }
-        await self._send(done, "", "stop")
+        usage = TokenUsage(read, written, read + written, _details(transcript))
+        await self._send("transcript.text.done", "", "stop", text=transcript.text, usage=usage)
         await self._exchange.end_events()
 
-    async def _send(self, event: Json, text: str, finish_reason: str | None) -> None:
-        once, self._once = self._once, {}
-        choice = {"delta": {"content": text}, "finish_reason": finish_reason}
-        await self._exchange.event({**event, **self._envelope, "choices": [choice], **once})
+    async def _send(self, kind: str, content: str, finish_reason: str | None, **fields: Any) -> None:
+        warnings, self._warnings = self._warnings, None
+        choices = [{"delta": {"content": content}, "finish_reason": finish_reason}]
+        await self._exchange.event(AudioEvent(kind, *self._envelope, choices, **fields, warnings=warnings))

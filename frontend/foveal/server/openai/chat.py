@@ -1,25 +1,27 @@
 """`POST /v1/chat/completions`, and the same for a list of conversations."""
 
 from collections.abc import Mapping, Sequence
-from typing import ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
+import msgspec
+from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from foveal.errors import RequestError, bad_request
 from foveal.inputs.prompt import Prompt
-from foveal.inputs.tokenizer import Tokenizer
 from foveal.outputs.generation import TokenOutput
 from foveal.server.exchange import Exchange
-from foveal.server.openai.common import GenerationFields, check_choices, respond
-from foveal.server.openai.messages import ChatFields, read_chat
-from foveal.server.reading.fields import Reader
-from foveal.server.service import Json, Service, new_id
+from foveal.server.openai.common import Envelope, GenerationFields, ReplyChoice, Writer, check_choices
+from foveal.server.openai.messages import ChatFields, Messages, read_chat
+from foveal.server.reading.fields import Unsupported
+from foveal.server.reading.formats import read_format
+from foveal.server.writing import new_id
 
 
 class ChatRequest(GenerationFields, frozen=True, kw_only=True):
     """The fields that shape the answer. `ChatFields` reads those that shape the prompt."""
 
-    unsupported: ClassVar[dict[str, tuple[object, ...]]] = GenerationFields.unsupported | {
+    unsupported: ClassVar[Unsupported] = GenerationFields.unsupported | {
         "audio": (),
         "echo": (False,),
         "function_call": ("none", "auto"),
@@ -34,86 +36,122 @@ class ChatRequest(GenerationFields, frozen=True, kw_only=True):
     include_reasoning: bool = True
 
 
-async def chat_completions(service: Service, exchange: Exchange) -> None:
-    reader = Reader()
-    body, chat = reader.read_both(ChatRequest, ChatFields, exchange.body)
-    prompt = await exchange.read(read_chat, reader, service.pipeline.options, chat)
-    await _answer(service, exchange, reader, body, [prompt])
+class BatchFields(ChatFields, frozen=True, kw_only=True):
+    messages: list[Annotated[Any, Meta(extra_json_schema=msgspec.json.schema(Messages))]]
 
 
-async def chat_batch(service: Service, exchange: Exchange) -> None:
-    reader = Reader()
-    body, chat = reader.read_both(ChatRequest, ChatFields, exchange.body)
+class Function(Struct, omit_defaults=True):
+    arguments: str
+    name: str | None = None
+
+
+class ToolCall(Struct, omit_defaults=True):
+    """A tool call. In a stream, the events after its first have only `index` and more arguments."""
+
+    function: Function
+    index: int | None = None
+    id: str | None = None
+    type: Literal["function"] | None = None
+
+
+class ChatMessage(Struct, omit_defaults=True):
+    content: str | None
+    role: Literal["assistant"] | None = None
+    reasoning: str | None = None  # vLLM's name
+    reasoning_content: str | None = None  # the same text, under the name that most other servers use
+    tool_calls: list[ToolCall] | None = None
+
+
+class TokenLogprob(Struct, omit_defaults=True):
+    token: str
+    logprob: float
+    bytes: list[int]
+    top_logprobs: "list[TokenLogprob] | None" = None
+
+
+class ChatLogprobs(Struct):
+    content: list[TokenLogprob]
+
+
+class ChatChoice(ReplyChoice):
+    logprobs: ChatLogprobs | None
+    message: ChatMessage | None = None
+    delta: ChatMessage | None = None  # a stream has this in place of `message`
+
+
+class ChatCompletion(Envelope, tag="chat.completion"):
+    choices: list[ChatChoice]
+
+
+class ChatChunk(ChatCompletion, tag="chat.completion.chunk"):
+    pass
+
+
+async def chat_completions(exchange: Exchange) -> None:
+    body, chat = exchange.reader.read_both(ChatRequest, ChatFields, exchange.body)
+    prompt = await exchange.run(read_chat, exchange.reader, exchange.pipeline.options, chat)
+    await _answer(exchange, body, [prompt])
+
+
+async def chat_batch(exchange: Exchange) -> None:
+    body, chat = exchange.reader.read_both(ChatRequest, BatchFields, exchange.body)
     if not chat.messages:
         raise bad_request("messages", "is empty; send at least one conversation")
     check_choices(len(chat.messages), body.n or 1, "messages")
     prompts = []
     for index, messages in enumerate(chat.messages):
-        if not isinstance(messages, list):
-            raise bad_request(f"messages[{index}]", "must be a conversation: a list of messages")
         one, param = replace(chat, messages=messages), f"messages[{index}]"
-        prompts.append(await exchange.read(read_chat, reader, service.pipeline.options, one, param))
-    await _answer(service, exchange, reader, body, prompts)
+        if not isinstance(messages, list):
+            raise bad_request(param, "must be a conversation: a list of messages")
+        prompts.append(await exchange.run(read_chat, exchange.reader, exchange.pipeline.options, one, param))
+    await _answer(exchange, body, prompts)
 
 
-async def _answer(
-    service: Service, exchange: Exchange, reader: Reader, body: ChatRequest, prompts: Sequence[Prompt]
-) -> None:
+async def _answer(exchange: Exchange, body: ChatRequest, prompts: Sequence[Prompt]) -> None:
     if not body.logprobs:
         if body.top_logprobs:
             raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
         body = replace(body, top_logprobs=None)
-    checkpoint = service.pipeline.checkpoint
-    params = body.params(reader, checkpoint.sampling, 0 if body.logprobs else None)
-    form = _ChatFormat(checkpoint.tokenizer, body.include_reasoning)
-    await respond(service, exchange, reader, body, prompts, params, form)
+    reader, defaults = exchange.reader, exchange.pipeline.checkpoint.sampling
+    form = read_format(reader, body.response_format, "response_format")
+    params = body.sampling(reader, defaults, form, logprobs=0 if body.logprobs else None)
+    await _ChatWriter(exchange, body).respond(prompts, params)
 
 
-class _ChatFormat:
-    id_prefix = "chatcmpl"
-    whole_object = "chat.completion"
-    chunk_object = "chat.completion.chunk"
+class _ChatWriter(Writer):
+    def __init__(self, exchange: Exchange, body: ChatRequest) -> None:
+        super().__init__(exchange, body, ChatChunk if body.stream else ChatCompletion, new_id("chatcmpl-"))
+        self._streams, self._with_reasoning = body.stream, body.include_reasoning
+        self._calls: dict[int, int] = {}  # how many each choice has made so far
 
-    def __init__(self, tokenizer: Tokenizer, with_reasoning: bool) -> None:
-        self._tokenizer, self._with_reasoning = tokenizer, with_reasoning
-        self._calls: dict[int, int] = {}  # so far, by choice
-
-    def write(self, steps: Sequence[TokenOutput], streamed: bool) -> Json:
+    def write(self, outputs: Sequence[TokenOutput], **common: Any) -> ChatChoice:
         entries = [
-            self._entry(step.token, step.logprobs.chosen)
-            | {"top_logprobs": [self._entry(*pair) for pair in step.logprobs.top]}
-            for step in steps
-            if step.logprobs
+            self._entry(output.token, output.logprobs.chosen, [self._entry(*p) for p in output.logprobs.top])
+            for output in outputs
+            if output.logprobs
         ]
-        return {
-            "delta" if streamed else "message": self._message(steps, streamed),
-            "logprobs": {"content": entries} if entries else None,
-        }
+        common["delta" if self._streams else "message"] = self._message(outputs)
+        return ChatChoice(ChatLogprobs(entries) if entries else None, **common)
 
-    def _message(self, steps: Sequence[TokenOutput], streamed: bool) -> Json:
-        index = steps[0].index
-        message: Json = {} if index in self._calls else {"role": "assistant"}
-        texts, count = {"text": "", "reasoning": ""}, self._calls.get(index, 0)
-        calls: dict[int, Json] = {}
-        for piece in (piece for step in steps for piece in step.pieces):
-            if piece.kind == "call":
-                function = {"name": piece.text, "arguments": ""}
-                calls[count] = {"id": new_id("call_"), "type": "function", "function": function}
-                count += 1
-            elif piece.kind == "arguments":
-                calls.setdefault(count - 1, {"function": {"arguments": ""}})["function"]["arguments"] += (
-                    piece.text
-                )
+    def _message(self, outputs: Sequence[TokenOutput]) -> ChatMessage:
+        index = outputs[0].index
+        is_first, count = index not in self._calls, self._calls.get(index, 0)
+        texts = {"text": "", "reasoning": ""}
+        calls: list[ToolCall] = []
+        for delta in (delta for output in outputs for delta in output.deltas):
+            if delta.kind == "call":
+                number, count = count if self._streams else None, count + 1
+                calls.append(ToolCall(Function("", delta.text), number, new_id("call_"), "function"))
+            elif delta.kind == "arguments":
+                calls = calls or [ToolCall(Function(""), count - 1)]
+                calls[-1].function.arguments += delta.text
             else:
-                texts[piece.kind] += piece.text
+                texts[delta.kind] += delta.text
         self._calls[index] = count
-        message["content"] = texts["text"] or (None if calls else "")
-        if texts["reasoning"] and self._with_reasoning:  # vLLM's name, and that of most other servers
-            message["reasoning"] = message["reasoning_content"] = texts["reasoning"]
-        if calls:
-            message["tool_calls"] = [{"index": n, **call} if streamed else call for n, call in calls.items()]
-        return message
+        content = texts["text"] or (None if calls else "")
+        reasoning = (self._with_reasoning and texts["reasoning"]) or None
+        return ChatMessage(content, "assistant" if is_first else None, reasoning, reasoning, calls or None)
 
-    def _entry(self, token: int, logprob: float) -> Json:
-        data = self._tokenizer.token_bytes(token)
-        return {"token": data.decode(errors="replace"), "logprob": logprob, "bytes": list(data)}
+    def _entry(self, token: int, logprob: float, top: list[TokenLogprob] | None = None) -> TokenLogprob:
+        data = self.tokenizer.token_bytes(token)
+        return TokenLogprob(data.decode(errors="replace"), logprob, list(data), top)

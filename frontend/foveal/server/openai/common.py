@@ -1,24 +1,28 @@
-"""What OpenAI's completion routes share: their common fields, and the envelope of a reply."""
+"""What OpenAI's chat and text completions share: common fields, and writing a reply or its stream."""
 
 import asyncio
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, ClassVar, Protocol
+from typing import Annotated, Any, ClassVar, Literal
+
+from msgspec import Struct
 
 from foveal.errors import bad_request
 from foveal.inputs.prompt import Prompt
-from foveal.outputs.generation import Generation, TokenOutput
+from foveal.outputs.generation import Generation, TokenOutput, Usage
 from foveal.server.exchange import Exchange
-from foveal.server.reading.fields import Fields, Reader
-from foveal.server.reading.formats import read_format
-from foveal.server.service import ENTRY_BYTES, Json, RouteFields, Service, new_id
+from foveal.server.reading.fields import Fields, Unsupported, read_as
+from foveal.server.reading.formats import ResponseFormat
+from foveal.server.reading.sampling_fields import RouteFields
+from foveal.server.writing import ENTRY_BYTES, GenerationReply
 from foveal_shared.messages import NO_TOKEN
 from foveal_shared.sampling import SamplingParams
 
 _MAX_CHOICES = 1024
 
 
-class StreamOptions(Fields, frozen=True):
+class _StreamOptions(Fields, frozen=True):
     ignored = frozenset({"include_obfuscation"})
 
     include_usage: bool = False
@@ -26,7 +30,7 @@ class StreamOptions(Fields, frozen=True):
 
 
 class GenerationFields(RouteFields, frozen=True, kw_only=True):
-    unsupported: ClassVar[dict[str, tuple[object, ...]]] = RouteFields.unsupported | {
+    unsupported: ClassVar[Unsupported] = RouteFields.unsupported | {
         "guided_choice": (),
         "guided_grammar": (),
         "guided_json": (),
@@ -46,14 +50,25 @@ class GenerationFields(RouteFields, frozen=True, kw_only=True):
         }
     )
 
-    stream_options: dict[str, Any] | None = None
+    stream_options: Annotated[dict[str, Any], read_as(_StreamOptions)] | None = None
     return_token_ids: bool = False
-    response_format: Any = None
+    response_format: ResponseFormat = None
 
-    def params(self, reader: Reader, defaults: SamplingParams, logprobs: int | None) -> SamplingParams:
-        return self.sampling(
-            reader, defaults, logprobs, read_format(reader, self.response_format, "response_format")
-        )
+
+class ReplyChoice(Struct, kw_only=True, omit_defaults=True):
+    index: int
+    finish_reason: Literal["stop", "length", "tool_calls"] | None
+    stop_reason: str | None
+    token_ids: list[int] | None = None
+
+
+class Envelope(GenerationReply, tag_field="object"):
+    id: str
+    created: int
+    model: str
+    choices: Sequence[ReplyChoice]
+    usage: Usage | None = None
+    prompt_token_ids: list[int] | None = None
 
 
 def check_choices(prompts: int, n: int, param: str) -> None:
@@ -63,85 +78,63 @@ def check_choices(prompts: int, n: int, param: str) -> None:
         )
 
 
-class Format(Protocol):
-    """How one route writes its choices."""
+class Writer(ABC):
+    """Runs a request, and sends its reply whole or as a stream. A route's subclass writes the choices."""
 
-    id_prefix: str
-    whole_object: str
-    chunk_object: str
+    generation: Generation  # once the request runs
 
-    def write(self, steps: Sequence[TokenOutput], streamed: bool) -> Json:
-        """The route's own fields of a choice, for its next steps."""
+    def __init__(self, exchange: Exchange, body: GenerationFields, kind: type[Envelope], id: str) -> None:
+        self.tokenizer = exchange.pipeline.checkpoint.tokenizer
+        self.once: dict[str, Any] = {}  # fields that a stream has only on its first event
+        self._exchange, self._body, self._kind, self._id = exchange, body, kind, id
+        self._created = int(time.time())
 
+    @abstractmethod
+    def write(self, outputs: Sequence[TokenOutput], **common: Any) -> ReplyChoice:
+        """Write a choice's next tokens. `common` are the fields of `ReplyChoice`."""
 
-async def respond(
-    service: Service,
-    exchange: Exchange,
-    reader: Reader,
-    body: GenerationFields,
-    prompts: Sequence[Prompt],
-    params: SamplingParams,
-    form: Format,
-) -> None:
-    options = reader.read(StreamOptions, body.stream_options or {}, "stream_options")
-    async with service.generate(exchange, body, prompts, params) as generation:
-        writer = _Writer(service.model_name, generation, form, body, reader)
-        await (writer.stream(exchange, options) if body.stream else writer.whole(exchange))
+    async def respond(self, prompts: Sequence[Prompt], params: SamplingParams) -> None:
+        exchange, body = self._exchange, self._body
+        options = exchange.reader.read(_StreamOptions, body.stream_options or {}, "stream_options")
+        exchange.check_model(body.model)
+        async with exchange.pipeline.generate(exchange.reservation, prompts, params) as self.generation:
+            self.once["warnings"] = exchange.reader.warnings
+            if body.return_token_ids and len(prompts) == 1:
+                self.once["prompt_token_ids"] = self.generation.choices[0].prompt.tokens
+            await (self._stream(options) if body.stream else self._whole())
 
-
-class _Writer:
-    def __init__(
-        self, model: str, generation: Generation, form: Format, body: GenerationFields, reader: Reader
-    ) -> None:
-        self._generation = generation
-        self._form = form
-        self._body = body
-        self._envelope = {
-            "id": new_id(f"{form.id_prefix}-"),
-            "object": form.chunk_object if body.stream else form.whole_object,
-            "created": int(time.time()),
-            "model": model,
-        }
-        self._once: Json = reader.remarks
-        if body.return_token_ids and len(generation.choices) == generation.choices[0].sampling.n:
-            self._once["prompt_token_ids"] = generation.choices[0].prompt.tokens
-
-    async def whole(self, exchange: Exchange) -> None:
-        gathered: list[list[TokenOutput]] = [[] for _ in self._generation.choices]
-        async for step in self._generation:
-            exchange.reservation.hold(ENTRY_BYTES * (2 + len(step.logprobs.top) if step.logprobs else 1))
-            gathered[step.index].append(step)
+    async def _whole(self) -> None:
+        gathered: list[list[TokenOutput]] = [[] for _ in self.generation.choices]
+        async for output in self.generation:
+            entries = 2 + len(output.logprobs.top) if output.logprobs else 1
+            self._exchange.reservation.hold(ENTRY_BYTES * entries)
+            gathered[output.index].append(output)
         choices = []
-        for steps in gathered:
-            choices.append(self._choice(steps))
+        for outputs in gathered:
+            choices.append(self._choice(outputs))
             await asyncio.sleep(0)  # many long choices take seconds to write
-        await exchange.reply(self._message(choices, with_usage=True))
+        await self._exchange.reply(self._envelope(choices, with_usage=True))
 
-    async def stream(self, exchange: Exchange, options: StreamOptions) -> None:
+    async def _stream(self, options: _StreamOptions) -> None:
+        exchange = self._exchange
         await exchange.begin_events()
-        async for step in self._generation:
-            await exchange.event(self._message([self._choice([step])], options.continuous_usage_stats))
+        async for output in self.generation:
+            await exchange.event(self._envelope([self._choice([output])], options.continuous_usage_stats))
         if options.include_usage:
-            await exchange.event(self._message([], with_usage=True))
+            await exchange.event(self._envelope([], with_usage=True))
         await exchange.end_events()
 
-    def _message(self, choices: list[Json], with_usage: bool) -> Json:
-        once, self._once = self._once, {}
-        usage = {"usage": self._generation.usage} if with_usage else {}
-        ends = any(choice["finish_reason"] for choice in choices)
-        transfer = self._generation.transfer_params if ends else {}
-        return {**self._envelope, "choices": choices, **usage, **transfer, **once}
+    def _envelope(self, choices: list[ReplyChoice], with_usage: bool) -> Envelope:
+        fields, self.once = self.once, {}
+        if any(choice.finish_reason for choice in choices):
+            fields |= self.generation.transfer_params
+        usage = self.generation.usage if with_usage else None
+        return self._kind(self._id, self._created, self._exchange.model_name, choices, usage, **fields)
 
-    def _choice(self, steps: Sequence[TokenOutput]) -> Json:
-        last = steps[-1]
-        choice = {
-            "index": last.index,
-            **self._form.write(steps, self._body.stream),
-            "finish_reason": "tool_calls"
-            if last.calls and last.finish_reason == "stop"
-            else last.finish_reason,
-            "stop_reason": last.stop_reason,
-        }
-        if self._body.return_token_ids:
-            choice["token_ids"] = [step.token for step in steps if step.token != NO_TOKEN]
-        return choice
+    def _choice(self, outputs: Sequence[TokenOutput]) -> ReplyChoice:
+        last = outputs[-1]
+        reason = "tool_calls" if last.calls and last.finish_reason == "stop" else last.finish_reason
+        ids = [o.token for o in outputs if o.token != NO_TOKEN] if self._body.return_token_ids else None
+        return self.write(
+            outputs, index=last.index, finish_reason=reason, stop_reason=last.stop_reason, token_ids=ids
+        )

@@ -3,22 +3,23 @@
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from foveal.errors import RequestError
 from foveal.inputs.prompt import Prompt, Raw
-from foveal.inputs.tokenizer import Tokenizer
 from foveal.outputs.generation import TokenOutput
 from foveal.server.exchange import Exchange
-from foveal.server.openai.common import GenerationFields, check_choices, respond
-from foveal.server.reading.fields import Reader
-from foveal.server.service import Json, Service
+from foveal.server.openai.common import Envelope, GenerationFields, ReplyChoice, Writer, check_choices
+from foveal.server.reading.fields import Unsupported
+from foveal.server.reading.formats import read_format
+from foveal.server.writing import new_id
 
-_DEFAULT_MAX_TOKENS = 16  # OpenAI's, on this route
+_DEFAULT_MAX_TOKENS = 16  # OpenAI's default on this route
 
 
 class CompletionRequest(GenerationFields, frozen=True, kw_only=True):
-    unsupported: ClassVar[dict[str, tuple[object, ...]]] = GenerationFields.unsupported | {
+    unsupported: ClassVar[Unsupported] = GenerationFields.unsupported | {
         "prompt_embeds": (),
         "suffix": ("",),
     }
@@ -30,25 +31,40 @@ class CompletionRequest(GenerationFields, frozen=True, kw_only=True):
     cache_salt: str | None = None
 
 
-async def completions(service: Service, exchange: Exchange) -> None:
-    reader = Reader()
+class CompletionLogprobs(Struct):
+    tokens: list[str]
+    token_logprobs: list[float | None]
+    top_logprobs: list[dict[str, float] | None]
+    text_offset: list[int]
+
+
+class CompletionChoice(ReplyChoice):
+    text: str
+    logprobs: CompletionLogprobs | None
+
+
+class Completion(Envelope, tag="text_completion"):
+    choices: list[CompletionChoice]
+
+
+async def completions(exchange: Exchange) -> None:
+    reader = exchange.reader
     body = reader.read(CompletionRequest, exchange.body)
     if body.echo and body.logprobs is not None:
         raise RequestError("echo with logprobs is not supported: the prompt's are not computed", "echo")
-    checkpoint = service.pipeline.checkpoint
-    params = body.params(reader, replace(checkpoint.sampling, max_tokens=_DEFAULT_MAX_TOKENS), body.logprobs)
+    defaults = replace(exchange.pipeline.checkpoint.sampling, max_tokens=_DEFAULT_MAX_TOKENS)
+    params = body.sampling(reader, defaults, read_format(reader, body.response_format, "response_format"))
     contents = _read_prompts(body.prompt)
     check_choices(len(contents), params.n, "prompt")
     prompts = [
         Prompt(Raw(content), param, body.add_special_tokens, body.cache_salt)
         for param, content in contents.items()
     ]
-    form = _CompletionFormat(checkpoint.tokenizer, list(contents.values()) if body.echo else [], params.n)
-    await respond(service, exchange, reader, body, prompts, params, form)
+    await _CompletionWriter(exchange, body, list(contents.values())).respond(prompts, params)
 
 
 def _read_prompts(value: str | list[Any]) -> dict[str, str | list[int]]:
-    """One prompt or a list of them, each a string or a list of token ids, by its place in the request."""
+    """Return each prompt, a string or a list of token ids, by its path in the request."""
     if _is_prompt(value):
         return {"prompt": value}
     prompts = {f"prompt[{index}]": entry for index, entry in enumerate(value)}
@@ -62,41 +78,32 @@ def _is_prompt(value: object) -> bool:
     return isinstance(value, str) or (isinstance(value, list) and all(type(token) is int for token in value))
 
 
-class _CompletionFormat:
-    id_prefix = "cmpl"
-    whole_object = "text_completion"
-    chunk_object = "text_completion"
+class _CompletionWriter(Writer):
+    def __init__(self, exchange: Exchange, body: CompletionRequest, prompts: list[str | list[int]]) -> None:
+        super().__init__(exchange, body, Completion, new_id("cmpl-"))
+        self._request, self._prompts = body, prompts
+        self._written: dict[int, int] = {}  # how many characters each choice has so far
 
-    def __init__(self, tokenizer: Tokenizer, echo: Sequence[str | list[int]], n: int) -> None:
-        self._tokenizer = tokenizer
-        self._echo = echo
-        self._n = n
-        self._written: dict[int, int] = {}  # characters so far, by choice
-
-    def write(self, steps: Sequence[TokenOutput], streamed: bool) -> Json:
-        index, text = steps[0].index, "".join(step.text for step in steps)
-        if self._echo and index not in self._written:
-            prompt = self._echo[index // self._n]
-            text = (prompt if isinstance(prompt, str) else self._tokenizer.decode(prompt, False)) + text
-        offsets = []
-        for step in steps:
-            offsets.append(self._written.get(index, 0))
-            self._written[index] = offsets[-1] + len(step.text)
-        scored = [(step.token, step.logprobs) for step in steps if step.logprobs]
-        logprobs = {
-            "tokens": [self._name(token) for token, _ in scored],
-            "token_logprobs": [scores.chosen for _, scores in scored],
-            "top_logprobs": [
-                {self._name(other): logprob for other, logprob in [*scores.top, (token, scores.chosen)]}
-                for token, scores in scored
-            ],
-            "text_offset": offsets,
-        }
-        return {"text": text, "logprobs": logprobs if scored else None}
+    def write(self, outputs: Sequence[TokenOutput], **common: Any) -> CompletionChoice:
+        index, text = outputs[0].index, "".join(output.text for output in outputs)
+        if self._request.echo and index not in self._written:
+            prompt = self._prompts[index // (self._request.n or 1)]
+            text = (prompt if isinstance(prompt, str) else self.tokenizer.decode(prompt, False)) + text
+        logprobs, offset = CompletionLogprobs([], [], [], []), self._written.get(index, 0)
+        for output in outputs:
+            if scores := output.logprobs:
+                pairs = [*scores.top, (output.token, scores.chosen)]
+                logprobs.tokens.append(self._name(output.token))
+                logprobs.token_logprobs.append(scores.chosen)
+                logprobs.top_logprobs.append({self._name(other): logprob for other, logprob in pairs})
+                logprobs.text_offset.append(offset)
+            offset += len(output.text)
+        self._written[index] = offset
+        return CompletionChoice(text, logprobs if logprobs.tokens else None, **common)
 
     def _name(self, token: int) -> str:
-        """A part of a character is written as OpenAI does, so that two such tokens get two names."""
-        data = self._tokenizer.token_bytes(token)
+        """Spell a token. A part of a character is given in bytes, as OpenAI does, to keep names distinct."""
+        data = self.tokenizer.token_bytes(token)
         try:
             return data.decode()
         except UnicodeDecodeError:

@@ -1,52 +1,14 @@
-"""OpenAI's chat messages, read into the pipeline's own."""
+"""Read OpenAI's chat messages into a `Prompt`."""
 
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
 from foveal.errors import bad_request
 from foveal.inputs.conversation import Conversation, Message
 from foveal.inputs.prompt import Prompt
 from foveal.media.options import OptionResolver
-from foveal.server.reading.fields import Fields, Reader
-from foveal.server.reading.parts import PartReader, PromptFields, read_role
-from foveal.server.reading.tools import read_openai_tools
-
-
-class ChatFields(PromptFields, frozen=True, kw_only=True):
-    """What shapes a chat's prompt, on its routes and in Python."""
-
-    unsupported: ClassVar[dict[str, tuple[object, ...]]] = {
-        "chat_template": (),
-        "documents": ([],),
-        "functions": ([],),
-    }
-
-    messages: list[Any]
-    add_generation_prompt: bool | None = None
-    continue_final_message: bool = False
-    tools: tuple[Any, ...] = ()
-    tool_choice: str | dict[str, Any] = "auto"
-    parallel_tool_calls: bool = True
-    reasoning_effort: str | None = None
-
-
-class _Message(Fields, frozen=True):
-    unsupported: ClassVar[dict[str, tuple[object, ...]]] = {"audio": (), "function_call": ()}
-    ignored = frozenset({"annotations", "parsed", "refusal"})
-
-    role: str
-    content: str | list[Any] | None = None
-    name: str | None = None
-    tool_call_id: str | None = None
-    tool_calls: list[Any] | None = None
-    reasoning: str | None = None
-    reasoning_content: str | None = None
-
-
-class _ToolCall(Fields, frozen=True):
-    ignored = frozenset({"index", "type"})
-
-    function: dict[str, Any]
-    id: str = ""
+from foveal.server.reading.fields import Fields, Reader, Unsupported, read_as
+from foveal.server.reading.parts import Content, PartReader, PromptFields, read_role
+from foveal.server.reading.tools import NestedTool, read_openai_tools
 
 
 class _Function(Fields, frozen=True):
@@ -56,13 +18,50 @@ class _Function(Fields, frozen=True):
     arguments: str | dict[str, Any] = "{}"
 
 
-def read_chat(reader: Reader, book: OptionResolver, chat: ChatFields, param: str = "messages") -> Prompt:
+class _ToolCall(Fields, frozen=True):
+    ignored = frozenset({"index", "type"})
+
+    function: Annotated[dict[str, Any], read_as(_Function)]
+    id: str = ""
+
+
+class _Message(Fields, frozen=True):
+    unsupported: ClassVar[Unsupported] = {"audio": (), "function_call": ()}
+    ignored = frozenset({"annotations", "parsed", "refusal"})
+
+    role: str
+    content: Content | None = None
+    name: str | None = None
+    tool_call_id: str | None = None
+    tool_calls: list[Annotated[Any, read_as(_ToolCall)]] | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
+
+
+Messages = list[Annotated[Any, read_as(_Message)]]
+
+
+class ChatFields(PromptFields, frozen=True, kw_only=True):
+    """The fields that shape a chat's prompt, over HTTP and in Python."""
+
+    unsupported: ClassVar[Unsupported] = {"chat_template": (), "documents": ([],), "functions": ([],)}
+
+    messages: Messages
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    tools: tuple[NestedTool, ...] = ()
+    tool_choice: str | dict[str, Any] = "auto"
+    parallel_tool_calls: bool = True
+    reasoning_effort: str | None = None
+
+
+def read_chat(reader: Reader, options: OptionResolver, chat: ChatFields, param: str = "messages") -> Prompt:
     if not chat.messages:
         raise bad_request(param, "is empty; send at least one")
     if chat.continue_final_message and chat.add_generation_prompt:
         raise bad_request("continue_final_message", "needs add_generation_prompt to be false")
     tools = read_openai_tools(reader, chat.tools, chat.tool_choice, chat.parallel_tool_calls, nested=True)
-    parts = PartReader(reader, book, chat)
+    parts = PartReader(reader, options, chat)
     messages = tuple(_message(reader, parts, value, f"{param}[{n}]") for n, value in enumerate(chat.messages))
     new_turn = chat.add_generation_prompt is not False and not chat.continue_final_message
     conversation = Conversation(messages, new_turn, chat.continue_final_message, tools)

@@ -6,12 +6,12 @@ from foveal.server.exchange import Exchange
 from foveal.server.openai.chat import ChatRequest
 from foveal.server.openai.completions import CompletionRequest
 from foveal.server.openai.messages import ChatFields, read_chat
-from foveal.server.reading.fields import Fields, Reader, has_field, names_of
-from foveal.server.service import Service
+from foveal.server.reading.fields import Fields, has_field, names_of
+from foveal.server.writing import Reply
 
 
 class ChatCount(ChatFields, frozen=True, kw_only=True):
-    ignored = names_of(ChatRequest)  # so a chat's own body can be counted as it is
+    ignored = names_of(ChatRequest)  # so that the body of a chat request can be counted unchanged
 
     model: str | None = None
     return_token_strs: bool = False
@@ -31,8 +31,19 @@ class Tokens(Fields, frozen=True, kw_only=True):
     model: str | None = None
 
 
-async def tokenize(service: Service, exchange: Exchange) -> None:
-    reader, pipeline, given = Reader(), service.pipeline, exchange.body
+class Count(Reply):
+    count: int
+    max_model_len: int
+    tokens: list[int]
+    token_strs: list[str] | None
+
+
+class Text(Reply):
+    prompt: str
+
+
+async def tokenize(exchange: Exchange) -> None:
+    reader, pipeline, given = exchange.reader, exchange.pipeline, exchange.body
     body: ChatCount | TextCount
     if has_field(given, "prompt"):
         if has_field(given, "messages"):
@@ -41,20 +52,20 @@ async def tokenize(service: Service, exchange: Exchange) -> None:
         prompt = Prompt(Raw(body.prompt), "prompt", body.add_special_tokens)
     else:
         body = reader.read(ChatCount, given)
-        prompt = await exchange.read(read_chat, reader, pipeline.options, body)
-    service.check_model(body.model)
+        prompt = await exchange.run(read_chat, reader, pipeline.options, body)
+    exchange.check_model(body.model)
     tokens = (await pipeline.prepare(exchange.reservation, prompt)).tokens
     pieces = list(map(pipeline.checkpoint.tokenizer.piece, tokens)) if body.return_token_strs else None
-    counts = {"count": len(tokens), "max_model_len": pipeline.backend.max_model_len}
-    await exchange.reply({**counts, "tokens": tokens, "token_strs": pieces, **reader.remarks})
+    context = pipeline.backend.max_model_len
+    await exchange.reply(Count(len(tokens), context, tokens, pieces, warnings=reader.warnings))
 
 
-async def detokenize(service: Service, exchange: Exchange) -> None:
-    reader, pipeline = Reader(), service.pipeline
+async def detokenize(exchange: Exchange) -> None:
+    reader, pipeline = exchange.reader, exchange.pipeline
     body = reader.read(Tokens, exchange.body)
-    service.check_model(body.model)
+    exchange.check_model(body.model)
     pipeline.check_ids(body.tokens, "tokens")
     text = await pipeline.threads.run(
         pipeline.checkpoint.tokenizer.decode_long, body.tokens, cost=len(body.tokens)
     )
-    await exchange.reply({"prompt": text, **reader.remarks})
+    await exchange.reply(Text(text, warnings=reader.warnings))

@@ -30,7 +30,7 @@ PATHS = tuple(_FILES)
 
 
 def routes() -> list[Route]:
-    """The files are read once, so an upgrade under a running server does not mix two versions."""
+    """Return a route for each file. They are read now, so that an upgrade cannot mix two versions."""
     return [
         Route(path, partial(_send, file.read_bytes(), _TYPES[file.suffix])) for path, file in _FILES.items()
     ]

@@ -5,10 +5,13 @@ import re
 from typing import Any, ClassVar, Literal, TypeVar, get_args, get_origin, get_type_hints
 
 import msgspec
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from foveal.errors import RequestError, quoted
 
+Unsupported = dict[str, tuple[object, ...]]
+
+_NOT_IN_JSON = ("file", "image_pil")  # fields that come only in a form, or from Python
 _MAX_WARNINGS = 32
 _MSGSPEC_PLACE = re.compile(r"(.*?)(?: - at `(?:key` in `)?\$\.?(.*)`)?", re.DOTALL)
 _MSGSPEC_MISSING = re.compile(r"Object missing required field `(.*)`")
@@ -17,8 +20,8 @@ _MSGSPEC_MISSING = re.compile(r"Object missing required field `(.*)`")
 class Fields(Struct, frozen=True, kw_only=True):
     """One JSON object of a request."""
 
-    # Known fields that would change the answer, each with the values that would not. Others are refused.
-    unsupported: ClassVar[dict[str, tuple[object, ...]]] = {}
+    # Known fields that we do not implement, each with its harmless values. Any other value is refused.
+    unsupported: ClassVar[Unsupported] = {}
     # Known fields that change nothing here.
     ignored: ClassVar[frozenset[str]] = frozenset()
 
@@ -30,7 +33,7 @@ S = TypeVar("S", bound=Struct)
 
 @functools.cache
 def names_of(kind: type[Fields]) -> frozenset[str]:
-    """Every field that it knows, supported or not."""
+    """Return every field that a struct knows, supported or not."""
     return frozenset({*kind.__struct_fields__, *kind.unsupported, *kind.ignored})
 
 
@@ -38,24 +41,34 @@ def has_field(body: Any, name: str) -> bool:
     return isinstance(body, dict) and body.get(name) is not None
 
 
+def schema_of(*kinds: type[Fields]) -> dict[str, Any]:
+    """Return the JSON schema of an object whose fields are split among these structs."""
+    fields = [f for kind in kinds for f in msgspec.structs.fields(kind) if f.name not in _NOT_IN_JSON]
+    # Keys in JSON are strings, also where they stand for numbers.
+    types = {f.name: dict[str, float] | None if f.type == dict[int, float] | None else f.type for f in fields}
+    properties = {name: msgspec.json.schema(kind) for name, kind in types.items()}
+    return {"type": "object", "properties": properties, "required": [f.name for f in fields if f.required]}
+
+
+def read_as(*kinds: type[Fields]) -> Meta:
+    """Annotate a nested object for `/openapi.json`. `Reader` reads it later, as one of these structs."""
+    return Meta(extra_json_schema={"anyOf": [schema_of(kind) for kind in kinds]})
+
+
 class Reader:
     """Reads the objects of one request, and gathers the paths of the fields that nothing knows."""
 
     def __init__(self) -> None:
         self.unknown: list[str] = []
+        self.aliases: dict[str, str] = {}  # for errors: what the caller called fields of `SamplingParams`
 
     @property
-    def warnings(self) -> list[str]:
+    def warnings(self) -> list[str] | None:
         paths = list(dict.fromkeys(self.unknown))[:_MAX_WARNINGS]
-        return [f"unknown field {quoted(path, 160)} was ignored" for path in paths]
-
-    @property
-    def remarks(self) -> dict[str, Any]:
-        """To be merged into a reply, or into a stream's first event."""
-        return {"warnings": self.warnings} if self.unknown else {}
+        return [f"unknown field {quoted(path, 160)} was ignored" for path in paths] or None
 
     def read(self, kind: type[F], value: object, path: str = "") -> F:
-        """`null` stands for a field's default."""
+        """Read the object at `path`. `null` stands for a field's default."""
         if not isinstance(value, dict):
             raise RequestError(f"{path or 'the body'} must be a JSON object", path or None)
         prefix = f"{path}." if path else ""
@@ -69,16 +82,16 @@ class Reader:
         return convert(given, kind, prefix)
 
     def read_both(self, first: type[F], second: type[G], value: object) -> tuple[F, G]:
-        """One object whose fields are split between two structs."""
+        """Read one object whose fields are split between two structs."""
         if not isinstance(value, dict):
             return self.read(first, value), self.read(second, value)
         names = names_of(second)
-        own = self.read(second, {name: field for name, field in value.items() if name in names})
-        return self.read(first, {name: field for name, field in value.items() if name not in names}), own
+        rest = self.read(second, {name: field for name, field in value.items() if name in names})
+        return self.read(first, {name: field for name, field in value.items() if name not in names}), rest
 
 
 def convert(given: dict[str, Any], kind: type[S], prefix: str = "") -> S:
-    """Fields that `kind` lacks are passed over."""
+    """Convert a dict to a struct, and skip the fields that the struct lacks."""
     try:
         return msgspec.convert(given, kind, str_keys=True)
     except msgspec.ValidationError as error:

@@ -1,12 +1,12 @@
 """Read a request for structured output: a protocol's own format, or vLLM's `structured_outputs`."""
 
-from typing import Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import msgspec
 
 from foveal.errors import bad_request
 from foveal.inputs.grammars.rules import of_choice, of_pattern, of_schema
-from foveal.server.reading.fields import Fields, Reader
+from foveal.server.reading.fields import Fields, Reader, Unsupported, read_as
 from foveal.server.reading.json_body import JsonLimits
 from foveal_shared.constraints import Grammar
 
@@ -17,13 +17,13 @@ class _Schema(Fields, frozen=True, kw_only=True):
     schema: dict[str, Any] | None = None
 
 
-class _Format(_Schema, frozen=True, kw_only=True):
+class _ResponseFormat(_Schema, frozen=True, kw_only=True):
     type: Literal["text", "json_object", "json_schema"]
-    json_schema: dict[str, Any] | None = None
+    json_schema: Annotated[dict[str, Any], read_as(_Schema)] | None = None
 
 
 class _StructuredOutputs(Fields, frozen=True):
-    unsupported: ClassVar[dict[str, tuple[object, ...]]] = {
+    unsupported: ClassVar[Unsupported] = {
         "disable_additional_properties": (False,),
         "disable_any_whitespace": (False,),
         "grammar": (),
@@ -38,9 +38,13 @@ class _StructuredOutputs(Fields, frozen=True):
     json_object: bool = False
 
 
+ResponseFormat = Annotated[Any, read_as(_ResponseFormat)]
+StructuredOutputs = Annotated[dict[str, Any], read_as(_StructuredOutputs)]
+
+
 def read_format(reader: Reader, value: object, param: str) -> Grammar | None:
-    """A chat has the schema under `json_schema`, and the other protocols have it beside `type`."""
-    if value is None or (given := reader.read(_Format, value, param)).type == "text":
+    """Read a response format. A chat has the schema under `json_schema`, other protocols beside `type`."""
+    if value is None or (given := reader.read(_ResponseFormat, value, param)).type == "text":
         return None
     if given.type == "json_object":
         return of_schema({"type": "object"}, param)
@@ -58,7 +62,7 @@ def read_structured_outputs(reader: Reader, value: object) -> Grammar | None:
     if value is None:
         return None
     given = reader.read(_StructuredOutputs, value, param)
-    if given.json_object + sum(own is not None for own in (given.json, given.regex, given.choice)) != 1:
+    if given.json_object + sum(form is not None for form in (given.json, given.regex, given.choice)) != 1:
         raise bad_request(param, "must have exactly one of json, regex, choice and json_object")
     if given.regex is not None:
         return of_pattern(given.regex, f"{param}.regex")

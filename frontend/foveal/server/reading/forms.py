@@ -1,4 +1,4 @@
-"""Take in a body piece by piece: JSON, a form, or a sound file. Each gives a request's fields."""
+"""Parse an upload as it arrives, into a request's fields. It is a multipart form or a bare sound file."""
 
 import re
 from contextlib import suppress
@@ -9,7 +9,7 @@ from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import MultipartParser, parse_options_header
 
 from foveal.errors import RequestError, bad_request, quoted
-from foveal.server.reading.json_body import MAX_DEPTH, JsonBody, JsonLimits
+from foveal.server.reading.json_body import MAX_DEPTH, JsonLimits
 
 _MAX_FIELDS = 256
 _MAX_FIELD_BYTES = 2**20
@@ -20,20 +20,20 @@ _NAME = re.compile(r"([^][]+)((?:\[[^][]+\])*)(\[\])?")
 
 
 class FileBody:
-    """As SageMaker's clients send a sound."""
+    """A body that is nothing but a sound file, as SageMaker's clients send it."""
 
     def __init__(self) -> None:
         self._data = bytearray()
 
-    def feed(self, piece: bytes) -> None:
-        self._data += piece
+    def feed(self, chunk: bytes) -> None:
+        self._data += chunk
 
     def value(self) -> dict[str, Any]:
         return {_FILE: self._data}
 
 
 class FormBody:
-    """An object is one field of JSON text, or a field for each value, named `a[b]` as OpenAI's clients do."""
+    """A multipart form. An object is one field of JSON, or fields named `a[b]`, as OpenAI's clients send."""
 
     def __init__(self, content_type: bytes) -> None:
         self._fields: dict[str, Any] = {}
@@ -56,9 +56,9 @@ class FormBody:
         except FormParserError as error:
             raise _not_a_form(error) from error
 
-    def feed(self, piece: bytes) -> None:
+    def feed(self, chunk: bytes) -> None:
         try:
-            self._parser.write(piece)
+            self._parser.write(chunk)
         except FormParserError as error:
             raise _not_a_form(error) from error
 
@@ -68,7 +68,7 @@ class FormBody:
         return self._fields
 
     def _on_header(self, data: bytes, start: int, end: int) -> None:
-        """A header's name, and then its value."""
+        """Collect a header's name, and then its value, in one buffer."""
         self._header += data[start:end]
 
     def _on_header_end(self) -> None:
@@ -121,16 +121,11 @@ class FormBody:
             raise bad_request(parsed[1], "is given twice")
 
 
-def body_for(content_type: bytes, takes_files: bool) -> JsonBody | FileBody | FormBody:
-    """Any other type is read as JSON, since curl's default is not JSON's."""
-    kind = content_type.lower().partition(b"/")[0] if takes_files else b""
-    return (
-        FormBody(content_type)
-        if kind == b"multipart"
-        else FileBody()
-        if kind in (b"audio", b"video")
-        else JsonBody()
-    )
+def upload_for(content_type: bytes) -> FileBody | FormBody | None:
+    kind = content_type.lower().partition(b"/")[0]
+    if kind == b"multipart":
+        return FormBody(content_type)
+    return FileBody() if kind in (b"audio", b"video") else None
 
 
 def _not_a_form(cause: object) -> RequestError:

@@ -1,7 +1,7 @@
-"""Parse a JSON body as it arrives, so that no single call has to work through a large one.
+"""Check and parse a JSON body as it arrives, so that no single call has to work through a large one.
 
-The parser holds the interpreter, and with it every stream, for a second at 300 MB. Nearly all of such a body
-is strings. So a string that goes on past a piece is decoded piece by piece, and a number keeps its place.
+The parser holds the GIL, and so stops every stream, for a second at 300 MB. Nearly all of such a body is
+strings. So a string that spans chunks is decoded chunk by chunk, and a random number stands in for it.
 """
 
 import re
@@ -18,27 +18,29 @@ MAX_DEPTH = 64
 MAX_NODES = 2**17  # strings, keys, objects and arrays
 MAX_VALUES = 2**21
 
-_PIECE = 2**16
+_CHUNK_CHARACTERS = 2**16
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 
 
 class JsonLimits:
-    """It does not validate. It is exact for valid JSON, and the parser stops where text is not valid."""
+    """Limits the depth and size of JSON text before it is parsed, when two bytes can grow to eighty.
+
+    It does not validate. Its counts are exact for valid JSON, and the parser stops at what is not valid.
+    """
 
     def __init__(self) -> None:
         self._depth = self._nodes = self._commas = 0
         self._in_string = self._escaped = False
 
-    def feed(self, piece: bytes) -> None:
-        """Raises a `RequestError` past a limit."""
-        if self._escaped and piece:
-            piece, self._escaped = piece[1:], False
-        if b"\\" in piece:
-            piece = piece.replace(b"\\\\", b"").replace(b'\\"', b"")
-            self._escaped = piece.endswith(b"\\")
-        if self._in_string and b'"' not in piece:  # nearly all of a body with media
+    def feed(self, chunk: bytes) -> None:
+        if self._escaped and chunk:
+            chunk, self._escaped = chunk[1:], False
+        if b"\\" in chunk:
+            chunk = chunk.replace(b"\\\\", b"").replace(b'\\"', b"")
+            self._escaped = chunk.endswith(b"\\")
+        if self._in_string and b'"' not in chunk:  # nearly all of a body with media
             return
-        parts = piece.split(b'"')
+        parts = chunk.split(b'"')
         outside = b"".join(parts[self._in_string :: 2])
         self._nodes += (len(parts) - self._in_string) // 2 + outside.count(b"[") + outside.count(b"{")
         self._in_string ^= len(parts) % 2 == 0
@@ -55,13 +57,13 @@ class JsonLimits:
             raise RequestError(f"the body's JSON is above the limit of {MAX_VALUES} values", status=413)
 
     def feed_text(self, text: str) -> None:
-        """For JSON that stands inside strings of the body. The counts of several such texts add up."""
+        """Check JSON that was sent inside a string. The counts of several such texts add up."""
         self._depth, self._in_string, self._escaped = 0, False, False
-        for start in range(0, len(text), _PIECE):
-            self.feed(text[start : start + _PIECE].encode(errors="replace"))
+        for start in range(0, len(text), _CHUNK_CHARACTERS):
+            self.feed(text[start : start + _CHUNK_CHARACTERS].encode(errors="replace"))
 
 
-_WHOLE_BYTES = 2**20  # so much is parsed at one go
+_WHOLE_BYTES = 2**20  # a body up to this size is parsed in one call
 _LONGEST_CHARACTER = 12  # as a pair of escapes
 _STRING_REST = re.compile(rb'(?:[^"\\]++|\\.)*+"', re.DOTALL)
 _STRINGS = re.compile(rb'(?:[^"]++|"(?:[^"\\]++|\\.)*+")*+', re.DOTALL)
@@ -75,14 +77,14 @@ class JsonBody:
         self._strings: dict[str, str] = {}  # by the number that stands for each
         self._open: str | None = None  # a string that is being decoded
         self._undecoded = b""  # its last bytes, if they end inside a character
-        self._closed: str | None = None  # one that may yet turn out to be an object's key
+        self._closed: str | None = None  # a decoded string, until we know whether it is an object's key
 
-    def feed(self, piece: bytes) -> None:
-        self._limits.feed(piece)
+    def feed(self, chunk: bytes) -> None:
+        self._limits.feed(chunk)
         if self._is_large:
-            self._add(piece if self._open is None else self._go_on(self._undecoded + piece))
+            self._add(chunk if self._open is None else self._continue_string(self._undecoded + chunk))
             return
-        self._data += piece
+        self._data += chunk
         if len(self._data) > _WHOLE_BYTES:
             begun, self._data, self._is_large = bytes(self._data), bytearray(), True
             self._add(begun)
@@ -103,29 +105,29 @@ class JsonBody:
     def _number(self, text: str) -> object:
         return self._strings[text] if text in self._strings else msgspec.json.decode(text)
 
-    def _add(self, piece: bytes, is_last: bool = False) -> None:
-        """`piece` begins outside a string."""
-        if self._closed is not None and ((following := _NEXT_SIGN.match(piece)) or is_last):
+    def _add(self, chunk: bytes, is_last: bool = False) -> None:
+        """Append a chunk that begins outside a string."""
+        if self._closed is not None and ((following := _NEXT_SIGN.match(chunk)) or is_last):
             if following and following[1] == b":":
                 self._data += msgspec.json.encode(self._closed)
             else:
                 self._strings[number := f"{secrets.randbits(96)}.0"] = self._closed
                 self._data += f" {number} ".encode()
             self._closed = None
-        whole = _STRINGS.match(piece)
+        whole = _STRINGS.match(chunk)
         assert whole is not None
-        self._data += piece[: whole.end()]
-        if whole.end() < len(piece):
+        self._data += chunk[: whole.end()]
+        if whole.end() < len(chunk):
             self._open = ""
-            self._go_on(piece[whole.end() + 1 :])
+            self._continue_string(chunk[whole.end() + 1 :])
 
-    def _go_on(self, piece: bytes) -> bytes:
+    def _continue_string(self, chunk: bytes) -> bytes:
         """Decode more of the open string. Returns what follows its end."""
-        rest = _STRING_REST.match(piece) if b'"' in piece else None
-        end = rest.end() - 1 if rest else len(piece)
+        rest = _STRING_REST.match(chunk) if b'"' in chunk else None
+        end = rest.end() - 1 if rest else len(chunk)
         for cut in range(end, end - 1 if rest else max(end - _LONGEST_CHARACTER, -1), -1):
             try:
-                more = msgspec.json.decode(b'"%b"' % piece[:cut])
+                more = msgspec.json.decode(b'"%b"' % chunk[:cut])
                 break
             except (msgspec.DecodeError, UnicodeError) as error:
                 problem = str(error)
@@ -135,8 +137,8 @@ class JsonBody:
         text += more  # in place, as long as nothing else refers to it
         if rest:
             self._closed, self._undecoded = text, b""
-            return piece[rest.end() :]
-        self._open, self._undecoded = text, piece[cut:]
+            return chunk[rest.end() :]
+        self._open, self._undecoded = text, chunk[cut:]
         return b""
 
 

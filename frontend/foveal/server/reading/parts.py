@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
 import msgspec
 from msgspec.structs import replace
@@ -15,10 +15,10 @@ from foveal.media.item import MediaPart, Modality, check_uuid
 from foveal.media.options import Level, OptionResolver
 from foveal.media.sources.data_urls import Base64
 from foveal.media.sources.reader import scheme_of
-from foveal.server.reading.fields import Fields, Reader
+from foveal.server.reading.fields import Fields, Reader, Unsupported, read_as
 from foveal.server.reading.json_body import JsonLimits
 
-# Templates print the role as it is, so it is never the caller's own text.
+# Templates print the role unescaped, so it must be one of these values and never the caller's text.
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
 # A part's type, and the field that holds its content.
 _TEXT_FIELDS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
@@ -32,16 +32,19 @@ _MEDIA_FIELDS: dict[str, tuple[Modality, str]] = {
 }
 ANY_EFFORT = "auto"  # thinking is on, at no stated level
 
+_BUDGET = "The media budget: max_pixels, fps, num_frames, or a key of the model's processor, such as size."
+ProcessorOptions = Annotated[Any, msgspec.Meta(description=_BUDGET, extra_json_schema={"type": "object"})]
+
 
 class PromptFields(Fields, frozen=True, kw_only=True):
     add_special_tokens: bool | None = None
     cache_salt: str | None = None
     chat_template_kwargs: dict[str, Any] | None = None
-    mm_processor_kwargs: Any = None
+    mm_processor_kwargs: ProcessorOptions = None
     media_io_kwargs: Any = None
 
     def prompt(self, chat: Conversation, param: str, effort: str | None = None) -> Prompt:
-        """`effort` is the protocol's own say on reasoning. `chat_template_kwargs` wins over it."""
+        """Build the prompt. `effort` is the protocol's reasoning effort; `chat_template_kwargs` wins."""
         given = self.chat_template_kwargs or {}
         for name in RESERVED_VARIABLES.intersection(given):
             raise bad_request(f"chat_template_kwargs.{name}", "is reserved for the server's own use")
@@ -54,29 +57,11 @@ class PromptFields(Fields, frozen=True, kw_only=True):
 
 
 class _TextPart(Fields, frozen=True):
-    ignored = frozenset({"annotations", "logprobs", "parsed", "prompt_cache_breakpoint", "type"})
+    ignored = frozenset({"annotations", "logprobs", "parsed", "prompt_cache_breakpoint"})
 
+    type: Literal["text", "input_text", "output_text", "refusal"] | None = None
     text: str | None = None
     refusal: str | None = None
-
-
-class MediaExtensions(Fields, frozen=True):
-    """Foveal's additions to a media part, beside its `type`."""
-
-    uuid: Any = None
-    mm_processor_kwargs: Any = None
-
-
-class _MediaPart(MediaExtensions, frozen=True):
-    unsupported: ClassVar[dict[str, tuple[object, ...]]] = {"file_id": ()}
-    ignored = frozenset({"prompt_cache_breakpoint", "type"})
-
-    image_url: str | dict[str, Any] | None = None
-    video_url: str | dict[str, Any] | None = None
-    audio_url: str | dict[str, Any] | None = None
-    input_audio: dict[str, Any] | None = None
-    image_pil: Any = None
-    detail: Any = None
 
 
 class _Url(Fields, frozen=True):
@@ -85,9 +70,36 @@ class _Url(Fields, frozen=True):
 
 
 class _InlineSound(Fields, frozen=True):
-    ignored = frozenset({"format"})  # the content decides
+    ignored = frozenset({"format"})  # the format is read from the data
 
     data: str | None = None
+
+
+class MediaExtensions(Fields, frozen=True):
+    """The fields that Foveal adds to a media part, in every protocol."""
+
+    uuid: Any = None
+    mm_processor_kwargs: ProcessorOptions = None
+
+
+_MediaType = Literal["image_url", "input_image", "image_pil", "video_url", "audio_url", "input_audio"]
+_Source = str | Annotated[dict[str, Any], read_as(_Url)] | None
+
+
+class _MediaPart(MediaExtensions, frozen=True):
+    unsupported: ClassVar[Unsupported] = {"file_id": ()}
+    ignored = frozenset({"prompt_cache_breakpoint"})
+
+    type: _MediaType | None = None
+    image_url: _Source = None
+    video_url: _Source = None
+    audio_url: _Source = None
+    input_audio: Annotated[dict[str, Any], read_as(_InlineSound)] | None = None
+    image_pil: Any = None
+    detail: Any = None
+
+
+Content = str | list[Annotated[Any, read_as(_TextPart, _MediaPart)]]
 
 
 def read_role(role: str, param: str) -> str:
@@ -97,17 +109,17 @@ def read_role(role: str, param: str) -> str:
 
 
 class PartReader:
-    """Reads the contents of one request's messages, under its options."""
+    """Reads the contents of one request's messages, and applies its media options to them."""
 
-    def __init__(self, reader: Reader, book: OptionResolver, fields: PromptFields) -> None:
-        self._reader, self._book = reader, book
-        self._levels = book.read(
+    def __init__(self, reader: Reader, options: OptionResolver, fields: PromptFields) -> None:
+        self._reader, self._options = reader, options
+        self._levels = options.read(
             fields.mm_processor_kwargs, "mm_processor_kwargs", reader.unknown, media_io=fields.media_io_kwargs
         )
         self._arguments = JsonLimits()  # of all the tool calls together
 
     def parts(self, content: str | Sequence[object] | None, path: str) -> tuple[Part, ...]:
-        """In OpenAI's shapes, of a chat or of a response."""
+        """Read a message's content, in the shapes of OpenAI's chats and responses."""
         listed = [content or ""] if content is None or isinstance(content, str) else content
         return tuple(self._part(part, f"{path}[{index}]") for index, part in enumerate(listed))
 
@@ -116,23 +128,23 @@ class PartReader:
         modality: Modality,
         source: object,
         param: str,
-        beside: MediaExtensions,
+        fields: MediaExtensions,
         path: str,
         details: Sequence[Level] = (),
     ) -> MediaPart:
-        """The part at `path`, whose `source` stands at `param`."""
-        own = self._book.read(
-            beside.mm_processor_kwargs, f"{path}.mm_processor_kwargs", self._reader.unknown, only=modality
+        """Build the media part at `path`. `param` is the path of its `source`."""
+        levels = self._options.read(
+            fields.mm_processor_kwargs, f"{path}.mm_processor_kwargs", self._reader.unknown, only=modality
         )
-        uuid = check_uuid(beside.uuid, f"{path}.uuid")
-        return self.with_options(MediaPart(modality, source, param, None, uuid, (*details, *own)))
+        uuid = check_uuid(fields.uuid, f"{path}.uuid")
+        return self.with_options(MediaPart(modality, source, param, None, uuid, (*details, *levels)))
 
     def with_options(self, part: MediaPart) -> MediaPart:
-        """This request's, under the part's own."""
-        return self._book.settle(part, [*self._levels, *part.option_levels])
+        """Apply the request's options to a part. Those of the part itself win."""
+        return self._options.settle(part, [*self._levels, *part.option_levels])
 
     def call(self, call_id: str, name: str, arguments: object) -> dict[str, object]:
-        """Templates expect the arguments as an object, and OpenAI's clients send them as JSON text."""
+        """Build a tool call for the template, which wants an object where OpenAI's clients send JSON text."""
         if isinstance(arguments, str):
             with suppress(ValueError, RecursionError):  # it then stays text, as it does past a limit
                 self._arguments.feed_text(arguments)
@@ -155,7 +167,7 @@ class PartReader:
 
     def _media(self, part: _MediaPart, modality: Modality, field: str, path: str) -> MediaPart:
         source, param = getattr(part, field), f"{path}.{field}"
-        levels = [self._book.read_detail(modality, part.detail, f"{path}.detail")]
+        levels = [self._options.read_detail(modality, part.detail, f"{path}.detail")]
         for other in {name for _, name in _MEDIA_FIELDS.values()} - {field}:
             if getattr(part, other) is not None:
                 raise bad_request(
@@ -166,7 +178,7 @@ class PartReader:
             source = data if not data or scheme_of(data) == "data" else Base64(data)
         elif isinstance(source, dict):
             url = self._reader.read(_Url, source, param)
-            levels.append(self._book.read_detail(modality, url.detail, f"{param}.detail"))
+            levels.append(self._options.read_detail(modality, url.detail, f"{param}.detail"))
             source, required = url.url, f"{param}.url"
         else:
             required = param
@@ -177,9 +189,9 @@ class PartReader:
 
 
 def _type_of(part: object) -> object:
-    """A part without `type` is what its field says."""
+    """Return a part's `type`. If it has none, infer one from its fields."""
     if not isinstance(part, Mapping):
-        return "text"  # reading it says what is wrong
+        return "text"  # reading it as text then raises the right error
     if part.get("type") is not None:
         return part["type"]
     return next((kind for kind in (*_MEDIA_FIELDS, *_TEXT_FIELDS) if kind in part), None)

@@ -1,22 +1,24 @@
-"""A caller's sampling fields, under OpenAI's and vLLM's names."""
+"""Read a caller's sampling fields, which have OpenAI's and vLLM's names, into `SamplingParams`."""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
 import msgspec
 from msgspec.structs import replace
 
 from foveal.errors import bad_request, quoted
-from foveal.server.reading.fields import Fields, Reader
-from foveal.server.reading.formats import read_structured_outputs
+from foveal.server.reading.fields import Fields, Reader, Unsupported
+from foveal.server.reading.formats import StructuredOutputs, read_structured_outputs
 from foveal_shared.constraints import Grammar
 from foveal_shared.sampling import TRANSFER_KEYS, SamplingParams
 
+_Object = Annotated[Any, msgspec.Meta(extra_json_schema={"type": "object"})]  # `_as_dict` checks it
+
 
 class SamplingFields(Fields, frozen=True, kw_only=True):
-    """A field that is `None` takes the default."""
+    """The fields that HTTP and Python share. One that is `None` takes its default."""
 
-    unsupported: ClassVar[dict[str, tuple[object, ...]]] = {
+    unsupported: ClassVar[Unsupported] = {
         "allowed_token_ids": (),
         "bad_words": ([],),
         "best_of": (1,),
@@ -49,39 +51,59 @@ class SamplingFields(Fields, frozen=True, kw_only=True):
     ignore_eos: bool | None = None
     skip_special_tokens: bool | None = None
     include_stop_str_in_output: bool | None = None
-    structured_outputs: dict[str, Any] | None = None
+    structured_outputs: StructuredOutputs | None = None
 
     def sampling(
-        self,
-        reader: Reader,
-        defaults: SamplingParams,
-        logprobs: int | None = None,
-        form: Grammar | None = None,
+        self, reader: Reader, defaults: SamplingParams, form: Grammar | None = None, **overrides: object
     ) -> SamplingParams:
-        """`form` is what the protocol's own field asks of the answer."""
+        """Lay these fields over `defaults`. `form` is what the protocol's response format asks for."""
         structured = read_structured_outputs(reader, self.structured_outputs)
         if structured and form:
             raise bad_request("structured_outputs", f"cannot be given together with {form.field}")
         given = {name: getattr(self, name, None) for name in SamplingParams.__struct_fields__}
-        given |= {"logprobs": logprobs, "constraint": structured or form}
-        given["stop"] = tuple(filter(None, [self.stop] if isinstance(self.stop, str) else self.stop))
+        stop = tuple(filter(None, [self.stop] if isinstance(self.stop, str) else self.stop))
+        given |= {"constraint": structured or form, "stop": stop, **overrides}
         return replace(defaults, **{name: value for name, value in given.items() if value is not None})
 
 
-def merge_extra_args(xargs: Mapping[str, Any] | None, typed: Mapping[str, Any]) -> dict[str, Any] | None:
-    """A copy of `vllm_xargs`, with those of the typed transfer fields that were given laid over it."""
-    for key in TRANSFER_KEYS:
-        if key in (xargs or {}):
-            raise bad_request(f"vllm_xargs.{key}", f"is reserved; send {key} as a field of the request")
-    merged = _copy(xargs or {}, "vllm_xargs")
-    for key in TRANSFER_KEYS:
-        if typed[key] is not None:
-            merged[key] = _copy(_as_dict(typed[key], key), key)
-    return merged or None
+class RouteFields(SamplingFields, frozen=True, kw_only=True):
+    """The fields of every route that generates."""
+
+    # A protocol's names for fields of `SamplingParams`. One that is given wins over vLLM's name.
+    aliases: ClassVar[Mapping[str, str]] = {"max_tokens": "max_completion_tokens"}
+
+    model: str | None = None
+    stream: bool = False
+    max_completion_tokens: int | None = None
+    vllm_xargs: dict[str, Any] | None = None
+    kv_transfer_params: _Object = None
+    ec_transfer_params: _Object = None
+
+    def sampling(
+        self, reader: Reader, defaults: SamplingParams, form: Grammar | None = None, **overrides: object
+    ) -> SamplingParams:
+        reader.aliases = {key: name for key, name in self.aliases.items() if getattr(self, name) is not None}
+        overrides |= {key: getattr(self, name) for key, name in reader.aliases.items()}
+        return super().sampling(reader, defaults, form, extra_args=self._extra_args(), **overrides)
+
+    def _extra_args(self) -> dict[str, Any] | None:
+        """Merge `vllm_xargs` and the transfer fields. No other code builds a request's `extra_args`."""
+        for key in TRANSFER_KEYS:
+            if key in (self.vllm_xargs or {}):
+                raise bad_request(f"vllm_xargs.{key}", f"is reserved; send {key} as a field of the request")
+        merged = _copy(self.vllm_xargs or {}, "vllm_xargs")
+        for key in TRANSFER_KEYS:
+            if (value := getattr(self, key)) is not None:
+                merged[key] = _copy(_as_dict(value, key), key)
+        return merged or None
+
+
+# For the routes whose reply has one answer and no place for log probabilities.
+ONE_PLAIN_CHOICE = RouteFields.unsupported | {"logprobs": (False,), "n": (1,), "top_logprobs": (0,)}
 
 
 def check_extra_args(given: Mapping[str, Any] | None) -> dict[str, Any] | None:
-    """A copy of a Python caller's `extra_args`, which is where its transfer parameters stand."""
+    """Check and copy a Python caller's `extra_args`, which also hold its transfer parameters."""
     for key in TRANSFER_KEYS:
         if given and key in given:
             _as_dict(given[key], f"extra_args.{key}")
@@ -95,7 +117,7 @@ def _as_dict(value: object, param: str) -> dict[str, Any]:
 
 
 def _copy(value: Mapping[str, Any], param: str) -> dict[str, Any]:
-    """Through the wire's own format, so that what passes here can be sent."""
+    """Copy through msgpack, so that whatever passes here can be sent to the engine."""
     try:
         return msgspec.msgpack.decode(msgspec.msgpack.encode(value), type=dict[str, Any])
     except (OverflowError, RecursionError, TypeError, ValueError) as error:

@@ -1,4 +1,4 @@
-"""A request's tools and its choice among them."""
+"""Read a request's `tools` and `tool_choice`."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ from msgspec import Meta
 
 from foveal.errors import bad_request, quoted
 from foveal.inputs.conversation import Tool, Tools
-from foveal.server.reading.fields import Fields, Reader
+from foveal.server.reading.fields import Fields, Reader, read_as
 
 Name = Annotated[str, Meta(min_length=1, max_length=256)]
 Mode = Literal["none", "auto", "required"]
@@ -32,15 +32,18 @@ class _Named(Fields, frozen=True):
 
 
 class _Nested(Fields, frozen=True):
-    ignored = frozenset({"type"})
+    function: Annotated[dict[str, Any], read_as(_Function)]
+    type: Literal["function"] = "function"
 
-    function: dict[str, Any]
+
+NestedTool = Annotated[Any, read_as(_Nested)]
+FlatTool = Annotated[Any, read_as(_Function)]
 
 
 def read_openai_tools(
     reader: Reader, given: Sequence[object], choice: str | dict[str, Any], parallel: bool, nested: bool
 ) -> Tools | None:
-    """A chat has each function `nested` under `function`, and a response has it flat."""
+    """Read OpenAI's tools. A chat has each one `nested` under `function`, and a response has it flat."""
 
     def function_in(value: Any, path: str) -> tuple[Any, str]:
         if isinstance(value, dict) and value.get("type") not in (None, "function"):
@@ -67,7 +70,7 @@ def read_openai_tools(
 def make_tool(
     name: str, description: str | None, schema: dict[str, Any] | None, param: str, strict: bool
 ) -> Tool:
-    """Every protocol's tools make the same prompt."""
+    """Build a tool in the one form that templates see, so that every protocol gives the same prompt."""
     if schema and schema.get("type") not in (None, "object"):
         raise bad_request(
             f"{param}.type", f"is {quoted(schema['type'])}, but a tool's arguments are an object"
@@ -79,7 +82,7 @@ def make_tool(
 def choose(
     tools: Sequence[Tool], mode: Mode, parallel: bool, named: tuple[str, str] | None = None
 ) -> Tools | None:
-    """`named` is the one tool that must be called, and where its name stands."""
+    """Check the tools against the choice. `named` is the tool that must be called, and that field's path."""
     if len(tools) > _MAX_TOOLS:
         raise bad_request("tools", f"has {len(tools)} entries, above the limit of {_MAX_TOOLS}")
     for name, count in Counter(tool.name for tool in tools).items():

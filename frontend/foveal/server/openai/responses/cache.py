@@ -1,8 +1,8 @@
-"""The responses that can be continued, each with its whole conversation, within a bound on their bytes."""
+"""Keep finished responses with their conversations, so that `previous_response_id` can continue them."""
 
 from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 from msgspec.structs import replace
@@ -13,6 +13,7 @@ from foveal.inputs.prompt import tenant_of
 from foveal.media.content import FrameList, MediaFile
 from foveal.media.item import Item, MediaPart
 from foveal.runtime.metrics import CacheUse
+from foveal.server.openai.responses.reply import Response
 
 _PART_BYTES = 1024  # the objects around a message or one of its parts
 _CHARACTER_BYTES = 4
@@ -25,7 +26,7 @@ class Entry(NamedTuple):
 
 
 def history_of(messages: Sequence[Message], items: Sequence[Item]) -> list[Message]:
-    """With each item's content in place of its source, so that no URL or uuid can change it later."""
+    """Replace each media part's source with its content, so that no URL or uuid can change it later."""
     contents = {item.part.param: item.part.source for item in items}
 
     def settled(part: str | MediaPart) -> str | MediaPart:
@@ -35,7 +36,7 @@ def history_of(messages: Sequence[Message], items: Sequence[Item]) -> list[Messa
 
 
 class ResponseCache:
-    """When it is full, the API key that holds the most loses its least recently used response."""
+    """Bounded in bytes. When it is full, the API key that holds the most loses its least recently used."""
 
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
@@ -43,11 +44,9 @@ class ResponseCache:
         self._bytes: Counter[bytes] = Counter()
         self.use = CacheUse(lambda: capacity, self._bytes.total)
 
-    def add(
-        self, owner: bytes, salt: str | None, response: dict[str, Any], messages: Sequence[Message]
-    ) -> bool:
-        """Says whether it is kept."""
-        data, key = msgspec.json.encode(response), (tenant_of(owner, salt), response["id"])
+    def add(self, owner: bytes, salt: str | None, response: Response, messages: Sequence[Message]) -> bool:
+        """Store a response, and return whether it fitted."""
+        data, key = msgspec.json.encode(response), (tenant_of(owner, salt), response.id)
         if (size := len(data) + _size_of(messages)) > self._capacity:
             return False
         entries = self._entries[owner]

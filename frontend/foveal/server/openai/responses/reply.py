@@ -1,121 +1,233 @@
-"""A response, whole or as its stream of typed events."""
+"""Write a response, whole or as its stream of typed events."""
 
 import time
 from collections.abc import Callable, Iterator
 from itertools import count
+from typing import Any, Literal
+
+from msgspec import Struct
 
 from foveal.outputs.content_blocks import Change, ContentBlock, ContentBlocks
-from foveal.outputs.generation import Generation
+from foveal.outputs.generation import Generation, PromptTokensDetails
 from foveal.server.exchange import Exchange
-from foveal.server.service import ENTRY_BYTES, Json, new_id
-from foveal.server.writing import Failure, error_body
+from foveal.server.openai.responses.request import InputFields, ResponsesRequest
+from foveal.server.writing import ENTRY_BYTES, ErrorDetail, Failure, GenerationReply, Json, Reply, new_id
+from foveal_shared.sampling import SamplingParams
+
+Status = Literal["in_progress", "incomplete", "completed"]
 
 _ID_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
 _TEXT_TYPES = {"reasoning": "reasoning_text", "text": "output_text", "call": "function_call_arguments"}
 
 
+class OutputPart(Struct, omit_defaults=True):
+    type: str
+    text: str
+    annotations: list[Json] | None = None
+    logprobs: list[Json] | None = None
+
+
+class OutputItem(Struct):
+    id: str
+    status: Status
+
+
+class MessageItem(OutputItem, tag="message"):
+    content: list[OutputPart]
+    role: Literal["assistant"] = "assistant"
+
+
+class ReasoningItem(OutputItem, tag="reasoning"):
+    content: list[OutputPart]
+    summary: tuple[Json, ...] = ()
+
+
+class FunctionCallItem(OutputItem, tag="function_call"):
+    call_id: str
+    name: str
+    arguments: str
+
+
+class ResponseUsage(Struct):
+    input_tokens: int
+    input_tokens_details: dict[str, int]
+    output_tokens: int
+    output_tokens_details: dict[str, int]
+    total_tokens: int
+    prompt_tokens_details: PromptTokensDetails
+
+
+class Response(GenerationReply, tag_field="object", tag="response"):
+    id: str
+    created_at: int
+    model: str
+    status: Status
+    error: None
+    incomplete_details: dict[str, str] | None
+    output: list[MessageItem | ReasoningItem | FunctionCallItem]
+    usage: ResponseUsage | None
+    # The rest repeat the request.
+    instructions: str | None
+    max_output_tokens: int | None
+    metadata: dict[str, str]
+    parallel_tool_calls: bool
+    previous_response_id: str | None
+    reasoning: Json | None
+    store: bool
+    temperature: float
+    text: Json
+    tool_choice: str | Json
+    tools: list[Json]
+    top_p: float
+    truncation: Literal["disabled"]
+
+
+class DeletedResponse(Reply, tag_field="object", tag="response"):
+    id: str
+    deleted: bool
+
+
+class Event(Reply):
+    """An event of a streamed response. Its `type` decides which other fields it has."""
+
+    type: str
+    sequence_number: int
+    response: Response | None = None
+    item_id: str | None = None
+    output_index: int | None = None
+    content_index: int | None = None
+    item: OutputItem | None = None
+    part: OutputPart | None = None
+    delta: str | None = None
+    text: str | None = None
+    name: str | None = None
+    arguments: str | None = None
+    logprobs: list[Json] | None = None
+
+
+class ErrorEvent(Struct):
+    sequence_number: int
+    code: str
+    message: str
+    param: str | None
+    error: ErrorDetail  # not in the protocol, but it makes OpenAI's clients raise
+    type: Literal["error"] = "error"
+
+
+def new_response(model: str, body: ResponsesRequest, given: InputFields, params: SamplingParams) -> Response:
+    return Response(
+        id=new_id("resp_"),
+        created_at=int(time.time()),
+        model=model,
+        status="in_progress",
+        error=None,
+        incomplete_details=None,
+        output=[],
+        usage=None,
+        instructions=given.instructions,
+        max_output_tokens=params.max_tokens,
+        metadata=body.metadata,
+        parallel_tool_calls=given.parallel_tool_calls,
+        previous_response_id=given.previous_response_id,
+        reasoning=given.reasoning,
+        store=body.store,
+        temperature=params.temperature,
+        text={"format": body.text.get("format") or {"type": "text"}},
+        tool_choice=given.tool_choice,
+        tools=[tool | {"type": "function"} for tool in given.tools],
+        top_p=params.top_p,
+        truncation="disabled",
+    )
+
+
 class ResponseWriter:
-    """`keep` is given the finished response before the client is, and says whether it was stored."""
+    """Fills in a new response. `store` gets it before the client does, and returns whether it was stored."""
 
     def __init__(
-        self, generation: Generation, echo: Json, remarks: Json, keep: Callable[[Json], bool] | None
+        self,
+        exchange: Exchange,
+        generation: Generation,
+        response: Response,
+        store: Callable[[Response], bool],
     ) -> None:
-        self._generation, self._blocks = generation, ContentBlocks(generation)
-        self._remarks, self._keep = remarks, keep
-        self._id, self._numbers = new_id(""), count()
-        self._begun = {
-            "id": f"resp_{self._id}",
-            "object": "response",
-            "created_at": int(time.time()),
-            "status": "in_progress",
-            "error": None,
-            "incomplete_details": None,
-            "output": [],
-            "usage": None,
-            **echo,
-        }
+        self._exchange, self._generation, self._response, self._store = exchange, generation, response, store
+        self._blocks, self._numbers, self._id = ContentBlocks(generation), count(), response.id.split("_")[1]
 
-    async def whole(self, exchange: Exchange) -> None:
+    async def whole(self) -> None:
         async for _ in self._blocks:
-            exchange.reservation.hold(ENTRY_BYTES)
-        await exchange.reply(self._finish() | self._remarks)
+            self._exchange.reservation.hold(ENTRY_BYTES)
+        self._finish()
+        self._response.warnings = self._exchange.reader.warnings
+        await self._exchange.reply(self._response)
 
-    async def stream(self, exchange: Exchange) -> None:
+    async def stream(self) -> None:
+        exchange, response = self._exchange, self._response
         await exchange.begin_events(named=True, failure=self._failure)
-        await exchange.event(self._event("response.created", response=self._begun, **self._remarks))
-        await exchange.event(self._event("response.in_progress", response=self._begun))
+        await exchange.event(self._event("created", response=response, warnings=exchange.reader.warnings))
+        await exchange.event(self._event("in_progress", response=response))
         async for change, block in self._blocks:
             for event in self._events(change, block):
                 await exchange.event(event)
-        response = self._finish()
-        await exchange.event(self._event(f"response.{response['status']}", response=response))
+        self._finish()
+        await exchange.event(self._event(response.status, response=response))
         await exchange.end_events()
 
-    def _finish(self) -> Json:
-        usage, is_cut_off = self._generation.usage, self._blocks.last.finish_reason == "length"
-        details = usage.prompt_tokens_details
-        response = self._begun | {
-            "status": "incomplete" if is_cut_off else "completed",
-            "incomplete_details": {"reason": "max_output_tokens"} if is_cut_off else None,
-            "output": [self._item(block, done=True) for block in self._blocks.all],
-            "usage": {
-                "input_tokens": usage.prompt_tokens,
-                "input_tokens_details": {"cached_tokens": details.cached_tokens, "cache_write_tokens": 0},
-                "output_tokens": usage.completion_tokens,
-                "output_tokens_details": {"reasoning_tokens": self._generation.reasoning_tokens},
-                "total_tokens": usage.total_tokens,
-                "prompt_tokens_details": details,
-            },
-            **self._generation.transfer_params,
-        }
-        return response | {"store": self._keep is not None and self._keep(response)}
+    def _finish(self) -> None:
+        response, usage = self._response, self._generation.usage
+        response.status = "completed"
+        if self._blocks.last.finish_reason == "length":
+            response.status, response.incomplete_details = "incomplete", {"reason": "max_output_tokens"}
+        response.output = [self._item(block, done=True) for block in self._blocks.all]
+        response.usage = ResponseUsage(
+            usage.prompt_tokens,
+            {"cached_tokens": usage.prompt_tokens_details.cached_tokens, "cache_write_tokens": 0},
+            usage.completion_tokens,
+            {"reasoning_tokens": self._generation.reasoning_tokens},
+            usage.total_tokens,
+            usage.prompt_tokens_details,
+        )
+        for name, value in self._generation.transfer_params.items():
+            setattr(response, name, value)
+        response.store = response.store and self._store(response)
 
     def _item_id(self, block: ContentBlock, prefix: str | None = None) -> str:
         return f"{prefix or _ID_PREFIXES[block.kind]}_{self._id}{block.index}"
 
-    def _item(self, block: ContentBlock, done: bool) -> Json:
-        status = "in_progress" if not done else "incomplete" if block.is_cut_off else "completed"
-        item, content = {"id": self._item_id(block), "status": status}, [_part(block)] * done
+    def _item(self, block: ContentBlock, done: bool) -> MessageItem | ReasoningItem | FunctionCallItem:
+        status: Status = "in_progress" if not done else "incomplete" if block.is_cut_off else "completed"
+        item_id = self._item_id(block)
         if block.kind == "call":
-            call = {"call_id": self._item_id(block, "call"), "name": block.name, "arguments": block.text}
-            return {"type": "function_call", **item, **call}
-        if block.kind == "reasoning":
-            return {"type": "reasoning", **item, "summary": [], "content": content}
-        return {"type": "message", **item, "role": "assistant", "content": content}
+            return FunctionCallItem(item_id, status, self._item_id(block, "call"), block.name, block.text)
+        return (MessageItem if block.kind == "text" else ReasoningItem)(
+            item_id, status, [_part(block)] * done
+        )
 
-    def _events(self, change: Change, block: ContentBlock) -> Iterator[Json]:
-        is_call, name = block.kind == "call", f"response.{_TEXT_TYPES[block.kind]}"
-        place: Json = {"item_id": self._item_id(block), "output_index": block.index}
-        place |= {} if is_call else {"content_index": 0}
-        scores: Json = {"logprobs": []} if block.kind == "text" else {}
+    def _events(self, change: Change, block: ContentBlock) -> Iterator[Event]:
+        is_call, name = block.kind == "call", _TEXT_TYPES[block.kind]
+        content_index = None if is_call else 0
+        place = {"item_id": self._item_id(block), "output_index": block.index, "content_index": content_index}
+        logprobs: list[Json] | None = [] if block.kind == "text" else None
         if change == "grow":
-            yield self._event(f"{name}.delta", **place, delta=block.deltas[-1], **scores)
+            yield self._event(f"{name}.delta", **place, delta=block.deltas[-1], logprobs=logprobs)
         elif change == "open":
-            yield self._event(
-                "response.output_item.added", output_index=block.index, item=self._item(block, done=False)
-            )
+            yield self._event("output_item.added", output_index=block.index, item=self._item(block, False))
             if not is_call:
-                yield self._event("response.content_part.added", **place, part=_part(block))
+                yield self._event("content_part.added", **place, part=_part(block))
         else:
             if is_call:
                 yield self._event(f"{name}.done", **place, name=block.name, arguments=block.text)
             else:
-                yield self._event(f"{name}.done", **place, text=block.text, **scores)
-                yield self._event("response.content_part.done", **place, part=_part(block))
-            yield self._event(
-                "response.output_item.done", output_index=block.index, item=self._item(block, done=True)
-            )
+                yield self._event(f"{name}.done", **place, text=block.text, logprobs=logprobs)
+                yield self._event("content_part.done", **place, part=_part(block))
+            yield self._event("output_item.done", output_index=block.index, item=self._item(block, True))
 
-    def _failure(self, error: Failure) -> Json:
-        """The usual `error` stands beside this protocol's fields, since it makes OpenAI's clients raise."""
-        return self._event(
-            "error", code=error.type, message=str(error), param=error.param, **error_body(error)
-        )
+    def _failure(self, error: Failure) -> ErrorEvent:
+        return ErrorEvent(next(self._numbers), error.type, str(error), error.param, ErrorDetail.of(error))
 
-    def _event(self, kind: str, /, **fields: object) -> Json:
-        return {"type": kind, "sequence_number": next(self._numbers), **fields}
+    def _event(self, kind: str, /, **fields: Any) -> Event:
+        return Event(f"response.{kind}", next(self._numbers), **fields)
 
 
-def _part(block: ContentBlock) -> Json:
-    extras: Json = {"annotations": [], "logprobs": []} if block.kind == "text" else {}
-    return {"type": _TEXT_TYPES[block.kind], "text": block.text, **extras}
+def _part(block: ContentBlock) -> OutputPart:
+    empty: list[Json] | None = [] if block.kind == "text" else None
+    return OutputPart(_TEXT_TYPES[block.kind], block.text, annotations=empty, logprobs=empty)

@@ -1,8 +1,8 @@
-"""A request for a response, read into the pipeline's own."""
+"""Read a request for a response into a `Prompt` and `SamplingParams`."""
 
 from collections.abc import Mapping, Sequence
 from itertools import count
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
 from msgspec import field
 from msgspec.structs import replace
@@ -10,20 +10,20 @@ from msgspec.structs import replace
 from foveal.errors import bad_request, quoted
 from foveal.inputs.conversation import Conversation, Message, Part
 from foveal.inputs.prompt import Prompt
-from foveal.server.reading.fields import Fields, Reader
+from foveal.server.reading.fields import Fields, Reader, Unsupported, read_as
 from foveal.server.reading.formats import read_format
-from foveal.server.reading.parts import PartReader, PromptFields, read_role
-from foveal.server.reading.tools import read_openai_tools
-from foveal.server.service import ONE_PLAIN_CHOICE, Json, RouteFields
+from foveal.server.reading.parts import Content, PartReader, PromptFields, read_role
+from foveal.server.reading.sampling_fields import ONE_PLAIN_CHOICE, RouteFields
+from foveal.server.reading.tools import FlatTool, read_openai_tools
 from foveal_shared.sampling import SamplingParams
 
-_OF_AN_ITEM = frozenset({"id", "status", "type"})
+_ITEM_FIELDS = frozenset({"id", "status"})
 
 
 class ResponsesRequest(RouteFields, frozen=True, kw_only=True):
     """The fields that shape the answer."""
 
-    unsupported: ClassVar[dict[str, tuple[object, ...]]] = ONE_PLAIN_CHOICE | {
+    unsupported: ClassVar[Unsupported] = ONE_PLAIN_CHOICE | {
         "background": (False,),
         "context_management": ([],),
         "conversation": (),
@@ -33,7 +33,7 @@ class ResponsesRequest(RouteFields, frozen=True, kw_only=True):
     }
     ignored = frozenset(
         {
-            "max_tool_calls",  # it counts built-in tools alone
+            "max_tool_calls",  # it counts only built-in tools
             "priority",
             "prompt_cache_key",
             "prompt_cache_retention",
@@ -56,39 +56,11 @@ class ResponsesRequest(RouteFields, frozen=True, kw_only=True):
         if "message.output_text.logprobs" in self.include:
             raise bad_request("include", "asks for logprobs, which only /v1/chat/completions gives")
         form = read_format(reader, reader.read(_Text, self.text, "text").format, "text.format")
-        return self.sampling(reader, defaults, form=form)
-
-    def echo(self, params: SamplingParams) -> Json:
-        return {
-            "max_output_tokens": params.max_tokens,
-            "metadata": self.metadata,
-            "store": self.store,
-            "temperature": params.temperature,
-            "text": {"format": self.text.get("format") or {"type": "text"}},
-            "top_p": params.top_p,
-            "truncation": "disabled",
-        }
-
-
-class InputFields(PromptFields, frozen=True, kw_only=True):
-    """The fields that shape the prompt."""
-
-    input: str | tuple[Any, ...] = ()
-    instructions: str | None = None
-    previous_response_id: str | None = None
-    tools: tuple[Any, ...] = ()
-    tool_choice: str | dict[str, Any] = "auto"
-    parallel_tool_calls: bool = True
-    reasoning: dict[str, Any] | None = None
-
-    def echo(self) -> Json:
-        names = "instructions", "previous_response_id", "tool_choice", "parallel_tool_calls", "reasoning"
-        tools = [tool | {"type": "function"} for tool in self.tools]
-        return {"tools": tools, **{name: getattr(self, name) for name in names}}
+        return self.sampling(reader, defaults, form)
 
 
 class _Text(Fields, frozen=True):
-    unsupported: ClassVar[dict[str, tuple[object, ...]]] = {"verbosity": ("medium",)}
+    unsupported: ClassVar[Unsupported] = {"verbosity": ("medium",)}
 
     format: Any = None
 
@@ -100,30 +72,34 @@ class _Reasoning(Fields, frozen=True):
 
 
 class _Message(Fields, frozen=True):
-    ignored = _OF_AN_ITEM | {"phase"}
+    ignored = _ITEM_FIELDS | {"phase"}
 
     role: str
-    content: str | list[Any]
+    content: Content
+    type: Literal["message"] = "message"
 
 
 class _Call(Fields, frozen=True):
-    ignored = _OF_AN_ITEM | {"parsed_arguments"}
+    ignored = _ITEM_FIELDS | {"parsed_arguments"}
 
+    type: Literal["function_call"]
     call_id: str
     name: str
     arguments: str = "{}"
 
 
 class _CallOutput(Fields, frozen=True):
-    ignored = _OF_AN_ITEM | {"name"}
+    ignored = _ITEM_FIELDS | {"name"}
 
+    type: Literal["function_call_output"]
     call_id: str
-    output: str | list[Any]
+    output: Content
 
 
 class _Thought(Fields, frozen=True):
-    ignored = _OF_AN_ITEM | {"encrypted_content", "summary"}
+    ignored = _ITEM_FIELDS | {"encrypted_content", "summary"}
 
+    type: Literal["reasoning"]
     content: tuple[Any, ...] = ()
 
 
@@ -131,6 +107,18 @@ class _ThoughtText(Fields, frozen=True):
     ignored = frozenset({"type"})
 
     text: str
+
+
+class InputFields(PromptFields, frozen=True, kw_only=True):
+    """The fields that shape the prompt."""
+
+    input: str | tuple[Annotated[Any, read_as(_Message, _Call, _CallOutput, _Thought)], ...] = ()
+    instructions: str | None = None
+    previous_response_id: str | None = None
+    tools: tuple[FlatTool, ...] = ()
+    tool_choice: str | dict[str, Any] = "auto"
+    parallel_tool_calls: bool = True
+    reasoning: dict[str, Any] | None = None
 
 
 def read_prompt(reader: Reader, given: InputFields, messages: Sequence[Message]) -> Prompt:
@@ -143,14 +131,14 @@ def read_prompt(reader: Reader, given: InputFields, messages: Sequence[Message])
 
 
 class ItemReader:
-    """A thought, a message and calls that follow one another are one turn of the assistant's."""
+    """Reads items into messages. Reasoning, text and calls in a row become one assistant message."""
 
     def __init__(self, reader: Reader, parts: PartReader) -> None:
         self.messages: list[Message] = []
         self._reader, self._parts = reader, parts
 
     def resume(self, earlier: Sequence[Message], new_options: bool) -> None:
-        """Earlier media keeps its resolution, and so stays cached, unless options are stated anew."""
+        """Start from a stored conversation. Without new options its media keeps its size and stays cached."""
         numbers = count()
 
         def resumed(part: Part) -> Part:
@@ -159,12 +147,11 @@ class ItemReader:
             part = replace(part, param=f"previous_response_id.media[{next(numbers)}]")
             return self._parts.with_options(part) if new_options else part
 
-        self.messages += [replace(own, parts=tuple(map(resumed, own.parts))) for own in earlier]
+        self.messages += [replace(message, parts=tuple(map(resumed, message.parts))) for message in earlier]
 
     def read(self, items: str | Sequence[object], path: str) -> None:
-        for index, item in enumerate(
-            [{"role": "user", "content": items}] if isinstance(items, str) else items
-        ):
+        listed = [{"role": "user", "content": items}] if isinstance(items, str) else items
+        for index, item in enumerate(listed):
             self._item(item, f"{path}[{index}]")
 
     def _item(self, item: object, path: str) -> None:
@@ -179,10 +166,8 @@ class ItemReader:
                 )
             case "function_call":
                 call, turn = read(_Call, item, path), self._reopen()
-                calls = [
-                    *turn.extras.get("tool_calls", ()),
-                    self._parts.call(call.call_id, call.name, call.arguments),
-                ]
+                new_call = self._parts.call(call.call_id, call.name, call.arguments)
+                calls = [*turn.extras.get("tool_calls", ()), new_call]
                 self.messages.append(replace(turn, extras=turn.extras | {"tool_calls": calls}))
             case "function_call_output":
                 result = read(_CallOutput, item, path)
@@ -190,17 +175,17 @@ class ItemReader:
                 self.messages.append(Message("tool", parts, {"tool_call_id": result.call_id}))
             case "reasoning":
                 content = enumerate(read(_Thought, item, path).content)
-                text = "".join(read(_ThoughtText, own, f"{path}.content[{n}]").text for n, own in content)
+                text = "".join(read(_ThoughtText, part, f"{path}.content[{n}]").text for n, part in content)
                 self.messages.append(Message("assistant", (), {"reasoning_content": text}))
             case other:
                 kinds = "message, function_call, function_call_output or reasoning"
                 raise bad_request(f"{path}.type", f"is {quoted(other)}, but must be {kinds}")
 
     def _has_said_nothing(self) -> bool:
-        return any(own.role == "assistant" and not own.parts for own in self.messages[-1:])
+        return any(last.role == "assistant" and not last.parts for last in self.messages[-1:])
 
     def _reopen(self) -> Message:
-        """Take back the assistant's turn, if it is the last one, or begin one."""
+        """Remove and return the last message if it is the assistant's. Otherwise return an empty one."""
         if self.messages and self.messages[-1].role == "assistant":
             return self.messages.pop()
         return Message("assistant", ())
