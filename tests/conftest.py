@@ -18,7 +18,7 @@ settings.load_profile("seeded")
 
 
 def pytest_configure(config):
-    """The tests neither read nor fill the user's cache. Collecting them builds the native kernel."""
+    """Keep the tests out of the user's cache. It is set here, since collection builds the native kernel."""
     folder = tempfile.TemporaryDirectory(prefix="cache-of-foveal-tests-")
     config.add_cleanup(folder.cleanup)
     os.environ["FOVEAL_CACHE_DIR"] = folder.name
@@ -36,7 +36,7 @@ def oracle(tiny_vision):
 
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
-    """From a model type to the folder of its tiny checkpoint."""
+    """A function from a model type to the folder of its tiny checkpoint."""
     return functools.cache(lambda name: save(tmp_path_factory.mktemp(name), *KINDS[name].make()))
 
 
@@ -53,7 +53,7 @@ def site():
 
 @pytest.fixture(params=MEDIA)
 def place(request, tmp_path):
-    """Where a store may lie."""
+    """An empty store: a folder, or a Redis."""
     with empty_store(request.param, tmp_path) as empty:
         yield empty
 
@@ -79,7 +79,7 @@ async def whisper(shared_whisper):
 
 @pytest.fixture
 async def server(shared_server):
-    """The tiny vision model, served. After each test the same engine is up, and holds nothing."""
+    """A server for the tiny vision model. After each test, the same engine must be up and hold nothing."""
     pids = shared_server.pipeline.backend.pids
     yield shared_server
     await shared_server.audit()

@@ -83,7 +83,7 @@ async def test_an_answer_that_is_cut_short_is_a_failure(events, cause):
 
 @asynccontextmanager
 async def stand_in(reply, host="127.0.0.1"):
-    """Gives a server's address, and the requests that it has had. `reply` takes their number."""
+    """Yield a fake server's address and the requests that it received. `reply` gets their count so far."""
     heard = []
 
     async def answer(reader, writer):
@@ -147,10 +147,10 @@ async def test_the_servers_own_counts_agree_with_the_share_at_every_rate_and_in_
 
 
 async def test_servers_get_the_same_requests_and_one_that_fails_costs_no_results(tmp_path):
-    async def ailing(number):
+    async def failing(number):
         return ANSWER if number < 4 else b"HTTP/1.1 503 No\r\n\r\nbusy"
 
-    async with stand_in(at_once) as (one, first), stand_in(ailing) as (other, second):
+    async with stand_in(at_once) as (one, first), stand_in(failing) as (other, second):
         process = await start_bench(
             tmp_path,
             rf"_$\x$={one} tp=2={other} --model m --api-key tp=2=secret= --plot out.svg --image-size 64x48",
@@ -209,7 +209,7 @@ async def test_named_workloads_send_each_server_the_same_requests_and_each_run_n
 
 
 class ShortStreams:
-    """Its clock is the tokens' times: the photo is sent at 104 and answered at 215, in the third stream."""
+    """A fake client with fixed times: the photo is sent at 104 and answered at 215, in the third stream."""
 
     def __init__(self):
         self._streams = iter([[0, 101, 102, 103], [105, 106], [200, 207, 216, 300]])

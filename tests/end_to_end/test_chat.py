@@ -113,7 +113,7 @@ async def test_errors_name_the_file_the_key_or_the_server(tiny_vision, folder):
 )
 def test_files_are_told_from_the_question(folder, words, names, question):
     attachments, asked = split_arguments(words)
-    assert ([own.name for own in attachments], asked) == (names, question)
+    assert ([file.name for file in attachments], asked) == (names, question)
 
 
 @pytest.mark.parametrize("name", ["phto.JPG", "my phto.heic", "./", "photos/holiday", "doc.pdf"])

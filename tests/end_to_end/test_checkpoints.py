@@ -36,7 +36,8 @@ SAMPLE = ["qwen2_vl", "gemma3", "qwen2_audio"]
 
 
 @pytest.mark.parametrize(
-    "name", [*SAMPLE, *(pytest.param(own, marks=pytest.mark.long) for own in FAMILIES if own not in SAMPLE)]
+    "name",
+    [*SAMPLE, *(pytest.param(other, marks=pytest.mark.long) for other in FAMILIES if other not in SAMPLE)],
 )
 async def test_older_files_with_shards_and_current_names_with_tied_weights_load(tmp_path, name):
     """The other tests' checkpoints are one file, untied, with the older names and the current small files."""
@@ -51,7 +52,7 @@ async def test_older_files_with_shards_and_current_names_with_tied_weights_load(
     expected[current] = questions(name, Oracle(save(current, config, processor, save_original_format=False)))
     for folder, asked in expected.items():
         async with serving(folder, mm_processor_kwargs={"images_kwargs": kind.small}) as server:
-            await asyncio.gather(*(agrees(server, *own) for own in asked))
+            await asyncio.gather(*(agrees(server, *case) for case in asked))
 
 
 async def test_the_decoder_is_found_under_the_longer_names_that_transformers_5_17_saves(tmp_path):
@@ -138,7 +139,7 @@ async def test_a_checkpoint_s_own_code_runs_only_with_the_flag(tmp_path, monkeyp
         ),
         ({"model_type": "llava", "quantization": {"bits": 4}}, r"quantised \(mlx\)"),
     ],
-    ids=lambda own: own["model_type"] if isinstance(own, dict) else "",
+    ids=lambda value: value["model_type"] if isinstance(value, dict) else "",
 )
 def test_what_cannot_run_is_refused_by_name_from_its_configuration_alone(tmp_path, config, message):
     (tmp_path / "config.json").write_text(json.dumps(config))

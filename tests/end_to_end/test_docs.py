@@ -1,4 +1,4 @@
-"""The docs' examples run, their links lead somewhere, and nothing that users see is left out."""
+"""The docs' examples run, their links resolve, and every flag, route and metric is documented."""
 
 import asyncio
 import json
@@ -37,7 +37,7 @@ def blocks(page, language):
 
 
 def commands(page):
-    """A command goes on over indented lines. What stands in brackets is optional."""
+    """A page's shell commands, with indented lines joined and bracketed optional parts removed."""
     lines = (line for block in blocks(page, "sh") for line in re.sub(r"\\?\n +", " ", block).splitlines())
     plain = (re.sub(r" \[[-A-Z][^]]*\]", "", line) for line in lines if not NOT_RUN.match(line))
     return [shlex.split(re.sub(r"^(CUDA_\w+=\S+ |\.venv/bin/)", "", line), comments=True) for line in plain]
@@ -68,7 +68,7 @@ def test_the_python_examples_run(page, served, tiny_vision, monkeypatch, capsys)
 
 @pytest.mark.parametrize("page", [page for page in PAGES if commands(page)])
 async def test_the_commands_run(page, served, shared_whisper, tiny_vision):
-    """Those of `serve` and `drill`, which have tests of their own, are only read."""
+    """`serve` and `drill` are only parsed, because other tests run them."""
     added = {
         "chat": ["--port", served.url.rpartition(":")[2], "--max-tokens", "4"],
         "run-batch": [str(tiny_vision)],

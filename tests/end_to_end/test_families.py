@@ -67,14 +67,14 @@ def cases(family):
 
 @pytest.fixture(scope="module")
 async def served(family):
-    """Prompts are prefilled in chunks that end in the middle of blocks, grids and windows."""
+    """A server whose prefill chunks end in the middle of blocks, grids and windows."""
     async with serving(family.folder, max_num_batched_tokens=57, kv_cache_mb=16) as server:
         yield server
         await server.audit()
 
 
 async def check(server, cases, **fields):
-    """All at once, so that they share batches."""
+    """Send all the cases at once, so that they share batches."""
     asks = (agrees(server, case.messages, case.expected, **case.fields, **fields) for case in cases)
     return await asyncio.gather(*asks)
 
@@ -143,7 +143,9 @@ async def test_a_list_of_frames_that_slid_encodes_only_what_is_new(family, serve
         reply = await served.post([user(video(FRAMES))])
         assert (reply.status_code, "reads only text and images" in reply.text) == (400, True)
         return
-    before, after = (family.case(video(own), "And?", theirs=listed(own)) for own in (FRAMES[:4], FRAMES[2:]))
+    before, after = (
+        family.case(video(frames), "And?", theirs=listed(frames)) for frames in (FRAMES[:4], FRAMES[2:])
+    )
     (first,), (second,) = (
         await check(served, [before], cache_salt="a"),
         await check(served, [after], cache_salt="a"),
@@ -153,7 +155,7 @@ async def test_a_list_of_frames_that_slid_encodes_only_what_is_new(family, serve
 
 
 async def test_a_uuid_serves_what_it_names_and_typed_placeholders_stay_text(family, cases, served):
-    named = [[user("Look. ", image(own, uuid="it"), "What is it?")] for own in (FIRST, None)]
+    named = [[user("Look. ", image(picture, uuid="it"), "What is it?")] for picture in (FIRST, None)]
     for messages in named:
         await agrees(served, messages, cases[0].expected, **cases[0].fields)
     typed = "".join(served.pipeline.checkpoint.family.placeholders.values())
@@ -181,8 +183,10 @@ async def test_a_request_never_changes_what_the_next_one_counts(family, served):
         alone.append(await count(options))
         assert await count(None) == default
     assert set(alone) - {default, None} or family.name == "llava"  # its count never moves
-    mixed = [own for options in overrides * 4 for own in (options, None)]
-    assert await asyncio.gather(*map(count, mixed)) == [own for n in alone * 4 for own in (n, default)]
+    mixed = [sent for options in overrides * 4 for sent in (options, None)]
+    assert await asyncio.gather(*map(count, mixed)) == [
+        expected for n in alone * 4 for expected in (n, default)
+    ]
 
 
 @pytest.mark.parametrize(("width", "height"), [(1, 1), (3000, 8), (8, 3000)])

@@ -1,4 +1,4 @@
-"""Options that are one family's own, through the server."""
+"""The options that only one family has, through the server."""
 
 import numpy as np
 import pytest
@@ -13,7 +13,7 @@ from tests.support.pictures import image, noise, shape, user
 from tests.support.servers import agrees, details, serving
 
 both_forms = pytest.mark.parametrize(
-    "form", [dict, lambda own: {"images_kwargs": own}], ids=["flat", "scoped"]
+    "form", [dict, lambda options: {"images_kwargs": options}], ids=["flat", "scoped"]
 )
 LARGE = shape("red", size=(1024, 1024))
 
@@ -74,7 +74,7 @@ async def test_a_request_may_ask_for_more_than_the_server_s_budget(tiny):
         (video([noise(0)] * 100), {"min_pixels": 10**8, "max_pixels": 10**9}, "tokens, above the limit of"),
         (video(b"no clip"), {}, "content[0].video_url is not a video"),
     ],
-    ids=lambda own: own if isinstance(own, str) else "",
+    ids=lambda value: value if isinstance(value, str) else "",
 )
 async def test_what_qwen_cannot_take_is_a_400_that_says_why(qwen, part, options, message):
     reply = await qwen.post([user(part)], mm_processor_kwargs=options)
@@ -104,7 +104,7 @@ async def test_a_picture_whose_attention_runs_in_pieces_gives_the_same_answer(qw
 
 async def test_max_pixels_lowers_onevision_s_count_alike_flat_or_scoped(onevision, tiny):
     messages, oracle = [user(noise(0, 1000, 700))], Oracle(tiny("llava_onevision"))
-    pinpoints = [own for own in oracle.model.config.image_grid_pinpoints if own[0] * own[1] <= 300_000]
+    pinpoints = [pair for pair in oracle.model.config.image_grid_pinpoints if pair[0] * pair[1] <= 300_000]
     oracle.model.config.image_grid_pinpoints = oracle.processor.image_processor.image_grid_pinpoints = (
         pinpoints
     )

@@ -1,4 +1,4 @@
-"""What goes wrong in the first minutes, and the advice that it gets."""
+"""The errors that a new user meets, and the advice that they give."""
 
 import hashlib
 import json
@@ -189,10 +189,11 @@ def test_shards_of_any_name_are_downloaded_and_other_weights_are_not(site, tmp_p
     index = folder / "model.safetensors.index.json"
     index.write_text(index.read_text().replace('"model-0', '"part-0'))
     shards = {
-        own.rename(own.with_name(own.name.replace("model-", "part-"))).name for own in folder.glob("model-0*")
+        shard.rename(shard.with_name(shard.name.replace("model-", "part-"))).name
+        for shard in folder.glob("model-0*")
     }
     (folder / "consolidated.safetensors").write_bytes(b"the same weights for another library")
-    files = {own.name: own.read_bytes() for own in folder.iterdir()}
+    files = {file.name: file.read_bytes() for file in folder.iterdir()}
 
     def answer(handler):
         path = handler.path.partition("?")[0]

@@ -25,7 +25,7 @@ def one_tile(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def case(one_tile):
-    """From a number to that conversation, and transformers' answer."""
+    """A function from a number to that conversation and transformers' answer."""
     first, second, third, fourth = photos()
     conversations = [
         [user(first, DESCRIBE)],
@@ -106,7 +106,7 @@ KNOWN_VALUES = [
 
 @pytest.fixture(scope="module")
 async def budgeted():
-    """The real model, on a server whose own budget is one tile."""
+    """The real model, on a server whose default budget is one tile."""
     async with serving(find_model(SMOLVLM2), mm_processor_kwargs={"max_pixels": 262144}) as server:
         yield server
 
@@ -121,9 +121,9 @@ async def test_the_known_counts_hold_on_the_server_the_request_and_the_part(
     budgeted, monkeypatch, options, rows, tokens, scoped
 ):
     pipeline, options = budgeted.pipeline, {"images_kwargs": options} if scoped else options
-    for own, request, part in [(options, None, None), (None, options, None), (None, None, options)]:
+    for default, request, part in [(options, None, None), (None, options, None), (None, None, options)]:
         monkeypatch.setattr(
-            pipeline, "options", OptionResolver(pipeline.checkpoint.family.planners, own, None)
+            pipeline, "options", OptionResolver(pipeline.checkpoint.family.planners, default, None)
         )
         messages = described(mm_processor_kwargs=part)
         assert await budgeted.count(messages, mm_processor_kwargs=request) == tokens

@@ -90,7 +90,7 @@ TWO = [line("a", prompt="é"), line("b")]
 
 def requests_in(file, model="model"):
     with open_requests(file, model) as requests:
-        return [(own.id, own.custom_id, own.body, own.problem) for own in requests]
+        return [(request.id, request.custom_id, request.body, request.problem) for request in requests]
 
 
 @pytest.mark.parametrize(
@@ -113,19 +113,21 @@ def test_a_file_is_read_as_people_save_it(tmp_path, data):
 
 
 def resume(folder, lines, model="model", output="out.jsonl"):
-    """The names of the requests that were still open. One named b fails."""
+    """Answer the pending requests, and return their names. The one named b fails."""
     (folder / "in.jsonl").write_text("\n".join(lines))
     with (
         open_requests(folder / "in.jsonl", model) as requests,
         open_results(folder / output, requests) as results,
     ):
-        left = [own for own in requests if own.id not in results]
-        for own in left:
+        left = [request for request in requests if request.id not in results]
+        for request in left:
             results.add(
-                Result(own.id, own.custom_id, None, Problem("", "") if own.custom_id == "b" else None)
+                Result(
+                    request.id, request.custom_id, None, Problem("", "") if request.custom_id == "b" else None
+                )
             )
         results.finish()
-    return [own.custom_id for own in left]
+    return [request.custom_id for request in left]
 
 
 def test_failures_and_new_lines_are_run_and_other_files_are_left_alone(tmp_path):

@@ -1,4 +1,4 @@
-"""What `foveal bench` sends under load, the figures that it makes of the answers, and what it refuses."""
+"""What `foveal bench` sends under load, the figures that it computes, and the flags that it rejects."""
 
 import argparse
 import base64
@@ -162,7 +162,7 @@ def test_reuse_is_unknown_only_if_the_server_never_states_it():
 
 @pytest.fixture
 def refusal(tmp_path, monkeypatch, capsys):
-    """No server is at the URL, so an error about something else came before any measuring."""
+    """Return the error for some flags. No server runs, so any other error came before measuring."""
     monkeypatch.chdir(tmp_path)
 
     def refuse(flags):

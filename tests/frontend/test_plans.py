@@ -53,7 +53,7 @@ def capped(theirs, areas=AREAS, **ours):
 def image_options(name, images):
     pixels = {"resample": st.sampled_from([2, 3]), "image_mean": st.just([0.1, 0.5, 0.7])}
     if name in (*GRIDS, "glm4v_moe"):
-        bounds = st.builds(edges, st.integers(1, 200_000), AREAS).map(lambda own: own["size"])
+        bounds = st.builds(edges, st.integers(1, 200_000), AREAS).map(lambda options: options["size"])
         if name not in GRIDS:
             return same(size=bounds)
         least, most, copies = images.size["shortest_edge"], images.size["longest_edge"], GRIDS[name]
@@ -67,7 +67,9 @@ def image_options(name, images):
         pinpoints = images.image_grid_pinpoints
 
         def within(area):
-            return {"image_grid_pinpoints": [own for own in pinpoints if math.prod(own) <= max(area, 384**2)]}
+            return {
+                "image_grid_pinpoints": [pair for pair in pinpoints if math.prod(pair) <= max(area, 384**2)]
+            }
 
         return same(**pixels, image_grid_pinpoints=st.lists(st.sampled_from(pinpoints), min_size=1)) | capped(
             within
@@ -97,16 +99,16 @@ def image_options(name, images):
         sizes = st.fixed_dictionaries({"shortest_edge": st.integers(200, 400)})
         return same(**pixels, size=sizes | st.just({"height": 300, "width": 401}), do_resize=st.booleans())
     longest = st.fixed_dictionaries({"longest_edge": st.integers(100, 1200)})
-    own = {"llava_next": {}, "mistral3": {"size": longest}}
-    return same(**pixels, **own.get(name, {"size": longest, "do_image_splitting": st.booleans()}))
+    by_family = {"llava_next": {}, "mistral3": {"size": longest}}
+    return same(**pixels, **by_family.get(name, {"size": longest, "do_image_splitting": st.booleans()}))
 
 
 def video_options(name, videos, frames, rate):
-    """A count is never above the clip's own, nor below a pair: there transformers fails or repeats."""
+    """Frame counts stay between 2 and the clip's length. Outside that, transformers fails or repeats."""
     counts = st.integers(1, frames // 2).map(lambda pairs: {"num_frames": 2 * pairs})
     rates = st.floats(2 * rate / frames + 0.01, rate).map(lambda fps: {"fps": fps})
     sampling = rates if name in ("glm4v", "smolvlm") else rates | counts
-    pairs = sampling.map(lambda own: (own, own))
+    pairs = sampling.map(lambda options: (options, options))
     if usual := FAMILIES[name].sampling:
         pairs |= st.just(({}, usual | ({"num_frames": min(32, frames)} if "num_frames" in usual else {})))
     sizing = st.just(({}, {})) if name not in GRIDS else image_options("glm4v_moe", videos)
@@ -125,7 +127,7 @@ def video_options(name, videos, frames, rate):
 
 
 def effective(checkpoint, modality, options, place):
-    """The other modality's scope holds options too, which must change nothing."""
+    """Resolve the options, with decoys in the other modality's scope that must change nothing."""
     level, scoped = place
     other = {"videos_kwargs" if modality == "image" else "images_kwargs": {"max_pixels": 1234}}
     kwargs = ({f"{modality}s_kwargs": options} if scoped else options) | other
@@ -148,7 +150,7 @@ def written(checkpoint, plan):
 
 
 def assert_same_pixels(plan, pictures, expected):
-    """By two moments, which one level of one pixel moves. The layout is for the tests of logits to check."""
+    """Compare two moments, which change if one pixel is off by one. The logit tests check the layout."""
     transform, pieces = plan.transform, []
     for piece in (piece for picture in pictures for piece in transform.apply(picture.transpose(2, 0, 1))):
         if piece.ndim == 1:

@@ -49,7 +49,7 @@ def turns(*pairs):
 
 
 def as_parts(messages):
-    return [own | {"content": [{"type": "text", "text": own["content"]}]} for own in messages]
+    return [message | {"content": [{"type": "text", "text": message["content"]}]} for message in messages]
 
 
 @pytest.mark.parametrize("source", [USER_PARTS, ALTERNATING, GAP_BEFORE_CALLS], ids=["glm", "gemma", "qwen"])

@@ -35,7 +35,7 @@ def test_a_container_s_quota_bounds_the_cores(tmp_path, monkeypatch, groups, fil
 
 
 async def order_of(jobs, size=1):
-    """Each job is an owner, a request and a cost."""
+    """Return the order in which the jobs get a slot. Each is an owner, a request and a cost."""
     slots, order = FairSlots(size), []
 
     async def work(number, owner, request, cost):

@@ -42,7 +42,7 @@ async def read(store, key, size=None):
 
 
 def entry(key, body, version=1):
-    """As docs/store.md specifies it."""
+    """Build an entry's bytes as docs/store.md specifies them."""
     lead = b"FOVEAL" + version.to_bytes(2, "little")
     parts = b"".join(len(part).to_bytes(8, "little") + part for part in (lead, key, body))
     return lead + hashlib.sha256(parts).digest() + body

@@ -58,7 +58,7 @@ def tiny_tokenizer():
 
 
 def sentencepiece_style():
-    """Llama 2's kind: a space is a mark, the first word gets one, and rare characters fall back to bytes."""
+    """A tokenizer like Llama 2's: a mark for each space and before the first word, with byte fallback."""
     pieces = ["<s>", "<image>", "<end_of_utterance>", "\u2581", *"abc<>", "\u2581a"]
     pieces += [f"<0x{byte:02X}>" for byte in range(256)]
     vocabulary = {piece: index for index, piece in enumerate(pieces)}
@@ -77,7 +77,7 @@ def sentencepiece_style():
 
 
 def randomize(model, exact_in_bf16):
-    """Weights large enough that a wrong mask, position, bias or pixel changes the answer."""
+    """Set random weights, large enough that a wrong mask, position, bias or pixel changes the answer."""
     generator = torch.Generator().manual_seed(0)
     for name, weight in model.named_parameters():
         values = torch.randn(weight.shape, generator=generator)

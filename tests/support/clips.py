@@ -11,7 +11,7 @@ from tests.support.pictures import encoded
 
 
 def moving(count, width=64, height=48):
-    """Frames that all differ, and are alike enough that an encoder predicts one from another."""
+    """Frames that all differ, but are similar enough for a codec to predict one from another."""
     coarse = np.random.default_rng(0).integers(
         0, 256, (height // 8 + 1, (width + count) // 8 + 1, 3), np.uint8
     )
@@ -20,7 +20,7 @@ def moving(count, width=64, height=48):
 
 
 def film(frames, container="mp4", codec="libx264", rate=10, stamps=None, prepare=None, muxer=None, **options):
-    """`stamps` are in frames. `prepare` is given the stream, and `options` go to the encoder."""
+    """Encode a video. `stamps` are in frames, `prepare` gets the stream, and `options` go to the encoder."""
     file = io.BytesIO()
     with av.open(file, "w", format=container, options=muxer) as output:
         quiet = {"x265-params": "log-level=none"} if codec == "libx265" else {}
@@ -38,13 +38,13 @@ def film(frames, container="mp4", codec="libx264", rate=10, stamps=None, prepare
 
 
 def every_frame(data):
-    """Decoded from start to end, as transformers does it."""
+    """Decode a video from start to end, as transformers does."""
     with av.open(io.BytesIO(data)) as container:
         return [frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)]
 
 
 def video(source, **fields):
-    """A part, from a file's bytes, a list of pictures, a URL or None."""
+    """A `video_url` part, from a file's bytes, a list of pictures, a URL or None."""
     if isinstance(source, bytes):
         source = "data:video/mp4;base64," + base64.b64encode(source).decode()
     elif isinstance(source, list):

@@ -140,13 +140,13 @@ def llava(name="Llava", images="CLIP"):
 
 
 def siglip(side):
-    own = {
+    tower = {
         "model_type": "siglip_vision_model",
         "image_size": side,
         "patch_size": 14,
         "vision_use_head": False,
     }
-    return TOWER | own
+    return TOWER | tower
 
 
 def llava_onevision():
@@ -200,7 +200,7 @@ def gemma3():
         text_config=decoder(tokenizer, head_dim=16, query_pre_attn_scalar=20, **layers),
         vision_config=siglip(896),
         tie_word_embeddings=False,
-        **{name.replace("_id", "_index"): own for name, own in ids(tokenizer, **tokens).items()},
+        **{name.replace("_id", "_index"): token for name, token in ids(tokenizer, **tokens).items()},
     )
     chat = template("<start_of_image>", start="{{ bos_token }}")
     return config, hf.Gemma3Processor(hf.Gemma3ImageProcessor(**square(896)), tokenizer, chat_template=chat)

@@ -1,6 +1,7 @@
-"""Run the Triton kernels with no GPU: in Triton's interpreter, or as far as a compiled binary.
+"""Run the Triton kernels without a GPU: interpret them, or only compile them.
 
-`TRITON_INTERPRET` would settle this for the whole process when Triton is imported, which torch may have done.
+`TRITON_INTERPRET` is no use here. It applies to the whole process once Triton is imported, which torch may
+already have done.
 """
 
 from collections import defaultdict
@@ -39,7 +40,7 @@ def interpreted():
 
 @contextmanager
 def compiled_for(capability, folder):
-    """Each launch is compiled from its real arguments, and not run. Yields the distinct binaries."""
+    """Compile each launch from its real arguments without running it. Yields the distinct binaries."""
     triton = pytest.importorskip("triton")
     from triton.backends.compiler import GPUTarget
 

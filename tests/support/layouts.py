@@ -1,4 +1,4 @@
-"""Rewrite a saved checkpoint as the releases before transformers 5 laid it out."""
+"""Rewrite a saved checkpoint in the layout that transformers used before version 5."""
 
 import json
 import re
@@ -46,7 +46,7 @@ def _age_config(config, flat):
 
 
 def _nest_the_tower(folder):
-    """CLIP's and SigLIP's names had one more level."""
+    """Add the extra level that CLIP's and SigLIP's weight names used to have."""
 
     def renamed(named):
         return {

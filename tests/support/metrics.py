@@ -1,4 +1,4 @@
-"""`/metrics`, as Prometheus's own parser reads it."""
+"""Read `/metrics` with Prometheus's parser."""
 
 from collections import defaultdict
 
@@ -6,10 +6,13 @@ from prometheus_client.parser import text_string_to_metric_families
 
 
 async def scrape(server):
-    """From a series' name without the prefix, followed by its labels' values, to its value."""
+    """Return each series' value, keyed by its name without the prefix and then its label values."""
     text = (await server.http.get("/metrics")).raise_for_status().text
     samples = (sample for family in text_string_to_metric_families(text) for sample in family.samples)
-    return {" ".join([own.name.removeprefix("foveal_"), *own.labels.values()]): own.value for own in samples}
+    return {
+        " ".join([sample.name.removeprefix("foveal_"), *sample.labels.values()]): sample.value
+        for sample in samples
+    }
 
 
 def rise(before, after):

@@ -10,7 +10,7 @@ NOT_DICTS = [None, True, False, 0, 7, 1.5, "", "text", '{"do_remote_decode": tru
 
 @st.composite
 def damaged(draw, data):
-    """Bytes with a few runs overwritten, added or taken out, most often near the start."""
+    """Overwrite, insert or delete a few runs of bytes, most often near the start."""
     for _ in range(draw(st.integers(1, 3))):
         place = draw(st.integers(0, 64) | st.integers(0, len(data)))
         new = draw(st.binary(max_size=4) | st.sampled_from([b"\0" * 4, b"\xff" * 4, b"\x7f\xff"]))

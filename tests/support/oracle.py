@@ -1,4 +1,4 @@
-"""What transformers itself answers, in float32."""
+"""The reference answers, from transformers in float32."""
 
 import base64
 import io
@@ -23,7 +23,7 @@ class Answer:
 
     @property
     def texts(self):
-        """A last character that the token limit has cut is left out, where transformers marks it."""
+        """The acceptable texts. Foveal drops an incomplete last character, and transformers marks it."""
         return self.text, self.text.removesuffix("\ufffd")
 
 
@@ -80,10 +80,12 @@ class Oracle:
         return inputs
 
     def _take_frames_as_images(self, inputs, images, options):
-        """In two families transformers fails on an image and then a clip, whose rows have the same token."""
+        """Work around transformers failing on an image and then a clip, where one token stands for both."""
         if self.model.config.model_type == "smolvlm":
-            for name, own in self.processor.image_processor([images], return_tensors="pt", **options).items():
-                inputs[name] = torch.cat([own, inputs[name]], 1)
+            for name, tensor in self.processor.image_processor(
+                [images], return_tensors="pt", **options
+            ).items():
+                inputs[name] = torch.cat([tensor, inputs[name]], 1)
         elif self.model.config.model_type == "glm4v":
             ((pairs, height, width),) = inputs.pop("video_grid_thw").tolist()
             inputs["image_grid_thw"] = torch.tensor(

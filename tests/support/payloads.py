@@ -10,17 +10,19 @@ from tests.support.workers import standing_in
 
 @asynccontextmanager
 async def fronting(folder, *kinds, workers=None, **settings):
-    """The server, and then its stand-ins. `workers` are their attributes."""
+    """Yield a server and its stand-in workers. `workers` sets their attributes."""
     async with (
         standing_in(folder, *kinds, **workers or {}) as stand_ins,
-        serving(folder, backend=tuple(own.url for own in stand_ins), dtype="auto", **settings) as server,
+        serving(
+            folder, backend=tuple(worker.url for worker in stand_ins), dtype="auto", **settings
+        ) as server,
     ):
         yield server, *stand_ins
         await server.audit_admission()
 
 
 def tensor(data):
-    """As the servicers read one."""
+    """Decode a tensor as the gRPC servicers do."""
     raw = data.inline if hasattr(data, "inline") else data.data
     return torch.frombuffer(bytearray(raw), dtype=getattr(torch, data.dtype)).reshape(list(data.shape))
 
@@ -31,9 +33,9 @@ def tensors(inputs):
 
 
 def ranges(inputs):
-    return [(own.offset, own.length) for own in inputs.mm_placeholders]
+    return [(found.offset, found.length) for found in inputs.mm_placeholders]
 
 
 def fields(message):
-    """Those that are set."""
+    """The fields of a message that are set."""
     return {field.name for field, _ in message.ListFields()}

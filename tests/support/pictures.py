@@ -56,7 +56,7 @@ def user(*parts):
 
 
 def image(picture, **fields):
-    """A part with more fields, from a picture, a URL or None."""
+    """An `image_url` part with extra fields, from a picture, a URL or None."""
     if picture is None or isinstance(picture, str):
         return {"type": "image_url", "image_url": picture and {"url": picture}} | fields
     return part_of(picture) | fields

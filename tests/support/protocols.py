@@ -29,10 +29,15 @@ def question(route, *pictures, text="what?", **beside):
     if route == COMPLETIONS:
         return common | {"prompt": text}
     if route == RESPONSES:
-        parts = [*(input_image(own, **beside) for own in pictures), {"type": "input_text", "text": text}]
+        parts = [
+            *(input_image(picture, **beside) for picture in pictures),
+            {"type": "input_text", "text": text},
+        ]
         return common | {"input": [{"role": "user", "content": parts}]}
     messages = [
-        user(*((image_block if route == MESSAGES else image)(own, **beside) for own in pictures), text)
+        user(
+            *((image_block if route == MESSAGES else image)(picture, **beside) for picture in pictures), text
+        )
     ]
     return common | {"messages": [messages] if route == BATCH else messages}
 

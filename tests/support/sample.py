@@ -1,6 +1,6 @@
-"""The sample of a stored format version: a very small checkpoint, and what a server stored with it.
+"""The sample of a store format version: a very small checkpoint, and what a server stored for it.
 
-`python -m tests.support.sample` writes that of the present version. One that was released is never rewritten.
+`python -m tests.support.sample` writes the current version's. A released sample is never rewritten.
 """
 
 import shutil
@@ -20,7 +20,7 @@ TEXT = "What is in it, and where does it come from?"
 
 
 def drawn(step):
-    """The size of a tile, so no filter touches it."""
+    """A picture the size of a tile, so that it is never resized."""
     return Image.frombytes("RGB", (TILE, TILE), bytes(n * step % 251 for n in range(3 * TILE * TILE)))
 
 

@@ -65,7 +65,7 @@ class Server:
         )
 
     async def post(self, messages, route="/v1/chat/completions", **fields):
-        """For a reply that may be an error."""
+        """Post a request, and return the reply even if it is an error."""
         return await self.http.post(route, json={"messages": messages, "max_tokens": 1} | fields)
 
     async def count(self, messages, **fields):
@@ -81,13 +81,13 @@ class Server:
         return stats
 
     async def kill_the_engine(self):
-        """Returns once the frontend knows."""
+        """Kill the engine, and return once the frontend has noticed."""
         (pid,) = self.pipeline.backend.pids
         os.kill(pid, signal.SIGKILL)
         await eventually(lambda: pid not in self.pipeline.backend.pids)
 
     async def audit(self):
-        """Once no request is left, nothing may be held."""
+        """Wait until no request is left, and check that nothing is still held."""
         stats = await self.until(lambda stats: stats.running == stats.waiting == 0)
         assert (stats.pinned_blocks, stats.pinned_units) == (0, 0)
         admission = self.pipeline.admission
@@ -101,14 +101,14 @@ class Server:
             return await self.pipeline.prepare(reservation, prompt)
 
     async def send(self, data):
-        """Bytes on a connection of their own."""
+        """Send raw bytes on a new connection."""
         reader, writer = await asyncio.open_connection("127.0.0.1", self.http.base_url.port)
         writer.write(data)
         return reader, writer
 
 
 class KeptForkServer(ForkServer):
-    """It outlives each server, so that the next one need not import torch again."""
+    """A fork server that outlives each server, so that the next one need not import torch again."""
 
     def close(self):
         if self._running and self._running[0].poll() is not None:
@@ -128,7 +128,7 @@ KEPT_MEDIA_FORK_SERVER = KeptForkServer(
 
 @asynccontextmanager
 async def serving(folder, fault_hooks=False, new_fork_servers=False, **settings):
-    """`settings` are flags of `foveal serve`."""
+    """Run a server in this process. `settings` are flags of `foveal serve`."""
 
     def take(kind):
         return kind(**{key: settings.pop(key) for key in kind.__struct_fields__ if key in settings})
@@ -202,7 +202,7 @@ def foveal_serve(folder, *arguments, program=FOVEAL, env=None):
 
 
 def refusal(*arguments, **options):
-    """What a command that must fail has to say."""
+    """Run a command that must fail, and return its error message."""
     command = [FOVEAL, *map(str, arguments)]
     done = subprocess.run(command, capture_output=True, text=True, timeout=300, **options)
     assert done.returncode != 0
@@ -219,7 +219,7 @@ def http_post(body, route="/v1/chat/completions"):
 
 
 async def agrees(server, messages, expected, **fields):
-    """The prompt, the greedy tokens and each one's 20 largest logits are the oracle's. Gives the reuse."""
+    """Check the prompt, greedy tokens and top 20 logits against the oracle, and return the cache counts."""
     reply = await server.chat(
         messages, len(expected.tokens), ignore_eos=True, logprobs=True, top_logprobs=20, **fields
     )

@@ -7,7 +7,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 
 class Site(ThreadingHTTPServer):
-    """A page is bytes, or a function that is given the handler and answers for itself."""
+    """Serves pages. A page is bytes, or a function that takes the handler and writes the reply."""
 
     request_queue_size = 128
 
@@ -60,7 +60,7 @@ def hang(handler):
 
 
 def held(gate, body):
-    """Answers once `gate`, an event or a barrier, lets it."""
+    """A page that answers once `gate`, an event or a barrier, opens."""
 
     def page(handler):
         gate.wait(20)

@@ -10,14 +10,14 @@ RATE = 16_000
 
 
 def melody(seconds=1.5, rate=RATE, seed=0):
-    """The same sound at any rate: notes below 3 kHz, each of which swells and fades."""
+    """Samples that sound the same at any rate: notes below 3 kHz, each of which swells and fades."""
     time = np.arange(round(seconds * rate)) / rate
     pitches = np.random.default_rng(seed).uniform(200, 3000, 200)[(time * 4).astype(int)]
     return (0.5 * np.sin(4 * np.pi * time) ** 2 * np.sin(2 * np.pi * pitches * time)).astype(np.float32)
 
 
 def recording(samples, rate=RATE, container="wav", codec="pcm_f32le"):
-    """`samples` are one channel, or a list of several."""
+    """Encode an audio file. `samples` are one channel, or a list of several."""
     channels, file = np.atleast_2d(samples).astype(np.float32), io.BytesIO()
     layout = {1: "mono", 2: "stereo", 6: "5.1"}[len(channels)]
     with av.open(file, "w", format=container) as output:

@@ -20,7 +20,9 @@ def _voice():
 
 @functools.cache
 def spoken(text, rate=RATE):
-    """The same samples each time, with a pause at both ends."""
+    """Synthesise speech, with the same samples each time and a pause at both ends."""
     chunks = list(_voice().synthesize(text, SynthesisConfig(noise_scale=0, noise_w_scale=0, volume=0.7)))
-    samples, own = np.concatenate([chunk.audio_float_array for chunk in chunks]), chunks[0].sample_rate
-    return np.pad(sound.decode(recording(samples, own), rate, len(samples) * rate // own), rate // 4)
+    samples, voice_rate = np.concatenate([chunk.audio_float_array for chunk in chunks]), chunks[0].sample_rate
+    return np.pad(
+        sound.decode(recording(samples, voice_rate), rate, len(samples) * rate // voice_rate), rate // 4
+    )

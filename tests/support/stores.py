@@ -83,7 +83,7 @@ def empty_store(medium, folder):
 
 
 async def counted(server, name, **labels):
-    """The sum of a counter's series with these labels, as Prometheus's own parser reads `/metrics`."""
+    """The sum of a counter's series that have these labels, from `/metrics`."""
     families = text_string_to_metric_families((await server.http.get("/metrics")).raise_for_status().text)
     samples = [s for family in families for s in family.samples if s.name == f"foveal_{name}_total"]
     assert samples
@@ -96,5 +96,5 @@ async def flush(server):
 
 
 def warnings_in(caplog):
-    records = (own for own in caplog.records if own.name == "foveal.pipeline.storage")
+    records = (record for record in caplog.records if record.name == "foveal.pipeline.storage")
     return [record.getMessage() for record in records if record.levelno >= logging.WARNING]

@@ -1,4 +1,4 @@
-"""Streams that are long enough for a fault to meet them."""
+"""Streams that are long enough to be hit by a fault."""
 
 LONG = 500
 POISON = {"vllm_xargs": {"fault": "crash"}}

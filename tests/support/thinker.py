@@ -41,7 +41,7 @@ def save_thinker(folder, special_tags=False):
 
 
 def save_reciter(folder, script, special=(), first=()):
-    """It answers the script's first piece with the rest. Pieces get their ids in order, the `first` first."""
+    """Save a model that answers the script's first token with the rest. `first` get the lowest ids."""
     tokenizer = tiny_tokenizer()
     for piece in dict.fromkeys([*first, *script[1:]]):
         tokenizer.add_tokens([piece], special_tokens=piece in special)

@@ -24,12 +24,12 @@ _FIRST_PLAIN, _PLAIN = 50, 199  # tokens, in the tiny tokenizers
 
 
 def counting(last, count):
-    """The usual answer. Each token follows from the one before, on a worker of any kind."""
+    """The default answer. Each token follows from the one before, on any kind of worker."""
     return [_FIRST_PLAIN + (last - _FIRST_PLAIN + step) % _PLAIN for step in range(1, count + 1)]
 
 
 class StandIn:
-    """It keeps every request. A test may set any attribute at any time."""
+    """A fake worker that records every request. A test may set any attribute at any time."""
 
     def __init__(self, folder, **settings):
         config = json.loads(Path(folder, "config.json").read_text())
@@ -111,7 +111,7 @@ class StandIn:
         return {"token_ids": [token], "cached_tokens": self.cached, "output_logprobs": logprobs}
 
     def top(self, token, count):
-        """The token that was drawn is never among the likeliest."""
+        """The top logprobs, which never include the sampled token."""
         return [(60 + rank, -1 - rank / 4) for rank in range(count)]
 
 
@@ -173,8 +173,8 @@ class Trtllm(StandIn, trtllm_service_pb2_grpc.TrtllmServiceServicer):
 
     def chunk(self, request, token):
         top = [
-            {"token_id": own, "logprob": value}
-            for own, value in self.top(token, request.output_config.logprobs)
+            {"token_id": candidate, "logprob": value}
+            for candidate, value in self.top(token, request.output_config.logprobs)
         ]
         logprobs = [{"token_id": token, "logprob": -9, "top_logprobs": top}] if top else []
         return {"token_ids": [token], "cached_tokens": self.cached, "logprobs": logprobs}
