@@ -85,7 +85,7 @@ async def test_a_required_call_that_is_cut_off_anywhere_leaves_no_marker_in_the_
             tool_choice={"type": "any"},
             extra_body={"temperature": 0},
         )
-        assert (message.stop_reason, [own.text for own in message.content if own.type == "text"]) in [
+        assert (message.stop_reason, [block.text for block in message.content if block.type == "text"]) in [
             ("max_tokens", []),
             ("max_tokens", [""]),
         ]

@@ -34,7 +34,9 @@ def timing(reply):
 @pytest.fixture
 def lines(caplog):
     caplog.set_level(logging.INFO, "foveal.server.middleware")
-    return lambda: [own.getMessage() for own in caplog.records if own.name == "foveal.server.middleware"]
+    return lambda: [
+        record.getMessage() for record in caplog.records if record.name == "foveal.server.middleware"
+    ]
 
 
 async def test_a_new_picture_and_its_repeat_move_each_series_as_usage_says(server):
@@ -177,7 +179,7 @@ async def test_every_reply_has_an_id_that_the_sdks_read(server):
     others = [await server.http.get(path) for path in ("/health", "/nowhere", "/")] + [await server.post([])]
     ids = [chat._request_id, message._request_id, *(reply.headers["x-request-id"] for reply in others)]
     assert len(set(ids)) == len(ids)
-    assert all(re.fullmatch("req_[0-9a-f]{32}", own) for own in ids)
+    assert all(re.fullmatch("req_[0-9a-f]{32}", request_id) for request_id in ids)
 
 
 @pytest.mark.parametrize(

@@ -124,8 +124,10 @@ async def test_a_batch_gives_each_conversation_its_own_answer(server):
     alone = [await server.chat(chat) for chat in chats]
     body = {"messages": chats, "max_tokens": 8, "temperature": 0, "return_token_ids": True}
     reply = await server.strict.post("/chat/completions/batch", body=body, cast_to=ChatCompletion)
-    assert [(own.index, own.token_ids) for own in reply.choices] == list(enumerate(map(tokens_of, alone)))
-    assert reply.usage.prompt_tokens == sum(own.usage.prompt_tokens for own in alone)
+    assert [(choice.index, choice.token_ids) for choice in reply.choices] == list(
+        enumerate(map(tokens_of, alone))
+    )
+    assert reply.usage.prompt_tokens == sum(single.usage.prompt_tokens for single in alone)
     for messages, param in [
         ([], "messages"),
         (chats[0], "messages[0]"),
@@ -152,8 +154,8 @@ async def test_the_model_s_own_sampling_defaults_hold_on_every_route(tmp_path):
         body = question(route) | {"temperature": None, "max_tokens": 12, "ignore_eos": True} | fields
         replies = [(await server.http.post(route, json=body)).json() for _ in range(2)]
         return {
-            json.dumps(own.get("choices") or own.get("content") or own["output"][0]["content"])
-            for own in replies
+            json.dumps(response.get("choices") or response.get("content") or response["output"][0]["content"])
+            for response in replies
         }
 
     async with serving(tmp_path) as server:
@@ -176,8 +178,8 @@ async def deployed(tiny_vision, tmp_path_factory):
 
 async def test_a_template_of_the_server_s_own_gets_the_request_s_variables_as_text(deployed, oracle):
     kwargs = {"chat_template_kwargs": {"greeting": ["<image>"]}}
-    plain, greeted = [(await deployed.chat([user("a")], **own)).prompt_token_ids for own in ({}, kwargs)]
-    assert [oracle.tokenizer.decode(own) for own in (plain, greeted)] == ["hi:a1", "['<image>']:a1"]
+    plain, greeted = [(await deployed.chat([user("a")], **extra)).prompt_token_ids for extra in ({}, kwargs)]
+    assert [oracle.tokenizer.decode(ids) for ids in (plain, greeted)] == ["hi:a1", "['<image>']:a1"]
     assert SPECIAL.index("<image>") not in greeted
     for route in IMAGE_ROUTES:
         reply = await deployed.http.post(route, json=question(route, text="a") | kwargs)

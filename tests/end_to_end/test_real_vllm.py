@@ -94,7 +94,7 @@ async def test_structured_output_is_kept(remote):
 
 
 async def test_a_required_tool_is_called():
-    tools = [{"type": "function", "function": own} for own in (CLOCK, WEATHER)]
+    tools = [{"type": "function", "function": function} for function in (CLOCK, WEATHER)]
     fields = {
         "tools": tools,
         "parallel_tool_calls": False,
@@ -114,8 +114,8 @@ async def test_streams_that_hang_up_leave_it_serving(local, remote):
     async def hang_up(seed):
         async with await remote.chat(
             [user(noise(seed), "?")], 2000, stream=True, ignore_eos=True, **SMALL
-        ) as own:
-            await anext(own)
+        ) as running:
+            await anext(running)
 
     await asyncio.gather(*map(hang_up, range(4)))
     await agree(local, remote, HELLO)

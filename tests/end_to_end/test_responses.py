@@ -109,11 +109,11 @@ async def test_a_stored_response_can_be_read_and_deleted(server):
 async def test_the_memory_is_bounded_and_one_key_cannot_push_out_another_s(tiny_vision):
     async with serving(tiny_vision, response_cache_mb=0.1, api_key=("none", "modest")) as server:
         greedy, modest = server.strict.responses, server.strict.with_options(api_key="modest").responses
-        own = await modest.create(**GREEDY, input="a")
+        kept = await modest.create(**GREEDY, input="a")
         many = [
             await greedy.create(**GREEDY, input=asking(input_image(noise(n, 100, 100)))) for n in range(4)
         ]
-        assert [await modest.retrieve(own.id), await greedy.retrieve(many[-1].id)] == [own, many[-1]]
+        assert [await modest.retrieve(kept.id), await greedy.retrieve(many[-1].id)] == [kept, many[-1]]
         with pytest.raises(openai.NotFoundError):
             await greedy.retrieve(many[0].id)
         assert (await greedy.create(**GREEDY, input=asking(input_image(noise(0, 200, 200))))).store is False

@@ -56,11 +56,13 @@ async def test_a_stream_carries_what_the_whole_reply_does_and_ends_with_usage(se
     stream = await server.chat(messages, 20, stream=True, stream_options={"include_usage": True}, **fields)
     *chunks, last = [ChatCompletionChunk.model_validate(chunk.to_dict()) async for chunk in stream]
     for expected in whole.choices:
-        own = [chunk.choices[0] for chunk in chunks if chunk.choices[0].index == expected.index]
-        assert "".join(choice.delta.content for choice in own) == expected.message.content
-        assert [choice.delta.role for choice in own] == ["assistant"] + [None] * (len(own) - 1)
-        assert [choice.finish_reason for choice in own] == [None] * (len(own) - 1) + [expected.finish_reason]
-        assert [c.logprobs.content[0].bytes for c in own] == [
+        deltas = [chunk.choices[0] for chunk in chunks if chunk.choices[0].index == expected.index]
+        assert "".join(choice.delta.content for choice in deltas) == expected.message.content
+        assert [choice.delta.role for choice in deltas] == ["assistant"] + [None] * (len(deltas) - 1)
+        assert [choice.finish_reason for choice in deltas] == [None] * (len(deltas) - 1) + [
+            expected.finish_reason
+        ]
+        assert [c.logprobs.content[0].bytes for c in deltas] == [
             entry.bytes for entry in expected.logprobs.content
         ]
     assert not last.choices

@@ -47,13 +47,15 @@ async def test_answers_equal_transformers_batched_chunked_and_after_each_hit(ser
         ]
 
     async def check(cases):
-        return await asyncio.gather(*(agrees(served, *own) for own in cases))
+        return await asyncio.gather(*(agrees(served, *case) for case in cases))
 
     cold = await check(cases("Listen. "))
-    assert [own.multimodal_tokens for own in cold] == [{"audio": 38}, {"audio": 10 + 38}]
-    assert sum(own.encoded_tokens for own in cold) == 10 + 38
-    assert all(own.cached_tokens > 38 and not own.encoded_tokens for own in await check(cases("Listen. ")))
-    assert not any(own.encoded_tokens for own in await check(cases("Now, another opening: ")))
+    assert [counts.multimodal_tokens for counts in cold] == [{"audio": 38}, {"audio": 10 + 38}]
+    assert sum(counts.encoded_tokens for counts in cold) == 10 + 38
+    assert all(
+        counts.cached_tokens > 38 and not counts.encoded_tokens for counts in await check(cases("Listen. "))
+    )
+    assert not any(counts.encoded_tokens for counts in await check(cases("Now, another opening: ")))
     await served.kill_the_engine()
     await check(cases("Listen. "))
 
@@ -69,7 +71,7 @@ async def test_every_way_to_send_a_sound_reaches_one_cache_entry(served, oracle,
     ]
     parts.append({"type": "input_audio", "input_audio": None, "uuid": "tune"})
     reuse = [await agrees(served, [user(part, "?")], expected) for part in parts]
-    assert [own.encoded_tokens for own in reuse] == [25, 0, 0, 0, 0]
+    assert [counts.encoded_tokens for counts in reuse] == [25, 0, 0, 0, 0]
     assert details(await served.chat([user(sound(data))], 1, cache_salt="another")).encoded_tokens == 25
     assert (await served.post([user(sound(None, uuid="none"))])).json()["error"]["type"] == "media_cache_miss"
 
@@ -107,7 +109,7 @@ async def test_the_count_equals_the_processor_s_at_every_edge_of_a_row(served, o
         ({"type": "input_audio", "input_audio": {"format": "wav"}}, {}, "input_audio.data is required"),
         (noise(0), {}, "reads only text and sound"),
     ],
-    ids=lambda own: own if isinstance(own, str) else "",
+    ids=lambda value: value if isinstance(value, str) else "",
 )
 async def test_what_the_model_cannot_honour_is_a_400(served, part, options, message):
     reply = await served.post([user(part)], mm_processor_kwargs={"audio_kwargs": options})

@@ -98,16 +98,16 @@ async def test_other_weights_at_the_same_path_another_dtype_and_int8_never_hit(t
 
     async def reuse_under(expected=None, **settings):
         async with serving(folder, store=place.address, **settings) as server:
-            own = await agrees(server, messages, expected) if expected else None
-            own = own or details(await server.chat(messages, **split))
-            return own.cached_tokens > 0, own.encoded_tokens < own.multimodal_tokens["image"]
+            counts = await agrees(server, messages, expected) if expected else None
+            counts = counts or details(await server.chat(messages, **split))
+            return counts.cached_tokens > 0, counts.encoded_tokens < counts.multimodal_tokens["image"]
 
     assert [await reuse_under(), await reuse_under()] == [(False, False), (True, True)]
     assert await reuse_under(dtype="bfloat16") == (False, False)
     assert await reuse_under(dtype="float16") == (False, False)
     assert await reuse_under(quantization="int8") == (False, False)
     weights = safetensors.torch.load_file(file := folder / "model.safetensors")
-    safetensors.torch.save_file({name: -own for name, own in weights.items()}, file, {"format": "pt"})
+    safetensors.torch.save_file({name: -tensor for name, tensor in weights.items()}, file, {"format": "pt"})
     assert await reuse_under(Oracle(folder).chat(messages, 4, True)) == (False, False)
 
 
@@ -120,7 +120,7 @@ async def test_a_remembered_hash_misses_no_edit_that_keeps_the_size_and_the_time
 
     monkeypatch.setattr("foveal_shared.keys._SETTLED_SECONDS", 0)
     folder = shutil.copytree(tiny_vision, tmp_path / "model")
-    seen = {await hashes(own) for own in (tiny_vision, folder, folder)}
+    seen = {await hashes(checkpoint) for checkpoint in (tiny_vision, folder, folder)}
     assert len(seen) == 1
     for name in ("model.safetensors", "config.json"):
         before = (file := folder / name).stat()

@@ -59,9 +59,9 @@ async def test_a_constraint_that_forbids_nothing_likely_leaves_the_model_s_own_t
     for temperature in (0, 1):
         free, held = [
             await server.chat(
-                ABOUT_A_PICTURE, 20, temperature, seed=1, logit_bias=letters, logprobs=True, **own
+                ABOUT_A_PICTURE, 20, temperature, seed=1, logit_bias=letters, logprobs=True, **extra
             )
-            for own in ({}, {"structured_outputs": {"regex": "[a-z]*"}})
+            for extra in ({}, {"structured_outputs": {"regex": "[a-z]*"}})
         ]
         assert free.choices[0].token_ids == held.choices[0].token_ids
 
@@ -140,7 +140,7 @@ async def test_the_parse_helpers_of_both_sdks_get_their_model(server):
         streamed.output_parsed,
         message.parsed_output,
     )
-    assert [type(own) for own in parsed] == [Sight] * 4
+    assert [type(answer) for answer in parsed] == [Sight] * 4
 
 
 async def test_a_constrained_stream_outlives_the_engine_and_preemption(tiny_vision):

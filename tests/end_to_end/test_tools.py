@@ -34,11 +34,11 @@ def for_responses(*functions):
 def for_messages(*functions):
     return [
         {
-            "name": own["name"],
-            "description": own.get("description"),
-            "input_schema": own.get("parameters", {}),
+            "name": function["name"],
+            "description": function.get("description"),
+            "input_schema": function.get("parameters", {}),
         }
-        for own in functions
+        for function in functions
     ]
 
 
@@ -66,12 +66,12 @@ async def complete(server, messages=ASK, **fields):
     def gist(reply):
         return [
             (
-                own.message.content or "",
-                getattr(own.message, "reasoning", None),
-                calls_of(own.message),
-                own.finish_reason,
+                answer.message.content or "",
+                getattr(answer.message, "reasoning", None),
+                calls_of(answer.message),
+                answer.finish_reason,
             )
-            for own in reply.choices
+            for answer in reply.choices
         ]
 
     assert gist(whole) == gist(streamed)
@@ -111,7 +111,9 @@ async def test_a_response_has_an_item_for_each_and_takes_the_call_s_output(think
         )
         assert response.usage.output_tokens_details.reasoning_tokens == 4
     kinds = {"reasoning_text": THOUGHT, "output_text": REMARK, "function_call_arguments": ARGUMENTS}
-    assert {kind: "".join(text for own, text in deltas if own == kind) for kind in kinds} == kinds
+    assert {
+        kind: "".join(text for delta_kind, text in deltas if delta_kind == kind) for kind in kinds
+    } == kinds
     result = {"type": "function_call_output", "call_id": call.call_id, "output": "rain"}
     resumed = await thinker.strict.responses.create(**body, input=[result], previous_response_id=streamed.id)
     resent = await thinker.strict.responses.create(
@@ -210,8 +212,8 @@ async def test_a_required_or_named_tool_keeps_to_its_schema_on_a_model_that_know
     )
     calls = [calls_of(choice.message) for choice in reply.choices]
     assert min(map(len, calls)) == 1 < max(map(len, calls))
-    assert {name for own in calls for name, _ in own} == set(schemas)
-    for name, arguments in (call for own in calls for call in own):
+    assert {name for answer_calls in calls for name, _ in answer_calls} == set(schemas)
+    for name, arguments in (call for answer_calls in calls for call in answer_calls):
         jsonschema.validate(json.loads(arguments), schemas[name])
     assert {(choice.message.content, choice.finish_reason) for choice in reply.choices} == {
         (None, "tool_calls")

@@ -127,9 +127,11 @@ async def test_segments_and_their_times_are_those_of_transformers(whisper, liste
     (expected,) = listener.model.generate(features, return_timestamps=True, return_segments=True)["segments"]
     reply = await transcribe(whisper, data, response_format="verbose_json")
     assert len(expected) > 1
-    assert [own.tokens for own in reply.segments] == [own["tokens"].tolist() for own in expected]
-    assert [(own.start, own.end) for own in reply.segments] == [
-        pytest.approx((float(own["start"]), float(own["end"]))) for own in expected
+    assert [segment.tokens for segment in reply.segments] == [
+        segment["tokens"].tolist() for segment in expected
+    ]
+    assert [(segment.start, segment.end) for segment in reply.segments] == [
+        pytest.approx((float(segment["start"]), float(segment["end"]))) for segment in expected
     ]
     assert (reply.duration, reply.language) == (len(samples) / RATE, "english")
     with torch.no_grad():
@@ -138,8 +140,8 @@ async def test_segments_and_their_times_are_those_of_transformers(whisper, liste
         float(logits.log_softmax(0)[50362]), abs=1e-3
     )
 
-    clock = [f"00:00:{own.start:06.3f} --> 00:00:{own.end:06.3f}" for own in reply.segments]
-    cues = list(zip(clock, (own.text.strip() for own in reply.segments), strict=True))
+    clock = [f"00:00:{segment.start:06.3f} --> 00:00:{segment.end:06.3f}" for segment in reply.segments]
+    cues = list(zip(clock, (segment.text.strip() for segment in reply.segments), strict=True))
     assert await transcribe(whisper, data, response_format="vtt") == "WEBVTT\n\n" + "".join(
         f"{times}\n{text}\n\n" for times, text in cues
     )
@@ -169,9 +171,10 @@ async def test_two_minutes_keep_their_start_middle_and_end_and_outlive_the_engin
     reply = await transcribe(whisper, data, response_format="verbose_json")
     assert reply.text == listener.hear(two_minutes, return_timestamps=True)
     assert re.fullmatch(
-        ".{500,}".join(" ".join(words(own)) for own in (START, MIDDLE, END)), " ".join(words(reply.text))
+        ".{500,}".join(" ".join(words(sentence)) for sentence in (START, MIDDLE, END)),
+        " ".join(words(reply.text)),
     )
-    assert all(own.start < own.end <= later.start for own, later in pairwise(reply.segments))
+    assert all(segment.start < segment.end <= later.start for segment, later in pairwise(reply.segments))
     silence = np.argmax(two_minutes[::-1] != 0) / RATE
     assert reply.segments[-1].end == pytest.approx(reply.duration - silence, abs=1)
     text = ""
@@ -238,7 +241,7 @@ def test_llm_takes_whisper_s_own_prompt_and_its_scores_are_those_of_transformers
     tokens = torch.tensor([output.prompt_token_ids + answer.token_ids[:-1]])
     with torch.no_grad():
         logits = listener.model(listener.features(samples), decoder_input_ids=tokens).logits[0, 3:]
-    ours = torch.tensor([[own.logprob for own in step.values()] for step in answer.logprobs])
+    ours = torch.tensor([[top.logprob for top in step.values()] for step in answer.logprobs])
     torch.testing.assert_close(ours, logits.log_softmax(1).topk(20).values, atol=1e-4, rtol=0)
 
 
@@ -297,9 +300,11 @@ async def test_what_follows_a_pause_has_its_true_time(whisper, pause, level):
     first, second = (spoken(text) for text in SENTENCES[:2])
     samples = np.concatenate([first, hiss(pause, level), second])
     segments = (await transcribe(whisper, recording(samples), response_format="verbose_json")).segments
-    assert [words(own.text) for own in segments] == [words(text) for text in SENTENCES[:2]]
+    assert [words(segment.text) for segment in segments] == [words(text) for text in SENTENCES[:2]]
     expected = np.cumsum([0, len(first), pause * RATE, len(second)]) / RATE
-    assert [time for own in segments for time in (own.start, own.end)] == pytest.approx(expected, abs=0.8)
+    assert [time for segment in segments for time in (segment.start, segment.end)] == pytest.approx(
+        expected, abs=0.8
+    )
 
 
 async def test_very_quiet_speech_is_no_silence(whisper):

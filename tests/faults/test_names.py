@@ -14,7 +14,7 @@ PICTURES = {"earlier": noise(1), "latest": noise(2)}
 
 @pytest.fixture
 def seen(oracle):
-    answers = {name: oracle.chat([user(own)], 8, True).tokens for name, own in PICTURES.items()}
+    answers = {name: oracle.chat([user(picture)], 8, True).tokens for name, picture in PICTURES.items()}
     assert answers["earlier"] != answers["latest"]
 
     async def seen(server, picture=None):

@@ -30,7 +30,7 @@ def folder(tiny_vision, tmp_path):
 
 def other_weights(folder):
     weights = safetensors.torch.load((folder / "model.safetensors").read_bytes())
-    return safetensors.torch.save({name: -own for name, own in weights.items()}, {"format": "pt"})
+    return safetensors.torch.save({name: -tensor for name, tensor in weights.items()}, {"format": "pt"})
 
 
 def overwrite(folder):
@@ -98,9 +98,12 @@ async def test_no_engine_starts_on_overwritten_weights_until_the_first_are_back(
         await server.kill_the_engine()
         reply = await server.post(MESSAGES)
         assert (reply.status_code, "model.safetensors was overwritten" in reply.text) == (503, True)
-        assert "was overwritten" in (await health(server, lambda own: "restarting" in own))["restarting"][0]
+        assert (
+            "was overwritten"
+            in (await health(server, lambda report: "restarting" in report))["restarting"][0]
+        )
         file.write_bytes(first)
-        assert "restarting" not in await health(server, lambda own: own["engines"])
+        assert "restarting" not in await health(server, lambda report: report["engines"])
         await agrees(server, MESSAGES, oracle.chat(MESSAGES, 4, True))
 
 
@@ -131,7 +134,9 @@ async def test_a_lost_engine_is_not_given_up_while_no_file_can_be_opened(tiny_vi
 async def test_a_quarantined_request_is_refused_at_once_when_it_comes_again(tiny_vision):
     async with serving(tiny_vision, fault_hooks=True) as server:
         replies = [await server.post([user("a")], seed=seed, **POISON) for seed in range(2)]
-        assert [(own.status_code, own.headers["x-should-retry"]) for own in replies] == [(500, "false")] * 2
+        assert [(reply.status_code, reply.headers["x-should-retry"]) for reply in replies] == [
+            (500, "false")
+        ] * 2
         assert (await server.post([user("a")])).status_code == 200
         assert server.pipeline.backend.restarts == 4
 
@@ -157,4 +162,6 @@ async def test_dynamic_rope_gives_transformers_answer_to_the_end_of_the_context(
 async def test_no_weight_stays_mapped(tiny):
     async with serving(tiny("gemma3")) as server:
         engine = psutil.Process(*server.pipeline.backend.pids)
-        assert [own.path for own in engine.memory_maps() if own.path.endswith(".safetensors")] == []
+        assert [
+            mapping.path for mapping in engine.memory_maps() if mapping.path.endswith(".safetensors")
+        ] == []

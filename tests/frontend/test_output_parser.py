@@ -110,7 +110,7 @@ def test_any_arguments_come_through_as_they_were_written(arguments):
 )
 def test_a_segment_that_the_window_cuts_off_is_left_for_the_next(tokens, times, covered):
     segments, reached = split_window(tokens, 100, 50)
-    assert ([(own.start, own.end) for own in segments], reached) == (times, covered)
+    assert ([(segment.start, segment.end) for segment in segments], reached) == (times, covered)
 
 
 def test_what_was_said_stays_text_in_subtitles():

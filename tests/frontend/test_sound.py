@@ -71,7 +71,7 @@ def test_a_file_that_was_cut_off_is_read_as_far_as_it_goes():
         (recording(np.full(999, np.nan)), "not numbers"),
         (Samples(np.zeros(3601 * 10, np.float32), 10).as_wav(), "longer than the limit of 3600 s"),
     ],
-    ids=lambda own: own if isinstance(own, str) else "",
+    ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_what_is_no_usable_sound_is_named(data, message):
     with pytest.raises(MediaError, match=message):
