@@ -125,6 +125,12 @@ def start_engine(
     runner = make_runner(model, placement, sizes.blocks, options)
     kv_mb, encoder_mb = sizes.blocks * block_bytes / MIB, sizes.encoder_bytes / MIB
     ready = Ready(
-        validator.max_model_len, validator.vocab_size, sizes.blocks, kv_mb, encoder_mb, placement.device.type
+        validator.max_model_len,
+        validator.vocab_size,
+        sizes.blocks,
+        kv_mb,
+        encoder_mb,
+        placement.device.type,
+        encoder_cache_rows=sizes.encoder_bytes // row_bytes,
     )
     return Engine(validator, scheduler, runner, options, ready, store_keys)

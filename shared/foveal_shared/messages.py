@@ -117,6 +117,7 @@ class Ready(Struct, frozen=True, tag=True):
     kv_cache_mb: float
     encoder_cache_mb: float
     device: str = "cpu"  # its kind
+    encoder_cache_rows: int = 0
 
 
 class CannotStart(Struct, frozen=True, tag=True):
