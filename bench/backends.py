@@ -17,7 +17,7 @@ import uvloop
 from verdicts import Target, judge
 
 from foveal.backends.remote.dialect import Attempt, Dialect
-from foveal.backends.remote.pictures import Pictures, make_kept
+from foveal.backends.remote.pictures import Pictures
 from foveal.backends.remote.sglang import Sglang
 from foveal.backends.remote.trtllm import Trtllm
 from foveal.backends.remote.vllm import Vllm
@@ -50,13 +50,13 @@ def measure_backends() -> list[Target]:
 async def _measure(checkpoint: Checkpoint) -> list[Target]:
     async with MediaWorkers() as workers, grpc.aio.insecure_channel("127.0.0.1:0") as unused:
         await workers.ready()
-        library = MediaProcessor(
+        processor = MediaProcessor(
             workers,
             SourceReader(MediaConfig(), Admission(), FairThreads(2, "request")),
             UuidCache(0),
             _CACHE_MB,
         )
-        pictures, halves = Pictures(library, make_kept(_CACHE_MB)), Vllm(unused, checkpoint)
+        pictures, halves = Pictures(_CACHE_MB), Vllm(unused, checkpoint)
         halves.server.multimodal_encoder_dtype = "bfloat16"
         dialects: dict[str, Dialect[Any]] = {
             "vLLM, float32": Vllm(unused, checkpoint),
@@ -69,7 +69,7 @@ async def _measure(checkpoint: Checkpoint) -> list[Target]:
         for name, dialect in dialects.items():
             rounds = []
             for _ in range(_REPEATS):
-                attempt, jpeg = _attempt(checkpoint, library)
+                attempt, jpeg = _attempt(checkpoint, processor)
                 work = partial(_assemble, dialect, attempt, pictures)
                 (new, _, _), (known, stall, payload) = await _timed(work), await _timed(work)
                 size = len(payload)
@@ -83,12 +83,12 @@ async def _measure(checkpoint: Checkpoint) -> list[Target]:
         return targets
 
 
-def _attempt(checkpoint: Checkpoint, library: MediaProcessor) -> tuple[Attempt, bytes]:
+def _attempt(checkpoint: Checkpoint, processor: MediaProcessor) -> tuple[Attempt, bytes]:
     assert checkpoint.family is not None
     photo, file = new_photo(), io.BytesIO()
     photo.save(file, "JPEG", quality=90)
     part = MediaPart("image", None, "image", checkpoint.family.planners["image"].resolve({}))
-    item = MediaPlanner(checkpoint.family, library).plan(
+    item = MediaPlanner(checkpoint.family, processor).plan(
         part, hashed(file.getvalue()), Size(photo.height, photo.width), b""
     )
     prompt = lay_out(Prompt(Raw(_TEXT, (part,)), "prompt"), [item], checkpoint, 2**18)

@@ -87,9 +87,11 @@ async def test_a_poison_request_is_tried_on_one_engine_while_the_other_serves(ti
         stream = asyncio.create_task(read(server.openai, [user(noise(1))], begun, temperature=0))
         await begun.wait()
         poison = asyncio.create_task(server.post([user("a")], **POISON))
-        await eventually(lambda: backend._quarantine.on_trial)
-        await eventually(lambda: any(own.engine for own in backend._supervisors if own is not backend._court))
-        (spared,) = (own.engine.pid for own in backend._supervisors if own is not backend._court)
+        await eventually(lambda: backend._quarantine.isolated)
+        await eventually(
+            lambda: any(own.engine for own in backend._supervisors if own is not backend._isolating)
+        )
+        (spared,) = (own.engine.pid for own in backend._supervisors if own is not backend._isolating)
         assert ((await poison).status_code, "quarantined" in (await poison).text) == (500, True)
         tokens, *_ = await stream
         await server.audit()

@@ -12,7 +12,7 @@ from PIL import Image
 from smg_grpc_proto.generated import common_pb2
 
 from foveal.backends.remote import values
-from foveal.media.workers.jobs import Cut
+from foveal.media.workers.jobs import Decode
 from foveal.media.workers.pool import MediaWorkers
 from foveal.models.families.tensors import PatchPacker, TilePacker
 from foveal.pipeline import pipeline
@@ -67,7 +67,9 @@ async def sent(server, worker, messages, **fields):
 def jobs(monkeypatch):
     """Those that the media workers are given."""
     given, run = [], MediaWorkers.run
-    monkeypatch.setattr(MediaWorkers, "run", lambda self, job: given.append(job) or run(self, job))
+    monkeypatch.setattr(
+        MediaWorkers, "run", lambda self, job, *rest: given.append(job) or run(self, job, *rest)
+    )
     return given
 
 
@@ -257,7 +259,7 @@ async def test_tensorrt_gets_the_files_and_no_pixel_is_made(tiny, name, jobs, mo
     (request,) = worker.requests
     assert [type(job).__name__ for job in jobs if type(job).__name__ != "Measure"] == [
         *["Probe"] * 2,
-        *["Examine"] * 2,
+        *["CheckPlain"] * 2,
     ]
     assert (worker.ids(request), list(request.multimodal_input.image_data)) == (ids, files)
     assert request.ByteSize() - sum(map(len, files)) - request.tokenized.ByteSize() < 1024
@@ -286,7 +288,7 @@ async def test_tensorrt_gets_any_other_format_as_a_png_that_is_made_once(tiny_vi
             (file,) = request.multimodal_input.image_data
             with Image.open(io.BytesIO(file), formats=["PNG"]) as picture:
                 assert picture.tobytes() == FIRST.tobytes()
-    assert sum(isinstance(job, Cut) for job in jobs) == 1
+    assert sum(isinstance(job, Decode) for job in jobs) == 1
 
 
 @pytest.mark.parametrize(("cache_mb", "cuts"), [(None, 3), (0, 5)])
@@ -294,7 +296,7 @@ async def test_a_picture_or_a_frame_is_decoded_once_while_it_is_kept(tiny, jobs,
     async with fronting(tiny("qwen2_vl"), "vllm", encoder_cache_mb=cache_mb) as (server, worker):
         await sent(server, worker, [user(video(FRAMES[:2]))])
         await sent(server, worker, [user(video(FRAMES))])
-    assert sum(isinstance(job, Cut) for job in jobs) == cuts
+    assert sum(isinstance(job, Decode) for job in jobs) == cuts
 
 
 PART = "messages[0].content[0]"
@@ -326,7 +328,7 @@ async def test_a_payload_above_a_servers_limit_is_refused_before_it_is_made(tiny
         reply = await server.post([user(noise(1, 64, 64), noise(2, 64, 64))])
     assert (reply.status_code, worker.requests) == (413, [])
     assert "SGLang, whose limit is 256 MiB" in reply.text
-    assert not any(isinstance(job, Cut) for job in jobs)
+    assert not any(isinstance(job, Decode) for job in jobs)
 
 
 async def test_a_file_above_tensorrts_limit_goes_to_a_worker_of_another_kind(tiny_vision):

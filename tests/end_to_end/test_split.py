@@ -163,7 +163,7 @@ async def test_a_request_does_not_share_a_read_of_its_uuid_from_before_the_rebin
     (a, b), named = servers, [user(image(None, uuid="a"))]
     before, after = (oracle.chat([user(own)], 4, True) for own in (FIRST, SECOND))
     await a.count([user(image(FIRST, uuid="a"))], **salt)
-    stored, gate, reads = a.pipeline.media._uuids._stored, asyncio.Event(), []
+    stored, gate, reads = a.pipeline.media.uuids._stored, asyncio.Event(), []
 
     async def slow_read(*arguments, read=stored.read):
         reads.append(found := await read(*arguments))
@@ -176,7 +176,7 @@ async def test_a_request_does_not_share_a_read_of_its_uuid_from_before_the_rebin
     await b.count([user(image(SECOND, uuid="a"))], **salt)
     late = asyncio.gather(*(agrees(a, named, after, **salt) for _ in range(3)))
     await eventually(
-        lambda: any(len(own.lock._waiters or ()) == 3 for own in a.pipeline.media._uuids._lines.values())
+        lambda: any(len(own.lock._waiters or ()) == 3 for own in a.pipeline.media.uuids._lines.values())
     )
     gate.set()
     await asyncio.gather(early, late)

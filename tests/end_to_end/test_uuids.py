@@ -136,8 +136,8 @@ async def test_a_hanging_url_holds_up_nobody_and_a_hang_up_frees_it(server, site
     assert (await server.http.get("/health")).status_code == 200
     assert not stuck.done()
     stuck.cancel()
-    library = server.pipeline.media
-    await server.until(lambda _: not library._uuids._claims and not library._sources._fetches._tasks)
+    media = server.pipeline.media
+    await server.until(lambda _: not media.uuids._claims and not media._reader._fetches._tasks)
     assert (await server.post([user(image(None, uuid=name))])).json()["error"]["type"] == "media_cache_miss"
 
 

@@ -95,9 +95,9 @@ async def test_items_are_counted_by_modality_before_any_is_fetched(tight, site):
 
 
 async def test_a_huge_picture_or_budget_is_refused_before_a_pixel_is_made(tight, monkeypatch):
-    workers, jobs = tight.pipeline.media._workers, []
+    workers, jobs = tight.pipeline.media.workers, []
     monkeypatch.setattr(
-        workers, "run", lambda job, run=workers.run: jobs.append(type(job).__name__) or run(job)
+        workers, "run", lambda job, *rest, run=workers.run: jobs.append(type(job).__name__) or run(job, *rest)
     )
     huge = {"size": {"longest_edge": 1_000_000}}
     assert_refused(await tight.post([user(noise(90))], mm_processor_kwargs=huge), 400, "from 1 to 4096")

@@ -192,7 +192,7 @@ async def test_a_stream_waits_for_its_only_worker_to_come_back(tiny_vision):
         assert (await server.http.get("/health")).status_code == 503
         worker.hold_at, worker.model["model_type"] = None, "llava"
         await worker.start()
-        await eventually(lambda: server.pipeline.backend._pool.workers[0].is_misfit)
+        await eventually(lambda: server.pipeline.backend._pool.workers[0].is_mismatched)
         assert (len(worker.requests), await serving_now(server)) == (1, [False])
         worker.model["model_type"] = "smolvlm"
         assert await answer == (counting(worker.ids(worker.requests[0])[-1], 8), None)

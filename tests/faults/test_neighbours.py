@@ -112,7 +112,7 @@ async def test_a_queue_full_of_begun_answers_loses_none_and_lets_a_small_request
 async def test_a_picture_whose_worker_is_killed_from_outside_is_tried_again(tiny_vision, oracle):
     messages = [user(noise(5))]
     async with serving(tiny_vision) as server:
-        workers = server.pipeline.media._workers
+        workers = server.pipeline.media.workers
         (worker,) = workers._idle
         os.kill(worker.process.pid, signal.SIGSTOP)
         asked = asyncio.create_task(server.chat(messages))

@@ -126,7 +126,7 @@ async def test_two_poison_requests_fail_and_are_not_to_be_retried_and_the_rest_g
 async def test_a_suspect_that_hangs_up_during_its_trial_frees_the_others(fragile, expected):
     async def fault():
         poison = asyncio.create_task(fragile.post([user("not yet known")], **POISON))
-        await eventually(lambda: fragile.pipeline.backend._quarantine.on_trial)
+        await eventually(lambda: fragile.pipeline.backend._quarantine.isolated)
         poison.cancel()
 
     assert await interrupted(fragile, fault) == expected
@@ -154,14 +154,14 @@ async def test_a_normal_server_has_no_fault_hooks(server):
 
 async def test_a_decoder_that_segfaults_twice_costs_one_request(server, monkeypatch):
     await server.chat([user(noise(7000))])
-    pool = server.pipeline.media._workers
+    pool = server.pipeline.media.workers
     deaths = []
 
-    async def crash(worker, job, ask=pool._ask):
+    async def crash(worker, *job, ask=pool._ask):
         deaths.append(worker.process.pid)
         worker.process.rlimit(psutil.RLIMIT_CORE, (0, 0))
         worker.process.send_signal(signal.SIGSEGV)
-        return await ask(worker, job)
+        return await ask(worker, *job)
 
     with monkeypatch.context() as patch:
         patch.setattr(pool, "_ask", crash)

@@ -56,7 +56,7 @@ async def until_it_is_back(server):
             if reply.json()["ec_transfer_params"] and before == await counted(server, "store_faults"):
                 break
             await asyncio.sleep(0.1)
-    await eventually(lambda: not server.pipeline.media._uuids._stored._unsaved)
+    await eventually(lambda: not server.pipeline.media.uuids._stored._unsaved)
 
 
 @pytest.mark.parametrize("damage", DAMAGE)

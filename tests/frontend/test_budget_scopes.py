@@ -7,7 +7,7 @@ import pytest
 
 from foveal.media.options import OptionResolver
 from foveal.models.checkpoint import load_checkpoint
-from foveal.pipeline.budgets import derive_budgets
+from foveal.pipeline.planning import derive_budgets
 from foveal_shared.config import Budget
 from tests.support.families import FAMILIES, KINDS
 

@@ -1,10 +1,10 @@
-"""A nursery that gives no child says why."""
+"""A fork server that gives no child says why."""
 
 from contextlib import closing
 
 import pytest
 
-from foveal.runtime import fork_server as nursery
+from foveal.runtime import fork_server
 
 
 @pytest.mark.parametrize(
@@ -13,9 +13,9 @@ from foveal.runtime import fork_server as nursery
 )
 async def test_the_error_has_the_cause(tmp_path, monkeypatch, program, reason):
     (tmp_path / "broken.py").write_text(program)
-    monkeypatch.setattr(nursery, "_IMPORT_SECONDS", 1 if "sleep" in program else 60)
+    monkeypatch.setattr(fork_server, "_IMPORT_SECONDS", 1 if "sleep" in program else 60)
     with (
-        closing(nursery.ForkServer("broken", {"PYTHONPATH": str(tmp_path)}, fork_seconds=1)) as broken,
-        pytest.raises(nursery.NoChild, match=reason),
+        closing(fork_server.ForkServer("broken", {"PYTHONPATH": str(tmp_path)}, fork_seconds=1)) as broken,
+        pytest.raises(fork_server.ForkError, match=reason),
     ):
         await broken.fork()

@@ -1,10 +1,10 @@
-from foveal.backends.router import Router, marks_of
+from foveal.backends.router import Router, prefix_hashes
 from tests.support.simulation import submission, unit
 
 
 def marks(*pieces, tenant=b""):
     submit = submission(*pieces)
-    return marks_of(tenant, submit.tokens, submit.spans, submit.units)
+    return prefix_hashes(tenant, submit.tokens, submit.spans, submit.units)
 
 
 def after(first, slots=64):

@@ -7,8 +7,9 @@ from transformers import AutoImageProcessor, AutoProcessor
 
 from foveal.inputs.tokenizer import Tokenizer
 from foveal.media.transforms.processor import ModelSource
-from foveal.media.workers import decoding, image
-from foveal.media.workers.jobs import Cut
+from foveal.media.workers import image
+from foveal.media.workers.jobs import Decode
+from foveal.media.workers.main import run
 from foveal.models.families.smolvlm import SmolVLM
 from foveal_engine.kernels.device import Placement
 from foveal_engine.models.inputs import normalize
@@ -57,6 +58,6 @@ def test_tokens_spans_and_pixels_equal_those_of_transformers_processor(pair, wid
     covered = [position for span in plan.spans for position in range(span.start, span.end)]
     assert covered == np.flatnonzero(np.array(ids) == family.item_token).tolist()
 
-    (pixels,) = decoding.run(Cut(encoded(picture), plan.transform, plan.unit_rows, b"")).pictures
+    (pixels,) = run(Decode(plan.transform, plan.unit_rows, b""), encoded(picture))
     tiles = torch.stack([normalize(unit, Placement(torch.device("cpu"), torch.float32)) for unit in pixels])
     torch.testing.assert_close(tiles, expected["pixel_values"][0], atol=1e-7, rtol=0)

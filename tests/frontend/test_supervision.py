@@ -1,6 +1,6 @@
 """The supervisor's decisions: when an engine is lost, and which request is to blame."""
 
-from foveal.backends.local.watchdog import Watchdog
+from foveal.backends.local.process import Watchdog
 from foveal.backends.quarantine import Quarantine
 from foveal_shared.config import EngineConfig
 from foveal_shared.messages import Beat, Ready
@@ -39,7 +39,7 @@ def test_requests_that_advance_between_crashes_are_never_tried():
     quarantine = Quarantine()
     for _ in range(50):
         assert quarantine.crashed(["a"]) is None
-        assert quarantine.on_trial is None
+        assert quarantine.isolated is None
         quarantine.clear("a")
 
 
@@ -48,10 +48,10 @@ def test_a_culprit_is_found_though_others_advance_and_fails_on_its_second_crash_
     quarantine.crashed(everyone)
     quarantine.clear("advancing")
     assert quarantine.crashed(everyone) is None
-    assert quarantine.on_trial == "innocent"
+    assert quarantine.isolated == "innocent"
     assert quarantine.clear("innocent")
     assert [quarantine.crashed(["culprit"]) for _ in range(2)] == [None, "culprit"]
-    assert quarantine.on_trial is None
+    assert quarantine.isolated is None
 
 
 def test_a_token_wipes_out_a_strike_and_a_crash_with_nothing_in_flight_gives_none():

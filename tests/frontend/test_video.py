@@ -9,8 +9,9 @@ import pytest
 from PIL import Image
 
 from foveal.media.item import MediaError
-from foveal.media.workers import decoding, video
+from foveal.media.workers import video
 from foveal.media.workers.jobs import Probe
+from foveal.media.workers.main import clip_reader, run
 from tests.support.clips import every_frame, film, moving
 from tests.support.pictures import encoded, noise
 
@@ -40,11 +41,11 @@ FILES = {
 
 
 def probe(data):
-    return decoding.run(Probe(data, "video")).facts
+    return next(run(Probe("video"), data))
 
 
 def decode(data, numbers):
-    return list(decoding.clip_reader(data).decode(data, numbers))
+    return list(clip_reader(data).decode(data, numbers))
 
 
 def assert_frames_are_those_of_a_whole_decoding(data):

@@ -6,8 +6,8 @@ import torch
 from msgspec.structs import replace
 
 from foveal.media.options import OptionResolver
-from foveal.media.workers import decoding, image
-from foveal.media.workers.jobs import Cut
+from foveal.media.workers import image, main
+from foveal.media.workers.jobs import Decode
 from foveal.models.checkpoint import load_checkpoint
 from foveal_engine.startup import start_engine
 from foveal_shared.config import EngineConfig
@@ -47,7 +47,7 @@ def submit_with(picture, prompt, folder):
     planners, data = load_checkpoint(folder).family.planners, encoded(picture)
     options = OptionResolver(planners, None, None).resolve("image", [], "image")
     plan = planners["image"].plan(image.probe(data), options)
-    (pixels,) = decoding.run(Cut(data, plan.transform, plan.unit_rows, b"")).pictures
+    (pixels,) = main.run(Decode(plan.transform, plan.unit_rows, b""), data)
     offset = prompt.index(plan.tokens[0])
     spans = tuple(replace(span, start=span.start + offset) for span in plan.spans)
     return Submit(

@@ -9,7 +9,6 @@ from msgspec import Struct
 
 from foveal.errors import EngineError
 from foveal.inputs.prompt import PreparedPrompt
-from foveal.media.processor import MediaProcessor
 from foveal.runtime.trace import Trace
 from foveal_shared.messages import Token
 from foveal_shared.sampling import SamplingParams
@@ -85,9 +84,7 @@ class Backend(ABC):
         """Waits for as long as it may serve."""
 
     @abstractmethod
-    def open(
-        self, choices: Sequence[Choice], library: MediaProcessor, trace: Trace
-    ) -> AbstractAsyncContextManager[TokenStream]:
+    def open(self, choices: Sequence[Choice], trace: Trace) -> AbstractAsyncContextManager[TokenStream]:
         """What it cannot run is a `RequestError` on entry. Leaving the block aborts what is unfinished."""
 
     @abstractmethod

@@ -7,7 +7,8 @@ from msgspec import Struct
 
 from foveal.inputs.conversation import Conversation
 from foveal.inputs.markup import Markup
-from foveal.media.item import Item, MediaPart
+from foveal.media.item import MediaPart
+from foveal.media.units import Item
 from foveal_shared.keys import digest
 from foveal_shared.messages import Span
 

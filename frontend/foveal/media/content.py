@@ -1,34 +1,41 @@
-"""Media once it has been read: the bytes, their hash, and what their structure says."""
+"""Media that has been read: its bytes, their hash, and what its header says."""
 
+import io
 import math
-from typing import NamedTuple
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+from weakref import WeakSet
 
 import msgspec
 from msgspec import Struct
 
+from foveal_shared.forks import MemoryFile
 from foveal_shared.keys import digest
 
-_FRAME_BYTES = 256  # the objects around one frame of a list
+_FRAME_BYTES = 256  # of the Python objects around one frame of a list
+# Each memory file takes a descriptor, so only this many are kept. Large files gain most, and may take more.
+_MOST_SHARED, _MOST_SHARED_IF_LARGE, _LARGE_BYTES = 32, 128, 2**24
+_shared: WeakSet[MemoryFile] = WeakSet()
 
 
 class Size(Struct, frozen=True, tag=True):
-    """Of an image as it is shown, after its orientation tag."""
+    """An image's size as it is displayed, after its orientation tag is applied."""
 
     height: int
     width: int
 
 
 class Clip(Struct, frozen=True, tag=True, kw_only=True):
-    """Frames at a steady rate. A list of frames has no rate unless its caller gave one."""
+    """A video, seen as frames at a steady rate. A list of frames has no rate unless its caller gave one."""
 
     frames: int
     rate: float | None = None
     sampled: bool = False  # the caller has chosen these frames already
-    # Where they were chosen from a longer clip: each one's number in it, and its seconds and frames.
+    # If they were chosen from a longer clip: each frame's number there, and that clip's seconds and frames.
     positions: tuple[int, ...] | None = None
     duration: float | None = None
     total: int | None = None
-    size: Size | None = None  # of the first frame, for a planner that asks
+    size: Size | None = None  # of the first frame, if the planner needs it
 
 
 class Sound(Struct, frozen=True, tag=True):
@@ -38,8 +45,11 @@ class Sound(Struct, frozen=True, tag=True):
         return math.ceil(round(self.seconds * rate, 3))
 
 
+Header = Size | Clip | Sound  # what a planner needs to know of an item
+
+
 class Raster(Struct, frozen=True):
-    """A copy of an in-memory image: opaque 8-bit pixels, still to be turned and colour-managed."""
+    """A copy of a Python caller's image: opaque 8-bit pixels, before rotation and colour management."""
 
     mode: str
     width: int
@@ -49,19 +59,37 @@ class Raster(Struct, frozen=True):
     orientation: int = 1
 
 
-class MediaFile(Struct, frozen=True):
-    """One file or one raster, hashed."""
+class MediaFile(Struct):
+    """One file's bytes with their hash. If `raster` is given, they are the pixels that it describes."""
 
     key: bytes
-    data: bytes | Raster
+    data: bytes | MemoryFile
+    raster: Raster | None = None  # without its pixels
 
     @property
     def nbytes(self) -> int:
-        return len(bytes_of(self.data))
+        return len(self.data)
+
+    def view(self) -> bytes | memoryview:
+        data = self.data
+        return data if isinstance(data, bytes) else data.view()
+
+    def share(self) -> MemoryFile:
+        """Return the bytes in a memory file, which media workers read in place. The first call copies them.
+
+        The memory file then replaces the bytes, so they are held once, as the request's reservation assumes.
+        """
+        if isinstance(data := self.data, MemoryFile):
+            return data
+        file = MemoryFile.of(data)
+        if data and len(_shared) < (_MOST_SHARED if len(data) < _LARGE_BYTES else _MOST_SHARED_IF_LARGE):
+            _shared.add(file)
+            self.data = file
+        return file
 
 
 class FrameList(Struct, frozen=True):
-    """A clip that came as images."""
+    """A clip that came as a list of images."""
 
     frames: tuple[MediaFile, ...]
     clip: Clip
@@ -75,22 +103,31 @@ Content = MediaFile | FrameList
 
 
 class UuidEntry(NamedTuple):
-    """What a uuid names."""
+    """The content that a uuid stands for, and where it came from."""
 
-    address: bytes | None  # the hash of the URL or path that it came from; a URL may hold a secret
+    address: bytes | None  # the hash of its URL or path; a URL may hold a secret
     content: Content
     status: bytes | None = None  # the hash of its file's status when it was read
 
 
-def bytes_of(data: bytes | Raster) -> bytes:
-    return data.pixels if isinstance(data, Raster) else data
-
-
 def hashed(data: bytes | Raster, kept: Content | None = None) -> MediaFile:
-    """The one place where media is hashed. What equals a `kept` copy is not."""
-    if isinstance(kept, MediaFile) and kept.data == data:
+    """Hash media, which happens nowhere else. Data that equals `kept` is not hashed again."""
+    raster = None
+    if isinstance(data, Raster):
+        raster = msgspec.structs.replace(data, pixels=b"")
+        data = data.pixels
+    # Unlike ==, startswith compares bytes with a memoryview at the speed of memcmp.
+    if (
+        isinstance(kept, MediaFile)
+        and (kept.raster, kept.nbytes) == (raster, len(data))
+        and data.startswith(kept.view())
+    ):
         return kept
-    if isinstance(data, bytes):
-        return MediaFile(digest(data), data)
-    form = msgspec.msgpack.encode(msgspec.structs.replace(data, pixels=b""))
-    return MediaFile(digest(form, data.pixels), data)
+    return MediaFile(digest(msgspec.msgpack.encode(raster), data) if raster else digest(data), data, raster)
+
+
+FileData = bytes | Path  # what a decoder reads
+
+
+def open_bytes(data: FileData) -> BinaryIO:
+    return io.BytesIO(data) if isinstance(data, bytes) else data.open("rb")

@@ -9,8 +9,7 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 from foveal.errors import bad_request, quoted
-from foveal.media.content import Clip, MediaFile, Size, Sound
-from foveal_shared.keys import ItemKey
+from foveal.media.content import Size
 from foveal_shared.messages import Pixels, Span
 
 Modality = Literal["image", "video", "audio"]
@@ -80,27 +79,6 @@ class Plan(Struct, frozen=True):
         """For each piece of one picture, the rows of its unit."""
         units = len(self.unit_rows) - len(self.closing)
         return self.unit_rows[: max(units // len(self.frames), 1)]
-
-
-class Picture(Struct, frozen=True):
-    """An image, a frame or a sound. Its key covers its content, its transform and the tenant."""
-
-    key: bytes
-    stored: MediaFile
-    frame: int | None = None  # its number, where `stored` is a video file
-
-
-class Item(Struct, frozen=True):
-    """One image, clip or sound, identified and planned. Its encoded bytes stay until the request ends."""
-
-    part: MediaPart  # its source is the content that was read
-    key: ItemKey
-    tenant: bytes
-    pictures: tuple[Picture, ...]
-    plan: Plan
-
-
-Facts = Size | Clip | Sound  # what a plan needs to know of an item
 
 
 class MediaError(ValueError):

@@ -8,19 +8,18 @@ import msgspec
 from msgspec.structs import replace
 
 from foveal.backends.base import Backend, Choice
-from foveal.backends.quarantined import QuarantinedRequests
+from foveal.backends.quarantine import QuarantinedRequests
 from foveal.errors import RequestError, bad_request
 from foveal.inputs.conversation import Conversation
 from foveal.inputs.grammars.chat import ChatGrammar, enforced_schemas
 from foveal.inputs.grammars.check import GrammarCheck
 from foveal.inputs.prompt import PreparedPrompt, Prompt, Raw
-from foveal.media.counts import ItemLimits
 from foveal.media.options import OptionResolver
 from foveal.media.processor import MediaProcessor
 from foveal.models.checkpoint import Checkpoint
 from foveal.outputs.generation import Generation
 from foveal.outputs.meter import Meter
-from foveal.pipeline.planning import MediaPlanner
+from foveal.pipeline.planning import ItemLimits, MediaPlanner
 from foveal.pipeline.rendering import TooLong, lay_out
 from foveal.runtime.admission import Admission, Reservation
 from foveal.runtime.metrics import Metrics
@@ -46,7 +45,7 @@ class Pipeline:
         admission: Admission,
         metrics: Metrics,
         threads: FairThreads,
-        cores: int,
+        grammar_check: GrammarCheck,
     ) -> None:
         self.metrics = metrics
         self.checkpoint = checkpoint
@@ -58,7 +57,7 @@ class Pipeline:
         self.threads = threads
         self._quarantined = QuarantinedRequests()
         self._item_limits = item_limits
-        self._grammar_check = GrammarCheck(cores)
+        self._grammar_check = grammar_check
         invites_thought = checkpoint.template is not None and checkpoint.template.mentions_thinking
         self._chat_grammar = ChatGrammar(checkpoint.tokenizer.added_tokens, invites_thought)
 
@@ -96,7 +95,7 @@ class Pipeline:
             if len(prompts) > 1:
                 await asyncio.sleep(0)  # a thousand prompts would hold up other streams
         with self._quarantined.refusing(choices):
-            async with self.backend.open(choices, self.media, reservation.trace) as stream:
+            async with self.backend.open(choices, reservation.trace) as stream:
                 yield Generation(
                     choices, stream, self.checkpoint.tokenizer, Meter(self.metrics, reservation.trace)
                 )
@@ -157,7 +156,8 @@ class Pipeline:
         chat = prompt.content if isinstance(prompt.content, Conversation) else None
         answer = params.constraint if isinstance(params.constraint, Grammar) else None
         schemas = enforced_schemas(chat.tools if chat else None).values()
-        await self._grammar_check.check([answer, *schemas] if answer else schemas, prepared.tenant)
+        if answer or schemas:
+            await self._grammar_check.check([answer, *schemas] if answer else schemas, prepared.tenant)
         return self._chat_grammar.of(chat, prepared.markup, answer) if chat else params.constraint
 
     def _too_long(self, prompt: Prompt, size: str) -> RequestError:

@@ -1,27 +1,36 @@
 """Read a prompt's media, and have the model's family plan what each item costs. No pixel is decoded."""
 
 import asyncio
+import logging
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
+from foveal.errors import StartError, bad_request, quoted
 from foveal.media.content import Content, FrameList
-from foveal.media.item import Item, MediaPart, Picture, blamed_on
+from foveal.media.item import MAX_ROWS, NOUNS, MediaError, MediaPart, Modality, blamed_on
+from foveal.media.options import OptionResolver
 from foveal.media.processor import MediaProcessor
-from foveal.models.families.base import Family
+from foveal.media.units import Item, Picture
+from foveal.media.workers.jobs import Probe
+from foveal.models.families.base import Family, Planners
 from foveal.runtime.admission import Reservation
 from foveal.runtime.tasks import gather_in_order
+from foveal_shared.config import Budget
 from foveal_shared.keys import ItemKey, digest
 
+logger = logging.getLogger(__name__)
+
 _FETCHES_AT_ONCE = 32  # for one request
+_DEFAULT_LIMIT = 1024  # of items of one modality in a prompt
 
 
 class MediaPlanner:
     def __init__(self, family: Family | None, processor: MediaProcessor) -> None:
-        self.processor = processor
+        self._processor = processor
         self._planners = family.planners if family else {}
 
     def together(self, parts: Sequence[MediaPart]) -> list[MediaPart]:
@@ -45,11 +54,10 @@ class MediaPlanner:
         async def identify(part: MediaPart) -> tuple[Content, Any]:
             planner = self._planners[part.modality]
             with blamed_on(part.param):
-                content, facts = await self.processor.read(
-                    part, tenant, reservation, slots, planner.needs_frame_size
-                )
+                probe = Probe(part.modality, planner.needs_frame_size)
+                content, facts = await self._processor.read(part, probe, tenant, reservation, slots)
                 question = planner.question(facts, part.options)
-                return content, facts if question is None else await self.processor.measure(question)
+                return content, facts if question is None else await self._processor.measure(question)
 
         return await gather_in_order(map(identify, parts))
 
@@ -64,4 +72,45 @@ class MediaPlanner:
             pictures.append(Picture(digest(scope, file.key, repr(frame).encode()), file, frame))
         key = ItemKey(digest(*(picture.key for picture in pictures)))
         # A data URL is as large as its content, so the content replaces it.
-        return Item(replace(part, source=content), key, tenant, tuple(pictures), plan)
+        return Item(replace(part, source=content), key, tenant, tuple(pictures), plan, self._processor)
+
+
+class ItemLimits:
+    """`--limit-mm-per-prompt`: how many items of each modality one prompt may have."""
+
+    def __init__(self, given: Mapping[str, object] | None) -> None:
+        """As in vLLM, a limit is a number, or a dict whose `count` is."""
+        self._limits: dict[str, int] = {}
+        for modality, value in (given or {}).items():
+            limit = value.get("count", _DEFAULT_LIMIT) if isinstance(value, Mapping) else value
+            if modality not in NOUNS:
+                raise StartError(f"limit_mm_per_prompt has {quoted(modality)}; use {', '.join(NOUNS)}")
+            if type(limit) is not int or limit < 0:
+                raise StartError(f"limit_mm_per_prompt.{modality} must be a count, but is {quoted(limit)}")
+            self._limits[modality] = limit
+
+    def of(self, modality: str) -> int:
+        return self._limits.get(modality, _DEFAULT_LIMIT)
+
+    def check(self, parts: Iterable[MediaPart], param: str) -> None:
+        for modality, count in Counter(part.modality for part in parts).items():
+            if count > (limit := self.of(modality)):
+                raise bad_request(
+                    param, f"has {count} {modality}s, above the limit of {limit} (--limit-mm-per-prompt)"
+                )
+
+
+def derive_budgets(planners: Planners, options: OptionResolver) -> dict[Modality, Budget]:
+    """Find the most that one item can cost under the server's options. This sizes the engine's caches."""
+    budgets = {}
+    for modality, planner in planners.items():
+        try:
+            most = planner.budget(options.resolve(modality, [], "mm_processor_kwargs"))
+        except MediaError as error:
+            raise StartError(f"under mm_processor_kwargs, a large {modality} {error}") from error
+        budget = budgets[modality] = Budget(min(most.tokens, MAX_ROWS), most.unit_rows, most.frames)
+        frames = f", {budget.frames} frames" if modality == "video" else ""
+        logger.info(
+            "%s budget: %d tokens%s, %d tokens a unit", modality, budget.tokens, frames, budget.unit_rows
+        )
+    return budgets

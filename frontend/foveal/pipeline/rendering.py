@@ -12,7 +12,8 @@ from foveal.inputs.conversation import Conversation
 from foveal.inputs.markup import END_THINK, GLM_WRAPPERS, THINK, Markup, Thinking
 from foveal.inputs.prompt import ItemRange, PreparedPrompt, Prompt, Range, Raw
 from foveal.inputs.tokenizer import Tokenizer
-from foveal.media.item import Item, Modality, Plan
+from foveal.media.item import Modality, Plan
+from foveal.media.units import Item
 from foveal.models.checkpoint import Checkpoint
 from foveal.models.families.base import Family
 from foveal_shared.messages import Span

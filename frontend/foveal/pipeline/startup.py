@@ -11,8 +11,8 @@ from foveal.backends.local.backend import LocalBackend
 from foveal.backends.local.model_files import ModelFiles
 from foveal.backends.local.process import engine_fork_server
 from foveal.backends.remote import remote_backend
+from foveal.inputs.grammars.check import GrammarCheck
 from foveal.media.config import MediaConfig
-from foveal.media.counts import ItemLimits
 from foveal.media.options import OptionResolver
 from foveal.media.processor import MediaProcessor
 from foveal.media.sources.reader import SourceReader
@@ -22,8 +22,8 @@ from foveal.media.uuids.stored import StoredUuids
 from foveal.media.workers.pool import MediaWorkers
 from foveal.models.checkpoint import load_checkpoint
 from foveal.models.families.detect import choose_family
-from foveal.pipeline.budgets import derive_budgets
 from foveal.pipeline.pipeline import Pipeline
+from foveal.pipeline.planning import ItemLimits, derive_budgets
 from foveal.pipeline.storage import StoreLog, open_store
 from foveal.runtime.admission import MIB, Admission
 from foveal.runtime.fork_server import ForkServer
@@ -99,4 +99,7 @@ async def start_pipeline(
         metrics.caches |= library.caches
         metrics.queued_choices.set_function(lambda: admission.choices)
         metrics.queued_bytes.set_function(lambda: admission.bytes)
-        yield Pipeline(checkpoint, options, item_limits, library, backend, admission, metrics, threads, cores)
+        grammars = stack.enter_context(closing(GrammarCheck(cores)))
+        yield Pipeline(
+            checkpoint, options, item_limits, library, backend, admission, metrics, threads, grammars
+        )

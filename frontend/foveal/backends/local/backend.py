@@ -16,10 +16,9 @@ from foveal.backends.local.model_files import ModelFiles
 from foveal.backends.local.process import EngineProcess
 from foveal.backends.local.stream import Stream
 from foveal.backends.local.supervisor import Supervisor
-from foveal.backends.quarantine import STRIKES, Quarantine
+from foveal.backends.quarantine import MAX_CRASHES, Quarantine
 from foveal.backends.router import Router
 from foveal.errors import EngineError, Quarantined
-from foveal.media.processor import MediaProcessor
 from foveal.runtime.fork_server import ForkServer
 from foveal.runtime.metrics import Metrics
 from foveal.runtime.tasks import abandon, gather_in_order
@@ -61,7 +60,7 @@ class LocalBackend(Backend):
             Supervisor(replace(launch, number=number), files, self, fork_server)
             for number in range(launch.config.engines)
         ]
-        self._court = self._supervisors[0]  # where suspects are tried
+        self._isolating = self._supervisors[0]  # where suspects are tried
         self._supervising = asyncio.create_task(self._supervise())
         self._supervising.add_done_callback(self._give_up)
 
@@ -115,30 +114,35 @@ class LocalBackend(Backend):
         return sum(ready.kv_cache_mb + ready.encoder_cache_mb for ready in self._readies.values())
 
     @asynccontextmanager
-    async def open(
-        self, choices: Sequence[Choice], library: MediaProcessor, trace: Trace
-    ) -> AsyncIterator[Stream]:
+    async def open(self, choices: Sequence[Choice], trace: Trace) -> AsyncIterator[Stream]:
         """While there is no engine, the stream opens all the same, and waits."""
         name = next(self._names)
-        stream = Stream(choices, library, (f"{name}.{n}" for n in count()), self._progressed)
-        if any(choice.prompt.items for choice in choices):
-            trace.enter("cut")
-            await stream.make_units()
-        trace.enter("queue")
-        self._check_not_stopped()
-        if outage := self._outage():
-            raise outage
-        self._streams[name] = stream
+        stream = Stream(choices, (f"{name}.{n}" for n in count()), self._progressed)
         try:
+            if not stream.has_units:
+                trace.enter("cut")
+                if stream.should_encode_early():
+                    self._streams[name] = stream
+                    self._place([stream])
+                await stream.make_units()
+            trace.enter("queue")
+            self._check_not_stopped()
+            if outage := self._outage():
+                raise outage
+            if len(self._supervisors) > 1 and stream.engine in (serving := self._serving()):
+                # It was routed before its units were known.
+                self._router.remember(serving[stream.engine], stream.prefix_hashes())
+            self._streams[name] = stream
             self._place([stream])
             yield stream
         finally:
-            del self._streams[name]
+            self._streams.pop(name, None)
             stream.close()
 
     async def measure(self) -> None:
         await self._gauges.ask({own: self._readies[own] for own in self._serving().values()})
-        self._gauges.show(len(self.engines), choices=sum(stream.load for stream in self._streams.values()))
+        loads = (stream.load if stream.has_units else stream.in_flight for stream in self._streams.values())
+        self._gauges.show(len(self.engines), choices=sum(loads))
 
     async def stats(self) -> Stats:
         """Summed over the engines. It waits for one that is being replaced."""
@@ -163,6 +167,9 @@ class LocalBackend(Backend):
             logger.info("engine %d serves, and %d open requests go on", engine.pid, waiting)
         self._readies[supervisor] = ready
         self.vocab_size = ready.vocab_size
+        engine.early_rows = (
+            ready.encoder_cache_rows // 2
+        )  # with the rest left to others, few are evicted unused
         if len(self._readies) >= len(self._supervisors):
             self._started.set()
         engine.send("", self._vocabulary)
@@ -174,28 +181,28 @@ class LocalBackend(Backend):
         self._metrics.interruptions.inc(len(in_flight))
         self._router.forget(supervisor)
         self._gauges.forget(engine)
-        if self._quarantine.on_trial is None:
-            self._court = supervisor  # a trial there puts no healthy engine at risk
+        if self._quarantine.isolated is None:
+            self._isolating = supervisor  # a trial there puts no healthy engine at risk
         if culprit := self._quarantine.crashed(in_flight):
-            cause = f"the engine was lost {STRIKES} times while it ran alone; the last time, {reason}"
+            cause = f"the engine was lost {MAX_CRASHES} times while it ran alone; the last time, {reason}"
             logger.error("a request is quarantined: %s", cause)
             self._metrics.quarantines.inc()
             culprit.fail(Quarantined(f"this request is quarantined: {cause}"))
         self._place_all()
 
     def cannot_start(self, supervisor: Supervisor) -> None:
-        if self._court is supervisor:
-            self._court = next(iter(self._serving().values()), supervisor)
+        if self._isolating is supervisor:
+            self._isolating = next(iter(self._serving().values()), supervisor)
             self._place_all()
         for stream in self._streams.values():
-            if outage := self._outage():
+            if stream.has_units and (outage := self._outage()):
                 stream.fail(outage)
 
     def hear(self, event: Token | Missing | Failed | StoreNote) -> None:
         if isinstance(event, StoreNote):
             self._on_note(event)
         elif stream := self._streams.get(event.request_id.partition(".")[0]):
-            stream.hear(event)
+            stream.handle(event)
 
     async def _supervise(self) -> NoReturn:
         """It ends only if one of the first engines cannot start."""
@@ -224,23 +231,23 @@ class LocalBackend(Backend):
 
     def _place_all(self) -> None:
         """The stream on trial goes last, once the others have left its engine."""
-        self._place(sorted(self._streams.values(), key=lambda stream: stream is self._quarantine.on_trial))
+        self._place(sorted(self._streams.values(), key=lambda stream: stream is self._quarantine.isolated))
 
     def _place(self, streams: Sequence[Stream]) -> None:
         """A stream stays where it is, if it may."""
-        on_trial = self._quarantine.on_trial
+        isolated = self._quarantine.isolated
         serving = self._serving()
-        free = {engine: own for engine, own in serving.items() if not (on_trial and own is self._court)}
+        free = {engine: own for engine, own in serving.items() if not (isolated and own is self._isolating)}
         loads = self._loads(free)
         for stream in streams:
-            if stream is on_trial:
-                stream.run_on(self._court.engine if self._court.engine in serving else None)
+            if stream is isolated:
+                stream.run_on(self._isolating.engine if self._isolating.engine in serving else None)
             elif stream in self._quarantine or not free:
                 stream.run_on(None)
             elif stream.engine not in free and len(self._supervisors) == 1:
                 stream.run_on(next(iter(free)))
             elif stream.engine not in free:
-                chosen = self._router.choose(stream.marks(), loads)
+                chosen = self._router.choose(stream.prefix_hashes(), loads)
                 loads[chosen] += stream.load
                 stream.run_on(chosen.engine)
 

@@ -9,21 +9,20 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from functools import partial
 from pathlib import Path
 
-import msgspec
 import zmq
 from msgspec.structs import replace
 
-from foveal.backends.local.link import Link
+from foveal.backends.local.engine_socket import EngineSocket
 from foveal.backends.local.model_files import ModelFiles
-from foveal.backends.local.watchdog import Watchdog
 from foveal.runtime.fork_server import Child, ForkServer
 from foveal.runtime.tasks import abandon, first_of
 from foveal_shared.config import EngineConfig, Launch
-from foveal_shared.messages import Beat, CannotStart, Command, Ready, RequestEvent, StoreNote
+from foveal_shared.messages import Beat, CannotStart, Command, Event, Ready, RequestEvent, StoreNote
 from foveal_shared.wire import open_socket, pack_command, unpack_events
 
 Heard = Ready | RequestEvent | StoreNote
 
+_LOADING_FACTOR = 6  # setting up a device can block the interpreter, and so the heartbeat, for seconds
 _LONGEST_TEMP_PATH = 64  # a socket's whole path must fit in 104 bytes
 # torch's usual way to look for a GPU starts CUDA, which a forked process can then never use.
 ENGINE_ENVIRONMENT = {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
@@ -33,13 +32,41 @@ def engine_fork_server(config: EngineConfig) -> ForkServer:
     return ForkServer("foveal_engine", ENGINE_ENVIRONMENT, config.engine_timeout)
 
 
+class Watchdog:
+    """Time is counted in ticks and beats, so a frontend that was itself held up blames no engine."""
+
+    def __init__(self, config: EngineConfig) -> None:
+        self._config = config
+        self._silence_allowed = config.engine_timeout * _LOADING_FACTOR
+        self._silent = self._stalled = self._layers = 0
+
+    def hear(self, event: Event) -> None:
+        self._silent = 0
+        if isinstance(event, Ready):
+            self._silence_allowed = self._config.engine_timeout
+        elif isinstance(event, Beat):
+            self._stalled = self._stalled + 1 if event.working and event.layers == self._layers else 0
+            self._layers = event.layers
+
+    def tick(self) -> str | None:
+        """Call it every `heartbeat_seconds`. It says what is wrong with the engine, if anything is."""
+        self._silent += 1
+        period, stall = self._config.heartbeat_seconds, self._config.stall_timeout
+        if self._silent * period > self._silence_allowed:
+            return f"was silent for {self._silence_allowed:g} s (see --engine-timeout)"
+        if self._stalled * period >= stall:
+            return f"finished no layer for {stall:g} s (see --stall-timeout)"
+        return None
+
+
 class EngineProcess:
-    def __init__(self, child: Child, link: Link, config: EngineConfig, view: Path) -> None:
+    def __init__(self, child: Child, socket: EngineSocket, config: EngineConfig, view: Path) -> None:
         """`view` is the folder that it loads in place of the model's own."""
         self.pid, self._view = child.process.pid, view
-        self._child, self._link, self._config = child, link, config
+        self._child, self._socket, self._config = child, socket, config
         self._watchdog = Watchdog(config)
         self._has_served = False
+        self.early_rows = 0  # that streams may still have encoded ahead of their requests
         self._exit = asyncio.create_task(self._read_exit())
 
     def send(self, request_id: str, command: Command) -> None:
@@ -47,24 +74,24 @@ class EngineProcess:
 
     def send_frames(self, frames: Sequence[bytes | memoryview]) -> None:
         """Never waits. If the engine is gone they are dropped, and its requests go to the next one."""
-        self._link.send(frames)
+        self._socket.send(frames)
 
     async def attend(self, hear: Callable[[Heard], str | None]) -> str:
         """Pass on the engine's events for as long as it is sound, then say what became of it.
 
         `hear` may return why it is not sound.
         """
-        return await first_of(self._link.listen(partial(self._take, hear)), self._watch(), self._exited())
+        return await first_of(self._socket.listen(partial(self._take, hear)), self._watch(), self._exited())
 
     async def end(self) -> None:
         """Waits for the exit, which frees the device for the next engine."""
-        self._link.stop_listening()
+        self._socket.stop_listening()
         self._child.kill()
         try:
             await asyncio.wait([self._exit], timeout=self._config.engine_timeout)
         finally:
             abandon(self._exit)
-            self._child.writer.close()
+            self._child.close()
 
     def _take(self, hear: Callable[[Heard], str | None], frame: bytes) -> str | None:
         """Returns why the engine cannot go on, if it cannot."""
@@ -91,8 +118,8 @@ class EngineProcess:
 
     async def _read_exit(self) -> str:
         try:
-            status = await self._child.read_number()
-        except (asyncio.IncompleteReadError, OSError):  # the fork_server, which would know how, is gone too
+            status = await self._child.receive(int)
+        except OSError:  # the fork server, which would know how, is gone too
             return "has ended"
         if status == -signal.SIGKILL and not self._has_served:
             return (
@@ -121,8 +148,8 @@ async def spawn_engine(
         view = path.with_suffix(".model") / (files.folder.name or "model")
         await asyncio.to_thread(files.lay_out, view)
         order = replace(launch, config=replace(launch.config, model=str(view)), socket_path=str(path))
-        child = await fork_server.fork(msgspec.json.encode(order))
-        engine = EngineProcess(child, Link(socket), launch.config, view)
+        child = await fork_server.fork(order)
+        engine = EngineProcess(child, EngineSocket(socket), launch.config, view)
         try:
             yield engine
         finally:

@@ -10,12 +10,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from msgspec.structs import replace
 
 from foveal.backends.base import MAX_UNREAD, Choice, TokenStream
+from foveal.backends.local.early import EarlyEncoding
 from foveal.backends.local.process import EngineProcess
-from foveal.backends.router import Marks, marks_of
+from foveal.backends.router import Hashes, placeholder_units, prefix_hashes
 from foveal.errors import EngineError, bad_request
 from foveal.inputs.prompt import PreparedPrompt
-from foveal.media.item import Item
-from foveal.media.processor import MediaProcessor
+from foveal.media.units import Item
 from foveal.runtime.tasks import abandon, gather_in_order
 from foveal_shared.client import current_client
 from foveal_shared.keys import ItemKey
@@ -23,54 +23,73 @@ from foveal_shared.messages import Abort, Failed, Missing, Pixels, Submit, Suppl
 
 
 class Stream(TokenStream):
-    """The engine knows a choice by a new id at each submission.
+    """Each submission of a choice takes a new request id from `ids`.
 
-    At `MAX_UNREAD` tokens the stream leaves the engine, until its reader has taken half of them.
+    With `MAX_UNREAD` unread tokens the stream leaves the engine, until its reader has taken half of them.
     `on_progress` is called for each token, and when no choice is left.
     """
 
     def __init__(
-        self,
-        choices: Sequence[Choice],
-        library: MediaProcessor,
-        ids: Iterator[str],
-        on_progress: Callable[["Stream"], None],
+        self, choices: Sequence[Choice], ids: Iterator[str], on_progress: Callable[["Stream"], None]
     ) -> None:
         super().__init__(len(choices))
-        self._choices, self._library, self._ids, self._on_progress = choices, library, ids, on_progress
-        self._units: dict[ItemKey, tuple[Unit, ...]] = {}
-        self._at_hand: dict[Unit, Pixels] = {}
         self.engine: EngineProcess | None = None
+        self._choices, self._ids, self._on_progress = choices, ids, on_progress
+        self._items = {item.key: item for choice in choices for item in choice.prompt.items}
+        self._units: dict[ItemKey, tuple[Unit, ...]] = {}
+        self._pixels: dict[Unit, Pixels] = {}  # made to learn their keys; the engine may still need them
+        self._early: EarlyEncoding | None = None
+        self._held_back: list[Token] = []
         self._unfinished: dict[int, list[int]] = {index: [] for index in range(len(choices))}  # with tokens
         self._submitted: dict[str, int] = {}
-        self._firsts: dict[int, Token] = {}
+        self._first_tokens: dict[int, Token] = {}
         self._supplying: set[asyncio.Task[None]] = set()
-        self._seed = secrets.randbits(63)  # for want of the caller's: a resumed choice draws as before
+        self._seed = secrets.randbits(63)  # if the caller gave none, so that a resumed choice draws as before
         self._backed_up = False
         self._owner, self._group = current_client.get().owner, id(self)
 
     @property
+    def has_units(self) -> bool:
+        return len(self._units) == len(self._items)
+
+    @property
     def in_flight(self) -> bool:
-        return bool(self._submitted)
+        return bool(self._submitted or (self._early and self._early.request_id))
 
     @property
     def load(self) -> int:
         return len(self._unfinished)
 
-    def marks(self) -> Marks:
-        prompts = (choice.prompt for choice in self._choices if choice.number == 0)
-        each = (marks_of(own.tenant, own.tokens, own.spans, self._units_of(own)) for own in prompts)
-        return {mark: work for marks in each for mark, work in marks.items()}
+    def should_encode_early(self) -> bool:
+        """Whether it is one prompt with a clip to decode, whose KV does not come from another server."""
+        first, last = self._choices[0], self._choices[-1]
+        transfer = (first.sampling.extra_args or {}).get("kv_transfer_params")
+        if first.prompt is not last.prompt or (
+            isinstance(transfer, dict) and transfer.get("do_remote_prefill")
+        ):
+            return False
+        return any(len(item.pictures) > 1 and None in item.known_units() for item in self._items.values())
 
     async def make_units(self) -> None:
-        items = {item.key: item for choice in self._choices for item in choice.prompt.items}
-        made = await gather_in_order(map(self._library.units, items.values()))
-        self._units = {key: units for key, (units, _) in zip(items, made, strict=True)}
-        # Pixels that are at hand go along, once: the engine shares them between requests.
-        self._at_hand = {pixels.unit: pixels for _, pieces in made for pixels in pieces}
+        """Decode the new pictures. If the stream is on an engine already, that encodes them as they come."""
+        if self.engine:
+            tenant = self._choices[0].prompt.tenant
+            self._early = EarlyEncoding(self.engine, self._ids, tenant, self._owner, self._group)
+        on_early = self._early.add if self._early else None
+        made = await gather_in_order(item.make_units(on_early) for item in self._items.values())
+        self._units = {key: units for key, (units, _) in zip(self._items, made, strict=True)}
+        self._pixels = {pixels.unit: pixels for _, item_pixels in made for pixels in item_pixels}
+        if self._early:
+            self._early.stop()
+        self._submit()
+
+    def prefix_hashes(self) -> Hashes:
+        prompts = (choice.prompt for choice in self._choices if choice.number == 0)
+        each = (prefix_hashes(p.tenant, p.tokens, p.spans, self._units_of(p)) for p in prompts)
+        return {key: work for hashes in each for key, work in hashes.items()}
 
     def run_on(self, engine: EngineProcess | None) -> None:
-        """`None` makes it wait."""
+        """Move to this engine. With `None`, leave the present one and wait."""
         if engine is not self.engine:
             self._withdraw()
             self.engine = engine
@@ -79,7 +98,7 @@ class Stream(TokenStream):
     def abort(self, index: int) -> None:
         super().abort(index)
         self._unfinished.pop(index, None)
-        self._abort([request_id for request_id, own in self._submitted.items() if own == index])
+        self._abort([request_id for request_id, choice in self._submitted.items() if choice == index])
         if not self._unfinished:
             self.close()
 
@@ -88,19 +107,25 @@ class Stream(TokenStream):
         self._unfinished.clear()
         self._on_progress(self)
 
-    def hear(self, event: Token | Missing | Failed) -> None:
-        """An event for a submission that was withdrawn is dropped. Its token will be drawn again."""
-        if (index := self._submitted.get(event.request_id)) is None:
+    def handle(self, event: Token | Missing | Failed) -> None:
+        """Take an engine's event. A token of a withdrawn submission is dropped, and will be drawn again."""
+        if self._early and event.request_id == self._early.request_id:
+            self._early.finish(event if isinstance(event, Token) else None)
+            while self._held_back:
+                self.handle(self._held_back.pop(0))
+        elif (index := self._submitted.get(event.request_id)) is None:
             return
-        if isinstance(event, Token):
-            self._take(index, event)
         elif isinstance(event, Failed):
             self.fail(bad_request(event.field, event.message) if event.field else EngineError(event.message))
-        else:
-            # Its own task: other requests may wait for these units, and this stream's reader may be slow.
+        elif isinstance(event, Missing):
+            # In a task, since other requests may wait for these units and this stream's reader may be slow.
             task = asyncio.create_task(self._supply(event, self._choices[index].prompt.items))
             self._supplying.add(task)
             task.add_done_callback(self._supplying.discard)
+        elif self._early and self._early.request_id:
+            self._held_back.append(event)  # its count of encoded tokens is not complete yet
+        else:
+            self._take(index, event)
 
     def _make_room(self) -> None:
         if self._backed_up and self._inbox.qsize() <= MAX_UNREAD // 2:
@@ -108,8 +133,12 @@ class Stream(TokenStream):
             self._submit()
 
     def _take(self, index: int, token: Token) -> None:
-        first = self._firsts.setdefault(index, token)
-        if token.request_id != first.request_id:  # resumed; the prompt's counts are those of its first run
+        if self._early:
+            token = self._early.add_counts(token, is_first_choice=index == 0)
+            self._early.close()
+            self._pixels.clear()
+        first = self._first_tokens.setdefault(index, token)
+        if token.request_id != first.request_id:  # a resumed choice keeps the counts of its first run
             token = replace(token, cached_tokens=first.cached_tokens, encoded_tokens=first.encoded_tokens)
         self._unfinished[index].append(token.token)
         if token.finish_reason:
@@ -121,8 +150,10 @@ class Stream(TokenStream):
         self._on_progress(self)
 
     def _submit(self) -> None:
-        if self.engine is None or self._backed_up:
+        """Pixels go along once, as the engine shares them. Those sent early are kept, in case it asks."""
+        if self.engine is None or self._backed_up or not self.has_units:
             return
+        unsent = self._pixels.keys() - (self._early.sent if self._early else ())
         for index, generated in self._unfinished.items():
             choice, request_id = self._choices[index], next(self._ids)
             units, sampling = self._units_of(choice.prompt), choice.sampling
@@ -136,18 +167,25 @@ class Stream(TokenStream):
                 group=self._group,
                 units=units,
                 spans=choice.prompt.spans,
-                pixels=tuple(self._at_hand.pop(unit) for unit in units if unit in self._at_hand),
+                pixels=tuple(self._pixels.pop(u) for u in units if u in unsent and u in self._pixels),
             )
             self._submitted[request_id] = index
             self.engine.send(request_id, submit)
 
     def _units_of(self, prompt: PreparedPrompt) -> tuple[Unit, ...]:
-        return tuple(unit for item in prompt.items for unit in self._units[item.key])
+        """Until the pictures are decoded, which only the router can meet, new units have placeholders."""
+        if self.has_units:
+            return tuple(unit for item in prompt.items for unit in self._units[item.key])
+        pairs = (zip(item.known_units(), placeholder_units(item), strict=True) for item in prompt.items)
+        return tuple(known or placeholder for pair in pairs for known, placeholder in pair)
 
     def _withdraw(self) -> None:
         self._abort(list(self._submitted))
         for task in self._supplying:
             abandon(task)
+        if self._early:  # it is not begun again, so a stream that still decodes never becomes a suspect
+            self._early.close()
+            self._early, self._held_back = None, []
 
     def _abort(self, request_ids: Iterable[str]) -> None:
         for request_id in request_ids:
@@ -156,12 +194,13 @@ class Stream(TokenStream):
             self.engine.send(request_id, Abort())
 
     async def _supply(self, missing: Missing, items: Iterable[Item]) -> None:
-        owners, units = {item.key: item for item in items}.values(), set(missing.units)
+        pixels = {unit: self._pixels[unit] for unit in missing.units if unit in self._pixels}
+        distinct, wanted = {item.key: item for item in items}.values(), set(missing.units) - pixels.keys()
         try:
-            made = await gather_in_order(self._library.pixels(i, self._units[i.key], units) for i in owners)
+            made = await gather_in_order(item.make_pixels(self._units[item.key], wanted) for item in distinct)
         except Exception as error:
             self.fail(error)
             return
         assert self.engine is not None, "leaving an engine cancels this task"
-        pixels = {pixels.unit: pixels for pieces in made for pixels in pieces}
+        pixels |= {each.unit: each for item_pixels in made for each in item_pixels}
         self.engine.send(missing.request_id, Supply(tuple(pixels.values())))

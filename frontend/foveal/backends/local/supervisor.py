@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from foveal.backends.local.model_files import ModelFiles, Stamps, WeightsChanged
 from foveal.backends.local.process import EngineProcess, Heard, spawn_engine
 from foveal.errors import StartError
-from foveal.runtime.fork_server import ForkServer, NoChild
+from foveal.runtime.fork_server import ForkError, ForkServer
 from foveal_shared.config import Launch
 from foveal_shared.messages import Failed, Inspect, Missing, Ready, Stats, StoreNote, Token
 
@@ -94,7 +94,7 @@ class Supervisor:
                 if self._up_since is not None:
                     self._client.engine_down(self, engine, reason)
                 return reason
-        except NoChild as error:
+        except ForkError as error:
             return f"the engine process {error}"
         except (OSError, zmq.ZMQError) as error:
             return f"the engine's socket and files cannot be made: {error}"

@@ -10,11 +10,10 @@ from functools import partial
 from foveal.backends.base import MAX_UNREAD, Backend, Choice, TokenStream
 from foveal.backends.remote.address import read_addresses
 from foveal.backends.remote.dialect import KV_TRANSFER
-from foveal.backends.remote.pictures import Pictures, make_kept
+from foveal.backends.remote.pictures import Pictures
 from foveal.backends.remote.pool import Pool
 from foveal.backends.remote.relay import Relay
 from foveal.errors import StartError, bad_request
-from foveal.media.processor import MediaProcessor
 from foveal.models.checkpoint import Checkpoint
 from foveal.runtime.metrics import CacheUse, Metrics
 from foveal.runtime.tasks import abandon, gather_in_order
@@ -98,10 +97,10 @@ class RemoteBackend(Backend):
         self.takes_tenants = config.share_worker_caches
         self._config, self._context = config, checkpoint.info.context
         self._pool = Pool(read_addresses(config.backend), checkpoint, config)
-        self._metrics, self._kept = metrics, make_kept(self.cache_mb)
+        self._metrics, self._pictures = metrics, Pictures(self.cache_mb)
         # The workers' caches tell their hits, and not their sizes.
         metrics.caches |= {name: CacheUse(lambda: 0, lambda: 0) for name in ("kv", "encoder")}
-        metrics.caches["pixels"] = self._kept.use
+        metrics.caches["pixels"] = self._pictures.cache.use
         self._streams: set[RemoteStream] = set()
         usual = EngineConfig(model=config.model)
         for name in (name for name in _LOCAL if getattr(config, name) != getattr(usual, name)):
@@ -126,9 +125,9 @@ class RemoteBackend(Backend):
         await gather_in_order(worker.examine() for worker in workers)
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(patience):
-                while not any(own.serves or own.is_misfit for own in workers):
+                while not any(own.serves or own.is_mismatched for own in workers):
                     await self._pool.changed()
-        for worker in (own for own in workers if own.is_misfit):
+        for worker in (own for own in workers if own.is_mismatched):
             raise StartError(f"{worker.address} cannot be used: {worker.problem}")
         if not any(worker.serves for worker in workers):
             problems = "".join(f"\n  {worker.address}: {worker.problem}" for worker in workers)
@@ -138,9 +137,7 @@ class RemoteBackend(Backend):
         await asyncio.Event().wait()  # a worker may always come back
 
     @asynccontextmanager
-    async def open(
-        self, choices: Sequence[Choice], library: MediaProcessor, trace: Trace
-    ) -> AsyncIterator[TokenStream]:
+    async def open(self, choices: Sequence[Choice], trace: Trace) -> AsyncIterator[TokenStream]:
         trace.enter("worker")
         self._check_not_stopped()
         if choices[0].sampling.prompt_logprobs is not None:
@@ -151,7 +148,7 @@ class RemoteBackend(Backend):
             raise bad_request(
                 KV_TRANSFER, "is for one choice on a remote worker; send one prompt, with n at 1"
             )
-        stream = RemoteStream(choices, self._pool, Pictures(library, self._kept), self._metrics)
+        stream = RemoteStream(choices, self._pool, self._pictures, self._metrics)
         self._streams.add(stream)
         try:
             await stream.begun()

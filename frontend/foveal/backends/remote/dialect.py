@@ -11,7 +11,8 @@ from foveal.backends.remote.identity import Description
 from foveal.backends.remote.pictures import Pictures
 from foveal.errors import RequestError, bad_request
 from foveal.inputs.prompt import PreparedPrompt
-from foveal.media.item import NOUNS, Item
+from foveal.media.item import NOUNS
+from foveal.media.units import Item
 from foveal.models.checkpoint import Checkpoint
 from foveal.models.families.tensors import Packer
 from foveal.runtime.admission import MIB
@@ -72,7 +73,7 @@ class Dialect(ABC, Generic[Media]):
         """It needs nothing of the engine, so a worker that is busy still answers at once."""
 
     @abstractmethod
-    async def ailment(self) -> str | None:
+    async def health_error(self) -> str | None:
         """What the worker's own health check finds wrong."""
 
     @abstractmethod

@@ -1,49 +1,40 @@
-"""The pixels or files that workers are sent. A worker needs them with every request, so they are kept."""
+"""The tiles or files that are sent to remote workers. Each request must carry them, so they are cached."""
 
 from msgspec.structs import replace
 
-from foveal.media.content import bytes_of
-from foveal.media.item import Item, Picture
-from foveal.media.processor import MediaProcessor
+from foveal.media.item import blamed_on
 from foveal.media.transforms.png import Png
+from foveal.media.units import Item, Picture
+from foveal.media.workers.jobs import Tiles
 from foveal.models.families.tensors import ItemTiles
 from foveal.runtime.admission import MIB
 from foveal.runtime.lru import Lru
 from foveal_shared.keys import digest
-from foveal_shared.messages import Pixels
 
-_PIECE_BYTES = 1024  # the objects around one
-
-
-Kept = Lru[bytes, tuple[Pixels, ...]]
-
-
-def make_kept(cache_mb: float) -> Kept:
-    return Lru(cache_mb * MIB, _size)
+_TILE_BYTES = 1024  # of the Python objects around one
 
 
 class Pictures:
-    def __init__(self, library: MediaProcessor, kept: Kept) -> None:
-        self._library, self._pieces = library, kept
+    def __init__(self, cache_mb: float) -> None:
+        self.cache: Lru[bytes, Tiles] = Lru(
+            cache_mb * MIB, lambda tiles: sum(len(tile.data) + _TILE_BYTES for tile in tiles)
+        )
 
-    async def cut(self, item: Item) -> ItemTiles:
-        known = [self._pieces.get(picture.key) or () for picture in item.pictures]
-        made = await self._library.cut(item, [place for place, pieces in enumerate(known) if not pieces])
-        for place, pieces in made.items():
-            known[place] = pieces
-            self._pieces.put(item.pictures[place].key, pieces)
-        return ItemTiles(item.plan, [piece for pieces in known for piece in pieces])
+    async def tiles(self, item: Item) -> ItemTiles:
+        known = [self.cache.get(picture.key) or () for picture in item.pictures]
+        made = await item.decode([index for index, tiles in enumerate(known) if not tiles])
+        for index, tiles in made.items():
+            known[index] = tiles
+            self.cache.put(item.pictures[index].key, tiles)
+        return ItemTiles(item.plan, [tile for tiles in known for tile in tiles])
 
     async def file(self, image: Item) -> bytes:
-        """As it came, if the worker would see in it what a viewer shows. Otherwise a PNG of that."""
-        stored = image.pictures[0].stored
-        if await self._library.is_plain(image):
-            return bytes_of(stored.data)
-        picture = Picture(digest(b"png", image.tenant, stored.key), stored)
+        """The image's file, if a remote worker would see in it what a viewer shows. Else a PNG of that."""
+        file = image.pictures[0].file
+        with blamed_on(image.part.param):
+            if await image.processor.is_plain(file, image.tenant):
+                return bytes(file.view())
+        picture = Picture(digest(b"png", image.tenant, file.key), file)
         plan = replace(image.plan, transform=Png(), unit_rows=(0,))
-        (piece,) = (await self.cut(replace(image, pictures=(picture,), plan=plan))).tiles
-        return bytes(piece.data)
-
-
-def _size(pieces: tuple[Pixels, ...]) -> int:
-    return sum(len(piece.data) + _PIECE_BYTES for piece in pieces)
+        (png,) = (await self.tiles(replace(image, pictures=(picture,), plan=plan))).tiles
+        return bytes(png.data)

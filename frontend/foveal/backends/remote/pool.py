@@ -6,26 +6,23 @@ from collections.abc import Collection, Mapping, Sequence
 
 from foveal.backends.remote.address import Address
 from foveal.backends.remote.dialect import Attempt
-from foveal.backends.remote.worker import Worker
-from foveal.backends.router import Router, marks_of
+from foveal.backends.remote.worker import RemoteWorker
+from foveal.backends.router import Router, placeholder_units, prefix_hashes
 from foveal.errors import EngineError, RequestError
-from foveal.inputs.prompt import PreparedPrompt
 from foveal.models.checkpoint import Checkpoint
 from foveal_shared.config import EngineConfig
-from foveal_shared.keys import UnitKey
-from foveal_shared.messages import Unit
 
 
 class Pool:
     def __init__(self, addresses: Sequence[Address], checkpoint: Checkpoint, config: EngineConfig) -> None:
-        self.workers = [Worker(address, checkpoint, config, self._hear) for address in addresses]
-        self._router: Router[Worker] = Router(config.max_num_seqs)
+        self.workers = [RemoteWorker(address, checkpoint, config, self._hear) for address in addresses]
+        self._router: Router[RemoteWorker] = Router(config.max_num_seqs)
         self._patience = config.stall_timeout
         self._changed = asyncio.Event()
 
     async def choose(
-        self, attempt: Attempt, refusals: Mapping[str, RequestError], busy: Collection[Worker]
-    ) -> Worker:
+        self, attempt: Attempt, refusals: Mapping[str, RequestError], busy: Collection[RemoteWorker]
+    ) -> RemoteWorker:
         """Waits while every worker that could take it is away. `busy` ones come last.
 
         Raises the first worker's `RequestError` if none could, and `EngineError` if none comes back.
@@ -38,8 +35,10 @@ class Pool:
             if len(self.workers) == 1:
                 return serving[0]
             prompt = attempt.prompt
+            # Remote workers cache whole items, so the units' own keys are not needed.
+            units = [unit for item in prompt.items for unit in placeholder_units(item)]
             return self._router.choose(
-                marks_of(prompt.tenant, prompt.tokens, prompt.spans, _units(prompt)), loads
+                prefix_hashes(prompt.tenant, prompt.tokens, prompt.spans, units), loads
             )
         raise EngineError(f"no worker that can take this request has served for {self._patience:g} s", 503)
 
@@ -47,7 +46,7 @@ class Pool:
         """Returns once a worker has come, gone or changed."""
         await self._changed.wait()
 
-    def _able(self, attempt: Attempt, refusals: Mapping[str, RequestError]) -> list[Worker]:
+    def _able(self, attempt: Attempt, refusals: Mapping[str, RequestError]) -> list[RemoteWorker]:
         able, errors = [], list(refusals.values())
         for worker in (own for own in self.workers if own.address.kind not in refusals):
             try:
@@ -65,12 +64,3 @@ class Pool:
                 self._router.forget(worker)
         self._changed.set()
         self._changed = asyncio.Event()
-
-
-def _units(prompt: PreparedPrompt) -> list[Unit]:
-    """Workers keep whole items, so a unit is known by its item and its place. That takes no pixel."""
-    return [
-        Unit(UnitKey(item.key + place.to_bytes(2)), rows)
-        for item in prompt.items
-        for place, rows in enumerate(item.plan.unit_rows)
-    ]

@@ -9,11 +9,11 @@ from grpc import StatusCode
 from msgspec.structs import replace
 
 from foveal.backends.base import Choice
-from foveal.backends.quarantine import STRIKES
+from foveal.backends.quarantine import MAX_CRASHES
 from foveal.backends.remote.dialect import KV_TRANSFER, Attempt, Progress
 from foveal.backends.remote.pictures import Pictures
 from foveal.backends.remote.pool import Pool
-from foveal.backends.remote.worker import Interrupted, Worker
+from foveal.backends.remote.worker import Interrupted, RemoteWorker
 from foveal.errors import EngineError, Quarantined, RequestError, quoted
 from foveal.runtime.metrics import Metrics
 from foveal_shared.messages import NO_TOKEN, FinishReason, Handover, Logprobs, Token
@@ -43,8 +43,8 @@ class Relay:
         self._cached: int | None = None  # as the first worker counted
         self._refusals: dict[str, RequestError] = {}  # by kind: its other workers would say the same
         # Since the last token.
-        self._busy: list[Worker] = []
-        self._strikes = 0
+        self._busy: list[RemoteWorker] = []
+        self._crashes = 0
 
     async def run(self) -> None:
         """Raises `RequestError` and `EngineError`."""
@@ -99,7 +99,7 @@ class Relay:
             else:
                 await self._give(self._token(token, scores, None))
                 self._generated.append(token)
-                self._busy, self._strikes = [], 0
+                self._busy, self._crashes = [], 0
         return True
 
     async def _finish(self, closing: Progress | None) -> None:
@@ -117,17 +117,17 @@ class Relay:
         scores = Logprobs(scores.chosen, scores.top[:wanted]) if scores and wanted is not None else None
         return Token("", token, scores, reason, cached, encoded)
 
-    async def _judge(self, worker: Worker, interruption: Interrupted) -> None:
+    async def _judge(self, worker: RemoteWorker, interruption: Interrupted) -> None:
         """Returns if the choice is to be tried again. A worker's address never goes to the caller."""
         name, said = worker.dialect.name, quoted(str(interruption), 500)
         if interruption.code in _CALLERS_FAULT:
             self._refusals[worker.address.kind] = RequestError(f"{name} refused the request: {said}")
             return
         if not await worker.has_survived():
-            self._strikes += interruption.was_sent
+            self._crashes += interruption.was_sent
             self._metrics.interruptions.inc(interruption.was_sent)
-            if self._strikes == STRIKES:
-                cause = f"{STRIKES} workers were lost under it, with no token between"
+            if self._crashes == MAX_CRASHES:
+                cause = f"{MAX_CRASHES} workers were lost under it, with no token between"
                 logger.error("a request is quarantined: %s", cause)
                 self._metrics.quarantines.inc()
                 raise Quarantined(f"this request is quarantined: {cause}")

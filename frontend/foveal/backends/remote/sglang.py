@@ -15,7 +15,7 @@ from foveal.backends.remote.splice import Parts, field, joined, with_tensors
 from foveal.backends.remote.values import DTYPES, values_in
 from foveal.inputs.grammars.tags import pattern_of
 from foveal.inputs.prompt import ItemRange, Range
-from foveal.media.item import Item
+from foveal.media.units import Item
 from foveal.models.checkpoint import Checkpoint
 from foveal.models.families.tensors import ItemTiles
 from foveal.runtime.admission import MIB
@@ -35,7 +35,7 @@ class Sglang(Dialect[ItemTiles]):
         model = await self._stub.GetModelInfo(pb.GetModelInfoRequest())
         return described(model)
 
-    async def ailment(self) -> str | None:
+    async def health_error(self) -> str | None:
         answer = await self._stub.HealthCheck(pb.HealthCheckRequest())
         return None if answer.healthy else str(answer.message)
 
@@ -57,9 +57,9 @@ class Sglang(Dialect[ItemTiles]):
         self.check_size(attempt, sum(item.plan.pixel_bytes for item in items) * DTYPES[_DTYPE].itemsize)
 
     async def media(self, item: Item, pictures: Pictures) -> ItemTiles:
-        return await pictures.cut(item)
+        return await pictures.tiles(item)
 
-    def assemble(self, attempt: Attempt, cuts: Sequence[ItemTiles], /) -> bytes:
+    def assemble(self, attempt: Attempt, tiles: Sequence[ItemTiles], /) -> bytes:
         request = pb.GenerateRequest(
             request_id=attempt.id,
             tokenized=pb.TokenizedInput(input_ids=[*attempt.prompt.tokens, *attempt.generated]),
@@ -70,7 +70,7 @@ class Sglang(Dialect[ItemTiles]):
             disaggregated_params=self._bootstrap(attempt),
             stream=True,
         )
-        images = field(request, "mm_inputs", self._images(attempt, cuts)) if cuts else []
+        images = field(request, "mm_inputs", self._images(attempt, tiles)) if tiles else []
         return joined([request.SerializeToString(), *images])
 
     def read(self, message: bytes) -> Progress:
@@ -105,14 +105,14 @@ class Sglang(Dialect[ItemTiles]):
                 raise self._cannot_carry(f"{KV_TRANSFER}.{key}", cause) from error
         return params if given else None
 
-    def _images(self, attempt: Attempt, cuts: Sequence[ItemTiles]) -> Parts:
+    def _images(self, attempt: Attempt, tiles: Sequence[ItemTiles]) -> Parts:
         first = attempt.prompt.items[0]
         ranges = _patch_ranges(attempt.prompt.item_ranges)
         inputs = pb.MultimodalInputs(
             im_token_id=first.plan.row_token,
             mm_placeholders=[pb.PlaceholderRange(offset=start, length=length) for start, length in ranges],
         )
-        return with_tensors(inputs, pb.TensorData, self._packer(first).whole(cuts, values_in(_DTYPE)))
+        return with_tensors(inputs, pb.TensorData, self._packer(first).whole(tiles, values_in(_DTYPE)))
 
     def _sampling(self, attempt: Attempt) -> pb.SamplingParams:
         own = attempt.sampling

@@ -11,7 +11,7 @@ from foveal.backends.remote.identity import Description
 from foveal.backends.remote.pictures import Pictures
 from foveal.inputs.grammars.tags import pattern_of
 from foveal.inputs.prompt import PreparedPrompt
-from foveal.media.item import Item
+from foveal.media.units import Item
 from foveal.models.checkpoint import Checkpoint
 from foveal.runtime.admission import MIB
 from foveal_shared.constraints import PortableGrammar
@@ -34,7 +34,7 @@ class Trtllm(Dialect[bytes]):
         self._biased = model.vocab_size or self._biased
         return Description(names=(model.model_id,), context=model.max_seq_len)
 
-    async def ailment(self) -> str | None:
+    async def health_error(self) -> str | None:
         status: str = (await self._stub.HealthCheck(pb.HealthCheckRequest())).status
         return None if status == "OK" else status
 

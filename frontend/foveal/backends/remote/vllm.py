@@ -16,8 +16,9 @@ from foveal.backends.remote.splice import Parts, field, joined, with_tensors
 from foveal.backends.remote.values import DTYPES, values_in
 from foveal.errors import bad_request
 from foveal.inputs.prompt import PreparedPrompt
-from foveal.media.item import Item, Modality
+from foveal.media.item import Modality
 from foveal.media.transforms.resize import NORMALIZATION_KEYS
+from foveal.media.units import Item
 from foveal.models.checkpoint import Checkpoint
 from foveal.models.families.tensors import PIXELS, ItemTiles
 from foveal_shared.keys import digest
@@ -41,7 +42,7 @@ class Vllm(Dialect[ItemTiles]):
         self.server = await self._stub.GetServerInfo(pb.GetServerInfoRequest())
         return described(model)
 
-    async def ailment(self) -> str | None:
+    async def health_error(self) -> str | None:
         answer = await self._stub.HealthCheck(pb.HealthCheckRequest())
         return None if answer.healthy else str(answer.message)
 
@@ -63,9 +64,9 @@ class Vllm(Dialect[ItemTiles]):
         self.check_size(attempt, sum(item.plan.pixel_bytes for item in items) * DTYPES[self._dtype].itemsize)
 
     async def media(self, item: Item, pictures: Pictures) -> ItemTiles:
-        return await pictures.cut(item)
+        return await pictures.tiles(item)
 
-    def assemble(self, attempt: Attempt, cuts: Sequence[ItemTiles], /) -> bytes:
+    def assemble(self, attempt: Attempt, tiles: Sequence[ItemTiles], /) -> bytes:
         prompt = attempt.prompt
         request = pb.GenerateRequest(
             request_id=attempt.id,
@@ -77,7 +78,7 @@ class Vllm(Dialect[ItemTiles]):
         parts: Parts = [request.SerializeToString()]
         for number, modality in enumerate(dict.fromkeys(item.part.modality for item in prompt.items)):
             parts += field(
-                request, "extra_mm_inputs" if number else "mm_inputs", self._batch(prompt, cuts, modality)
+                request, "extra_mm_inputs" if number else "mm_inputs", self._batch(prompt, tiles, modality)
             )
         return joined(parts)
 
@@ -118,10 +119,10 @@ class Vllm(Dialect[ItemTiles]):
                 raise self._cannot_carry(f"{KV_TRANSFER}.{key}", "it is not JSON") from error
         return json.dumps(params) if params else None
 
-    def _batch(self, prompt: PreparedPrompt, cuts: Sequence[ItemTiles], modality: Modality) -> Parts:
+    def _batch(self, prompt: PreparedPrompt, tiles: Sequence[ItemTiles], modality: Modality) -> Parts:
         places = [place for place, item in enumerate(prompt.items) if item.part.modality == modality]
         items, ranges = [prompt.items[n] for n in places], [prompt.item_ranges[n].whole for n in places]
-        sliced = self._packer(items[0]).sliced([cuts[n] for n in places], values_in(self._dtype))
+        sliced = self._packer(items[0]).sliced([tiles[n] for n in places], values_in(self._dtype))
         inputs = pb.MultimodalInputs(
             im_token_id=items[0].plan.row_token,
             mm_placeholders=[pb.PlaceholderRange(offset=start, length=length) for start, length in ranges],

@@ -58,13 +58,13 @@ class _Call:
     sent: bool = False
 
 
-class Worker:
+class RemoteWorker:
     def __init__(
         self, address: Address, checkpoint: Checkpoint, config: EngineConfig, on_change: Callable[[], None]
     ) -> None:
         self.address = address
         self.problem: str | None = _UNEXAMINED
-        self.is_misfit = False  # it has another model, or speaks another protocol
+        self.is_mismatched = False  # it has another model, or speaks another protocol
         self.description: Description | None = None  # the last one that fitted
         self._outline, self._config, self._on_change = checkpoint.info, config, on_change
         self._channel = grpc.aio.insecure_channel(
@@ -176,7 +176,7 @@ class Worker:
     @property
     def _state(self) -> tuple[object, ...]:
         """Without the words of a problem, which vary from one try to the next."""
-        return self.problem == _UNEXAMINED, self.serves, self.is_misfit, self.description
+        return self.problem == _UNEXAMINED, self.serves, self.is_mismatched, self.description
 
     async def _find_problem(self) -> str | None:
         """A health check may queue behind real work, so it is given longer than a description."""
@@ -189,18 +189,18 @@ class Worker:
         try:
             description = await self._describe()
             difference = mismatch(description, self._config.model, self._outline)
-            self.is_misfit = difference is not None
+            self.is_mismatched = difference is not None
             if difference:
                 return difference
             self.description = description
             async with asyncio.timeout(self._config.stall_timeout):
-                ailment = await first_of(self.dialect.ailment(), keep_asking())
-            return None if ailment is None else f"it is not healthy: {quoted(ailment, 200)}"
+                health_error = await first_of(self.dialect.health_error(), keep_asking())
+            return None if health_error is None else f"it is not healthy: {quoted(health_error, 200)}"
         except TimeoutError:
             return "it does not answer in time"
         except grpc.aio.AioRpcError as error:
             if error.code() == grpc.StatusCode.UNIMPLEMENTED:
-                self.is_misfit = True
+                self.is_mismatched = True
                 return f"it is no gRPC worker of {self.dialect.name}"
             return f"it cannot be reached: {quoted(error.details() or error.code().name, 200)}"
         except Exception as error:  # whatever answers there, the watch must go on

@@ -1,36 +1,37 @@
-"""Compile the grammars on standard input, within limits that kill this process.
+"""The fork server of grammar checks. A child compiles some grammars, under limits that kill it."""
 
-It prints a line when it is ready, and one for each grammar: empty, or the error, which is then the last.
-"""
-
-import json
+import os
 import resource
-import sys
+import socket
 
 from llguidance import LLTokenizer
 
+from foveal_shared.forks import send, serve_forks
 from foveal_shared.grammars import compile_grammar
 
 CPU_SECONDS = 2
-_MEMORY_BYTES = 2**30
-_STACK_BYTES = 2**19  # compiling recurses, and the engine's threads have four times as much or more
+_LIMITS = {
+    resource.RLIMIT_CORE: 0,
+    resource.RLIMIT_CPU: CPU_SECONDS,
+    resource.RLIMIT_DATA: 2**30,
+    resource.RLIMIT_STACK: 2
+    ** 19,  # compiling recurses, and the engine's threads have at least four times this
+}
 
 
-def main() -> None:
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    resource.setrlimit(resource.RLIMIT_CPU, (CPU_SECONDS, CPU_SECONDS))
-    resource.setrlimit(resource.RLIMIT_DATA, (_MEMORY_BYTES, _MEMORY_BYTES))
-    resource.setrlimit(resource.RLIMIT_STACK, (_STACK_BYTES, _STACK_BYTES))
+def _compile_all(link: socket.socket, larks: list[str]) -> None:
+    """Send `None` for each grammar that compiles, and stop after sending the first error."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # a crash is the caller's error, and not for the log
+    for kind, limit in _LIMITS.items():
+        resource.setrlimit(kind, (limit, limit))
     tokenizer = LLTokenizer("byte")
-    print("ready", flush=True)
-    for lark in json.load(sys.stdin.buffer):
-        try:
+    try:
+        for lark in larks:
             compile_grammar(tokenizer, lark)
-        except ValueError as error:
-            print(json.dumps(str(error)))
-            return
-        print(flush=True)
+            send(link, None)
+    except ValueError as error:
+        send(link, str(error))
 
 
 if __name__ == "__main__":
-    main()
+    serve_forks(list[str], _compile_all)

@@ -7,10 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from foveal.media.colour import flatten, to_levels, white_of
 from foveal.media.content import Raster
+from foveal.media.display import flatten, read_orientation, to_levels, white_of
 from foveal.media.item import MediaError, check_pixels
-from foveal.media.orientation import read_orientation
 
 _CHANNELS = range(1, 5)
 _loading = threading.Lock()  # Pillow reads a file on first use, and several prompts may share the image

@@ -15,7 +15,7 @@ from cachetools import LRUCache
 from msgspec import Struct
 from msgspec.structs import replace
 
-from foveal.media.content import Clip, Content, FrameList, MediaFile, Raster, UuidEntry, bytes_of
+from foveal.media.content import Clip, Content, FrameList, MediaFile, Raster, UuidEntry
 from foveal.media.item import Modality
 from foveal.media.uuids.roster import Roster
 from foveal_shared.keys import digest
@@ -154,15 +154,14 @@ class StoredUuids:
             return None
 
         def rebuild(file: _File) -> MediaFile:
-            data = bytes(bodies[_media_key(name, file.key)])
-            return MediaFile(file.key, replace(file.raster, pixels=data) if file.raster else data)
+            return MediaFile(file.key, bytes(bodies[_media_key(name, file.key)]), file.raster)
 
         files = await asyncio.to_thread(tuple, map(rebuild, binding.files))
         return FrameList(files, binding.clip) if binding.clip else files[0]
 
     async def _write_media(self, name: Name, content: Content) -> None:
         """What is there already is only marked as used."""
-        bodies = {_media_key(name, own.key): bytes_of(own.data) for own in _files_of(content)}
+        bodies = {_media_key(name, file.key): file.view() for file in _files_of(content)}
         there = await self._store.touch(list(bodies))
         await self._store.write("media", {key: body for key, body in bodies.items() if key not in there})
 
@@ -217,9 +216,6 @@ def _files_of(content: Content) -> tuple[MediaFile, ...]:
 
 
 def _binding_of(named: UuidEntry) -> _Binding:
-    files = (
-        _File(own.key, own.nbytes, replace(own.data, pixels=b"") if isinstance(own.data, Raster) else None)
-        for own in _files_of(named.content)
-    )
+    files = (_File(file.key, file.nbytes, file.raster) for file in _files_of(named.content))
     clip = named.content.clip if isinstance(named.content, FrameList) else None
     return _Binding(named.address, tuple(files), clip, named.status)

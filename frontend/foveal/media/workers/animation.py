@@ -7,21 +7,21 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageSequence
 
-from foveal.media.content import Clip
-from foveal.media.orientation import read_orientation
+from foveal.media.content import Clip, FileData
+from foveal.media.display import read_orientation
 from foveal.media.workers.image import opened, shown
 from foveal.media.workers.timeline import Timeline
 
 _ANIMATED = ("GIF", "PNG", "WEBP", "AVIF")  # the other formats' further pictures are pages or previews
 
 
-def probe(data: bytes) -> Clip:
+def probe(data: FileData) -> Clip:
     """A still image is a clip of one frame."""
     with opened(data) as image:
         return _timeline(image).clip
 
 
-def decode(data: bytes, frames: Sequence[int]) -> Iterator[NDArray[np.uint8]]:
+def decode(data: FileData, frames: Sequence[int]) -> Iterator[NDArray[np.uint8]]:
     with opened(data) as image:
         timeline = _timeline(image)
     with opened(data) as image:

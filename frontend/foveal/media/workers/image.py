@@ -1,6 +1,6 @@
 """Read an image's size, or its pixels as a person would see them. This runs in the media workers."""
 
-import io
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -9,10 +9,9 @@ import pillow_heif
 from numpy.typing import NDArray
 from PIL import Image, UnidentifiedImageError
 
-from foveal.media.colour import flatten, is_srgb, to_srgb
-from foveal.media.content import Raster, Size
+from foveal.media.content import FileData, Raster, Size, open_bytes
+from foveal.media.display import flatten, is_srgb, read_orientation, to_srgb, upright
 from foveal.media.item import MAX_PIXELS, MediaError, check_pixels
-from foveal.media.orientation import read_orientation, upright
 from foveal.media.workers.kinds import describe
 
 # Named one by one: some of Pillow's other readers start programs, such as Ghostscript.
@@ -25,14 +24,14 @@ class NotAnImage(MediaError):
     """No reader knows these bytes."""
 
 
-def probe(data: bytes) -> Size:
+def probe(data: FileData) -> Size:
     """From the file's structure alone."""
     with opened(data) as image:
         sideways = _orientation(image, data) >= 5
         return Size(image.width, image.height) if sideways else Size(image.height, image.width)
 
 
-def is_plain(data: bytes) -> bool:
+def is_plain(data: FileData) -> bool:
     """Whether it is a JPEG or PNG of which a reader that only converts to RGB gets what `decode` gives."""
     with opened(data) as image:
         is_8_bits = image.mode in ("1", "L", "P", "RGB") and not image.has_transparency_data
@@ -44,7 +43,7 @@ def is_plain(data: bytes) -> bool:
         )
 
 
-def decode(data: bytes | Raster) -> NDArray[np.uint8]:
+def decode(data: FileData | Raster) -> NDArray[np.uint8]:
     """Upright sRGB, `[height, width, 3]`. Of an animation, the first frame."""
     if isinstance(data, Raster):
         image = Image.frombytes(data.mode, (data.width, data.height), data.pixels)
@@ -58,9 +57,9 @@ def shown(image: Image.Image, orientation: int) -> NDArray[np.uint8]:
 
 
 @contextmanager
-def opened(data: bytes) -> Iterator[Image.Image]:
+def opened(data: FileData) -> Iterator[Image.Image]:
     try:
-        with Image.open(io.BytesIO(data), formats=_FORMATS) as image:
+        with open_bytes(data) as file, Image.open(file, formats=_FORMATS) as image:
             check_pixels(image.width, image.height)
             yield image
     except MediaError:
@@ -74,18 +73,19 @@ def opened(data: bytes) -> Iterator[Image.Image]:
         raise MediaError(f"is a damaged image: {error}") from error
 
 
-def _orientation(image: Image.Image, data: bytes) -> int:
+def _orientation(image: Image.Image, data: FileData) -> int:
     if image.format == "PNG" and "exif" not in image.info and (exif := _late_exif(data)):
         image.info["exif"] = exif
     return read_orientation(image)
 
 
-def _late_exif(png: bytes) -> bytes | None:
-    """Pillow finds a chunk that follows the pixels only by decoding them."""
-    start = 8
-    while start + 8 <= len(png):
-        length = int.from_bytes(png[start : start + 4])
-        if png[start + 4 : start + 8] == b"eXIf":
-            return png[start + 8 : start + 8 + length]
-        start += length + 12
+def _late_exif(png: FileData) -> bytes | None:
+    """Find an EXIF chunk that follows the pixels. Pillow would find it only by decoding them."""
+    with open_bytes(png) as file:
+        file.seek(8)
+        while len(head := file.read(8)) == 8:
+            length = int.from_bytes(head[:4])
+            if head[4:] == b"eXIf":
+                return file.read(length)
+            file.seek(length + 4, os.SEEK_CUR)
     return None

@@ -2,6 +2,8 @@
 
 import re
 
+from foveal.media.content import FileData, open_bytes
+
 _KINDS = {
     rb"%PDF": "a PDF",
     rb"(<\?xml.*?)?(<!doctype svg|<svg)": "an SVG",
@@ -17,9 +19,11 @@ _KINDS = {
 }
 
 
-def describe(data: bytes) -> str | None:
-    if not data:
+def describe(data: FileData) -> str | None:
+    with open_bytes(data) as file:
+        start = file.read(1024)
+    if not start:
         return "empty"
-    start = data[:1024].removeprefix(b"\xef\xbb\xbf").lstrip()
+    start = start.removeprefix(b"\xef\xbb\xbf").lstrip()
     flags = re.IGNORECASE | re.DOTALL
     return next((name for pattern, name in _KINDS.items() if re.match(pattern, start, flags)), None)

@@ -1,64 +1,36 @@
-"""`python -m foveal.media.workers.main`: fork a media worker for each socket sent to standard input.
-
-The libraries are imported once, here. A worker then starts in milliseconds and shares their memory.
-"""
+"""The fork server of the media workers, and the loop in which a worker answers jobs."""
 
 import contextlib
-import gc
 import os
-import signal
 import socket
-import sys
-from itertools import repeat
+from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
-from typing import BinaryIO, NoReturn
+from types import ModuleType
+from typing import Any, NoReturn
 
 import msgspec
+import numpy as np
 import torch
+from msgspec.structs import replace
+from numpy.typing import NDArray
 from PIL import Image
 
+from foveal.media.content import FileData, Header, Raster, Size, open_bytes
 from foveal.media.item import MAX_PIXELS, MediaError
 from foveal.media.transforms import Preload
 from foveal.media.transforms.processor import ModelSource, load_processor
-from foveal.media.transforms.spectrum import extractor_class
-from foveal.media.workers import decoding
-from foveal.media.workers.jobs import Answer, Job, Refused, pixels_of, with_media, with_pixels
+from foveal.media.transforms.spectrum import Spectrum, Waveform, extractor_class
+from foveal.media.workers import animation, image, sound, video
+from foveal.media.workers.jobs import Answer, CheckPlain, Decode, Job, Measure, Probe, Refused, Tiles
 from foveal.media.workers.pool import PRELOAD_VARIABLE
-from foveal_shared.forks import NUMBER_BYTES, pack_number, unpack_number
+from foveal_shared.forks import MemoryFile, Packet, receive, send, serve_forks
+from foveal_shared.keys import UnitKey, digest
+from foveal_shared.messages import Pixels, Unit
 
 
-def work(link: socket.socket) -> NoReturn:
-    """Answer jobs. Raises `ConnectionError` when the frontend closes the socket."""
-    with contextlib.suppress(OSError):  # if memory runs out, Linux ends a worker before the engine
-        Path("/proc/self/oom_score_adj").write_text("1000")
-    stream = link.makefile("rb")
-    link.sendall(pack_number(os.getpid()))
-    while True:
-        job = msgspec.msgpack.decode(_read_message(stream), type=Job)
-        _answer(with_media(job, _read_message(stream)), link)
-
-
-def _read_message(stream: BinaryIO) -> bytes:
-    def read(size: int) -> bytes:
-        if len(data := stream.read(size)) < size:
-            raise ConnectionError
-        return data
-
-    return read(unpack_number(read(NUMBER_BYTES)))
-
-
-def _answer(job: Job, link: socket.socket) -> None:
-    try:
-        answer: Answer = decoding.run(job, progress=lambda: link.sendall(pack_number(0)))
-    except MediaError as error:
-        answer = Refused(str(error))
-    head = msgspec.msgpack.encode(with_pixels(answer, repeat(b"")))
-    for message in (memoryview(head), *pixels_of(answer)):
-        link.sendall(pack_number(len(message)))
-        link.sendall(message)
-
-
-def _preload() -> None:
+def main() -> NoReturn:
+    torch.set_num_threads(1)
     preload, source = msgspec.json.decode(
         os.environ[PRELOAD_VARIABLE], type=tuple[Preload, ModelSource | None]
     )
@@ -67,30 +39,79 @@ def _preload() -> None:
             extractor_class()
         elif preload == "processor" and source:
             load_processor(source)
-
-
-def main() -> None:
-    control = socket.socket(fileno=sys.stdin.fileno())
-    torch.set_num_threads(1)
-    _preload()
     Image.init()
     Image.MAX_IMAGE_PIXELS = MAX_PIXELS
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # no zombies
-    gc.freeze()
-    while descriptors := socket.recv_fds(control, 1, 1)[1]:
-        with socket.socket(fileno=descriptors[0]) as link:
-            if os.fork() == 0:
-                control.close()
-                try:
-                    work(link)
-                except ConnectionError:
-                    pass
-                except Exception:
-                    sys.excepthook(*sys.exc_info())
-                finally:
-                    os._exit(0)
-    # The frontend is gone. This process leads a group of its own, with the workers: one may be hung.
-    os.killpg(os.getpid(), signal.SIGKILL)
+    serve_forks(object, _work)
+
+
+def _work(link: socket.socket, _: object) -> NoReturn:
+    with contextlib.suppress(OSError):  # if memory runs out, Linux kills a media worker before the engine
+        Path("/proc/self/oom_score_adj").write_text("1000")
+    while True:
+        _answer(link, receive(link))
+
+
+def _answer(link: socket.socket, packet: Packet) -> None:
+    file = MemoryFile(packet.descriptors[0]) if packet.descriptors else None
+    try:
+        for answer in run(packet.decode(Job), b"" if file is None else file.path):
+            send(link, answer)
+    except MediaError as error:
+        send(link, Refused(str(error)))
+
+
+def run(job: Job, data: FileData) -> Iterator[Answer]:
+    """Carry out a job on a file. Raises `MediaError`."""
+    match job:
+        case Probe():
+            yield _probe(job, data)
+        case CheckPlain():
+            yield image.is_plain(data)
+        case Measure():
+            yield job.question.answer()
+        case Decode(transform=Spectrum() | Waveform() as transform):
+            yield _transform(job, sound.decode(data, transform.rate, transform.samples))
+        case Decode(raster=Raster() as raster):
+            with open_bytes(data) as file:
+                yield _transform(job, image.decode(replace(raster, pixels=file.read())).transpose(2, 0, 1))
+        case Decode(frames=None):
+            yield _transform(job, image.decode(data).transpose(2, 0, 1))
+        case Decode(frames=tuple(frames)):
+            # The reader is not resumed after the last frame, when an error would be taken for the next job's.
+            for frame in islice(clip_reader(data).decode(data, frames), len(frames)):
+                yield _transform(job, frame.transpose(2, 0, 1))
+
+
+def clip_reader(data: FileData) -> ModuleType:
+    try:
+        image.probe(data)
+    except image.NotAnImage:
+        return video
+    return animation
+
+
+def _probe(job: Probe, data: FileData) -> Header:
+    if job.modality != "video":
+        return image.probe(data) if job.modality == "image" else sound.probe(data)
+    reader = clip_reader(data)
+    clip: Header = reader.probe(data)
+    if not job.with_frame_size:
+        return clip
+    (first,) = reader.decode(data, [0])
+    return replace(clip, size=Size(*first.shape[:2]))
+
+
+def _transform(job: Decode, decoded: NDArray[Any]) -> Tiles:
+    arrays = job.transform.apply(decoded)
+    if len(arrays) != len(job.tile_rows):
+        raise MediaError("is damaged: its pixels do not have the size that its header gives")
+    mean, std, form = job.transform.mean, job.transform.std, job.transform.form
+    tiles = []
+    for array, rows in zip(arrays, job.tile_rows, strict=True):
+        data = np.ascontiguousarray(array).data.cast("B")
+        key = UnitKey(digest(job.tenant, msgspec.msgpack.encode((array.shape, mean, std, form)), data))
+        tiles.append(Pixels(Unit(key, rows), array.shape, mean, std, data, form))
+    return tuple(tiles)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,5 @@
 """Read a sound file as one channel at a model's rate, through PyAV. This runs in the media workers."""
 
-import io
 from collections.abc import Iterator
 from contextlib import suppress
 from fractions import Fraction
@@ -10,7 +9,7 @@ import av
 import numpy as np
 from numpy.typing import NDArray
 
-from foveal.media.content import Sound
+from foveal.media.content import FileData, Sound, open_bytes
 from foveal.media.item import MediaError
 from foveal.media.workers.kinds import describe
 
@@ -21,7 +20,7 @@ _CONTAINERS = "wav,w64,mp3,flac,ogg,mov,matroska,aac,aiff,caf,au,amr,asf,avi,flv
 _OPTIONS = {"format_whitelist": _CONTAINERS, "protocol_whitelist": "none"}
 
 
-def probe(data: bytes) -> Sound:
+def probe(data: FileData) -> Sound:
     """It is decoded to be counted, since a header may guess, or leave in what the codec added."""
     seconds = Fraction()
     for frame in _frames(data):
@@ -33,7 +32,7 @@ def probe(data: bytes) -> Sound:
     return Sound(float(seconds))
 
 
-def decode(data: bytes, rate: int, length: int) -> NDArray[np.float32]:
+def decode(data: FileData, rate: int, length: int) -> NDArray[np.float32]:
     """Its first `length` samples, as the mean of its channels."""
     samples, filled = np.zeros(length, np.float32), 0
     for frame in _resampled(_frames(data), rate):
@@ -57,14 +56,16 @@ def _resampled(frames: Iterator[av.AudioFrame], rate: int) -> Iterator[av.AudioF
         raise MediaError(f"cannot be resampled: {error.strerror}") from error
 
 
-def _frames(data: bytes) -> Iterator[av.AudioFrame]:
+def _frames(data: FileData) -> Iterator[av.AudioFrame]:
+    file = open_bytes(data)
     try:
-        container = av.open(io.BytesIO(data), "r", options=_OPTIONS, metadata_errors="ignore")
+        container = av.open(file, "r", options=_OPTIONS, metadata_errors="ignore")
     except (av.FFmpegError, OSError, ValueError) as error:
+        file.close()
         kind = describe(data) or "not sound in a format that can be read"
         kind = {"a sound file": "a damaged sound file", "a damaged image": "an image"}.get(kind, kind)
         raise MediaError(f"is {kind}; send WAV, MP3, FLAC, Ogg, M4A or WebM") from error
-    with container:
+    with file, container:
         stream = container.streams.best("audio")
         if not isinstance(stream, av.AudioStream):
             raise MediaError("has no sound")

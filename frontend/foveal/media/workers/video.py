@@ -4,7 +4,6 @@ Headers and indexes are often wrong or absent, so neither counting nor seeking r
 the packets, which costs little beside decoding, and only those that a wanted frame needs are decoded.
 """
 
-import io
 import struct
 from bisect import bisect_right
 from collections import deque
@@ -21,9 +20,9 @@ from av.video.reformatter import ColorPrimaries, ColorTrc, VideoReformatter
 from numpy.typing import NDArray
 from PIL import Image
 
-from foveal.media.content import Clip
+from foveal.media.content import Clip, FileData, open_bytes
+from foveal.media.display import orientation_of_matrix
 from foveal.media.item import MAX_PIXELS, MediaError, check_pixels
-from foveal.media.orientation import orientation_of_matrix
 from foveal.media.workers.image import shown
 from foveal.media.workers.kinds import describe
 from foveal.media.workers.timeline import Timeline
@@ -42,11 +41,11 @@ class _Index:
     keyframes: list[tuple[int, int]]  # stamp and packet number, rising
 
 
-def probe(data: bytes) -> Clip:
+def probe(data: FileData) -> Clip:
     return _walk(data).timeline.clip
 
 
-def decode(data: bytes, frames: Sequence[int]) -> Iterator[NDArray[np.uint8]]:
+def decode(data: FileData, frames: Sequence[int]) -> Iterator[NDArray[np.uint8]]:
     """The clip's frames of these rising numbers, upright and in sRGB."""
     index, reformatter = _walk(data), VideoReformatter()
     with _opened(data) as (container, stream):
@@ -56,14 +55,16 @@ def decode(data: bytes, frames: Sequence[int]) -> Iterator[NDArray[np.uint8]]:
 
 
 @contextmanager
-def _opened(data: bytes) -> Iterator[tuple[InputContainer, av.VideoStream]]:
+def _opened(data: FileData) -> Iterator[tuple[InputContainer, av.VideoStream]]:
+    file = open_bytes(data)
     try:
-        container = av.open(io.BytesIO(data), "r", options=_OPTIONS, metadata_errors="ignore")
+        container = av.open(file, "r", options=_OPTIONS, metadata_errors="ignore")
     except (av.FFmpegError, OSError, ValueError) as error:
+        file.close()
         kind = describe(data) or "not a video in a format that can be read"
         kind = "a damaged or unfinished video" if kind == "a video" else kind
         raise MediaError(f"is {kind}; send MP4, MOV, WebM, MKV, AVI or MPEG-TS") from error
-    with container:
+    with file, container:
         streams = [s for s in container.streams.video if Disposition.attached_pic not in s.disposition]
         if not streams:
             raise MediaError("has no video stream")
@@ -91,7 +92,7 @@ def _packets(container: InputContainer, stream: av.VideoStream) -> Iterator["av.
             raise
 
 
-def _walk(data: bytes) -> _Index:
+def _walk(data: FileData) -> _Index:
     with _opened(data) as (container, stream):
         packets = [(p.pts, p.duration, p.is_keyframe, p.is_discard) for p in _packets(container, stream)]
         rates = [float(rate) for rate in (stream.average_rate, stream.guessed_rate) if rate and rate > 0]

@@ -18,6 +18,7 @@ from foveal.media.content import MediaFile
 from foveal.media.item import MediaPart, blamed_on
 from foveal.media.sources.samples import Samples
 from foveal.media.transforms.spectrum import Waveform
+from foveal.media.workers.jobs import Decode
 from foveal.models.families.whisper import Language, Whisper
 from foveal.outputs.generation import Generation, TokenOutput
 from foveal.pipeline.pipeline import Pipeline
@@ -107,15 +108,16 @@ class Transcriber:
         return self._transcript
 
     async def _open(self) -> tuple[MediaPart, NDArray[np.float32]]:
-        part, library = self._job.sound, self._pipeline.media
+        part = self._job.sound
         tenant = tenant_of(self._reservation.owner, self._job.cache_salt)
         ((content, facts),) = await self._pipeline.planner.identify([part], tenant, self._reservation)
         assert isinstance(content, MediaFile)
         self._transcript.seconds, length = facts.seconds, facts.samples_at(self._rate)
         self._reservation.hold(4 * length)
         with blamed_on(part.param):
-            samples = await library.samples(content, Waveform(self._rate, length))
-        return replace(part, source=content, uuid=None), samples
+            job = Decode(Waveform(self._rate, length), (0,), b"")
+            ((waveform,),) = await self._pipeline.media.workers.run(job, content)
+        return replace(part, source=content, uuid=None), np.frombuffer(waveform.data, np.float32)
 
     async def _hear_text(self, sound: MediaPart) -> None:
         reading = await self._hear(sound, timed=False)

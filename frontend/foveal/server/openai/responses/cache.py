@@ -11,7 +11,8 @@ from foveal.errors import RequestError, quoted
 from foveal.inputs.conversation import Conversation, Message
 from foveal.inputs.prompt import tenant_of
 from foveal.media.content import FrameList, MediaFile
-from foveal.media.item import Item, MediaPart
+from foveal.media.item import MediaPart
+from foveal.media.units import Item
 from foveal.runtime.metrics import CacheUse
 from foveal.server.openai.responses.reply import Response
 

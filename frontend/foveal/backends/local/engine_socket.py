@@ -14,7 +14,7 @@ _EVENTS, _READABLE = zmq.EVENTS, int(zmq.POLLIN)
 _LAST, _MORE = int(zmq.DONTWAIT), int(zmq.DONTWAIT | zmq.SNDMORE)
 
 
-class Link:
+class EngineSocket:
     """ZMQ's descriptor signals only a change, and any call on the socket may use that signal up."""
 
     def __init__(self, socket: zmq.Socket[bytes]) -> None:
