@@ -30,26 +30,27 @@ class RedisProcess:
             "redis-server", *flags, cwd=self._folder, stdout=subprocess.DEVNULL
         )
         while self._process.returncode is None:
-            with contextlib.suppress(OSError):
-                if await self._command(b"PING") == b"+PONG":
-                    return
+            with contextlib.suppress(BenchError):
+                return await self._command("PING")
             await asyncio.sleep(_POLL_SECONDS)
         raise BenchError("redis-server did not start")
 
     async def snapshot(self) -> None:
-        if (reply := await self._command(b"SAVE")) != b"+OK":
-            raise BenchError(f"Redis made no snapshot: {reply!r}")
+        await self._command("SAVE")
 
     async def kill(self) -> None:
         if self._process and self._process.returncode is None:
             self._process.kill()
             await self._process.wait()
 
-    async def _command(self, name: bytes) -> bytes:
-        reader, writer = await asyncio.open_connection("127.0.0.1", self._port)
-        with contextlib.closing(writer):
-            writer.write(name + b"\r\n")
-            return (await reader.readline()).strip()
+    async def _command(self, name: str) -> None:
+        import redis  # an optional extra
+
+        try:
+            with redis.Redis.from_url(self.address, protocol=2) as client:
+                await asyncio.to_thread(client.execute_command, name)
+        except redis.RedisError as error:
+            raise BenchError(f"Redis failed at {name}: {error}") from error
 
 
 @dataclass(frozen=True)
