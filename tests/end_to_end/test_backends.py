@@ -188,6 +188,14 @@ async def test_structured_output_goes_as_the_caller_wrote_it(server, worker):
         assert [own for own in [*choices, "axb", "c"] if re.fullmatch(text, own)] == choices
 
 
+async def test_prompt_scores_and_a_limit_of_no_tokens_are_refused(thinker):
+    async with fronting(thinker, "vllm") as (server, worker):
+        for fields in ({"prompt_logprobs": 0}, {"echo": True, "logprobs": 0}, {"max_tokens": 0}):
+            reply = await server.http.post("/v1/completions", json={"prompt": "a b"} | fields)
+            assert (reply.status_code, "--backend" in reply.text) == (400, True)
+    assert not worker.requests
+
+
 @pytest.mark.parametrize("kind", STAND_INS)
 async def test_thoughts_and_tool_calls_are_read_and_can_be_required(thinker, kind):
     async with fronting(thinker, kind) as (server, worker):

@@ -28,7 +28,8 @@ PAGES = {
 PAGE_OF = {"serve": "serving", "chat": "chat", "bench": "bench", "drill": "faults"}
 # Commands that set up a machine, start other programs or measure for minutes.
 NOT_RUN = re.compile(
-    r"(\w+=\S.* )?(make|pip|python3|redis-server|smg|vllm|\.ci/run|\.venv/bin/pytest)\b|curl \S+:30000"
+    r"(\w+=\S.* )?(lm-eval|make|pip|python3|redis-server|smg|vllm|\.ci/run|\.venv/bin/pytest)\b"
+    r"|curl \S+:30000"
 )
 
 

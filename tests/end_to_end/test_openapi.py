@@ -17,10 +17,11 @@ PARTS = [
 CHAT = {"messages": [user(*PARTS)], "max_tokens": 2, "logit_bias": {"7": 1}, "logprobs": True, "new": 1}
 BLOCK = {"type": "image", "source": {"type": "url", "url": PICTURE}}
 MESSAGE = {"messages": [{"role": "user", "content": [BLOCK]}], "max_tokens": 2}
+SCORES = {"echo": True, "logprobs": 1, "prompt_logprobs": 1}
 BODIES = {
     "/v1/chat/completions": CHAT,
     "/v1/chat/completions/batch": {"messages": [[user("a")], [user("b")]], "max_tokens": 2},
-    "/v1/completions": {"prompt": "a", "return_token_ids": True},
+    "/v1/completions": {"prompt": "a b", "return_token_ids": True} | SCORES,
     "/v1/responses": {"input": [user({"type": "input_image", "image_url": PICTURE})], "max_output_tokens": 2},
     "/v1/messages": MESSAGE,
     "/v1/messages/count_tokens": MESSAGE,

@@ -261,7 +261,7 @@ def test_a_mistake_is_a_value_error_that_names_its_prompt(llm, cause):
     [
         (lambda llm: SamplingParams(temperature=-1), "temperature"),
         (lambda llm: SamplingParams(max_tokens="9"), "max_tokens"),
-        (lambda llm: SamplingParams(prompt_logprobs=1), "prompt_logprobs is not supported"),
+        (lambda llm: SamplingParams(bad_words=["a"]), "bad_words is not supported"),
         (lambda llm: llm.generate("a", {"temperature": 0}), "must be a SamplingParams"),
         (lambda llm: llm.generate(["a", "b"], [GREEDY]), "1 entries for 2 prompts"),
         (lambda llm: llm.generate("a", SamplingParams(stop_token_ids=[10**6])), "stop_token_ids"),

@@ -6,18 +6,15 @@ import contextlib
 import os
 import random
 import threading
-from collections.abc import AsyncIterator, Callable, Coroutine
+from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
 from foveal.errors import EngineError
-from foveal.inputs.prompt import Prompt
 from foveal.llm.params import read_params
-from foveal.llm.results import Collector
 from foveal.llm.settings import read_settings
 from foveal.models.download import find_model
-from foveal.outputs.generation import Generation
 from foveal.pipeline.pipeline import Pipeline
 from foveal.pipeline.startup import start_pipeline
 from foveal.runtime.admission import Admission
@@ -112,17 +109,6 @@ class BackgroundPipeline:
                 await asyncio.Event().wait()
             finally:
                 await _end(set(self._requests))
-
-
-@contextlib.asynccontextmanager
-async def generating(
-    pipeline: Pipeline, request_id: str, prompt: Prompt, params: SamplingParams
-) -> AsyncIterator[tuple[Generation, Collector]]:
-    """Start a request. As in vLLM's `LLM`, a `max_tokens` that does not fit is cut to the context."""
-    with pipeline.admission.reserve() as reservation:
-        async with pipeline.generate(reservation, [prompt], params, clip_max_tokens=True) as generation:
-            prepared = generation.choices[0].prompt
-            yield generation, Collector(request_id, prepared, params.n, pipeline.checkpoint.tokenizer)
 
 
 async def _end(tasks: set[asyncio.Task[Any]]) -> None:

@@ -13,10 +13,10 @@ from tqdm.auto import tqdm
 from foveal.errors import bad_request
 from foveal.inputs.prompt import Prompt
 from foveal.llm.arguments import reading
-from foveal.llm.background import BackgroundPipeline, generating
+from foveal.llm.background import BackgroundPipeline
 from foveal.llm.params import SamplingParams
 from foveal.llm.prompts import is_one_prompt, read_prompt
-from foveal.llm.results import RequestOutput
+from foveal.llm.results import RequestOutput, answer
 from foveal.server.openai.messages import ChatFields, read_chat
 from foveal.server.reading.fields import Reader
 from foveal_shared import sampling
@@ -110,14 +110,13 @@ class LLM:
         """Run `max_num_seqs` prompts at a time, to bound their media's memory. A failure stops no other."""
         slots = asyncio.Semaphore(self._background.config.max_num_seqs)
 
-        async def answer(request: _Request) -> RequestOutput:
-            async with slots, generating(self._pipeline, *request) as (generation, collector):
-                async for output in generation:
-                    collector.add(output)
+        async def in_turn(request: _Request) -> RequestOutput:
+            async with slots:
+                output = await answer(self._pipeline, *request)
             advance()
-            return collector.output(generation)
+            return output
 
-        results = await asyncio.gather(*map(answer, requests), return_exceptions=True)
+        results = await asyncio.gather(*map(in_turn, requests), return_exceptions=True)
         outputs = [result if isinstance(result, RequestOutput) else None for result in results]
         errors = {index: result for index, result in enumerate(results) if isinstance(result, BaseException)}
         for index, error in errors.items():

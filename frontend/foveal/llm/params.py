@@ -21,6 +21,7 @@ class _Fields(SamplingFields, frozen=True, kw_only=True):
     }
 
     logprobs: int | None = None
+    prompt_logprobs: int | None = None
     extra_args: dict[str, Any] | None = None
 
 
@@ -57,6 +58,7 @@ class SamplingParams:
     stop_token_ids: list[int] | None = None
     ignore_eos: bool = False
     logprobs: int | None = None
+    prompt_logprobs: int | None = None
     skip_special_tokens: bool | None = None
     include_stop_str_in_output: bool = False
     extra_args: dict[str, Any] | None = None

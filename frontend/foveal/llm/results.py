@@ -1,19 +1,16 @@
-"""What Python callers get back, under vLLM's names."""
+"""Run one request, and gather its tokens into the outputs that Python callers get, under vLLM's names."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from foveal.inputs.prompt import PreparedPrompt
+from foveal.inputs.prompt import Prompt
 from foveal.inputs.tokenizer import Tokenizer
-from foveal.outputs.generation import Generation, TokenOutput, Usage
-from foveal_shared.messages import NO_TOKEN, Logprobs
-
-
-@dataclass
-class Logprob:
-    logprob: float
-    rank: int | None  # None for a chosen token that is not among the top ones
-    decoded_token: str
+from foveal.outputs.generation import TokenOutput, Usage
+from foveal.outputs.logprobs import Logprob, PromptLogprobs, by_token
+from foveal.pipeline.pipeline import Pipeline
+from foveal_shared.messages import NO_TOKEN
+from foveal_shared.sampling import SamplingParams
 
 
 @dataclass
@@ -40,6 +37,7 @@ class RequestOutput:
     usage: Usage
     kv_transfer_params: dict[str, Any] | None = None
     ec_transfer_params: dict[str, Any] | None = None
+    prompt_logprobs: PromptLogprobs | None = None
 
 
 def aborted(output: RequestOutput) -> RequestOutput:
@@ -47,45 +45,50 @@ def aborted(output: RequestOutput) -> RequestOutput:
     return replace(output, outputs=outputs, finished=True)
 
 
-class Collector:
-    """Gathers one request's tokens into a `RequestOutput`."""
+async def answer(
+    pipeline: Pipeline,
+    request_id: str,
+    prompt: Prompt,
+    params: SamplingParams,
+    on_token: Callable[[RequestOutput], None] | None = None,
+) -> RequestOutput:
+    """Run a request to its end. As in vLLM, a `max_tokens` that does not fit is cut to the context."""
+    tokenizer, choices = pipeline.checkpoint.tokenizer, list(map(CompletionOutput, range(params.n)))
+    scores: PromptLogprobs | None = None
 
-    def __init__(self, request_id: str, prompt: PreparedPrompt, choices: int, tokenizer: Tokenizer) -> None:
-        self._request_id, self._tokenizer = request_id, tokenizer
-        self._text = None if prompt.text is None else tokenizer.unescape(prompt.text)
-        self._tokens = list(prompt.tokens)
-        self._choices = [CompletionOutput(index) for index in range(choices)]
-
-    def add(self, output: TokenOutput) -> None:
-        choice = self._choices[output.index]
-        choice.text += output.text
-        choice.finish_reason, choice.stop_reason = output.finish_reason, output.stop_reason
-        if output.token == NO_TOKEN:
-            return
-        choice.token_ids.append(output.token)
-        if output.logprobs:
-            choice.cumulative_logprob = (choice.cumulative_logprob or 0) + output.logprobs.chosen
-            choice.logprobs = choice.logprobs or []
-            choice.logprobs.append(self._scores(output.token, output.logprobs))
-
-    def output(self, generation: Generation) -> RequestOutput:
-        """Return the output so far, as a copy that later tokens do not change."""
+    def so_far() -> RequestOutput:
+        """Copy the choices, so that later tokens do not change this output."""
         outputs = [
-            replace(
-                choice, token_ids=list(choice.token_ids), logprobs=choice.logprobs and list(choice.logprobs)
-            )
-            for choice in self._choices
+            replace(c, token_ids=list(c.token_ids), logprobs=c.logprobs and list(c.logprobs)) for c in choices
         ]
         finished = all(output.finish_reason for output in outputs)
         usage, transfer = generation.usage, generation.transfer_params if finished else {}
         cached = usage.prompt_tokens_details.cached_tokens
         return RequestOutput(
-            self._request_id, self._text, self._tokens, outputs, finished, cached, usage, **transfer
+            request_id, text, tokens, outputs, finished, cached, usage, **transfer, prompt_logprobs=scores
         )
 
-    def _scores(self, token: int, scores: Logprobs) -> dict[int, Logprob]:
-        ranks = {other: rank for rank, (other, _) in enumerate(scores.top, 1)}
-        return {
-            other: Logprob(logprob, ranks.get(other), self._tokenizer.decode([other], False))
-            for other, logprob in [(token, scores.chosen), *scores.top]
-        }
+    with pipeline.admission.reserve() as reservation:
+        async with pipeline.generate(reservation, [prompt], params, clip_max_tokens=True) as generation:
+            prepared = generation.choices[0].prompt
+            text, tokens = prepared.text and tokenizer.unescape(prepared.text), list(prepared.tokens)
+            async for output in generation:
+                if scores is None and output.prompt_logprobs is not None:
+                    entries = by_token(tokenizer, tokens[1:], output.prompt_logprobs)
+                    scores = [None, *await pipeline.threads.run(list, entries, cost=len(tokens))]
+                _add(choices[output.index], output, tokenizer)
+                if on_token:
+                    on_token(so_far())
+    return so_far()
+
+
+def _add(choice: CompletionOutput, output: TokenOutput, tokenizer: Tokenizer) -> None:
+    choice.text += output.text
+    choice.finish_reason, choice.stop_reason = output.finish_reason, output.stop_reason
+    if output.token == NO_TOKEN:
+        return
+    choice.token_ids.append(output.token)
+    if output.logprobs:
+        choice.cumulative_logprob = (choice.cumulative_logprob or 0) + output.logprobs.chosen
+        choice.logprobs = choice.logprobs or []
+        choice.logprobs += by_token(tokenizer, [output.token], [output.logprobs])

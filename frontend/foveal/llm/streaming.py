@@ -12,15 +12,14 @@ from typing import Any, Self
 from foveal.errors import bad_request, quoted
 from foveal.inputs.prompt import Prompt
 from foveal.llm.arguments import reading
-from foveal.llm.background import BackgroundPipeline, generating
+from foveal.llm.background import BackgroundPipeline
 from foveal.llm.params import SamplingParams
 from foveal.llm.prompts import read_prompt
-from foveal.llm.results import RequestOutput, aborted
+from foveal.llm.results import RequestOutput, aborted, answer
 from foveal.media.options import OptionResolver
 from foveal.pipeline.pipeline import Pipeline
 from foveal.server.openai.messages import ChatFields, read_chat
 from foveal.server.reading.fields import Reader
-from foveal_shared import sampling
 
 
 class AsyncLLM:
@@ -31,7 +30,7 @@ class AsyncLLM:
             self._background = BackgroundPipeline(reader, {"model": model, **settings})
             self._shutdown = weakref.finalize(self, self._background.close)
         self._pipeline: Pipeline | None = None
-        self._open: dict[str, concurrent.futures.Future[None]] = {}
+        self._open: dict[str, concurrent.futures.Future[RequestOutput]] = {}
 
     async def __aenter__(self) -> Self:
         try:
@@ -99,7 +98,7 @@ class AsyncLLM:
             prompt, params = read(reader, pipeline.options), self._background.params(reader, given)
         latest = _Latest()
         future = self._open[request_id] = self._background.submit(
-            lambda: _publish(pipeline, request_id, prompt, params, latest.post)
+            lambda: answer(pipeline, request_id, prompt, params, latest.post)
         )
         future.add_done_callback(lambda _: latest.post(None))
         try:
@@ -113,19 +112,6 @@ class AsyncLLM:
         finally:
             future.cancel()
             del self._open[request_id]
-
-
-async def _publish(
-    pipeline: Pipeline,
-    request_id: str,
-    prompt: Prompt,
-    params: sampling.SamplingParams,
-    post: Callable[[RequestOutput], None],
-) -> None:
-    async with generating(pipeline, request_id, prompt, params) as (generation, collector):
-        async for output in generation:
-            collector.add(output)
-            post(collector.output(generation))
 
 
 class _Latest:

@@ -26,6 +26,7 @@ class TokenOutput(Struct, frozen=True):
     stop_reason: str | None  # the stop string that ended the choice
     deltas: list[Delta]  # `text` without its markup; they lag further while a tag may be unfinished
     calls: int  # how many tool calls the choice has made so far
+    prompt_logprobs: list[Logprobs] | None  # with a choice's first output, from the prompt's second token on
 
 
 class PromptTokensDetails(Struct, frozen=True):
@@ -56,7 +57,7 @@ class _ChoiceState:
     def take(self, index: int, event: Token) -> TokenOutput:
         self.cached, self.encoded = event.cached_tokens, event.encoded_tokens
         self.handover = event.handover or self.handover
-        is_token = event.token != NO_TOKEN
+        is_token, scores = event.token != NO_TOKEN, None if self.generated else event.prompt_logprobs
         self.generated += is_token
         is_end = event.finish_reason == "stop" and not self.choice.sampling.include_stop_str_in_output
         hidden = is_end or not is_token
@@ -70,7 +71,7 @@ class _ChoiceState:
         deltas = parser.push(text, reason is not None, cut_off=reason == "length" or bool(self._stops.found))
         self.reasoned += is_token and (was_reasoning or parser.is_reasoning)
         return TokenOutput(
-            index, event.token, text, event.logprobs, reason, self._stops.found, deltas, parser.calls
+            index, event.token, text, event.logprobs, reason, self._stops.found, deltas, parser.calls, scores
         )
 
 

@@ -3,7 +3,7 @@
 import asyncio
 import gc
 import logging
-from collections.abc import AsyncIterator, Callable, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -77,15 +77,11 @@ class Exchange:
         self.reservation.is_uploading = False
         self.body = await self.run(body.value)
 
-    async def run(self, function: Callable[..., T], *arguments: object, size: int | None = None) -> T:
-        """Call a function whose work grows with `size`, which is the body's bytes by default.
-
-        Large work goes to a thread, because on the event loop it would hold up every stream.
-        """
-        size = self.body_bytes if size is None else size
-        if size <= _INLINE_BYTES:
+    async def run(self, function: Callable[..., T], *arguments: object) -> T:
+        """Call a function that reads the body. A large body is read on a thread, to keep streams going."""
+        if self.body_bytes <= _INLINE_BYTES:
             return function(*arguments)
-        return await self.pipeline.threads.run(function, *arguments, cost=size)
+        return await self.pipeline.threads.run(function, *arguments, cost=self.body_bytes)
 
     def check_model(self, name: str | None) -> None:
         if name not in (None, "", self.model_name):
@@ -110,7 +106,7 @@ class Exchange:
 
     async def event(self, content: Any) -> None:
         name = f"event: {content.type}\n".encode() if self._named else b""
-        await self._write(name + b"data: " + msgspec.json.encode(content) + b"\n\n")
+        await self._write(b"%bdata: %b\n\n" % (name, msgspec.json.encode(content)))
 
     async def end_events(self) -> None:
         self._streaming = False
@@ -142,9 +138,9 @@ class Exchange:
     async def _respond(self, response: Response) -> None:
         await response(self.request.scope, self.request.receive, self._send)
 
-    async def _write(self, data: bytes) -> None:
+    def _write(self, data: bytes) -> Awaitable[None]:
         self._silent = False
-        await self._send({"type": "http.response.body", "body": data, "more_body": True})
+        return self._send({"type": "http.response.body", "body": data, "more_body": True})
 
 
 Handler = Callable[[Exchange], Coroutine[Any, Any, None]]

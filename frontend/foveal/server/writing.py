@@ -1,7 +1,7 @@
 """What the protocols share in writing a reply: the base structs, ids, and errors as JSON."""
 
 import uuid
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, TypeVar, cast
 
 import msgspec
 from msgspec import Struct
@@ -9,6 +9,7 @@ from starlette.responses import Response
 
 from foveal.errors import EngineError, RequestError
 
+T = TypeVar("T")
 Json = dict[str, Any]
 Failure = RequestError | EngineError
 
@@ -72,6 +73,11 @@ def error_body(error: Failure, path: str = "") -> OpenAIError | AnthropicError:
 def error_response(error: Failure, path: str) -> Response:
     body = msgspec.json.encode(error_body(error, path))
     return Response(body, error.status, error.headers, "application/json")
+
+
+def pre_encoded(value: T) -> T:
+    """Encode a part of a large reply now. Encoding all of it in one call would hold up every stream."""
+    return cast(T, msgspec.Raw(msgspec.json.encode(value)))
 
 
 def new_id(prefix: str) -> str:

@@ -133,10 +133,8 @@ def _events(change: str, block: ContentBlock) -> Iterator[Event]:
         if isinstance(content := _content(block), TextBlock):
             content, delta = TextBlock(""), {"type": "text_delta", "text": content.text}
         else:
-            content, delta = (
-                replace(content, input={}),
-                {"type": "input_json_delta", "partial_json": block.text},
-            )
+            delta = {"type": "input_json_delta", "partial_json": block.text}
+            content = replace(content, input={})
         yield Event("content_block_start", block.index, content_block=content)
         yield Event("content_block_delta", block.index, delta)
     if change == "close":

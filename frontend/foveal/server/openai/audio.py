@@ -19,6 +19,7 @@ from foveal.server.reading.fields import Reader, Unsupported
 from foveal.server.reading.parts import ProcessorOptions
 from foveal.server.reading.sampling_fields import ONE_PLAIN_CHOICE, RouteFields
 from foveal.server.writing import Json, Reply, new_id
+from foveal_shared.sampling import SamplingError
 
 
 class AudioRequest(RouteFields, frozen=True, kw_only=True):
@@ -104,6 +105,8 @@ async def transcribe(exchange: Exchange, task: str = "transcribe") -> None:
     if not isinstance(whisper := pipeline.checkpoint.family, Whisper):
         problem = "this route needs a Whisper model, as in `foveal serve openai/whisper-tiny`"
         raise RequestError(f"model {exchange.model_name!r} does not transcribe: {problem}", "model")
+    if params.max_tokens == 0:
+        raise SamplingError("max_tokens", "must be at least 1 for a transcription")
     timed = body.response_format not in ("json", "text")
     if body.stream and timed:
         raise bad_request("stream", f"needs response_format to be json or text, not {body.response_format}")

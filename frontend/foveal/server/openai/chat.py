@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from foveal.errors import RequestError, bad_request
 from foveal.inputs.prompt import Prompt
 from foveal.outputs.generation import TokenOutput
+from foveal.outputs.logprobs import PromptLogprobs
 from foveal.server.exchange import Exchange
 from foveal.server.openai.common import Envelope, GenerationFields, ReplyChoice, Writer, check_choices
 from foveal.server.openai.messages import ChatFields, Messages, read_chat
@@ -81,6 +82,7 @@ class ChatChoice(ReplyChoice):
 
 class ChatCompletion(Envelope, tag="chat.completion"):
     choices: list[ChatChoice]
+    prompt_logprobs: PromptLogprobs | None = None
 
 
 class ChatChunk(ChatCompletion, tag="chat.completion.chunk"):
@@ -98,6 +100,8 @@ async def chat_batch(exchange: Exchange) -> None:
     if not chat.messages:
         raise bad_request("messages", "is empty; send at least one conversation")
     check_choices(len(chat.messages), body.n or 1, "messages")
+    if body.prompt_logprobs is not None and len(chat.messages) > 1:
+        raise bad_request("prompt_logprobs", "has room for one prompt; send each conversation by itself")
     prompts = []
     for index, messages in enumerate(chat.messages):
         one, param = replace(chat, messages=messages), f"messages[{index}]"
@@ -124,7 +128,9 @@ class _ChatWriter(Writer):
         self._streams, self._with_reasoning = body.stream, body.include_reasoning
         self._calls: dict[int, int] = {}  # how many each choice has made so far
 
-    def write(self, outputs: Sequence[TokenOutput], **common: Any) -> ChatChoice:
+    def write(self, outputs: Sequence[TokenOutput], common: dict[str, Any]) -> ChatChoice:
+        if not self._calls:  # nothing is written yet, and all choices have the same prompt
+            self.once["prompt_logprobs"] = self.prompt_logprobs(outputs[0])
         entries = [
             self._entry(output.token, output.logprobs.chosen, [self._entry(*p) for p in output.logprobs.top])
             for output in outputs
@@ -138,15 +144,16 @@ class _ChatWriter(Writer):
         is_first, count = index not in self._calls, self._calls.get(index, 0)
         texts = {"text": "", "reasoning": ""}
         calls: list[ToolCall] = []
-        for delta in (delta for output in outputs for delta in output.deltas):
-            if delta.kind == "call":
-                number, count = count if self._streams else None, count + 1
-                calls.append(ToolCall(Function("", delta.text), number, new_id("call_"), "function"))
-            elif delta.kind == "arguments":
-                calls = calls or [ToolCall(Function(""), count - 1)]
-                calls[-1].function.arguments += delta.text
-            else:
-                texts[delta.kind] += delta.text
+        for output in outputs:
+            for delta in output.deltas:
+                if delta.kind == "call":
+                    number, count = count if self._streams else None, count + 1
+                    calls.append(ToolCall(Function("", delta.text), number, new_id("call_"), "function"))
+                elif delta.kind == "arguments":
+                    calls = calls or [ToolCall(Function(""), count - 1)]
+                    calls[-1].function.arguments += delta.text
+                else:
+                    texts[delta.kind] += delta.text
         self._calls[index] = count
         content = texts["text"] or (None if calls else "")
         reasoning = (self._with_reasoning and texts["reasoning"]) or None

@@ -11,15 +11,18 @@ from msgspec import Struct
 from foveal.errors import bad_request
 from foveal.inputs.prompt import Prompt
 from foveal.outputs.generation import Generation, TokenOutput, Usage
+from foveal.outputs.logprobs import PromptLogprobs, by_token
 from foveal.server.exchange import Exchange
 from foveal.server.reading.fields import Fields, Unsupported, read_as
 from foveal.server.reading.formats import ResponseFormat
 from foveal.server.reading.sampling_fields import RouteFields
-from foveal.server.writing import ENTRY_BYTES, GenerationReply
+from foveal.server.writing import ENTRY_BYTES, GenerationReply, pre_encoded
 from foveal_shared.messages import NO_TOKEN
 from foveal_shared.sampling import SamplingParams
 
 _MAX_CHOICES = 1024
+# OpenAI's and vLLM's fields for routing and accounting, which change nothing here.
+HINTS = frozenset({"priority", "prompt_cache_key", "request_id", "safety_identifier", "service_tier", "user"})
 
 
 class _StreamOptions(Fields, frozen=True):
@@ -37,20 +40,10 @@ class GenerationFields(RouteFields, frozen=True, kw_only=True):
         "guided_regex": (),
         "return_tokens_as_token_ids": (False,),
     }
-    ignored = frozenset(
-        {
-            "metadata",
-            "priority",
-            "prompt_cache_key",
-            "request_id",
-            "safety_identifier",
-            "service_tier",
-            "store",
-            "user",
-        }
-    )
+    ignored = HINTS | {"metadata", "store"}
 
     stream_options: Annotated[dict[str, Any], read_as(_StreamOptions)] | None = None
+    prompt_logprobs: int | None = None
     return_token_ids: bool = False
     response_format: ResponseFormat = None
 
@@ -90,7 +83,7 @@ class Writer(ABC):
         self._created = int(time.time())
 
     @abstractmethod
-    def write(self, outputs: Sequence[TokenOutput], **common: Any) -> ReplyChoice:
+    def write(self, outputs: Sequence[TokenOutput], common: dict[str, Any]) -> ReplyChoice:
         """Write a choice's next tokens. `common` are the fields of `ReplyChoice`."""
 
     async def respond(self, prompts: Sequence[Prompt], params: SamplingParams) -> None:
@@ -98,10 +91,21 @@ class Writer(ABC):
         options = exchange.reader.read(_StreamOptions, body.stream_options or {}, "stream_options")
         exchange.check_model(body.model)
         async with exchange.pipeline.generate(exchange.reservation, prompts, params) as self.generation:
+            if params.prompt_logprobs is not None:
+                tokens = sum(len(choice.prompt.tokens) for choice in self.generation.choices)
+                exchange.reservation.hold(ENTRY_BYTES * tokens * (1 + params.prompt_logprobs))
             self.once["warnings"] = exchange.reader.warnings
             if body.return_token_ids and len(prompts) == 1:
                 self.once["prompt_token_ids"] = self.generation.choices[0].prompt.tokens
             await (self._stream(options) if body.stream else self._whole())
+
+    def prompt_logprobs(self, output: TokenOutput) -> PromptLogprobs | None:
+        """Write the `prompt_logprobs` field, if the caller asked for it and this output has them."""
+        if self._body.prompt_logprobs is None or output.prompt_logprobs is None:
+            return None
+        tokens = self.generation.choices[output.index].prompt.tokens
+        entries = by_token(self.tokenizer, tokens[1:], output.prompt_logprobs, self._body.prompt_logprobs)
+        return [None, *map(pre_encoded, entries)]
 
     async def _whole(self) -> None:
         gathered: list[list[TokenOutput]] = [[] for _ in self.generation.choices]
@@ -111,7 +115,7 @@ class Writer(ABC):
             gathered[output.index].append(output)
         choices = []
         for outputs in gathered:
-            choices.append(self._choice(outputs))
+            choices.append(await self._choice(outputs))
             await asyncio.sleep(0)  # many long choices take seconds to write
         await self._exchange.reply(self._envelope(choices, with_usage=True))
 
@@ -119,22 +123,25 @@ class Writer(ABC):
         exchange = self._exchange
         await exchange.begin_events()
         async for output in self.generation:
-            await exchange.event(self._envelope([self._choice([output])], options.continuous_usage_stats))
+            choice = await self._choice([output])
+            await exchange.event(self._envelope([choice], options.continuous_usage_stats))
         if options.include_usage:
             await exchange.event(self._envelope([], with_usage=True))
         await exchange.end_events()
 
     def _envelope(self, choices: list[ReplyChoice], with_usage: bool) -> Envelope:
         fields, self.once = self.once, {}
-        if any(choice.finish_reason for choice in choices):
+        if choices and choices[0].finish_reason:  # a whole reply, or a choice's last event
             fields |= self.generation.transfer_params
         usage = self.generation.usage if with_usage else None
         return self._kind(self._id, self._created, self._exchange.model_name, choices, usage, **fields)
 
-    def _choice(self, outputs: Sequence[TokenOutput]) -> ReplyChoice:
+    async def _choice(self, outputs: Sequence[TokenOutput]) -> ReplyChoice:
         last = outputs[-1]
         reason = "tool_calls" if last.calls and last.finish_reason == "stop" else last.finish_reason
         ids = [o.token for o in outputs if o.token != NO_TOKEN] if self._body.return_token_ids else None
-        return self.write(
-            outputs, index=last.index, finish_reason=reason, stop_reason=last.stop_reason, token_ids=ids
-        )
+        index, stop = last.index, last.stop_reason
+        common = {"index": index, "finish_reason": reason, "stop_reason": stop, "token_ids": ids}
+        if scores := outputs[0].prompt_logprobs:  # those of a long prompt take seconds to write
+            return await self._exchange.pipeline.threads.run(self.write, outputs, common, cost=len(scores))
+        return self.write(outputs, common)

@@ -1,6 +1,8 @@
 """`POST /v1/completions`."""
 
 from collections.abc import Sequence
+from functools import cache, partial
+from itertools import accumulate
 from typing import Any, ClassVar
 
 from msgspec import Struct
@@ -8,12 +10,16 @@ from msgspec.structs import replace
 
 from foveal.errors import RequestError
 from foveal.inputs.prompt import Prompt, Raw
+from foveal.inputs.tokenizer import Tokenizer
 from foveal.outputs.generation import TokenOutput
+from foveal.outputs.logprobs import PromptLogprobs
+from foveal.outputs.text import Detokenizer
 from foveal.server.exchange import Exchange
 from foveal.server.openai.common import Envelope, GenerationFields, ReplyChoice, Writer, check_choices
 from foveal.server.reading.fields import Unsupported
 from foveal.server.reading.formats import read_format
-from foveal.server.writing import new_id
+from foveal.server.writing import new_id, pre_encoded
+from foveal_shared.messages import Logprobs
 
 _DEFAULT_MAX_TOKENS = 16  # OpenAI's default on this route
 
@@ -41,6 +47,7 @@ class CompletionLogprobs(Struct):
 class CompletionChoice(ReplyChoice):
     text: str
     logprobs: CompletionLogprobs | None
+    prompt_logprobs: PromptLogprobs | None = None
 
 
 class Completion(Envelope, tag="text_completion"):
@@ -50,10 +57,10 @@ class Completion(Envelope, tag="text_completion"):
 async def completions(exchange: Exchange) -> None:
     reader = exchange.reader
     body = reader.read(CompletionRequest, exchange.body)
-    if body.echo and body.logprobs is not None:
-        raise RequestError("echo with logprobs is not supported: the prompt's are not computed", "echo")
     defaults = replace(exchange.pipeline.checkpoint.sampling, max_tokens=_DEFAULT_MAX_TOKENS)
     params = body.sampling(reader, defaults, read_format(reader, body.response_format, "response_format"))
+    if body.echo and body.logprobs is not None and 0 <= (body.prompt_logprobs or 0) <= body.logprobs:
+        params = replace(params, prompt_logprobs=body.logprobs)  # the larger count serves both fields
     contents = _read_prompts(body.prompt)
     check_choices(len(contents), params.n, "prompt")
     prompts = [
@@ -83,28 +90,47 @@ class _CompletionWriter(Writer):
         super().__init__(exchange, body, Completion, new_id("cmpl-"))
         self._request, self._prompts = body, prompts
         self._written: dict[int, int] = {}  # how many characters each choice has so far
+        self._name = cache(partial(_token_name, self.tokenizer))
 
-    def write(self, outputs: Sequence[TokenOutput], **common: Any) -> CompletionChoice:
-        index, text = outputs[0].index, "".join(output.text for output in outputs)
-        if self._request.echo and index not in self._written:
-            prompt = self._prompts[index // (self._request.n or 1)]
-            text = (prompt if isinstance(prompt, str) else self.tokenizer.decode(prompt, False)) + text
-        logprobs, offset = CompletionLogprobs([], [], [], []), self._written.get(index, 0)
+    def write(self, outputs: Sequence[TokenOutput], common: dict[str, Any]) -> CompletionChoice:
+        first, logprobs = outputs[0], CompletionLogprobs([], [], [], [])
+        echo = self._echo(first, logprobs) if self._request.echo and first.index not in self._written else ""
+        offset = self._written.get(first.index, len(echo))
         for output in outputs:
-            if scores := output.logprobs:
-                pairs = [*scores.top, (output.token, scores.chosen)]
-                logprobs.tokens.append(self._name(output.token))
-                logprobs.token_logprobs.append(scores.chosen)
-                logprobs.top_logprobs.append({self._name(other): logprob for other, logprob in pairs})
-                logprobs.text_offset.append(offset)
+            if output.logprobs:
+                self._add(logprobs, output.token, output.logprobs, offset)
             offset += len(output.text)
-        self._written[index] = offset
-        return CompletionChoice(text, logprobs if logprobs.tokens else None, **common)
+        self._written[first.index] = offset
+        text = echo + "".join(output.text for output in outputs)
+        return CompletionChoice(
+            text, logprobs if logprobs.tokens else None, self.prompt_logprobs(first), **common
+        )
 
-    def _name(self, token: int) -> str:
-        """Spell a token. A part of a character is given in bytes, as OpenAI does, to keep names distinct."""
-        data = self.tokenizer.token_bytes(token)
-        try:
-            return data.decode()
-        except UnicodeDecodeError:
-            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+    def _echo(self, first: TokenOutput, logprobs: CompletionLogprobs) -> str:
+        """Return the prompt's text. If the request has `logprobs`, also add the prompt's tokens to them."""
+        prompt = self._prompts[first.index // (self._request.n or 1)]
+        text = prompt if isinstance(prompt, str) else self.tokenizer.decode(prompt, False)
+        if self._request.logprobs is not None and first.prompt_logprobs is not None:
+            tokens = self.generation.choices[first.index].prompt.tokens
+            texts = list(map(Detokenizer(self.tokenizer, (), ()).push, tokens))
+            # The tokens may begin with one that the tokenizer added, and that the text lacks.
+            starts = accumulate(map(len, texts[:-1]), initial=-max("".join(texts).find(text), 0))
+            for token, scores, start in zip(tokens, [None, *first.prompt_logprobs], starts, strict=True):
+                self._add(logprobs, token, scores, min(max(start, 0), len(text)))
+        return text
+
+    def _add(self, logprobs: CompletionLogprobs, token: int, scores: Logprobs | None, offset: int) -> None:
+        pairs = [*scores.top[: self._request.logprobs], (token, scores.chosen)] if scores else []
+        logprobs.tokens.append(self._name(token))
+        logprobs.token_logprobs.append(scores.chosen if scores else None)
+        logprobs.top_logprobs.append(pre_encoded({self._name(t): value for t, value in pairs} or None))
+        logprobs.text_offset.append(offset)
+
+
+def _token_name(tokenizer: Tokenizer, token: int) -> str:
+    """Spell a token. A part of a character is given in bytes, as OpenAI does, to keep names distinct."""
+    data = tokenizer.token_bytes(token)
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)

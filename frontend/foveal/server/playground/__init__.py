@@ -1,9 +1,7 @@
 """The playground at `/`: static files that call the server's own routes."""
 
-from functools import partial
 from pathlib import Path
 
-from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
@@ -32,9 +30,6 @@ PATHS = tuple(_FILES)
 def routes() -> list[Route]:
     """Return a route for each file. They are read now, so that an upgrade cannot mix two versions."""
     return [
-        Route(path, partial(_send, file.read_bytes(), _TYPES[file.suffix])) for path, file in _FILES.items()
+        Route(path, Response(file.read_bytes(), 200, _HEADERS, _TYPES[file.suffix]), methods=["GET"])
+        for path, file in _FILES.items()
     ]
-
-
-async def _send(content: bytes, media_type: str, request: Request) -> Response:
-    return Response(content, headers=_HEADERS, media_type=media_type)

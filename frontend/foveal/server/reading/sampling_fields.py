@@ -25,7 +25,6 @@ class SamplingFields(Fields, frozen=True, kw_only=True):
         "length_penalty": (1,),
         "logits_processors": ([],),
         "logprob_token_ids": ([],),
-        "prompt_logprobs": (),
         "repetition_detection": (),
         "spaces_between_special_tokens": (True,),
         "thinking_token_budget": (-1,),
@@ -99,7 +98,12 @@ class RouteFields(SamplingFields, frozen=True, kw_only=True):
 
 
 # For the routes whose reply has one answer and no place for log probabilities.
-ONE_PLAIN_CHOICE = RouteFields.unsupported | {"logprobs": (False,), "n": (1,), "top_logprobs": (0,)}
+ONE_PLAIN_CHOICE = RouteFields.unsupported | {
+    "logprobs": (False,),
+    "n": (1,),
+    "prompt_logprobs": (),
+    "top_logprobs": (0,),
+}
 
 
 def check_extra_args(given: Mapping[str, Any] | None) -> dict[str, Any] | None:

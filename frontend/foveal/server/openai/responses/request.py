@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from foveal.errors import bad_request, quoted
 from foveal.inputs.conversation import Conversation, Message, Part
 from foveal.inputs.prompt import Prompt
+from foveal.server.openai.common import HINTS
 from foveal.server.reading.fields import Fields, Reader, Unsupported, read_as
 from foveal.server.reading.formats import read_format
 from foveal.server.reading.parts import Content, PartReader, PromptFields, read_role
@@ -31,19 +32,8 @@ class ResponsesRequest(RouteFields, frozen=True, kw_only=True):
         "prompt": (),
         "truncation": ("disabled",),
     }
-    ignored = frozenset(
-        {
-            "max_tool_calls",  # it counts only built-in tools
-            "priority",
-            "prompt_cache_key",
-            "prompt_cache_retention",
-            "request_id",
-            "safety_identifier",
-            "service_tier",
-            "stream_options",
-            "user",
-        }
-    )
+    # `max_tool_calls` counts only built-in tools.
+    ignored = HINTS | {"max_tool_calls", "prompt_cache_retention", "stream_options"}
     aliases: ClassVar[Mapping[str, str]] = {"max_tokens": "max_output_tokens"}
 
     max_output_tokens: int | None = None
