@@ -21,8 +21,7 @@ from foveal.pipeline.startup import start_pipeline
 from foveal.runtime.admission import Admission
 from foveal.server.config import ServerConfig
 from foveal.server.server import bind, listening
-from foveal.tools.drill.external import CannotRun, ExternalFaults
-from foveal.tools.drill.faults import RESTARTING, Faults
+from foveal.tools.drill.faults import RESTARTING, CannotRun, Faults
 from foveal.tools.drill.load import Load, Tally
 from foveal.tools.drill.report import Outcome
 from foveal.tools.drill.requests import questions
@@ -35,15 +34,7 @@ _AUDIT_SECONDS = 10
 
 
 class Drill:
-    def __init__(
-        self,
-        backend: LocalBackend,
-        admission: Admission,
-        load: Load,
-        faults: Faults,
-        external: ExternalFaults,
-    ) -> None:
-        self._external = external
+    def __init__(self, backend: LocalBackend, admission: Admission, load: Load, faults: Faults) -> None:
         self._backend, self._admission, self._load, self._faults = backend, admission, load, faults
 
     async def run(self, name: str, times: int) -> Outcome:
@@ -54,7 +45,7 @@ class Drill:
             for _ in range(times):
                 await self._load.advance()
                 try:
-                    await getattr(self._external if hasattr(self._external, name) else self._faults, name)()
+                    await getattr(self._faults, name)()
                 except CannotRun as reason:
                     return Outcome(name, 0, Tally(), 0, 0, [], [], not_run=str(reason))
                 except BenchError as error:
@@ -115,6 +106,5 @@ async def start_drill(
         await load.learn_the_answers()
         backend = pipeline.backend
         assert isinstance(backend, LocalBackend)
-        faults = Faults(http, backend, with_pictures, timeout_s)
-        external = ExternalFaults(http, neighbour, faults, load, sandbox, with_pictures, timeout_s)
-        yield Drill(backend, pipeline.admission, load, faults, external)
+        faults = Faults(http, neighbour, backend, load, sandbox, with_pictures, timeout_s)
+        yield Drill(backend, pipeline.admission, load, faults)
