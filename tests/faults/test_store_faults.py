@@ -41,7 +41,7 @@ def expected(oracle):
 
 
 async def tells_of(server, caplog, fault, cause):
-    told = [own for own in get_args(Fault) if await counted(server, "store_faults", fault=own)]
+    told = [kind for kind in get_args(Fault) if await counted(server, "store_faults", fault=kind)]
     assert told == [fault]
     (line,) = warnings_in(caplog)
     assert cause in line
@@ -123,7 +123,7 @@ async def test_a_kill_during_a_write_leaves_no_part_of_an_entry(stored, place, o
             if place.drafts():
                 engine.suspend()
                 while any(
-                    psutil.Process(own.id).status() != psutil.STATUS_STOPPED for own in engine.threads()
+                    psutil.Process(thread.id).status() != psutil.STATUS_STOPPED for thread in engine.threads()
                 ):
                     pass
                 if place.drafts():
