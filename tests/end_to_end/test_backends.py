@@ -12,7 +12,7 @@ import pytest
 from huggingface_hub import constants
 
 import foveal
-from foveal.backends.remote.identity import short_name
+from foveal.backends.remote.dialect import short_name
 from foveal.errors import StartError
 from foveal.models.download import find_model
 from tests.support.checkpoints import SMOLVLM2, save_text_model
@@ -24,7 +24,7 @@ from tests.support.workers import CONTEXT, STAND_INS, counting, standing_in
 
 HELLO, PICTURE = [user("Hello")], [user(noise(1), "What is it?")]
 END = 1  # the tiny tokenizers' end token
-TOOLS = [{"type": "function", "function": own} for own in (WEATHER, CLOCK)]
+TOOLS = [{"type": "function", "function": tool} for tool in (WEATHER, CLOCK)]
 
 
 @pytest.fixture(scope="module", params=STAND_INS)
@@ -42,10 +42,10 @@ async def server(shared):
 @pytest.fixture
 async def worker(shared):
     """As it was started, after each test."""
-    own, before = shared[1], dict(vars(shared[1]))
-    yield own
-    await eventually(lambda: not own.open)
-    vars(own).update(before, requests=[], aborted=[], release=asyncio.Event())
+    stand_in_worker, before = shared[1], dict(vars(shared[1]))
+    yield stand_in_worker
+    await eventually(lambda: not stand_in_worker.open)
+    vars(stand_in_worker).update(before, requests=[], aborted=[], release=asyncio.Event())
 
 
 @pytest.fixture(scope="module")
@@ -103,24 +103,24 @@ async def test_sampling_parameters_arrive_under_each_protocols_names(server, wor
     same |= {"presence_penalty": 0.25, "frequency_penalty": -0.5}
     await server.chat(HELLO, 9, **same, min_tokens=4, stop_token_ids=[9], logit_bias={"60": 2}, stop=["x y"])
     (request,) = worker.requests
-    own = request.sampling_config if worker.kind == "trtllm" else request.sampling_params
-    stops = request if worker.kind == "trtllm" else own
-    assert {name: getattr(own, name) for name in same} == same
+    params = request.sampling_config if worker.kind == "trtllm" else request.sampling_params
+    stops = request if worker.kind == "trtllm" else params
+    assert {name: getattr(params, name) for name in same} == same
     assert (worker.most(request), set(stops.stop_token_ids), list(stops.stop)) == (9, {9, END}, [])
-    assert getattr(own, "min_new_tokens" if worker.kind == "sglang" else "min_tokens") == 4
+    assert getattr(params, "min_new_tokens" if worker.kind == "sglang" else "min_tokens") == 4
     if worker.kind == "trtllm":
         assert {token: bias for token, bias in enumerate(request.embedding_bias) if bias} == {60: 2}
-        assert own.prompt_ignore_length == len(worker.ids(request))
+        assert params.prompt_ignore_length == len(worker.ids(request))
     else:
-        assert {int(token): bias for token, bias in own.logit_bias.items()} == {60: 2}
+        assert {int(token): bias for token, bias in params.logit_bias.items()} == {60: 2}
 
 
 async def test_values_beyond_32_bits_keep_their_meaning(server, worker):
     await server.chat(HELLO, top_k=2**40, top_p=1e-300, seed=-(2**63))
-    own = (
+    params = (
         worker.requests[0].sampling_config if worker.kind == "trtllm" else worker.requests[0].sampling_params
     )
-    assert own.top_k <= 0 < own.top_p < 1e-20
+    assert params.top_k <= 0 < params.top_p < 1e-20
 
 
 async def test_each_choice_has_a_seed_of_its_own_where_seeds_can_go(server, worker):
@@ -130,9 +130,9 @@ async def test_each_choice_has_a_seed_of_its_own_where_seeds_can_go(server, work
     await server.chat(HELLO, temperature=1, seed=5, n=3)
     await server.chat(HELLO, temperature=1)
     *seeded, free = (
-        own.sampling_config if worker.kind == "trtllm" else own.sampling_params for own in worker.requests
+        sent.sampling_config if worker.kind == "trtllm" else sent.sampling_params for sent in worker.requests
     )
-    assert (sorted(own.seed for own in seeded), free.HasField("seed")) == ([5, 6, 7], False)
+    assert (sorted(params.seed for params in seeded), free.HasField("seed")) == ([5, 6, 7], False)
 
 
 @pytest.mark.parametrize("count", [0, 3])
@@ -185,7 +185,7 @@ async def test_structured_output_goes_as_the_caller_wrote_it(server, worker):
     if worker.kind == "vllm":
         assert (kind, list(text.choices)) == ("choice", choices)
     else:
-        assert [own for own in [*choices, "axb", "c"] if re.fullmatch(text, own)] == choices
+        assert [choice for choice in [*choices, "axb", "c"] if re.fullmatch(text, choice)] == choices
 
 
 async def test_prompt_scores_and_a_limit_of_no_tokens_are_refused(thinker):
@@ -281,11 +281,9 @@ async def test_a_picture_goes_where_it_was_seen_and_new_ones_spread(tiny_vision)
     async with fronting(tiny_vision, *STAND_INS) as (server, *workers):
 
         async def place(seed, question):
-            before = [len(own.requests) for own in workers]
+            before = [len(w.requests) for w in workers]
             await server.chat([user(question, noise(seed))], 1)
-            return next(
-                own.kind for own, count in zip(workers, before, strict=True) if len(own.requests) > count
-            )
+            return next(w.kind for w, count in zip(workers, before, strict=True) if len(w.requests) > count)
 
         first = {seed: await place(seed, "First. ") for seed in range(6)}
         assert {seed: await place(seed, "Once more. ") for seed in (4, 4, 0, 5, 1, 3, 2)} == first
@@ -299,9 +297,7 @@ async def test_the_context_is_the_shortest_of_the_workers_and_the_flag(tiny_visi
     async with standing_in(tiny_vision, "vllm", "trtllm") as workers:
         workers[1].model["max_context_length"] = CONTEXT - 1
         for flag, expected in ((None, CONTEXT - 1), (100, 100)):
-            async with serving(
-                tiny_vision, backend=[own.url for own in workers], max_model_len=flag
-            ) as server:
+            async with serving(tiny_vision, backend=[w.url for w in workers], max_model_len=flag) as server:
                 assert await context(server) == expected
 
 
@@ -317,7 +313,7 @@ async def test_a_worker_with_another_model_stops_the_start(tiny_vision, kind, di
     async with standing_in(tiny_vision, "vllm", kind) as workers:
         workers[1].model |= differs
         with pytest.raises(StartError, match=f"{workers[1].url} cannot be used: .*{message}"):
-            async with serving(tiny_vision, backend=[own.url for own in workers]):
+            async with serving(tiny_vision, backend=[w.url for w in workers]):
                 pass
 
 
@@ -393,7 +389,7 @@ async def test_the_command_and_python_take_workers_and_start_no_engine(tmp_path)
         assert output.outputs[0].token_ids == counting(60, 3)
 
     async with standing_in(folder, *STAND_INS) as workers:
-        await asyncio.to_thread(use, [own.url for own in workers])
+        await asyncio.to_thread(use, [w.url for w in workers])
 
 
 async def test_a_salt_is_refused_by_a_worker_that_would_not_keep_it(server, worker):

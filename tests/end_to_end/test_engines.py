@@ -28,12 +28,14 @@ async def pair(two_engines):
 
 
 async def generated(server):
-    return [(await own.inspect()).generated_tokens for own in server.pipeline.backend._supervisors]
+    return [(await s.inspect()).generated_tokens for s in server.pipeline.backend._supervisors]
 
 
 async def test_each_has_its_own_share_of_the_cores(pair):
-    engines = [psutil.Process(own["pid"]) for own in (await pair.http.get("/health")).json()["engines"]]
-    first, second = (min((os.sched_getaffinity(t.id) for t in own.threads()), key=len) for own in engines)
+    engines = [psutil.Process(engine["pid"]) for engine in (await pair.http.get("/health")).json()["engines"]]
+    first, second = (
+        min((os.sched_getaffinity(t.id) for t in engine.threads()), key=len) for engine in engines
+    )
     assert first | second == os.sched_getaffinity(0)
     assert first.isdisjoint(second) or len(first | second) == 1
 
@@ -52,7 +54,8 @@ async def test_pictures_and_conversations_return_to_their_engine_and_new_ones_sp
 async def test_questions_that_come_together_about_a_new_picture_encode_it_once(pair):
     replies = await asyncio.gather(*(pair.chat([user(f"{n}: ", noise(9))]) for n in range(6)))
     assert (
-        sum(details(own).encoded_tokens for own in replies) == details(replies[0]).multimodal_tokens["image"]
+        sum(details(reply).encoded_tokens for reply in replies)
+        == details(replies[0]).multimodal_tokens["image"]
     )
 
 
@@ -63,7 +66,7 @@ async def test_when_one_dies_its_streams_go_on_at_once_on_the_other(tiny_vision,
         backend, begun = server.pipeline.backend, [asyncio.Event() for _ in chats]
         (folder / "model.safetensors").write_bytes(b"so that no engine can start again")
         streams = asyncio.gather(
-            *(read(server.openai, *own, temperature=0) for own in zip(chats, begun, strict=True))
+            *(read(server.openai, *case, temperature=0) for case in zip(chats, begun, strict=True))
         )
         for event in begun:
             await event.wait()
@@ -88,10 +91,8 @@ async def test_a_poison_request_is_tried_on_one_engine_while_the_other_serves(ti
         await begun.wait()
         poison = asyncio.create_task(server.post([user("a")], **POISON))
         await eventually(lambda: backend._quarantine.isolated)
-        await eventually(
-            lambda: any(own.engine for own in backend._supervisors if own is not backend._isolating)
-        )
-        (spared,) = (own.engine.pid for own in backend._supervisors if own is not backend._isolating)
+        await eventually(lambda: any(s.engine for s in backend._supervisors if s is not backend._isolating))
+        (spared,) = (s.engine.pid for s in backend._supervisors if s is not backend._isolating)
         assert ((await poison).status_code, "quarantined" in (await poison).text) == (500, True)
         tokens, *_ = await stream
         await server.audit()

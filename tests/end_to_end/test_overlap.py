@@ -5,6 +5,7 @@ from contextlib import asynccontextmanager, closing
 from itertools import count
 
 import numpy as np
+import psutil
 import pytest
 
 from foveal.runtime.fork_server import ForkServer
@@ -119,3 +120,15 @@ async def test_units_that_are_still_being_encoded_count_once(tiny_vision, tmp_pa
         replies = await asyncio.gather(*(ask(server, new_clip(), max_tokens=1) for _ in range(4)))
         assert [details(reply).encoded_tokens for reply in replies] == [FRAMES * ROWS] * 4
         await server.audit()
+
+
+async def test_a_token_that_overtakes_the_early_request_still_counts_its_units(gated):
+    async with gated(max_num_batched_tokens=4096) as (server, let_through):
+        backend = server.pipeline.backend
+        engine = psutil.Process(*backend.pids)
+        engine.suspend()  # it will run both requests in one step
+        reply = ask(server, new_clip(), max_tokens=1)
+        let_through()
+        await eventually(lambda: any(stream.has_units for stream in backend._streams.values()))
+        engine.resume()
+        assert details(await reply).encoded_tokens == FRAMES * ROWS

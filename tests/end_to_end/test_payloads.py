@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from PIL import Image
 from smg_grpc_proto.generated import common_pb2
 
-from foveal.backends.remote import values
+from foveal.backends.remote.tensors import serialise
 from foveal.media.workers.jobs import Decode
 from foveal.media.workers.pool import MediaWorkers
 from foveal.models.families.tensors import PatchPacker, TilePacker
@@ -33,21 +33,21 @@ TILES = {"smolvlm": "num_patches", "gemma3": "num_patches", "internvl": "image_n
 
 def assert_same(ours, theirs):
     assert ours.keys() == theirs.keys()
-    for key, own in ours.items():
-        assert (own.dtype, own.shape) == (theirs[key].dtype, theirs[key].shape), key
-        assert own.numpy().tobytes() == theirs[key].contiguous().numpy().tobytes(), key
+    for key, value in ours.items():
+        assert (value.dtype, value.shape) == (theirs[key].dtype, theirs[key].shape), key
+        assert value.numpy().tobytes() == theirs[key].contiguous().numpy().tobytes(), key
 
 
 def media_of(inputs):
     of_text = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids")
-    return {key: torch.as_tensor(own) for key, own in inputs.items() if key not in of_text}
+    return {key: torch.as_tensor(value) for key, value in inputs.items() if key not in of_text}
 
 
 def runs_of(token, ids):
     runs, place = [], 0
-    for own, run in groupby(ids):
+    for found, run in groupby(ids):
         length = len(list(run))
-        runs += [(place, length)] * (own == token)
+        runs += [(place, length)] * (found == token)
         place += length
     return runs
 
@@ -87,15 +87,15 @@ async def test_vllm_gets_the_processors_values_in_its_own_shapes(tiny, name):
 
     rows = [ids[start : start + length].count(row) for start, length in ranges(media)]
     alone = [inputs_of(oracle, name, [user(picture)]) for picture in (FIRST, SECOND)]
-    assert rows == [int((own["input_ids"] == row).sum()) for own in alone]
+    assert rows == [int((inputs["input_ids"] == row).sum()) for inputs in alone]
     if name in GRIDS:
         expected["patches_per_image"] = expected["image_grid_thw"].prod(1)
         batched, flat = {"image_grid_thw", "patches_per_image"}, {"pixel_values": "patches_per_image"}
         assert ranges(media) == runs_of(row, ids)
     elif counts := TILES[name]:
-        expected = {key: own[0] if name == "smolvlm" else own for key, own in expected.items()}
+        expected = {key: value[0] if name == "smolvlm" else value for key, value in expected.items()}
         batched, flat = {counts}, dict.fromkeys(expected, counts)
-        expected[counts] = torch.tensor([own["pixel_values"].shape[-4] for own in alone])
+        expected[counts] = torch.tensor([inputs["pixel_values"].shape[-4] for inputs in alone])
         expected |= {"image_token_id": torch.tensor([row])} if name == "internvl" else {}
     else:
         batched, flat = {"pixel_values"}, {}
@@ -149,8 +149,8 @@ async def test_a_hash_covers_the_picture_its_options_and_its_tenant(tiny, name):
     ) as (server, worker):
 
         async def hash_of(*parts, **fields):
-            (own,) = (await sent(server, worker, [user(*parts)], **fields)).mm_inputs.mm_hashes
-            return own
+            (digest,) = (await sent(server, worker, [user(*parts)], **fields)).mm_inputs.mm_hashes
+            return digest
 
         usual = await hash_of(image(FIRST, uuid="one"))
         assert await hash_of("Other words. ", FIRST) == await hash_of(image(None, uuid="one")) == usual
@@ -215,7 +215,10 @@ async def test_sglang_gets_the_processors_output_and_the_ranges_of_the_rows(tiny
 async def test_sglang_gets_whole_ranges_where_there_are_no_others(tiny_vision, monkeypatch, patches):
     def without_patches(*arguments):
         prepared = lay_out(*arguments)
-        return replace(prepared, item_ranges=[replace(own, patches=patches) for own in prepared.item_ranges])
+        return replace(
+            prepared,
+            item_ranges=[replace(item_range, patches=patches) for item_range in prepared.item_ranges],
+        )
 
     lay_out = pipeline.lay_out
     async with fronting(tiny_vision, "vllm") as (server, worker):
@@ -240,9 +243,9 @@ async def test_a_value_that_cannot_be_serialised_is_named_and_nothing_is_sent(ti
 
 
 def test_a_tensor_is_little_endian_whatever_its_order_in_memory():
-    own = values.serialise("key", np.array([[1, 2], [3, 4]], ">u4").T)
-    assert (own.shape, own.dtype) == ((2, 2), "uint32")
-    assert bytes(own.data) == b"".join(number.to_bytes(4, "little") for number in (1, 3, 2, 4))
+    wire = serialise("key", np.array([[1, 2], [3, 4]], ">u4").T)
+    assert (wire.shape, wire.dtype) == ((2, 2), "uint32")
+    assert bytes(wire.data) == b"".join(number.to_bytes(4, "little") for number in (1, 3, 2, 4))
 
 
 @pytest.mark.parametrize("name", ["smolvlm", "qwen2_vl", "gemma3", "mistral3"])

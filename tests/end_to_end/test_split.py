@@ -57,7 +57,9 @@ def expected(oracle):
 async def test_encode_on_one_and_the_other_encodes_nothing(servers, expected, salt, fields):
     (a, b), merged = servers, {}
     before = await a.stats()
-    for reply in await asyncio.gather(*(a.post([user(own)], **fields, **salt) for own in (FIRST, SECOND))):
+    for reply in await asyncio.gather(
+        *(a.post([user(picture)], **fields, **salt) for picture in (FIRST, SECOND))
+    ):
         ((key, handle),) = reply.json()["ec_transfer_params"].items()
         assert handle == {"modality": "image", "tokens": reuse(reply)["encoded_tokens"]}
         merged[key] = handle
@@ -103,7 +105,7 @@ async def test_kv_is_written_only_on_request(servers, salt):
 async def test_every_route_splits_whole_and_streamed(servers, salt, route):
     (a, b), text = servers, {"prompt": "x" * 40} if route == COMPLETIONS else {}
     first = await ask(a, route, FIRST, kv_transfer_params=PREFILL, **text, **salt)
-    params = {key: own for key, own in first.json().items() if key.endswith("_transfer_params")}
+    params = {key: value for key, value in first.json().items() if key.endswith("_transfer_params")}
     assert len(params) == (1 if text else 2)
     second = await ask(b, route, FIRST, **params, **text, **salt)
     assert prompt_tokens(second) - reuse(second)["cached_tokens"] <= 16
@@ -161,7 +163,7 @@ async def test_a_request_does_not_share_a_read_of_its_uuid_from_before_the_rebin
     servers, oracle, salt, monkeypatch
 ):
     (a, b), named = servers, [user(image(None, uuid="a"))]
-    before, after = (oracle.chat([user(own)], 4, True) for own in (FIRST, SECOND))
+    before, after = (oracle.chat([user(picture)], 4, True) for picture in (FIRST, SECOND))
     await a.count([user(image(FIRST, uuid="a"))], **salt)
     stored, gate, reads = a.pipeline.media.uuids._stored, asyncio.Event(), []
 
@@ -176,7 +178,9 @@ async def test_a_request_does_not_share_a_read_of_its_uuid_from_before_the_rebin
     await b.count([user(image(SECOND, uuid="a"))], **salt)
     late = asyncio.gather(*(agrees(a, named, after, **salt) for _ in range(3)))
     await eventually(
-        lambda: any(len(own.lock._waiters or ()) == 3 for own in a.pipeline.media.uuids._lines.values())
+        lambda: any(
+            len(readers.lock._waiters or ()) == 3 for readers in a.pipeline.media.uuids._readers.values()
+        )
     )
     gate.set()
     await asyncio.gather(early, late)
@@ -195,10 +199,10 @@ def test_python_splits_too_even_with_both_caches_off(tiny_vision, tmp_path, expe
         assert (len(encoded.ec_transfer_params), encoded.outputs[0].token_ids) == (2, [])
         prefilled = chat(llm, kv_transfer_params=PREFILL)
         outputs = [prefilled, chat(llm), chat(llm, kv_transfer_params=prefilled.kv_transfer_params)]
-    assert [(own.outputs[0].token_ids, details(own).encoded_tokens) for own in outputs] == [
+    assert [(output.outputs[0].token_ids, details(output).encoded_tokens) for output in outputs] == [
         (expected.tokens, 0)
     ] * 3
-    assert [own.num_cached_tokens for own in outputs] == [0, 0, (len(expected.prompt) - 1) // 16 * 16]
+    assert [output.num_cached_tokens for output in outputs] == [0, 0, (len(expected.prompt) - 1) // 16 * 16]
 
 
 async def test_without_a_store_a_split_request_is_answered_and_hands_nothing_over(server, salt):
@@ -257,7 +261,9 @@ async def streamed(client, salt):
         model="model", messages=MESSAGES, stream=True, **fields, extra_body={"ignore_eos": True} | salt
     )
     chunks = [chunk async for chunk in stream]
-    return "".join(own.delta.content or "" for chunk in chunks for own in chunk.choices), details(chunks[-1])
+    return "".join(choice.delta.content or "" for chunk in chunks for choice in chunk.choices), details(
+        chunks[-1]
+    )
 
 
 @only_folder
@@ -271,7 +277,7 @@ async def test_behind_the_gateway_both_workers_stream_the_answer_and_one_encodes
         (first, cold), (second, warm) = await streamed(client, salt), await streamed(client, salt)
     assert first == second == expected.text
     assert (cold.encoded_tokens, warm.encoded_tokens) == (cold.multimodal_tokens["image"], 0)
-    assert [(await server.stats()).generated_tokens for server in servers] == [own + 8 for own in before]
+    assert [(await server.stats()).generated_tokens for server in servers] == [count + 8 for count in before]
 
 
 async def test_the_gateway_prefills_on_one_worker_and_decodes_on_the_other(servers, expected, salt, tmp_path):

@@ -137,7 +137,7 @@ async def test_a_hanging_url_holds_up_nobody_and_a_hang_up_frees_it(server, site
     assert not stuck.done()
     stuck.cancel()
     media = server.pipeline.media
-    await server.until(lambda _: not media.uuids._claims and not media._reader._fetches._tasks)
+    await server.until(lambda _: not media.uuids._pending and not media._reader._fetches._tasks)
     assert (await server.post([user(image(None, uuid=name))])).json()["error"]["type"] == "media_cache_miss"
 
 

@@ -64,13 +64,13 @@ async def engine(tiny_vision):
         closing(ModelFiles(tiny_vision, False, 1)) as files,
     ):
         async with spawn_engine(fork_server, Launch(config), files) as process:
-            attending = asyncio.create_task(process.attend(events.put_nowait))
-            attending.add_done_callback(events.put_nowait)  # no test expects this among its events
+            listening = asyncio.create_task(process.listen(events.put_nowait))
+            listening.add_done_callback(events.put_nowait)  # no test expects this among its events
             process.receive = events.get
             assert isinstance(await process.receive(), Ready)
             yield process
-            assert not attending.done()
-            attending.cancel()
+            assert not listening.done()
+            listening.cancel()
 
 
 async def answer(engine, command):

@@ -55,11 +55,11 @@ async def test_a_body_that_is_declared_too_large_is_refused_before_it_is_sent(se
 
 
 async def test_a_body_that_is_too_large_is_refused_whether_or_not_it_has_a_length(tight):
-    async def pieces():
+    async def chunks():
         for _ in range(50):
             yield b" " * MIB
 
-    for content in (b" " * 50 * MIB, pieces()):
+    for content in (b" " * 50 * MIB, chunks()):
         assert_refused(await tight.http.post("/tokenize", content=content), 413, "1 MiB (--max-body-mb)")
 
 

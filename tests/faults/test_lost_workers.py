@@ -43,7 +43,7 @@ async def process(kind, folder):
 
 
 async def serving_now(server):
-    return [own["serving"] for own in (await server.http.get("/health")).json()["workers"]]
+    return [entry["serving"] for entry in (await server.http.get("/health")).json()["workers"]]
 
 
 async def until_serving(server, *expected):
@@ -76,10 +76,10 @@ async def test_all_eight_streams_finish_when_one_of_two_workers_is_lost(tiny_vis
         )
         begun = [asyncio.Event() for _ in range(8)]
         streams = [
-            asyncio.create_task(read(server.openai, [user(noise(seed), "Well?")], own))
-            for seed, own in enumerate(begun)
+            asyncio.create_task(read(server.openai, [user(noise(seed), "Well?")], event))
+            for seed, event in enumerate(begun)
         ]
-        await asyncio.gather(*(own.wait() for own in begun))
+        await asyncio.gather(*(event.wait() for event in begun))
         victim.send_signal(fault)
         answers = await asyncio.gather(*streams)
         assert await serving_now(server) == [False, True]
@@ -121,8 +121,8 @@ def running(oracle, worker):
             ids, media = torch.cat([inputs["input_ids"], so_far], 1), inputs
         else:
             media = {
-                key: own[None] if worker.kind == "vllm" else own
-                for key, own in tensors(request.mm_inputs).items()
+                key: value[None] if worker.kind == "vllm" else value
+                for key, value in tensors(request.mm_inputs).items()
             }
         inputs = {"input_ids": ids, **{key: media[key] for key in ("pixel_values", "pixel_attention_mask")}}
         inputs["attention_mask"] = torch.ones_like(ids)
@@ -152,9 +152,9 @@ async def test_a_resumed_stream_keeps_its_limits_and_its_first_counts(tiny_visio
         usage = (await reply).usage
     assert (usage.completion_tokens, usage.prompt_tokens_details.cached_tokens) == (8, 2)
     (before,), (after,) = first.requests, second.requests
-    done, own = len(second.ids(after)) - len(first.ids(before)), after.sampling_params
-    assert (own.max_tokens, own.min_tokens, own.repetition_penalty) == (8 - done, 5 - done, 1.5)
-    assert own.seed != before.sampling_params.seed
+    done, params = len(second.ids(after)) - len(first.ids(before)), after.sampling_params
+    assert (params.max_tokens, params.min_tokens, params.repetition_penalty) == (8 - done, 5 - done, 1.5)
+    assert params.seed != before.sampling_params.seed
     assert (before.kv_transfer_params_json, after.kv_transfer_params_json) == ('{"a": 1}', "")
 
 
@@ -303,7 +303,7 @@ async def test_a_living_workers_error_is_the_replys_status(tiny_vision, code, st
         reply = await server.post(PICTURE, stream=True)
         assert (reply.status_code, await serving_now(server)) == (status, [True, True])
     assert text in reply.json()["error"]["message"]
-    assert tries - 1 <= sum(len(own.requests) for own in workers) <= tries
+    assert tries - 1 <= sum(len(w.requests) for w in workers) <= tries
 
 
 async def test_an_answer_that_a_living_worker_aborts_goes_on_elsewhere(tiny_vision):
@@ -335,7 +335,7 @@ async def test_a_shutdown_aborts_the_workers_requests(tiny_vision):
         with pytest.raises(openai.APIError, match="shutting down"):
             await anext(stream)
         await eventually(lambda: worker.aborted)
-        assert [(await own).status_code for own in (server.post(HELLO), server.http.get("/health"))] == [
+        assert [(await reply).status_code for reply in (server.post(HELLO), server.http.get("/health"))] == [
             503,
             503,
         ]

@@ -19,8 +19,8 @@ KEYS = pytest.mark.parametrize("key", ["modest", "greedy"], ids=["another key", 
 async def shared(tiny_vision):
     async with serving(
         tiny_vision, api_key=("greedy", "modest"), max_num_seqs=8, max_num_queued_reqs=64
-    ) as own:
-        yield own
+    ) as running:
+        yield running
 
 
 @pytest.fixture
@@ -67,7 +67,7 @@ async def test_a_small_picture_does_not_wait_for_many_large_ones(server, key):
     photo = encoded(noise(0, 100, 100).resize((3000, 2000)), "JPEG")
     async with running(ask(server, "greedy", [user(photo + bytes(n))]) for n in range(30)) as tasks:
         await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-        await eventually(lambda: server.pipeline.admission.choices + sum(own.done() for own in tasks) >= 30)
+        await eventually(lambda: server.pipeline.admission.choices + sum(task.done() for task in tasks) >= 30)
         waiting = sum(not task.done() for task in tasks)
         assert (await ask(server, key, [user(noise(1))], cache_salt=key)).status_code == 200
         assert sum(not task.done() for task in tasks) > waiting // 2

@@ -91,10 +91,10 @@ def test_a_drain_that_is_cut_short_ends_streams_with_an_error(tmp_path, tiny_vis
             list(stream)
 
 
-@pytest.mark.parametrize("state", ["all frozen but the nurseries", "the spare is gone"])
+@pytest.mark.parametrize("state", ["all frozen but the fork servers", "the fork server is gone"])
 def test_a_frontend_that_is_killed_takes_its_processes_along(tmp_path, tiny_vision, state):
     with leaving_nothing(tmp_path, tiny_vision) as (server, _):
-        if state == "the spare is gone":
+        if state == "the fork server is gone":
             psutil.Process(server.engine_pid()).parent().kill()
         else:
             for child in server.children():

@@ -92,7 +92,7 @@ async def test_until_an_engine_is_back_health_is_503_and_requests_wait_and_hear_
     assert (await fragile.http.get("/health")).status_code == 200
 
 
-async def test_a_frozen_spare_is_replaced_too(fragile, expected):
+async def test_a_frozen_fork_server_is_replaced_too(fragile, expected):
     fork_server = fork_server_of(fragile)
     fork_server.suspend()
     assert await interrupted(fragile, fragile.kill_the_engine) == expected
@@ -123,7 +123,7 @@ async def test_two_poison_requests_fail_and_are_not_to_be_retried_and_the_rest_g
     assert await interrupted(fragile, fault) == expected
 
 
-async def test_a_suspect_that_hangs_up_during_its_trial_frees_the_others(fragile, expected):
+async def test_a_suspect_that_hangs_up_in_isolation_frees_the_others(fragile, expected):
     async def fault():
         poison = asyncio.create_task(fragile.post([user("not yet known")], **POISON))
         await eventually(lambda: fragile.pipeline.backend._quarantine.isolated)

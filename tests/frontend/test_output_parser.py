@@ -9,8 +9,7 @@ from hypothesis import strategies as st
 
 from foveal.inputs.markup import CALL, END_CALL, END_THINK, THINK, Markup
 from foveal.outputs.parser import OutputParser
-from foveal.pipeline.speech.segments import split_window
-from foveal.pipeline.speech.transcript import Segment, Transcript
+from foveal.pipeline.speech.transcript import Segment, Transcript, split_window
 
 BOTH = Markup("possible", frozenset({"f", 'g"'}))
 

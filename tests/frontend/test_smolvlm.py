@@ -26,7 +26,7 @@ SETTINGS = [
     {"resample": 0},
     {"resample": 2},
     {"resample": 3},
-    {"backend": "pil"},  # the default under torchvision below 0.27
+    {"backend": "pil"},
     {"do_normalize": False},
 ]
 

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from foveal.media.item import MediaError
-from foveal.media.sources.samples import Samples
+from foveal.media.sources.objects import Samples
 from foveal.media.workers import sound
 from tests.support.clips import film, moving
 from tests.support.mutations import CASES, damaged

@@ -17,7 +17,7 @@ from foveal.media.config import MediaConfig
 from foveal.media.item import MediaError
 from foveal.media.sources import data_urls, fetch
 from foveal.media.sources import reader as sources
-from foveal.media.sources.hosts import is_public
+from foveal.media.sources.fetch import is_public
 from foveal.runtime.admission import Admission
 from foveal_shared.fairness import FairThreads
 from tests.support.pictures import encoded, noise
@@ -35,7 +35,7 @@ async def read(url, modality="image", **settings):
 
 @pytest.fixture
 def tight(monkeypatch):
-    monkeypatch.setitem(sources.ALLOWANCES, "image", fetch.Allowance(2**20, 1))
+    monkeypatch.setitem(sources.READ_LIMITS, "image", fetch.ReadLimit(2**20, 1))
     monkeypatch.setattr(fetch, "SILENCE_SECONDS", 0.4)
 
 
@@ -51,14 +51,14 @@ def tight(monkeypatch):
     ],
     ids=["capitals", "wrapped", "url-safe", "escaped", "no base64", "no type"],
 )
-@pytest.mark.parametrize("piece", [4, 12, 76, 2**18])
-async def test_every_spelling_of_a_data_url_gives_the_same_bytes(url, piece, monkeypatch):
-    monkeypatch.setattr(data_urls, "_PIECE", piece)
+@pytest.mark.parametrize("chunk", [4, 12, 76, 2**18])
+async def test_every_spelling_of_a_data_url_gives_the_same_bytes(url, chunk, monkeypatch):
+    monkeypatch.setattr(data_urls, "_CHUNK", chunk)
     assert (await read(url)).data == DATA
 
 
 @pytest.mark.parametrize("tail", ["A", "AA==AAAA", "\n====AAAA", "A!AA"])
-async def test_bad_base64_in_a_later_piece_is_refused(tail):
+async def test_bad_base64_in_a_later_chunk_is_refused(tail):
     with pytest.raises(MediaError, match="not valid base64"):
         await read("data:;base64," + "A" * 2**19 + tail)
 
@@ -157,7 +157,7 @@ async def test_with_a_list_only_its_hosts_are_fetched_on_every_hop(site):
 
 async def test_a_redirect_from_a_public_host_to_a_private_one_is_refused(site, monkeypatch):
     verdicts = iter([True, False])
-    monkeypatch.setattr("foveal.media.sources.hosts.is_public", lambda address: next(verdicts))
+    monkeypatch.setattr("foveal.media.sources.fetch.is_public", lambda address: next(verdicts))
     with pytest.raises(MediaError, match="--allowed-media-domains must name"):
         await read(site.url("/hop", redirect(site.url("/a", DATA))))
     assert site.hits == {"/hop": 1}

@@ -19,7 +19,7 @@ ENGINE = "import foveal_engine.core, foveal_engine.models; foveal_engine.models.
 @pytest.mark.parametrize(
     ("code", "needed"),
     [(FRONTEND, "transformers"), (f"{ENGINE}; import foveal.media.workers.main", "torch")],
-    ids=["the frontend", "the spare and the nursery"],
+    ids=["the frontend", "the fork servers"],
 )
 def test_a_later_start_imports_only_one_of_the_slow_libraries(tiny_vision, code, needed):
     load_checkpoint(tiny_vision)

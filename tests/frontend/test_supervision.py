@@ -12,10 +12,10 @@ def seconds_until_lost(beat_at, ready=True):
     """`beat_at` gives the beat of each period, if there is one. `None` for an engine that lasts an hour."""
     watchdog = Watchdog(CONFIG)
     if ready:
-        watchdog.hear(Ready(1, 1, 1, 1, 1))
+        watchdog.handle(Ready(1, 1, 1, 1, 1))
     for period in range(3600):
         if beat := beat_at(period):
-            watchdog.hear(beat)
+            watchdog.handle(beat)
         if watchdog.tick():
             return (period + 1) * CONFIG.heartbeat_seconds
     return None

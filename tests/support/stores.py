@@ -96,5 +96,5 @@ async def flush(server):
 
 
 def warnings_in(caplog):
-    records = (record for record in caplog.records if record.name == "foveal.pipeline.storage")
+    records = (record for record in caplog.records if record.name == "foveal.pipeline.startup")
     return [record.getMessage() for record in records if record.levelno >= logging.WARNING]

@@ -1,4 +1,4 @@
-"""What the pipeline asks of a backend: the local engines, or workers of other engines."""
+"""What the pipeline asks of a backend, which is the local engines or a pool of remote workers."""
 
 import asyncio
 from abc import ABC, abstractmethod
@@ -25,14 +25,14 @@ class Choice(Struct, frozen=True):
 
 
 class TokenStream(ABC):
-    """The tokens of one caller's choices, which are known by their index."""
+    """The tokens of one caller's choices. A choice is identified by its index."""
 
     def __init__(self, choices: int) -> None:
         self._inbox: asyncio.Queue[tuple[int, Token] | Exception] = asyncio.Queue()
-        self._awaited = set(range(choices))  # by the reader
+        self._awaited = set(range(choices))  # the choices that the reader has not seen end
 
     async def tokens(self) -> AsyncIterator[tuple[int, Token]]:
-        """Each token with its choice's index, until every choice has ended or been aborted."""
+        """Yield each token with its choice's index, until every choice has ended or been aborted."""
         while self._awaited:
             entry = await self._inbox.get()
             if isinstance(entry, Exception):
@@ -48,7 +48,7 @@ class TokenStream(ABC):
         self._awaited.discard(index)
 
     def fail(self, error: Exception) -> None:
-        """The reader gets the error after the tokens that came before it."""
+        """End the stream. The reader gets the error after the tokens that came before it."""
         self._inbox.put_nowait(error)
         self.close()
 
@@ -58,34 +58,34 @@ class TokenStream(ABC):
 
     @abstractmethod
     def _make_room(self) -> None:
-        """The reader has taken a token."""
+        """Called whenever the reader has taken a token."""
 
 
 class Backend(ABC):
-    vocab_size: int  # once it is ready
-    takes_tenants = True  # it keeps their caches apart, or the operator has let them share
+    vocab_size: int  # set once it is ready
+    takes_tenants = True  # it keeps tenants' caches apart, or the operator allows sharing
     _refusal: str | None = None  # why it has stopped
 
     @property
     @abstractmethod
     def max_model_len(self) -> int:
-        """The shortest, so that a stream fits every engine or worker that it may move to."""
+        """The shortest context, so that a stream fits every engine or remote worker that it may move to."""
 
     @abstractmethod
     def running(self) -> AbstractAsyncContextManager[None]:
-        """It still starts on entry."""
+        """Run the backend inside the block. On entry it may still be starting."""
 
     @abstractmethod
     async def ready(self) -> None:
-        """Await it before the first request. Raises `StartError`."""
+        """Wait until it can take the first request. Raises `StartError`."""
 
     @abstractmethod
     async def lost(self) -> None:
-        """Waits for as long as it may serve."""
+        """Wait until it can never serve again, and raise the cause."""
 
     @abstractmethod
     def open(self, choices: Sequence[Choice], trace: Trace) -> AbstractAsyncContextManager[TokenStream]:
-        """What it cannot run is a `RequestError` on entry. Leaving the block aborts what is unfinished."""
+        """Start the choices, or raise `RequestError`. Leaving the block aborts those that are unfinished."""
 
     @abstractmethod
     def stop(self, reason: str) -> None:
@@ -93,16 +93,16 @@ class Backend(ABC):
 
     @abstractmethod
     def health(self) -> tuple[bool, dict[str, object]]:
-        """Whether it can serve now, and the body of `/health`."""
+        """Whether it can serve now, and the body of `/health`. That is public, so it has no host or path."""
 
     @abstractmethod
     async def measure(self) -> None:
-        """Bring its gauges up to date, for `/metrics`. It never waits long."""
+        """Update its gauges for `/metrics`. This never waits long."""
 
     @property
     @abstractmethod
     def cache_mb(self) -> float:
-        """The size of the caches that the keys of pictures' pieces can name."""
+        """The size of its caches, by which the media processor sizes its own."""
 
     def _refuse(self, reason: str, streams: Iterable[TokenStream]) -> None:
         self._refusal = self._refusal or reason

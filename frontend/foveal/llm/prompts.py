@@ -14,9 +14,8 @@ from foveal.llm.arguments import plain
 from foveal.media.content import Clip
 from foveal.media.item import MAX_SECONDS, MediaPart, Modality, check_uuid
 from foveal.media.options import OptionResolver
-from foveal.media.sources.objects import is_array, is_image
+from foveal.media.sources.objects import Samples, is_array, is_image
 from foveal.media.sources.reader import Frames, scheme_of
-from foveal.media.sources.samples import Samples
 from foveal.server.reading.fields import Fields, Reader, Unsupported
 
 _FILES = (str, os.PathLike, bytes, bytearray, memoryview)

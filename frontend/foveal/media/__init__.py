@@ -1,1 +1,1 @@
-"""From a media part to units: one file a stage."""
+"""Read images, clips and sounds, and turn them into the encoder's units."""

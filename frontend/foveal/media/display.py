@@ -9,10 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageCms
 
-# The values that stand for white, tried in turn where a type does not say. Resampling overshoots a little.
+# The values that may stand for white, if a type does not say which. Resampling overshoots a little.
 _WHITES = (1, 255, 65535, 2**31 - 1)
 _OVERSHOOT = 0.25
-_UPRIGHT = {
+_UPRIGHT = {  # how to undo each EXIF orientation
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
     4: Image.Transpose.FLIP_TOP_BOTTOM,
@@ -21,7 +21,7 @@ _UPRIGHT = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
-# By the signs of a video's display matrix, which takes (x, y) to (a x + c y, b x + d y).
+# The orientation, by the signs of a video's display matrix, which takes (x, y) to (a x + c y, b x + d y).
 _OF_MATRIX = {
     (-1, 0, 0, 1): 2,
     (-1, 0, 0, -1): 3,
@@ -34,7 +34,7 @@ _OF_MATRIX = {
 
 
 def read_orientation(image: Image.Image) -> int:
-    """From the metadata that has been read so far. No pixel is decoded."""
+    """Read the EXIF orientation from the metadata that is loaded so far. No pixel is decoded."""
     if image.format == "TIFF":  # Pillow turns these itself
         return 1
     try:
@@ -45,7 +45,7 @@ def read_orientation(image: Image.Image) -> int:
 
 
 def orientation_of_matrix(a: int, b: int, c: int, d: int) -> int:
-    """The nearest quarter turn, mirrored or not."""
+    """Find the orientation nearest to a video's display matrix: a quarter turn, mirrored or not."""
     kept = (a, 0, 0, d) if abs(a) >= abs(b) else (0, b, c, 0)
     first, second, third, fourth = ((entry > 0) - (entry < 0) for entry in kept)
     return _OF_MATRIX.get((first, second, third, fourth), 1)
@@ -56,7 +56,7 @@ def upright(image: Image.Image, orientation: int) -> Image.Image:
 
 
 def flatten(image: Image.Image) -> Image.Image:
-    """Mode L, RGB or CMYK, with white behind what is transparent."""
+    """Convert to mode L, RGB or CMYK, with white behind what is transparent."""
     if image.mode == "F" or image.mode.startswith("I"):
         return _deep_grey(image)
     if image.mode == "La":
@@ -68,7 +68,7 @@ def flatten(image: Image.Image) -> Image.Image:
 
 
 def to_srgb(image: Image.Image, profile: bytes) -> Image.Image:
-    """`image` is flat. A profile that is damaged, or is for another mode, is ignored as viewers ignore it."""
+    """Convert a flattened image. Like viewers, ignore a profile that is damaged or for another mode."""
     if transform := _transform(profile, image.mode) if profile else None:
         return transform.point(image)
     return image if image.mode == "RGB" else image.convert("RGB")
@@ -80,7 +80,7 @@ def is_srgb(profile: bytes, mode: str) -> bool:
 
 
 def white_of(values: NDArray[Any]) -> float | None:
-    """The value that stands for white, or `None` if these numbers are on no usual scale."""
+    """Guess the value that stands for white. Returns `None` if the numbers are on no usual scale."""
     if values.dtype.kind == "b":
         return 1
     if values.dtype.kind == "u" and values.dtype.itemsize <= 2:
@@ -114,7 +114,7 @@ def _deep_grey(image: Image.Image) -> Image.Image:
 
 @functools.lru_cache(8)
 def _transform(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
-    """`None` too for the many profiles that are sRGB, so that their pixels stay exactly as they are."""
+    """Build the conversion to sRGB. `None` for a bad profile or an sRGB one, whose pixels stay exact."""
     try:
         transform = ImageCms.buildTransform(
             ImageCms.ImageCmsProfile(io.BytesIO(profile)), ImageCms.createProfile("sRGB"), mode, "RGB"

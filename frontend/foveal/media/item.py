@@ -1,4 +1,4 @@
-"""The values that an item passes through."""
+"""An item as the caller gave it, its plan, and the limits and errors of media."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -9,13 +9,12 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 from foveal.errors import bad_request, quoted
-from foveal.media.content import Size
 from foveal_shared.messages import Pixels, Span
 
 Modality = Literal["image", "video", "audio"]
 NOUNS: dict[Modality, str] = {"image": "images", "video": "video", "audio": "sound"}
 
-# Of one item.
+# The limits of one item.
 MAX_UNITS = 1024
 MAX_ROWS = 2**21
 MAX_PIXELS = 200_000_000  # in a picture
@@ -27,48 +26,39 @@ class MediaPart(Struct, frozen=True):
     """An item as the caller gave it."""
 
     modality: Modality
-    source: object  # what `SourceReader.read` takes, or None where the uuid stands alone
-    param: str  # where in the request it stands
-    options: object  # the effective ones, of a type that only the model's family reads
+    source: object  # what `SourceReader.read` takes, or None if only a uuid was given
+    param: str  # its path in the request
+    options: object  # the merged options, of a type that only the model's family reads
     uuid: str | None = None
-    option_levels: tuple[Any, ...] = ()  # of options, as the part itself stated them
-    stated: Mapping[str, str] = {}  # where each option stands, unless together they are the model's own
+    option_levels: tuple[Any, ...] = ()  # the options that the part itself gave
+    stated: Mapping[str, str] = {}  # each given option's path; empty if they equal the model's defaults
 
 
 class Transform(Protocol):
-    """A frozen, tagged struct that says how one picture or sound becomes pieces. It crosses to the workers.
+    """A frozen struct that says how a picture or sound becomes tiles. `AnyTransform` lists them all.
 
-    `mean`, `std` and `form` are those of each piece's `Pixels`.
+    Each also has the `mean`, `std` and `form` of its tiles' `Pixels`.
     """
 
-    @property
-    def mean(self) -> tuple[float, ...]: ...
-
-    @property
-    def std(self) -> tuple[float, ...]: ...
-
-    @property
-    def form(self) -> tuple[int, ...]: ...
-
     def apply(self, decoded: NDArray[Any], /) -> list[NDArray[np.uint8]]:
-        """From a picture with its channels first, or from a sound's samples."""
+        """Make the tiles of a picture that has its channels first, or of a sound's samples."""
 
 
 class Plan(Struct, frozen=True):
-    """What an item costs. `tokens` replace its placeholder; spans count within them and its own units."""
+    """What an item costs. `tokens` replace its placeholder, and `spans` index those and its units."""
 
     tokens: tuple[int, ...]
     spans: tuple[Span, ...]
     unit_rows: tuple[int, ...]
     transform: Transform
-    pixel_bytes: int  # of all its units, once they are cut
-    frames: tuple[int, ...] = (0,)  # those of a clip that are taken; each is cut into as many pieces
-    stack: int = 1  # pieces in a unit
+    pixel_bytes: int  # of all its units, once they are decoded
+    frames: tuple[int, ...] = (0,)  # the sampled frames of a clip; all have the same number of tiles
+    stack: int = 1  # tiles in a unit
     closing: tuple[Pixels, ...] = ()  # further units, which depend on no picture
     # Plain text around the tokens. It is tokenized with its neighbours, which can merge with it.
     before: str = ""
     after: str = ""
-    unit_seconds: float | None = None  # from one unit to the next, where their positions count time
+    unit_seconds: float | None = None  # from one unit to the next, if their positions count time
 
     @property
     def row_token(self) -> int:
@@ -76,7 +66,7 @@ class Plan(Struct, frozen=True):
 
     @property
     def tile_rows(self) -> tuple[int, ...]:
-        """For each piece of one picture, the rows of its unit."""
+        """For each tile of one picture, the rows of the unit that it belongs to."""
         units = len(self.unit_rows) - len(self.closing)
         return self.unit_rows[: max(units // len(self.frames), 1)]
 
@@ -96,13 +86,6 @@ def check_pixels(width: int, height: int) -> None:
         raise MediaError(f"is {width}x{height}, which has no pixels")
     if width * height > MAX_PIXELS:
         raise MediaError(f"is {width}x{height}, above the limit of {MAX_PIXELS} pixels")
-
-
-def check_resized(size: Size) -> None:
-    if size.width * size.height > MAX_PIXELS:
-        raise MediaError(
-            f"would be resized to {size.width}x{size.height}, above the limit of {MAX_PIXELS} pixels"
-        )
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""Processor options: every level is checked here, and merged here into one typed value an item."""
+"""Check the processor options that a server, a request and a part give, and merge them for each item."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -26,16 +26,16 @@ _UNSUPPORTED_IO = ("image.rgba_background_color", "video.duration", "video.frame
 
 
 class Key(NamedTuple):
-    """A known option: the type that msgspec holds its value to, and the same in words."""
+    """A known option: the type that its value must have, and that type in words for an error."""
 
     type: object
     wanted: str
     per_channel: bool = False  # three such values will do as well as one
-    scoped_only: bool = False  # flat, the name means something else to transformers
+    scoped_only: bool = False  # outside its scope, the name means something else to transformers
 
 
 def fixed(value: object, reason: str = "as the weights need") -> Key:
-    """A key that the processor knows, though only one value can run."""
+    """An option that the processor knows, but for which only one value can be served."""
     return Key(Literal[value], f"{msgspec.json.encode(value).decode()}, {reason}")
 
 
@@ -68,22 +68,24 @@ class TakesOptions(Protocol[Options_co]):
     def keys(self) -> Mapping[str, Key]: ...
 
     def resolve(self, stated: Mapping[str, Stated]) -> Options_co:
-        """Lay what callers stated over the model's defaults."""
+        """Apply the options that callers gave to the model's defaults."""
 
 
 class OptionResolver:
-    """The options that a model knows, by modality, with the server's own levels."""
+    """The options that a model knows, by modality, with those that the server was started with."""
 
     def __init__(
         self, modalities: Mapping[Modality, TakesOptions[object]], kwargs: object, media_io: object
     ) -> None:
-        self.unknown: list[str] = []  # among the server's
+        self.unknown: list[str] = []  # the paths of the server's options that the model does not know
         self._modalities = modalities
         self._server = self.read(kwargs, "mm_processor_kwargs", self.unknown, media_io=media_io)
         self._usual: dict[Modality, object] = {}
         for modality, planner in modalities.items():
             self.resolve(modality, [], "mm_processor_kwargs")
-            with suppress(RequestError):  # a checkpoint's own settings may need the server's over them
+            with suppress(
+                RequestError
+            ):  # a checkpoint's defaults may be valid only with the server's options
                 self._usual[modality] = planner.resolve({})
 
     def read(
@@ -94,7 +96,7 @@ class OptionResolver:
         only: Modality | None = None,
         media_io: object = None,
     ) -> list[Level]:
-        """One `mm_processor_kwargs` as two levels, flat then scoped. `unknown` gains unknown keys' paths."""
+        """Read one `mm_processor_kwargs` as two levels, flat then scoped. Unknown keys go to `unknown`."""
         flat: Level = {}
         scoped: Level = {}
         reached = [modality for modality in self._modalities if only in (None, modality)]
@@ -105,33 +107,33 @@ class OptionResolver:
                 if list(_entries(value, path)):
                     raise bad_request(path, "cannot be honoured: this model takes no sound")
             elif name in _SCOPES:
-                own = [modality for modality in reached if modality == _SCOPES[name]]
+                modalities = [modality for modality in reached if modality == _SCOPES[name]]
                 for inner, stated in _entries(value, path):
-                    self._state(scoped, own, inner, Stated(stated, f"{path}.{inner}"), unknown)
+                    self._state(scoped, modalities, inner, Stated(stated, f"{path}.{inner}"), unknown)
             else:
                 keys = {modality: self._modalities[modality].keys.get(name) for modality in reached}
-                own = [modality for modality, key in keys.items() if not (key and key.scoped_only)]
-                self._state(flat, own, name, Stated(value, path), unknown)
+                modalities = [modality for modality, key in keys.items() if not (key and key.scoped_only)]
+                self._state(flat, modalities, name, Stated(value, path), unknown)
         return [flat, scoped]
 
     def read_detail(self, modality: Modality, detail: object, param: str) -> Level:
-        """OpenAI's `detail`, which stands beside a URL."""
+        """Read OpenAI's `detail`, which is given beside a URL."""
         level: Level = {}
         if detail is not None and modality in self._modalities:
             self._state(level, [modality], "detail", Stated(detail, param), [])
         return level
 
     def resolve(self, modality: Modality, levels: Sequence[Level], param: str) -> object:
-        """The effective options of the item at `param`. `levels` run from weakest to strongest."""
+        """Merge the options of the item at `param`. `levels` run from weakest to strongest."""
         merged = self._merge(modality, levels, param)
         return self._modalities[modality].resolve(merged)
 
     def settle(self, part: MediaPart, levels: Sequence[Level]) -> MediaPart:
-        """The part with its effective options."""
+        """Return the part with its merged options."""
         merged, planner = self._merge(part.modality, levels, part.param), self._modalities[part.modality]
         options = planner.resolve(merged)
         is_usual = options == self._usual.get(part.modality)
-        stated = {} if is_usual else {name: own.param for name, own in merged.items()}
+        stated = {} if is_usual else {name: option.param for name, option in merged.items()}
         return replace(part, options=options, stated=stated)
 
     def _merge(self, modality: Modality, levels: Sequence[Level], param: str) -> dict[str, Stated]:
@@ -174,11 +176,11 @@ class OptionResolver:
             unknown.append(stated.param)
         for modality, keys in tables.items():
             if name in keys:
-                value, own = _checked(keys[name], stated), level.setdefault(modality, {})
+                value, options = _checked(keys[name], stated), level.setdefault(modality, {})
                 if name != "detail":
-                    own[name] = Stated(value, stated.param)
+                    options[name] = Stated(value, stated.param)
                 elif value == "low":
-                    own.setdefault("max_pixels", Stated(LOW_DETAIL_PIXELS, stated.param))
+                    options.setdefault("max_pixels", Stated(LOW_DETAIL_PIXELS, stated.param))
 
 
 def values_of(stated: Mapping[str, Stated]) -> dict[str, Any]:
@@ -186,7 +188,7 @@ def values_of(stated: Mapping[str, Stated]) -> dict[str, Any]:
 
 
 def _entries(value: object, param: str) -> Iterator[tuple[str, object]]:
-    """`null` states nothing, for a dict or in one."""
+    """List an object's entries. A `null`, for the object or for an entry, counts as not given."""
     if value is None:
         return
     if not isinstance(value, Mapping):
@@ -206,7 +208,7 @@ def _checked(key: Key, stated: Stated) -> object:
 
 
 def _plain(value: Any) -> object:
-    """numpy's numbers and Pillow's constants as Python's own, and `1e6` as an integer."""
+    """Convert numpy's numbers and Pillow's constants to Python's, and `1e6` to an integer."""
     value = value.tolist() if hasattr(value, "tolist") else value
     whole = isinstance(value, int | float) and not isinstance(value, bool) and value % 1 == 0
     return int(value) if whole else value

@@ -1,1 +1,1 @@
-"""The one path of a request: identify its media, plan them, render the prompt, and run it."""
+"""The path of a request, and the start-up that puts it together."""

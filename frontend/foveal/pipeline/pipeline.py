@@ -1,4 +1,4 @@
-"""The one path of every request: identify, plan, prompt, backend, outputs."""
+"""The one path of every request: identify its media, plan them, render the prompt, and run it."""
 
 import asyncio
 from collections.abc import AsyncIterator, Sequence
@@ -29,8 +29,8 @@ from foveal_shared.sampling import SamplingError, SamplingParams, check_sampling
 
 _INLINE_CHARACTERS = 4096  # a longer prompt is tokenized off the event loop
 _MOST_COUNTED = 2**18  # counting stops at this many tokens, or at two contexts if that is more
-_MESSAGE_CHARACTERS = 64  # as much work as rendering a message is
-# What a choice takes as Python objects: for each token, and for each byte of its packed parameters.
+_MESSAGE_CHARACTERS = 64  # rendering a message costs as much as tokenizing this many
+# The memory of a choice as Python objects: for each token, and for each byte of its serialised parameters.
 _TOKEN_BYTES, _PARAMETER_BYTES = 48, 16
 
 
@@ -71,19 +71,17 @@ class Pipeline:
     ) -> AsyncIterator[Generation]:
         """Start `params.n` choices of each prompt. Leaving the block aborts those that are unfinished.
 
-        A caller's mistake (`RequestError`, `SamplingError`) is raised on entry, while a route can still
-        answer with a status. More `max_tokens` than fit are one, unless they are to be clipped.
+        A bad request raises `RequestError` or `SamplingError` on entry, while a route can still answer with a
+        status. A `max_tokens` that does not fit is such an error, unless `clip_max_tokens` is set.
         """
         check_sampling(params, self.backend.vocab_size)
         reservation.reserve_choices(len(prompts) * params.n)
         choices = []
         for prompt in prompts:
-            self._check_if_it_only_transcribes(prompt)
+            self._refuse_unless_transcribing(prompt)
             if prompt.cache_salt is not None and not self.backend.takes_tenants:
-                cure = "leave it out, or serve with --share-worker-caches"
-                raise bad_request(
-                    "cache_salt", f"cannot be kept, since the workers share their caches; {cure}"
-                )
+                problem = "cannot be kept, since the workers share their caches; leave it out"
+                raise bad_request("cache_salt", f"{problem}, or serve with --share-worker-caches")
             prepared = await self.prepare(reservation, prompt, to_run=True)
             constrained = replace(params, constraint=await self._constraint(params, prompt, prepared))
             fitted = self._fit(constrained, len(prepared.tokens), prompt, clip_max_tokens)
@@ -96,20 +94,19 @@ class Pipeline:
                 await asyncio.sleep(0)  # a thousand prompts would hold up other streams
         with self._quarantined.refusing(choices):
             async with self.backend.open(choices, reservation.trace) as stream:
-                yield Generation(
-                    choices, stream, self.checkpoint.tokenizer, Meter(self.metrics, reservation.trace)
-                )
+                meter = Meter(self.metrics, reservation.trace)
+                yield Generation(choices, stream, self.checkpoint.tokenizer, meter)
 
     async def prepare(self, reservation: Reservation, prompt: Prompt, to_run: bool = False) -> PreparedPrompt:
-        """Count and lay out a prompt. Unless it is `to_run`, it may be too long. No pixel is decoded."""
+        """Turn a prompt into tokens, decoding no pixel. It may exceed the context unless it is `to_run`."""
         most_counted = max(_MOST_COUNTED, 2 * self.backend.max_model_len)
         prompt = replace(prompt, owner=reservation.owner)
         if isinstance(prompt.content, Conversation):
-            self._check_if_it_only_transcribes(prompt)
+            self._refuse_unless_transcribing(prompt)
         self.check_ids(prompt.ids or [], prompt.param)
         if (length := prompt.length) > self.backend.max_model_len * self.checkpoint.tokenizer.longest_token:
             raise self._too_long(prompt, f"{length} {'tokens' if prompt.ids else 'characters'}")
-        parts, tenant = self.planner.together(prompt.media), prompt.tenant
+        parts, tenant = self.planner.adjust_for_counts(prompt.media), prompt.tenant
         self._item_limits.check(parts, prompt.param)
         if len(parts) >= self.backend.max_model_len:
             raise self._too_long(prompt, f"{len(parts)} items")
@@ -122,11 +119,8 @@ class Pipeline:
             if media_tokens > most_counted:
                 raise self._too_long(prompt, f"{media_tokens} tokens or more")
         most = self.backend.max_model_len if to_run else most_counted
-        work = length + (
-            len(prompt.content.messages) * _MESSAGE_CHARACTERS
-            if isinstance(prompt.content, Conversation)
-            else 0
-        )
+        messages = len(prompt.content.messages) if isinstance(prompt.content, Conversation) else 0
+        work = length + messages * _MESSAGE_CHARACTERS
         try:
             if work > _INLINE_CHARACTERS:
                 return await self.threads.run(lay_out, prompt, items, self.checkpoint, most, cost=work)
@@ -139,20 +133,17 @@ class Pipeline:
         if wrong := [token for token in tokens if not 0 <= token <= last]:
             raise bad_request(param, f"has token {wrong[0]}, but ids run from 0 to {last}")
 
-    def _check_if_it_only_transcribes(self, prompt: Prompt) -> None:
+    def _refuse_unless_transcribing(self, prompt: Prompt) -> None:
         family = self.checkpoint.family
-        if (
-            family
-            and family.has_cross_attention
-            and not (isinstance(prompt.content, Raw) and len(prompt.media) == 1)
-        ):
+        is_one_sound = isinstance(prompt.content, Raw) and len(prompt.media) == 1
+        if family and family.has_cross_attention and not is_one_sound:
             problem = "this model only transcribes one sound; use /v1/audio/transcriptions"
             raise RequestError(f"{prompt.param}: {problem}", prompt.param)
 
     async def _constraint(
         self, params: SamplingParams, prompt: Prompt, prepared: PreparedPrompt
     ) -> Constraint | None:
-        """What the caller asked of the answer, with a chat's thought and tool calls around it."""
+        """Check the caller's grammars, and add a chat's reasoning and tool calls around the answer's."""
         chat = prompt.content if isinstance(prompt.content, Conversation) else None
         answer = params.constraint if isinstance(params.constraint, Grammar) else None
         schemas = enforced_schemas(chat.tools if chat else None).values()
@@ -168,7 +159,7 @@ class Pipeline:
         )
 
     def _fit(self, params: SamplingParams, length: int, prompt: Prompt, clip: bool) -> SamplingParams:
-        """Settle when a choice ends, for a prompt of this length."""
+        """Fill in `max_tokens` and the stop tokens, for a prompt of this length."""
         room, param = self.backend.max_model_len - length, prompt.param
         if not length:
             raise bad_request(param, "is empty")

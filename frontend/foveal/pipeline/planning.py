@@ -33,21 +33,16 @@ class MediaPlanner:
         self._processor = processor
         self._planners = family.planners if family else {}
 
-    def together(self, parts: Sequence[MediaPart]) -> list[MediaPart]:
+    def adjust_for_counts(self, parts: Sequence[MediaPart]) -> list[MediaPart]:
         """Adjust the options of one prompt's parts. Some families give an item less when there are many."""
         counts = Counter(part.modality for part in parts)
-        return [
-            replace(
-                part,
-                options=self._planners[part.modality].for_item_count(part.options, counts[part.modality]),
-            )
-            for part in parts
-        ]
+        options = (self._planners[p.modality].for_item_count(p.options, counts[p.modality]) for p in parts)
+        return [replace(part, options=adjusted) for part, adjusted in zip(parts, options, strict=True)]
 
     async def identify(
         self, parts: Iterable[MediaPart], tenant: bytes, reservation: Reservation
     ) -> list[tuple[Content, Any]]:
-        """Read a request's parts, all at once. Each comes back with the facts that its planner takes."""
+        """Read a request's parts, all at once. Returns the content of each, and its planner's input."""
         reservation.trace.enter("identify")
         slots = asyncio.Semaphore(_FETCHES_AT_ONCE)
 
@@ -55,9 +50,9 @@ class MediaPlanner:
             planner = self._planners[part.modality]
             with blamed_on(part.param):
                 probe = Probe(part.modality, planner.needs_frame_size)
-                content, facts = await self._processor.read(part, probe, tenant, reservation, slots)
-                question = planner.question(facts, part.options)
-                return content, facts if question is None else await self._processor.measure(question)
+                content, header = await self._processor.read(part, probe, tenant, reservation, slots)
+                question = planner.question(header, part.options)
+                return content, header if question is None else await self._processor.measure(question)
 
         return await gather_in_order(map(identify, parts))
 
@@ -79,7 +74,7 @@ class ItemLimits:
     """`--limit-mm-per-prompt`: how many items of each modality one prompt may have."""
 
     def __init__(self, given: Mapping[str, object] | None) -> None:
-        """As in vLLM, a limit is a number, or a dict whose `count` is."""
+        """As in vLLM, a limit is a number, or a dict with a `count`."""
         self._limits: dict[str, int] = {}
         for modality, value in (given or {}).items():
             limit = value.get("count", _DEFAULT_LIMIT) if isinstance(value, Mapping) else value

@@ -1,4 +1,4 @@
-"""From what a caller wrote to token ids, with each item's plan laid in at its placeholder."""
+"""Turn what a caller wrote into token ids, with each item's tokens in place of its placeholder."""
 
 import re
 from collections import deque
@@ -28,25 +28,19 @@ class TooLong(Exception):
 def lay_out(
     prompt: Prompt, items: Sequence[Item], checkpoint: Checkpoint, most_tokens: int
 ) -> PreparedPrompt:
-    """`items` are those of `prompt.media`. Each takes the next placeholder of its own modality."""
-    family, tokens, text = checkpoint.family, prompt.ids, None
-    if (
-        family and family.has_cross_attention
-    ):  # its item takes no place, and its prompt states its own markers
+    """Render and tokenize a prompt. Each of its `items` takes the next placeholder of its modality."""
+    family, tokenizer, tokens, text = checkpoint.family, checkpoint.tokenizer, prompt.ids, None
+    if family and family.has_cross_attention:  # its item has no placeholder, and its prompt is complete
         family, prompt = None, replace(prompt, add_special_tokens=False)
     if tokens is None:
         marked = text = _render(prompt, checkpoint)
-        if not text.isascii() and _SURROGATE.search(text):  # JSON has none, but a Python string can
+        if not text.isascii() and _SURROGATE.search(text):  # only a Python caller can send one
             raise bad_request(prompt.param, "has a lone surrogate, which is not a character")
-        if checkpoint.tokenizer.surely_exceeds(text, most_tokens):
+        if tokenizer.surely_exceeds(text, most_tokens):
             raise TooLong
         if family and prompt.content.media is not None:
-            marked, items = _mark_items(
-                family.strip_markers(text), items, family, checkpoint.tokenizer, prompt.param
-            )
-        encode = partial(
-            checkpoint.tokenizer.encode, add_special_tokens=_adds_special_tokens(prompt, text, checkpoint)
-        )
+            marked, items = _mark_items(family.strip_markers(text), items, family, tokenizer, prompt.param)
+        encode = partial(tokenizer.encode, add_special_tokens=_adds_special_tokens(prompt, text, checkpoint))
         tokens = encode(marked)
         unexpanded: Callable[[], list[int]] = tokens.copy if marked == text else cache(partial(encode, text))
     elif videos := [item for item in items if item.part.modality == "video"]:
@@ -57,9 +51,8 @@ def lay_out(
     item_ranges: tuple[ItemRange, ...] = ()
     if family:
         _check_count(next(iter(family.planners)), tokens.count(family.item_token), len(items), prompt.param)
-        if text is None:
-            tokens = _with_plain_ends(tokens, items, family.item_token, checkpoint.tokenizer)
-        tokens, spans, item_ranges = _expand(tokens, items, family.item_token)
+        # In a text prompt, the plain text around an item has been tokenized with the rest.
+        tokens, spans, item_ranges = _expand(tokens, items, family.item_token, None if text else tokenizer)
     markup = _markup(prompt, text or "", checkpoint)
     return PreparedPrompt(
         tokens, unexpanded, spans, tuple(items), item_ranges, prompt.tenant, prompt.param, text, markup
@@ -75,7 +68,7 @@ def _markup(prompt: Prompt, text: str, checkpoint: Checkpoint) -> Markup:
 
 
 def _thinking(chat: Conversation, text: str, checkpoint: Checkpoint) -> Thinking:
-    """Only the prompt's very end counts, which is the template's own text and never a user's."""
+    """Find whether the answer starts in reasoning, from the prompt's end, which a user cannot write."""
     mentioned = checkpoint.template is not None and checkpoint.template.mentions_thinking
     if not (mentioned or THINK in checkpoint.tokenizer.added_tokens):
         return "no"
@@ -88,7 +81,7 @@ def _thinking(chat: Conversation, text: str, checkpoint: Checkpoint) -> Thinking
 
 
 def _adds_special_tokens(prompt: Prompt, text: str, checkpoint: Checkpoint) -> bool:
-    """In a chat, transformers' tokenizers add none. Its processors do, unless the template has."""
+    """By default, do as transformers: only a processor adds them, and not if the template has."""
     if prompt.add_special_tokens is not None:
         return prompt.add_special_tokens
     return bool(checkpoint.family and not (checkpoint.bos_text and text.startswith(checkpoint.bos_text)))
@@ -108,7 +101,7 @@ def _render(prompt: Prompt, checkpoint: Checkpoint) -> str:
 def _mark_items(
     text: str, items: Sequence[Item], family: Family, tokenizer: Tokenizer, param: str
 ) -> tuple[str, list[Item]]:
-    """The text with the item token for every placeholder, and the items in the order of the text."""
+    """Replace every placeholder with the item token. Returns the text, and the items in its order."""
     queues = {}
     for modality in family.planners:
         placeholder = family.placeholders[modality]
@@ -130,34 +123,20 @@ def _check_count(modality: Modality, placeholders: int, items: int, param: str) 
         raise bad_request(param, f"has {placeholders} {modality} placeholders, but {items} {modality}s")
 
 
-def _with_plain_ends(
-    tokens: list[int], items: Sequence[Item], item_token: int, tokenizer: Tokenizer
-) -> list[int]:
-    """For a prompt of ids. In one of text, they were tokenized with the rest."""
-    plans = (item.plan for item in items)
-    whole: list[int] = []
-    for token in tokens:
-        if token != item_token:
-            whole.append(token)
-        else:
-            plan = next(plans)
-            whole += [*tokenizer.encode(plan.before), token, *tokenizer.encode(plan.after)]
-    return whole
-
-
 def _expand(
-    tokens: list[int], items: Sequence[Item], item_token: int
+    tokens: list[int], items: Sequence[Item], item_token: int, tokenizer: Tokenizer | None
 ) -> tuple[list[int], tuple[Span, ...], tuple[ItemRange, ...]]:
+    """Replace each item token with its plan's tokens. With a `tokenizer`, add the text around them too."""
     expanded: list[int] = []
     spans: list[Span] = []
     item_ranges = []
     position = units = 0
     for item in items:
         found = tokens.index(item_token, position)
-        expanded += tokens[position:found]
+        expanded += tokens[position:found] + (tokenizer.encode(item.plan.before) if tokenizer else [])
         spans += (replace(s, start=len(expanded) + s.start, unit=units + s.unit) for s in item.plan.spans)
         item_ranges.append(_item_range(item.plan, len(expanded)))
-        expanded += item.plan.tokens
+        expanded += [*item.plan.tokens, *(tokenizer.encode(item.plan.after) if tokenizer else ())]
         position, units = found + 1, units + len(item.plan.unit_rows)
     return expanded + tokens[position:], tuple(spans), tuple(item_ranges)
 

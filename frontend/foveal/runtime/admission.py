@@ -1,4 +1,4 @@
-"""Limit the queue places and the bytes that open requests hold. Each request carries a reservation."""
+"""Limit the choices and the bytes that open requests hold. Each request carries a reservation."""
 
 import math
 import threading
@@ -12,28 +12,26 @@ from foveal.runtime.trace import Trace
 from foveal_shared.client import Client, current_client
 
 MIB = 2**20
-
-
-# Of each limit. Where others fill the queue with work that cannot give way, this much more is let in.
-_RESERVE = 1 / 8
-# An upload below this rate, after this long, gives way to any request.
+# If others fill the queue with requests that cannot be evicted, a limit may be exceeded by this fraction.
+_HEADROOM = 1 / 8
+# An upload below this rate, after this long, is evicted for any request.
 _STALLED_BYTES_A_SECOND, _STALLED_SECONDS = 2**14, 0.5
 
 
 class Admission:
-    """A lone client may use all, and then gives way to others. Bytes may be claimed from any thread."""
+    """One client may use all until others come, and is then evicted for them. Claims are thread-safe."""
 
-    def __init__(self, most_places: float = math.inf, most_bytes: float = math.inf) -> None:
+    def __init__(self, most_choices: float = math.inf, most_bytes: float = math.inf) -> None:
         self.choices = self.bytes = 0
         self.most_requests = math.inf  # the server lowers it to the connections that it can hold
-        self._most_places, self._most_bytes = most_places, most_bytes
-        self._reservations: dict[Reservation, None] = {}  # those that have a place, oldest first
+        self._most_choices, self._most_bytes = most_choices, most_bytes
+        self._reservations: dict[Reservation, None] = {}  # those with choices in the queue, oldest first
         self._holders: Counter[tuple[Hashable, int]] = Counter()
         self._lock = threading.RLock()
 
     @contextmanager
     def reserve(self, owner: bytes = b"", trace: Trace | None = None) -> Iterator["Reservation"]:
-        """For a request. The work that is begun inside the block counts as its own."""
+        """Admit a request. Work that starts inside the block is attributed to it."""
         reservation = Reservation(self, owner, trace or Trace())
         token = current_client.set(Client(owner, id(reservation)))
         with closing(reservation):
@@ -44,7 +42,7 @@ class Admission:
                 current_client.reset(token)
 
     def shared_reservation(self, owner: bytes) -> "closing[Reservation]":
-        """Without a place, for work that several requests may share."""
+        """Make a reservation of bytes only, for work that several requests may share."""
         return closing(Reservation(self, owner, Trace()))
 
     def _make_room(
@@ -54,19 +52,21 @@ class Admission:
         held: Callable[["Reservation"], float],
         excess: Callable[[], float],
     ) -> bool:
-        """End requests that must give way, until there is no `excess`. Returns whether that was reached."""
+        """Evict requests that hold more than their share or have stalled. True once no `excess` is left."""
         while excess() > 0:
             totals = self._totals(claimant, size, held)
-            able = [own for own in self._reservations if own.evict and own is not claimant and held(own)]
-            richer = [
-                own
-                for own in able
-                if totals[own.owner] - held(own) >= totals[claimant.owner]
-                or (own.is_uploading and totals[own.owner] > totals[claimant.owner])
+            evictable = [
+                other for other in self._reservations if other.evict and other is not claimant and held(other)
             ]
-            waiting = (own for own in reversed(richer) if own.trace.first_token_seconds is None)
-            victim = max(waiting, key=lambda own: (totals[own.owner], own.is_uploading), default=None)
-            victim = victim or next((own for own in able if own.is_stalled), None)
+            larger = [
+                other
+                for other in evictable
+                if totals[other.owner] - held(other) >= totals[claimant.owner]
+                or (other.is_uploading and totals[other.owner] > totals[claimant.owner])
+            ]
+            waiting = (other for other in reversed(larger) if other.trace.first_token_seconds is None)
+            victim = max(waiting, key=lambda other: (totals[other.owner], other.is_uploading), default=None)
+            victim = victim or next((other for other in evictable if other.is_stalled), None)
             if victim is None or victim.evict is None:
                 return False
             victim.close()
@@ -82,7 +82,7 @@ class Admission:
     def _totals(
         self, claimant: "Reservation", size: float, held: Callable[["Reservation"], float]
     ) -> dict[bytes, float]:
-        """By owner, with a claim of this size granted."""
+        """Sum up what each owner would hold if this claim were granted."""
         totals = defaultdict(float, {claimant.owner: size})
         for reservation in self._reservations:
             totals[reservation.owner] += held(reservation)
@@ -90,7 +90,7 @@ class Admission:
 
 
 class Reservation:
-    """Each claim comes before the memory that it stands for, and raises a `RequestError` past a limit."""
+    """What one request holds. Claim memory before using it; a claim past a limit raises `RequestError`."""
 
     def __init__(self, admission: Admission, owner: bytes, trace: Trace) -> None:
         self.owner = owner  # the hash of the request's API key, if the server has keys
@@ -98,39 +98,42 @@ class Reservation:
         self.evict: Callable[[], object] | None = None  # ends the request with a 429, from any thread
         self.is_uploading = False
         self._admission = admission
-        self._places = self._own_bytes = self._shared_bytes = 0
+        self._choices = self._private_bytes = self._shared_bytes = 0
         self._shared: set[tuple[Hashable, int]] = set()
         self._closed = False
 
     @property
     def is_stalled(self) -> bool:
         seconds = self.trace.seconds if self.is_uploading else 0
-        return seconds > _STALLED_SECONDS and self._own_bytes < seconds * _STALLED_BYTES_A_SECOND
+        return seconds > _STALLED_SECONDS and self._private_bytes < seconds * _STALLED_BYTES_A_SECOND
 
     def reserve_choices(self, count: int) -> None:
-        """Have this many in all: one for each choice."""
-        admission, most = self._admission, self._admission._most_places
+        """Set the number of choices that this request has in the queue."""
+        admission, most = self._admission, self._admission._most_choices
         with admission._lock:
-            if self._closed or count == self._places:
+            if self._closed or count == self._choices:
                 return
-            limit, more = f"the queue's limit of {most} choices (--max-num-queued-reqs)", count - self._places
+            limit, more = (
+                f"the queue's limit of {most} choices (--max-num-queued-reqs)",
+                count - self._choices,
+            )
             if count > most:
                 raise RequestError(f"n: the request has {count} choices, above {limit}", "n")
-            held = attrgetter("_places")
+            held = attrgetter("_choices")
             if not admission._make_room(self, more, held, lambda: admission.choices + more - most):
                 is_small = admission._is_within_its_share(self, more, held, most)
-                # Among one key's requests, one of a few choices is not kept out by those of many.
-                is_small |= count * (len(admission._reservations) + 1) <= most * _RESERVE
-                if not (is_small and admission.choices + more <= most + math.ceil(most * _RESERVE)):
+                # Even within one API key, a request with few choices is not kept out by those with many.
+                is_small |= count * (len(admission._reservations) + 1) <= most * _HEADROOM
+                if not (is_small and admission.choices + more <= most + math.ceil(most * _HEADROOM)):
                     raise Overloaded(f"the server is at {limit}; try again")
-            if not self._places and not admission._make_room(
+            if not self._choices and not admission._make_room(
                 self, 1, lambda _: 1, lambda: len(admission._reservations) + 1 - admission.most_requests
             ):
                 raise Overloaded("the server is at its limit of open files (ulimit -n); try again")
-            self._set_places(count)
+            self._set_choices(count)
 
     def expect(self, size: int) -> None:
-        """Refuse now what would not fit. It claims nothing: a size that is only announced blocks nobody."""
+        """Refuse a size that would not fit. It is not claimed, so announcing a size blocks nobody."""
         with self._admission._lock:
             self._check(size, size, is_claim=False)
 
@@ -139,7 +142,7 @@ class Reservation:
         with self._admission._lock:
             if not self._closed:
                 self._check(size, size)
-                self._own_bytes += size
+                self._private_bytes += size
                 self._admission.bytes += size
 
     def share(self, key: Hashable, size: int) -> None:
@@ -156,24 +159,24 @@ class Reservation:
 
     @contextmanager
     def temporary_claims(self) -> Iterator[None]:
-        """The bytes that are claimed inside the block are given back at its end."""
-        own_bytes, shared = self._own_bytes, set(self._shared)
+        """Release, at the end of the block, the bytes that were claimed inside it."""
+        private_bytes, shared = self._private_bytes, set(self._shared)
         try:
             yield
         finally:
             with self._admission._lock:
-                self._give_back(own_bytes, shared)
+                self._release(private_bytes, shared)
 
     def close(self) -> None:
         with self._admission._lock:
             self._closed = True
-            self._set_places(0)
-            self._give_back(0, set())
+            self._set_choices(0)
+            self._release(0, set())
 
-    def _give_back(self, kept_bytes: int, kept: set[tuple[Hashable, int]]) -> None:
-        admission, extra = self._admission, max(self._own_bytes - kept_bytes, 0)
+    def _release(self, kept_bytes: int, kept: set[tuple[Hashable, int]]) -> None:
+        admission, extra = self._admission, max(self._private_bytes - kept_bytes, 0)
         admission.bytes -= extra
-        self._own_bytes -= extra
+        self._private_bytes -= extra
         for claim in self._shared - kept:
             self._shared_bytes -= claim[1]
             admission._holders[claim] -= 1
@@ -182,9 +185,9 @@ class Reservation:
                 admission.bytes -= claim[1]
         self._shared &= kept
 
-    def _set_places(self, count: int) -> None:
-        self._admission.choices += count - self._places
-        self._places = count
+    def _set_choices(self, count: int) -> None:
+        self._admission.choices += count - self._choices
+        self._choices = count
         if count:
             self._admission._reservations[self] = None
         else:
@@ -203,14 +206,12 @@ class Reservation:
         is_within_its_share = admission._is_within_its_share(self, new, _bytes_of, most)
         if is_claim:
             fits = admission._make_room(self, new, _bytes_of, lambda: admission.bytes + new - most)
-            fits = fits or (is_within_its_share and admission.bytes + new <= most * (1 + _RESERVE))
+            fits = fits or (is_within_its_share and admission.bytes + new <= most * (1 + _HEADROOM))
         else:
-            fits = is_within_its_share or any(
-                reservation.is_stalled for reservation in admission._reservations
-            )
+            fits = is_within_its_share or any(other.is_stalled for other in admission._reservations)
         if not fits:
             raise Overloaded(f"open requests are at {limit}; try again")
 
 
 def _bytes_of(reservation: Reservation) -> int:
-    return reservation._own_bytes + reservation._shared_bytes
+    return reservation._private_bytes + reservation._shared_bytes

@@ -59,6 +59,8 @@ class Child:
             self.process.kill()
 
     def close(self) -> None:
+        """Kill the child, and close the socket."""
+        self.kill()
         self._stop_reading()
         self.link.close()
 
@@ -119,7 +121,7 @@ class ForkServer:
             try:
                 ours, theirs = forks.socket_pair()
                 child = Child(ours)
-                on_failure.callback(child.close)
+                on_failure.callback(ours.close)
                 with theirs:
                     forks.send(self.start(), order, theirs.fileno())
                 async with asyncio.timeout(self._fork_seconds if self._warm else _IMPORT_SECONDS):

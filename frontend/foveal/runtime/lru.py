@@ -21,11 +21,11 @@ class Lru(Generic[K, V]):
         return value
 
     def peek(self, key: K) -> V | None:
-        """A look-up that is not counted."""
+        """Look up a key without counting it in the metrics."""
         return self._entries.get(key)
 
     def put(self, key: K, value: V) -> None:
-        """A value that is larger than the cache is not kept, and neither is the one that it replaces."""
+        """Store a value. If it is larger than the cache, the key is left without any."""
         self.drop(key)
         if self._entries.getsizeof(value) <= self._entries.maxsize:
             self._entries[key] = value

@@ -20,7 +20,7 @@ _SECONDS = (*(round(step * 10.0**power, 5) for power in range(-3, 3) for step in
 
 @dataclass
 class CacheUse:
-    """A cache's owner keeps one, and counts its look-ups there."""
+    """A cache's size and its counts of look-ups, which its owner updates."""
 
     capacity: Callable[[], float]  # in bytes
     held: Callable[[], float]
@@ -33,7 +33,7 @@ class CacheUse:
 
 
 class Metrics(Collector):
-    """Every series exists from the start, so that its first rise shows as one. `requests` alone does not."""
+    """Every series but `requests` exists from the start, so that Prometheus sees its first increase."""
 
     def __init__(self) -> None:
         self.registry = CollectorRegistry()
@@ -70,7 +70,7 @@ class Metrics(Collector):
         self.store_faults = make(Counter, "store_faults", "What went wrong there.", fault=get_args(Fault))
 
     def collect(self) -> Iterable[Metric]:
-        """The caches' series."""
+        """Report the series of the caches."""
         queries = CounterMetricFamily("foveal_cache_queries", "Look-ups in a cache.", labels=["cache"])
         hits = CounterMetricFamily("foveal_cache_hits", "Those that spared work.", labels=["cache"])
         held = GaugeMetricFamily("foveal_cache_bytes", "What a cache holds.", labels=["cache"])

@@ -10,9 +10,9 @@ T = TypeVar("T")
 
 
 async def gather_in_order(coroutines: Iterable[Coroutine[Any, Any, T]], ahead: int | None = None) -> list[T]:
-    """Like `asyncio.gather`, but it raises the earliest one's error, and then cancels the rest.
+    """Like `asyncio.gather`, but it raises the first error in argument order, and cancels the rest.
 
-    With `ahead`, only that many are begun before the earliest has ended.
+    With `ahead`, at most that many are started and not yet collected.
     """
     results: list[T] = []
     tasks: deque[asyncio.Task[T]] = deque()
@@ -30,7 +30,7 @@ async def gather_in_order(coroutines: Iterable[Coroutine[Any, Any, T]], ahead: i
 
 
 async def first_of(*coroutines: Coroutine[Any, Any, T]) -> T:
-    """The outcome of the one that ends first, or of the earliest among several. The rest are cancelled."""
+    """Return the outcome of the coroutine that ends first, and cancel the rest. A tie goes by order."""
     tasks = [asyncio.create_task(coroutine) for coroutine in coroutines]
     try:
         await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
@@ -41,13 +41,13 @@ async def first_of(*coroutines: Coroutine[Any, Any, T]) -> T:
 
 
 def abandon(task: asyncio.Task[Any]) -> None:
-    """Cancel a task whose outcome no longer matters, be it an error."""
+    """Cancel a task, and ignore its outcome even if that is an error."""
     task.cancel()
     task.add_done_callback(lambda done: done.cancelled() or done.exception())
 
 
 def cancel_on_signals() -> None:
-    """Cancel the task. Wrappers relay SIGTERM, so only a second Ctrl-C cuts its clean-up short."""
+    """Cancel this task on a signal. Only Ctrl-C cancels it twice, since wrappers often repeat SIGTERM."""
     loop, task = asyncio.get_running_loop(), asyncio.current_task()
     assert task is not None
     signal.signal(signal.SIGINT, lambda *_: loop.call_soon_threadsafe(task.cancel))

@@ -1,4 +1,4 @@
-"""One request's account: where its time went, and its counts of tokens. It holds none of its content."""
+"""One request's time in each stage, and its counts of tokens. A trace holds none of its content."""
 
 from collections import Counter
 from time import perf_counter
@@ -27,12 +27,12 @@ class Trace:
         self._stage, self._entered = stage, now
 
     def move(self, seconds: float, source: Stage, target: Stage) -> None:
-        """For work that another process reports once it is done."""
+        """Move seconds from one stage to another, for work that the engine reports once it is done."""
         if seconds := min(seconds, self._seconds.get(source, 0)):
             self._seconds[source] -= seconds
             self._seconds[target] = self._seconds.get(target, 0) + seconds
 
     def stages(self) -> dict[Stage, float]:
-        """The seconds in each so far."""
+        """The seconds in each stage so far."""
         self.enter(self._stage)
         return dict(self._seconds)

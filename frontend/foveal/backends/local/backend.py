@@ -60,13 +60,13 @@ class LocalBackend(Backend):
             Supervisor(replace(launch, number=number), files, self, fork_server)
             for number in range(launch.config.engines)
         ]
-        self._isolating = self._supervisors[0]  # where suspects are tried
+        self._isolating = self._supervisors[0]  # the one whose engine runs suspects
         self._supervising = asyncio.create_task(self._supervise())
         self._supervising.add_done_callback(self._give_up)
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        """The engines still load on entry. At exit they end their writes to the store."""
+        """On exit, this waits for the engines to finish their writes to the store."""
         try:
             yield
         finally:
@@ -75,7 +75,7 @@ class LocalBackend(Backend):
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(_FLUSH_SECONDS):
                         if self._has_store:
-                            await gather_in_order(own.inspect(flush=True) for own in self._supervisors)
+                            await gather_in_order(s.inspect(flush=True) for s in self._supervisors)
             finally:
                 abandon(self._supervising)
                 await asyncio.wait([self._supervising])
@@ -90,7 +90,7 @@ class LocalBackend(Backend):
 
     @property
     def engines(self) -> list[EngineProcess]:
-        """Those that can serve now."""
+        """The engines that can serve now."""
         return list(self._serving())
 
     @property
@@ -98,9 +98,8 @@ class LocalBackend(Backend):
         return [engine.pid for engine in self.engines]
 
     def health(self) -> tuple[bool, dict[str, object]]:
-        """It needs no key, so it names no folder of the model's."""
         report: dict[str, object] = {"engines": [{"pid": pid} for pid in self.pids]}
-        if problems := [self._problem_of(own) for own in self._supervisors if own.problem]:
+        if problems := [self._problem_of(s) for s in self._supervisors if s.problem]:
             report["restarting"] = problems
         return bool(self.pids), report
 
@@ -110,12 +109,12 @@ class LocalBackend(Backend):
 
     @property
     def cache_mb(self) -> float:
-        """For KV and encoder entries, in all engines together."""
+        """The KV and encoder caches of all engines together."""
         return sum(ready.kv_cache_mb + ready.encoder_cache_mb for ready in self._readies.values())
 
     @asynccontextmanager
     async def open(self, choices: Sequence[Choice], trace: Trace) -> AsyncIterator[Stream]:
-        """While there is no engine, the stream opens all the same, and waits."""
+        """If no engine serves just now, the stream opens anyway and waits for one."""
         name = next(self._names)
         stream = Stream(choices, (f"{name}.{n}" for n in count()), self._progressed)
         try:
@@ -140,17 +139,19 @@ class LocalBackend(Backend):
             stream.close()
 
     async def measure(self) -> None:
-        await self._gauges.ask({own: self._readies[own] for own in self._serving().values()})
+        await self._gauges.ask({s: self._readies[s] for s in self._serving().values()})
         loads = (stream.load if stream.has_units else stream.in_flight for stream in self._streams.values())
         self._gauges.show(len(self.engines), choices=sum(loads))
 
     async def stats(self) -> Stats:
-        """Summed over the engines. It waits for one that is being replaced."""
+        """Sum the statistics of all engines, waiting for any that is being replaced."""
         while True:
             self._check_not_stopped()
-            answers = await gather_in_order(own.inspect() for own in self._supervisors)
+            answers = await gather_in_order(s.inspect() for s in self._supervisors)
             if all(answers):
-                return Stats("", *map(sum, zip(*(astuple(own)[1:] for own in answers if own), strict=True)))
+                return Stats(
+                    "", *map(sum, zip(*(astuple(stats)[1:] for stats in answers if stats), strict=True))
+                )
             await asyncio.sleep(_POLL_SECONDS)
 
     def stop(self, reason: str) -> None:
@@ -167,22 +168,22 @@ class LocalBackend(Backend):
             logger.info("engine %d serves, and %d open requests go on", engine.pid, waiting)
         self._readies[supervisor] = ready
         self.vocab_size = ready.vocab_size
-        engine.early_rows = (
-            ready.encoder_cache_rows // 2
-        )  # with the rest left to others, few are evicted unused
+        engine.early_rows = ready.encoder_cache_rows // 2  # half, so that few are evicted before their use
         if len(self._readies) >= len(self._supervisors):
             self._started.set()
         engine.send("", self._vocabulary)
         self._place_all()
 
     def engine_down(self, supervisor: Supervisor, engine: EngineProcess, reason: str) -> None:
-        in_flight = [own for own in self._streams.values() if own.engine is engine and own.in_flight]
+        in_flight = [
+            stream for stream in self._streams.values() if stream.engine is engine and stream.in_flight
+        ]
         self.interrupted += len(in_flight)
         self._metrics.interruptions.inc(len(in_flight))
         self._router.forget(supervisor)
         self._gauges.forget(engine)
         if self._quarantine.isolated is None:
-            self._isolating = supervisor  # a trial there puts no healthy engine at risk
+            self._isolating = supervisor  # so that suspects put no healthy engine at risk
         if culprit := self._quarantine.crashed(in_flight):
             cause = f"the engine was lost {MAX_CRASHES} times while it ran alone; the last time, {reason}"
             logger.error("a request is quarantined: %s", cause)
@@ -198,15 +199,15 @@ class LocalBackend(Backend):
             if stream.has_units and (outage := self._outage()):
                 stream.fail(outage)
 
-    def hear(self, event: Token | Missing | Failed | StoreNote) -> None:
+    def handle(self, event: Token | Missing | Failed | StoreNote) -> None:
         if isinstance(event, StoreNote):
             self._on_note(event)
         elif stream := self._streams.get(event.request_id.partition(".")[0]):
             stream.handle(event)
 
     async def _supervise(self) -> NoReturn:
-        """It ends only if one of the first engines cannot start."""
-        tasks = [asyncio.create_task(own.run()) for own in self._supervisors]
+        """Run the supervisors. This ends only if one of the first engines cannot start."""
+        tasks = [asyncio.create_task(s.run()) for s in self._supervisors]
         try:
             await (await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED))[0].pop()
         finally:
@@ -215,8 +216,8 @@ class LocalBackend(Backend):
             await asyncio.wait(tasks)
 
     def _outage(self) -> EngineError | None:
-        """What requests get while no engine can be expected soon."""
-        if any(own.is_worth_waiting_for for own in self._supervisors):
+        """The error for requests while no engine can be expected soon, or else `None`."""
+        if any(s.is_worth_waiting_for for s in self._supervisors):
             return None
         return EngineError(
             f"no engine can start, and the server keeps trying: {self._problem_of(self._supervisors[0])}", 503
@@ -230,14 +231,14 @@ class LocalBackend(Backend):
             self._place_all()
 
     def _place_all(self) -> None:
-        """The stream on trial goes last, once the others have left its engine."""
+        """Place every stream. An isolated suspect goes last, once the others have left its engine."""
         self._place(sorted(self._streams.values(), key=lambda stream: stream is self._quarantine.isolated))
 
     def _place(self, streams: Sequence[Stream]) -> None:
-        """A stream stays where it is, if it may."""
+        """Give each stream an engine or make it wait. It stays on its engine if it can."""
         isolated = self._quarantine.isolated
         serving = self._serving()
-        free = {engine: own for engine, own in serving.items() if not (isolated and own is self._isolating)}
+        free = {engine: s for engine, s in serving.items() if not (isolated and s is self._isolating)}
         loads = self._loads(free)
         for stream in streams:
             if stream is isolated:
@@ -252,7 +253,7 @@ class LocalBackend(Backend):
                 stream.run_on(chosen.engine)
 
     def _serving(self) -> dict[EngineProcess, Supervisor]:
-        return {own.engine: own for own in self._supervisors if own.engine and not self._refusal}
+        return {s.engine: s for s in self._supervisors if s.engine and not self._refusal}
 
     def _loads(self, engines: dict[EngineProcess, Supervisor]) -> dict[Supervisor, int]:
         loads = dict.fromkeys(engines.values(), 0)

@@ -1,4 +1,4 @@
-"""The frontend's end of the engine's socket, driven by callbacks.
+"""The frontend's end of the engine's ZMQ socket, driven by callbacks.
 
 pyzmq's asyncio socket costs more for each frame than all the rest of a token's way to its client, and the
 frontend takes that time from the engine's cores.
@@ -15,49 +15,49 @@ _LAST, _MORE = int(zmq.DONTWAIT), int(zmq.DONTWAIT | zmq.SNDMORE)
 
 
 class EngineSocket:
-    """ZMQ's descriptor signals only a change, and any call on the socket may use that signal up."""
+    """ZMQ's descriptor signals only changes, and any call may consume a signal, so a poll follows each."""
 
     def __init__(self, socket: zmq.Socket[bytes]) -> None:
         self._socket, self._loop = socket, asyncio.get_running_loop()
         self._listener: tuple[Callable[[bytes], str | None], asyncio.Future[str]] | None = None
-        self._will_look = False
+        self._poll_is_due = False
 
     def send(self, frames: Sequence[bytes | memoryview]) -> None:
-        """Never waits. With no peer, the frames are dropped."""
+        """Send without waiting. If no engine is connected, the frames are dropped."""
         with contextlib.suppress(zmq.Again):
             for frame in frames[:-1]:
                 self._socket.send(frame, _MORE, copy=False)
             self._socket.send(frames[-1], _LAST, copy=False)
-        self._look_soon()
+        self._poll_soon()
 
     async def listen(self, take: Callable[[bytes], str | None]) -> str:
         """Give each frame to `take`, until that returns a reason to stop."""
         outcome: asyncio.Future[str] = self._loop.create_future()
         self._listener = take, outcome
-        self._loop.add_reader(self._socket.fileno(), self._look)
-        self._look_soon()
+        self._loop.add_reader(self._socket.fileno(), self._poll)
+        self._poll_soon()
         try:
             return await outcome
         finally:
             self.stop_listening()
 
     def stop_listening(self) -> None:
-        """Call it before the socket closes, when its descriptor's number may pass to another."""
+        """Call this before the socket closes, since its descriptor's number may then be reused."""
         if self._listener:
             self._listener = None
             self._loop.remove_reader(self._socket.fileno())
 
-    def _look_soon(self) -> None:
-        if not self._will_look:
-            self._will_look = True
-            self._loop.call_soon(self._look_as_promised)
+    def _poll_soon(self) -> None:
+        if not self._poll_is_due:
+            self._poll_is_due = True
+            self._loop.call_soon(self._poll_scheduled)
 
-    def _look_as_promised(self) -> None:
-        self._will_look = False
-        self._look()
+    def _poll_scheduled(self) -> None:
+        self._poll_is_due = False
+        self._poll()
 
-    def _look(self) -> None:
-        """One frame for each turn of the loop, so that those who read the tokens keep up."""
+    def _poll(self) -> None:
+        """Take one frame for each turn of the event loop, so that the readers of the tokens keep up."""
         if self._listener is None:
             return
         take, outcome = self._listener
@@ -69,7 +69,7 @@ class EngineSocket:
             if (reason := take(self._socket.recv(_LAST))) is not None:
                 outcome.set_result(reason)
             elif self._has_a_frame():
-                self._look_soon()
+                self._poll_soon()
         except Exception as error:
             outcome.set_exception(error)
 

@@ -23,7 +23,9 @@ class Gauges:
         known = self._known.values()
         metrics.caches["kv"] = CacheUse(
             lambda: sum(ready.kv_cache_mb * MIB for ready, _ in known),
-            lambda: sum(ready.kv_cache_mb * MIB * own.used_blocks / ready.kv_blocks for ready, own in known),
+            lambda: sum(
+                ready.kv_cache_mb * MIB * stats.used_blocks / ready.kv_blocks for ready, stats in known
+            ),
         )
         metrics.caches["encoder"] = CacheUse(
             lambda: sum(ready.encoder_cache_mb * MIB for ready, _ in known),
@@ -33,19 +35,19 @@ class Gauges:
     async def ask(self, serving: Mapping[Supervisor, Ready]) -> None:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_PATIENCE_SECONDS):
-                await gather_in_order(self._ask(own, ready) for own, ready in serving.items())
+                await gather_in_order(self._ask(supervisor, ready) for supervisor, ready in serving.items())
 
     def forget(self, engine: EngineProcess) -> None:
         self._known.pop(engine, None)
 
     def show(self, engines: int, choices: int) -> None:
-        """`choices` are all that are open. Those that no engine runs are waiting, in one or for one."""
+        """Set the gauges. `choices` counts all open ones, and those that no engine runs count as waiting."""
         metrics, known = self._metrics, self._known.values()
-        running, blocks = sum(own.running for _, own in known), sum(ready.kv_blocks for ready, _ in known)
+        running, blocks = sum(stats.running for _, stats in known), sum(ready.kv_blocks for ready, _ in known)
         metrics.serving.set(engines)
         metrics.running.set(running)
         metrics.waiting.set(max(choices - running, 0))
-        metrics.kv_usage.set(sum(own.pinned_blocks for _, own in known) / (blocks or 1))
+        metrics.kv_usage.set(sum(stats.pinned_blocks for _, stats in known) / (blocks or 1))
 
     async def _ask(self, supervisor: Supervisor, ready: Ready) -> None:
         engine = supervisor.engine

@@ -1,8 +1,8 @@
-"""One set of weights for a server's life, whatever happens to the model's folder.
+"""Keep one set of weights for a server's life, whatever happens to the model's folder.
 
-The small files are kept in memory. The weights are not copied but held open, so a rename or a deletion does
-not reach them. Each engine loads from a folder of links to those descriptors. A write into a file does reach
-them: no engine is started on it unless its content is what the first engine had.
+The small files are kept in memory. The weights are held open, so renaming or deleting them has no effect, and
+each engine loads from a folder of links to those descriptors. Writing into a file does have an effect, so an
+engine is started only while the content is what the first engine had.
 """
 
 import asyncio
@@ -19,7 +19,7 @@ from foveal_shared.disk_cache import cached_by_key
 from foveal_shared.keys import digest, file_status
 from foveal_shared.weights import weight_files
 
-_LARGEST_SMALL_FILE = 2**26  # a larger one is somebody's data, and no part of the model
+_SMALL_BYTES = 2**26  # a larger file is somebody's data, and no part of the model
 _MOST_HASHERS = 4
 
 Stamps = list[tuple[int, int, int]]
@@ -31,17 +31,13 @@ class WeightsChanged(Exception):
 
 class ModelFiles:
     def __init__(self, folder: Path, trust_remote_code: bool, cores: int) -> None:
-        """Raises `StartError`. The weights are hashed in the background."""
+        """Open the files, or raise `StartError`. The weights are hashed in the background."""
         self.folder = folder
         self._code = sorted(path.name for path in folder.glob(CODE_FILES)) if trust_remote_code else []
-        small = [
-            path for pattern in (*SMALL_FILES, *self._code) for path in folder.glob(pattern) if path.is_file()
-        ]
+        small = [p for pattern in (*SMALL_FILES, *self._code) for p in folder.glob(pattern) if p.is_file()]
         with ExitStack() as stack:
             try:
-                self._small = {
-                    p.name: p.read_bytes() for p in small if p.stat().st_size <= _LARGEST_SMALL_FILE
-                }
+                self._small = {p.name: p.read_bytes() for p in small if p.stat().st_size <= _SMALL_BYTES}
                 self._weights = {
                     path.relative_to(folder): stack.enter_context(path.open("rb"))
                     for path in weight_files(folder)
@@ -52,7 +48,7 @@ class ModelFiles:
                 raise StartError(str(error)) from error
             self._open = stack.pop_all()
         self._threads = ThreadPoolExecutor(min(cores, _MOST_HASHERS), "hash")
-        self._hashed = self._stamps(), self._hash()  # when they were last hashed, and what came of it
+        self._hashed = self._stamps(), self._hash()  # the files' sizes and times, and their hashes then
         self._first = self._hashed[1]
 
     def close(self) -> None:
@@ -60,8 +56,8 @@ class ModelFiles:
         self._threads.shutdown(wait=False, cancel_futures=True)
 
     async def verify(self) -> Stamps:
-        """Raises `WeightsChanged`. Give the result to `is_unchanged` once the weights are loaded."""
-        has_failed = any(own.done() and own.exception() for own in self._hashed[1])
+        """Raise `WeightsChanged` if they have. Give the result to `is_unchanged` once they are loaded."""
+        has_failed = any(future.done() and future.exception() for future in self._hashed[1])
         if self._hashed[0] != (stamps := self._stamps()) or has_failed:
             self._hashed = stamps, self._hash()
         for name, first, now in zip(self._weights, self._first, self._hashed[1], strict=True):
@@ -76,12 +72,12 @@ class ModelFiles:
         return stamps == self._stamps()
 
     async def hashes(self) -> tuple[bytes, ...]:
-        """Of all that decides what the model computes, in the order of the store's format."""
+        """Hash every file that decides what the model computes, in the order of the store's format."""
         config, *code = (hashlib.sha256(self._small[name]).digest() for name in ("config.json", *self._code))
-        return (config, *[await _result(own) for own in self._first], *code)
+        return (config, *[await _result(future) for future in self._first], *code)
 
-    def lay_out(self, view: Path) -> None:
-        """Make a folder that reads as the model's did at the start."""
+    def link_into(self, view: Path) -> None:
+        """Make a folder that has the model's files as they were at the start."""
         view.mkdir(parents=True)
         for name, data in self._small.items():
             (view / name).write_bytes(data)
@@ -102,13 +98,13 @@ async def _result(future: Future[bytes]) -> bytes:
 
 
 def _hash_of(file: BinaryIO) -> bytes:
-    """It takes seconds, so it is kept on disk. Closing the file ends it."""
+    """Hash a file. That takes seconds, so the result is cached on disk. Closing the file stops it."""
 
     def read() -> bytes:
         sha256, offset = hashlib.sha256(), 0
-        while piece := os.pread(file.fileno(), 2**22, offset):
-            sha256.update(piece)
-            offset += len(piece)
+        while chunk := os.pread(file.fileno(), 2**22, offset):
+            sha256.update(chunk)
+            offset += len(chunk)
         return sha256.digest()
 
     status = file_status(os.fstat(file.fileno()))

@@ -10,7 +10,7 @@ import zmq
 from msgspec.structs import replace
 
 from foveal.backends.local.model_files import ModelFiles, Stamps, WeightsChanged
-from foveal.backends.local.process import EngineProcess, Heard, spawn_engine
+from foveal.backends.local.process import EngineEvent, EngineProcess, spawn_engine
 from foveal.errors import StartError
 from foveal.runtime.fork_server import ForkError, ForkServer
 from foveal_shared.config import Launch
@@ -18,57 +18,59 @@ from foveal_shared.messages import Failed, Inspect, Missing, Ready, Stats, Store
 
 logger = logging.getLogger(__name__)
 
-_DELAYS = (0, 0.25, 0.5, 1, 2, 4)  # before a restart, by the number of fruitless engines in a row
-_STEADY_SECONDS = 10  # an engine that was up for this long was not fruitless, even if it was idle
+_DELAYS = (0, 0.25, 0.5, 1, 2, 4)  # before a restart, by the number of engines in a row that gave no token
+_STEADY_SECONDS = 10  # an engine that was up for this long does not count among them, even if it was idle
 
 
-class Client(Protocol):
+class Listener(Protocol):
     def engine_up(self, supervisor: "Supervisor", engine: EngineProcess, ready: Ready) -> None: ...
 
     def engine_down(self, supervisor: "Supervisor", engine: EngineProcess, reason: str) -> None: ...
 
     def cannot_start(self, supervisor: "Supervisor") -> None: ...
 
-    def hear(self, event: Token | Missing | Failed | StoreNote) -> None: ...
+    def handle(self, event: Token | Missing | Failed | StoreNote) -> None: ...
 
 
 class Supervisor:
-    def __init__(self, launch: Launch, files: ModelFiles, client: Client, fork_server: ForkServer) -> None:
+    def __init__(
+        self, launch: Launch, files: ModelFiles, listener: Listener, fork_server: ForkServer
+    ) -> None:
         self.engine: EngineProcess | None = None  # while it can serve
         self.problem: str | None = None  # why the last start failed, while there is no engine
         self.is_worth_waiting_for = True
-        self._launch, self._files, self._client, self._fork_server = launch, files, client, fork_server
-        self._up_since: float | None = None  # of the present engine
-        self._fruitless = 0
+        self._launch, self._files, self._listener, self._fork_server = launch, files, listener, fork_server
+        self._up_since: float | None = None  # when the present engine became ready
+        self._failures = 0
         self._inspections: dict[str, asyncio.Queue[Stats | None]] = {}
         self._names = map(str, count())
 
     async def run(self) -> NoReturn:
-        """Raises `StartError` if the first engine cannot start. After that it never gives up."""
+        """Keep an engine running for ever. Raises `StartError` only if the first one cannot start."""
         self._launch = replace(self._launch, file_hashes=await self._files.hashes())
         lost_at = None
         while True:
             try:
-                reason, may_pass = await self._run_one(), True
+                reason, is_transient = await self._run_one(), True
             except WeightsChanged as error:
-                reason, may_pass = str(error), False
+                reason, is_transient = str(error), False
             if self._up_since is not None:
                 lost_at = time.monotonic()
-                self._fruitless *= lost_at - self._up_since <= _STEADY_SECONDS
+                self._failures *= lost_at - self._up_since <= _STEADY_SECONDS
             elif lost_at is None:
                 raise StartError(f"the engine cannot start: {reason}")
-            delay = _DELAYS[min(self._fruitless, len(_DELAYS) - 1)]
-            self._fruitless += 1
+            delay = _DELAYS[min(self._failures, len(_DELAYS) - 1)]
+            self._failures += 1
             if reason != self.problem:
                 logger.warning("%s; starting another engine%s", reason, f" in {delay} s" if delay else "")
             if self._up_since is None:
-                patience = self._launch.config.stall_timeout if may_pass else 0
+                patience = self._launch.config.stall_timeout if is_transient else 0
                 self.problem, self.is_worth_waiting_for = reason, time.monotonic() - lost_at < patience
-                self._client.cannot_start(self)
+                self._listener.cannot_start(self)
             await asyncio.sleep(delay)
 
     async def inspect(self, flush: bool = False) -> Stats | None:
-        """`None` if there is no engine, or if it is lost first."""
+        """Ask the engine for its statistics. Returns `None` if there is none, or if it is lost first."""
         if self.engine is None:
             return None
         name = f"inspection {next(self._names)}"
@@ -80,27 +82,27 @@ class Supervisor:
             del self._inspections[name]
 
     async def _run_one(self) -> str:
-        """Returns what ended it."""
+        """Start an engine and run it until it is lost. Returns the reason."""
         self._up_since = None
         try:
             stamps = await self._files.verify()
             async with spawn_engine(self._fork_server, self._launch, self._files) as engine:
                 try:
-                    reason = await engine.attend(lambda event: self._hear(engine, stamps, event))
+                    reason = await engine.listen(lambda event: self._handle(engine, stamps, event))
                 finally:
                     self.engine = None
                     for answers in self._inspections.values():
                         answers.put_nowait(None)
                 if self._up_since is not None:
-                    self._client.engine_down(self, engine, reason)
+                    self._listener.engine_down(self, engine, reason)
                 return reason
         except ForkError as error:
             return f"the engine process {error}"
         except (OSError, zmq.ZMQError) as error:
             return f"the engine's socket and files cannot be made: {error}"
 
-    def _hear(self, engine: EngineProcess, stamps: Stamps, event: Heard) -> str | None:
-        """Returns why the engine must not serve, if it must not."""
+    def _handle(self, engine: EngineProcess, stamps: Stamps, event: EngineEvent) -> str | None:
+        """Take an engine's event. Returns why the engine must not serve, if it must not."""
         if isinstance(event, Ready):
             if not self._files.is_unchanged(stamps):
                 return f"the files in {self._files.folder} changed while they were loaded"
@@ -113,12 +115,12 @@ class Supervisor:
             )
             config = replace(config, device=event.device) if config.device == "auto" else config
             self._launch = replace(self._launch, config=config)
-            self._client.engine_up(self, engine, event)
+            self._listener.engine_up(self, engine, event)
         elif isinstance(event, Stats):
             if answers := self._inspections.get(event.request_id):
                 answers.put_nowait(event)
         else:
             if isinstance(event, Token):
-                self._fruitless = 0
-            self._client.hear(event)
+                self._failures = 0
+            self._listener.handle(event)
         return None

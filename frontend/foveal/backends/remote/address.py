@@ -21,7 +21,7 @@ class Address(Struct, frozen=True):
 
 
 def read_addresses(urls: Sequence[str]) -> list[Address]:
-    """Raises `StartError`."""
+    """Parse the URLs. Raises `StartError`."""
     addresses: dict[tuple[str, int], Address] = {}
     for url in urls:
         found = _URL.fullmatch(url.lower())

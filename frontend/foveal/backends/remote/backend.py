@@ -1,4 +1,4 @@
-"""The remote backend: a pool of workers, and the streams that outlive them."""
+"""The remote backend: a pool of remote workers, and the streams that outlive them."""
 
 import asyncio
 import contextlib
@@ -41,7 +41,7 @@ _LOCAL = (
 
 
 class RemoteStream(TokenStream):
-    """At `MAX_UNREAD` tokens it stops reading, and the workers hold the rest."""
+    """With `MAX_UNREAD` unread tokens it stops reading, and the workers hold the rest."""
 
     def __init__(self, choices: Sequence[Choice], pool: Pool, pictures: Pictures, metrics: Metrics) -> None:
         super().__init__(len(choices))
@@ -49,13 +49,13 @@ class RemoteStream(TokenStream):
         self._begun = asyncio.Event()
         self._early_error: Exception | None = None
         relays = (
-            Relay(own, pool, pictures, metrics, partial(self._give, index))
-            for index, own in enumerate(choices)
+            Relay(choice, pool, pictures, metrics, partial(self._give, index))
+            for index, choice in enumerate(choices)
         )
         self._tasks = [asyncio.create_task(self._run(relay)) for relay in relays]
 
     async def begun(self) -> None:
-        """Waits a while for a first token, so that a worker's refusal can still be the reply's status."""
+        """Wait a while for a first token, so that a worker's refusal can still become the HTTP status."""
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(self._begun.wait(), _HEADER_SECONDS)
         if self._early_error:
@@ -120,14 +120,14 @@ class RemoteBackend(Backend):
             await gather_in_order(worker.close() for worker in workers)
 
     async def ready(self) -> None:
-        """Every worker is asked once. One must serve, and the others join when they do."""
+        """Check every worker once, and wait until one serves. The others join when they are up."""
         workers, patience = self._pool.workers, self._config.stall_timeout
-        await gather_in_order(worker.examine() for worker in workers)
+        await gather_in_order(worker.check() for worker in workers)
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(patience):
-                while not any(own.serves or own.is_mismatched for own in workers):
+                while not any(w.serves or w.is_mismatched for w in workers):
                     await self._pool.changed()
-        for worker in (own for own in workers if own.is_mismatched):
+        for worker in (w for w in workers if w.is_mismatched):
             raise StartError(f"{worker.address} cannot be used: {worker.problem}")
         if not any(worker.serves for worker in workers):
             problems = "".join(f"\n  {worker.address}: {worker.problem}" for worker in workers)
@@ -161,14 +161,13 @@ class RemoteBackend(Backend):
         self._refuse(reason, self._streams)
 
     def health(self) -> tuple[bool, dict[str, object]]:
-        """It needs no key, so it names no address."""
-        workers = [{"backend": own.address.kind, "serving": own.serves} for own in self._pool.workers]
-        can_serve = not self._refusal and any(own.serves for own in self._pool.workers)
+        workers = [{"backend": w.address.kind, "serving": w.serves} for w in self._pool.workers]
+        can_serve = not self._refusal and any(w.serves for w in self._pool.workers)
         return can_serve, {"engines": [], "workers": workers}
 
     async def measure(self) -> None:
-        self._metrics.serving.set(sum(own.serves for own in self._pool.workers))
-        self._metrics.running.set(sum(own.load for own in self._pool.workers))
+        self._metrics.serving.set(sum(w.serves for w in self._pool.workers))
+        self._metrics.running.set(sum(w.load for w in self._pool.workers))
 
     @property
     def cache_mb(self) -> float:
@@ -177,6 +176,6 @@ class RemoteBackend(Backend):
 
     @property
     def max_model_len(self) -> int:
-        stated = [own.description.context for own in self._pool.workers if own.description]
+        stated = [w.description.context for w in self._pool.workers if w.description]
         theirs = min(filter(None, stated), default=self._context)
         return min(filter(None, [theirs, self._config.max_model_len]), default=_USUAL_CONTEXT)

@@ -1,5 +1,6 @@
-"""What one kind of worker must be able to do, and what all three kinds have in common."""
+"""What Foveal needs of each kind of remote worker's protocol, and what the three kinds share."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar, Generic, TypeVar
@@ -7,27 +8,57 @@ from typing import Any, ClassVar, Generic, TypeVar
 import grpc
 from msgspec import Struct
 
-from foveal.backends.remote.identity import Description
 from foveal.backends.remote.pictures import Pictures
-from foveal.errors import RequestError, bad_request
+from foveal.errors import RequestError, bad_request, quoted
 from foveal.inputs.prompt import PreparedPrompt
 from foveal.media.item import NOUNS
 from foveal.media.units import Item
-from foveal.models.checkpoint import Checkpoint
-from foveal.models.families.tensors import Packer
+from foveal.models.checkpoint import Checkpoint, ModelInfo
+from foveal.models.families.tensors import ItemTiles, Packer
 from foveal.runtime.admission import MIB
 from foveal_shared.constraints import Grammar, PortableGrammar
 from foveal_shared.messages import Logprobs
 from foveal_shared.sampling import TRANSFER_KEYS, SamplingParams
 
+_IN_THE_HUB_CACHE = re.compile(r"models--(?:[^/]*--)?([^/]+)/snapshots/[^/]+$")
 KV_TRANSFER = "kv_transfer_params"
 _LEAST_LOGPROB = -9999.0  # JSON has no minus infinity
 
 Media = TypeVar("Media")
 
 
+class Description(Struct, frozen=True, kw_only=True):
+    """What a worker says of its model. A field that it does not give is empty or 0."""
+
+    names: tuple[str, ...]  # the model's path, and the name that it is served by
+    context: int
+    model_type: str = ""
+    vocab_size: int = 0
+
+
+def mismatch(theirs: Description, folder: str, ours: ModelInfo) -> str | None:
+    """Say how a worker's model differs from ours. Names count, as two tunings may differ in no more."""
+    if theirs.model_type not in ("", ours.model_type):
+        return f"its model's type is {quoted(theirs.model_type)}, not {ours.model_type}"
+    if theirs.vocab_size not in (0, ours.vocab_size):
+        return f"its model has {theirs.vocab_size} token ids, not {ours.vocab_size}"
+    name, names = short_name(folder), [short_name(given) for given in theirs.names if given]
+    if names and name.casefold() not in map(str.casefold, names):
+        return (
+            f"it serves {quoted(names[0])}, not {quoted(name)}; if they are one model, give the worker "
+            f"--served-model-name {quoted(name)}, or give both folders one name"
+        )
+    return None
+
+
+def short_name(path: str) -> str:
+    """A model's name without its owner or parent folders, which differ from machine to machine."""
+    path = path.rstrip("/")
+    return found[1] if (found := _IN_THE_HUB_CACHE.search(path)) else path.rpartition("/")[2]
+
+
 class Attempt(Struct, frozen=True):
-    """What is left of one choice. To a worker, the tokens so far are the end of the prompt."""
+    """The rest of one choice. A worker gets the tokens so far as the end of the prompt."""
 
     id: str
     prompt: PreparedPrompt
@@ -49,7 +80,7 @@ class Attempt(Struct, frozen=True):
 
 
 class Progress(Struct, frozen=True):
-    """One message of a worker's. The last has a finish reason, and no tokens."""
+    """One message from a worker. The last has a finish reason, and no tokens."""
 
     tokens: Sequence[int] = ()
     logprobs: Sequence[Logprobs] = ()
@@ -59,7 +90,7 @@ class Progress(Struct, frozen=True):
 
 
 class Dialect(ABC, Generic[Media]):
-    """Speaks to one worker."""
+    """The protocol of one kind of worker, on a channel to one worker."""
 
     name: ClassVar[str]
     method: ClassVar[str]  # the path of `Generate`
@@ -70,17 +101,17 @@ class Dialect(ABC, Generic[Media]):
 
     @abstractmethod
     async def describe(self) -> Description:
-        """It needs nothing of the engine, so a worker that is busy still answers at once."""
+        """Ask which model it serves. This does not involve its engine, so a busy worker answers at once."""
 
     @abstractmethod
     async def health_error(self) -> str | None:
-        """What the worker's own health check finds wrong."""
+        """Run the worker's own health check, and return its error if it has one."""
 
     @abstractmethod
     async def abort(self, request_id: str) -> None: ...
 
     def check(self, attempt: Attempt) -> None:
-        """Raise `RequestError` for the first thing that the protocol cannot carry. It makes no pixel."""
+        """Raise `RequestError` for the first thing that the protocol cannot carry. No pixel is decoded."""
         if attempt.extra_args.get("ec_transfer_params"):
             raise self._cannot_carry("ec_transfer_params")
         if attempt.form and attempt.form.kind == "none":
@@ -95,11 +126,11 @@ class Dialect(ABC, Generic[Media]):
 
     @abstractmethod
     async def media(self, item: Item, pictures: Pictures) -> Media:
-        """What `assemble` needs of an item."""
+        """Make what `assemble` needs of an item."""
 
     @abstractmethod
     def assemble(self, attempt: Attempt, media: Sequence[Media], /) -> bytes:
-        """The serialised request, for an attempt that has passed `check`. Raises `RequestError`."""
+        """Serialise the request of an attempt that has passed `check`. Raises `RequestError`."""
 
     @abstractmethod
     def read(self, message: bytes) -> Progress: ...
@@ -109,12 +140,6 @@ class Dialect(ABC, Generic[Media]):
             param, limit = attempt.prompt.param, f"{self.most_bytes / MIB:.0f} MiB"
             problem = f"would be {size / MIB:.0f} MiB or more for {self.name}, whose limit is {limit}"
             raise RequestError(f"{param} {problem}; send fewer or smaller items", param, 413)
-
-    def _packer(self, item: Item) -> Packer:
-        family, modality = self._checkpoint.family, item.part.modality
-        if not (packer := family and family.planners[modality].packer):
-            raise self._cannot_carry(item.part.param, f"this model's {NOUNS[modality]} cannot go there")
-        return packer
 
     def _check_only_images(self, items: Iterable[Item]) -> None:
         for item in items:
@@ -132,8 +157,28 @@ class Dialect(ABC, Generic[Media]):
         return bad_request(param, f"depends on the answer so far, which {self.name} cannot be told")
 
 
+class TensorDialect(Dialect[ItemTiles]):
+    """For remote workers that take an item as tensors, which are made of its tiles."""
+
+    async def media(self, item: Item, pictures: Pictures) -> ItemTiles:
+        return await pictures.tiles(item)
+
+    def _packer(self, item: Item) -> Packer:
+        family, modality = self._checkpoint.family, item.part.modality
+        if not (packer := family and family.planners[modality].packer):
+            raise self._cannot_carry(item.part.param, f"this model's {NOUNS[modality]} cannot go there")
+        return packer
+
+
+def same_named(sampling: SamplingParams) -> dict[str, Any]:
+    """The parameters that vLLM's and SGLang's protocols take unchanged."""
+    penalties = "presence_penalty", "frequency_penalty", "repetition_penalty"
+    names = "temperature", "top_p", "min_p", "stop_token_ids", "ignore_eos", *penalties
+    return {name: getattr(sampling, name) for name in names}
+
+
 def described(model: Any) -> Description:
-    """From `GetModelInfoResponse`, which vLLM's protocol and SGLang's define alike."""
+    """Read a `GetModelInfoResponse`, which vLLM's protocol and SGLang's define alike."""
     return Description(
         names=(model.model_path, model.served_model_name),
         context=model.max_context_length,
@@ -144,10 +189,12 @@ def described(model: Any) -> Description:
 
 def logprobs_of(chosen: float, top: Iterable[tuple[int, float]]) -> Logprobs:
     ranked = sorted(top, key=lambda pair: -pair[1])
-    return Logprobs(max(chosen, _LEAST_LOGPROB), [(token, max(own, _LEAST_LOGPROB)) for token, own in ranked])
+    return Logprobs(
+        max(chosen, _LEAST_LOGPROB), [(token, max(value, _LEAST_LOGPROB)) for token, value in ranked]
+    )
 
 
 def listed_logprobs(output: Any) -> list[Logprobs]:
-    """From vLLM's or SGLang's `OutputLogProbs`."""
+    """Read vLLM's or SGLang's `OutputLogProbs`."""
     tops = [zip(top.token_ids, top.values, strict=True) for top in output.top_logprobs]
-    return [logprobs_of(own, tops[n] if tops else ()) for n, own in enumerate(output.token_logprobs)]
+    return [logprobs_of(value, tops[n] if tops else ()) for n, value in enumerate(output.token_logprobs)]

@@ -1,4 +1,4 @@
-"""Choose a worker: one that can carry the request, serves now, and has seen its media if any has."""
+"""Choose a remote worker: one that can carry the request, serves now, and preferably has seen its media."""
 
 import asyncio
 import contextlib
@@ -15,7 +15,7 @@ from foveal_shared.config import EngineConfig
 
 class Pool:
     def __init__(self, addresses: Sequence[Address], checkpoint: Checkpoint, config: EngineConfig) -> None:
-        self.workers = [RemoteWorker(address, checkpoint, config, self._hear) for address in addresses]
+        self.workers = [RemoteWorker(address, checkpoint, config, self._on_change) for address in addresses]
         self._router: Router[RemoteWorker] = Router(config.max_num_seqs)
         self._patience = config.stall_timeout
         self._changed = asyncio.Event()
@@ -23,15 +23,15 @@ class Pool:
     async def choose(
         self, attempt: Attempt, refusals: Mapping[str, RequestError], busy: Collection[RemoteWorker]
     ) -> RemoteWorker:
-        """Waits while every worker that could take it is away. `busy` ones come last.
+        """Choose a worker, waiting while all that could take the attempt are down. `busy` ones come last.
 
-        Raises the first worker's `RequestError` if none could, and `EngineError` if none comes back.
+        Raises the first worker's `RequestError` if none could take it, and `EngineError` if none comes back.
         """
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(self._patience):
-                while not (serving := [own for own in self._able(attempt, refusals) if own.serves]):
+                while not (serving := [w for w in self._able(attempt, refusals) if w.serves]):
                     await self.changed()
-            loads = {own: own.load for own in [own for own in serving if own not in busy] or serving}
+            loads = {w: w.load for w in [w for w in serving if w not in busy] or serving}
             if len(self.workers) == 1:
                 return serving[0]
             prompt = attempt.prompt
@@ -43,12 +43,12 @@ class Pool:
         raise EngineError(f"no worker that can take this request has served for {self._patience:g} s", 503)
 
     async def changed(self) -> None:
-        """Returns once a worker has come, gone or changed."""
+        """Wait until a worker has come, gone or changed."""
         await self._changed.wait()
 
     def _able(self, attempt: Attempt, refusals: Mapping[str, RequestError]) -> list[RemoteWorker]:
         able, errors = [], list(refusals.values())
-        for worker in (own for own in self.workers if own.address.kind not in refusals):
+        for worker in (w for w in self.workers if w.address.kind not in refusals):
             try:
                 worker.dialect.check(attempt)
                 able.append(worker)
@@ -58,7 +58,7 @@ class Pool:
             raise errors[0]
         return able
 
-    def _hear(self) -> None:
+    def _on_change(self) -> None:
         for worker in self.workers:
             if not worker.serves:
                 self._router.forget(worker)

@@ -1,4 +1,4 @@
-"""Carry one choice to its end, from worker to worker."""
+"""Run one choice to its end, moving it to another remote worker whenever one is lost."""
 
 import asyncio
 import logging
@@ -22,7 +22,7 @@ from foveal_shared.sampling import MAX_CHOICES
 logger = logging.getLogger(__name__)
 
 _CALLERS_FAULT = (StatusCode.INVALID_ARGUMENT, StatusCode.OUT_OF_RANGE)
-_PASSING = (StatusCode.UNAVAILABLE, StatusCode.RESOURCE_EXHAUSTED, StatusCode.ABORTED, StatusCode.CANCELLED)
+_TRANSIENT = (StatusCode.UNAVAILABLE, StatusCode.RESOURCE_EXHAUSTED, StatusCode.ABORTED, StatusCode.CANCELLED)
 _ROUNDS, _PAUSE_SECONDS = 3, 0.2  # of asking workers that are busy
 _LEAST_TOP_P = 1e-30  # the protocols have 32-bit floats, and read 0 as no limit
 
@@ -41,13 +41,13 @@ class Relay:
         self._generated: list[int] = []
         self._last: Token | None = None  # it waits for the worker's closing message
         self._cached: int | None = None  # as the first worker counted
-        self._refusals: dict[str, RequestError] = {}  # by kind: its other workers would say the same
-        # Since the last token.
+        self._refusals: dict[str, RequestError] = {}  # by kind, since workers of one kind refuse alike
+        # These two count from the last token.
         self._busy: list[RemoteWorker] = []
         self._crashes = 0
 
     async def run(self) -> None:
-        """Raises `RequestError` and `EngineError`."""
+        """Run the choice. Raises `RequestError` and `EngineError`."""
         while True:
             attempt = self._attempt()
             try:
@@ -66,26 +66,26 @@ class Relay:
                 await self._judge(worker, interruption)
 
     def _attempt(self) -> Attempt:
-        own, done = self._choice.sampling, len(self._generated)
-        assert own.max_tokens is not None
+        params, done = self._choice.sampling, len(self._generated)
+        assert params.max_tokens is not None
         extra_args = {
-            key: value for key, value in (own.extra_args or {}).items() if not done or key != KV_TRANSFER
+            key: value for key, value in (params.extra_args or {}).items() if not done or key != KV_TRANSFER
         }
         sampling = replace(
-            own,
-            max_tokens=own.max_tokens - done,
-            min_tokens=max(own.min_tokens - done, 0),
+            params,
+            max_tokens=params.max_tokens - done,
+            min_tokens=max(params.min_tokens - done, 0),
             # With the same seed, a second worker would draw the answer's first numbers again.
-            seed=None if own.seed is None else own.seed + self._choice.number + done * MAX_CHOICES,
-            top_k=own.top_k if 0 < own.top_k < 2**31 else 0,
-            top_p=max(own.top_p, _LEAST_TOP_P),
-            ignore_eos=own.ignore_eos and not own.constraint,
+            seed=None if params.seed is None else params.seed + self._choice.number + done * MAX_CHOICES,
+            top_k=params.top_k if 0 < params.top_k < 2**31 else 0,
+            top_p=max(params.top_p, _LEAST_TOP_P),
+            ignore_eos=params.ignore_eos and not params.constraint,
             extra_args=extra_args,  # what was handed over is gone once it has been read
         )
         return Attempt(uuid.uuid4().hex, self._choice.prompt, tuple(self._generated), sampling)
 
     async def _take(self, progress: Progress) -> bool:
-        """False if the worker goes on past the end of the answer."""
+        """Pass on a message's tokens. Returns False if the worker goes on past the end of the answer."""
         sampling = self._choice.sampling
         for place, token in enumerate(progress.tokens):
             if self._last:
@@ -110,7 +110,7 @@ class Relay:
         await self._give(last)
 
     def _token(self, token: int, scores: Logprobs | None, reason: FinishReason | None) -> Token:
-        """No worker says what it encoded. It can have encoded nothing only if it had the KV of every row."""
+        """Make a token's event. No worker says what it encoded, but it is 0 if all media was a prefix hit."""
         prompt, wanted = self._choice.prompt, self._choice.sampling.logprobs
         cached = min(self._cached or 0, len(prompt.tokens))
         encoded = None if prompt.spans and prompt.spans[-1].end > cached else 0
@@ -118,7 +118,7 @@ class Relay:
         return Token("", token, scores, reason, cached, encoded)
 
     async def _judge(self, worker: RemoteWorker, interruption: Interrupted) -> None:
-        """Returns if the choice is to be tried again. A worker's address never goes to the caller."""
+        """Raise the error for an interruption, or return to try again. No error has a worker's address."""
         name, said = worker.dialect.name, quoted(str(interruption), 500)
         if interruption.code in _CALLERS_FAULT:
             self._refusals[worker.address.kind] = RequestError(f"{name} refused the request: {said}")
@@ -131,7 +131,7 @@ class Relay:
                 logger.error("a request is quarantined: %s", cause)
                 self._metrics.quarantines.inc()
                 raise Quarantined(f"this request is quarantined: {cause}")
-        elif interruption.code not in _PASSING:
+        elif interruption.code not in _TRANSIENT:
             raise EngineError(f"{name} failed the request: {said}")
         else:
             self._busy.append(worker)

@@ -1,4 +1,4 @@
-"""SGLang: expanded ids, the processor's tensors, and the ranges of the rows alone."""
+"""SGLang takes expanded token ids, the processor's tensors, and the ranges of the rows without markers."""
 
 from collections.abc import Iterable, Sequence
 
@@ -8,14 +8,19 @@ from google.protobuf.struct_pb2 import Struct
 from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 from smg_grpc_proto.generated import sglang_scheduler_pb2_grpc
 
-from foveal.backends.remote.dialect import KV_TRANSFER, Attempt, Dialect, Progress, described, listed_logprobs
-from foveal.backends.remote.identity import Description
-from foveal.backends.remote.pictures import Pictures
-from foveal.backends.remote.splice import Parts, field, joined, with_tensors
-from foveal.backends.remote.values import DTYPES, values_in
+from foveal.backends.remote.dialect import (
+    KV_TRANSFER,
+    Attempt,
+    Description,
+    Progress,
+    TensorDialect,
+    described,
+    listed_logprobs,
+    same_named,
+)
+from foveal.backends.remote.tensors import DTYPES, Parts, field, joined, values_in, with_tensors
 from foveal.inputs.grammars.tags import pattern_of
 from foveal.inputs.prompt import ItemRange, Range
-from foveal.media.units import Item
 from foveal.models.checkpoint import Checkpoint
 from foveal.models.families.tensors import ItemTiles
 from foveal.runtime.admission import MIB
@@ -23,7 +28,7 @@ from foveal.runtime.admission import MIB
 _DTYPE = "float32"
 
 
-class Sglang(Dialect[ItemTiles]):
+class Sglang(TensorDialect):
     name, method = "SGLang", "/sglang.grpc.scheduler.SglangScheduler/Generate"
     most_bytes = 256 * MIB
 
@@ -56,9 +61,6 @@ class Sglang(Dialect[ItemTiles]):
             self._packer(item)
         self.check_size(attempt, sum(item.plan.pixel_bytes for item in items) * DTYPES[_DTYPE].itemsize)
 
-    async def media(self, item: Item, pictures: Pictures) -> ItemTiles:
-        return await pictures.tiles(item)
-
     def assemble(self, attempt: Attempt, tiles: Sequence[ItemTiles], /) -> bytes:
         request = pb.GenerateRequest(
             request_id=attempt.id,
@@ -81,7 +83,7 @@ class Sglang(Dialect[ItemTiles]):
         return Progress(chunk.token_ids, listed_logprobs(chunk.output_logprobs), chunk.cached_tokens)
 
     def _custom_params(self, attempt: Attempt) -> Struct | None:
-        """A `Struct` holds JSON, with every number as a double."""
+        """Put `vllm_xargs` in a protobuf `Struct`, which holds JSON with every number as a double."""
         params = Struct()
         for key, value in attempt.xargs.items():
             try:
@@ -115,21 +117,14 @@ class Sglang(Dialect[ItemTiles]):
         return with_tensors(inputs, pb.TensorData, self._packer(first).whole(tiles, values_in(_DTYPE)))
 
     def _sampling(self, attempt: Attempt) -> pb.SamplingParams:
-        own = attempt.sampling
+        sampling = attempt.sampling
         params = pb.SamplingParams(
             n=1,
-            temperature=own.temperature,
-            top_p=own.top_p,
-            top_k=own.top_k or -1,
-            min_p=own.min_p,
-            presence_penalty=own.presence_penalty,
-            frequency_penalty=own.frequency_penalty,
-            repetition_penalty=own.repetition_penalty,
-            logit_bias={str(token): bias for token, bias in (own.logit_bias or {}).items()},
-            max_new_tokens=own.max_tokens,
-            min_new_tokens=own.min_tokens,
-            stop_token_ids=own.stop_token_ids,
-            ignore_eos=own.ignore_eos,
+            **same_named(sampling),
+            top_k=sampling.top_k or -1,
+            logit_bias={str(token): bias for token, bias in (sampling.logit_bias or {}).items()},
+            max_new_tokens=sampling.max_tokens,
+            min_new_tokens=sampling.min_tokens,
             no_stop_trim=True,
             custom_params=self._custom_params(attempt),
         )
@@ -141,5 +136,5 @@ class Sglang(Dialect[ItemTiles]):
 
 
 def _patch_ranges(item_ranges: Iterable[ItemRange]) -> list[Range]:
-    """The scheduler writes rows over every position of a range, so markers must lie outside."""
-    return [own for item_range in item_ranges for own in item_range.patches or (item_range.whole,)]
+    """List the ranges without their markers, since SGLang writes rows over every position of a range."""
+    return [run for item_range in item_ranges for run in item_range.patches or (item_range.whole,)]

@@ -1,4 +1,4 @@
-"""TensorRT-LLM: unexpanded ids and image files. It runs the model's processor itself."""
+"""TensorRT-LLM takes unexpanded token ids and image files, and runs the model's processor itself."""
 
 from collections.abc import Sequence
 
@@ -6,8 +6,7 @@ import grpc
 from smg_grpc_proto.generated import trtllm_service_pb2 as pb
 from smg_grpc_proto.generated import trtllm_service_pb2_grpc
 
-from foveal.backends.remote.dialect import KV_TRANSFER, Attempt, Dialect, Progress, logprobs_of
-from foveal.backends.remote.identity import Description
+from foveal.backends.remote.dialect import KV_TRANSFER, Attempt, Description, Dialect, Progress, logprobs_of
 from foveal.backends.remote.pictures import Pictures
 from foveal.inputs.grammars.tags import pattern_of
 from foveal.inputs.prompt import PreparedPrompt
@@ -29,7 +28,7 @@ class Trtllm(Dialect[bytes]):
         self._biased = checkpoint.info.vocab_size  # the length that it wants of a bias
 
     async def describe(self) -> Description:
-        """Its `vocab_size` leaves out added tokens and padding, so it says nothing of the model."""
+        """Its `vocab_size` leaves out added tokens and padding, so it is not compared with the model's."""
         model = await self._stub.GetModelInfo(pb.GetModelInfoRequest())
         self._biased = model.vocab_size or self._biased
         return Description(names=(model.model_id,), context=model.max_seq_len)
@@ -60,7 +59,7 @@ class Trtllm(Dialect[bytes]):
         return await pictures.file(item)
 
     def assemble(self, attempt: Attempt, files: Sequence[bytes], /) -> bytes:
-        own, biases = attempt.sampling, attempt.sampling.logit_bias
+        sampling, biases = attempt.sampling, attempt.sampling.logit_bias
         if files:
             self.check_size(attempt, sum(map(len, files)))
             self._check_that_text_stays_text(attempt.prompt)
@@ -70,15 +69,15 @@ class Trtllm(Dialect[bytes]):
             multimodal_input=pb.MultimodalInput(image_data=files) if files else None,
             sampling_config=_sampling(attempt),
             output_config=pb.OutputConfig(
-                logprobs=None if own.logprobs is None else max(own.logprobs, 1),
+                logprobs=None if sampling.logprobs is None else max(sampling.logprobs, 1),
                 exclude_input_from_output=True,
             ),
-            max_tokens=own.max_tokens,
+            max_tokens=sampling.max_tokens,
             streaming=True,
             guided_decoding=_guide(attempt.form) if attempt.form else None,
             embedding_bias=[biases.get(token, 0) for token in range(self._biased)] if biases else (),
-            stop_token_ids=own.stop_token_ids,
-            ignore_eos=own.ignore_eos,
+            stop_token_ids=sampling.stop_token_ids,
+            ignore_eos=sampling.ignore_eos,
             include_stop_token_in_output=True,
         ).SerializeToString()
 
@@ -88,38 +87,38 @@ class Trtllm(Dialect[bytes]):
             return Progress(finish_reason=response.complete.finish_reason.replace("stop_word", "stop"))
         chunk = response.chunk
         logprobs = [
-            logprobs_of(own.logprob, ((top.token_id, top.logprob) for top in own.top_logprobs))
-            for own in chunk.logprobs
+            logprobs_of(entry.logprob, ((top.token_id, top.logprob) for top in entry.top_logprobs))
+            for entry in chunk.logprobs
         ]
         return Progress(chunk.token_ids, logprobs, chunk.cached_tokens)
 
     def _check_that_text_stays_text(self, prompt: PreparedPrompt) -> None:
-        """With images, the worker turns the ids back into text and reads that anew."""
+        """Refuse typed special tokens. With images, the worker decodes the ids and tokenizes them again."""
         tokenizer = self._checkpoint.tokenizer
         readings = prompt.unexpanded, tokenizer.encode(tokenizer.decode_long(prompt.unexpanded))
-        ours, theirs = ([token for token in own if token in tokenizer.special_tokens] for own in readings)
+        ours, theirs = ([token for token in ids if token in tokenizer.special_tokens] for ids in readings)
         if ours != theirs:
             cause = "its text spells a special token, which beside an image would be read as that token"
             raise self._cannot_carry(prompt.param, cause)
 
 
 def _sampling(attempt: Attempt) -> pb.SamplingConfig:
-    """A limit or a penalty that changes nothing is left unset."""
-    own = attempt.sampling
-    counts = own.presence_penalty or own.frequency_penalty  # these two count only the answer
+    """Translate the parameters. A limit or a penalty that changes nothing is left unset."""
+    sampling = attempt.sampling
+    counts = sampling.presence_penalty or sampling.frequency_penalty  # these two count only the answer
     return pb.SamplingConfig(
         beam_width=1,
         num_return_sequences=1,
-        temperature=own.temperature,
-        top_p=own.top_p if own.top_p < 1 else None,
-        top_k=own.top_k or None,
-        min_p=own.min_p or None,
-        presence_penalty=own.presence_penalty or None,
-        frequency_penalty=own.frequency_penalty or None,
+        temperature=sampling.temperature,
+        top_p=sampling.top_p if sampling.top_p < 1 else None,
+        top_k=sampling.top_k or None,
+        min_p=sampling.min_p or None,
+        presence_penalty=sampling.presence_penalty or None,
+        frequency_penalty=sampling.frequency_penalty or None,
         prompt_ignore_length=len(attempt.prompt.tokens) if counts else None,
-        repetition_penalty=None if own.repetition_penalty == 1 else own.repetition_penalty,
-        seed=None if own.seed is None else own.seed % 2**64,
-        min_tokens=own.min_tokens or None,
+        repetition_penalty=None if sampling.repetition_penalty == 1 else sampling.repetition_penalty,
+        seed=None if sampling.seed is None else sampling.seed % 2**64,
+        min_tokens=sampling.min_tokens or None,
     )
 
 

@@ -1,4 +1,4 @@
-"""vLLM: expanded ids, tensors, whole ranges and hashes."""
+"""vLLM takes expanded token ids, tensors, and each item's whole range and hash."""
 
 import json
 from collections import Counter
@@ -9,11 +9,17 @@ import msgspec
 from smg_grpc_proto.generated import common_pb2, vllm_engine_pb2_grpc
 from smg_grpc_proto.generated import vllm_engine_pb2 as pb
 
-from foveal.backends.remote.dialect import KV_TRANSFER, Attempt, Dialect, Progress, described, listed_logprobs
-from foveal.backends.remote.identity import Description
-from foveal.backends.remote.pictures import Pictures
-from foveal.backends.remote.splice import Parts, field, joined, with_tensors
-from foveal.backends.remote.values import DTYPES, values_in
+from foveal.backends.remote.dialect import (
+    KV_TRANSFER,
+    Attempt,
+    Description,
+    Progress,
+    TensorDialect,
+    described,
+    listed_logprobs,
+    same_named,
+)
+from foveal.backends.remote.tensors import DTYPES, Parts, field, joined, values_in, with_tensors
 from foveal.errors import bad_request
 from foveal.inputs.prompt import PreparedPrompt
 from foveal.media.item import Modality
@@ -28,7 +34,7 @@ _MODALITIES = {"image": common_pb2.IMAGE, "video": common_pb2.VIDEO}
 _INT32 = 2**31 - 1
 
 
-class Vllm(Dialect[ItemTiles]):
+class Vllm(TensorDialect):
     name, method = "vLLM", "/vllm.grpc.engine.VllmEngine/Generate"
     most_bytes = _INT32  # its server sets no limit, so this is protobuf's
 
@@ -63,9 +69,6 @@ class Vllm(Dialect[ItemTiles]):
                 raise bad_request(attempt.prompt.param, problem)
         self.check_size(attempt, sum(item.plan.pixel_bytes for item in items) * DTYPES[self._dtype].itemsize)
 
-    async def media(self, item: Item, pictures: Pictures) -> ItemTiles:
-        return await pictures.tiles(item)
-
     def assemble(self, attempt: Attempt, tiles: Sequence[ItemTiles], /) -> bytes:
         prompt = attempt.prompt
         request = pb.GenerateRequest(
@@ -93,11 +96,11 @@ class Vllm(Dialect[ItemTiles]):
 
     @property
     def _dtype(self) -> str:
-        """The worker would round floats to its own type in any case, and a half is half the bytes."""
+        """The type of the pixel values. The worker would round them to its own anyway, so that is sent."""
         if self.server.mm_device_do_normalize:
             return "uint8"
-        own = self.server.multimodal_encoder_dtype
-        return own if own in ("bfloat16", "float16") else "float32"
+        dtype = self.server.multimodal_encoder_dtype
+        return dtype if dtype in ("bfloat16", "float16") else "float32"
 
     def _check_item(self, item: Item) -> None:
         self._packer(item)
@@ -136,29 +139,22 @@ class Vllm(Dialect[ItemTiles]):
 
 
 def _hash(item: Item) -> str:
-    """The worker keeps all of an item's tensors under it, so it covers a clip's timing as well."""
+    """Hash an item. The worker caches all its tensors under this, so a clip's timing is included."""
     return digest(item.key, repr(item.plan.unit_seconds).encode()).hex()
 
 
 def _sampling(attempt: Attempt) -> pb.SamplingParams:
-    own = attempt.sampling
+    sampling = attempt.sampling
     params = pb.SamplingParams(
         n=1,
-        temperature=own.temperature,
-        top_p=own.top_p,
-        top_k=own.top_k,
-        min_p=own.min_p,
-        presence_penalty=own.presence_penalty,
-        frequency_penalty=own.frequency_penalty,
-        repetition_penalty=own.repetition_penalty,
-        logit_bias=own.logit_bias,
-        seed=None if own.seed is None else own.seed % _INT32,
-        max_tokens=own.max_tokens,
-        min_tokens=own.min_tokens,
-        stop_token_ids=own.stop_token_ids,
-        ignore_eos=own.ignore_eos,
+        **same_named(sampling),
+        top_k=sampling.top_k,
+        logit_bias=sampling.logit_bias,
+        seed=None if sampling.seed is None else sampling.seed % _INT32,
+        max_tokens=sampling.max_tokens,
+        min_tokens=sampling.min_tokens,
         # The servicer gives the token that was drawn one of these places, however unlikely it is.
-        logprobs=None if own.logprobs is None else min(own.logprobs + 1, MAX_LOGPROBS),
+        logprobs=None if sampling.logprobs is None else min(sampling.logprobs + 1, MAX_LOGPROBS),
     )
     if form := attempt.form:
         params.grammar_from_first_token = True  # where a thought may come first, the form says so itself

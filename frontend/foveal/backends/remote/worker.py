@@ -1,4 +1,4 @@
-"""One worker: whether it serves, and the calls that run on it."""
+"""One remote worker: whether it serves, and the calls that run on it."""
 
 import asyncio
 import contextlib
@@ -13,8 +13,7 @@ from typing import Any, NoReturn
 import grpc
 
 from foveal.backends.remote.address import Address
-from foveal.backends.remote.dialect import Attempt, Dialect, Progress
-from foveal.backends.remote.identity import Description, mismatch
+from foveal.backends.remote.dialect import Attempt, Description, Dialect, Progress, mismatch
 from foveal.backends.remote.pictures import Pictures
 from foveal.backends.remote.sglang import Sglang
 from foveal.backends.remote.trtllm import Trtllm
@@ -28,8 +27,8 @@ logger = logging.getLogger(__name__)
 
 DIALECTS: dict[str, type[Dialect[Any]]] = {"vllm": Vllm, "sglang": Sglang, "trtllm": Trtllm}
 
-_RETRY_SECONDS = 0.25  # between looks at a worker that does not serve
-_UNEXAMINED = "it has not answered yet"
+_RETRY_SECONDS = 0.25  # between checks of a worker that does not serve
+_UNCHECKED = "it has not answered yet"
 _UPLOADS = 2  # at once; each holds its tensors until they are sent
 _CHANNEL = {
     "grpc.max_send_message_length": -1,
@@ -44,7 +43,7 @@ _CHANNEL = {
 
 
 class Interrupted(Exception):
-    """A call ended before its answer did. Its message is the worker's, if that lives."""
+    """A call ended before its answer did. The message is the worker's, if it sent one."""
 
     def __init__(self, code: grpc.StatusCode, message: str, was_sent: bool) -> None:
         super().__init__(message)
@@ -63,9 +62,9 @@ class RemoteWorker:
         self, address: Address, checkpoint: Checkpoint, config: EngineConfig, on_change: Callable[[], None]
     ) -> None:
         self.address = address
-        self.problem: str | None = _UNEXAMINED
+        self.problem: str | None = _UNCHECKED
         self.is_mismatched = False  # it has another model, or speaks another protocol
-        self.description: Description | None = None  # the last one that fitted
+        self.description: Description | None = None  # the last one that matched our model
         self._outline, self._config, self._on_change = checkpoint.info, config, on_change
         self._channel = grpc.aio.insecure_channel(
             f"dns:///{address.host}:{address.port}", [*_CHANNEL.items()]
@@ -76,7 +75,7 @@ class RemoteWorker:
         self._uploads = asyncio.Semaphore(_UPLOADS)
         self._calls: set[_Call] = set()
         self._aborts: set[asyncio.Task[None]] = set()
-        self._examinations: SharedWork[None] = SharedWork()
+        self._checks: SharedWork[None] = SharedWork()
 
     @property
     def serves(self) -> bool:
@@ -87,40 +86,40 @@ class RemoteWorker:
         return len(self._calls)
 
     async def watch(self) -> NoReturn:
-        """A worker that no longer serves keeps the calls that it still answers, as one that drains does."""
+        """Keep checking the worker. If it stops serving, end only its silent calls: it may be draining."""
         while True:
-            await self.examine()
+            await self.check()
             patience = self._config.engine_timeout
             for call in () if self.serves else self._calls:
                 if time.monotonic() - call.heard >= patience and not call.cutoff.expired():
                     call.cutoff.reschedule(0)
             await asyncio.sleep(patience / 4 if self.serves else _RETRY_SECONDS)
 
-    async def examine(self) -> None:
-        await self._examinations.run(None, self._examine)
+    async def check(self) -> None:
+        await self._checks.run(None, self._check)
 
     async def has_survived(self) -> bool:
-        """After a call has failed. An examination that began before that would not know."""
-        for _ in range(1 + (None in self._examinations)):
+        """Whether it still serves after a failed call. A check that began earlier is not trusted."""
+        for _ in range(1 + (None in self._checks)):
             if self.serves:
-                await self.examine()
+                await self.check()
         return self.serves
 
     async def generate(
         self, attempt: Attempt, pictures: Pictures, take: Callable[[Progress], Awaitable[bool]]
     ) -> Progress | None:
-        """Gives the worker's last message, or None if `take` wanted no more. Raises `Interrupted`."""
-        own = _Call(asyncio.timeout(None))
+        """Run an attempt, or raise `Interrupted`. Returns the last message, or `None` if `take` ended it."""
+        state = _Call(asyncio.timeout(None))
         try:
-            async with own.cutoff:
-                self._calls.add(own)
-                return await self._call(own, attempt, pictures, take)
+            async with state.cutoff:
+                self._calls.add(state)
+                return await self._call(state, attempt, pictures, take)
         except grpc.aio.AioRpcError as error:
-            raise Interrupted(error.code(), error.details() or "", own.sent) from None
+            raise Interrupted(error.code(), error.details() or "", state.sent) from None
         except TimeoutError:
-            raise Interrupted(grpc.StatusCode.UNAVAILABLE, "it fell silent", own.sent) from None
+            raise Interrupted(grpc.StatusCode.UNAVAILABLE, "it fell silent", state.sent) from None
         finally:
-            self._calls.remove(own)
+            self._calls.remove(state)
 
     async def close(self) -> None:
         if self._aborts:
@@ -128,7 +127,7 @@ class RemoteWorker:
         await self._channel.close(None)
 
     async def _call(
-        self, own: _Call, attempt: Attempt, pictures: Pictures, take: Callable[[Progress], Awaitable[bool]]
+        self, state: _Call, attempt: Attempt, pictures: Pictures, take: Callable[[Progress], Awaitable[bool]]
     ) -> Progress | None:
         dialect, call, last = self.dialect, None, None
         media = await gather_in_order(dialect.media(item, pictures) for item in attempt.prompt.items)
@@ -138,11 +137,11 @@ class RemoteWorker:
                 payload = await asyncio.to_thread(assemble) if media else assemble()
                 dialect.check_size(attempt, len(payload))
                 call = self._generate()
-                own.sent = await _send(call, payload)
+                state.sent = await _send(call, payload)
                 del payload, media, assemble
-            # To the very end: to a worker a cancelled call is an abort, which frees the KV it hands over.
+            # Read to the very end. A cancelled call is an abort, which would free the KV to be handed over.
             while (message := await call.read()) is not grpc.aio.EOF:
-                own.heard = time.monotonic()
+                state.heard = time.monotonic()
                 progress = dialect.read(message)
                 if progress.finish_reason is not None:
                     last = progress
@@ -150,7 +149,7 @@ class RemoteWorker:
                     return None
             if not (last and last.finish_reason in ("stop", "length")):
                 ending = f"it ended the answer with {quoted(last.finish_reason)}" if last else "it broke off"
-                raise Interrupted(grpc.StatusCode.ABORTED, ending, own.sent)
+                raise Interrupted(grpc.StatusCode.ABORTED, ending, state.sent)
             return last
         finally:
             if call and (call.cancel() or call.cancelled()):  # a cancelled read has cancelled it already
@@ -163,7 +162,7 @@ class RemoteWorker:
             async with asyncio.timeout(self._config.engine_timeout):
                 await self.dialect.abort(request_id)
 
-    async def _examine(self) -> None:
+    async def _check(self) -> None:
         before = self._state
         problem = self.problem = await self._find_problem()
         if self._state != before:
@@ -175,11 +174,11 @@ class RemoteWorker:
 
     @property
     def _state(self) -> tuple[object, ...]:
-        """Without the words of a problem, which vary from one try to the next."""
-        return self.problem == _UNEXAMINED, self.serves, self.is_mismatched, self.description
+        """What counts as a change. A problem's wording does not, since it varies between checks."""
+        return self.problem == _UNCHECKED, self.serves, self.is_mismatched, self.description
 
     async def _find_problem(self) -> str | None:
-        """A health check may queue behind real work, so it is given longer than a description."""
+        """Check its model and its health. A health check may queue behind requests, so it has longer."""
 
         async def keep_asking() -> NoReturn:
             while True:
@@ -212,7 +211,7 @@ class RemoteWorker:
 
 
 async def _send(call: Any, payload: bytes) -> bool:
-    """Where it fails, reading the call says why."""
+    """Send the request, and return whether that worked. If not, reading the call gives the cause."""
     try:
         await call.write(payload)
         await call.done_writing()

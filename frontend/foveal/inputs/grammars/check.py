@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Iterable, Sequence
-from contextlib import ExitStack, closing, suppress
+from contextlib import closing, suppress
 
 from cachetools import LRUCache
 
@@ -50,9 +50,7 @@ class GrammarCheck:
         errors: list[str | None] = []
         try:
             async with self._slots.hold(sum(map(len, larks))), asyncio.timeout(_DEADLINE_SECONDS):
-                with closing(await self._fork_server.fork(larks)) as child, ExitStack() as stack:
-                    stack.callback(child.kill)
-                    stack.enter_context(suppress(ConnectionError))
+                with closing(await self._fork_server.fork(larks)) as child, suppress(ConnectionError):
                     for _ in larks:
                         errors.append(await child.receive(str | None))
         except ForkError as error:

@@ -8,7 +8,7 @@ from urllib.parse import unquote_to_bytes, urlsplit
 
 from foveal.errors import RequestError, StartError
 from foveal.media.item import MediaError
-from foveal.media.sources.fetch import Allowance
+from foveal.media.sources.fetch import ReadLimit
 from foveal.runtime.admission import Reservation
 from foveal_shared.keys import file_status
 
@@ -22,7 +22,7 @@ def allowed_folder(path: str | None) -> Path | None:
 
 
 def path_of(url: str, folder: Path | None) -> Path:
-    """Links are followed first. What lies outside gets one answer, whether or not it exists."""
+    """Resolve a `file:` URL and its links. Any path outside the folder gets one error, existing or not."""
     if folder is None:
         raise MediaError("file: URLs need --allowed-local-media-path")
     try:
@@ -38,21 +38,21 @@ def path_of(url: str, folder: Path | None) -> Path:
 
 
 def status_of(path: Path) -> bytes | None:
-    """A hash that any change to the file changes. `None` if there is no file."""
+    """Return a hash that changes whenever the file does, or `None` if there is no file."""
     try:
         return file_status(os.stat(path)) or secrets.token_bytes(32)
     except (OSError, ValueError):
         return None
 
 
-def read_file(path: Path, allowance: Allowance, reservation: Reservation) -> bytes:
+def read_file(path: Path, limit: ReadLimit, reservation: Reservation) -> bytes:
     try:
         # Opening a named pipe would otherwise wait for a writer.
         with open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)) as file:
             status = os.fstat(file.fileno())
             if not stat.S_ISREG(status.st_mode):
                 raise MediaError("it is not a regular file")
-            allowance.check(status.st_size)
+            limit.check(status.st_size)
             reservation.hold(status.st_size)
             return file.read(status.st_size)
     except RequestError:

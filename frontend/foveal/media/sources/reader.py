@@ -1,4 +1,4 @@
-"""From whatever a caller gave for an item to its content, read and hashed off the event loop."""
+"""Read and hash whatever a caller gave for an item. Slow reads run off the event loop."""
 
 import asyncio
 import os
@@ -14,21 +14,19 @@ from foveal.media.config import MediaConfig
 from foveal.media.content import Clip, Content, FrameList, MediaFile, UuidEntry, hashed
 from foveal.media.item import MediaError, Modality, in_frame
 from foveal.media.sources.data_urls import Base64, read_base64, read_data_url
-from foveal.media.sources.fetch import Allowance, fetch
+from foveal.media.sources.fetch import HostRules, ReadLimit, fetch
 from foveal.media.sources.files import allowed_folder, path_of, read_file, status_of
-from foveal.media.sources.hosts import HostRules
-from foveal.media.sources.objects import copy_frames, copy_image
-from foveal.media.sources.samples import Samples
+from foveal.media.sources.objects import Samples, copy_frames, copy_image
 from foveal.runtime.admission import Admission
 from foveal.runtime.tasks import SharedWork, gather_in_order
 from foveal_shared.client import current_client
 from foveal_shared.fairness import FairThreads
 from foveal_shared.keys import digest
 
-ALLOWANCES: dict[Modality, Allowance] = {
-    "image": Allowance(2**27, 20),
-    "video": Allowance(2**30, 120),
-    "audio": Allowance(2**28, 40),
+READ_LIMITS: dict[Modality, ReadLimit] = {
+    "image": ReadLimit(2**27, 20),
+    "video": ReadLimit(2**30, 120),
+    "audio": ReadLimit(2**28, 40),
 }
 
 _SCHEME = re.compile(r"\s*(data|https?|file):", re.IGNORECASE)
@@ -53,7 +51,7 @@ def is_remote(source: object) -> bool:
 
 
 def address_of(source: object) -> bytes | None:
-    """The hash of where the source says that its bytes are, if they are elsewhere."""
+    """Hash the URL or path that a source points to. Returns `None` if the source holds its bytes."""
     if isinstance(source, Path):
         return digest(b"path", os.fsencode(source.absolute()))
     if not isinstance(source, str) or scheme_of(source) == "data":
@@ -78,10 +76,10 @@ class SourceReader:
         slots: asyncio.Semaphore,
         kept: UuidEntry | None,
     ) -> UuidEntry:
-        """A string is always a URL, and only Python can give a `Path`. `slots` bounds a request's fetches.
+        """Read a source. A string is always a URL, and only Python can give a `Path`.
 
-        `kept` is what the item's uuid names. Data that equals it is not hashed, and its file is not read
-        unless that has changed.
+        `slots` limits a request's fetches. `kept` is what the item's uuid stands for so far: data that equals
+        it is not hashed, and its file is read again only if it has changed.
         """
         copy = kept.content if kept else None
         if isinstance(source, MediaFile | FrameList):
@@ -91,10 +89,10 @@ class SourceReader:
             return UuidEntry(None, FrameList(tuple(frames), source.clip))
         if isinstance(source, str | Path) and address_of(source):
             async with slots:
-                return await self._read_address(source, ALLOWANCES[modality], tenant, kept)
+                return await self._read_address(source, READ_LIMITS[modality], tenant, kept)
         if modality == "image" and isinstance(source, str) and len(source) <= _INLINE_CHARACTERS:
-            return UuidEntry(None, _read_at_hand(source, modality, copy))
-        return UuidEntry(None, await self._threads.run(_read_at_hand, source, modality, copy))
+            return UuidEntry(None, _read_inline(source, modality, copy))
+        return UuidEntry(None, await self._threads.run(_read_inline, source, modality, copy))
 
     async def _read_frames(
         self, frames: object, tenant: bytes, slots: asyncio.Semaphore, copies: Iterator[MediaFile | None]
@@ -112,36 +110,36 @@ class SourceReader:
         return await gather_in_order(map(read_frame, count(), frames, copies))
 
     async def _read_address(
-        self, address: str | Path, allowance: Allowance, tenant: bytes, kept: UuidEntry | None
+        self, address: str | Path, limit: ReadLimit, tenant: bytes, kept: UuidEntry | None
     ) -> UuidEntry:
         scheme, name = scheme_of(address), quoted(str(address), 200)
         if isinstance(address, str) and scheme is None:
             raise MediaError(f"must be a data URL or an http, https or file URL, but is {name}")
         try:
             if not is_remote(address):
-                return await self._threads.run(self._read_file, address, allowance, kept)
+                return await self._threads.run(self._read_file, address, limit, kept)
             url = str(address).strip()
-            fetched = await self._fetches.run((url, allowance, tenant), lambda: self._fetch(url, allowance))
+            fetched = await self._fetches.run((url, limit, tenant), lambda: self._fetch(url, limit))
             return UuidEntry(address_of(address), fetched)
         except MediaError as error:
             raise MediaError(f"cannot be read from {name}: {error}") from error
 
-    def _read_file(self, address: str | Path, allowance: Allowance, kept: UuidEntry | None) -> UuidEntry:
-        """A uuid outlives the file that it was read from."""
+    def _read_file(self, address: str | Path, limit: ReadLimit, kept: UuidEntry | None) -> UuidEntry:
+        """Read a local file. If it is unchanged or deleted, the uuid's copy of it is used."""
         path = address if isinstance(address, Path) else path_of(address.strip(), self._folder)
         status = status_of(path)
         if kept and kept.address == address_of(address) and status in (None, kept.status):
             return kept
         with self._admission.shared_reservation(current_client.get().owner) as reservation:
-            content = hashed(read_file(path, allowance, reservation), kept.content if kept else None)
+            content = hashed(read_file(path, limit, reservation), kept.content if kept else None)
         return UuidEntry(address_of(address), content, status)
 
-    async def _fetch(self, url: str, allowance: Allowance) -> MediaFile:
+    async def _fetch(self, url: str, limit: ReadLimit) -> MediaFile:
         with self._admission.shared_reservation(current_client.get().owner) as reservation:
-            return await self._threads.run(hashed, await fetch(url, self._hosts, allowance, reservation))
+            return await self._threads.run(hashed, await fetch(url, self._hosts, limit, reservation))
 
 
-def _read_at_hand(source: object, modality: Modality, copy: Content | None) -> Content:
+def _read_inline(source: object, modality: Modality, copy: Content | None) -> Content:
     if isinstance(source, bytes | bytearray | memoryview):
         return hashed(bytes(source), copy)
     if isinstance(source, Base64):

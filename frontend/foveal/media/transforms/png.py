@@ -1,4 +1,4 @@
-"""The transform for an engine that takes files and resizes for itself."""
+"""The transform for a remote worker that takes image files and resizes them itself."""
 
 import io
 from typing import ClassVar
@@ -10,7 +10,7 @@ from PIL import Image
 
 
 class Png(Struct, frozen=True, tag=True):
-    """Its one piece is the whole picture as a PNG file."""
+    """Its one tile is the whole picture as a PNG file."""
 
     mean: ClassVar[tuple[float, ...]] = ()
     std: ClassVar[tuple[float, ...]] = ()

@@ -27,20 +27,20 @@ class ModelSource(Struct, frozen=True):
 
 @functools.cache
 def load_processor(source: ModelSource) -> Any:
-    from transformers import AutoProcessor  # late: it takes seconds
+    from transformers import AutoProcessor  # importing it takes seconds
 
     return AutoProcessor.from_pretrained(source.folder, trust_remote_code=source.trust_remote_code)
 
 
 class Processing(Struct, frozen=True, tag=True):
-    """A transform whose one piece is the processor's whole output for a prompt that is only the image."""
+    """A transform whose one tile is the processor's whole output, for a prompt of only the image."""
 
     mean: ClassVar[tuple[float, ...]] = ()
     std: ClassVar[tuple[float, ...]] = ()
     form: ClassVar[tuple[int, ...]] = ()
 
     source: ModelSource
-    kwargs: bytes  # the image processor's, as JSON; each call gets a dict of its own
+    kwargs: bytes  # the image processor's, as JSON; a processor may change the dict that it is given
     shrunk: Size | None = None  # what the picture is resized to first
 
     def apply(self, image: NDArray[np.uint8]) -> list[NDArray[np.uint8]]:
@@ -72,18 +72,18 @@ class Measured(Struct, frozen=True, tag=True):
     tokens: tuple[int, ...]
     shape: tuple[int, ...]  # of the pixel values
     nbytes: int
-    patches: Size | None  # where the processor gives their grid
+    patches: Size | None  # the grid of patches, if the processor gives one
 
 
 class Question(Struct, frozen=True):
-    """What does a picture of this size cost? A blank one is processed to find out."""
+    """Asks what a picture of this size costs. A media worker processes a blank one to find out."""
 
     transform: Processing
     size: Size
     max_pixels: int | None = None
 
     def answer(self) -> Measured:
-        """Under `max_pixels` the picture shrinks until its layout is within that, or can get no smaller."""
+        """Measure the picture, shrinking it until its layout is within `max_pixels` or can get no smaller."""
         copies = getattr(load_processor(self.transform.source).image_processor, "temporal_patch_size", 1)
         size, best = self.size, self._measure(None)
         scale = math.sqrt(min((self.max_pixels or 0) / (size.height * size.width), 1))

@@ -31,13 +31,13 @@ NORMALIZATION_KEYS = PIXEL_KEYS.keys() - {"resample", "do_convert_rgb"}
 
 
 class Resizer(Struct, frozen=True):
-    """The two libraries round differently, by up to two levels, so the processor's own choice is followed."""
+    """Resizes with the processor's own library, since the two round differently by up to two levels."""
 
     library: Literal["torchvision", "pil"]
     resample: Image.Resampling
 
     def __call__(self, image: NDArray[np.uint8], size: Size) -> NDArray[np.uint8]:
-        """Channels first. This runs in the media workers."""
+        """Resize a picture that has its channels first. This runs in the media workers."""
         if self.library == "pil":
             picture = Image.fromarray(image.transpose(1, 2, 0))
             return np.asarray(picture.resize((size.width, size.height), self.resample)).transpose(2, 0, 1)
@@ -47,8 +47,8 @@ class Resizer(Struct, frozen=True):
 def _resize_as_torchvision(
     image: NDArray[np.uint8], size: Size, resample: Image.Resampling
 ) -> NDArray[np.uint8]:
-    """The call that torchvision makes. Importing torchvision itself would take seconds."""
-    import torch  # late, so that planning an item needs none; the workers have it loaded already
+    """Make the torch call that torchvision makes. Importing torchvision itself would take seconds."""
+    import torch  # here, since the frontend does without it; the media workers have it loaded
 
     if image.shape[1:] == (size.height, size.width):
         return image
@@ -67,32 +67,22 @@ def _resize_as_torchvision(
 
 
 def pixel_defaults(processor: Any, *names: str) -> Defaults:
-    """With the further settings that are named. One that the processor lacks is None."""
-    from transformers.utils.import_utils import is_torchvision_greater_or_equal
-
-    library = getattr(processor, "backend", "torchvision")
-    has_lanczos = library == "pil" or is_torchvision_greater_or_equal("0.27")
+    """Read a processor's pixel settings and those in `names`. One that it lacks is `None`."""
     stated = {name: getattr(processor, name, None) for name in (*PIXEL_KEYS, *names)}
-    return stated | {"library": library, "has_lanczos": has_lanczos}
+    return stated | {"library": getattr(processor, "backend", "torchvision")}
 
 
 def resizer(defaults: Defaults, given: Mapping[str, Any]) -> Resizer:
-    """From a processor's settings, and the options that override them."""
-    resample = Image.Resampling(given.get("resample", defaults["resample"]))
-    lacking = resample == Image.Resampling.LANCZOS and not defaults["has_lanczos"]
-    return Resizer(defaults["library"], Image.Resampling.BICUBIC if lacking else resample)
+    """Make the resizer for a processor's settings and the options that override them."""
+    return Resizer(defaults["library"], Image.Resampling(given.get("resample", defaults["resample"])))
 
 
 def normalization(
     defaults: Defaults, given: Mapping[str, Any]
 ) -> tuple[tuple[float, ...], tuple[float, ...]]:
     """The mean and the standard deviation of each channel, in levels of 0 to 255."""
-
-    def setting(name: str) -> Any:
-        return given.get(name, defaults[name])
-
-    scale = 1 / setting("rescale_factor") if setting("do_rescale") else 1.0
-    mean, std = (setting("image_mean"), setting("image_std")) if setting("do_normalize") else (0, 1)
-    return tuple((np.broadcast_to(mean, 3) * scale).tolist()), tuple(
-        (np.broadcast_to(std, 3) * scale).tolist()
-    )
+    settings = {**defaults, **given}
+    scale = 1 / settings["rescale_factor"] if settings["do_rescale"] else 1.0
+    mean, std = (settings["image_mean"], settings["image_std"]) if settings["do_normalize"] else (0, 1)
+    mean, std = (tuple((np.broadcast_to(values, 3) * scale).tolist()) for values in (mean, std))
+    return mean, std

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 
 class Extractor(Struct, frozen=True):
-    """The arguments of `WhisperFeatureExtractor`. Dither is left out: a cache never changes an answer."""
+    """The arguments of `WhisperFeatureExtractor`, but for dither, whose noise would defeat the caches."""
 
     feature_size: int
     sampling_rate: int
@@ -25,7 +25,7 @@ class Spectrum(Struct, frozen=True, tag=True):
     std: ClassVar[tuple[float, ...]] = ()
 
     extractor: Extractor
-    samples: int  # that are taken, at the extractor's rate
+    samples: int  # how many are used, at the extractor's rate
     normalize: bool
 
     @property
@@ -34,7 +34,7 @@ class Spectrum(Struct, frozen=True, tag=True):
 
     @property
     def form(self) -> tuple[int, ...]:
-        """The frames that hold sound."""
+        """The number of frames that hold sound and not padding."""
         return (-(-self.samples // self.extractor.hop_length),)
 
     def apply(self, samples: NDArray[np.float32]) -> list[NDArray[np.uint8]]:
@@ -44,7 +44,7 @@ class Spectrum(Struct, frozen=True, tag=True):
 
 
 class Waveform(Struct, frozen=True, tag=True):
-    """Its one piece is a whole sound in float32, for the frontend to take windows from."""
+    """Its one tile is a whole sound in float32, for the frontend to take windows from."""
 
     mean: ClassVar[tuple[float, ...]] = ()
     std: ClassVar[tuple[float, ...]] = ()
@@ -58,7 +58,7 @@ class Waveform(Struct, frozen=True, tag=True):
 
 
 def extractor_class() -> Any:
-    from transformers import WhisperFeatureExtractor  # late: it takes seconds
+    from transformers import WhisperFeatureExtractor  # importing it takes seconds
 
     return WhisperFeatureExtractor
 

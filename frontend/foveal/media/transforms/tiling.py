@@ -14,7 +14,7 @@ from foveal.media.transforms.resize import Resizer
 
 
 class Tiling(Struct, frozen=True, tag=True, kw_only=True):
-    """Sizes go through floats as in the processor: their rounding moves counts."""
+    """Sizes are computed in floats, as the processor does, because the rounding changes tile counts."""
 
     form: ClassVar[tuple[int, ...]] = ()
 
@@ -26,13 +26,13 @@ class Tiling(Struct, frozen=True, tag=True, kw_only=True):
     std: tuple[float, ...]
 
     def grid(self, size: Size) -> tuple[int, int]:
-        """Rows and columns of tiles, or (0, 0) where the tile of the whole is the only one."""
+        """The rows and columns of tiles, or (0, 0) if there is only the tile of the whole picture."""
         canvas = self._canvas(self._scaled(size))
         rows, columns = canvas.height // self.tile, canvas.width // self.tile
         return (rows, columns) if rows * columns > 1 else (0, 0)
 
     def within(self, max_pixels: int, size: Size) -> Self:
-        """The largest layout, up to this one, whose grid has at most `max_pixels`; else a single tile."""
+        """Find the largest layout, up to this one, whose grid has at most `max_pixels`, or else one tile."""
         tiles, tiling = max_pixels // self.tile**2, self
         across = min(max(self.grid(size)) - 1, tiles, MAX_UNITS) or 1
         while across > 0 and math.prod(tiling.grid(size)) > tiles:
@@ -52,14 +52,14 @@ class Tiling(Struct, frozen=True, tag=True, kw_only=True):
         return [*tiles, self.resize(canvas, Size(tile, tile))]
 
     def _scaled(self, size: Size) -> Size:
-        """With a longest edge, the other side becomes an even number."""
+        """Scale to `self.size`. If that is a longest edge, the other side is rounded up to be even."""
         if not isinstance(self.size, int):
             return self.size or size
         short = _shorter_side(size, self.size)
         return _oriented(size, self.size, max(short + short % 2, 1))
 
     def _canvas(self, size: Size) -> Size:
-        """Both sides are stretched up to whole tiles."""
+        """Stretch both sides up to whole tiles."""
         if not self.split:
             return Size(self.tile, self.tile)
         long = math.ceil(max(size.height, size.width) / self.tile) * self.tile

@@ -1,4 +1,4 @@
-"""The transform of most families: each view of a picture is a few resizes and crops, then perhaps tiles."""
+"""The transform of most families. A view of a picture is a few resizes and crops, and may be tiled."""
 
 from collections.abc import Mapping
 from typing import Any, Self
@@ -9,12 +9,12 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from foveal.media.content import Size
-from foveal.media.item import check_resized
+from foveal.media.item import MAX_PIXELS, MediaError
 from foveal.media.transforms.resize import Defaults, Resizer, normalization, resizer
 
 
 class Window(Struct, frozen=True, tag=True):
-    """A crop. What it takes from outside the picture is `fill`."""
+    """A crop. Where it reaches outside the picture, it has the colour `fill`."""
 
     top: int
     left: int
@@ -27,7 +27,7 @@ class Window(Struct, frozen=True, tag=True):
 
     @classmethod
     def square_around(cls, size: Size, mean: Any) -> Self:
-        """Padded with the colour that normalises to zero."""
+        """Pad a picture to a square, with the colour that normalises to zero."""
         side, fill = max(size.height, size.width), np.broadcast_to(mean, 3) * 255
         return cls.centred(Size(side, side), size, tuple(fill.astype(int).clip(0, 255).tolist()))
 
@@ -42,7 +42,7 @@ class Window(Struct, frozen=True, tag=True):
         return padded
 
 
-View = tuple[Size | Window, ...]  # its steps; a size is a resize
+View = tuple[Size | Window, ...]  # applied in order; a size means a resize
 
 
 class Views(Struct, frozen=True, tag=True, kw_only=True):
@@ -50,40 +50,42 @@ class Views(Struct, frozen=True, tag=True, kw_only=True):
     mean: tuple[float, ...]
     std: tuple[float, ...]
     views: tuple[View, ...] = ()
-    tile: int | None = None  # every view is cut into squares of this side, line by line
-    together: bool = False  # they all make one piece
+    tile: int | None = None  # every view is split into squares of this side, row by row
+    together: bool = False  # all views are stacked into one tile
     form: tuple[int, ...] = ()
 
     @classmethod
     def of(cls, defaults: Defaults, given: Mapping[str, Any], tile: int | None = None) -> Self:
-        """With no view yet."""
+        """Make a transform with these settings, and no view yet."""
         mean, std = normalization(defaults, given)
         return cls(resize=resizer(defaults, given), mean=mean, std=std, tile=tile)
 
     def taking(self, *views: View, **rest: Any) -> Self:
-        """Raises `MediaError`."""
-        for step in (step for view in views for step in view):
-            check_resized(_size_after(step))
+        """Return this transform with these views. Raises `MediaError` if one is too large."""
+        for size in (_size_after(step) for view in views for step in view):
+            if size.width * size.height > MAX_PIXELS:
+                limit = f"the limit of {MAX_PIXELS} pixels"
+                raise MediaError(f"would be resized to {size.width}x{size.height}, above {limit}")
         return replace(self, views=views, **rest)
 
     @property
     def nbytes(self) -> int:
-        """Of one picture's pieces."""
+        """The bytes of one picture's tiles."""
         return sum(3 * size.height * size.width for size in (_size_after(view[-1]) for view in self.views))
 
     def apply(self, image: NDArray[np.uint8]) -> list[NDArray[np.uint8]]:
-        pieces = []
+        tiles = []
         for view in self.views:
             seen = image
             for step in view:
                 seen = self.resize(seen, step) if isinstance(step, Size) else step.of(seen)
             height, width = (self.tile, self.tile) if self.tile else seen.shape[1:]
-            pieces += [
+            tiles += [
                 seen[:, top : top + height, left : left + width]
                 for top in range(0, seen.shape[1], height)
                 for left in range(0, seen.shape[2], width)
             ]
-        return [np.stack(pieces)] if self.together else pieces
+        return [np.stack(tiles)] if self.together else tiles
 
 
 def _size_after(step: Size | Window) -> Size:

@@ -1,4 +1,4 @@
-"""An animated GIF, PNG, WebP or AVIF as a clip, through Pillow. This runs in the media workers."""
+"""Read an animated GIF, PNG, WebP or AVIF as a clip, through Pillow. This runs in the media workers."""
 
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
@@ -10,13 +10,13 @@ from PIL import Image, ImageSequence
 from foveal.media.content import Clip, FileData
 from foveal.media.display import read_orientation
 from foveal.media.workers.image import opened, shown
-from foveal.media.workers.timeline import Timeline
+from foveal.media.workers.video import Timeline
 
 _ANIMATED = ("GIF", "PNG", "WEBP", "AVIF")  # the other formats' further pictures are pages or previews
 
 
 def probe(data: FileData) -> Clip:
-    """A still image is a clip of one frame."""
+    """Count the frames. A still image is a clip of one frame."""
     with opened(data) as image:
         return _timeline(image).clip
 
@@ -33,10 +33,10 @@ def decode(data: FileData, frames: Sequence[int]) -> Iterator[NDArray[np.uint8]]
 
 
 def _timeline(image: Image.Image) -> Timeline:
-    """Pillow tells how long a frame stays only once it has decoded it."""
-    stays = []
+    """Decode every frame, since only then does Pillow tell how long it is shown."""
+    durations = []
     for frame in ImageSequence.Iterator(image) if image.format in _ANIMATED else [image]:
         frame.load()
         milliseconds = frame.info.get("duration") or 0
-        stays.append(milliseconds if milliseconds > 10 else 100)  # as browsers play them
-    return Timeline([time / 1000 for time in accumulate(stays[:-1], initial=0)], stays[-1] / 1000)
+        durations.append(milliseconds if milliseconds > 10 else 100)  # as browsers play them
+    return Timeline([time / 1000 for time in accumulate(durations[:-1], initial=0)], durations[-1] / 1000)

@@ -31,14 +31,13 @@ from foveal_shared.messages import Pixels, Unit
 
 def main() -> NoReturn:
     torch.set_num_threads(1)
-    preload, source = msgspec.json.decode(
-        os.environ[PRELOAD_VARIABLE], type=tuple[Preload, ModelSource | None]
-    )
+    preload = msgspec.json.decode(os.environ[PRELOAD_VARIABLE], type=tuple[Preload, ModelSource] | None)
     with contextlib.suppress(Exception):  # the frontend meets the same error, and can report it
-        if preload == "feature_extractor":
-            extractor_class()
-        elif preload == "processor" and source:
-            load_processor(source)
+        match preload:
+            case "feature_extractor", _:
+                extractor_class()
+            case "processor", source:
+                load_processor(source)
     Image.init()
     Image.MAX_IMAGE_PIXELS = MAX_PIXELS
     serve_forks(object, _work)

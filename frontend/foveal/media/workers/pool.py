@@ -34,11 +34,10 @@ class MediaWorkers:
     def __init__(
         self,
         deadline: float = 60,
-        preload: Preload = None,
-        source: ModelSource | None = None,
+        preload: tuple[Preload, ModelSource] | None = None,
         threads: int | None = None,
     ) -> None:
-        """`preload` is loaded from the checkpoint at `source`, and `threads` is `--threads`."""
+        """`preload` says what to load before workers are forked, and from where. `threads` is `--threads`."""
         self.size = min(max(usable_cores(threads) // 2, 2), 8)
         self._deadline = deadline
         self._slots = FairSlots(self.size)
@@ -46,7 +45,7 @@ class MediaWorkers:
         self._workers: set[Child] = set()
         self._idle: list[Child] = []
         self._busy: set[asyncio.Task[list[Answer]]] = set()
-        environment = _ENVIRONMENT | {PRELOAD_VARIABLE: msgspec.json.encode((preload, source)).decode()}
+        environment = _ENVIRONMENT | {PRELOAD_VARIABLE: msgspec.json.encode(preload).decode()}
         self._fork_server = ForkServer("foveal.media.workers.main", environment, _FORK_SECONDS)
 
     async def __aenter__(self) -> Self:
@@ -141,5 +140,4 @@ class MediaWorkers:
 
     def _end(self, worker: Child) -> None:
         self._workers.discard(worker)
-        worker.kill()
         worker.close()

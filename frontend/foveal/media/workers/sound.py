@@ -9,19 +9,18 @@ import av
 import numpy as np
 from numpy.typing import NDArray
 
-from foveal.media.content import FileData, Sound, open_bytes
+from foveal.media.content import FileData, Sound
 from foveal.media.item import MediaError
-from foveal.media.workers.kinds import describe
+from foveal.media.workers.image import describe
+from foveal.media.workers.video import open_container
 
 _MAX_SECONDS = 3600
 _LOUDEST = 2**16  # full scale is 1, though some programs write the values of 16-bit integers as floats
-# Named one by one, with no protocol: some of FFmpeg's other readers open the files and URLs in a playlist.
 _CONTAINERS = "wav,w64,mp3,flac,ogg,mov,matroska,aac,aiff,caf,au,amr,asf,avi,flv,mpegts"
-_OPTIONS = {"format_whitelist": _CONTAINERS, "protocol_whitelist": "none"}
 
 
 def probe(data: FileData) -> Sound:
-    """It is decoded to be counted, since a header may guess, or leave in what the codec added."""
+    """Decode the sound to measure it, since a header may guess, or include the codec's padding."""
     seconds = Fraction()
     for frame in _frames(data):
         seconds += Fraction(frame.samples, frame.sample_rate)
@@ -33,7 +32,7 @@ def probe(data: FileData) -> Sound:
 
 
 def decode(data: FileData, rate: int, length: int) -> NDArray[np.float32]:
-    """Its first `length` samples, as the mean of its channels."""
+    """Decode the first `length` samples, as the mean of the channels."""
     samples, filled = np.zeros(length, np.float32), 0
     for frame in _resampled(_frames(data), rate):
         channels = frame.to_ndarray().reshape(frame.samples, -1)[: length - filled]
@@ -46,9 +45,9 @@ def decode(data: FileData, rate: int, length: int) -> NDArray[np.float32]:
 
 
 def _resampled(frames: Iterator[av.AudioFrame], rate: int) -> Iterator[av.AudioFrame]:
-    """A stream may change its form midway, and a resampler takes only one."""
+    """Resample the frames. A stream may change its format midway, which needs a new resampler."""
     try:
-        for _, alike in groupby(frames, lambda own: (own.format.name, own.layout.name, own.sample_rate)):
+        for _, alike in groupby(frames, lambda f: (f.format.name, f.layout.name, f.sample_rate)):
             resampler = av.AudioResampler("flt", rate=rate)
             for frame in chain(alike, [None]):
                 yield from resampler.resample(frame)
@@ -57,15 +56,11 @@ def _resampled(frames: Iterator[av.AudioFrame], rate: int) -> Iterator[av.AudioF
 
 
 def _frames(data: FileData) -> Iterator[av.AudioFrame]:
-    file = open_bytes(data)
-    try:
-        container = av.open(file, "r", options=_OPTIONS, metadata_errors="ignore")
-    except (av.FFmpegError, OSError, ValueError) as error:
-        file.close()
-        kind = describe(data) or "not sound in a format that can be read"
-        kind = {"a sound file": "a damaged sound file", "a damaged image": "an image"}.get(kind, kind)
-        raise MediaError(f"is {kind}; send WAV, MP3, FLAC, Ogg, M4A or WebM") from error
-    with file, container:
+    with open_container(data, _CONTAINERS) as container:
+        if container is None:
+            kind = describe(data) or "not sound in a format that can be read"
+            kind = {"a sound file": "a damaged sound file", "a damaged image": "an image"}.get(kind, kind)
+            raise MediaError(f"is {kind}; send WAV, MP3, FLAC, Ogg, M4A or WebM")
         stream = container.streams.best("audio")
         if not isinstance(stream, av.AudioStream):
             raise MediaError("has no sound")

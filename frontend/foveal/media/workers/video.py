@@ -4,11 +4,12 @@ Headers and indexes are often wrong or absent, so neither counting nor seeking r
 the packets, which costs little beside decoding, and only those that a wanted frame needs are decoded.
 """
 
+import math
 import struct
 from bisect import bisect_right
 from collections import deque
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from itertools import islice
 
@@ -22,23 +23,44 @@ from PIL import Image
 
 from foveal.media.content import Clip, FileData, open_bytes
 from foveal.media.display import orientation_of_matrix
-from foveal.media.item import MAX_PIXELS, MediaError, check_pixels
-from foveal.media.workers.image import shown
-from foveal.media.workers.kinds import describe
-from foveal.media.workers.timeline import Timeline
+from foveal.media.item import MAX_PIXELS, MAX_SECONDS, MediaError, check_pixels
+from foveal.media.workers.image import describe, shown
 
-# Named one by one, with no protocol: some of FFmpeg's other readers open the files and URLs in a playlist.
+_LEAST_UNEVEN_RATE = 10
 _CONTAINERS = "mov,matroska,avi,flv,mpegts,mpeg,ogg,asf,mxf,dv,ivf,yuv4mpegpipe,h264,hevc,m4v,mpegvideo,obu"
-_OPTIONS = {"format_whitelist": _CONTAINERS, "protocol_whitelist": "none", "max_pixels": str(MAX_PIXELS)}
 _DEFAULT_RATE = 25
 _HDR = (ColorTrc.SMPTE2084, ColorTrc.ARIB_STD_B67)
+
+
+class Timeline:
+    """A clip as frames at a steady rate. An uneven one, like a screen recording, is read at even times."""
+
+    def __init__(self, times: Sequence[float], last: float, declared_rates: Iterable[float] = ()) -> None:
+        """`times` are when the frames appear, in seconds from 0. `last` is how long the last is shown."""
+        duration = times[-1] + last
+        if duration > MAX_SECONDS:
+            raise MediaError(f"is {duration:.0f} s long, above the limit of {MAX_SECONDS} s")
+        self._times: list[float] | None = None  # counted in frames of the clip; only if the rate is uneven
+        mean = len(times) / duration
+        for rate in (*declared_rates, mean):
+            steady = all(abs(time * rate - number) < 0.5 for number, time in enumerate(times))
+            if steady and abs(duration * rate - len(times)) < 1.5:
+                self.clip = Clip(frames=len(times), rate=rate)
+                return
+        rate = max(math.ceil(mean), _LEAST_UNEVEN_RATE)
+        self.clip = Clip(frames=max(round(duration * rate), 1), rate=rate)
+        self._times = [time * rate - 1e-6 for time in times]
+
+    def shown_at(self, frame: int) -> int:
+        """The number of the file's frame that is on screen at the time of this frame of the clip."""
+        return frame if self._times is None else bisect_right(self._times, frame) - 1
 
 
 @dataclass(frozen=True)
 class _Index:
     timeline: Timeline
-    stamps: list[int] | None  # of the frames that are shown, rising; None if the file's cannot order them
-    keyframes: list[tuple[int, int]]  # stamp and packet number, rising
+    stamps: list[int] | None  # ascending timestamps of the shown frames; None if the file's are of no use
+    keyframes: list[tuple[int, int]]  # timestamp and packet number, ascending
 
 
 def probe(data: FileData) -> Clip:
@@ -46,7 +68,7 @@ def probe(data: FileData) -> Clip:
 
 
 def decode(data: FileData, frames: Sequence[int]) -> Iterator[NDArray[np.uint8]]:
-    """The clip's frames of these rising numbers, upright and in sRGB."""
+    """Decode the frames with these ascending numbers, upright and in sRGB."""
     index, reformatter = _walk(data), VideoReformatter()
     with _opened(data) as (container, stream):
         player = _Player(container, stream, index)
@@ -55,16 +77,26 @@ def decode(data: FileData, frames: Sequence[int]) -> Iterator[NDArray[np.uint8]]
 
 
 @contextmanager
+def open_container(data: FileData, formats: str, **options: str) -> Iterator[InputContainer | None]:
+    """Open a file that is in one of these formats, or else give `None`.
+
+    No other format and no protocol is allowed, since some of FFmpeg's readers open the URLs in a playlist.
+    """
+    options |= {"format_whitelist": formats, "protocol_whitelist": "none"}
+    with open_bytes(data) as file, ExitStack() as stack:
+        container = None
+        with suppress(av.FFmpegError, OSError, ValueError):
+            container = stack.enter_context(av.open(file, "r", options=options, metadata_errors="ignore"))
+        yield container
+
+
+@contextmanager
 def _opened(data: FileData) -> Iterator[tuple[InputContainer, av.VideoStream]]:
-    file = open_bytes(data)
-    try:
-        container = av.open(file, "r", options=_OPTIONS, metadata_errors="ignore")
-    except (av.FFmpegError, OSError, ValueError) as error:
-        file.close()
-        kind = describe(data) or "not a video in a format that can be read"
-        kind = "a damaged or unfinished video" if kind == "a video" else kind
-        raise MediaError(f"is {kind}; send MP4, MOV, WebM, MKV, AVI or MPEG-TS") from error
-    with file, container:
+    with open_container(data, _CONTAINERS, max_pixels=str(MAX_PIXELS)) as container:
+        if container is None:
+            kind = describe(data) or "not a video in a format that can be read"
+            kind = "a damaged or unfinished video" if kind == "a video" else kind
+            raise MediaError(f"is {kind}; send MP4, MOV, WebM, MKV, AVI or MPEG-TS")
         streams = [s for s in container.streams.video if Disposition.attached_pic not in s.disposition]
         if not streams:
             raise MediaError("has no video stream")
@@ -80,7 +112,7 @@ def _opened(data: FileData) -> Iterator[tuple[InputContainer, av.VideoStream]]:
 
 
 def _packets(container: InputContainer, stream: av.VideoStream) -> Iterator["av.Packet[av.VideoStream]"]:
-    """Those that a player could use: from the first keyframe, up to where a file was cut off."""
+    """List the packets that a player could use: from the first keyframe, to where the file breaks off."""
     begun = False
     try:
         for packet in container.demux(stream):
@@ -119,7 +151,7 @@ class _Player:
 
     def __init__(self, container: InputContainer, stream: av.VideoStream, index: _Index) -> None:
         self._codec, self._index = stream.codec_context, index
-        self._codec.thread_count = 1  # the workers run side by side, and beside the engine
+        self._codec.thread_count = 1  # the media workers run side by side, and beside the engine
         self._packets = _packets(container, stream)
         self._taken = self._seen = 0  # packets, and frames
         self._ready: deque[av.VideoFrame] = deque()
@@ -127,7 +159,7 @@ class _Player:
         self._ended = False
 
     def advance(self, number: int) -> av.VideoFrame:
-        """The file's frame of this number. If that one cannot be decoded, the next that can, or the last."""
+        """Decode the file's frame of this number. If it is damaged, take the next good one, or the last."""
         stamp = None if self._index.stamps is None else self._index.stamps[number]
         if stamp is not None:
             self._jump(stamp)

@@ -1,4 +1,4 @@
-"""Find the long pauses in a sound. Whisper hears words in them, and counts them into the next sentence.
+"""Find the long pauses in a sound. Whisper invents words in them, and adds their time to the next sentence.
 
 A pause is quiet and steady, as silence, hiss and hum are. Speech is never steady, however quiet it is.
 """
@@ -11,14 +11,14 @@ from numpy.typing import NDArray
 
 _FRAME_SECONDS = 0.1
 _LEAST_FRAMES = 20
-_MARGIN_FRAMES = 3  # of a pause are left to the sound beside it, for a word's faint edges
+_MARGIN_FRAMES = 3  # at each end of a pause count as sound, since a word's edges are faint
 _VOICE_HERTZ = 200, 4000
 _STEADY_DECIBELS, _QUIET_DECIBELS, _FLOOR_DECIBELS = 4, -35, -80
 _BATCH_FRAMES = 600
 
 
 class Pauses:
-    """Positions are in samples."""
+    """The pauses of one sound. Positions are counted in samples."""
 
     def __init__(self, samples: NDArray[np.float32], rate: int) -> None:
         frame = round(_FRAME_SECONDS * rate)
@@ -35,7 +35,7 @@ class Pauses:
         ]
 
     def next_sound(self, position: int) -> int:
-        """The position itself, or the end of the pause that it lies in."""
+        """The end of the pause that a position lies in, or else the position itself."""
         index = bisect_right(self._starts, position) - 1
         return max(position, self._ends[index]) if index >= 0 else position
 

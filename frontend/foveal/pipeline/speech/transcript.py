@@ -1,8 +1,9 @@
-"""What a transcription gives, and its two subtitle formats."""
+"""A transcript with its subtitle formats, and how Whisper's timestamp tokens divide it into segments."""
 
 import html
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 from msgspec import Struct
 
@@ -28,7 +29,7 @@ class Transcript:
     language: str = "english"
     text: str = ""
     segments: list[Segment] = field(default_factory=list)
-    # Over all the windows. All but the last leave out the steps that only detect a language or silence.
+    # Sums over the windows. Only `encoded_tokens` includes the requests that detect a language or silence.
     prompt_tokens: int = 0
     completion_tokens: int = 0
     cached_tokens: int = 0
@@ -50,6 +51,28 @@ class Transcript:
         for segment in self.segments:
             times = f"{_clock(segment.start, point)} --> {_clock(segment.end, point)}"
             yield times, " ".join(segment.text.split())
+
+
+class Timed(Struct, frozen=True):
+    start: int
+    end: int
+    tokens: Sequence[int]
+
+
+def split_window(tokens: Sequence[int], first: int, length: int) -> tuple[list[Timed], int]:
+    """Split a window's tokens into segments, and say where the next window starts.
+
+    `first` is the token of the first timestamp, and times count timestamps from the window's start. Two
+    timestamps in a row separate segments. An unfinished last segment is dropped, and starts the next window.
+    """
+    cuts = [index for index, pair in enumerate(pairwise(tokens), 1) if min(pair) >= first]
+    is_closed = len(tokens) > 1 and tokens[-2] < first <= tokens[-1]
+    if not cuts:
+        start = max(tokens[0] - first, 0) if tokens else 0
+        return [Timed(start, tokens[-1] - first if is_closed else length, tokens)], length
+    runs = [tokens[start:end] for start, end in pairwise([0, *cuts, *[len(tokens)] * is_closed])]
+    segments = [Timed(run[0] - first, run[-1] - first, run) for run in runs]
+    return segments, length if is_closed else segments[-1].end
 
 
 def _clock(seconds: float, point: str) -> str:
