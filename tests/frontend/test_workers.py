@@ -107,7 +107,8 @@ async def test_files_that_are_kept_take_few_descriptors(workers):
     assert psutil.Process().num_fds() <= before + 32
 
 
-async def test_a_worker_that_dies_while_its_file_is_on_the_way_costs_no_job(workers):
+async def test_a_worker_that_dies_while_its_file_is_on_the_way_costs_no_job(workers, monkeypatch):
+    monkeypatch.setattr(workers, "_deadline", 60)
     await probed(workers)
     doomed = workers._idle[-1].process
     doomed.suspend()

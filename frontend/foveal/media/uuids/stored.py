@@ -66,10 +66,8 @@ class StoredUuids:
         """Return a uuid's present entry. If the store has lost what is still the latest, write it again."""
         key = _key_of(uuid)
         if not await self._peers.wait_until_fresh():
-            known = self._latest.get(key)
-            return (
-                in_memory if self._peers.is_alone and in_memory and known and known.is_of(in_memory) else None
-            )
+            known = self._latest.get(key) if self._peers.is_alone else None
+            return in_memory if in_memory and known and known.is_of(in_memory) else None
         stored = await self._read_binding(key)
         if key in self._unsaved and self._unsaved[key] is None:
             return None
