@@ -73,7 +73,7 @@ async def drop(page, event, given):
     """As the browser delivers a dropped or a pasted file."""
     script = """([event, name, type, data]) => {
         const transfer = new DataTransfer();
-        transfer.items.add(new File([Uint8Array.from(atob(data), (own) => own.charCodeAt(0))], name, {type}));
+        transfer.items.add(new File([Uint8Array.from(atob(data), (c) => c.charCodeAt(0))], name, {type}));
         const fields = {bubbles: true, cancelable: true, dataTransfer: transfer, clipboardData: transfer};
         document.body.dispatchEvent(new (event === "drop" ? DragEvent : ClipboardEvent)(event, fields));
     }"""

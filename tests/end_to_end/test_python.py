@@ -149,7 +149,7 @@ def test_data_that_is_given_wins_over_what_its_uuid_named(llm, tmp_path):
     pictures, path = [noise(70), noise(71)], tmp_path / "frame.bmp"
     expected = [seen(picture) for picture in pictures]
     assert expected[0] != expected[1]
-    for make in (lambda own: own, np.array, lambda own: (own.save(path), path)[1]):
+    for make in (lambda picture: picture, np.array, lambda picture: (picture.save(path), path)[1]):
         assert [seen(make(picture), "camera") for picture in pictures] == expected
         assert seen(None, "camera") == expected[1]
     path.unlink()

@@ -93,7 +93,7 @@ class OutputParser:
                 continue
             self._in_string = char == '"'
             self._depth += (char in "{[") - (char in "}]")
-            if not self._depth or char == "<":  # "<" is the closing tag, come before the brackets closed
+            if not self._depth or char == "<":  # at "<", the closing tag has come before the last bracket
                 self._emit("arguments", self._take(index + (char != "<")))
                 return self._go(self._tail)
         self._emit("arguments", self._take(len(self._held)))

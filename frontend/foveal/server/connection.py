@@ -29,7 +29,7 @@ class Connections:
     def add(self, connection: "Connection") -> None:
         if len(self._open) >= self._most:
             idle = (other for other in self._open if not other.has_a_request)
-            victim = next(chain(idle, self._open))  # else a client that does not read its reply
+            victim = next(chain(idle, self._open))  # if none is idle, probably one that does not read
             self.remove(victim)
             victim.transport.abort()
         self._open[connection] = None

@@ -27,8 +27,8 @@ from foveal_shared.config import EngineConfig
 
 logger = logging.getLogger(__name__)
 
-_FAREWELL_SECONDS = 1  # for the errors of requests that a shutdown cuts short
-_UNACCEPTED = 2048  # connections that the kernel holds for us
+_GRACE_SECONDS = 1  # time to send errors to the requests that a shutdown cuts short
+_LISTEN_BACKLOG = 2048  # connections that the kernel holds for us
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -99,13 +99,13 @@ async def listening(
     """Serve inside the block, and yield the URL. Leaving waits for open requests, up to the timeout."""
     host, port = listener.getsockname()[:2]
     with _explaining(host, port):  # two servers that load at the same time can both bind one port
-        listener.listen(_UNACCEPTED)
+        listener.listen(_LISTEN_BACKLOG)
     connections = Connections(_allow_many_files())
     pipeline.admission.most_requests = connections.most_requests
     options = uvicorn.Config(
         build_app(pipeline, model_name, config, is_local(host)),
         http=cast(Any, partial(Connection, connections)),
-        backlog=_UNACCEPTED,
+        backlog=_LISTEN_BACKLOG,
         ws="none",
         lifespan="off",
         log_config=None,
@@ -125,7 +125,7 @@ async def listening(
             await asyncio.wait([serving], timeout=config.shutdown_timeout)
         finally:
             pipeline.backend.stop("the server is shutting down")
-            await asyncio.wait([serving], timeout=_FAREWELL_SECONDS)
+            await asyncio.wait([serving], timeout=_GRACE_SECONDS)
             for connection in list(server.server_state.connections):
                 connection.transport.abort()
             await serving

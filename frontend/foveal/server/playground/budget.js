@@ -41,7 +41,7 @@ export class Budget {
       if (round !== this.#round) return;
       const stop = stops.find((stop) => stop.details.includes(this.detail));
       // New text adds the same number of tokens to every stop.
-      this.#stops = stops.map((own) => ({ ...own, count: own.count + count - (stop?.count ?? count) }));
+      this.#stops = stops.map((each) => ({ ...each, count: each.count + count - (stop?.count ?? count) }));
       this.#items = names;
       slider.disabled = stops.length < 2;
       slider.max = Math.max(stops.length - 1, 1);

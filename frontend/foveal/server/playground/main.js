@@ -5,11 +5,11 @@ import { Item, withMessages } from "./media.js";
 import { countTokens, openChat, readModel, useKey } from "./server.js";
 import { AnswerView, attachmentOf, questionOf } from "./view.js";
 
-// Without the penalty and the bound, a small model can repeat itself for ever.
+// Without the penalty and the token limit, a small model can repeat itself for ever.
 const SAMPLING = { temperature: 0, frequency_penalty: 0.2 };
 const MAX_TOKENS = 1024;
 const TYPING_MS = 200;
-const page = Object.fromEntries([...document.querySelectorAll("[id]")].map((own) => [own.id, own]));
+const page = Object.fromEntries([...document.querySelectorAll("[id]")].map((element) => [element.id, element]));
 
 let turns = [];
 let attached = [];
@@ -52,7 +52,7 @@ function setAttached(items) {
 }
 
 function detach(item) {
-  setAttached(attached.filter((own) => own !== item));
+  setAttached(attached.filter((other) => other !== item));
   item.release();
   budget.refresh();
 }
@@ -71,7 +71,7 @@ function attach(files) {
   page.question.focus();
 }
 
-// Keeps the end in sight, unless the reader has scrolled away from it.
+// Scrolls to the newest text, unless the reader has scrolled up.
 function following(change) {
   const { scrollHeight, scrollTop, clientHeight } = page.scroller;
   change();

@@ -46,7 +46,7 @@ export class Item {
   }
 }
 
-// Calls `send` with the turns as messages. If the server has forgotten a name, the files go along.
+// Calls `send` with the turns as messages. If the server has forgotten a uuid, it sends the files too.
 export async function withMessages(turns, detail, send) {
   const messages = (partOf) =>
     Promise.all(

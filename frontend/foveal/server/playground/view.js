@@ -64,7 +64,7 @@ function reuseOf({ prompt_tokens: prompt, prompt_tokens_details: details }) {
   const bar = element("span", "bar");
   bar.style.setProperty("--share", `${(100 * cached) / prompt}%`);
   const facts = [fact("reused", bar, bold(number(cached)), ` of ${number(prompt)} prompt tokens reused`)];
-  const total = Object.values(rows).reduce((sum, own) => sum + own, 0);
+  const total = Object.values(rows).reduce((sum, count) => sum + count, 0);
   if (total && encoded !== null) {
     const kinds = Object.keys(rows).join(" and ");
     facts.push(fact("encoded", bold(number(encoded)), ` of ${number(total)} ${kinds} tokens encoded`));
