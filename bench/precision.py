@@ -19,10 +19,10 @@ from foveal.cli.model_flags import DEFAULT_MODEL
 from foveal.models.download import find_model
 from foveal_engine.kernels.attention import PagedAttention
 from foveal_engine.kernels.device import Placement, choose_placement
-from foveal_engine.models import load_model
+from foveal_engine.kernels.kv_cache import KVCache
 from foveal_engine.models.base import Model
+from foveal_engine.models.loader import load_model
 from foveal_engine.scheduler.batch import Chunk
-from foveal_engine.scheduler.cache.pool import blocks_for
 
 TOKENS = 32
 QUESTIONS = (
@@ -79,10 +79,10 @@ def decode(model: Model, placement: Placement, rows: Tensor, answer: Answer) -> 
     tokens, prompt = answer.tokens, len(answer.is_image)
     hidden = model.decoder.embed(tokens.to(placement.device))
     hidden[:prompt][answer.is_image] = rows.to(hidden.dtype)
-    blocks = list(range(blocks_for(len(tokens))))
-    cache, logits, start = model.kv_shape.allocate(len(blocks), placement), [], 0
+    cache, tables = KVCache.for_one_request(model.kv_shape, len(tokens), placement)
+    logits, start = [], 0
     for end in range(prompt, len(tokens) + 1):
-        attention = PagedAttention(cache, [Chunk("", start, tokens[start:end].tolist(), blocks, [], None)])
+        attention = PagedAttention(cache, [Chunk("", start, tokens[start:end].tolist(), tables)])
         logits.append(model.decoder.logits(model.decoder.forward(hidden[start:end], attention)[-1:]))
         start = end
     return torch.cat(logits).float().cpu()

@@ -83,7 +83,7 @@ class Core:
         self._news = asyncio.Event()
         self._connector: Connector | None = None
         if store and engine.store_keys:
-            copier = Copier(engine.runner.model, engine.runner.kv)
+            copier = Copier(engine.runner.model, engine.runner.cache)
             self._connector = Connector(store, engine.store_keys, copier, thread, self._settle)
 
     async def run(self) -> None:

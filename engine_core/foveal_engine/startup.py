@@ -8,9 +8,10 @@ from pathlib import Path
 import torch
 
 from foveal_engine.kernels.device import choose_placement, free_bytes
-from foveal_engine.models import load_model, warm_imports
+from foveal_engine.models.loader import load_model, warm_imports
 from foveal_engine.scheduler.cache.encoder import EncoderCache
-from foveal_engine.scheduler.cache.pool import BLOCK_TOKENS, BlockPool
+from foveal_engine.scheduler.cache.manager import KVCacheManager
+from foveal_engine.scheduler.cache.pool import BLOCK_TOKENS
 from foveal_engine.scheduler.scheduler import Policy, Scheduler
 from foveal_engine.scheduler.validation import Validator
 from foveal_engine.store.naming import StoreKeys
@@ -68,7 +69,7 @@ def start_engine(
     store_keys = StoreKeys.of_model(file_hashes, placement) if config.store else None
     logger.info("%s; %s", placement, model.path)
 
-    block_bytes = model.kv_shape.block_bytes(placement.dtype)
+    groups, block_bytes = model.kv_shape.groups, model.kv_shape.block_bytes(placement.dtype)
     row_bytes = model.row_width * placement.dtype.itemsize
     item_rows = max((budget.tokens for budget in budgets), default=0)
     unit_rows = max((budget.unit_rows for budget in budgets), default=0)
@@ -76,18 +77,27 @@ def start_engine(
         unit_rows = min(unit_rows, config.max_model_len or model.context)
     working = encoder_peak(model, placement.device, unit_rows)
     free = free_bytes(placement.device) - working
+    whole_span = model.tower.blank(0).unit.rows if model.tower and model.both_ways else 0
     sizes = choose_sizes(
-        config, placement.device.type, free, block_bytes, model.context, item_rows, row_bytes
+        config,
+        placement.device.type,
+        free,
+        block_bytes,
+        model.context,
+        item_rows,
+        row_bytes,
+        groups,
+        whole_span,
     )
     make_runner = Runner
     if fault_hooks:
         from foveal_engine.worker.fault_hooks import FaultyRunner, tighten
 
-        make_runner, sizes = FaultyRunner, tighten(sizes, row_bytes)
+        make_runner, sizes = FaultyRunner, tighten(sizes, row_bytes, len(groups))
     logger.info(
         "KV cache %d MiB (%d tokens), encoder cache %d MiB, context %d tokens, %d tokens of work a step",
         sizes.blocks * block_bytes // MIB,
-        sizes.blocks * BLOCK_TOKENS,
+        sizes.blocks // len(groups) * BLOCK_TOKENS,
         sizes.encoder_bytes // MIB,
         sizes.max_model_len,
         sizes.step_budget,
@@ -110,7 +120,7 @@ def start_engine(
         step_budget=sizes.step_budget,
         encoder_row_cost=model.encoder.flops_per_row / model.flops_per_token if model.encoder else 0,
         prefix_caching=config.enable_prefix_caching,
-        whole_spans=model.masking.both_ways,
+        whole_spans=model.both_ways,
         has_store=store_keys is not None,
     )
     entries = EncoderCache(sizes.encoder_bytes, row_bytes, model.encoder.stages if model.encoder else 0)
@@ -120,7 +130,9 @@ def start_engine(
         rows_for=model.tower.rows_for if model.tower else None,
         attends=model.attends,
     )
-    scheduler = Scheduler(policy, BlockPool(sizes.blocks), entries)
+    scheduler = Scheduler(
+        policy, KVCacheManager(groups, sizes.blocks, sizes.step_budget + whole_span), entries
+    )
     options = options or choose_options(model, placement, config.max_num_seqs)
     runner = make_runner(model, placement, sizes.blocks, options)
     kv_mb, encoder_mb = sizes.blocks * block_bytes / MIB, sizes.encoder_bytes / MIB

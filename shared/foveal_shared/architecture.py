@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-TEXT_MODELS = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe")
+TEXT_MODELS = ("gemma3_text", "llama", "mistral", "qwen2", "qwen3", "qwen3_moe")
 WHISPER = "whisper"  # the one model with cross-attention
 
 # These types join any tower to any decoder. Their families know only the usual ones.
@@ -34,6 +34,10 @@ def refuse_what_cannot_run(config: Config) -> None:
         raise ValueError(f"the checkpoint is quantised ({method}), which cannot run; {_UNQUANTISED}")
     if config.get("quantization"):
         raise ValueError(f"the checkpoint is quantised (mlx), which cannot run; {_UNQUANTISED}")
+    if config["model_type"] in TEXT_MODELS:  # the generic family finds these by its self-check
+        for name in ("final_logit_softcapping", "use_bidirectional_attention"):
+            if config.get(name):
+                raise ValueError(cannot_serve(config["model_type"], f"it sets {name}; take another model"))
     others = set(text.get("layer_types") or ()) - _PLAIN_LAYERS
     attends = config.get("is_encoder_decoder") or text.get("cross_attention_layers")
     if attends and config["model_type"] != WHISPER:

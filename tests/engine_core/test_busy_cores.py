@@ -18,7 +18,7 @@ import ctypes, os, signal, time, torch
 from foveal_engine.kernels.native import NativeLinear, load_kernel
 
 torch.set_num_threads(1)
-layer, x = NativeLinear(load_kernel(), torch.randn(96, 64), None), torch.randn(5, 64)
+layer, x = NativeLinear(load_kernel(), torch.randn(96, 64).bfloat16(), None), torch.randn(5, 64)
 expected, before = layer(x), set(os.listdir("/proc/self/task"))
 layer._threads = 2
 assert torch.equal(layer(x), expected)

@@ -17,7 +17,7 @@ def work_until_answered(simulation, request_id):
     while request_id not in simulation.finished:
         batch = simulation.step(simulation.answer_asks)
         work += simulation.policy.step_budget / 32 + sum(len(chunk.tokens) for chunk in batch.chunks)
-        work += sum(own.entry.unit.rows * len(own.stages) * 2 / 3 for own in batch.encodes)
+        work += sum(encode.entry.unit.rows * len(encode.stages) * 2 / 3 for encode in batch.encodes)
     return work
 
 
@@ -54,7 +54,7 @@ requests = st.tuples(
 
 
 @given(st.lists(requests, max_size=14), st.integers(1, 5), st.integers(11, 40), st.booleans(), st.booleans())
-def test_every_request_ends_with_its_own_answer(shapes, seqs, blocks, ahead, with_store):
+def test_every_request_ends_with_its_right_answer(shapes, seqs, blocks, ahead, with_store):
     simulation = Simulation(blocks, budget=32, seqs=seqs, ahead=ahead, store={} if with_store else None)
     expected = {}
     for number, (owner, group, length, picture, tokens) in enumerate(shapes):

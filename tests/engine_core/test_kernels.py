@@ -5,14 +5,21 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from foveal_engine.kernels import device, linear, native
-from foveal_engine.kernels.attention import KVShape, PagedAttention
-from foveal_engine.scheduler.batch import Chunk
+from foveal_engine.kernels import device, native
+from foveal_engine.kernels.attention import PagedAttention
+from foveal_engine.kernels.kv_cache import KVCache, KVShape
+from foveal_engine.layers import linear
+from foveal_engine.layers.weight import FloatWeight
+from foveal_engine.scheduler.batch import Chunk, Feed
 from foveal_engine.scheduler.cache.pool import BLOCK_TOKENS, blocks_for
 
 CPU = device.Placement(torch.device("cpu"), torch.float32)
 needs_compiler = pytest.mark.skipif(not shutil.which("cc"), reason="no C compiler")
 needs_kernel = pytest.mark.skipif(native.load_kernel() is None, reason="no native kernel on this machine")
+
+
+def product(weight):
+    return linear.fastest_product(linear.Linear(FloatWeight(weight)), CPU)[1]
 
 
 @pytest.fixture(scope="module", params=["this processor's", "AVX2's layout", "AVX-512's layout"])
@@ -38,8 +45,8 @@ def test_the_native_kernel_gives_the_exact_product_whatever_the_batch(kernel, ro
 @needs_kernel
 def test_weights_are_narrowed_only_when_no_value_is_rounded():
     weight = torch.randn(32, 16)
-    assert isinstance(linear.LinearMaker(CPU)(weight.bfloat16().float()), native.NativeLinear)
-    assert not isinstance(linear.LinearMaker(CPU)(weight), native.NativeLinear)
+    assert isinstance(product(weight.bfloat16().float()), native.NativeLinear)
+    assert not isinstance(product(weight), native.NativeLinear)
 
 
 @needs_kernel
@@ -47,13 +54,13 @@ def test_without_a_compiler_another_path_serves_and_a_warning_says_why(monkeypat
     monkeypatch.setenv("CC", "no-such-compiler")
     monkeypatch.setattr(linear, "load_kernel", native.load_kernel.__wrapped__)
     x, weight = torch.randn(3, 16), torch.randn(32, 16).bfloat16().float()
-    torch.testing.assert_close(linear.LinearMaker(CPU)(weight)(x), x @ weight.T)
+    torch.testing.assert_close(product(weight)(x), x @ weight.T)
     assert "needs a C compiler" in caplog.text
 
 
 @pytest.mark.parametrize(("has_bf16", "dtype"), [(True, torch.bfloat16), (False, torch.float32)])
 def test_the_processor_decides_the_default_dtype(monkeypatch, has_bf16, dtype):
-    monkeypatch.setattr(device, "processor_has_bf16", lambda: has_bf16)
+    monkeypatch.setattr(device, "cpu_has_bf16", lambda: has_bf16)
     assert device.choose_placement("cpu", "auto").dtype is dtype
 
 
@@ -70,26 +77,35 @@ def test_a_containers_limit_bounds_the_free_memory(tmp_path):
     assert device.free_bytes(CPU.device, tmp_path) == 500
 
 
-@given(st.lists(st.tuples(st.integers(0, 300), st.sampled_from([1, 1, 2, 40])), min_size=1, max_size=6))
-def test_paged_attention_equals_plain_causal_attention_and_reads_no_slot_of_another(requests):
+@given(
+    st.lists(st.tuples(st.integers(0, 300), st.sampled_from([1, 1, 2, 40])), min_size=1, max_size=6),
+    st.sampled_from([None, None, 1, 16, 37]),
+    st.booleans(),
+)
+def test_paged_attention_equals_plain_attention_and_reads_no_slot_that_it_cannot_see(
+    requests, window, both_ways
+):
     torch.manual_seed(0)
-    cache = KVShape(layers=1, heads=2, head_size=8).allocate(200, CPU)
+    cache = KVCache(KVShape((window,), heads=2, head_size=8), 200, CPU)
     cache[0].fill_(torch.nan)
     free = torch.randperm(200).tolist()
     chunks, queries, new, expected = [], [], [], []
     for start, count in requests:
         blocks = [free.pop() for _ in range(blocks_for(start + count))]
         query, both = torch.randn(start + count, 6, 8), torch.randn(start + count, 4, 8)
-        for position in range(start):
-            cache[0][blocks[position // BLOCK_TOKENS] * BLOCK_TOKENS + position % BLOCK_TOKENS] = both[
-                position
-            ]
+        ahead = torch.arange(start + count) - torch.arange(start + count)[:, None]
+        visible, feeds = ahead <= 0, [Feed(None, 0, 5, 30)] if count == 40 else []
+        if feeds and both_ways:
+            visible[start + 5 : start + 35, start + 5 : start + 35] = True
+        visible &= -ahead < (window or 1000)
+        for position in visible[start, :start].nonzero()[:, 0].tolist():
+            block, place = divmod(position, BLOCK_TOKENS)
+            cache[0][blocks[block] * BLOCK_TOKENS + place] = both[position]
         keys, values = both.repeat_interleave(3, dim=1).chunk(2, dim=1)
-        scores = torch.einsum("qhd,khd->hqk", query, keys) * 0.3
-        scores += torch.full_like(scores, -torch.inf).triu(1)
+        scores = (torch.einsum("qhd,khd->hqk", query, keys) * 0.3).masked_fill(~visible, -torch.inf)
         expected.append(torch.einsum("hqk,khd->qhd", scores.softmax(-1), values)[start:].flatten(1))
-        chunks.append(Chunk("", start, [0] * count, blocks, [], None))
+        chunks.append(Chunk("", start, [0] * count, [blocks], feeds))
         queries.append(query[start:])
         new.append(both[start:])
-    out = PagedAttention(cache, chunks)(0, torch.cat(queries), torch.cat(new), 0.3)
+    out = PagedAttention(cache, chunks, both_ways=both_ways)(0, torch.cat(queries), torch.cat(new), 0.3)
     torch.testing.assert_close(out, torch.cat(expected))

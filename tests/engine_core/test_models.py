@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from foveal.backends.local.process import ENGINE_ENVIRONMENT
 from foveal_shared.messages import Failed, Submit
-from tests.support.checkpoints import TILE, save_text_model, save_vision_model
+from tests.support.checkpoints import CONTEXT, GEMMA, TILE, save_text_model, save_vision_model
 from tests.support.engines import GREEDY, assert_same, engine_for, run, submit_with, with_one_unit
 from tests.support.oracle import Oracle
 from tests.support.pictures import noise, user
@@ -31,7 +31,15 @@ TEXT_MODELS = {
     "llama3 rope": {"rope_parameters": LLAMA3_ROPE | SCALED},
     "yarn rope": {"rope_parameters": {"rope_type": "yarn", "factor": 8.0} | SCALED},
     "linear rope": {"rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 500.0}},
-    "mistral": {"model_type": "mistral", "head_dim": 8, "sliding_window": 128},
+    "mistral": {"model_type": "mistral", "head_dim": 8, "sliding_window": 24},
+    "qwen2 with a sliding layer": {
+        "model_type": "qwen2",
+        "use_sliding_window": True,
+        "sliding_window": 20,
+        "max_window_layers": 1,
+    },
+    "gemma 3": GEMMA,
+    "llama with a GELU gate": {"hidden_act": "gelu_pytorch_tanh"},
     "qwen2": {"model_type": "qwen2"},
     "qwen3": {"model_type": "qwen3", "head_dim": 16},
     "qwen3 with experts": {
@@ -100,10 +108,9 @@ def test_a_lower_precision_errs_no_more_than_twice_as_much_as_transformers_in_it
     assert ours <= 2 * theirs
 
 
-def test_a_model_with_a_sliding_window_is_served_within_it(tmp_path):
-    assert engine_for(save_text_model(tmp_path, **TEXT_MODELS["mistral"])).validator.max_model_len == 128
-    save_text_model(tmp_path, "qwen2", use_sliding_window=True, sliding_window=20, max_window_layers=1)
-    assert engine_for(tmp_path).validator.max_model_len == 20
+def test_a_window_shortens_the_context_only_where_the_model_type_does_not_know_it(tmp_path):
+    assert engine_for(save_text_model(tmp_path, **TEXT_MODELS["mistral"])).validator.max_model_len == CONTEXT
+    assert engine_for(save_text_model(tmp_path, "llama", sliding_window=20)).validator.max_model_len == 20
 
 
 @pytest.mark.parametrize(
@@ -123,6 +130,8 @@ def test_a_model_with_a_sliding_window_is_served_within_it(tmp_path):
             },
             "rope_type longrope",
         ),
+        ({"model_type": "gemma3_text", "use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ({"model_type": "gemma3_text", "final_logit_softcapping": 30.0}, "final_logit_softcapping"),
         ({"num_hidden_layers": 3}, "no tensor model.layers.2"),
         ({"tie_word_embeddings": False}, "no tensor lm_head"),
     ],

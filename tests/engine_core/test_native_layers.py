@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from dataclasses import replace
+from dataclasses import astuple, replace
 from types import SimpleNamespace
 
 import pytest
@@ -11,16 +11,27 @@ import transformers
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from foveal_engine.kernels import build as compiler
-from foveal_engine.kernels import choice, device, native
-from foveal_engine.kernels.attention import KVShape, PagedAttention
-from foveal_engine.kernels.blocks import Block, Dense, Norm
-from foveal_engine.kernels.fused import FusedDecoderLayer, FusedEncoderLayer
-from foveal_engine.kernels.layers import TorchDecoderLayer, TorchEncoderLayer
-from foveal_engine.kernels.linear import TorchLinear
-from foveal_engine.kernels.native import Format, NativeLinear
-from foveal_engine.models.rotary import Rotary
-from foveal_engine.scheduler.batch import Chunk
+from foveal_engine.kernels import build, device, native
+from foveal_engine.kernels.attention import PagedAttention
+from foveal_engine.kernels.kv_cache import KVCache, KVShape
+from foveal_engine.kernels.native import Arithmetic, NativeLinear
+from foveal_engine.layers import (
+    Activation,
+    Attention,
+    HeadNorm,
+    Heads,
+    Linear,
+    Norm,
+    Rotary,
+    Rotate,
+    TowerAttention,
+    builder,
+)
+from foveal_engine.layers.base import ForwardContext
+from foveal_engine.layers.builder import LayerBuilder, TorchLayer
+from foveal_engine.layers.native import NativeLayer
+from foveal_engine.layers.weight import FloatWeight, Int8Weight
+from foveal_engine.scheduler.batch import Chunk, Feed
 from foveal_engine.scheduler.cache.pool import blocks_for
 from foveal_engine.startup import start_engine
 from foveal_shared.config import EngineConfig
@@ -32,7 +43,7 @@ pytestmark = pytest.mark.skipif(native.load_kernel() is None, reason="no native 
 CPU = device.Placement(torch.device("cpu"), torch.float32)
 WIDE = torch.backends.cpu.get_cpu_capability() == "AVX512"
 # The error allowed, over the size of what the layer adds: a few roundings of 24, 8 and 7 bits.
-ERRORS = {Format.WIDENED: 2e-6, Format.PAIRS: 0.02, Format.BYTES: 0.1}
+ERRORS = {Arithmetic.WIDENED: 2e-6, Arithmetic.PAIRS: 0.02, Arithmetic.BYTES: 0.1}
 SHAPES = st.sampled_from([(48, 72, 6, 2, 8), (50, 33, 2, 2, 22), (128, 200, 3, 1, 64), (96, 64, 4, 2, 72)])
 PROMPTS = [list(range(first, first + 6)) for first in range(50, 140, 6)]
 each_format = pytest.mark.parametrize("format", ERRORS, ids=lambda format: format.name)
@@ -47,34 +58,74 @@ def kernel(request):
 
 def top_step(kernel):
     """What a group's largest value is rounded to: 127, or 63 where products are first added in 16 bits."""
-    return 63 if kernel.lanes == 8 or (WIDE and not device.processor_has_vnni()) else 127
+    return 63 if kernel.lanes == 8 or (WIDE and not device.cpu_has_vnni()) else 127
 
 
-def random_block(width, middle, heads, kv_heads, size, gated, head_norms=False):
-    def dense(outputs, inputs):
-        weight = torch.randn(outputs, inputs) * 1.2 / inputs**0.5
-        return Dense(weight.bfloat16().float(), torch.randn(outputs) * 0.2)
+def random_linear(outputs, inputs):
+    weight = torch.randn(outputs, inputs) * 1.2 / inputs**0.5
+    return Linear(FloatWeight(weight.bfloat16().float()), torch.randn(outputs) * 0.2)
 
-    def norm():
-        return Norm(torch.randn(width) * 0.2 + 1, None if gated else torch.randn(width) * 0.2, 1e-5)
 
+def random_norm(size, bias=False):
+    return Norm(torch.randn(size) * 0.2 + 1, torch.randn(size) * 0.2 if bias else None, 1e-5)
+
+
+def tower_branches(width, middle, heads, size):
     torch.manual_seed(0)
-    return Block(
-        heads=heads,
-        kv_heads=kv_heads,
-        head_size=size,
-        attention_norm=norm(),
-        qkv=dense((heads + 2 * kv_heads) * size, width),
-        out=dense(width, heads * size),
-        mlp_norm=norm(),
-        up=dense(middle * (1 + gated), width),
-        down=dense(width, middle),
-        head_norms=tuple(Norm(torch.randn(size) * 0.2 + 1, None, 1e-5) for _ in range(2 * head_norms)),
-    )
+    attention = TowerAttention(Heads(heads, heads, size), size**-0.5)
+    qkv, out = random_linear(3 * heads * size, width), random_linear(width, heads * size)
+    up, down = random_linear(middle, width), random_linear(width, middle)
+    return [
+        [random_norm(width, bias=True), qkv, attention, out],
+        [random_norm(width, bias=True), up, Activation("gelu_pytorch_tanh"), down],
+    ]
 
 
-def attention_for(format):
-    return Format.PAIRS if format is Format.PAIRS else Format.FLOATS
+def decoder_branches(width, middle, query, kv, size, like="Llama"):
+    """Qwen3 adds a norm for each head. Gemma 3 also has norms at the ends, and another gate and scale."""
+    torch.manual_seed(0)
+    heads, gemma = Heads(query, kv, size), like == "Gemma 3"
+    rope = SimpleNamespace(rope_parameters={"rope_type": "default", "rope_theta": 500.0})
+    attention = [
+        random_norm(width),
+        random_linear((query + 2 * kv) * size, width),
+        *[HeadNorm(heads, random_norm(size), random_norm(size))] * (like != "Llama"),
+        Rotate(heads, Rotary(rope, size, CPU.device)),
+        Attention(heads, 0, (1.7 * size if gemma else size) ** -0.5),
+        random_linear(width, query * size),
+    ]
+    gate = Activation("gelu_pytorch_tanh" if gemma else "silu", gated=True)
+    mlp = [random_norm(width), random_linear(2 * middle, width), gate, random_linear(width, middle)]
+    return [branch + [random_norm(width)] * gemma for branch in (attention, mlp)]
+
+
+def on_steps(values, top):
+    step = values.abs().amax(-1, keepdim=True) / top
+    return (values / step).round() * step
+
+
+def rounded_inputs(kernel, x):
+    return torch.cat([on_steps(group, top_step(kernel)) for group in x.split(64, -1)], -1)
+
+
+def both_layers(branches, width, kernel, format):
+    """The native layer, and the torch one. In int8 that has the same weights, and rounds their inputs too."""
+    if format is not Arithmetic.BYTES:
+        return NativeLayer(branches, width, kernel, format is Arithmetic.PAIRS), TorchLayer(branches)
+
+    def rounding(operator):
+        is_linear = isinstance(operator, Linear)
+        return (lambda x, context: operator(rounded_inputs(kernel, x))) if is_linear else operator
+
+    branches = [list(map(builder._in_int8, branch)) for branch in branches]
+    return NativeLayer(branches, width, kernel, False), TorchLayer([list(map(rounding, b)) for b in branches])
+
+
+def native_linear(kernel, weight, bias, format):
+    if format is not Arithmetic.BYTES:
+        return NativeLinear(kernel, weight.bfloat16(), bias, format)
+    rounded = Int8Weight.nearest(FloatWeight(weight))
+    return NativeLinear(kernel, rounded.values, bias, format, scales=rounded.scales)
 
 
 def assert_rows_close(ours, expected, before, format):
@@ -86,60 +137,76 @@ def assert_rows_close(ours, expected, before, format):
 @given(shape=SHAPES, rows=st.integers(1, 300))
 def test_an_encoder_layer_equals_the_torch_one(kernel, format, shape, rows):
     width, middle, heads, _, size = shape
-    block = random_block(width, middle, heads, heads, size, gated=False)
-    before = torch.randn(2, rows, width) + 1
+    branches = tower_branches(width, middle, heads, size)
+    before = torch.randn(2 * rows, width) + 1
     ours, expected = before.clone(), before.clone()
-    FusedEncoderLayer(block, kernel, format, attention_for(format))(ours)
-    TorchEncoderLayer(block, TorchLinear)(expected)
+    for layer, hidden in zip(both_layers(branches, width, kernel, format), (ours, expected), strict=True):
+        layer(hidden, ForwardContext(units=2))
     assert_rows_close(ours, expected, before, format)
 
 
-def run_steps(layer, block, steps, dtype):
+def run_steps(layer, shape, steps, dtype, window=None, both_ways=False):
     """Every slot that no step writes holds a NaN."""
-    cache = KVShape(1, block.kv_heads, block.head_size).allocate(120, replace(CPU, dtype=dtype))
+    cache = KVCache(KVShape((window,), *shape[3:]), 120, replace(CPU, dtype=dtype))
     cache[0].fill_(torch.nan)
-    rope = {"rope_type": "default", "rope_theta": 500.0}
-    rotary = Rotary(SimpleNamespace(head_dim=block.head_size, rope_parameters=rope), CPU.device)
     for chunks, hidden in steps:
-        attention, hidden = PagedAttention(cache, chunks), hidden.clone()
-        layer(0, hidden, *rotary.at(attention.positions, torch.float32), attention)
+        attention, hidden = PagedAttention(cache, chunks, both_ways=both_ways), hidden.clone()
+        layer(hidden, ForwardContext(attention, attention.positions))
         yield hidden
+
+
+def assert_steps_close(branches, shape, steps, kernel, format, **masking):
+    steps = [(chunks, torch.randn(sum(len(c.tokens) for c in chunks), shape[0])) for chunks in steps]
+    dtype = torch.bfloat16 if format is Arithmetic.PAIRS else torch.float32
+    native_layer, torch_layer = both_layers(branches, shape[0], kernel, format)
+    ours = run_steps(native_layer, shape, steps, dtype, **masking)
+    expected = run_steps(torch_layer, shape, steps, torch.float32, **masking)
+    for our_rows, expected_rows, (_, before) in zip(ours, expected, steps, strict=True):
+        assert_rows_close(our_rows, expected_rows, before, format)
+
+
+requests = st.lists(st.tuples(st.integers(1, 250), st.sampled_from([1, 1, 2, 45])), min_size=1, max_size=5)
+
+
+def two_steps(requests, window=None):
+    """A prefill, and then a chunk of each request. That one's table lacks the blocks before its window."""
+    first, second, free = [], [], torch.randperm(120).tolist()
+    for start, count in requests:
+        blocks = [free.pop() for _ in range(blocks_for(start + count))]
+        gone = max(start + 1 - window, 0) // 16 if window else 0
+        first.append(Chunk("", 0, [0] * start, [blocks], [Feed(None, 0, 3, start - 9)] * (start > 20)))
+        second.append(
+            Chunk(
+                "", start, [0] * count, [[-1] * gone + blocks[gone:]], [Feed(None, 0, 0, 30)] * (count > 30)
+            )
+        )
+    return first, second
 
 
 @each_format
 @settings(max_examples=25)
-@given(
-    SHAPES, st.lists(st.tuples(st.integers(1, 250), st.sampled_from([1, 1, 2, 45])), min_size=1, max_size=5)
-)
+@given(SHAPES, requests)
 @example((128, 200, 3, 1, 64), [(200, 1), (1, 1), (97, 45)])
 def test_a_decoder_layer_equals_the_torch_one_and_reads_no_unwritten_slot(kernel, format, shape, requests):
-    block, free = random_block(*shape, gated=True), torch.randperm(120).tolist()
-    first, second = [], []
-    for start, count in requests:
-        blocks = [free.pop() for _ in range(blocks_for(start + count))]
-        first.append(Chunk("", 0, [0] * start, blocks, [], None))
-        second.append(Chunk("", start, [0] * count, blocks, [], None))
-    steps = [(step, torch.randn(sum(len(c.tokens) for c in step), shape[0])) for step in (first, second)]
-    layer = FusedDecoderLayer(block, kernel, format, attention_for(format))
-    ours = run_steps(layer, block, steps, torch.bfloat16 if format is Format.PAIRS else torch.float32)
-    expected = run_steps(TorchDecoderLayer(block, TorchLinear), block, steps, torch.float32)
-    for our_rows, expected_rows, (_, before) in zip(ours, expected, steps, strict=True):
-        assert_rows_close(our_rows, expected_rows, before, format)
+    assert_steps_close(decoder_branches(*shape), shape, two_steps(requests), kernel, format)
 
 
 @each_format
+@pytest.mark.parametrize("like", ["Qwen3", "Gemma 3"])
 @pytest.mark.parametrize("shape", [(48, 72, 6, 2, 8), (128, 200, 3, 1, 64), (96, 64, 4, 2, 72)], ids=str)
-def test_a_decoder_layer_that_norms_each_head_equals_the_torch_one(kernel, format, shape):
-    block = random_block(*shape, gated=True, head_norms=True)
-    steps = [
-        ([Chunk("", start, [0] * n, [3, 1], [], None)], torch.randn(n, shape[0]))
-        for start, n in [(0, 20), (20, 1)]
-    ]
-    layer = FusedDecoderLayer(block, kernel, format, attention_for(format))
-    ours = run_steps(layer, block, steps, torch.bfloat16 if format is Format.PAIRS else torch.float32)
-    expected = run_steps(TorchDecoderLayer(block, TorchLinear), block, steps, torch.float32)
-    for our_rows, expected_rows, (_, before) in zip(ours, expected, steps, strict=True):
-        assert_rows_close(our_rows, expected_rows, before, format)
+def test_a_decoder_layer_with_more_norms_equals_the_torch_one(kernel, format, shape, like):
+    assert_steps_close(decoder_branches(*shape, like), shape, two_steps([(20, 1), (130, 45)]), kernel, format)
+
+
+@each_format
+@settings(max_examples=25)
+@given(SHAPES, requests, st.sampled_from([None, 1, 16, 37, 100]), st.booleans())
+@example((128, 200, 3, 1, 64), [(250, 1), (240, 45)], 20, True)
+def test_windows_and_spans_that_attend_both_ways_equal_the_torch_ones(
+    kernel, format, shape, requests, window, both_ways
+):
+    branches, steps = decoder_branches(*shape), two_steps(requests, window)
+    assert_steps_close(branches, shape, steps, kernel, format, window=window, both_ways=both_ways)
 
 
 @settings(max_examples=40)
@@ -149,14 +216,14 @@ def test_the_narrow_formats_give_the_exact_product_of_their_rounded_operands(ker
     x, weight, bias = torch.randn(rows, inputs), torch.randn(outputs, inputs), torch.randn(outputs)
     top = top_step(kernel)
     whole = torch.randint(-top, top + 1, x.shape).index_fill(1, torch.arange(0, inputs, 64), top)
-    on_steps = whole * torch.rand(rows, 4).add(0.1).repeat_interleave(64, 1)[:, :inputs] / top
-    numbers, scales = native.round_to_bytes(weight)
+    exact_x = whole * torch.rand(rows, 4).add(0.1).repeat_interleave(64, 1)[:, :inputs] / top
+    numbers, scales = astuple(Int8Weight.nearest(FloatWeight(weight)))
     assert ((numbers * scales - weight).abs() <= weight.abs().amax(1, keepdim=True) / 253).all()
     for format, given_x, rounded_x, rounded_weight in [
-        (Format.PAIRS, x, x.bfloat16(), weight.bfloat16()),
-        (Format.BYTES, on_steps, on_steps, numbers * scales),
+        (Arithmetic.PAIRS, x, x.bfloat16(), weight.bfloat16()),
+        (Arithmetic.BYTES, exact_x, exact_x, numbers * scales),
     ]:
-        layer = NativeLinear(kernel, weight, bias, format)
+        layer = native_linear(kernel, weight, bias, format)
         exact = rounded_x.double() @ rounded_weight.double().T + bias
         torch.testing.assert_close(layer(given_x), exact.float(), atol=2e-5, rtol=1e-5)
         assert torch.equal(layer(given_x)[-1:], layer(given_x[-1:]))
@@ -167,48 +234,89 @@ def test_the_narrow_formats_give_the_exact_product_of_their_rounded_operands(ker
 def test_a_row_that_is_not_finite_stays_so_and_spoils_no_other(kernel, format, bad):
     x = torch.randn(3, 100).index_put((torch.tensor(1), torch.tensor(70)), torch.tensor(bad))
     x[2] = 0
-    finite = NativeLinear(kernel, torch.randn(5, 100), None, format)(x).isfinite()
+    finite = native_linear(kernel, torch.randn(5, 100), None, format)(x).isfinite()
     assert finite.tolist() == [[True] * 5, [False] * 5, [True] * 5]
 
 
+SMALL = (48, 72, 6, 2, 8)
+
+
 @pytest.mark.parametrize("threads", [1, 3, 19])
-def test_any_number_of_threads_gives_the_same_layer(monkeypatch, threads):
-    block = random_block(48, 72, 6, 2, 8, gated=True)
-    chunks = [Chunk("", 0, [0] * 700, range(50), [], None)], [Chunk("", 700, [0], range(50), [], None)]
-    steps = [(step, torch.randn(len(step[0].tokens), 48)) for step in chunks]
-    expected = run_steps(TorchDecoderLayer(block, TorchLinear), block, steps, torch.float32)
+@pytest.mark.parametrize(("like", "window"), [("Llama", None), ("Gemma 3", 90)])
+def test_any_number_of_threads_gives_the_same_layer(monkeypatch, threads, like, window):
+    steps = [Chunk("", 0, [0] * 700, [range(50)])], [Chunk("", 700, [0], [range(50)])]
     monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
-    layer = FusedDecoderLayer(block, native.load_kernel(), Format.WIDENED, Format.FLOATS)
-    ours = run_steps(layer, block, steps, torch.float32)
-    for our_rows, expected_rows, (_, before) in zip(ours, expected, steps, strict=True):
-        assert_rows_close(our_rows, expected_rows, before, Format.WIDENED)
+    branches, kernel = decoder_branches(*SMALL, like), native.load_kernel()
+    assert_steps_close(branches, SMALL, steps, kernel, Arithmetic.WIDENED, window=window)
 
 
 @pytest.mark.parametrize(
-    ("blocks", "width", "message"),
-    [([120, 0], 48, "outside"), ([-1, 0], 48, "outside"), ([0], 48, "cannot hold"), ([0, 1], 47, "shape")],
+    ("blocks", "shape", "message"),
+    [
+        ([120, 0], (20, 48), "outside"),
+        ([-1, 0], (20, 48), "outside"),
+        ([0], (20, 48), "cannot hold"),
+        ([0, 1], (20, 47), "shape"),
+        ([0, 1], (21, 48), "shape"),
+    ],
 )
-def test_what_native_code_would_read_past_is_refused(blocks, width, message):
-    block = random_block(48, 72, 6, 2, 8, gated=True)
-    layer = choice.LayerMaker(CPU).decoder_layer("layer", block)
-    steps = [([Chunk("", 0, [0] * 20, blocks, [], None)], torch.randn(20, width))]
+def test_what_native_code_would_read_past_is_refused(blocks, shape, message):
+    layer = LayerBuilder(CPU).layer("layer", 48, decoder_branches(*SMALL))
     with pytest.raises((IndexError, ValueError), match=message):
-        next(run_steps(layer, block, steps, torch.float32))
+        next(
+            run_steps(layer, SMALL, [([Chunk("", 0, [0] * 20, [blocks])], torch.randn(shape))], torch.float32)
+        )
 
 
-def test_tensors_that_contradict_the_configuration_are_refused_by_name():
-    block = replace(random_block(48, 72, 6, 2, 8, gated=True), kv_heads=3)
-    with pytest.raises(ValueError, match=r"layers.4 has a qkv tensor of shape \(80, 48\).*\(96, 48\)"):
-        choice.LayerMaker(CPU).decoder_layer("layers.4", block)
+@pytest.mark.parametrize(
+    ("index", "operator", "message"),
+    [
+        (
+            3,
+            Attention(Heads(6, 3, 8), 0, 1.0),
+            "6 query heads and 3 key heads of 8 takes 96 values, but gets 80",
+        ),
+        (3, Attention(Heads(4, 3, 8), 0, 1.0), "4 query heads cannot share 3 key heads"),
+        (0, replace(random_norm(40), name="input_layernorm"), "input_layernorm takes 40 values, but gets 48"),
+        (4, replace(random_linear(48, 50), name="o_proj"), "o_proj takes 50 values, but gets 48"),
+        (4, replace(random_linear(48, 48), bias=torch.zeros(3)), "the bias of a linear map takes 3 values"),
+        (4, random_linear(50, 48), "50 values cannot be added to a hidden state of 48"),
+    ],
+)
+def test_tensors_that_contradict_the_configuration_are_refused_by_name(index, operator, message):
+    branches = decoder_branches(*SMALL)
+    branches[0][index] = operator
+    with pytest.raises(ValueError, match=f"layers.4 .*{message}"):
+        LayerBuilder(CPU).layer("layers.4", 48, branches)
 
 
 def test_a_layer_is_native_only_if_that_rounds_no_weight_or_int8_was_asked_for():
-    exact = random_block(48, 72, 6, 2, 8, gated=True)
-    fine = replace(exact, out=Dense(torch.randn(48, 48), None))
-    assert isinstance(choice.LayerMaker(CPU).decoder_layer("", exact), FusedDecoderLayer)
-    assert isinstance(choice.LayerMaker(CPU).decoder_layer("", fine), TorchDecoderLayer)
-    int8 = choice.LayerMaker(replace(CPU, quantization="int8"))
-    assert isinstance(int8.decoder_layer("", fine), FusedDecoderLayer)
+    exact, fine = decoder_branches(*SMALL), decoder_branches(*SMALL)
+    fine[0][-1] = Linear(FloatWeight(torch.randn(48, 48)))
+    assert isinstance(LayerBuilder(CPU).layer("", 48, exact), NativeLayer)
+    assert isinstance(LayerBuilder(CPU).layer("", 48, fine), TorchLayer)
+    assert isinstance(LayerBuilder(replace(CPU, quantization="int8")).layer("", 48, fine), NativeLayer)
+
+
+@settings(max_examples=60)
+@given(
+    st.lists(st.sampled_from(["norm", "linear", "silu", "gate"]), max_size=5), st.sampled_from([1, 9, 200])
+)
+def test_any_order_of_operators_gives_the_torch_result(names, rows):
+    torch.manual_seed(0)
+    branch, width = [random_linear(64, 24)], 64
+    for name in names:
+        if name == "linear":
+            branch.append(random_linear(96, width))
+        else:
+            branch.append(random_norm(width) if name == "norm" else Activation("silu", gated=name == "gate"))
+        width = branch[-1].width_after(width)
+    branch.append(random_linear(24, width))
+    before = torch.randn(rows, 24)
+    ours, expected = before.clone(), before.clone()
+    LayerBuilder(CPU).layer("", 24, [branch])(ours, ForwardContext())
+    TorchLayer([branch])(expected, ForwardContext())
+    torch.testing.assert_close(ours, expected, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -221,9 +329,9 @@ def test_a_layer_is_native_only_if_that_rounds_no_weight_or_int8_was_asked_for()
 )
 def test_int8_is_refused_where_it_cannot_run(monkeypatch, change, has_kernel, message):
     if not has_kernel:
-        monkeypatch.setattr(choice, "load_kernel", lambda: None)
+        monkeypatch.setattr(builder, "load_kernel", lambda: None)
     with pytest.raises(ValueError, match=f"--quantization int8 .*{message}"):
-        choice.LayerMaker(replace(CPU, quantization="int8", **change))
+        LayerBuilder(replace(CPU, quantization="int8", **change))
 
 
 def first_logprobs(folder, prompts=(list(range(50, 90)),), **options):
@@ -240,13 +348,8 @@ def first_logprobs(folder, prompts=(list(range(50, 90)),), **options):
 
 @torch.no_grad()
 def transformers_logprobs_with_int8_rounding(folder):
-    def on_steps(values, top):
-        step = values.abs().amax(-1, keepdim=True) / top
-        return (values / step).round() * step
-
     def round_inputs(module, inputs):
-        top = top_step(native.load_kernel())
-        return torch.cat([on_steps(group, top) for group in inputs[0].split(64, -1)], -1)
+        return rounded_inputs(native.load_kernel(), inputs[0])
 
     model = transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
     for module in model.get_decoder().layers.modules():
@@ -271,8 +374,8 @@ def test_an_int8_engine_loses_what_its_rounding_loses_and_no_more(tiny_vision):
 
 def test_an_engine_without_a_compiler_gives_the_same_answer(tiny_vision, monkeypatch):
     expected = first_logprobs(tiny_vision, dtype="float32")
-    for module in ("choice", "linear"):
-        monkeypatch.setattr(f"foveal_engine.kernels.{module}.load_kernel", lambda: None)
+    for module in ("builder", "linear"):
+        monkeypatch.setattr(f"foveal_engine.layers.{module}.load_kernel", lambda: None)
     torch.testing.assert_close(first_logprobs(tiny_vision, dtype="float32"), expected, atol=1e-4, rtol=0)
 
 
@@ -289,10 +392,10 @@ class TestTheKeptLibrary:
         (tmp_path / "counting").write_text(f'echo >> "{self.runs}"\nexec cc "$@"\n')
         monkeypatch.setenv("CC", f"sh '{tmp_path}/counting'")
         monkeypatch.setenv("FOVEAL_CACHE_DIR", str(tmp_path))
-        monkeypatch.setattr(compiler, "_SOURCES", tmp_path)
+        monkeypatch.setattr(build, "_SOURCES", tmp_path)
 
     def answer_and_builds(self, *flags):
-        return compiler.load_library(flags).answer(), len(self.runs.read_text())
+        return build.load_library(flags).answer(), len(self.runs.read_text())
 
     def test_is_built_again_only_for_other_flags_or_sources(self):
         assert [self.answer_and_builds(), self.answer_and_builds()] == [(1, 1), (1, 1)]

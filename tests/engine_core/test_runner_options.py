@@ -23,7 +23,7 @@ from foveal_shared.constraints import Grammar, Speech
 from foveal_shared.messages import Abort, Failed, Inspect, Pixels, Span, Stats, Submit, Unit, Vocabulary
 from foveal_shared.sampling import SamplingParams
 from foveal_shared.wire import open_socket, pack_command, unpack_events
-from tests.support.checkpoints import ROWS, TILE, WHISPER, save_text_model, tiny_tokenizer
+from tests.support.checkpoints import GEMMA, ROWS, TILE, WHISPER, save_text_model, tiny_tokenizer
 from tests.support.kernels import interpreted, needs_cuda
 
 PLAIN, AHEAD, UNITS = RunnerOptions(), RunnerOptions(schedule_ahead=True), RunnerOptions(batch_units=True)
@@ -250,6 +250,20 @@ async def test_padded_graphs_give_the_plain_answers_and_touch_no_requests_block(
     assert engine.runner.layers == 2 * 6
 
 
+async def test_graphs_replay_sliding_layers_as_their_windows_move(tmp_path, replays):
+    layers = {
+        "num_hidden_layers": 2,
+        "layer_types": ["sliding_attention", "full_attention"],
+        "sliding_window": 16,
+    }
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 1}
+    gemma = save_text_model(tmp_path, exact_in_bf16=False, **GEMMA | layers | heads)
+    submits = {"a": text(61, 7), "b": text(14, 5, temperature=1.0)}
+    got, _ = await answers(engine_for(gemma, GRAPHS, max_num_batched_tokens=80), submits)
+    assert got == (await answers(engine_for(gemma, PLAIN), submits))[0]
+    assert replays == [2, 2, 2, 2, 1, 1]
+
+
 async def test_a_step_with_more_rows_than_any_graph_runs_without_one(narrow_model, replays):
     engine = engine_for(narrow_model, RunnerOptions(triton_attention=True, graph_rows=1))
     submits = {"a": text(3, 3), "b": text(4, 2)}
@@ -283,6 +297,16 @@ async def test_a_gpu_uses_every_technique_and_gives_the_plain_answers(
     replayed = spy(monkeypatch, torch.cuda.CUDAGraph, "replay")
     got, _ = await answers(engine, submits)
     assert got == (await answers(engine_for(tiny_vision, PLAIN, device="cuda"), submits))[0]
+    assert len(replayed) > 20
+    assert "will be slower" not in caplog.text
+
+
+@needs_cuda
+async def test_gemma_3_replays_graphs_on_a_gpu_and_gives_the_plain_answers(tmp_path, monkeypatch, caplog):
+    gemma, submits = save_text_model(tmp_path, **GEMMA), {"a": text(133), "b": text(14)}
+    replayed = spy(monkeypatch, torch.cuda.CUDAGraph, "replay")
+    got, _ = await answers(engine_for(gemma, None, device="cuda"), submits)
+    assert got == (await answers(engine_for(gemma, PLAIN, device="cuda"), submits))[0]
     assert len(replayed) > 20
     assert "will be slower" not in caplog.text
 

@@ -5,10 +5,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from foveal_engine.scheduler.cache.pool import blocks_for
+from foveal_engine.scheduler.cache.groups import group_layers
 from tests.support.simulation import (
     DECODE,
     ENCODE_ONLY,
+    LONGEST_SPAN,
     PREFILL,
     Simulation,
     attending,
@@ -21,7 +22,7 @@ from tests.support.simulation import (
 A, B, C = unit("a"), unit("b"), unit("c")
 
 pieces = st.sampled_from(
-    [[1], [2] * 15, [3] * 16, [4] * 33, A, B, C, unit("d", 1), unit("e", 7), unit("f", 48)]
+    [[1], [2] * 15, [3] * 16, [4] * 33, A, B, C, unit("d", 1), unit("e", 7), unit("f", LONGEST_SPAN)]
 )
 submissions = st.builds(
     lambda pieces, **options: submission(*pieces, **options),
@@ -59,11 +60,13 @@ machines = st.fixed_dictionaries(
         "row_cost": st.sampled_from([0.01, 2.0]),
         "prefix": st.booleans(),
         "ahead": st.booleans(),
+        "windows": st.sampled_from([(None,), (None,), (17,), (None, 2), (40, 40, None)]),
+        "whole_spans": st.sampled_from([False, False, True]),
     }
 )
 
 
-@settings(max_examples=600)
+@settings(max_examples=900)
 @given(
     st.lists(submissions, min_size=1, max_size=12)
     | st.lists(submissions.map(attending), min_size=1, max_size=12),
@@ -75,10 +78,12 @@ machines = st.fixed_dictionaries(
 def test_under_any_pressure_every_request_gets_its_right_answer_and_nothing_stays_held(
     submits, events, machine, spare_blocks, stored
 ):
-    needed = max(blocks_for(len(submit.tokens) + submit.sampling.max_tokens) for submit in submits)
+    context = max(len(submit.tokens) + submit.sampling.max_tokens for submit in submits)
+    chunk = machine["budget"] + LONGEST_SPAN * machine["whole_spans"]
+    needed = sum(group.most_blocks(context, chunk) for group in group_layers(machine["windows"]))
     store = None if stored == "no store" else {}
     if stored == "filled":
-        other = Simulation(stages=machine["stages"], budget=1000, store=store)
+        other = Simulation(stages=machine["stages"], budget=30, store=store, windows=machine["windows"])
         for index, submit in enumerate(submits):
             sampling = replace(submit.sampling, max_tokens=1, extra_args=PREFILL)
             other.add(str(index), replace(submit, sampling=sampling, pixels=()))

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from foveal_engine import startup
 from foveal_engine.kernels.device import Placement
-from foveal_engine.models import load_model
+from foveal_engine.models.loader import load_model
 from foveal_engine.worker import profile
 from foveal_shared.config import Budget, EngineConfig
 from foveal_shared.messages import Span, Submit

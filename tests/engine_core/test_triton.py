@@ -6,15 +6,15 @@ import pytest
 import torch
 
 from foveal_engine.kernels import cuda
-from foveal_engine.kernels.attention import KVShape
 from foveal_engine.kernels.cuda.attention import TritonKernels
 from foveal_engine.kernels.cuda.check import checked_kernels, compare
 from foveal_engine.kernels.device import Placement
+from foveal_engine.kernels.kv_cache import KVCache, KVShape
 from foveal_engine.scheduler.batch import Chunk
 from tests.support.kernels import compiled_for, interpreted, needs_cuda
 
 CPU = Placement(torch.device("cpu"), torch.float32)
-SMALL = KVShape(layers=1, heads=1, head_size=8)
+SMALL = KVShape((None,), heads=1, head_size=8)
 
 # Query heads, key heads and head size.
 HEADS = {"plain": (2, 2, 16), "groups of 3, size 24": (6, 2, 24), "one group, size 72": (20, 1, 72)}
@@ -36,30 +36,53 @@ STEPS = {
 )
 def test_the_kernels_equal_the_torch_path_and_read_no_foreign_or_unwritten_slot(name, dtype, step):
     heads, *sizes = HEADS[name]
-    shape, placement = KVShape(1, *sizes), Placement(CPU.device, dtype)
+    shape, placement = KVShape((None,), *sizes), Placement(CPU.device, dtype)
     with interpreted():
         compare(TritonKernels(heads, shape, placement), heads, shape, placement, STEPS[step])
 
 
+@pytest.mark.parametrize("step", ["prefill", "split decode", "mixed"])
+@pytest.mark.parametrize(("window", "both_ways"), [(1, False), (20, True), (100, False), (None, True)])
+def test_windows_and_spans_that_attend_both_ways_equal_the_torch_path(step, window, both_ways):
+    shape = KVShape((window,), 1, 24)
+    with interpreted():
+        compare(TritonKernels(3, shape, CPU), 3, shape, CPU, STEPS[step], window, both_ways)
+
+
 @needs_cuda
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
-@pytest.mark.parametrize("sizes", [*HEADS.values(), (9, 3, 64), (32, 32, 64), (32, 8, 128)], ids=str)
+@pytest.mark.parametrize(
+    "sizes", [*HEADS.values(), (9, 3, 64), (32, 32, 64), (32, 8, 128), (8, 4, 256)], ids=str
+)
 def test_on_a_gpu_the_kernels_equal_the_torch_path(sizes, dtype):
-    heads, shape, placement = sizes[0], KVShape(1, *sizes[1:]), Placement(torch.device("cuda", 0), dtype)
+    heads, shape, placement = (
+        sizes[0],
+        KVShape((None,), *sizes[1:]),
+        Placement(torch.device("cuda", 0), dtype),
+    )
     kernels = TritonKernels(heads, shape, placement)
     for step in [*STEPS.values(), [(9000, 1)], [(700, 900)], [(7 * n, 1) for n in range(64)]]:
-        compare(kernels, heads, shape, placement, step)
+        for window, both_ways in ((None, False), (None, True), (200, True)):
+            compare(kernels, heads, shape, placement, step, window, both_ways)
 
 
-def test_three_binaries_for_an_h100_serve_every_step_and_use_its_tensor_cores(tmp_path):
-    heads, shape, placement = 9, KVShape(1, 3, 64), Placement(CPU.device, torch.bfloat16)
-    cache = shape.allocate(32, placement)
+@pytest.mark.parametrize(
+    ("heads", "shape"),
+    [(9, KVShape((None,), 3, 64)), (8, KVShape((1024, None), 4, 256))],
+    ids=["SmolVLM", "Gemma 3 at 4B"],
+)
+def test_three_binaries_for_an_h100_serve_every_step_and_use_its_tensor_cores(tmp_path, heads, shape):
+    placement = Placement(CPU.device, torch.bfloat16)
+    cache = KVCache(shape, 32, placement)
     with compiled_for(90, tmp_path) as binaries:
         kernels = TritonKernels(heads, shape, placement)
         for step in [*STEPS.values(), [(n, 1) for n in range(16)]]:
-            chunks = [Chunk("", start, [0] * count, range(32), [], None) for start, count in step]
-            new = torch.zeros(sum(count for _, count in step), heads + 6, 64, dtype=torch.bfloat16)
-            kernels.attention(cache, chunks)(0, new[:, :heads], new[:, heads:], 0.125)
+            chunks = [Chunk("", start, [0] * count, [range(32)] * 2) for start, count in step]
+            size = sum(count for _, count in step), heads + 2 * shape.heads, shape.head_size
+            new = torch.zeros(size, dtype=torch.bfloat16)
+            for layer in range(shape.layers):
+                kernels.attention(cache, chunks)(layer, new[:, :heads], new[:, heads:], 0.125)
+    assert max(binary.metadata.shared for binary in binaries) <= 227 * 1024
     assert sorted(binary.name for binary in binaries) == ["attend", "attend", "merge"]
     assert all("mma" in binary.asm["ptx"] for binary in binaries if binary.name == "attend")
 

@@ -9,11 +9,13 @@ import torch
 from foveal.inputs.template import Conversation, Message
 from foveal.models.checkpoint import load_checkpoint
 from foveal_engine.kernels.device import Placement
-from foveal_engine.models import load_model, warm_imports
+from foveal_engine.models.loader import load_model, warm_imports
 from tests.support.checkpoints import save_text_model
 
 FRONTEND = "import foveal.server.server, foveal.models.checkpoint as module; module.load_checkpoint(folder)"
-ENGINE = "import foveal_engine.core, foveal_engine.models; foveal_engine.models.warm_imports(folder, 'auto')"
+ENGINE = (
+    "import foveal_engine.core, foveal_engine.models.loader as loader; loader.warm_imports(folder, 'auto')"
+)
 
 
 @pytest.mark.parametrize(

@@ -43,6 +43,20 @@ DECODER = {
     "eos_token_id": 1,
     "pad_token_id": None,
 }
+# As published: a full layer after every few sliding ones, with rotary positions of its own.
+GEMMA = {
+    "model_type": "gemma3_text",
+    "head_dim": 16,
+    "query_pre_attn_scalar": 20,
+    "sliding_window": 32,
+    "num_hidden_layers": 9,
+    "layer_types": (["sliding_attention"] * 3 + ["full_attention"]) * 2 + ["sliding_attention"],
+    "rope_parameters": {
+        "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
+        "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e6},
+    },
+    "tie_word_embeddings": False,
+}
 
 
 def tiny_tokenizer():

@@ -282,7 +282,7 @@ FAMILIES = {
     "llava": Kind(llava, HALF_TUNED),
     "llava_onevision": Kind(llava_onevision, HALF_TUNED, {"num_frames": 32}),
     "internvl": Kind(internvl, HALF_TUNED, {"num_frames": 32}, {"max_patches": 2}),
-    "gemma3": Kind(gemma3, REFERENCE),
+    "gemma3": Kind(gemma3, HALF_TUNED),
     "idefics3": Kind(idefics3, TUNED, small={"size": {"longest_edge": 728}}),
     "smolvlm": Kind(smolvlm, TUNED, {}, {"size": {"longest_edge": 1024}}),
 }

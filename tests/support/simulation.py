@@ -1,22 +1,26 @@
 """A scheduler with a model made of hashes in place of a runner.
 
-Each KV slot holds a hash of all the content up to its position, and the next token is a hash of the
-slots read. A wrong block, row, stage or reuse therefore changes the answer.
+Each KV slot holds a hash of all the content up to its position, which also gives the next token. It names
+its group and the slot before it, and every slot that is read must link up. A wrong block, row, stage or
+reuse therefore fails a step or changes the answer.
 """
 
 from collections import Counter, defaultdict
-from itertools import takewhile
+from itertools import pairwise, takewhile
 
 from msgspec.structs import replace
 
 from foveal_engine.scheduler.batch import Result, Sample
 from foveal_engine.scheduler.cache.encoder import EncoderCache, Rows
-from foveal_engine.scheduler.cache.pool import BLOCK_TOKENS, BlockPool
+from foveal_engine.scheduler.cache.groups import group_layers
+from foveal_engine.scheduler.cache.manager import KVCacheManager
+from foveal_engine.scheduler.cache.pool import BLOCK_TOKENS, NO_BLOCK
 from foveal_engine.scheduler.scheduler import Policy, Scheduler
 from foveal_engine.scheduler.transfers import Fetch, Lookup, Save, WriteRows
 from foveal_shared.messages import NO_TOKEN, Failed, Missing, Pixels, Span, Submit, Token, Unit
 from foveal_shared.sampling import SamplingParams
 
+LONGEST_SPAN = 48
 ENCODE_ONLY = {"ec_transfer_params": {"encode_only": True}}
 PREFILL, DECODE = ({"kv_transfer_params": {f"do_remote_{role}": True}} for role in ("decode", "prefill"))
 
@@ -70,7 +74,7 @@ def right_answer(submit):
     while len(answer) < submit.sampling.max_tokens:
         for value in content[len(slots) :]:
             slots.append(hash((slots[-1] if slots else submit.tenant, value, context)))
-        answer.append(hash(tuple(slots)) % 1000)
+        answer.append(slots[-1] % 1000)
         content.append(answer[-1])
         if answer[-1] in submit.sampling.stop_token_ids:
             break
@@ -89,18 +93,26 @@ class Simulation:
         prefix=True,
         ahead=False,
         store=None,
+        windows=(None,),
+        whole_spans=False,
     ):
-        """`store` is a dict."""
+        """`store` is a dict, and `windows` has one for each layer."""
         self.store, self.transfers = store, []
         self.policy = Policy(
             max_num_seqs=seqs,
             step_budget=budget,
             encoder_row_cost=row_cost,
             prefix_caching=prefix,
+            whole_spans=whole_spans,
             has_store=store is not None,
         )
         self.entries = EncoderCache(cache_rows, 1, stages)
-        self.scheduler = Scheduler(self.policy, BlockPool(blocks), self.entries)
+        self.groups = group_layers(windows)
+        self.scheduler = Scheduler(
+            self.policy,
+            KVCacheManager(self.groups, blocks, budget + LONGEST_SPAN * whole_spans),
+            self.entries,
+        )
         self.tenants = {}
         self.slots = {}
         self.tokens = defaultdict(list)
@@ -132,22 +144,31 @@ class Simulation:
             store[transfer.unit] = transfer.value
             return True
         request = transfer.request
+
+        def key(block):
+            return request.block_key(block.number), block.whole
+
         if isinstance(transfer, Lookup):
-            transfer.has_block, transfer.has_units = (
-                transfer.block in store,
-                store.keys() & set(request.units),
-            )
+            transfer.has_blocks = {block for block in transfer.blocks if key(block) in store}
+            transfer.has_units = store.keys() & set(request.units)
         elif isinstance(transfer, Fetch) and not transfer.cancelled:
-            for index in takewhile(lambda index: request.block_key(index) in store, transfer.blocks):
-                self.slots |= zip(
-                    _slots_of(request.blocks[index]), store[request.block_key(index)], strict=True
-                )
+            for block in takewhile(lambda block: key(block) in store, transfer.blocks):
+                for group, table in enumerate(request.tables):
+                    if table[block.number] != NO_BLOCK:
+                        self.slots |= zip(
+                            _slots_of(table[block.number]), store[key(block)][group], strict=True
+                        )
                 transfer.filled += 1
             transfer.rows = [Rows(unit, store[unit]) for unit in transfer.units if unit in store]
             transfer.lost = [unit for unit in transfer.units if unit not in store]
         elif isinstance(transfer, Save) and not transfer.cancelled:
-            for index in transfer.blocks:
-                store[request.block_key(index)] = [self.slots[s] for s in _slots_of(request.blocks[index])]
+            for block in transfer.blocks:
+                store[key(block)] = {
+                    group: [self.slots[slot] for slot in _slots_of(table[block.number])]
+                    for group, table in enumerate(request.tables)
+                    if block.whole or not self.groups[group].slides
+                }
+            transfer.saved = len(transfer.blocks)
         self.scheduler.settle(transfer)
         return True
 
@@ -155,7 +176,7 @@ class Simulation:
         batch, before = self._launched or (self.scheduler.schedule(), None)
         ahead = self._schedules_ahead and batch and self.scheduler.schedule_ahead()
         assert len(batch.chunks) <= self.policy.max_num_seqs
-        assert sum(len(chunk.tokens) for chunk in batch.chunks) <= max(
+        assert self.policy.whole_spans or sum(len(chunk.tokens) for chunk in batch.chunks) <= max(
             self.policy.step_budget, len(batch.chunks)
         )
         meanwhile()
@@ -217,17 +238,28 @@ class Simulation:
                 content[feed.offset : feed.offset + feed.length] = [
                     (key, feed.row + n) for n in range(feed.length)
                 ]
-            where = [(chunk.blocks[p // BLOCK_TOKENS], p % BLOCK_TOKENS) for p in range(chunk.end)]
-            assert written.isdisjoint(where)
-            for position, value in enumerate(content, chunk.start):
-                before = self.slots[where[position - 1]] if position else self.tenants[chunk.request_id]
-                self.slots[where[position]] = hash((before, value, context))
-                written.add(where[position])
+            (last,) = {
+                self._attend(chunk, group, content, context, written) for group in range(len(self.groups))
+            }
             if chunk.draw:
-                result.samples[chunk.request_id] = Sample(
-                    hash(tuple(self.slots[slot] for slot in where)) % 1000
-                )
+                result.samples[chunk.request_id] = Sample(last % 1000)
         return result
+
+    def _attend(self, chunk, group, content, context, written):
+        """Write the chunk's slots in one group, check those that it sees, and give the last hash."""
+        first = max(chunk.start + 1 - getattr(self.groups[group], "window", 10**9), 0)
+        where = {
+            p: (chunk.tables[group][p // BLOCK_TOKENS], p % BLOCK_TOKENS) for p in range(first, chunk.end)
+        }
+        assert written.isdisjoint(where.values())
+        assert min(where.values())[0] != NO_BLOCK
+        for position, value in enumerate(content, chunk.start):
+            before = self.slots[where[position - 1]][2] if position else self.tenants[chunk.request_id]
+            self.slots[where[position]] = group, before, hash((before, value, context))
+            written.add(where[position])
+        seen = [self.slots[slot] for slot in where.values()]
+        assert all((a[0], a[2]) == (group, b[1]) for a, b in pairwise(seen))
+        return seen[-1][2]
 
 
 def _slots_of(block):

@@ -1,66 +1,41 @@
-"""Causal attention over the paged KV cache, in torch operators that run on any device."""
+"""A step's attention over the paged KV cache, in torch operators that run on any device."""
 
 from array import array
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Protocol
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from foveal_engine.kernels.device import Placement
+from foveal_engine.kernels.kv_cache import KVCache
+from foveal_engine.kernels.tables import (
+    NO_WINDOW,
+    Integers,
+    append_blocks,
+    first_visible,
+    rotary_positions,
+    visible_ends,
+)
 from foveal_engine.scheduler.batch import Chunk
 from foveal_engine.scheduler.cache.pool import BLOCK_TOKENS, blocks_for
 
-Slots = np.ndarray[tuple[int, ...], np.dtype[np.int64]]
+Slots = NDArray[np.int64]
 
 
-class Attention(Protocol):
-    """One step's attention over the KV cache. On the CPU it is a `PagedAttention`."""
+class AttentionBackend(Protocol):
+    """One step's attention over the KV cache. On a CPU it is a `PagedAttention`."""
 
     @property
     def positions(self) -> Tensor:
-        """`[tokens]`: each one's place, plus its chunk's shift."""
+        """Each token's rotary position: its place in its request, plus its chunk's shift."""
 
     def __call__(self, layer: int, query: Tensor, keys_and_values: Tensor, scale: float) -> Tensor:
         """Store the new keys and values, and attend. `[tokens, heads, head size]` in, `[tokens, -1]` out."""
-
-
-@dataclass(frozen=True)
-class KVShape:
-    layers: int
-    heads: int
-    head_size: int
-
-    def block_bytes(self, dtype: torch.dtype) -> int:
-        return self.layers * BLOCK_TOKENS * 2 * self.heads * self.head_size * dtype.itemsize
-
-    def allocate(self, blocks: int, placement: Placement) -> list[Tensor]:
-        """By layer."""
-        return list(self.allocate_whole(blocks, placement))
-
-    def allocate_whole(self, blocks: int, placement: Placement) -> Tensor:
-        """`[layers, slots, key heads then value heads, head size]`. No slot is read unwritten."""
-        shape = (self.layers, blocks * BLOCK_TOKENS, 2 * self.heads, self.head_size)
-        return torch.empty(shape, dtype=placement.dtype, device=placement.device)
-
-
-@dataclass(frozen=True)
-class Masking:
-    """How a model's attention departs from the causal."""
-
-    windows: Sequence[int | None] = ()  # by layer: a token sees only so many places, its own included
-    both_ways: bool = False  # the rows of a span also see its later ones
-
-    def __bool__(self) -> bool:
-        return self.both_ways or any(self.windows)
-
-
-CAUSAL = Masking()
 
 
 @dataclass(frozen=True)
@@ -106,85 +81,92 @@ class _Singles:
 
 
 class PagedAttention:
-    """One step's attention. The batch's tokens are its chunks laid end to end."""
+    """One step's attention. The batch's tokens are its chunks laid end to end.
+
+    With `both_ways`, the rows of a span also see its later rows. Tables are built once for each group of
+    layers, when its first layer runs.
+    """
 
     def __init__(
         self,
-        cache: Sequence[Tensor],
+        cache: KVCache,
         chunks: Sequence[Chunk],
         on_layer: Callable[[], None] = lambda: None,
-        masking: Masking = CAUSAL,
+        both_ways: bool = False,
     ) -> None:
-        self._cache, self._chunks, self._on_layer, self._masking = cache, chunks, on_layer, masking
-        self._plans: dict[int | None, tuple[Tensor, list[_Run | _Singles]]] = {}
-        self._device, self._dtype = cache[0].device, cache[0].dtype
-        positions = [p for chunk in chunks for p in range(chunk.start + chunk.shift, chunk.end + chunk.shift)]
-        self.rows = len(positions)
-        self.positions = self._upload(np.array(positions, dtype=np.int64))
+        self._cache, self._chunks, self._on_layer, self._both_ways = cache, chunks, on_layer, both_ways
+        self._plans: dict[tuple[int, int | None], tuple[Tensor, list[_Run | _Singles]]] = {}
+        self._tables: dict[tuple[int, int | None], tuple[Integers, ...]] = {}
+        self._device, self._dtype = cache.device, cache.dtype
+        self.positions = self._upload(np.array(rotary_positions(chunks), dtype=np.int64))
+        self._rows = len(self.positions)
 
     def __call__(self, layer: int, query: Tensor, keys_and_values: Tensor, scale: float) -> Tensor:
         self._on_layer()
-        window = self._masking.windows[layer] if self._masking.windows else None
-        if window not in self._plans:
-            self._plans[window] = self._plan(window)
-        cache, (written, groups) = self._cache[layer], self._plans[window]
+        if (kind := self._cache.kinds[layer]) not in self._plans:
+            self._plans[kind] = self._plan(*kind)
+        cache, (written, parts) = self._cache[layer], self._plans[kind]
         cache.index_copy_(0, written, keys_and_values)
-        if len(groups) == 1:
-            return groups[0].attend(query, cache, scale)
+        if len(parts) == 1:
+            return parts[0].attend(query, cache, scale)
         out = query.new_empty(query.shape).flatten(1)
-        for group in groups:
-            out[group.rows] = group.attend(query, cache, scale)
+        for part in parts:
+            out[part.rows] = part.attend(query, cache, scale)
         return out
 
-    def addresses(self, layer: int, slot: tuple[int, int]) -> tuple[int, int]:
-        """For a native layer, which attends by itself: where the step's table and the layer's cache lie."""
+    def addresses(self, layer: int, rows: int, slot: tuple[int, int]) -> tuple[int, int]:
+        """The addresses of the step's table and the layer's cache, for a native layer to attend by itself."""
         self._on_layer()
         cache = self._cache[layer]
         if cache.shape[1:] != slot or self._dtype is torch.float16:
             raise ValueError(f"the layer cannot use a {self._dtype} cache of shape {tuple(cache.shape)}")
-        return self._tables[0].buffer_info()[0], cache.data_ptr()
+        if rows != self._rows:
+            raise ValueError(f"the step has {self._rows} tokens, but the layer has {rows} rows")
+        if (kind := self._cache.kinds[layer]) not in self._tables:
+            self._tables[kind] = self._native_tables(*kind)
+        return self._tables[kind][0].buffer_info()[0], cache.data_ptr()
 
-    @cached_property
-    def _tables(self) -> "tuple[array[int], ...]":
-        """The `step` of `cpu/layers.c`, then its chunks and blocks. Native code checks no index."""
+    def _native_tables(self, group: int, window: int | None) -> tuple[Integers, ...]:
+        """The `step` of `cpu/layers.c`, then the arrays that it points to. Native code checks no index."""
         chunks, blocks, row = array("q"), array("q"), 0
         for chunk in self._chunks:
-            if len(chunk.blocks) < blocks_for(chunk.end):
-                raise IndexError(f"{len(chunk.blocks)} blocks cannot hold {chunk.end} tokens")
-            chunks.extend((row, len(chunk.tokens), chunk.start, len(blocks)))
-            blocks.extend(chunk.blocks)
+            first = append_blocks(blocks, chunk.tables[group], chunk, window)
+            chunks.extend((row, len(chunk.tokens), chunk.start, first))
             row += len(chunk.tokens)
-        if min(blocks) < 0 or max(blocks) >= len(self._cache[0]) // BLOCK_TOKENS:
+        if min(blocks) < 0 or max(blocks) >= self._cache.blocks:
             raise IndexError("a block lies outside the KV cache")
-        step = (chunks.buffer_info()[0], blocks.buffer_info()[0], len(self._chunks), row)
-        return array("q", (*step, self._dtype is torch.bfloat16)), chunks, blocks
+        ends = array("q", visible_ends(self._chunks, both_ways=True) if self._both_ways else ())
+        addresses = (table.buffer_info()[0] if table else 0 for table in (chunks, blocks, ends))
+        step = (*addresses, len(self._chunks), self._dtype is torch.bfloat16, window or NO_WINDOW)
+        return array("q", step), chunks, blocks, ends
 
-    def _plan(self, window: int | None) -> tuple[Tensor, list[_Run | _Singles]]:
-        """The slots that the step writes, and its chunks in groups that attend together."""
-        groups: list[_Run | _Singles] = []
-        # Lengths within a factor of two share a group, so padding at most doubles the work.
+    def _plan(self, group: int, window: int | None) -> tuple[Tensor, list[_Run | _Singles]]:
+        """The slots that the step writes, and its chunks in parts that attend together."""
+        parts: list[_Run | _Singles] = []
+        # Lengths within a factor of two share a part, so padding at most doubles the work.
         singles: defaultdict[int, dict[int, Slots]] = defaultdict(dict)
         written, row = [], 0
         for chunk in self._chunks:
-            blocks = np.asarray(chunk.blocks, dtype=np.int64)
-            slots = (blocks[:, None] * BLOCK_TOKENS + np.arange(BLOCK_TOKENS)).ravel()[: chunk.end]
-            written.append(slots[chunk.start :])
-            slots = slots[max(chunk.start + 1 - window, 0) :] if window else slots
+            first = first_visible(chunk, window)
+            blocks = np.asarray(chunk.tables[group][first // BLOCK_TOKENS : blocks_for(chunk.end)], np.int64)
+            slots = (blocks[:, None] * BLOCK_TOKENS + np.arange(BLOCK_TOKENS)).ravel()
+            slots = slots[first % BLOCK_TOKENS :][: chunk.end - first]
+            written.append(slots[chunk.start - first :])
             if len(chunk.tokens) == 1:
                 singles[max(len(slots), 64).bit_length()][row] = slots
             else:
-                groups.append(self._run(row, chunk, slots, window))
+                parts.append(self._run(row, chunk, slots, window))
             row += len(chunk.tokens)
-        groups += [self._singles(contexts, row) for contexts in singles.values()]
-        return self._upload(np.concatenate(written)), groups
+        parts += [self._singles(contexts, row) for contexts in singles.values()]
+        return self._upload(np.concatenate(written)), parts
 
     def _run(self, row: int, chunk: Chunk, slots: Slots, window: int | None) -> _Run:
         count, mask = len(chunk.tokens), None
-        earlier = len(slots) - count
-        if earlier or self._masking:
+        earlier, spans = len(slots) - count, chunk.feeds if self._both_ways else ()
+        if earlier or spans or count > (window or count):
             hidden = torch.full((count, len(slots)), -torch.inf, dtype=self._dtype, device=self._device)
             mask = hidden.triu(earlier + 1)
-            for feed in chunk.feeds if self._masking.both_ways else ():
+            for feed in spans:
                 end = feed.offset + feed.length
                 mask[feed.offset : end, : earlier + end] = 0
             if window:

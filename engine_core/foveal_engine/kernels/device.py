@@ -29,7 +29,7 @@ class Placement:
         dtype = str(self.dtype).removeprefix("torch.") + (" with int8" if self.quantization else "")
         if self.device.type == "cuda":
             return f"{dtype} on {torch.cuda.get_device_name(self.device)}"
-        bf16 = " with bf16" if processor_has_bf16() else ""
+        bf16 = " with bf16" if cpu_has_bf16() else ""
         vectors = torch.backends.cpu.get_cpu_capability()
         return f"{dtype} on the CPU ({vectors}{bf16}, {torch.get_num_threads()} threads)"
 
@@ -45,16 +45,16 @@ def check_device(device: torch.device) -> None:
         torch.cuda.synchronize(device)
 
 
-def processor_has_bf16() -> bool:
+def cpu_has_bf16() -> bool:
     """Without these instructions a bfloat16 product is several times slower than a float32 one."""
     return _uses_avx512() and bool(torch.cpu._is_avx512_bf16_supported())
 
 
-def processor_has_vnni() -> bool:
+def cpu_has_vnni() -> bool:
     return _uses_avx512() and bool(torch.cpu._is_vnni_supported())
 
 
-def processor_has_amx() -> bool:
+def cpu_has_amx() -> bool:
     return _uses_avx512() and bool(torch.cpu._is_amx_tile_supported())
 
 
@@ -74,7 +74,7 @@ def choose_placement(
 def _fastest_dtype(device: torch.device) -> torch.dtype:
     if device.type == "cuda":
         return torch.bfloat16 if torch.cuda.get_device_capability(device) >= (8, 0) else torch.float16
-    return torch.bfloat16 if processor_has_bf16() else torch.float32
+    return torch.bfloat16 if cpu_has_bf16() else torch.float32
 
 
 def has_usable_gpu(number: int = 0) -> bool:

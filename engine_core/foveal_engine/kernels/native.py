@@ -1,4 +1,4 @@
-"""The native library in `cpu/`: choose its build for this processor, and pack weights for it."""
+"""The native library in `cpu/`: choose its build for this CPU, and pack weights for it."""
 
 import ctypes
 import enum
@@ -13,7 +13,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from foveal_engine.kernels.build import load_library
-from foveal_engine.kernels.device import processor_has_bf16, processor_has_vnni
+from foveal_engine.kernels.device import cpu_has_bf16, cpu_has_vnni
+from foveal_engine.kernels.instructions import Matrix
 from foveal_engine.kernels.pages import HugePages
 
 logger = logging.getLogger(__name__)
@@ -23,7 +24,7 @@ AVX512 = (*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl")
 _STEPS = 16
 
 
-class Format(enum.IntEnum):
+class Arithmetic(enum.IntEnum):
     """How a product is computed. `cpu/tile.h` gives each layout."""
 
     WIDENED = 0
@@ -37,11 +38,9 @@ class Kernel:
         self.lanes = lanes
         self.pages = HugePages()
         library = load_library([f"-DLANES={lanes}", *flags])
-        self.linear, self.encoder_layer = library.linear, library.encoder_layer
-        self.decoder_layer = library.decoder_layer
+        self.linear, self.run_layer = library.linear, library.run_layer
         self.linear.argtypes = [c_void_p] * 3 + [c_int64, c_int]
-        self.encoder_layer.argtypes = [c_void_p] * 2 + [c_int64, c_int]
-        self.decoder_layer.argtypes = [c_void_p] * 6 + [c_int]
+        self.run_layer.argtypes = [c_void_p] * 2 + [c_int64] + [c_void_p] * 4 + [c_int]
 
 
 def check(status: int) -> None:
@@ -51,8 +50,8 @@ def check(status: int) -> None:
 
 @functools.cache
 def load_kernel() -> Kernel | None:
-    """The kernel for this processor, or `None` where there is none or it cannot be built."""
-    extras = ["-mavx512vnni"] * processor_has_vnni() + ["-mavx512bf16"] * processor_has_bf16()
+    """The kernel for this CPU, or `None` where there is none or it cannot be built."""
+    extras = ["-mavx512vnni"] * cpu_has_vnni() + ["-mavx512bf16"] * cpu_has_bf16()
     target = {"AVX2": (8, AVX2), "AVX512": (16, (*AVX512, *extras))}.get(
         torch.backends.cpu.get_cpu_capability()
     )
@@ -66,17 +65,10 @@ def load_kernel() -> Kernel | None:
         return None
 
 
-class Matrix(ctypes.Structure):
-    _fields_ = (
-        *((name, c_void_p) for name in ("weight", "bias", "scales")),
-        *((name, c_int64) for name in ("format", "inputs", "outputs", "panels")),
-    )
-
-
 class NativeLinear:
-    """A linear layer over a packed weight. Except as `BYTES`, the weight is rounded to bfloat16.
+    """A linear map over a packed weight: int8 with `scales` for `BYTES`, and otherwise bfloat16.
 
-    A `gated` weight holds gates and then as many outputs, and gives `silu(gate) * output` inside a layer.
+    A `gated` weight holds gates and then as many outputs. Only a layer's instruction can apply it.
     """
 
     def __init__(
@@ -84,22 +76,22 @@ class NativeLinear:
         kernel: Kernel,
         weight: Tensor,
         bias: Tensor | None,
-        format: Format = Format.WIDENED,
+        arithmetic: Arithmetic = Arithmetic.WIDENED,
         gated: bool = False,
+        scales: Tensor | None = None,
     ) -> None:
+        is_bytes = arithmetic is Arithmetic.BYTES
+        if weight.dtype is not (torch.int8 if is_bytes else torch.bfloat16) or is_bytes == (scales is None):
+            raise ValueError(f"a {weight.dtype} weight cannot be packed as {arithmetic.name}")
         self._kernel, self._threads = kernel, torch.get_num_threads()
         self._outputs, self._inputs = len(weight) // (1 + gated), weight.shape[1]
         panels = functools.partial(_in_panels, lanes=kernel.lanes, gated=gated)
-        scales = None
-        if format is Format.BYTES:
-            weight, scales = round_to_bytes(weight)
-            weight, scales = weight.add_(128).to(torch.uint8), panels(scales)
-        else:
-            weight = weight.to(torch.bfloat16)
+        if scales is not None:
+            weight, scales = weight.view(torch.uint8) ^ 128, panels(scales)  # each value plus 128
         bias = panels(torch.zeros(len(weight), 1) if bias is None else bias.float()[:, None])
-        self._tensors = kernel.pages.copy_of(_in_order(panels(weight), format)), bias, scales
+        self._tensors = kernel.pages.copy_of(_in_order(panels(weight), arithmetic)), bias, scales
         addresses = (None if tensor is None else tensor.data_ptr() for tensor in self._tensors)
-        self.matrix = Matrix(*addresses, format, self._inputs, self._outputs, len(bias))
+        self.matrix = Matrix(*addresses, arithmetic, self._inputs, self._outputs, len(bias))
 
     def __call__(self, x: Tensor) -> Tensor:
         rows, inputs = x.shape
@@ -111,13 +103,6 @@ class NativeLinear:
         return out if x.dtype is torch.float32 else out.to(x.dtype)
 
 
-def round_to_bytes(weight: Tensor) -> tuple[Tensor, Tensor]:
-    """Whole numbers from -127 to 127, and for each output the scale that they share."""
-    wide = weight.float()
-    scales = (wide.abs().amax(1, keepdim=True) / 127).clamp_(min=torch.finfo(torch.float32).tiny)
-    return (wide / scales).round_(), scales
-
-
 def _in_panels(rows: Tensor, lanes: int, gated: bool) -> Tensor:
     """`[outputs, n]` to `[panels, 2, lanes, n]`, filled with zeros."""
     if not gated:
@@ -126,12 +111,12 @@ def _in_panels(rows: Tensor, lanes: int, gated: bool) -> Tensor:
     return halves.view(2, -1, lanes, rows.shape[1]).transpose(0, 1).contiguous()
 
 
-def _in_order(panels: Tensor, format: Format) -> Tensor:
-    parts = {Format.WIDENED: 1, Format.PAIRS: 2, Format.BYTES: 4}[format]
+def _in_order(panels: Tensor, arithmetic: Arithmetic) -> Tensor:
+    parts = {Arithmetic.WIDENED: 1, Arithmetic.PAIRS: 2, Arithmetic.BYTES: 4}[arithmetic]
     if missing := -panels.shape[-1] % (parts * _STEPS):
         panels = pad(panels, (0, missing))
     chunks = panels.view(*panels.shape[:3], -1, parts, _STEPS)  # [panel, half, lane, chunk, part, step]
-    if format is not Format.WIDENED:
+    if arithmetic is not Arithmetic.WIDENED:
         return chunks.permute(0, 3, 5, 1, 2, 4)
     runs: Tensor = chunks.unflatten(2, (-1, 4 if panels.shape[2] == 8 else 1))  # the halves take turns
     return runs.permute(0, 4, 6, 2, 1, 3, 5)

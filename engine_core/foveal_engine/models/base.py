@@ -7,8 +7,10 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
-from foveal_engine.kernels.attention import CAUSAL, Attention, KVShape, Masking
+from foveal_engine.kernels.attention import AttentionBackend
 from foveal_engine.kernels.device import Placement
+from foveal_engine.kernels.kv_cache import KVShape
+from foveal_engine.layers import Heads
 from foveal_shared.messages import Pixels
 
 # A transformers configuration, and a model. Their attributes depend on the family, so no type describes them.
@@ -29,10 +31,12 @@ NO_EXTRAS = Extras()
 
 
 class Decoder(Protocol):
-    def embed(self, tokens: Tensor) -> Tensor:
-        """`[tokens]` to a new `[tokens, hidden]`."""
+    kv_shape: KVShape
 
-    def forward(self, hidden: Tensor, attention: Attention, extras: Extras = ...) -> Tensor:
+    def embed(self, tokens: Tensor) -> Tensor:
+        """Look `[tokens]` up, as a new `[tokens, hidden]`."""
+
+    def forward(self, hidden: Tensor, attention: AttentionBackend, extras: Extras = ...) -> Tensor:
         """Run the layers over `[tokens, hidden]`, which they may overwrite."""
 
     def logits(self, hidden: Tensor) -> Tensor:
@@ -45,7 +49,7 @@ class Encoder(Protocol):
     flops_per_row: float
 
     def begin(self, pixels: Pixels) -> Any:
-        """One unit's value for stage 0."""
+        """Turn one unit's pixels into the input of stage 0."""
 
     def run(self, stage: int, value: Any) -> Any:
         """The last stage gives `[rows, width]` for each unit, or what the decoder's cross-attention reads."""
@@ -55,28 +59,28 @@ class Units(ABC):
     """What a family's encoder takes and gives."""
 
     depth = 0  # a row also holds this many of `Extras.deep`, after its embedding
+    both_ways = False  # in the decoder, the rows of a span also see its later rows
     attends = False  # a row holds each decoder layer's key and value for cross-attention, and no embedding
 
     @abstractmethod
     def rows_for(self, pixels: Pixels) -> int:
-        """`ValueError` if the encoder cannot take them."""
+        """How many rows these pixels give. Raises `ValueError` if the encoder cannot take them."""
 
     @abstractmethod
     def blank(self, rows: int) -> Pixels:
-        """As costly to encode as any unit of that many rows."""
+        """Make a unit that is as costly to encode as any other of that many rows."""
 
 
 class Tower(Units):
     """A family's units, and the call that has transformers encode one."""
 
-    both_ways = False  # see `Masking`
     any_size = False  # attention runs over a whole picture, unmasked, however large it is
     patches_per_row: float = 1  # what the tower's layers work on
     loader = "AutoModelForImageTextToText"  # the class of transformers that loads the model
 
     @abstractmethod
     def encode(self, model: Module, pixels: Pixels, placement: Placement) -> Tensor:
-        """`[rows, width]`."""
+        """Encode one unit, as `[rows, width]`."""
 
 
 @dataclass(frozen=True)
@@ -86,11 +90,15 @@ class Model:
     encoder: Encoder | None
     tower: Units | None
     path: str  # for the log
-    masking: Masking = CAUSAL
+    context: int  # the most tokens that a request may have
 
     @property
     def kv_shape(self) -> KVShape:
-        return kv_shape(self.text)
+        return self.decoder.kv_shape
+
+    @property
+    def both_ways(self) -> bool:
+        return self.tower is not None and self.tower.both_ways
 
     @property
     def attends(self) -> bool:
@@ -103,7 +111,7 @@ class Model:
         return width
 
     def entry_shape(self, rows: int) -> tuple[int, ...]:
-        """Of what the encoder gives for a unit."""
+        """The shape of what the encoder gives for a unit."""
         shape = self.kv_shape
         return (
             (shape.layers, 2, shape.heads, rows, shape.head_size) if self.attends else (rows, self.row_width)
@@ -117,19 +125,20 @@ class Model:
         middle = middle if isinstance(middle, int) else 3 * text.hidden_size
         return float(2 * shape.layers * text.hidden_size * (attention + 3 * middle))
 
-    @property
-    def context(self) -> int:
-        """A model whose sliding window is not in its masking is served within the window."""
-        longest: int = self.text.max_position_embeddings
-        window = None if self.masking.windows else getattr(self.text, "sliding_window", None)
-        return min(longest, window or longest)
+
+def heads_of(text: ModelConfig) -> Heads:
+    query = text.num_attention_heads
+    size = getattr(text, "head_dim", None) or text.hidden_size // query
+    return Heads(query, getattr(text, "num_key_value_heads", None) or query, size)
 
 
-def head_size(text: ModelConfig) -> int:
-    size: int = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
-    return size
+def windows_of(text: ModelConfig) -> tuple[int | None, ...]:
+    """Each layer's sliding window. As in transformers, without `layer_types` a window is every layer's."""
+    window = getattr(text, "sliding_window", None) or None
+    kinds = getattr(text, "layer_types", None) or ["sliding_attention"] * text.num_hidden_layers
+    return tuple(window if kind == "sliding_attention" else None for kind in kinds[: text.num_hidden_layers])
 
 
-def kv_shape(text: ModelConfig) -> KVShape:
-    heads = getattr(text, "num_key_value_heads", None) or text.num_attention_heads
-    return KVShape(text.num_hidden_layers, heads, head_size(text))
+def kv_shape_of(text: ModelConfig) -> KVShape:
+    heads = heads_of(text)
+    return KVShape(windows_of(text), heads.kv, heads.size)

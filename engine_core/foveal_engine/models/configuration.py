@@ -4,14 +4,15 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, TypeVar
 
-from foveal_engine.models import llama, smolvlm
-from foveal_engine.models.base import ModelConfig
-from foveal_engine.models.towers import TOWERS
+from foveal_engine.models.base import Decoder, Encoder, ModelConfig
+from foveal_engine.models.registry import TOWERS, TUNED_DECODERS, TUNED_ENCODERS, Tuned
 from foveal_shared.architecture import TEXT_MODELS, WHISPER, has_unusual_parts, refuse_what_cannot_run
 from foveal_shared.config import ModelImpl
 from foveal_shared.disk_cache import cached_by_files
+
+T = TypeVar("T")
 
 # Other kinds change their angles as a sequence grows, so a cached prefix would change the answer.
 # `dynamic` does that only past the model's context, which no request reaches.
@@ -20,10 +21,14 @@ _ROPE_TYPES = ("default", "dynamic", "linear", "llama3", "yarn")
 
 @dataclass(frozen=True)
 class ModelPath:
+    """How a checkpoint will run. A part that is not tuned runs as transformers' own modules."""
+
     config: ModelConfig  # plain, unless transformers' own code will read it
-    generic: bool
-    tuned_decoder: bool
-    needs_modules: bool  # transformers' own, for the tower at least
+    context: int
+    generic: bool = False
+    decoder: Tuned[Decoder] | None = None
+    encoder: Tuned[Encoder] | None = None
+    needs_modules: bool = False
 
 
 class _PlainConfig(SimpleNamespace):
@@ -49,32 +54,52 @@ def choose_path(folder: Path, impl: ModelImpl, trust_remote_code: bool) -> Model
 
         return AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code and generic)
 
+    def described() -> tuple[dict[str, Any], int]:
+        return (config := read()).to_dict(), _context(config)
+
     if generic:
-        values = (config := read()).to_dict()
+        values, context = (config := read()).to_dict(), _context(config)
     else:
-        values = cached_by_files(
-            dict[str, Any], [Path(__file__), folder / "config.json"], lambda: read().to_dict()
-        )
+        files = [Path(__file__), folder / "config.json"]
+        values, context = cached_by_files(tuple[dict[str, Any], int], files, described)
         config = _PlainConfig(values)
     refuse_what_cannot_run(values)
     if model_type == WHISPER:
-        return ModelPath(config, generic=False, tuned_decoder=True, needs_modules=False)
+        return ModelPath(config, context)
     text = config.get_text_config()
     if generic and text is config:
         raise ValueError(f"a {model_type} decoder cannot run here; these can: {', '.join(TEXT_MODELS)}")
     rope_types = _rope_types(text)
     if others := rope_types - {*_ROPE_TYPES}:
         raise ValueError(f"rope_type {min(others)} cannot run here; these can: {', '.join(_ROPE_TYPES)}")
-    tuned = impl == "auto" and not generic and llama.fits(text)
-    needs_modules = not tuned or (model_type in TOWERS and not smolvlm.fits(config))
+    decoder = _fitting(TUNED_DECODERS, text) if impl == "auto" and not generic else None
+    encoder = _fitting(TUNED_ENCODERS, config) if decoder else None
+    needs_modules = not decoder or (model_type in TOWERS and not encoder)
     if not generic and (needs_modules or rope_types != {"default"}):
         config = read()
-    return ModelPath(config, generic, tuned, needs_modules)
+    return ModelPath(config, context, generic, decoder, encoder, needs_modules)
+
+
+def _fitting(table: dict[str, Tuned[T]], config: ModelConfig) -> Tuned[T] | None:
+    tuned = table.get(config.model_type)
+    return tuned if tuned and tuned.fits(config) else None
+
+
+def _context(config: ModelConfig) -> int:
+    """The longest request that the model can serve.
+
+    A file may state a window that its model type does not know. Whether that applies is then unclear, and
+    within the window it makes no difference.
+    """
+    text = config.get_text_config()
+    longest: int = getattr(text, "max_target_positions", None) or getattr(text, "max_position_embeddings", 0)
+    if hasattr(type(text), "sliding_window") or getattr(text, "layer_types", None):
+        return longest
+    return min(longest, getattr(text, "sliding_window", None) or longest)
 
 
 def _rope_types(text: ModelConfig) -> set[str]:
-    """A model may have one for each type of layer."""
+    """The kinds of rotary positions in use. A model may have one for each type of layer."""
     rope = getattr(text, "rope_parameters", None) or {}
-    return {
-        own["rope_type"] for own in (rope, *rope.values()) if isinstance(own, dict) and "rope_type" in own
-    }
+    parts = (part for part in (rope, *rope.values()) if isinstance(part, dict))
+    return {part["rope_type"] for part in parts if "rope_type" in part}

@@ -10,9 +10,9 @@ import transformers
 from torch import Tensor
 from transformers import MODEL_MAPPING, AttentionInterface
 
-from foveal_engine.kernels.attention import Attention
+from foveal_engine.kernels.attention import AttentionBackend
 from foveal_engine.kernels.device import Placement
-from foveal_engine.models.base import NO_EXTRAS, Extras, ModelConfig, Module, Tower
+from foveal_engine.models.base import NO_EXTRAS, Extras, ModelConfig, Module, Tower, kv_shape_of
 from foveal_engine.models.unmapping import copy_out_of_files
 
 _PAGED = "foveal"
@@ -26,14 +26,18 @@ def _attend(
     value: Tensor,
     mask: None,
     *,
-    paged_attention: Attention,
+    paged_attention: AttentionBackend,
+    cached_windows: tuple[int | None, ...],
     scaling: float | None = None,
     **others: object,
 ) -> tuple[Tensor, None]:
-    """transformers passes `[1, heads, tokens, head size]`, and hands `paged_attention` down unread."""
+    """transformers passes `[1, heads, tokens, head size]`, and hands our two arguments down unread."""
     for name, trait in _UNSUPPORTED.items():
         if others.get(name) is not None:
             raise ValueError(f"its decoder {trait}")
+    window = cached_windows[module.layer_idx]
+    if (others.get("sliding_window", window) or None) != window:
+        raise ValueError("its layers' sliding windows are not those of its configuration")
     keys_and_values, scale = torch.cat([key[0], value[0]]).transpose(0, 1), scaling or query.shape[-1] ** -0.5
     return paged_attention(module.layer_idx, query[0].transpose(0, 1), keys_and_values, scale)[None], None
 
@@ -42,7 +46,7 @@ AttentionInterface.register(_PAGED, _attend)
 
 
 def import_classes(config: ModelConfig) -> None:
-    """transformers imports a model's module when its class is first looked up."""
+    """Import the model's modules, which transformers does when a class is first looked up."""
     parts: list[ModelConfig] = [config, config.get_text_config(), getattr(config, "vision_config", None)]
     for part in parts:
         with contextlib.suppress(KeyError):
@@ -57,7 +61,7 @@ def load_modules(
     with_decoder: bool,
     trust_remote_code: bool,
 ) -> Module:
-    """Without the decoder, its layers are never read, and its two large tables never reach the device."""
+    """Load transformers' model. Without `with_decoder`, only its tower and connector reach the device."""
     loader = getattr(transformers, tower.loader if tower else "AutoModelForCausalLM")
     config = copy.deepcopy(config)
     if not with_decoder:
@@ -88,6 +92,7 @@ def load_modules(
 
 class ReferenceDecoder:
     def __init__(self, model: Module) -> None:
+        self.kv_shape = kv_shape_of(model.config.get_text_config())
         self._layers = model.get_decoder()
         self._table, self._head = model.get_input_embeddings(), model.get_output_embeddings()
         self._layers.config._attn_implementation = _PAGED
@@ -96,9 +101,16 @@ class ReferenceDecoder:
         hidden: Tensor = self._table(tokens)
         return hidden
 
-    def forward(self, hidden: Tensor, attention: Attention, extras: Extras = NO_EXTRAS) -> Tensor:
+    def forward(self, hidden: Tensor, attention: AttentionBackend, extras: Extras = NO_EXTRAS) -> Tensor:
         positions = attention.positions if extras.axes is None else extras.axes
-        return run_layers(self._layers, hidden, positions, extras, paged_attention=attention)
+        return run_layers(
+            self._layers,
+            hidden,
+            positions,
+            extras,
+            paged_attention=attention,
+            cached_windows=self.kv_shape.windows,
+        )
 
     def logits(self, hidden: Tensor) -> Tensor:
         logits: Tensor = self._head(hidden)

@@ -1,4 +1,4 @@
-"""Before the generic family serves a model, hold what it would compute to the model's own forward pass.
+"""Before the generic family serves a model, compare what it would compute with the model's own forward pass.
 
 A model may add positions, masks, features or scales of its own, which would silently change every answer.
 """
@@ -6,24 +6,24 @@ A model may add positions, masks, features or scales of its own, which would sil
 import torch
 from torch import Tensor
 
-from foveal_engine.kernels.attention import Masking, PagedAttention
+from foveal_engine.kernels.attention import PagedAttention
 from foveal_engine.kernels.device import Placement
-from foveal_engine.models.base import Extras, Module, kv_shape
+from foveal_engine.kernels.kv_cache import KVCache
+from foveal_engine.models.base import Extras, Module
 from foveal_engine.models.inputs import unpack
 from foveal_engine.models.reference import ReferenceDecoder, run_layers
 from foveal_engine.models.towers.generic import GenericTower
 from foveal_engine.scheduler.batch import Chunk
-from foveal_engine.scheduler.cache.pool import blocks_for
 from foveal_engine.scheduler.positions import Positions
 from foveal_shared.architecture import takes_grids
 from foveal_shared.messages import Grid, Span
 
-# Of the logits' own size. The first comparison runs the same kernels twice, and the second different ones.
+# Errors relative to the logits. The first comparison runs the same kernels twice, and the second does not.
 _SAME, _ALIKE_AT_16_BITS = 1e-3, 0.1
 
 
 @torch.inference_mode()
-def check_model(model: Module, tower: GenericTower, masking: Masking, placement: Placement) -> None:
+def check_model(model: Module, tower: GenericTower, placement: Placement) -> None:
     """Raises if they differ. The model must still have its own attention."""
     inputs = unpack(tower.sample(160, 224, "Look at this: ", " What is it?"), placement)
     tokens = inputs["input_ids"][0]
@@ -40,12 +40,12 @@ def check_model(model: Module, tower: GenericTower, masking: Masking, placement:
     if not _close(model.get_output_embeddings()(rows), expected, _SAME):
         raise ValueError("it does more with an image than lay its rows into a causal prompt")
 
-    decoder, blocks = ReferenceDecoder(model), range(blocks_for(len(tokens)))
-    cache, pieces = kv_shape(model.config.get_text_config()).allocate(len(blocks), placement), []
+    decoder, pieces = ReferenceDecoder(model), []
+    cache, tables = KVCache.for_one_request(decoder.kv_shape, len(tokens), placement)
     for piece in (slice(0, len(tokens) - 3), slice(len(tokens) - 3, None)):
-        chunk = Chunk("", piece.start, tokens[piece].tolist(), blocks, (), None)
-        extras = Extras(None if axes is None else axes[:, piece], [own[piece] for own in deep])
-        attention = PagedAttention(cache, [chunk], masking=masking)
+        chunk = Chunk("", piece.start, tokens[piece].tolist(), tables)
+        extras = Extras(None if axes is None else axes[:, piece], [part[piece] for part in deep])
+        attention = PagedAttention(cache, [chunk])
         pieces.append(decoder.logits(decoder.forward(hidden[piece], attention, extras)))
     limit = _SAME if placement.dtype is torch.float32 else _ALIKE_AT_16_BITS
     if not _close(pieces[1], expected[-3:], limit):
@@ -53,7 +53,7 @@ def check_model(model: Module, tower: GenericTower, masking: Masking, placement:
 
 
 def _axes(model: Module, inputs: dict[str, Tensor], is_row: Tensor) -> Tensor | None:
-    """As the frontend lays them out."""
+    """The rotary positions on three axes, as the frontend would lay them out."""
     if not takes_grids(model.config.to_dict()):
         return None
     (_, height, width), rows = inputs["image_grid_thw"][0].tolist(), int(is_row.sum())

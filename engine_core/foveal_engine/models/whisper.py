@@ -11,9 +11,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import gelu, pad, scaled_dot_product_attention
 
-from foveal_engine.kernels.attention import Attention
+from foveal_engine.kernels.attention import AttentionBackend
 from foveal_engine.kernels.device import Placement
-from foveal_engine.kernels.linear import Linear
+from foveal_engine.kernels.kv_cache import KVShape
+from foveal_engine.layers.linear import Linear, Product
+from foveal_engine.layers.weight import FloatWeight
 from foveal_engine.models.base import NO_EXTRAS, Extras, Model, ModelConfig, Units
 from foveal_engine.models.inputs import packed, unpack
 from foveal_engine.models.weights import Weights
@@ -34,11 +36,17 @@ def load_whisper(folder: Path, config: ModelConfig, placement: Placement, impl: 
         intermediate_size=config.decoder_ffn_dim,
         num_hidden_layers=config.decoder_layers,
         num_attention_heads=config.decoder_attention_heads,
-        max_position_embeddings=config.max_target_positions,
     )
-    weights = Weights(folder, placement)
+    weights = Weights.open(folder, placement)
     decoder, encoder = _Decoder(weights, config), _Encoder(weights, config)
-    return Model(text, decoder, encoder, _Windows(config), f"Whisper's path, {weights.make}")
+    return Model(
+        text,
+        decoder,
+        encoder,
+        _Windows(config),
+        f"Whisper's path, {weights.builder}",
+        config.max_target_positions,
+    )
 
 
 class _Windows(Units):
@@ -57,11 +65,14 @@ class _Windows(Units):
         return packed(self._rows, {"input_features": torch.zeros(1, self._bands, 2 * self._rows)})
 
 
-def _projections(weights: Weights, name: str, parts: str) -> Linear:
-    """Side by side. Keys have no bias."""
-    dense = [weights.dense(f"{name}.{part}_proj") for part in parts]
-    biases = [own.weight.new_zeros(len(own.weight)) if own.bias is None else own.bias for own in dense]
-    return weights.make.linear(torch.cat([own.weight for own in dense]), torch.cat(biases))
+def _projections(weights: Weights, name: str, parts: str) -> Product:
+    """One linear map for the named projections, side by side. The keys' has no bias, so it gets zeros."""
+    names = [f"{name}.{part}_proj" for part in parts]
+    values_bias = weights[f"{name}.v_proj.bias"]
+    biases = [
+        weights[f"{n}.bias"] if f"{n}.bias" in weights else torch.zeros_like(values_bias) for n in names
+    ]
+    return weights.builder.product(Linear(FloatWeight(weights.matrix(*names)), torch.cat(biases)))
 
 
 class _Layer:
@@ -71,9 +82,9 @@ class _Layer:
         self._heads, self._attention_dtype = heads, weights.placement.dtype
         self._norm = weights.layer_norm(f"{name}.self_attn_layer_norm", _EPS)
         self._qkv = _projections(weights, f"{name}.self_attn", "qkv")
-        self._out = weights.linear(f"{name}.self_attn.out_proj")
+        self._out = weights.product(f"{name}.self_attn.out_proj")
         self._mlp_norm = weights.layer_norm(f"{name}.final_layer_norm", _EPS)
-        self._up, self._down = weights.linear(f"{name}.fc1"), weights.linear(f"{name}.fc2")
+        self._up, self._down = weights.product(f"{name}.fc1"), weights.product(f"{name}.fc2")
 
     def _heads_of(self, hidden: Tensor) -> Tensor:
         """`[rows, query heads then key heads then value heads, head size]`."""
@@ -99,11 +110,15 @@ class _DecoderLayer(_Layer):
     def __init__(self, weights: Weights, name: str, heads: int) -> None:
         super().__init__(weights, name, heads)
         self._cross_norm = weights.layer_norm(f"{name}.encoder_attn_layer_norm", _EPS)
-        self._cross_query = weights.linear(f"{name}.encoder_attn.q_proj")
-        self._cross_out = weights.linear(f"{name}.encoder_attn.out_proj")
+        self._cross_query = weights.product(f"{name}.encoder_attn.q_proj")
+        self._cross_out = weights.product(f"{name}.encoder_attn.out_proj")
 
     def __call__(
-        self, index: int, hidden: Tensor, attention: Attention, contexts: Sequence[tuple[slice, Tensor]]
+        self,
+        index: int,
+        hidden: Tensor,
+        attention: AttentionBackend,
+        contexts: Sequence[tuple[slice, Tensor]],
     ) -> None:
         query, keys_and_values = self._heads_of(hidden).tensor_split([self._heads], 1)
         hidden += self._out(attention(index, query, keys_and_values, query.shape[2] ** -0.5).to(hidden.dtype))
@@ -122,8 +137,8 @@ class _Encoder:
     def __init__(self, weights: Weights, config: ModelConfig) -> None:
         name, width = "model.encoder", config.d_model
         self.stages: int = config.encoder_layers
-        self._placement, self._dtype = weights.placement, weights.make.dtype
-        self._convolutions = [weights.linear(f"{name}.conv{number}") for number in (1, 2)]
+        self._placement, self._dtype = weights.placement, weights.builder.dtype
+        self._convolutions = [weights.product(f"{name}.conv{number}") for number in (1, 2)]
         self._positions = weights[f"{name}.embed_positions.weight"]
         self._shape = (1, config.num_mel_bins, 2 * len(self._positions))
         heads, self._decoder_heads = config.encoder_attention_heads, config.decoder_attention_heads
@@ -155,16 +170,21 @@ class _Encoder:
 
     def _context(self, rows: Tensor) -> Tensor:
         layers = (project(rows).to(self._placement.dtype) for project in self._keys_and_values)
-        return torch.stack([own.unflatten(1, (2, self._decoder_heads, -1)).movedim(0, 2) for own in layers])
+        return torch.stack([kv.unflatten(1, (2, self._decoder_heads, -1)).movedim(0, 2) for kv in layers])
 
 
 class _Decoder:
     def __init__(self, weights: Weights, config: ModelConfig) -> None:
         name, heads = "model.decoder", config.decoder_attention_heads
-        self._dtype = weights.make.dtype
+        self.kv_shape = KVShape((None,) * config.decoder_layers, heads, config.d_model // heads)
+        self._dtype = weights.builder.dtype
         self._table = weights[f"{name}.embed_tokens.weight"]
-        own_head = "proj_out.weight" in weights
-        self._head = weights.linear("proj_out") if own_head else weights.make.linear(self._table)
+        has_head = "proj_out.weight" in weights
+        self._head = (
+            weights.product("proj_out")
+            if has_head
+            else weights.builder.product(Linear(FloatWeight(self._table)))
+        )
         self._positions = weights[f"{name}.embed_positions.weight"]
         self._layers = [
             _DecoderLayer(weights, f"{name}.layers.{i}", heads) for i in range(config.decoder_layers)
@@ -174,7 +194,7 @@ class _Decoder:
     def embed(self, tokens: Tensor) -> Tensor:
         return self._table.index_select(0, tokens).to(self._dtype)
 
-    def forward(self, hidden: Tensor, attention: Attention, extras: Extras = NO_EXTRAS) -> Tensor:
+    def forward(self, hidden: Tensor, attention: AttentionBackend, extras: Extras = NO_EXTRAS) -> Tensor:
         hidden += self._positions[attention.positions]
         for index, layer in enumerate(self._layers):
             layer(index, hidden, attention, extras.contexts)

@@ -75,7 +75,7 @@ class Chunk:
     request_id: str
     start: int
     tokens: Sequence[int]
-    blocks: Sequence[int]
+    tables: Sequence[Sequence[int]]  # the request's blocks, for each group of layers
     feeds: Sequence[Feed] = ()
     draw: Draw | None = None
     # A token's rotary position is its place plus `shift`, unless `axes` gives every token three.

@@ -7,12 +7,12 @@ from typing import Any
 from foveal_engine.scheduler.request import Request
 
 TURN_TOKENS = 64  # after so many, a choice lets one with an equal share have its slot for a while
-_FIXED_SHARE = 1 / 32  # of a full step: what the smallest one costs, since it still reads every weight
+_FIXED_SHARE = 1 / 32  # the cost of the smallest step, which still reads every weight, over a full step's
 _LEAD = 2  # how much more than the lightest owner's step each other owner may add to it
 
 
 class Slots:
-    """Who runs now."""
+    """Counts the batch slots that each owner and each group holds."""
 
     def __init__(self, running: Iterable[Request]) -> None:
         self._owners: Counter[bytes] = Counter()
@@ -25,7 +25,7 @@ class Slots:
         self._groups[request.group] += change
 
     def in_turn(self, waiting: Sequence[Request]) -> list[Request]:
-        """Owners take turns, and so do an owner's groups. Among equals, those that have begun go on first."""
+        """Sort waiting requests so that owners and their groups take turns. Paused ones go first in a tie."""
         in_order = sorted(waiting, key=lambda request: (not request.paused_at, request.paused_at))
         by_group = _by_rank(in_order, [request.group for request in in_order], self._groups)
         return _by_rank(by_group, [request.owner for request in by_group], self._owners)
@@ -33,22 +33,21 @@ class Slots:
     def to_pause_for(
         self, request: Request, running: Collection[Request], takes_turns: bool
     ) -> Request | None:
-        """One that has more than its share. Where they `take_turns`, also one that has had its turn."""
+        """Pick a request with more than its share to give up its slot, or else one whose turn is over."""
 
         def lead(other: Request) -> int:
             if other.owner != request.owner:
                 return self._owners[other.owner] - self._owners[request.owner]
             return self._groups[other.group] - self._groups[request.group]
 
-        over = [own for own in running if lead(own) > 1]
-        over = over or [own for own in running if takes_turns and lead(own) == 1 and own.turn >= TURN_TOKENS]
-        return max(
-            over, key=lambda own: (self._owners[own.owner], self._groups[own.group], own.turn), default=None
-        )
+        over = [other for other in running if lead(other) > 1]
+        if takes_turns and not over:
+            over = [other for other in running if lead(other) == 1 and other.turn >= TURN_TOKENS]
+        return max(over, key=lambda r: (self._owners[r.owner], self._groups[r.group], r.turn), default=None)
 
 
 def _by_rank(requests: list[Request], keys: Sequence[object], held: Mapping[Any, int]) -> list[Request]:
-    """By how many slots each one's client would hold before it."""
+    """Sort requests by how many slots their key would hold before they got one."""
     ranks, counts = [], defaultdict(int, held)
     for key in keys:
         ranks.append(counts[key])
@@ -63,17 +62,17 @@ def to_preempt_for(
     younger_ones: Collection[Request],
     oldest: Request,
 ) -> Request | None:
-    """Which holder of blocks gives its own up.
+    """Pick the holder that gives up its blocks for this request.
 
     That is one with more than its share, or else the youngest of the `younger_ones` that has no less. The
-    `oldest` of all never does and may take any, so it always advances.
+    `oldest` request never gives up its blocks and may take any other's, so it always advances.
     """
     blocks: Counter[bytes] = Counter()
     for holder in holders:
-        blocks[holder.owner] += len(holder.blocks)
+        blocks[holder.owner] += holder.held_blocks
     choices = Counter(holder.group for holder in holders)
     blocks[request.owner] += needed
-    choices[request.group] += not request.blocks
+    choices[request.group] += not request.tables
 
     def lead(other: Request) -> int:
         """Above 0 if it has more, and below 0 if it has less."""
@@ -84,11 +83,11 @@ def to_preempt_for(
     def may_lose(other: Request) -> bool:
         is_younger = other.arrival > request.arrival and other in younger_ones
         # It must still have no less afterwards, or the two would take the blocks back and forth.
-        has_more = lead(other) >= (1 if other.owner == request.owner else len(other.blocks))
+        has_more = lead(other) >= (1 if other.owner == request.owner else other.held_blocks)
         return has_more or (is_younger and (request is oldest or lead(other) >= 0))
 
-    able = (own for own in holders if own is not request and own is not oldest and may_lose(own))
-    return max(able, key=lambda own: (blocks[own.owner], choices[own.group], own.arrival), default=None)
+    able = (other for other in holders if other is not request and other is not oldest and may_lose(other))
+    return max(able, key=lambda r: (blocks[r.owner], choices[r.group], r.arrival), default=None)
 
 
 class StepShares:
@@ -103,7 +102,7 @@ class StepShares:
         self.credit: dict[bytes, float] = {}
 
     def begin_step(self, demands: Mapping[bytes, float]) -> None:
-        """From each owner that runs to the work before its next tokens."""
+        """Add a step's credit. `demands` gives each running owner's work before its next tokens."""
         gain = min(_LEAD * (min(demands.values()) + self._budget * _FIXED_SHARE), self._budget)
         self.credit = {owner: self.credit.get(owner, 0) for owner in demands}
         while True:

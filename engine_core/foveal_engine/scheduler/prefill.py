@@ -16,7 +16,7 @@ def chunk_of(request: Request, end: int, feeds: list[Feed]) -> Chunk:
     shift, axes = request.positions.between(start, end)
     score = _score(request, end) if request.lacks_scores else None
     tokens = request.tokens[start:end]
-    return Chunk(request.id, start, tokens, request.blocks, feeds, draw, shift, axes, request.context, score)
+    return Chunk(request.id, start, tokens, request.tables, feeds, draw, shift, axes, request.context, score)
 
 
 def _score(request: Request, end: int) -> Score | None:
@@ -27,7 +27,7 @@ def _score(request: Request, end: int) -> Score | None:
 
 
 class Prefiller:
-    """Costs are in decoder tokens. `row_cost` is the encoder's arithmetic for one row, in that measure."""
+    """Every cost is in decoder tokens. `row_cost` is what the encoder spends on one row."""
 
     def __init__(self, entries: EncoderCache, row_cost: float, whole_spans: bool) -> None:
         self._entries = entries
@@ -40,11 +40,15 @@ class Prefiller:
         return request.remaining + self._row_cost * sum(u.rows for u in units if u not in self._entries)
 
     def cost_of(self, encodes: Sequence[Encode], chunks: Sequence[Chunk]) -> float:
-        rows = sum(own.entry.unit.rows * len(own.stages) / self._entries.stages for own in encodes)
+        rows = sum(encode.entry.unit.rows * len(encode.stages) / self._entries.stages for encode in encodes)
         return rows * self._row_cost + sum(len(chunk.tokens) for chunk in chunks)
 
     def advance(self, request: Request, batch: Batch, budget: int) -> int:
-        """Add as much of the request to the batch as the budget allows, and return what is left of it."""
+        """Add as much of the request to the batch as the budget allows, and return what that spends."""
+        return budget - self._advance(request, batch, budget)
+
+    def _advance(self, request: Request, batch: Batch, budget: int) -> int:
+        """Returns the budget that is left, as `_encode` does."""
         if request.context_unit and request.lacks_context:
             entry = self._pin(request, request.context_unit)
             if entry is None or not (budget := self._encode(request, entry, batch, budget)):

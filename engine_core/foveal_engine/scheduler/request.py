@@ -6,7 +6,7 @@ from typing import Any
 
 from foveal_engine.scheduler.batch import Draw, LogitsProcessor, Sample
 from foveal_engine.scheduler.cache.encoder import Entry, Rows
-from foveal_engine.scheduler.cache.pool import BLOCK_TOKENS, block_key, blocks_for
+from foveal_engine.scheduler.cache.pool import BLOCK_TOKENS, block_key
 from foveal_engine.scheduler.positions import Positions
 from foveal_shared.constraints import Grammar
 from foveal_shared.keys import BlockKey
@@ -15,7 +15,7 @@ from foveal_shared.sampling import SamplingParams
 
 
 class Request:
-    """One choice of one prompt. Spans are in order and never overlap: admission has checked that."""
+    """One choice of one prompt. Its spans are in order and never overlap, as validation has checked."""
 
     def __init__(
         self, request_id: str, submit: Submit, arrival: int, processor: LogitsProcessor | None = None
@@ -46,14 +46,17 @@ class Request:
         resumed = bool(submit.generated)
         self.wants_scores = self.sampling.prompt_logprobs is not None and not (resumed or self.only_encodes)
 
-        self.computed = 0  # positions whose keys and values are in `blocks`
+        self.computed = 0  # positions that have been through the decoder, or were found in the cache
         self.scores: list[Logprobs] = []  # of the prompt's tokens, from the second on
-        self.blocks: list[int] = []
+        self.tables: list[list[int]] = []  # its blocks for each group of layers; empty while it holds none
+        self.held_blocks = 0
         self.pinned: dict[Unit, Entry] = {}
         self.context: Entry | None = None  # that of `context_unit`, once it is pinned and encoded
         self.inputs: dict[Unit, Pixels | Rows] = {}
         self.asked: list[Unit] = []
-        self.blocks_in_store = False  # as last seen
+        # What the store had when it was last asked.
+        self.blocks_in_store = 0  # how many of its first blocks it could skip with the store's help
+        self.partial_blocks: set[int] = set()  # those stored without the sliding layers
         self.units_in_store: set[Unit] = set()
         self.most_work: int | None = None  # in one step; set once a chunk has run the device out of memory
         self.turn = 0  # tokens drawn since it got its slot
@@ -72,12 +75,8 @@ class Request:
         return len(self.tokens) - self.computed
 
     @property
-    def blocks_needed(self) -> int:
-        return 0 if self.only_encodes else blocks_for(len(self.tokens))
-
-    @property
     def prompt_blocks(self) -> int:
-        """The full ones."""
+        """How many blocks the prompt fills completely."""
         return self.prompt_length // BLOCK_TOKENS
 
     @property
@@ -98,7 +97,7 @@ class Request:
 
     @property
     def next_unit(self) -> Unit | None:
-        """The one that the next position needs."""
+        """The unit that the next position needs, if any."""
         span = next(self.spans_from(self.computed), None)
         return self.units[span.unit] if span and span.start <= self.computed else self.context_unit
 
@@ -109,8 +108,8 @@ class Request:
 
     @property
     def tokens_to_draw(self) -> int:
-        """Unless a stop token comes first."""
-        assert self.sampling.max_tokens is not None, "the door admits no request without it"
+        """How many more tokens it gets, unless a stop token comes first."""
+        assert self.sampling.max_tokens is not None, "validation refuses a request without it"
         return self.prompt_length + self.sampling.max_tokens - len(self.tokens)
 
     def spans_from(self, position: int) -> Iterator[Span]:
@@ -129,7 +128,7 @@ class Request:
     def block_key(self, index: int) -> BlockKey:
         """The key of a full block: a chain over the tenant, the tokens, and the units that they see.
 
-        Stored entries lie under it, so it is part of their format.
+        The store's entries are named after it, so it is part of the store's format.
         """
         while len(self._block_keys) <= index:
             start = len(self._block_keys) * BLOCK_TOKENS
@@ -170,6 +169,6 @@ class Request:
 
 
 def _transfer_params(sampling: SamplingParams, key: str) -> dict[Any, Any] | None:
-    """A dict or `None`, whatever the sender let through."""
+    """Read one of the transfer parameters. Anything but a dict counts as absent."""
     value = sampling.extra_args.get(key) if isinstance(sampling.extra_args, dict) else None
     return value if isinstance(value, dict) else None

@@ -1,16 +1,16 @@
-"""Decide what each step runs. Free of torch, sockets and time.
+"""Decide what each step runs, without torch, sockets or a clock.
 
-A request is running (it has a batch slot, and blocks for all its tokens) or waiting. `shares.py` says who
+A request is waiting, or running: it has a batch slot, and blocks for its next step. `fairness.py` says who
 gives up a slot, which costs it only the wait, and who gives up blocks. The oldest request always advances.
 
-With a store it may also be away: it keeps its slot and blocks, and no step runs it, while they are read or
-written. Every transfer ends by a deadline.
+With a store a request may also be in transfer. It keeps its slot and its blocks while those are read or
+written, and no step runs it. Every transfer ends by a deadline.
 """
 
 import math
 from bisect import insort
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import count
 from operator import attrgetter
@@ -19,14 +19,15 @@ from msgspec.structs import replace
 
 from foveal_engine.scheduler.batch import PENDING, Batch, Chunk, LogitsProcessor, Result, Sample
 from foveal_engine.scheduler.cache.encoder import EncoderCache
+from foveal_engine.scheduler.cache.manager import KVCacheManager
 from foveal_engine.scheduler.cache.pixels import PixelExchange
-from foveal_engine.scheduler.cache.pool import BLOCK_TOKENS, BlockPool
+from foveal_engine.scheduler.cache.pool import BLOCK_TOKENS
 from foveal_engine.scheduler.cache.scores import ScoreCache
 from foveal_engine.scheduler.fairness import TURN_TOKENS, Slots, StepShares, to_preempt_for
 from foveal_engine.scheduler.prefill import Prefiller, chunk_of
+from foveal_engine.scheduler.prefix import Prefixes
 from foveal_engine.scheduler.request import Request
 from foveal_engine.scheduler.transfers import Fetch, Save, Transfer, Transfers, WriteRows
-from foveal_shared.keys import BlockKey
 from foveal_shared.messages import (
     NO_TOKEN,
     Failed,
@@ -40,8 +41,8 @@ from foveal_shared.messages import (
 )
 
 _by_age = attrgetter("arrival")
-_REVIEW_STEPS = 16  # between two looks at whether a full slot is due to another, while no request comes
-_PAUSED_SHARE = 1 / 8  # of the slots: so many more requests than that may have begun, and take turns
+_REVIEW_STEPS = 16  # while all slots are taken and nothing arrives, how often to ask whose turn it is
+_PAUSED_SHARE = 1 / 8  # for each slot, how many more requests may have begun and be waiting for their turn
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,18 +60,19 @@ class Policy:
 class Scheduler:
     """`add`, `supply`, `settle`, `abort` and `fail` may be called at any time, also while a batch is out."""
 
-    def __init__(self, policy: Policy, blocks: BlockPool, entries: EncoderCache) -> None:
+    def __init__(self, policy: Policy, cache: KVCacheManager, entries: EncoderCache) -> None:
         self._policy = policy
-        self._blocks = blocks
+        self._cache = cache
         self._entries = entries
         self._scores = ScoreCache()
+        self._prefixes = Prefixes(cache, self._scores, policy.prefix_caching)
         self._exchange = PixelExchange(entries)
         self._prefiller = Prefiller(entries, policy.encoder_row_cost, policy.whole_spans)
-        self._transfers = Transfers(entries, policy.has_store)
+        self._transfers = Transfers(cache, entries, policy.has_store)
         self._requests: dict[str, Request] = {}
         self._running: list[Request] = []
         self._waiting: list[Request] = []
-        self._away: list[Request] = []
+        self._in_transfer: list[Request] = []
         self._in_batch: dict[str, Request] = {}
         self._batches_out = 0
         self._events: list[RequestEvent] = []
@@ -88,7 +90,8 @@ class Scheduler:
         self._exchange.receive(request, submit.pixels)
         self._waiting.append(request)
         self._review_at = 0
-        self._transfers.look(request, self._lacking_keys(request))
+        if self._policy.has_store:
+            self._transfers.look_up(request, self._prefixes.lacking(request))
 
     def supply(self, request_id: str, pixels: Sequence[Pixels]) -> None:
         if (request := self._requests.get(request_id)) is None:
@@ -102,7 +105,8 @@ class Scheduler:
     def abort(self, request_id: str) -> None:
         if (request := self._requests.pop(request_id, None)) is None:
             return
-        next(own for own in (self._running, self._away, self._waiting) if request in own).remove(request)
+        queues = self._running, self._in_transfer, self._waiting
+        next(queue for queue in queues if request in queue).remove(request)
         self._in_batch.pop(request_id, None)
         self._transfers.cancel(request)
         self._exchange.cancel(request)
@@ -116,9 +120,7 @@ class Scheduler:
     @property
     def has_work(self) -> bool:
         """Whether a step is out or due. None is due while the only requests wait for pixels or the store."""
-        can_start = (
-            self._waiting and not self._transfers and not any(request.asked for request in self._waiting)
-        )
+        can_start = self._waiting and not self._transfers and not any(r.asked for r in self._waiting)
         return bool(self._batches_out or self._running or can_start)
 
     def take_events(self) -> list[RequestEvent]:
@@ -136,85 +138,70 @@ class Scheduler:
         request, self._review_at = transfer.request, 0
         if isinstance(transfer, Fetch):
             self._exchange.receive_rows(request, transfer.rows)
-            self._publish(request, transfer.blocks[: transfer.filled])
+            self._cache.publish(request, (block.number for block in transfer.blocks[: transfer.filled]))
             if not request.computed:  # it is admitted like any other, and finds its prefix in the pool
                 self._release(request)
-            _move(request, self._away, self._waiting)
+            _move(request, self._in_transfer, self._waiting)
         elif isinstance(transfer, Save):
-            tokens = transfer.saved * BLOCK_TOKENS if request.hands_over_kv else None
+            tokens = transfer.saved_tokens if request.hands_over_kv else None
             units = [u in transfer.has_units for u in request.units] if request.hands_over_units else None
-            _move(request, self._away, self._running)
+            _move(request, self._in_transfer, self._running)
+            self._cache.slide(request)
             self._give(replace(transfer.token, handover=Handover(tokens, units)))
 
     def report(self, request_id: str) -> None:
         stats = Stats(
             request_id,
-            running=len(self._running) + len(self._away),
+            running=len(self._running) + len(self._in_transfer),
             waiting=len(self._waiting),
-            pinned_blocks=self._blocks.pinned,
-            used_blocks=self._blocks.used,
+            pinned_blocks=self._cache.pool.pinned,
+            used_blocks=self._cache.pool.used,
             pinned_units=self._entries.pinned,
             held_pixels=self._exchange.held,
             encoder_cache_bytes=self._entries.bytes,
             generated_tokens=self._generated,
             preemptions=self._preemptions,
-            evicted_blocks=self._blocks.evicted,
+            evicted_blocks=self._cache.pool.evicted,
             evicted_units=self._entries.evicted,
             asked_units=self._exchange.asked,
         )
         self._events.append(stats)
 
     def schedule(self) -> Batch:
-        """The next step. It is empty only when nothing can advance until a message arrives."""
+        """Decide the next step. It is empty only when nothing can advance until a message arrives."""
         self._steps += 1
         self._keep_running()
         self._admit()
         credit = self._credit()
         active = [request for request in self._running if credit.get(request.owner, 1) >= 1]
         batch = Batch(chunks=[chunk_of(r, len(r.tokens), []) for r in active if r.decoding])
-        budget = max(self._policy.step_budget - len(batch.chunks), 1)
-        prefilling = [request for request in active if not request.decoding]
-        # Steps alternate between oldest first and cheapest first: a short question is not stuck
-        # behind a photo, and a photo is not starved by short questions.
-        if not self._steps % 2:
-            prefilling.sort(key=self._prefiller.cost)
         if credit:
             for request in active:
                 credit[request.owner] -= request.decoding
-            prefilling.sort(key=lambda request: -credit[request.owner])
-        for request in prefilling:
-            allowed = max(int(credit[request.owner]), 0) if credit else budget
-            if share := min(budget, allowed, request.most_work or budget):
-                encodes, chunks = len(batch.encodes), len(batch.chunks)
-                budget += self._prefiller.advance(request, batch, share) - share
-                if credit:
-                    credit[request.owner] -= self._prefiller.cost_of(
-                        batch.encodes[encodes:], batch.chunks[chunks:]
-                    )
+        self._add_prefills(batch, [request for request in active if not request.decoding], credit)
         self._in_batch = {request.id: request for request in active}
         self._batches_out += bool(batch)
         return batch
 
     def schedule_ahead(self) -> Batch:
-        """The step after the one batch that is out, if both only decode. Batches are completed in order.
+        """Decide the step after the batch that is out, if both only decode. Batches are completed in order.
 
-        It is empty when there is anything to decide: a prompt to prefill, a request to admit or to preempt.
-        A request that turns out to have ended wastes its row. That writes to a block which no other can
-        read yet, and whoever gets the block next runs in a later step.
+        It is empty when there is anything else to decide: a prompt to prefill, a request to admit or to
+        preempt. A request that turns out to have ended wastes its row. That row writes to a block which no
+        other request can read yet, and whichever gets the block next runs in a later step.
         """
         if not all(request.decoding and request.id in self._in_batch for request in self._running):
             return Batch()
         going_on = [request for request in self._running if request.tokens_to_draw > 1]
         may_admit = len(going_on) < self._policy.max_num_seqs or self._steps >= self._review_at
-        if may_admit and not all(r.asked for r in self._waiting):
+        if may_admit and not all(request.asked for request in self._waiting):
             return Batch()
-        full = [request for request in going_on if len(request.tokens) % BLOCK_TOKENS == 0]
-        if (taken := self._blocks.take(len(full))) is None:
-            return Batch()
-        for request, block in zip(full, taken, strict=True):
-            request.blocks.append(block)
+        for request in going_on:
+            pending = len(request.tokens)
+            if pending % BLOCK_TOKENS == 0 and not self._cache.allocate(request, pending):
+                return Batch()
         chunks = [
-            Chunk(r.id, len(r.tokens), (PENDING,), r.blocks, (), r.draw, r.positions.shift, None, r.context)
+            Chunk(r.id, len(r.tokens), (PENDING,), r.tables, (), r.draw, r.positions.shift, None, r.context)
             for r in going_on
         ]
         batch = Batch(chunks=chunks)
@@ -229,7 +216,7 @@ class Scheduler:
             self._entries.discard(entry)
             for request in [r for r in self._requests.values() if r.pinned.get(entry.unit) is entry]:
                 self.fail(request.id, message)
-        self._transfers.keep(batch)
+        self._transfers.write_rows(batch)
         if encoded := {encode.entry for encode in batch.encodes}:
             for request in self._in_batch.values():
                 if not encoded.isdisjoint(request.pinned.values()):
@@ -247,34 +234,52 @@ class Scheduler:
             elif request.id in result.stuck:
                 self.fail(request.id, result.stuck[request.id], request.constraint_field)
             else:
-                if chunk.score:
-                    self._scores.add(request, result.scores[request.id])
-                self._advance(request, chunk, result.samples.get(request.id))
+                self._advance(request, chunk, result)
 
-    def _advance(self, request: Request, chunk: Chunk, sample: Sample | None) -> None:
+    def _add_prefills(self, batch: Batch, requests: list[Request], credit: dict[bytes, float]) -> None:
+        """Spend what the decoding requests leave of the step's budget.
+
+        Steps alternate between oldest first and cheapest first. So a short question is not stuck behind a
+        photo, and a photo is not starved by short questions.
+        """
+        budget = max(self._policy.step_budget - len(batch.chunks), 1)
+        if not self._steps % 2:
+            requests.sort(key=self._prefiller.cost)
+        if credit:
+            requests.sort(key=lambda request: -credit[request.owner])
+        for request in requests:
+            allowed = max(int(credit[request.owner]), 0) if credit else budget
+            if share := min(budget, allowed, request.most_work or budget):
+                encodes, chunks = len(batch.encodes), len(batch.chunks)
+                budget -= self._prefiller.advance(request, batch, share)
+                if credit:
+                    added = batch.encodes[encodes:], batch.chunks[chunks:]
+                    credit[request.owner] -= self._prefiller.cost_of(*added)
+
+    def _advance(self, request: Request, chunk: Chunk, result: Result) -> None:
         request.computed = chunk.end
-        if self._policy.prefix_caching and not request.only_encodes:
-            self._publish(request, range(chunk.start // BLOCK_TOKENS, chunk.end // BLOCK_TOKENS))
+        if chunk.score:
+            self._scores.add(request, result.scores[request.id])
+        if self._policy.prefix_caching:
+            self._cache.publish(request, range(chunk.start // BLOCK_TOKENS, chunk.end // BLOCK_TOKENS))
         if request.pinned or request.inputs:
             self._drop_consumed(request)
         if chunk.end < len(request.tokens):
+            self._cache.slide(request)
             return
-        self._generated += bool(sample)
-        token = request.take(sample or Sample(NO_TOKEN))
+        self._generated += request.draws
+        token = request.take(result.samples[request.id] if request.draws else Sample(NO_TOKEN))
         if chunk.end == request.prompt_length and (save := self._transfers.save_for(request, token)):
-            _move(request, self._running, self._away)
+            _move(request, self._running, self._in_transfer)
             self._transfers.send(save)
         else:
+            self._cache.slide(request)
             self._give(token)
 
     def _give(self, token: Token) -> None:
         self._events.append(token)
         if token.finish_reason:
             self.abort(token.request_id)
-
-    def _publish(self, request: Request, blocks: range) -> None:
-        for index in blocks:
-            self._blocks.publish(request.blocks[index], request.block_key(index))
 
     def _drop_consumed(self, request: Request) -> None:
         for unit in [unit for unit in request.pinned if request.has_consumed(unit)]:
@@ -284,19 +289,19 @@ class Scheduler:
         }
 
     def _keep_running(self) -> None:
-        """Give each running request a block for its next token, and set aside those that cannot go on."""
+        """Give each running request the blocks for its next step, and set aside those that cannot go on."""
         for request in list(self._running):
-            if not (request.blocks or request.only_encodes):  # preempted for another a moment ago
+            if not (request.tables or request.only_encodes):  # preempted for another a moment ago
                 continue
-            if request.decoding and len(request.blocks) == request.blocks_needed:
+            if request.decoding and request.computed % BLOCK_TOKENS:  # its last block has room
                 continue
             if (unit := request.next_unit) and self._exchange.absent(request, [unit]):
                 _move(request, self._running, self._waiting)  # evicted since admission; it keeps its blocks
-            elif not self._reserve(request, [], younger_ones=self._running + self._waiting):
+            elif not self._reserve(request, request.computed, 0, younger_ones=self._running + self._waiting):
                 self._preempt(request)
 
     def _credit(self) -> dict[bytes, float]:
-        """What each owner may spend in this step. It is empty while there is only one."""
+        """What each owner may spend in this step. It is empty while there is only one owner."""
         if len({request.owner for request in self._running}) < 2:
             self._shares.credit = {}
             return {}
@@ -308,104 +313,77 @@ class Scheduler:
 
     @property
     def _is_full(self) -> bool:
-        return len(self._running) + len(self._away) >= self._policy.max_num_seqs
+        return len(self._running) + len(self._in_transfer) >= self._policy.max_num_seqs
 
     def _admit(self) -> None:
+        """Start waiting requests in their turns, for as long as there are slots and blocks."""
         if not self._waiting or (self._is_full and self._steps < self._review_at):
             return
         longest_turn = max((request.turn for request in self._running), default=0)
         self._review_at = self._steps + max(TURN_TOKENS - longest_turn, _REVIEW_STEPS)
-        slots = Slots(self._running + self._away)
-        room = math.ceil(self._policy.max_num_seqs * _PAUSED_SHARE) - sum(
-            bool(r.blocks) for r in self._waiting
-        )
+        slots = Slots(self._running + self._in_transfer)
+        paused = sum(bool(request.tables) for request in self._waiting)
+        room = math.ceil(self._policy.max_num_seqs * _PAUSED_SHARE) - paused
         for request in slots.in_turn(self._waiting):
-            # None passes a request that is still looking in the store, so they start in their turns.
-            if request in self._transfers:
+            if request in self._transfers:  # its lookup is out, and no later request may pass it
                 return
             if request.asked:
                 continue
             displaced = None
             if self._is_full:
-                displaced = slots.to_pause_for(
-                    request, self._running, takes_turns=bool(request.blocks) or room > 0
-                )
+                displaced = slots.to_pause_for(request, self._running, bool(request.tables) or room > 0)
                 if displaced is None:
                     return
-            hit = [] if request.blocks else self._find_prefix(request)
-            if not request.blocks and self._follows_another(request, len(hit)):
+            hit = 0 if request.tables else self._prefixes.hit(request)
+            others = self._running + self._in_transfer
+            if not request.tables and self._prefixes.follows_another(request, hit, others):
                 continue
-            start = request.computed + len(hit) * BLOCK_TOKENS
+            start = request.computed + hit * BLOCK_TOKENS
             needed = request.units_from(start)
-            lacking = range(len(hit), 0 if request.blocks else self._reusable_blocks(request))
-            fetch = self._transfers.fetch_for(request, lacking, self._exchange.unencoded(request, needed))
+            fetch = self._transfers.fetch_for(request, hit, self._exchange.unencoded(request, needed))
             if not fetch and (absent := self._exchange.absent(request, needed)):
                 if units := self._exchange.ask(request, absent):
                     self._events.append(Missing(request.id, units))
                 continue
-            if not self._reserve(request, hit, younger_ones=self._waiting):
+            resumes_at = fetch.position_after(len(fetch.blocks)) if fetch and fetch.blocks else start
+            if not self._reserve(request, resumes_at, hit, younger_ones=self._waiting):
                 return
             if displaced and self._is_full:
                 self._pause(displaced)
                 slots.count(displaced, -1)
                 room -= not request.paused_at
             slots.count(request, 1)
-            request.turn = request.paused_at = 0
-            if fetch:
-                _move(request, self._waiting, self._away)
-                self._transfers.send(fetch)
-                continue
-            request.computed = start
-            if request.cached_tokens is None:
-                request.cached_tokens = start
-            _move(request, self._waiting, self._running)
+            self._start(request, start, fetch)
 
-    def _shareable_blocks(self, request: Request) -> int:
-        if request.only_encodes or not (self._policy.prefix_caching or request.takes_over_kv):
-            return 0
-        return (len(request.tokens) - 1) // BLOCK_TOKENS  # the last token's logits are needed
+    def _start(self, request: Request, start: int, fetch: Fetch | None) -> None:
+        request.turn = request.paused_at = 0
+        if fetch:
+            _move(request, self._waiting, self._in_transfer)
+            self._transfers.send(fetch)
+            return
+        request.computed = start
+        if request.cached_tokens is None:
+            request.cached_tokens = start
+        _move(request, self._waiting, self._running)
 
-    def _reusable_blocks(self, request: Request) -> int:
-        """A position that is still to be scored needs its logits too, so a prefix hit ends before it."""
-        if (blocks := self._shareable_blocks(request)) and request.lacks_scores:
-            self._scores.fill(request)
-            return min(blocks, len(request.scores) // BLOCK_TOKENS)
-        return blocks
-
-    def _find_prefix(self, request: Request) -> list[int]:
-        return self._blocks.find(map(request.block_key, range(self._reusable_blocks(request))))
-
-    def _lacking_keys(self, request: Request) -> Iterator[BlockKey]:
-        found = len(self._find_prefix(request))
-        yield from map(request.block_key, range(found, self._reusable_blocks(request)))
-
-    def _follows_another(self, request: Request, found: int) -> bool:
-        """Whether another request is about to compute or fetch at least half of what this one still lacks."""
-        reusable = self._shareable_blocks(request)
-        if found == reusable:
-            return False
-        middle = (found + reusable) // 2
-        return any(
-            other.computed < (middle + 1) * BLOCK_TOKENS <= len(other.tokens)
-            and other.block_key(middle) == request.block_key(middle)
-            and (not request.lacks_scores or _scores_alike(request, other))
-            for other in self._running + self._away
-        )
-
-    def _reserve(self, request: Request, hit: list[int], younger_ones: Sequence[Request]) -> bool:
-        """Get blocks for all of the request's tokens. Among equals, only `younger_ones` give theirs up."""
-        needed = request.blocks_needed - len(request.blocks) - len(hit)
-        while (taken := self._blocks.take(needed, hit)) is None:
-            holders = [own for own in self._running + self._waiting if own.blocks]
+    def _reserve(self, request: Request, start: int, hit: int, younger_ones: Sequence[Request]) -> bool:
+        """Get the blocks for a step from `start` on. Among equals, only `younger_ones` give theirs up."""
+        if request.only_encodes:
+            return True
+        while not self._cache.allocate(request, start, hit):
+            needed = sum(map(len, self._cache.wanted(request, start, hit)))
+            holders = [other for other in self._running + self._waiting if other.tables]
             oldest = next(iter(self._requests.values()))
             if (victim := to_preempt_for(request, needed, holders, set(younger_ones), oldest)) is None:
                 return False
             self._preempt(victim)
-        request.blocks.extend(taken)
         return True
 
     def _pause(self, request: Request) -> None:
-        """It keeps its blocks, unless it holds a window: the slots bound the memory of those."""
+        """Take a request's slot. It keeps its blocks, unless it has cross-attention.
+
+        Such a request keeps a large encoder entry pinned, and only the number of slots bounds those.
+        """
         request.paused_at = self._steps
         if request.context_unit:
             self._preempt(request)
@@ -419,15 +397,10 @@ class Scheduler:
             _move(request, self._running, self._waiting)
 
     def _release(self, request: Request) -> None:
-        self._blocks.release(request.blocks)
+        self._cache.release(request)
         for entry in request.pinned.values():
             self._entries.unpin(entry)
-        # New containers: a batch that is out may still read the old ones.
-        request.blocks, request.pinned, request.context, request.computed = [], {}, None, 0
-
-
-def _scores_alike(request: Request, other: Request) -> bool:
-    return other.lacks_scores and other.sampling.prompt_logprobs == request.sampling.prompt_logprobs
+        request.pinned, request.context, request.computed = {}, None, 0
 
 
 def _move(request: Request, source: list[Request], target: list[Request]) -> None:

@@ -1,46 +1,60 @@
-"""Decide what to ask of the store. The scheduler sends transfers, and the connector fills in their outcomes.
+"""Decide what to read from the store and write to it. The connector does that, and fills in the outcomes.
 
 Every key comes from the request's own tokens, units and tenant. Its transfer parameters only say whether
-to read or write, so nothing in them can name another's entry.
+to read or write, so nothing in them can name another request's entry.
 """
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from foveal_engine.scheduler.batch import Batch
 from foveal_engine.scheduler.cache.encoder import EncoderCache, Rows
+from foveal_engine.scheduler.cache.manager import KVCacheManager
+from foveal_engine.scheduler.cache.pool import BLOCK_TOKENS, NO_BLOCK
 from foveal_engine.scheduler.request import Request
-from foveal_shared.keys import BlockKey
 from foveal_shared.messages import Token, Unit
+
+
+class StoredBlock(NamedTuple):
+    """One of a request's blocks as an entry of the store."""
+
+    number: int
+    whole: bool = True  # it has every layer; if not, only the full-attention ones
 
 
 @dataclass(eq=False)
 class Transfer:
-    """The request waits for it."""
+    """An exchange with the store that its request waits for."""
 
     request: Request
-    cancelled: bool = field(default=False, init=False)  # its blocks may then be another's
+    cancelled: bool = field(default=False, init=False)  # its blocks may then be another request's
 
 
 @dataclass(eq=False)
 class Lookup(Transfer):
-    """On arrival: does the store have the first block that the pool lacks, and which of the units?"""
+    """Ask, as a request arrives, which of these blocks and of its units the store has."""
 
-    block: BlockKey | None
-    has_block: bool = False
+    lacking: range  # the blocks that memory cannot give
+    blocks: list[StoredBlock]
+    has_blocks: set[StoredBlock] = field(default_factory=set)
     has_units: set[Unit] = field(default_factory=set)
 
 
 @dataclass(eq=False)
 class Fetch(Transfer):
-    """Fill the request's blocks for as long as the store has them. Then read the units that come after."""
+    """Fill the request's blocks in order, until the store lacks one. Then read the units that come after."""
 
-    blocks: range
+    hit: int  # the blocks before these, which memory gave
+    blocks: list[StoredBlock]
     units: list[Unit]
     filled: int = 0
     rows: list[Rows] = field(default_factory=list)
     lost: list[Unit] = field(default_factory=list)
+
+    def position_after(self, count: int) -> int:
+        """Where the request stands once so many of the blocks are filled."""
+        return (self.blocks[count - 1].number + 1 if count else self.hit) * BLOCK_TOKENS
 
 
 @dataclass(eq=False)
@@ -48,24 +62,33 @@ class Save(Transfer):
     """Hold a first token back until another server can read these blocks, and the request's units."""
 
     token: Token
-    blocks: range
+    blocks: list[StoredBlock]
     saved: int = 0
     has_units: set[Unit] = field(default_factory=set)
+
+    @property
+    def saved_tokens(self) -> int:
+        """How many of the prompt's first tokens another server can skip."""
+        if self.saved == len(self.blocks):
+            return self.request.prompt_blocks * BLOCK_TOKENS
+        return self.saved * BLOCK_TOKENS if self.blocks[0] == StoredBlock(0) else 0
 
 
 @dataclass(eq=False)
 class WriteRows:
-    """Write a unit's rows, behind the step."""
+    """Write a unit's rows. Nothing waits for it."""
 
     unit: Unit
     value: Any
 
 
 class Transfers:
-    """A request has one at a time. Without a store none is ever sent."""
+    """The open transfers. A request has one at a time, and without a store none is ever sent."""
 
-    def __init__(self, entries: EncoderCache, has_store: bool) -> None:
-        self._entries, self._has_store = entries, has_store
+    def __init__(self, cache: KVCacheManager, entries: EncoderCache, has_store: bool) -> None:
+        self._cache, self._entries, self._has_store = cache, entries, has_store
+        self._slides = any(group.slides for group in cache.groups)
+        self._has_full_layers = not all(group.slides for group in cache.groups)
         self._open: dict[Request, Transfer] = {}
         self._outbox: list[Transfer | WriteRows] = []
         self._unsaved: set[Unit] = set()
@@ -89,38 +112,64 @@ class Transfers:
             transfer.cancelled = True
 
     def close(self, transfer: Transfer) -> None:
+        """Note on the request what the transfer has shown of the store."""
         request = transfer.request
         del self._open[request]
         if isinstance(transfer, Lookup):
-            request.blocks_in_store, request.units_in_store = transfer.has_block, transfer.has_units
-            # Those in memory were refused, or evicted from the store, since they were encoded.
-            self._unsaved.update(
-                u for u in request.units if u not in transfer.has_units and u in self._entries
-            )
+            request.blocks_in_store, request.units_in_store = self._stored_hit(transfer), transfer.has_units
+            request.partial_blocks = {block.number for block in transfer.has_blocks if not block.whole}
+            # A unit that is only in memory was refused by the store, or evicted from it.
+            absent = (unit for unit in request.units if unit not in transfer.has_units)
+            self._unsaved.update(unit for unit in absent if unit in self._entries)
         elif isinstance(transfer, Fetch):
-            request.blocks_in_store = False
+            request.blocks_in_store = 0
             request.units_in_store.difference_update(transfer.lost)
 
-    def look(self, request: Request, lacking: Iterable[BlockKey]) -> None:
-        """`lacking` is read only if there is a store."""
-        if self._has_store and ((block := next(iter(lacking), None)) or request.units):
-            self.send(Lookup(request, block))
+    def look_up(self, request: Request, lacking: range) -> None:
+        """Without windows a hit is a chain, so the first lacking block tells whether to fetch."""
+        blocks = [StoredBlock(number) for number in (lacking if self._slides else lacking[:1])]
+        if self._slides and self._has_full_layers:
+            blocks += [StoredBlock(number, whole=False) for number in lacking]
+        if blocks or request.units:
+            self.send(Lookup(request, lacking, blocks))
 
-    def fetch_for(self, request: Request, blocks: range, units: Iterable[Unit]) -> Fetch | None:
-        """Of the blocks and units that this engine lacks. It is not sent yet."""
-        blocks = blocks if request.blocks_in_store else blocks[:0]
+    def fetch_for(self, request: Request, hit: int, units: Iterable[Unit]) -> Fetch | None:
+        """A fetch, not yet sent, of what the store has of these units and of the blocks after `hit`."""
+        stop, blocks = 0 if request.tables else request.blocks_in_store, []
+        if hit < stop:
+            window = max(group.first_block(stop * BLOCK_TOKENS) for group in self._cache.groups)
+            for number in range(hit if self._has_full_layers else max(hit, window), stop):
+                blocks.append(StoredBlock(number, number >= window or number not in request.partial_blocks))
         stored = [unit for unit in units if unit in request.units_in_store]
-        return Fetch(request, blocks, stored) if blocks or stored else None
+        return Fetch(request, hit, blocks, stored) if blocks or stored else None
 
     def save_for(self, request: Request, token: Token) -> Save | None:
-        """For the first token of a request that another server will take over. It is not sent yet."""
-        if self._has_store and request.choice == 0 and (request.hands_over_kv or request.hands_over_units):
-            return Save(request, token, range(request.prompt_blocks if request.hands_over_kv else 0))
-        return None
+        """A save, not yet sent, for the first token of a request that another server will take over."""
+        if not (
+            self._has_store and request.choice == 0 and (request.hands_over_kv or request.hands_over_units)
+        ):
+            return None
+        blocks = [
+            StoredBlock(number, all(table[number] != NO_BLOCK for table in request.tables))
+            for number in range(request.prompt_blocks if request.hands_over_kv else 0)
+        ]
+        return Save(request, token, [block for block in blocks if block.whole or self._has_full_layers])
 
-    def keep(self, batch: Batch) -> None:
-        """Call it when the batch is complete, and before its entries are unpinned."""
+    def write_rows(self, batch: Batch) -> None:
+        """Write the units that a completed batch has encoded. Call it before their entries are unpinned."""
         if self._has_store and (batch.encodes or self._unsaved):
             units = self._unsaved.union(encode.entry.unit for encode in batch.encodes)
             self._unsaved.clear()
             self._outbox += [WriteRows(*pair) for pair in self._entries.finished(units).items()]
+
+    def _stored_hit(self, lookup: Lookup) -> int:
+        """The blocks that memory and the store together let the request skip."""
+        if not self._slides:
+            return lookup.lacking.stop if lookup.has_blocks else 0
+
+        def is_there(group: int, number: int) -> bool:
+            if number < lookup.lacking.start or StoredBlock(number) in lookup.has_blocks:
+                return True
+            return not self._cache.groups[group].slides and StoredBlock(number, False) in lookup.has_blocks
+
+        return self._cache.longest_hit(is_there, lookup.lacking.stop)

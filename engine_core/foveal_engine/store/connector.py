@@ -8,9 +8,8 @@ import contextlib
 import logging
 from collections.abc import Callable, Coroutine, Iterable, Iterator, Sequence
 from itertools import takewhile
-from typing import Any
+from typing import Any, TypeVar
 
-from foveal_engine.scheduler.cache.pool import BLOCK_TOKENS
 from foveal_engine.scheduler.transfers import Fetch, Lookup, Save, Transfer, WriteRows
 from foveal_engine.store.copier import Copier
 from foveal_engine.store.naming import StoreKeys
@@ -20,9 +19,11 @@ from foveal_shared.store import Store
 
 logger = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
 _PIECE_BYTES = 2**23
 _MOST_UNWRITTEN_BYTES = 2**30
-_TRANSFERS = 4  # at once. Each holds a piece, and they leave the store threads for a newcomer's look.
+_TRANSFERS = 4  # at once. Each holds a piece in memory, and some store threads must stay free for lookups.
 
 
 class Connector:
@@ -59,7 +60,7 @@ class Connector:
             elif transfer.unit not in self._writing:
                 self._unwritten_bytes += self._copier.rows_bytes(transfer.unit)
                 self._writing[transfer.unit] = self._tasks.create_task(
-                    self._keep(transfer.unit, transfer.value)
+                    self._write_rows(transfer.unit, transfer.value)
                 )
 
     async def flush(self, units: Iterable[Unit] | None = None) -> None:
@@ -72,7 +73,7 @@ class Connector:
         try:
             match transfer:
                 case Lookup():
-                    await self._look(transfer)
+                    await self._look_up(transfer)
                 case Fetch():
                     async with self._copying:
                         await self._fetch_blocks(transfer)
@@ -85,33 +86,32 @@ class Connector:
                 transfer.lost = transfer.units
         await self._on_return(transfer)
 
-    async def _look(self, look: Lookup) -> None:
-        block = [self._keys.of_block(look.block)] if look.block else []
-        units = self._keys.of_units(look.request.units)
-        found = await self._store.touch([*block, *units])
-        look.has_block = not found.isdisjoint(block)
-        look.has_units = {unit for key, unit in units.items() if key in found}
+    async def _look_up(self, lookup: Lookup) -> None:
+        blocks = self._keys.of_blocks(lookup.request, lookup.blocks)
+        units = self._keys.of_units(lookup.request.units)
+        found = await self._store.touch([*blocks, *units])
+        lookup.has_blocks = {block for key, block in blocks.items() if key in found}
+        lookup.has_units = {unit for key, unit in units.items() if key in found}
 
     async def _fetch_blocks(self, fetch: Fetch) -> None:
-        request = fetch.request
-        for piece in self._pieces(fetch, fetch.blocks):
-            keys = [self._keys.of_block(request.block_key(index)) for index in piece]
-            found = await self._store.read("block", dict.fromkeys(keys, self._copier.block_bytes))
-            bodies = [found[key] for key in takewhile(found.__contains__, keys)]
+        for piece in _pieces(fetch, fetch.blocks, self._copier.block_bytes()):
+            keyed = self._keys.of_blocks(fetch.request, piece)
+            sizes = {key: self._copier.block_bytes(block.whole) for key, block in keyed.items()}
+            found = await self._store.read("block", sizes)
+            bodies = [found[key] for key in takewhile(found.__contains__, keyed)]
             if fetch.cancelled or not bodies:
                 return
-            await self._thread.call(self._copier.fill, [request.blocks[i] for i in piece], bodies)
+            await self._thread.call(self._copier.fill, fetch.request.tables, piece, bodies)
             fetch.filled += len(bodies)
             if len(bodies) < len(piece):
                 return
 
     async def _fetch_units(self, fetch: Fetch) -> None:
-        """Those that lie within the filled blocks are not needed."""
-        after = set(fetch.request.units_from((fetch.blocks.start + fetch.filled) * BLOCK_TOKENS))
+        """Read the units' rows, except of those that lie within the filled blocks."""
+        after = set(fetch.request.units_from(fetch.position_after(fetch.filled)))
         units = [unit for unit in fetch.units if unit in after]
-        largest = max(map(self._copier.rows_bytes, units), default=1)
-        for piece in self._pieces(fetch, range(len(units)), largest):
-            keyed = self._keys.of_units(units[index] for index in piece)
+        for piece in _pieces(fetch, units, max(map(self._copier.rows_bytes, units), default=1)):
+            keyed = self._keys.of_units(piece)
             sizes = {key: self._copier.rows_bytes(unit) for key, unit in keyed.items()}
             found = await self._store.read("rows", sizes)
             fetch.lost += [unit for key, unit in keyed.items() if key not in found]
@@ -126,17 +126,18 @@ class Connector:
         save.has_units = {units[key] for key in await self._store.touch(list(units))}
 
     async def _save_blocks(self, save: Save) -> None:
-        request = save.request
-        keys = [self._keys.of_block(request.block_key(index)) for index in save.blocks]
-        there = await self._store.touch(keys)
-        for piece in self._pieces(save, [index for index in save.blocks if keys[index] not in there]):
-            bodies = await self._thread.call(self._copier.blocks, [request.blocks[i] for i in piece])
-            if not await self._store.write("block", dict(zip((keys[i] for i in piece), bodies, strict=True))):
+        keyed = self._keys.of_blocks(save.request, save.blocks)
+        there = await self._store.touch(list(keyed))
+        for keys in _pieces(save, [key for key in keyed if key not in there], self._copier.block_bytes()):
+            bodies = await self._thread.call(
+                self._copier.blocks, save.request.tables, [keyed[k] for k in keys]
+            )
+            if not await self._store.write("block", dict(zip(keys, bodies, strict=True))):
                 break
-        there = await self._store.touch(keys)  # the last may have evicted the first
-        save.saved = len(list(takewhile(there.__contains__, keys)))
+        there = await self._store.touch(list(keyed))  # the last may have evicted the first
+        save.saved = len(list(takewhile(there.__contains__, keyed)))
 
-    async def _keep(self, unit: Unit, value: Any) -> None:
+    async def _write_rows(self, unit: Unit, value: Any) -> None:
         try:
             body = await self._thread.call(self._copier.body_of, unit, value)
             await self._store.write("rows", dict.fromkeys(self._keys.of_units([unit]), body))
@@ -146,10 +147,11 @@ class Connector:
             self._unwritten_bytes -= self._copier.rows_bytes(unit)
             del self._writing[unit]
 
-    def _pieces(self, transfer: Transfer, numbers: Sequence[int], size: int = 0) -> Iterator[Sequence[int]]:
-        """Of entries that have `size` bytes, or those of a block. They end when the transfer is cancelled."""
-        count = max(_PIECE_BYTES // (size or self._copier.block_bytes), 1)
-        for start in range(0, len(numbers), count):
-            if transfer.cancelled:
-                return
-            yield numbers[start : start + count]
+
+def _pieces(transfer: Transfer, entries: Sequence[T], size: int) -> Iterator[Sequence[T]]:
+    """Split entries of up to `size` bytes into pieces, and stop when the transfer is cancelled."""
+    count = max(_PIECE_BYTES // size, 1)
+    for start in range(0, len(entries), count):
+        if transfer.cancelled:
+            return
+        yield entries[start : start + count]

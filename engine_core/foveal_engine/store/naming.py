@@ -1,11 +1,13 @@
-"""An entry's key in the store: that of its unit or block, under the identity of the model behind it."""
+"""Name entries in the store. A key hashes the unit's or the block's key with the model's identity."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Self
 
 from foveal_engine.kernels.device import Placement
-from foveal_shared.keys import BlockKey, digest
+from foveal_engine.scheduler.request import Request
+from foveal_engine.scheduler.transfers import StoredBlock
+from foveal_shared.keys import digest
 from foveal_shared.messages import Unit
 
 
@@ -15,12 +17,17 @@ class StoreKeys:
 
     @classmethod
     def of_model(cls, files: Iterable[bytes], placement: Placement) -> Self:
-        """By the hashes of its files' content, wherever they lie."""
+        """Identify a model by the hashes of its files, so that a copy elsewhere shares its entries."""
         dtype = str(placement.dtype).removeprefix("torch.")
         return cls(digest(dtype.encode(), (placement.quantization or "").encode(), *files))
 
-    def of_block(self, key: BlockKey) -> bytes:
-        return digest(b"block", self.model, key)
+    def of_blocks(self, request: Request, blocks: Iterable[StoredBlock]) -> dict[bytes, StoredBlock]:
+        return {
+            digest(
+                b"block" if block.whole else b"full layers", self.model, request.block_key(block.number)
+            ): block
+            for block in blocks
+        }
 
     def of_units(self, units: Iterable[Unit]) -> dict[bytes, Unit]:
         return {digest(b"rows", self.model, unit.key, b"%d" % unit.rows): unit for unit in units}

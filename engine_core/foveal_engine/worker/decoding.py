@@ -1,7 +1,6 @@
 """One pass of the decoder over a batch's chunks, by the fastest way that works on the device."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -9,13 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from foveal_engine.kernels.attention import Attention, PagedAttention
+from foveal_engine.kernels.attention import PagedAttention
 from foveal_engine.kernels.cuda.check import checked_kernels
 from foveal_engine.kernels.cuda.copies import upload
 from foveal_engine.kernels.device import Placement
+from foveal_engine.kernels.kv_cache import KVCache
 from foveal_engine.models.base import Extras, Model
 from foveal_engine.scheduler.batch import Chunk
-from foveal_engine.scheduler.cache.pool import blocks_for
 from foveal_engine.worker.graphs import DecodeGraphs
 from foveal_engine.worker.options import RunnerOptions
 
@@ -28,7 +27,7 @@ class Outputs(NamedTuple):
 
 
 class DecoderPass:
-    """Owns the KV cache."""
+    """Runs the decoder, and owns the KV cache's memory."""
 
     def __init__(
         self,
@@ -39,26 +38,25 @@ class DecoderPass:
         on_layer: Callable[[], None],
     ) -> None:
         self._decoder, self._device, self._on_layer = model.decoder, placement.device, on_layer
-        self._attention: Callable[[Sequence[Tensor], Sequence[Chunk], Callable[[], None]], Attention]
-        self._graphs: DecodeGraphs | None = None
-        heads, shape = model.text.num_attention_heads, model.kv_shape
-        kernels = checked_kernels(heads, shape, placement) if options.triton_attention else None
-        self._attention = kernels.attention if kernels else partial(PagedAttention, masking=model.masking)
-        self._depth = model.tower.depth if model.tower else 0
+        self._both_ways, self._depth = model.both_ways, model.tower.depth if model.tower else 0
+        heads, shape, kernels = model.text.num_attention_heads, model.kv_shape, None
+        if options.triton_attention:
+            kernels = checked_kernels(heads, shape, placement, model.both_ways)
+        self._attention = kernels.attention if kernels else PagedAttention
         padding = 1 if kernels and options.graph_rows else 0  # the graphs' idle rows write there
-        self.kv = shape.allocate_whole(blocks + padding, placement)
-        self._cache = list(self.kv)
+        self.cache = KVCache(shape, blocks + padding, placement)
+        self._graphs: DecodeGraphs | None = None
         if kernels and options.graph_rows:
-            row_blocks = min(blocks, blocks_for(model.context))
-            self._graphs = DecodeGraphs(model.decoder, kernels, self._cache, options.graph_rows, row_blocks)
+            row_blocks = min(blocks, sum(group.most_blocks(model.context, 1) for group in shape.groups))
+            self._graphs = DecodeGraphs(model.decoder, kernels, self.cache, options.graph_rows, row_blocks)
 
     @torch.inference_mode()
     def run(self, chunks: Sequence[Chunk]) -> Outputs:
         if self._graphs and self._graphs.takes(chunks):
-            for _ in self._cache:  # a replay runs no Python between its layers
+            for _ in range(self.cache.shape.layers):  # a replay runs no Python between its layers
                 self._on_layer()
             return Outputs(self._graphs.logits(chunks), {})
-        attention = self._attention(self._cache, chunks, self._on_layer)
+        attention = self._attention(self.cache, chunks, self._on_layer, self._both_ways)
         firsts = list(accumulate((len(chunk.tokens) for chunk in chunks), initial=0))
         placed = list(zip(chunks, map(slice, firsts, firsts[1:]), strict=True))
         hidden, extras = self._inputs(placed, attention.positions)

@@ -29,10 +29,10 @@ class FaultyRunner(Runner):
         return super().launch(batch)
 
 
-def tighten(sizes: Sizes, row_bytes: int) -> Sizes:
-    """Caches so small that a few requests thrash them, whatever the model."""
+def tighten(sizes: Sizes, row_bytes: int, groups: int) -> Sizes:
+    """Make the caches so small that a few requests thrash them, whatever the model."""
     return replace(
         sizes,
-        blocks=min(sizes.blocks, _CONTEXTS * blocks_for(sizes.max_model_len)),
+        blocks=min(sizes.blocks, _CONTEXTS * groups * blocks_for(sizes.max_model_len)),
         encoder_bytes=min(sizes.encoder_bytes, _ENCODER_ROWS * row_bytes),
     )

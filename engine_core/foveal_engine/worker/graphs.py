@@ -16,9 +16,9 @@ from foveal_engine.kernels.cuda.attention import TritonAttention, TritonKernels
 from foveal_engine.kernels.cuda.copies import upload_into
 from foveal_engine.kernels.cuda.tables import TableSizes, lay_out
 from foveal_engine.kernels.device import check_device
+from foveal_engine.kernels.kv_cache import KVCache
 from foveal_engine.models.base import Decoder
 from foveal_engine.scheduler.batch import Chunk
-from foveal_engine.scheduler.cache.pool import BLOCK_TOKENS
 
 logger = logging.getLogger(__name__)
 
@@ -34,18 +34,18 @@ class DecodeGraphs:
         self,
         decoder: Decoder,
         kernels: TritonKernels,
-        cache: Sequence[Tensor],
+        cache: KVCache,
         most_rows: int,
         row_blocks: int,
     ) -> None:
         """`row_blocks` is the most blocks that one request can hold."""
         self._decoder, self._kernels, self._cache = decoder, kernels, cache
-        self._padding = Chunk("", 0, [0], [len(cache[0]) // BLOCK_TOKENS - 1], [], None)
-        self._device = cache[0].device
+        self._padding = Chunk("", 0, [0], [[cache.blocks - 1]] * len(cache.shape.groups))
+        self._device = cache.device
         sizes = _SIZES[: bisect_left(_SIZES, most_rows) + 1]
         rows = sizes[-1]
         self._tokens = torch.zeros(rows, dtype=torch.int64, device=self._device)
-        self._numbers = self._tokens.new_zeros(TableSizes(rows, rows, 0).size(rows * row_blocks))
+        self._numbers = self._tokens.new_zeros(self._sizes(rows).total(rows * row_blocks))
         self._replays = self._capture_all(sizes)
 
     def takes(self, chunks: Sequence[Chunk]) -> bool:
@@ -54,7 +54,7 @@ class DecodeGraphs:
         )
 
     def logits(self, chunks: Sequence[Chunk]) -> Tensor:
-        """The next call overwrites them."""
+        """Replay one step. The next call overwrites its logits."""
         size = _SIZES[bisect_left(_SIZES, len(chunks))]
         self._load(chunks, size)
         return self._replays[size]()[: len(chunks)]
@@ -62,10 +62,13 @@ class DecodeGraphs:
     def _load(self, chunks: Sequence[Chunk], size: int) -> None:
         padded = [*chunks, *[self._padding] * (size - len(chunks))]
         upload_into(self._tokens, torch.tensor([chunk.tokens[0] for chunk in padded]))
-        upload_into(self._numbers, lay_out(padded, 1)[1])
+        upload_into(self._numbers, lay_out(padded, self._cache.shape.groups, 1)[1])
+
+    def _sizes(self, rows: int) -> TableSizes:
+        return TableSizes(rows, rows, 0, len(self._cache.shape.groups))
 
     def _forward(self, size: int) -> Tensor:
-        tables = TableSizes(size, size, 0).view(self._numbers)
+        tables = self._sizes(size).view(self._numbers)
         attention = TritonAttention(self._kernels, self._cache, tables, lambda: None)
         hidden = self._decoder.embed(self._tokens[:size])
         return self._decoder.logits(self._decoder.forward(hidden, attention)).float()
@@ -86,7 +89,7 @@ class DecodeGraphs:
 
 
 class Recorder:
-    """Its graphs share their memory, so one's output lasts only until another is replayed."""
+    """Captures graphs. They share their memory, so one's output lasts only until another is replayed."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device

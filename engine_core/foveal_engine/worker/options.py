@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from foveal_engine.kernels.device import Placement
 from foveal_engine.models.base import Model
-from foveal_engine.models.llama import LlamaDecoder
+from foveal_engine.models.decoder import TunedDecoder
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,10 +19,5 @@ def choose_options(model: Model, placement: Placement, max_num_seqs: int) -> Run
     if placement.device.type != "cuda":
         return RunnerOptions()
     # transformers' modules may read a tensor's value, which a graph cannot record.
-    graph_rows = max_num_seqs if isinstance(model.decoder, LlamaDecoder) else 0
-    return RunnerOptions(
-        triton_attention=not model.masking,  # the kernels are causal
-        graph_rows=graph_rows,
-        batch_units=True,
-        schedule_ahead=True,
-    )
+    graph_rows = max_num_seqs if isinstance(model.decoder, TunedDecoder) else 0
+    return RunnerOptions(triton_attention=True, graph_rows=graph_rows, batch_units=True, schedule_ahead=True)

@@ -9,7 +9,9 @@ import msgspec
 import torch
 
 from foveal_engine.kernels.device import Placement, choose_placement
-from foveal_engine.kernels.linear import Linear, LinearMaker, OneDnnLinear, TorchLinear
+from foveal_engine.kernels.linear import OneDnnLinear, TorchLinear
+from foveal_engine.layers.linear import Linear, Product, fastest_product
+from foveal_engine.layers.weight import FloatWeight
 from foveal_shared.rates import Rates
 
 _SECONDS = 1.5  # for each candidate
@@ -36,7 +38,10 @@ def product_flops(placement: Placement) -> float:
     """The best of all matrix paths, Foveal's own included, on the encoder's largest product."""
     x = torch.randn(1024, 768).to(placement.device, placement.dtype)
     weight = torch.randn(3072, 768).bfloat16().to(placement.device, placement.dtype)
-    paths: list[Linear] = [TorchLinear(weight, None), LinearMaker(placement)(weight)]
+    paths: list[Product] = [
+        TorchLinear(weight, None),
+        fastest_product(Linear(FloatWeight(weight)), placement)[1],
+    ]
     if placement.device.type == "cpu" and torch.backends.mkldnn.is_available():
         paths.append(OneDnnLinear(weight, None))
     return (

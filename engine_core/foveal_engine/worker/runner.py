@@ -43,7 +43,7 @@ class Runner:
         self._placement = placement
         self._batches_units = options.batch_units and model.encoder is not None and model.encoder.stacks
         self._pass = DecoderPass(model, placement, blocks, options, self._count_layer)
-        self.kv = self._pass.kv
+        self.cache = self._pass.cache
 
     def run(self, batch: Batch) -> Result:
         return self.finish(self.launch(batch))

@@ -1,7 +1,10 @@
 """Divide the free memory between the caches, and settle the context length."""
 
+from bisect import bisect_right
+from collections.abc import Sequence
 from dataclasses import dataclass
 
+from foveal_engine.scheduler.cache.groups import FullAttention, Group
 from foveal_engine.scheduler.cache.pool import BLOCK_TOKENS, blocks_for
 from foveal_shared.config import EngineConfig
 
@@ -18,7 +21,7 @@ class Defaults:
     step_budget: int
 
 
-# A GPU is the engine's alone, and what is left of it holds activations. Main memory is everyone's.
+# The engine has a GPU to itself, and the rest of it holds activations. Main memory is shared with others.
 DEFAULTS = {"cuda": Defaults(0.7, 0.05, 4096), "cpu": Defaults(0.2, 0.05, 256)}
 
 
@@ -39,19 +42,27 @@ def choose_sizes(
     model_context: int,
     item_rows: int = 0,
     row_bytes: int = 0,
+    groups: Sequence[Group] = (FullAttention((0,)),),
+    whole_span: int = 0,
 ) -> Sizes:
-    """The context never exceeds the KV cache, so every request that passes the door fits by itself.
+    """Size the caches, and shorten the context until one request of that length fits the KV cache alone.
 
     By default the encoder cache holds the largest item, of `item_rows`, as far as the context admits it.
+    A chunk may exceed the step's budget by `whole_span` tokens, where a span cannot be cut.
     """
     defaults = DEFAULTS[device]
-    # A stated size is held to all that is free: at a restart, the other engines have taken theirs.
+    step_budget = config.max_num_batched_tokens or defaults.step_budget
+
+    def blocks_needed(tokens: int) -> int:
+        return sum(group.most_blocks(tokens, step_budget + whole_span) for group in groups)
+
+    # Only the defaults are divided among engines. A restart states its sizes, and the others hold theirs.
     share = free if device == "cuda" else free // config.engines
     context = config.max_model_len or model_context
     if context > model_context:
         raise ValueError(f"--max-model-len is {context}, but this model can be served up to {model_context}")
     if config.kv_cache_mb is None:
-        most = max(config.max_num_seqs, _CONTEXTS) * blocks_for(context)
+        most = max(config.max_num_seqs, _CONTEXTS) * len(groups) * blocks_for(context)
         blocks = min(int(share * defaults.kv_share) // block_bytes, most)
     elif config.kv_cache_mb * MIB > free:
         raise ValueError(
@@ -59,19 +70,21 @@ def choose_sizes(
         )
     else:
         blocks = int(config.kv_cache_mb * MIB) // block_bytes
-    least = blocks_for(config.max_model_len or 1)
-    if least * block_bytes > free or not (blocks or config.kv_cache_mb is not None):
+    least = blocks_needed(config.max_model_len or 1)
+    longest = bisect_right(range(1, context + 1), blocks, key=blocks_needed)
+    if least * block_bytes > free or not (longest or config.kv_cache_mb is not None):
         advice = f"lower --max-model-len, {MORE_MEMORY}" if config.max_model_len else MORE_MEMORY
         raise ValueError(
             f"the model leaves {max(free, 0) // MIB} MiB free, too little for the KV cache; {advice}"
         )
     if blocks < least:
         raise ValueError(
-            f"the KV cache holds {blocks * BLOCK_TOKENS} tokens, fewer than one request's "
-            f"{least * BLOCK_TOKENS}; raise --kv-cache-mb to {least * block_bytes / MIB:.4g} or more"
+            f"the KV cache holds {longest} tokens, fewer than one request's "
+            f"{blocks_for(config.max_model_len or 1) * BLOCK_TOKENS}; "
+            f"raise --kv-cache-mb to {least * block_bytes / MIB:.4g} or more"
             + (", or lower --max-model-len" if config.max_model_len else "")
         )
-    context, encoder_mb = min(context, blocks * BLOCK_TOKENS), config.encoder_cache_mb
+    context, encoder_mb = longest, config.encoder_cache_mb
     item_bytes = min(min(item_rows, context) * row_bytes, share * _MOST_ENCODER_SHARE)
     encoder_bytes = (
         max(share * defaults.encoder_share, item_bytes) if encoder_mb is None else encoder_mb * MIB
@@ -80,7 +93,7 @@ def choose_sizes(
         blocks=blocks,
         max_model_len=context,
         encoder_bytes=int(encoder_bytes),
-        step_budget=config.max_num_batched_tokens or defaults.step_budget,
+        step_budget=step_budget,
         pinned_bytes=int(share * _MOST_ENCODER_SHARE),
     )
 

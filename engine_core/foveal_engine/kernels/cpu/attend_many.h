@@ -15,8 +15,10 @@ typedef struct {
     context memory;
     const float *qkv; /* [count][qkv_width] */
     float *out;       /* [count][heads * size] */
-    int64_t count, length; /* the queries are the last `count` of `length` positions */
+    int64_t count, first, end; /* the keys are at positions `first` up to `end`; the last `count` have queries */
     int causal;
+    int64_t window;      /* a query sees no key that lies so many positions before it */
+    const int64_t *ends; /* if not NULL, the position after the last that each causal query sees */
 } sequence;
 
 INLINE int64_t key_words(int format, int64_t size) { return SPAN * chunks_for(format, size) * STEPS; }
@@ -41,9 +43,9 @@ INLINE void pack_span(int format, const sequence *s, int64_t head, int64_t first
     float key[size + LANES], value[size + LANES], turned[padded][SPAN];
     memset(turned, 0, sizeof turned);
     memset(to, 0, 4 * key_words(format, size));
-    for (int64_t k = 0, bytes = size * (s->memory.narrow ? 2 : 4); k < least(SPAN, s->length - first); k++) {
+    for (int64_t k = 0, bytes = size * (s->memory.narrow ? 2 : 4); k < least(SPAN, s->end - first); k++) {
         const char *slot = slot_at(s->memory, first + k);
-        const char *later = slot_at(s->memory, least(first + k + 6, s->length - 1)) + head * bytes;
+        const char *later = slot_at(s->memory, least(first + k + 6, s->end - 1)) + head * bytes;
         prefetch(later, bytes);
         prefetch(later + s->shape.kv_heads * bytes, bytes);
         for (int64_t i = 0, at = head * size; i < size; i += LANES, at += LANES) {
@@ -91,7 +93,7 @@ INLINE void attend_panel(int format, const sequence *s, int64_t head, int64_t fi
     int64_t sharing = h.heads / h.kv_heads, lanes = least(PANEL, s->count * sharing - first);
     int64_t chunks = chunks_for(format, h.size), value_tiles = pieces(h.size, HEIGHT);
     word queries[chunks * STEPS][PANEL] __attribute__((aligned(64))), query[chunks * STEPS];
-    int32_t seen[PANEL]; /* how many keys each query may see */
+    int32_t passed[PANEL], seen[PANEL]; /* each query sees the keys from `passed` up to `seen` */
     const float *from[PANEL];
     float *to[PANEL], scale = score_scale(h);
     for (int lane = 0; lane < PANEL; lane++) {
@@ -99,7 +101,9 @@ INLINE void attend_panel(int format, const sequence *s, int64_t head, int64_t fi
         int64_t column = (head * sharing + index % sharing) * h.size;
         from[lane] = s->qkv + token * qkv_width(h) + column;
         to[lane] = s->out + token * h.heads * h.size + column;
-        seen[lane] = s->causal ? s->length - s->count + token + 1 : s->length;
+        int64_t next = s->end - s->count + token + 1;
+        passed[lane] = most(next - s->window - s->first, 0);
+        seen[lane] = (!s->causal ? s->end : s->ends ? s->ends[token] : next) - s->first;
         prefetch(from[lane], 4 * h.size);
     }
     for (int lane = 0; lane < PANEL; lane++) {
@@ -115,16 +119,20 @@ INLINE void attend_panel(int format, const sequence *s, int64_t head, int64_t fi
 
     floats out[value_tiles * HEIGHT][2] __attribute__((aligned(64)));
     floats scores[SPAN][2] __attribute__((aligned(64)));
-    floats top[2] = {splat(-__builtin_inff()), splat(-__builtin_inff())}, total[2] = {0}, shrink[2];
+    /* The start is finite, since a query may see no key of a span, and -inf less -inf is NaN. */
+    floats top[2] = {splat(-1e30f), splat(-1e30f)}, total[2] = {0}, shrink[2];
     memset(out, 0, sizeof out);
-    for (int64_t start = 0; start < seen[PANEL - 1]; start += SPAN, packed += span_words(format, h.size)) {
+    packed += passed[0] / SPAN * span_words(format, h.size);
+    for (int64_t start = passed[0] / SPAN * SPAN; start < seen[PANEL - 1];
+         start += SPAN, packed += span_words(format, h.size)) {
         int64_t key_chunks = chunks_for(format, least(SPAN, seen[PANEL - 1] - start));
         int64_t keys = key_chunks * STEPS * inputs_in_word(format);
         for (int64_t k = 0; k < keys; k += HEIGHT)
             multiply_span_tile(format, packed + k * chunks * STEPS, (const words *)queries, chunks, scores + k);
         for (int half = 0; half < 2; half++) {
-            for (int64_t k = most(seen[0] - start, 0); k < keys; k++) {
-                ints visible = ((const ints *)seen)[half] > (int32_t)(start + k);
+            for (int64_t k = start < passed[PANEL - 1] ? 0 : most(seen[0] - start, 0); k < keys; k++) {
+                int32_t key = start + k;
+                ints visible = (((const ints *)passed)[half] <= key) & (((const ints *)seen)[half] > key);
                 scores[k][half] = choose(visible, scores[k][half], splat(-__builtin_inff()));
             }
             shrink[half] = weigh(scores, half, keys, top + half, total + half);
@@ -166,9 +174,9 @@ static void pack_one_span(const void *job, int64_t index, int thread)
     int64_t head = index % a->sequence->shape.kv_heads, span = index / a->sequence->shape.kv_heads;
     word *to = a->packed + (head * a->spans + span) * a->each;
     if (a->format == PAIRS)
-        pack_span(PAIRS, a->sequence, head, span * SPAN, to);
+        pack_span(PAIRS, a->sequence, head, a->sequence->first + span * SPAN, to);
     else
-        pack_span(FLOATS, a->sequence, head, span * SPAN, to);
+        pack_span(FLOATS, a->sequence, head, a->sequence->first + span * SPAN, to);
 }
 
 static void attend_one_panel(const void *job, int64_t index, int thread)
@@ -186,7 +194,7 @@ static void attend_one_panel(const void *job, int64_t index, int thread)
 static void attend_many(int threads, int format, const sequence *s, float *scratch)
 {
     head_shape h = s->shape;
-    int64_t spans = pieces(s->length, SPAN), panels = pieces(s->count * (h.heads / h.kv_heads), PANEL);
+    int64_t spans = pieces(s->end - s->first, SPAN), panels = pieces(s->count * (h.heads / h.kv_heads), PANEL);
     attention a = {format, s, (word *)scratch, spans, panels, span_words(format, h.size)};
     share(threads, pack_one_span, &a, h.kv_heads * spans);
     share(threads, attend_one_panel, &a, h.kv_heads * panels);

@@ -42,24 +42,27 @@ INLINE void attend_range(
 {
     int64_t head_bytes = size * (narrow ? 2 : 4), slot_bytes = 2 * h.kv_heads * head_bytes;
     int64_t ahead = 64 * pieces(LANES * slot_bytes, 64 * h.heads); /* each head fetches a share */
-    for (int64_t start = first; start < end; start += LANES) {
-        const char *slots = slot_at(c, start), *next = start + LANES < end ? slot_at(c, start + LANES) : NULL;
+    for (int64_t start = first, stop; start < end; start = stop) {
+        stop = least((start / LANES + 1) * LANES, end);
+        const char *slots = slot_at(c, start), *next = stop < end ? slot_at(c, stop) : NULL;
         for (int64_t head = 0; head < h.heads; head++) {
             if (next)
                 prefetch(next + head * ahead, ahead);
             const char *keys = slots + head / (h.heads / h.kv_heads) * head_bytes;
             attend_slots(narrow, size, query + head * size, score_scale(h), keys, keys + slot_bytes / 2,
-                         slot_bytes, least(LANES, end - start), part + head * head_floats(h));
+                         slot_bytes, stop - start, part + head * head_floats(h));
         }
     }
 }
 
-/* Part `index` of `parts`, in a context of `length` positions. */
+/* Part `index` of `parts`, in a context of the positions from `oldest` up to `length`. */
 static void attend_part(
-    head_shape h, context c, const float *query, int64_t length, int index, int parts, float *part)
+    head_shape h, context c, const float *query, int64_t oldest, int64_t length, int index, int parts,
+    float *part)
 {
-    int64_t groups = pieces(length, LANES), first = groups * index / parts * LANES;
-    int64_t end = least(groups * (index + 1) / parts * LANES, length);
+    int64_t skipped = oldest / LANES, groups = pieces(length, LANES) - skipped;
+    int64_t first = most((skipped + groups * index / parts) * LANES, oldest);
+    int64_t end = least((skipped + groups * (index + 1) / parts) * LANES, length);
     memset(part, 0, 4 * part_floats(h));
     for (int64_t head = 1; head <= h.heads; head++)
         part[head * head_floats(h) - LANES] = -__builtin_inff();

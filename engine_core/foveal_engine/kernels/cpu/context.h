@@ -4,7 +4,7 @@
 
 #define BLOCK_TOKENS 16
 
-typedef struct { int64_t heads, kv_heads, size; } head_shape;
+typedef struct { int64_t heads, kv_heads, size; double scale; } head_shape;
 
 /* Slots of [key heads, then value heads][size], in float32 or, if `narrow`, in bfloat16. */
 typedef struct {
@@ -18,7 +18,7 @@ typedef struct {
 INLINE int64_t qkv_width(head_shape h) { return (h.heads + 2 * h.kv_heads) * h.size; }
 
 /* Scores are kept in powers of two. */
-INLINE float score_scale(head_shape h) { return LOG2_E / __builtin_sqrtf(h.size); }
+INLINE float score_scale(head_shape h) { return LOG2_E * h.scale; }
 
 INLINE char *slot_at(context c, int64_t position)
 {

@@ -1,7 +1,7 @@
-/* The library's three calls: a linear layer, a whole encoder layer and a whole decoder layer.
+/* The library's two calls: a linear map, and a layer that is given as a list of instructions.
  *
  * Activations are float32. A call returns 0, or 1 if its scratch memory could not be had. It checks
- * nothing else: native.py and fused.py mirror these structs, and check every shape.
+ * nothing else: instructions.py mirrors these structs, and layers/builder.py checks every shape.
  */
 #define _GNU_SOURCE
 #include "attend_many.h"
@@ -10,32 +10,47 @@
 
 #define MOST_PARTS 16
 
-typedef struct {
-    norm attention_norm, mlp_norm;
-    matrix qkv, out, up, down;
-    head_shape shape;
-    int64_t attention_format;
-    norm query_norm, key_norm; /* of each head; their weights are NULL in a layer that has none */
-} layer;
+/* The kinds before ATTEND_CACHED work on each row by itself. */
+enum kind { PROJECT, NORMALIZE, ROTATE, REMEMBER, ATTEND_CACHED, ATTEND_ALL };
 
-/* Consecutive positions of one request. `blocks` is where its blocks begin in the step's list. */
+/* Where an instruction's rows lie. The first three hold all rows, and the last two one block of rows. */
+enum place { HIDDEN, PROJECTED, ATTENDED, FIRST, SECOND, PLACES };
+
+typedef struct {
+    int64_t kind, source, target;
+    int64_t inputs, outputs; /* the width of a row at `source`, and at `target` */
+    finish finish;           /* NORMALIZE reads only `adds` */
+    matrix matrix;
+    norm norm;                 /* PROJECT applies it first, unless its weight is NULL */
+    int64_t first, runs, size; /* NORMALIZE takes `runs` runs of `size` values, from value `first` on */
+    head_shape heads;
+    int64_t arithmetic; /* attention's */
+} instruction;
+
+typedef struct {
+    const instruction *instructions;
+    int64_t count, widths[PLACES], widest_input; /* the widest row at each place, and of any matrix */
+} program;
+
+/* Consecutive positions of one request. `blocks` is the index of its block 0 in the step's list. */
 typedef struct { int64_t row, count, start, blocks; } chunk;
 
 typedef struct {
     const chunk *chunks;
     const int64_t *blocks;
-    int64_t chunk_count, rows, narrow;
+    const int64_t *ends; /* for each row, the position after the last that it sees; NULL if that is itself */
+    int64_t chunk_count, narrow, window;
 } step;
 
 typedef struct {
-    const layer *layer;
-    int activation;
-    float *hidden, *qkv, *attended, *scratch;
-    int64_t each; /* floats of scratch for each thread */
-    /* The rest is a decoder's. */
+    const program *program;
+    const instruction *first, *end; /* those that run now */
+    float *places[PLACES];
+    int64_t rows, row; /* the call's count, and the first one of the block at hand */
+    const float *cos, *sin;
     const step *step;
     char *cache;
-    const float *cos, *sin;
+    float *scratch;
     int parts; /* of a decoding token's context. Their number decides the sums' order, so no load changes it */
 } pass;
 
@@ -45,7 +60,7 @@ static void multiply_rows(const void *job, int threads, int64_t first, int64_t r
 {
     const product *p = job;
     const matrix *m = p->matrix;
-    project(threads, m, NULL, STORE, p->x + first * m->inputs, rows, p->out + first * m->outputs, scratch);
+    project(threads, m, NULL, (finish){0}, p->x + first * m->inputs, rows, p->out + first * m->outputs, scratch);
 }
 
 int linear(const matrix *m, const float *x, float *out, int64_t rows, int threads)
@@ -57,54 +72,20 @@ int linear(const matrix *m, const float *x, float *out, int64_t rows, int thread
     return 0;
 }
 
-/* Lay out a layer's memory. Attention uses the scratch while the matrices do not. */
-static int prepare(pass *p, int64_t rows, int64_t attention_floats, int threads)
+/* Row `index` of the block at hand. */
+INLINE float *row_at(const pass *p, int64_t place, int64_t width, int64_t index)
 {
-    const layer *l = p->layer;
-    int64_t qkv = pieces(rows * l->qkv.outputs, 16) * 16, attended = pieces(rows * l->out.inputs, 16) * 16;
-    int64_t widest = most(l->qkv.inputs, most(l->out.inputs, l->down.inputs));
-    p->each = packed_floats(widest) + packed_floats(l->down.inputs);
-    if (!(p->qkv = scratch_of(qkv + attended + most(threads * p->each, attention_floats))))
-        return 0;
-    p->attended = p->qkv + qkv, p->scratch = p->attended + attended;
-    return 1;
+    return p->places[place] + ((place < FIRST ? p->row : 0) + index) * width;
 }
 
-static void before_attention(const void *job, int threads, int64_t first, int64_t rows, float *scratch)
+static void normalize_runs(const instruction *in, const float *x, float *out)
 {
-    const pass *p = job;
-    const matrix *m = &p->layer->qkv;
-    const float *hidden = p->hidden + first * m->inputs;
-    float *qkv = p->qkv + first * m->outputs;
-    project(threads, m, &p->layer->attention_norm, STORE, hidden, rows, qkv, scratch);
-}
-
-static void after_attention(const void *job, int threads, int64_t first, int64_t rows, float *scratch)
-{
-    const pass *p = job;
-    const layer *l = p->layer;
-    float *hidden = p->hidden + first * l->qkv.inputs, *middle = scratch;
-    scratch += threads * packed_floats(l->down.inputs);
-    project(threads, &l->out, NULL, ADD, p->attended + first * l->out.inputs, rows, hidden, scratch);
-    project(threads, &l->up, &l->mlp_norm, p->activation, hidden, rows, middle, scratch);
-    project(threads, &l->down, NULL, ADD, middle, rows, hidden, scratch);
-}
-
-/* hidden is [rows][width], one unit, in which every row sees every other. */
-int encoder_layer(const layer *l, float *hidden, int64_t rows, int threads)
-{
-    head_shape h = l->shape;
-    pass p = {.layer = l, .activation = GELU, .hidden = hidden};
-    if (!prepare(&p, rows, many_floats(h, rows), threads))
-        return 1;
-    context memory = {(char *)(p.qkv + h.heads * h.size), qkv_width(h), 0, NULL};
-    sequence unit = {h, memory, p.qkv, p.attended, rows, rows, 0};
-    WITHOUT_SUBNORMALS {
-        over_rows(threads, before_attention, &p, rows, p.scratch, p.each);
-        attend_many(threads, l->attention_format, &unit, p.scratch);
-        over_rows(threads, after_attention, &p, rows, p.scratch, p.each);
+    float normal[in->size];
+    for (int64_t run = 0, at = in->first; run < in->runs; run++, at += in->size) {
+        normalize(&in->norm, x + at, in->size, in->finish.adds ? normal : out + at);
+        for (int64_t i = 0, left = in->size; in->finish.adds && left > 0; i += LANES, left -= LANES)
+            put(out + at + i, load(normal + i, left), left, 1);
     }
-    return 0;
 }
 
 /* Turn one token's queries and keys. The sines carry the sign of the half that they multiply. */
@@ -119,85 +100,150 @@ static void rotate(head_shape h, float *x, const float *cos, const float *sin)
         }
 }
 
-static void normalize_heads(const layer *l, float *x)
+INLINE context context_of(const pass *p, head_shape h, const chunk *c)
 {
-    head_shape h = l->shape;
-    for (int64_t head = 0; l->query_norm.weight && head < h.heads + h.kv_heads; head++, x += h.size)
-        normalize(head < h.heads ? &l->query_norm : &l->key_norm, x, h.size, x);
-}
-
-INLINE context context_of(const pass *p, const chunk *c)
-{
-    head_shape h = p->layer->shape;
     return (context){p->cache, 2 * h.kv_heads * h.size, p->step->narrow, p->step->blocks + c->blocks};
 }
 
-static void remember(const void *job, int64_t row, int thread)
+/* Write one token's keys and values to its slot in the cache. */
+static void remember(const pass *p, head_shape h, int64_t row, const float *qkv)
 {
-    const pass *p = job;
-    head_shape h = p->layer->shape;
     const chunk *c = p->step->chunks;
     while (row >= c->row + c->count)
         c++;
-    float *qkv = p->qkv + row * qkv_width(h);
-    context memory = context_of(p, c);
-    normalize_heads(p->layer, qkv);
-    rotate(h, qkv, p->cos + row * h.size, p->sin + row * h.size);
+    context memory = context_of(p, h, c);
     store_in(slot_at(memory, c->start + row - c->row), memory.narrow, qkv + h.heads * h.size, memory.stride);
 }
+
+static void run_row(const void *job, int64_t index, int thread)
+{
+    const pass *p = job;
+    for (const instruction *in = p->first; in < p->end; in++) {
+        float *x = row_at(p, in->source, in->inputs, index);
+        int64_t row = p->row + index;
+        if (in->kind == NORMALIZE)
+            normalize_runs(in, x, row_at(p, in->target, in->outputs, index));
+        else if (in->kind == ROTATE)
+            rotate(in->heads, x, p->cos + row * in->heads.size, p->sin + row * in->heads.size);
+        else
+            remember(p, in->heads, row, x);
+    }
+}
+
+/* Take one block of rows through the instructions, so that it stays in the core's own cache. */
+static void run_block_of_rows(const void *job, int threads, int64_t row, int64_t rows, float *scratch)
+{
+    const pass *whole = job;
+    pass p = *whole;
+    p.row = row;
+    for (int place = FIRST; place < PLACES; place++)
+        p.places[place] = scratch, scratch += threads * packed_floats(p.program->widths[place]);
+    for (; p.first < whole->end; p.first = p.end) {
+        const instruction *in = p.first;
+        p.end = in + 1;
+        if (in->kind == PROJECT) {
+            project(threads, &in->matrix, in->norm.weight ? &in->norm : NULL, in->finish,
+                    row_at(&p, in->source, in->inputs, 0), rows, row_at(&p, in->target, in->outputs, 0), scratch);
+            continue;
+        }
+        while (p.end < whole->end && p.end->kind != PROJECT)
+            p.end++;
+        share(threads, run_row, &p, rows);
+    }
+}
+
+INLINE int64_t first_visible(const step *s, const chunk *c) { return most(c->start + 1 - s->window, 0); }
 
 static void attend_token_part(const void *job, int64_t index, int thread)
 {
     const pass *p = job;
-    head_shape h = p->layer->shape;
+    head_shape h = p->first->heads;
     const chunk *c = p->step->chunks + index / p->parts;
     if (c->count == 1)
-        attend_part(h, context_of(p, c), p->qkv + c->row * qkv_width(h), c->start + 1, index % p->parts,
-                    p->parts, p->scratch + index * part_floats(h));
+        attend_part(h, context_of(p, h, c), p->places[PROJECTED] + c->row * qkv_width(h),
+                    first_visible(p->step, c), c->start + 1, index % p->parts, p->parts,
+                    p->scratch + index * part_floats(h));
 }
 
 static void join_token(const void *job, int64_t index, int thread)
 {
     const pass *p = job;
-    head_shape h = p->layer->shape;
+    head_shape h = p->first->heads;
     const chunk *c = p->step->chunks + index;
     if (c->count == 1)
         join_parts(h, p->scratch + index * p->parts * part_floats(h), p->parts,
-                   p->attended + c->row * h.heads * h.size);
+                   p->places[ATTENDED] + c->row * h.heads * h.size);
 }
 
-static void attend(int threads, const pass *p)
+static void attend_cached(int threads, const pass *p)
 {
-    head_shape h = p->layer->shape;
+    head_shape h = p->first->heads;
     const step *s = p->step;
     share(threads, attend_token_part, p, s->chunk_count * p->parts);
     share(threads, join_token, p, s->chunk_count);
     for (const chunk *c = s->chunks; c < s->chunks + s->chunk_count; c++)
         if (c->count > 1) {
-            sequence run = {h, context_of(p, c), p->qkv + c->row * qkv_width(h),
-                            p->attended + c->row * h.heads * h.size, c->count, c->start + c->count, 1};
-            attend_many(threads, p->layer->attention_format, &run, p->scratch);
+            sequence run = {h, context_of(p, h, c), p->places[PROJECTED] + c->row * qkv_width(h),
+                            p->places[ATTENDED] + c->row * h.heads * h.size, c->count,
+                            .first = first_visible(s, c), .end = c->start + c->count, .causal = 1,
+                            .window = s->window, .ends = s->ends ? s->ends + c->row : NULL};
+            attend_many(threads, p->first->arithmetic, &run, p->scratch);
         }
 }
 
-/* hidden is [rows][width], and cos and sin are [rows][head size]. */
-int decoder_layer(
-    const layer *l, float *hidden, const float *cos, const float *sin, const step *s, char *cache,
-    int threads)
+static void attend_all(int threads, const pass *p)
 {
-    int parts = least(threads, MOST_PARTS);
-    int64_t attention_floats = s->chunk_count * parts * part_floats(l->shape);
+    head_shape h = p->first->heads;
+    float *qkv = p->places[PROJECTED];
+    context memory = {(char *)(qkv + h.heads * h.size), qkv_width(h), 0, NULL};
+    sequence unit = {h, memory, qkv, p->places[ATTENDED], p->rows, .end = p->rows, .window = p->rows};
+    attend_many(threads, p->first->arithmetic, &unit, p->scratch);
+}
+
+/* The scratch that an instruction needs for attention, if any. */
+static int64_t attention_floats(const pass *p, const instruction *in)
+{
+    if (in->kind != ATTEND_CACHED)
+        return in->kind == ATTEND_ALL ? many_floats(in->heads, p->rows) : 0;
+    const step *s = p->step;
+    int64_t floats = s->chunk_count * p->parts * part_floats(in->heads);
     for (const chunk *c = s->chunks; c < s->chunks + s->chunk_count; c++)
         if (c->count > 1)
-            attention_floats = most(attention_floats, many_floats(l->shape, c->start + c->count));
-    pass p = {l, GATE, hidden, .step = s, .cache = cache, .cos = cos, .sin = sin, .parts = parts};
-    if (!prepare(&p, s->rows, attention_floats, threads))
+            floats = most(floats, many_floats(in->heads, c->start + c->count - first_visible(s, c)));
+    return floats;
+}
+
+/* hidden is [rows][width], and cos and sin are [rows][head size]. What no instruction reads may be NULL. */
+int run_layer(
+    const program *l, float *hidden, int64_t rows, const float *cos, const float *sin, const step *s,
+    char *cache, int threads)
+{
+    const instruction *end = l->instructions + l->count;
+    pass p = {l, l->instructions, .places = {hidden}, .rows = rows, .cos = cos, .sin = sin, .step = s,
+              .cache = cache, .parts = least(threads, MOST_PARTS)};
+
+    /* Attention and the blocks of rows take turns with the scratch. */
+    int64_t each = packed_floats(l->widest_input) + packed_floats(l->widths[FIRST]) +
+                   packed_floats(l->widths[SECOND]);
+    int64_t projected = pieces(rows * l->widths[PROJECTED], 16) * 16;
+    int64_t attended = pieces(rows * l->widths[ATTENDED], 16) * 16, scratch = threads * each;
+    for (const instruction *in = p.first; in < end; in++)
+        scratch = most(scratch, attention_floats(&p, in));
+    if (!(p.places[PROJECTED] = scratch_of(projected + attended + scratch)))
         return 1;
-    WITHOUT_SUBNORMALS {
-        over_rows(threads, before_attention, &p, s->rows, p.scratch, p.each);
-        share(threads, remember, &p, s->rows);
-        attend(threads, &p);
-        over_rows(threads, after_attention, &p, s->rows, p.scratch, p.each);
+    p.places[ATTENDED] = p.places[PROJECTED] + projected, p.scratch = p.places[ATTENDED] + attended;
+
+    WITHOUT_SUBNORMALS for (; p.first < end; p.first = p.end) {
+        p.end = p.first + 1;
+        if (p.first->kind == ATTEND_CACHED)
+            attend_cached(threads, &p);
+        else if (p.first->kind == ATTEND_ALL)
+            attend_all(threads, &p);
+        else {
+            while (p.end < end && p.end->kind < ATTEND_CACHED)
+                p.end++;
+            over_rows(threads, run_block_of_rows, &p, rows, p.scratch, each);
+        }
     }
     return 0;
 }

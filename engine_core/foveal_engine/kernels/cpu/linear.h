@@ -15,8 +15,14 @@ typedef struct {
     double eps;
 } norm;
 
-/* With GATE, a panel holds LANES gates and then the LANES outputs that they weigh. */
-enum finish { STORE, ADD, GELU, GATE };
+enum activation { NONE, SILU, GELU };
+
+/* What happens to a product on its way out. */
+typedef struct {
+    int64_t activation;
+    int64_t gated; /* a panel holds LANES gates, and then the LANES outputs that they weigh */
+    int64_t adds;  /* to what is there already */
+} finish;
 
 /* The floats that BLOCK_ROWS packed rows can take, in any format. */
 INLINE int64_t packed_floats(int64_t inputs) { return BLOCK_ROWS * (pieces(inputs, STEPS) + 1) * STEPS; }
@@ -62,33 +68,41 @@ FOR_FORMAT(multiply_widened, WIDENED)
 FOR_FORMAT(multiply_pairs, PAIRS)
 FOR_FORMAT(multiply_bytes, BYTES)
 
-static void finish_tile(const matrix *m, int finish, int64_t panel, int rows, floats sums[][2], float *out)
+INLINE floats activate(int activation, floats x)
+{
+    return activation == SILU ? times_sigmoid(x, x) : activation == GELU ? gelu(x) : x;
+}
+
+INLINE void put(float *to, floats values, int64_t count, int adds)
+{
+    if (adds)
+        values += load(to, count);
+    store(to, values, count);
+}
+
+static void finish_tile(const matrix *m, finish f, int64_t panel, int rows, floats sums[][2], float *out)
 {
     const floats *bias = (const floats *)m->bias + 2 * panel;
-    int64_t column = panel * (finish == GATE ? LANES : PANEL), left = m->outputs - column;
+    int64_t column = panel * (f.gated ? LANES : PANEL), left = m->outputs - column;
     floats scales[2] = {splat(1), splat(1)};
     if (m->scales)
         memcpy(scales, m->scales + panel * PANEL, sizeof scales);
     out += column;
     for (int r = 0; r < rows; r++, out += m->outputs) {
-        floats low = sums[r][0] * scales[0] + bias[0], high = sums[r][1] * scales[1] + bias[1];
-        if (finish == GATE) {
-            store(out, times_sigmoid(low, low) * high, left);
-            continue;
-        }
-        if (finish == ADD)
-            low += load(out, left), high += load(out + LANES, left - LANES);
-        else if (finish == GELU)
-            low = gelu(low), high = gelu(high);
-        store(out, low, left);
-        store(out + LANES, high, left - LANES);
+        floats low = activate(f.activation, sums[r][0] * scales[0] + bias[0]);
+        floats high = sums[r][1] * scales[1] + bias[1];
+        if (f.gated)
+            low *= high;
+        else
+            put(out + LANES, activate(f.activation, high), left - LANES, f.adds);
+        put(out, low, left, f.adds);
     }
 }
 
 typedef struct {
     const matrix *matrix;
     const norm *norm;
-    int finish;
+    finish finish;
     const float *x;
     float *out;
     word *packed;
@@ -133,13 +147,13 @@ static void multiply_panel(const void *job, int64_t index, int thread)
     }
 }
 
-/* out = finish(norm(x) * weight^T + bias). x is [rows][inputs], out is [rows][outputs], n may be NULL. */
+/* out = f(norm(x) * weight^T + bias). x is [rows][inputs], out is [rows][outputs], n may be NULL. */
 static void project(
-    int threads, const matrix *m, const norm *n, int finish, const float *x, int64_t rows, float *out,
+    int threads, const matrix *m, const norm *n, finish f, const float *x, int64_t rows, float *out,
     float *scratch)
 {
     int64_t tiles = most(pieces(rows, TILE), 1), height = pieces(rows, tiles); /* 16 rows are 8 and 8 */
-    projection p = {m, n, finish, x, out, (word *)scratch, rows, tiles, height};
+    projection p = {m, n, f, x, out, (word *)scratch, rows, tiles, height};
     share(threads, pack_input, &p, rows);
     share(threads, multiply_panel, &p, m->panels);
 }

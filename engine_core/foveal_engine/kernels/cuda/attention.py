@@ -1,14 +1,15 @@
-"""Causal attention over the paged KV cache through the Triton kernels. The cache is `KVShape`'s."""
+"""A step's attention over the paged KV cache, through the Triton kernels."""
 
 from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
-from foveal_engine.kernels.attention import KVShape
 from foveal_engine.kernels.cuda.copies import upload
 from foveal_engine.kernels.cuda.tables import Tables, lay_out
 from foveal_engine.kernels.device import Placement
+from foveal_engine.kernels.kv_cache import KVCache, KVShape
+from foveal_engine.kernels.tables import NO_WINDOW
 from foveal_engine.scheduler.batch import Chunk
 from foveal_engine.scheduler.cache.pool import BLOCK_TOKENS
 
@@ -36,20 +37,27 @@ class TritonKernels:
         self._wanted_programs = _PROGRAMS_PER_PROCESSOR * _processors(placement.device)
 
     def attention(
-        self, cache: Sequence[Tensor], chunks: Sequence[Chunk], on_layer: Callable[[], None] = lambda: None
+        self,
+        cache: KVCache,
+        chunks: Sequence[Chunk],
+        on_layer: Callable[[], None] = lambda: None,
+        both_ways: bool = False,
     ) -> "TritonAttention":
         """Takes the place of `PagedAttention`."""
-        layout, numbers = lay_out(chunks, self._tile_tokens)
-        return TritonAttention(self, cache, layout.view(upload(numbers, cache[0].device)), on_layer)
+        sizes, numbers = lay_out(chunks, cache.shape.groups, self._tile_tokens, both_ways)
+        return TritonAttention(self, cache, sizes.view(upload(numbers, cache.device)), on_layer)
 
-    def attend(self, query: Tensor, cache: Tensor, tables: Tables, scale: float) -> Tensor:
+    def attend(
+        self, query: Tensor, cache: Tensor, tables: Tables, group: int, window: int | None, scale: float
+    ) -> Tensor:
         """No launch depends on the length of a context, so a captured graph serves every length."""
         query = query if query.stride(2) == 1 else query.contiguous()
-        out = query.new_empty(query.shape)
+        out, work = query.new_empty(query.shape), tables.groups[group]
 
         def launch(tiles: Tensor, into: Tensor, splits: int, rows: int) -> None:
             self._programs.attend[len(tiles), self._shape.heads, splits](
-                *(query, cache, into, tiles, tables.blocks, query.stride(0), query.stride(1), scale),
+                *(query, cache, into, tiles, tables.blocks, tables.ends, window or NO_WINDOW),
+                *(query.stride(0), query.stride(1), scale),
                 KV_HEADS=self._shape.heads,
                 GROUP=self._group,
                 HEAD_SIZE=self._shape.head_size,
@@ -59,20 +67,21 @@ class TritonKernels:
                 KEYS=self._keys,
                 SPLIT=into is not out,
                 num_stages=2,
+                num_warps=8 if self._width * rows > 8192 else 4,  # the sums must fit the registers
             )
 
-        if len(tables.runs):
-            launch(tables.runs, out, 1, self._run_rows)
-        if singles := len(tables.singles):
+        if len(work.runs):
+            launch(work.runs, out, 1, self._run_rows)
+        if singles := len(work.singles):
             # Few streams would leave most of the GPU idle, so their contexts are split among programs.
             splits = min(max(self._wanted_programs // (singles * self._shape.heads), 1), _MOST_SPLITS)
             size = self._shape.head_size
             parts = query.new_empty((singles, self._heads, splits, size + 1), dtype=torch.float32)
-            launch(tables.singles, parts, splits, _side(self._group))
+            launch(work.singles, parts, splits, _side(self._group))
             self._programs.merge[singles, self._heads](
                 parts,
                 out,
-                tables.singles,
+                work.singles,
                 splits,
                 HEAD_SIZE=size,
                 WIDTH=self._width,
@@ -85,7 +94,7 @@ class TritonAttention:
     """One step's attention."""
 
     def __init__(
-        self, kernels: TritonKernels, cache: Sequence[Tensor], tables: Tables, on_layer: Callable[[], None]
+        self, kernels: TritonKernels, cache: KVCache, tables: Tables, on_layer: Callable[[], None]
     ) -> None:
         self.positions = tables.positions
         self._kernels = kernels
@@ -95,8 +104,9 @@ class TritonAttention:
 
     def __call__(self, layer: int, query: Tensor, keys_and_values: Tensor, scale: float) -> Tensor:
         self._on_layer()
-        self._cache[layer].index_copy_(0, self._tables.slots, keys_and_values)
-        return self._kernels.attend(query, self._cache[layer], self._tables, scale)
+        cache, (group, window) = self._cache[layer], self._cache.kinds[layer]
+        cache.index_copy_(0, self._tables.groups[group].slots, keys_and_values)
+        return self._kernels.attend(query, cache, self._tables, group, window, scale)
 
 
 def _side(size: int) -> int:

@@ -9,13 +9,15 @@ import triton.language as tl
 
 
 # The tables lie at any offset in one buffer, and no offset must cause another compilation.
-@triton.jit(do_not_specialize=["tiles", "blocks"])
+@triton.jit(do_not_specialize=["tiles", "blocks", "ends", "window"])
 def attend(
     query: tl.tensor,  # [tokens, heads, head size]
     cache: tl.tensor,  # [slots, key heads then value heads, head size]
     out: tl.tensor,  # [tokens, heads, head size]; if SPLIT, [tiles, heads, splits, head size + 1]
     tiles: tl.tensor,
     blocks: tl.tensor,
+    ends: tl.tensor,
+    window: int,
     token_stride: int,
     head_stride: int,
     scale: float,
@@ -37,7 +39,7 @@ def attend(
     first_row = tl.load(tiles + 4 * tile)
     start = tl.load(tiles + 4 * tile + 1).to(tl.int32)
     end = tl.load(tiles + 4 * tile + 2).to(tl.int32)
-    own_blocks = blocks + tl.load(tiles + 4 * tile + 3)
+    table = blocks + tl.load(tiles + 4 * tile + 3)
 
     token = tl.arange(0, ROWS) // GROUP
     head = kv_head * GROUP + tl.arange(0, ROWS) % GROUP
@@ -47,15 +49,19 @@ def attend(
     query_rows = query + (first_row + token) * token_stride + head.to(tl.int64) * head_stride
     queries = tl.load(query_rows[:, None] + column, mask=is_cell, other=0.0)
 
-    share = ((end + KEYS - 1) // KEYS + splits - 1) // splits * KEYS
-    stop = tl.minimum((split + 1) * share, end)
-    peak = tl.full([ROWS], float("-inf"), tl.float32)
+    # A row sees the positions from its `row_start` up to its `row_end`, and the tile reads all of those.
+    row_start = start + token + 1 - window
+    row_end = tl.load(ends + first_row + token, mask=is_row, other=0).to(tl.int32)
+    oldest, newest = tl.maximum(start + 1 - window, 0), tl.max(row_end, 0)
+    share = ((newest - oldest + KEYS - 1) // KEYS + splits - 1) // splits * KEYS
+    stop = tl.minimum(oldest + (split + 1) * share, newest)
+    # The start is finite, since a row may see no key of a round, and -inf less -inf is NaN.
+    peak = tl.full([ROWS], -1e30, tl.float32)
     weight = tl.full([ROWS], 0.0, tl.float32)
     total = tl.full([ROWS, WIDTH], 0.0, tl.float32)
-    # Every row sees the first key of its split, so `peak` is finite from the first round on.
-    for first in range(split * share, stop, KEYS):
+    for first in range(oldest + split * share, stop, KEYS):
         position = first + tl.arange(0, KEYS)
-        block = tl.load(own_blocks + position // BLOCK_TOKENS, mask=position < stop, other=0)
+        block = tl.load(table + position // BLOCK_TOKENS, mask=position < stop, other=0)
         slot = block * BLOCK_TOKENS + position % BLOCK_TOKENS
         cells = cache + (slot[:, None] * (2 * KV_HEADS) + kv_head) * HEAD_SIZE + column
         is_written = (position[:, None] < stop) & (column < HEAD_SIZE)
@@ -64,7 +70,8 @@ def attend(
 
         # Without "ieee", float32 operands would be rounded to TF32.
         scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * scale
-        scores = tl.where(position[None, :] <= start + token[:, None], scores, float("-inf"))
+        is_visible = (position[None, :] >= row_start[:, None]) & (position[None, :] < row_end[:, None])
+        scores = tl.where(is_visible, scores, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         decay = tl.exp(peak - new_peak)
         weights = tl.exp(scores - new_peak[:, None])
@@ -72,7 +79,7 @@ def attend(
         total = tl.dot(weights.to(values.dtype), values, total * decay[:, None], input_precision="ieee")
         peak = new_peak
 
-    # The peak's own key weighs 1. Only a split past the end has less, and it leaves 0 and -inf.
+    # The peak's own key weighs 1. Only a split past the end has less, and `merge` gives that no weight.
     weight = tl.where(weight == 0.0, 1.0, weight)
     result = total / weight[:, None]
     if SPLIT:
@@ -97,10 +104,10 @@ def merge(
     """Average the splits of one token's head by their weights."""
     tile, head, heads = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
     split, column = tl.arange(0, MOST_SPLITS), tl.arange(0, WIDTH)
-    own_parts = parts + ((tile * heads + head) * splits + split) * (HEAD_SIZE + 1)
-    logs = tl.load(own_parts + HEAD_SIZE, mask=split < splits, other=float("-inf"))
+    splits_at = parts + ((tile * heads + head) * splits + split) * (HEAD_SIZE + 1)
+    logs = tl.load(splits_at + HEAD_SIZE, mask=split < splits, other=float("-inf"))
     is_cell = (split[:, None] < splits) & (column[None, :] < HEAD_SIZE)
-    results = tl.load(own_parts[:, None] + column[None, :], mask=is_cell, other=0.0)
+    results = tl.load(splits_at[:, None] + column[None, :], mask=is_cell, other=0.0)
     weights = tl.exp(logs - tl.max(logs, 0))
     result = tl.sum(results * weights[:, None], 0) / tl.sum(weights, 0)
     cells = out + (tl.load(tiles + 4 * tile) * heads + head) * HEAD_SIZE + column

@@ -1,1 +1,1 @@
-"""Bookkeeping for KV blocks, encoder entries and pixels. Free of torch."""
+"""Bookkeeping for KV blocks, prompt scores, encoder entries and pixels."""

@@ -1,12 +1,13 @@
-"""The pool of KV blocks: who holds each one, and which full ones can serve another request."""
+"""The pool of KV blocks: which are held, and which full ones can serve another request."""
 
 from array import array
 from collections import OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 
 from foveal_shared.keys import BlockKey, digest
 
 BLOCK_TOKENS = 16
+NO_BLOCK = -1  # in a block table, for positions that have left a sliding window
 
 
 def blocks_for(tokens: int) -> int:
@@ -14,7 +15,7 @@ def blocks_for(tokens: int) -> int:
 
 
 def block_key(parent: bytes, tokens: Sequence[int], media: Iterable[bytes]) -> BlockKey:
-    """A block's key covers all that came before it, since its keys and values depend on that."""
+    """Hash a block with all that came before it, since its keys and values depend on that."""
     return BlockKey(digest(parent, array("q", tokens).tobytes(), *media))
 
 
@@ -28,8 +29,14 @@ class BlockPool:
         self._blank = list(reversed(range(size)))
         self._idle: OrderedDict[int, None] = OrderedDict()
         self._holders: dict[int, int] = {}
-        self._block_of: dict[BlockKey, int] = {}
-        self._key_of: dict[int, BlockKey] = {}
+        self._block_of: dict[Hashable, int] = {}
+        self._key_of: dict[int, Hashable] = {}
+
+    def __contains__(self, key: Hashable) -> bool:
+        return key in self._block_of
+
+    def __getitem__(self, key: Hashable) -> int:
+        return self._block_of[key]
 
     @property
     def pinned(self) -> int:
@@ -39,35 +46,26 @@ class BlockPool:
     def used(self) -> int:
         return self.size - len(self._blank)
 
-    def find(self, keys: Iterable[BlockKey]) -> list[int]:
-        """The blocks of the longest run of keys that is known, from the first key on."""
-        found = []
-        for key in keys:
-            if key not in self._block_of:
-                break
-            found.append(self._block_of[key])
-        return found
-
     def take(self, count: int, shared: Sequence[int] = ()) -> list[int] | None:
-        """Hold the `shared` blocks and `count` new ones, or nothing at all if there are too few."""
+        """Hold the `shared` blocks and `count` new ones, and return the new. `None` if there are too few."""
         if count + sum(block in self._idle for block in shared) > self.size - self.pinned:
             return None
         for block in shared:
             self._idle.pop(block, None)
-        blocks = [*shared, *(self._blank.pop() if self._blank else self._evict() for _ in range(count))]
-        for block in blocks:
+        new = [self._blank.pop() if self._blank else self._evict() for _ in range(count)]
+        for block in (*shared, *new):
             self._holders[block] = self._holders.get(block, 0) + 1
-        return blocks
+        return new
 
-    def publish(self, block: int, key: BlockKey) -> None:
+    def publish(self, block: int, key: Hashable) -> None:
         """Let others find a block whose every position is computed."""
         if key not in self._block_of:
             self._block_of[key] = block
             self._key_of[block] = key
 
-    def release(self, blocks: Sequence[int]) -> None:
-        # Last block first, so that a chain is evicted from its tail and its head keeps serving.
-        for block in reversed(blocks):
+    def release(self, blocks: Iterable[int]) -> None:
+        """Give blocks back. Those that stay cached will be evicted in this order."""
+        for block in blocks:
             self._holders[block] -= 1
             if self._holders[block]:
                 continue

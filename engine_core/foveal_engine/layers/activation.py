@@ -1,0 +1,33 @@
+"""The activation between an MLP's two linear maps."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from torch import Tensor
+from torch.nn.functional import gelu, silu
+
+from foveal_engine.layers.base import ForwardContext
+
+# Under their names in transformers' configurations.
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": silu,
+    "gelu_pytorch_tanh": partial(gelu, approximate="tanh"),
+}
+
+
+@dataclass(frozen=True)
+class Activation:
+    name: str
+    gated: bool = False  # the first half of a row is activated, and then weighs the second half
+
+    def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
+        if not self.gated:
+            return ACTIVATIONS[self.name](x)
+        gate, up = x.chunk(2, -1)
+        return ACTIVATIONS[self.name](gate).mul_(up)
+
+    def width_after(self, width: int) -> int:
+        if self.gated and width % 2:
+            raise ValueError(f"the gate takes two equal halves, but gets {width} values")
+        return width // 2 if self.gated else width

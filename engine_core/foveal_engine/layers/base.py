@@ -1,0 +1,46 @@
+"""What every operator has, and what it may read besides its input."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from foveal_engine.kernels.attention import AttentionBackend
+
+Angles = tuple[Tensor, Tensor]  # rotary cosines and sines
+
+
+@dataclass(slots=True)
+class ForwardContext:
+    """What the layers of one pass share."""
+
+    attention: AttentionBackend | None = None  # a decoder's
+    positions: Tensor | None = None  # rotary: `[tokens]`, or `[3, tokens]`
+    units: int = 1  # a tower's rows are so many units of equal size, end to end
+    _angles: dict[object, Angles] = field(default_factory=dict)
+
+    def angles(self, rotary: Callable[[Tensor, torch.dtype], Angles], dtype: torch.dtype) -> Angles:
+        """Compute a rotary embedding once, for all the layers that use it."""
+        if rotary not in self._angles:
+            assert self.positions is not None, "a model with rotary positions passes them"
+            self._angles[rotary] = rotary(self.positions, dtype)
+        return self._angles[rotary]
+
+
+class Operator(Protocol):
+    def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
+        """Map `[rows, width]` to `[rows, new width]`. Only `Norm` and `Linear` never overwrite `x`."""
+
+    def width_after(self, width: int) -> int:
+        """The width of its output. Raises `ValueError` if it cannot take rows of this width."""
+
+
+Branch = Sequence[Operator]  # they run in order on the hidden state, and their result is added to it
+Layer = Callable[[Tensor, ForwardContext], None]  # updates the hidden state, `[rows, width]`, in place
+
+
+def expect_width(name: str, wanted: int, width: int) -> None:
+    if width != wanted:
+        raise ValueError(f"{name} takes {wanted} values, but gets {width}")

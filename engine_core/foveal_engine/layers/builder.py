@@ -1,0 +1,112 @@
+"""Turn operators into layers that run by the fastest path on the device."""
+
+import contextlib
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from foveal_engine.kernels.device import Placement, cpu_has_amx, cpu_has_bf16
+from foveal_engine.kernels.native import Kernel, load_kernel
+from foveal_engine.layers.base import Branch, ForwardContext, Layer, Operator
+from foveal_engine.layers.linear import Linear, Product, fastest_product
+from foveal_engine.layers.native import NativeLayer, NoNativeForm
+from foveal_engine.layers.weight import Int8Weight
+
+
+class TorchLayer:
+    """A layer that calls its operators one by one, on any device."""
+
+    def __init__(self, branches: Sequence[Sequence[Callable[[Tensor, ForwardContext], Tensor]]]) -> None:
+        self._branches = branches
+
+    def __call__(self, hidden: Tensor, context: ForwardContext) -> None:
+        for branch in self._branches:
+            x = hidden
+            for operator in branch:
+                x = operator(x, context)
+            hidden += x
+
+
+class LayerBuilder:
+    """Builds a model's layers, and counts the paths that it chose, for the log."""
+
+    def __init__(self, placement: Placement) -> None:
+        self._placement = placement
+        self._kernel = _kernel_for(placement)
+        self._in_bfloat16 = placement.dtype is torch.bfloat16 and cpu_has_bf16()
+        self._layers: Counter[str] = Counter()
+        self._products: Counter[str] = Counter()
+
+    def __str__(self) -> str:
+        products = " and ".join(
+            f"{count} matrices through {path}" for path, count in self._products.most_common()
+        )
+        return ", ".join([*(f"{count} {path}" for path, count in self._layers.items()), products])
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The dtype of the activations between layers."""
+        return torch.float32 if self._kernel else self._placement.dtype
+
+    def product(self, linear: Linear) -> Product:
+        """Make a linear map that runs by itself."""
+        path, product = fastest_product(linear, self._placement)
+        self._products[path] += 1
+        return product
+
+    def layer(self, name: str, width: int, branches: Sequence[Branch]) -> Layer:
+        """Make a layer that adds each branch's result to the hidden state, in turn."""
+        _check_widths(name, width, branches)
+        if self._placement.quantization:
+            branches = [[_in_int8(operator) for operator in branch] for branch in branches]
+        if self._kernel:
+            with contextlib.suppress(NoNativeForm):
+                layer = NativeLayer(branches, width, self._kernel, self._in_bfloat16)
+                floats = "bfloat16" if self._in_bfloat16 else "float32"
+                self._layers[f"native layers in {self._placement.quantization or floats}"] += 1
+                return layer
+        self._layers["layers of torch operators"] += 1
+        return TorchLayer([[self._fast(operator) for operator in branch] for branch in branches])
+
+    def _fast(self, operator: Operator) -> Callable[[Tensor, ForwardContext], Tensor]:
+        if not isinstance(operator, Linear):
+            return operator
+        product = self.product(operator)
+        return lambda x, context: product(x)
+
+
+def _check_widths(name: str, width: int, branches: Sequence[Branch]) -> None:
+    """Native code trusts every shape, and a checkpoint's tensors may contradict its configuration."""
+    try:
+        for branch in branches:
+            reached = width
+            for operator in branch:
+                reached = operator.width_after(reached)
+            if reached != width:
+                raise ValueError(f"{reached} values cannot be added to a hidden state of {width}")
+    except ValueError as error:
+        raise ValueError(f"the tensors of {name} do not fit the configuration: {error}") from error
+
+
+def _in_int8(operator: Operator) -> Operator:
+    if isinstance(operator, Linear):
+        return replace(operator, weight=Int8Weight.nearest(operator.weight))
+    return operator
+
+
+def _kernel_for(placement: Placement) -> Kernel | None:
+    on_cpu, dtype = placement.device.type == "cpu", placement.dtype
+    if not placement.quantization:
+        # oneDNN can use AMX's matrix unit, which the native kernel cannot.
+        suits = dtype is torch.float32 or (dtype is torch.bfloat16 and not cpu_has_amx())
+        return load_kernel() if on_cpu and suits else None
+    if not on_cpu:
+        raise ValueError("--quantization int8 runs only on the CPU; leave it out, or add --device cpu")
+    if dtype is torch.float16:
+        raise ValueError("--quantization int8 needs --dtype auto, float32 or bfloat16, not float16")
+    if (kernel := load_kernel()) is None:
+        raise ValueError("--quantization int8 needs a CPU with AVX2, and a C compiler")
+    return kernel

@@ -1,0 +1,53 @@
+"""Normalisation, of whole rows or of each attention head."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from foveal_engine.layers.attention import Heads
+from foveal_engine.layers.base import ForwardContext, expect_width
+
+
+@dataclass(frozen=True)
+class Norm:
+    """Layer normalisation if it has a bias, and RMS normalisation if not, in its weight's dtype."""
+
+    weight: Tensor
+    bias: Tensor | None
+    eps: float
+    name: str = "a norm"
+
+    def __call__(self, x: Tensor, context: ForwardContext | None = None) -> Tensor:
+        if x.dtype is not self.weight.dtype:
+            return self(x.to(self.weight.dtype)).to(x.dtype)
+        if self.bias is None:
+            return torch.rms_norm(x, self.weight.shape, self.weight, self.eps)
+        return torch.layer_norm(x, self.weight.shape, self.weight, self.bias, self.eps)
+
+    def width_after(self, width: int) -> int:
+        for tensor in (self.weight, self.bias):
+            if tensor is not None:
+                expect_width(self.name, tensor.numel(), width)
+        return width
+
+
+@dataclass(frozen=True)
+class HeadNorm:
+    """Normalise each query head with one norm, and each key head with another."""
+
+    heads: Heads
+    query: Norm
+    key: Norm
+
+    def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
+        queries, keys, _ = self.heads.split(x).split([self.heads.query, self.heads.kv, self.heads.kv], 1)
+        queries.copy_(self.query(queries))
+        keys.copy_(self.key(keys))
+        return x
+
+    def width_after(self, width: int) -> int:
+        self.heads.check(width)
+        for norm in (self.query, self.key):
+            norm.width_after(self.heads.size)
+        return width

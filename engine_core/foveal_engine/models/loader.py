@@ -1,0 +1,74 @@
+"""Put a model together from a decoder and an encoder, each on the tuned or on the reference path."""
+
+from pathlib import Path
+
+from foveal_engine.kernels.device import Placement
+from foveal_engine.models.base import Encoder, Model, Module, Tower
+from foveal_engine.models.configuration import ModelPath, choose_path
+from foveal_engine.models.pausing import PausingEncoder
+from foveal_engine.models.registry import TOWERS
+from foveal_engine.models.towers.generic import GenericTower
+from foveal_engine.models.weights import Weights
+from foveal_engine.models.whisper import load_whisper
+from foveal_shared.architecture import WHISPER, cannot_serve
+from foveal_shared.config import ModelImpl
+from foveal_shared.disk_cache import cached_by_files
+
+
+def load_model(folder: Path, placement: Placement, impl: ModelImpl, trust_remote_code: bool = False) -> Model:
+    path = choose_path(folder, impl, trust_remote_code)
+    config, text = path.config, path.config.get_text_config()
+    if config.model_type == WHISPER:
+        return load_whisper(folder, config, placement, impl)
+    if placement.quantization and not path.decoder:
+        cause = "--model-impl transformers" if impl == "transformers" else "this model"
+        raise ValueError(f"only the tuned path has --quantization, and {cause} takes the reference path")
+    tower = _tower(path, folder, trust_remote_code)
+    encoder: Encoder | None = None
+    if path.needs_modules:
+        # Imported late: transformers' model classes take seconds, and the tuned path needs none.
+        from foveal_engine.models.long_attention import attend_in_pieces
+        from foveal_engine.models.reference import ReferenceDecoder, load_modules
+
+        remote = trust_remote_code and path.generic
+        modules = load_modules(folder, config, tower, placement, not path.decoder, remote)
+        encoder = PausingEncoder(modules, tower, placement) if tower else None
+        if tower and tower.any_size and placement.device.type == "cpu":
+            attend_in_pieces(modules.config.vision_config)
+    if not path.decoder:
+        if isinstance(tower, GenericTower):
+            _check_once(folder, modules, tower, placement)
+        name = "reference path" + (", generic family" if path.generic else "")
+        return Model(text, ReferenceDecoder(modules), encoder, tower, name, path.context)
+    weights = Weights.open(folder, placement)
+    decoder = path.decoder.load(weights, config)
+    name = "tuned decoder with transformers' tower" if encoder else "tuned path"
+    if path.encoder:
+        encoder = path.encoder.load(weights, config)
+    return Model(text, decoder, encoder, tower, f"{name}, {weights.builder}", path.context)
+
+
+def warm_imports(folder: Path, impl: ModelImpl, trust_remote_code: bool = False) -> None:
+    """Import the modules that loading this checkpoint will need."""
+    if (path := choose_path(folder, impl, trust_remote_code)).needs_modules:
+        from foveal_engine.models.reference import import_classes
+
+        import_classes(path.config)
+
+
+def _tower(path: ModelPath, folder: Path, trust_remote_code: bool) -> Tower | None:
+    if path.generic:
+        return GenericTower(path.config, folder, trust_remote_code)
+    make = TOWERS.get(path.config.model_type)
+    return make(path.config) if make else None
+
+
+def _check_once(folder: Path, modules: Module, tower: GenericTower, placement: Placement) -> None:
+    """Run the generic family's self-check. A pass is cached, so that a restart does not wait for it."""
+    from foveal_engine.models.self_check import check_model
+
+    files = [*Path(__file__).parent.rglob("*.py"), *folder.glob("*.json"), *folder.glob("*.py")]
+    try:
+        cached_by_files(type(None), sorted(files), lambda: check_model(modules, tower, placement))
+    except Exception as error:  # a model that does not fit can fail in any way
+        raise ValueError(cannot_serve(modules.config.model_type, str(error) or repr(error))) from error

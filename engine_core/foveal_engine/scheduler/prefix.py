@@ -1,0 +1,50 @@
+"""Decide how much of a request's prompt need not be computed, now or after a short wait."""
+
+from collections.abc import Iterable
+
+from foveal_engine.scheduler.cache.manager import KVCacheManager
+from foveal_engine.scheduler.cache.pool import BLOCK_TOKENS
+from foveal_engine.scheduler.cache.scores import ScoreCache
+from foveal_engine.scheduler.request import Request
+
+
+class Prefixes:
+    """Every count here is in blocks, from the prompt's start."""
+
+    def __init__(self, cache: KVCacheManager, scores: ScoreCache, prefix_caching: bool) -> None:
+        self._cache, self._scores, self._prefix_caching = cache, scores, prefix_caching
+
+    def hit(self, request: Request) -> int:
+        return self._cache.find(request, self._reusable(request))
+
+    def lacking(self, request: Request) -> range:
+        """The blocks after the hit that the request could skip too, if they were cached."""
+        return range(self.hit(request), self._reusable(request))
+
+    def follows_another(self, request: Request, hit: int, others: Iterable[Request]) -> bool:
+        """Whether one of the others is about to compute or fetch at least half of what this one lacks."""
+        if hit == (shareable := self._shareable(request)):
+            return False
+        middle = (hit + shareable) // 2
+        return any(
+            other.computed < (middle + 1) * BLOCK_TOKENS <= len(other.tokens)
+            and other.block_key(middle) == request.block_key(middle)
+            and (not request.lacks_scores or _scores_alike(request, other))
+            for other in others
+        )
+
+    def _shareable(self, request: Request) -> int:
+        if request.only_encodes or not (self._prefix_caching or request.takes_over_kv):
+            return 0
+        return (len(request.tokens) - 1) // BLOCK_TOKENS  # the last token's logits are needed
+
+    def _reusable(self, request: Request) -> int:
+        """A position that is still to be scored needs its logits too, so a hit ends before it."""
+        if (blocks := self._shareable(request)) and request.lacks_scores:
+            self._scores.fill(request)
+            return min(blocks, len(request.scores) // BLOCK_TOKENS)
+        return blocks
+
+
+def _scores_alike(request: Request, other: Request) -> bool:
+    return other.lacks_scores and other.sampling.prompt_logprobs == request.sampling.prompt_logprobs
