@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from statistics import median
 
+import aiohttp
 import httpx
 import uvloop
 
@@ -36,7 +37,7 @@ class Figures:
     def noting_failure(self, name: str) -> Iterator[None]:
         try:
             yield
-        except (BenchError, httpx.HTTPError) as error:
+        except (BenchError, aiohttp.ClientError, httpx.HTTPError) as error:
             self.failures[name] = str(error) or type(error).__name__
 
     async def _measure(self, url: str, names: Sequence[str]) -> None:

@@ -104,10 +104,10 @@ async def at_once(number):
     return ANSWER
 
 
-@pytest.mark.parametrize("host", ["127.0.0.1", "127.0.0.2"])  # the second takes httpx's own transport
+@pytest.mark.parametrize("host", ["127.0.0.1", "127.0.0.2"])  # only the second may go through a proxy
 async def test_no_request_waits_for_the_answer_to_another(host, monkeypatch):
     monkeypatch.setenv("no_proxy", "*")
-    everyone = asyncio.Barrier(150)  # httpx's usual pool holds 100
+    everyone = asyncio.Barrier(150)  # aiohttp's default pool holds 100
 
     async def together(number):
         await everyone.wait()
@@ -117,6 +117,21 @@ async def test_no_request_waits_for_the_answer_to_another(host, monkeypatch):
     async with stand_in(together, host) as (url, _), connect(Endpoint(url, "model")) as client:
         await loop.run(client)
     assert [outcome.error for outcome in loop.outcomes] == [None] * 150
+
+
+async def test_a_proxy_is_used_except_for_localhost_and_a_login_replaces_the_key(monkeypatch):
+    async with (
+        stand_in(at_once) as (proxy, proxied),
+        stand_in(at_once) as (local, direct),
+        stand_in(at_once, "127.0.0.2") as (other, _),
+    ):
+        monkeypatch.setenv("http_proxy", proxy)
+        monkeypatch.setenv("no_proxy", "")
+        for address in (f"user:word@{local}", other):
+            async with connect(Endpoint(address, "model", "key")) as client:
+                await client.ask([])
+    assert ["authorization: basic" in head for head, _ in direct] == [True]
+    assert ["authorization: bearer key" in head for head, _ in proxied] == [True]
 
 
 async def start_bench(folder, *words):

@@ -1,4 +1,8 @@
-"""A streaming chat client that records when each part of an answer arrives."""
+"""A streaming chat client that records when each part of an answer arrives.
+
+It uses aiohttp, whose parser is native, because the client may share its cores with the server. httpx takes
+about 2.5 times as much CPU time for each request and each token.
+"""
 
 import secrets
 import time
@@ -7,12 +11,13 @@ from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from typing import Any
+from urllib.parse import urlsplit
+from urllib.request import getproxies, proxy_bypass
 
-import httpx
+import aiohttp
 import msgspec
 
 from foveal.errors import BenchError
-from foveal.tools.bench import loopback
 from foveal.tools.bench.terminal import without_login
 
 _TIMEOUT_SECONDS = 900.0
@@ -63,9 +68,9 @@ class Timing:
 
 
 class Client:
-    def __init__(self, http: httpx.AsyncClient, model: str) -> None:
+    def __init__(self, http: aiohttp.ClientSession, base: str, model: str) -> None:
         self.model = model
-        self._http = http
+        self._http, self._url = http, f"{base}chat/completions"
 
     async def ask(
         self, parts: list[dict[str, object]], tokens: int = 1, timing: Timing | None = None
@@ -87,13 +92,13 @@ class Client:
     async def send(self, body: bytes, timing: Timing) -> Timing:
         timing.sent = time.perf_counter()
         headers = {"content-type": "application/json"}
-        async with self._http.stream("POST", "chat/completions", content=body, headers=headers) as response:
-            if response.is_error:
-                await response.aread()
-                raise BenchError(f"the server answered {response.status_code}: {response.text[:500]!r}")
+        async with self._http.post(self._url, data=body, headers=headers, allow_redirects=False) as response:
+            if not response.ok:
+                text = await response.text(errors="replace")
+                raise BenchError(f"the server answered {response.status}: {text[:500]!r}")
             rest = b""
-            async for piece in response.aiter_bytes():
-                *lines, rest = (rest + piece).split(b"\n")
+            async for chunk in response.content.iter_any():
+                *lines, rest = (rest + chunk).split(b"\n")
                 for line in lines:
                     if line.startswith(b"data:"):
                         _record_event(line[5:].strip(), timing)
@@ -128,29 +133,43 @@ def _record_event(data: bytes, timing: Timing) -> None:
 
 
 def cause(error: Exception) -> str:
-    """An error's first line (the second may be a link), or its type if it has no message."""
+    """Say in one line why a request failed."""
+    if isinstance(error, aiohttp.ClientPayloadError | aiohttp.ServerDisconnectedError):
+        return "it hung up before its answer was whole"
+    if isinstance(error, aiohttp.ClientResponseError) and error.__cause__:  # the parser's error
+        return f"its answer is not HTTP: {' '.join(error.message.split())}"
     return str(error).partition("\n")[0] or type(error).__name__
 
 
 @asynccontextmanager
 async def connect(endpoint: Endpoint, timeout_s: float = _TIMEOUT_SECONDS) -> AsyncIterator[Client]:
-    headers = {"authorization": f"Bearer {endpoint.api_key}"} if endpoint.api_key else {}
-    # No connection is kept: one that the server closes while idle would fail the next request.
-    # None is waited for either, which would hold a request back from a busy server.
-    limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
-    mounts = dict.fromkeys(loopback.PATTERNS, loopback.LoopbackTransport())
+    base, key = endpoint.base, endpoint.api_key
+    headers = {"authorization": f"Bearer {key}"} if key and "@" not in urlsplit(base).netloc else {}
+    # No connection is reused, since the server may close an idle one and so fail the next request.
+    # Their number has no limit, which would hold requests back from a busy server.
+    connector = aiohttp.TCPConnector(limit=0, force_close=True)
+    timeout = aiohttp.ClientTimeout(sock_connect=timeout_s, sock_read=timeout_s)
     try:
-        async with httpx.AsyncClient(
-            base_url=endpoint.base, headers=headers, timeout=timeout_s, limits=limits, mounts=mounts
+        async with aiohttp.ClientSession(
+            connector=connector, headers=headers, timeout=timeout, proxy=_proxy_for(base)
         ) as http:
-            yield Client(http, endpoint.model or await _first_model(http))
-    except (httpx.HTTPError, httpx.InvalidURL) as error:
+            yield Client(http, base, endpoint.model or await _first_model(http, base))
+    except aiohttp.ClientError as error:
         raise BenchError(without_login(f"cannot use the server at {endpoint.url}: {cause(error)}")) from error
 
 
-async def _first_model(http: httpx.AsyncClient) -> str:
-    response = (await http.get("models")).raise_for_status()
-    try:
-        return str(response.json()["data"][0]["id"])
-    except (ValueError, LookupError, TypeError) as error:
-        raise BenchError("the server lists no model; name one with --model") from error
+def _proxy_for(url: str) -> str | None:
+    """The environment's proxy. aiohttp's `trust_env` would look it up again for every request."""
+    parts, proxies = urlsplit(url), getproxies()
+    if parts.hostname in (None, "127.0.0.1", "localhost", "::1") or proxy_bypass(str(parts.hostname)):
+        return None
+    proxy = proxies.get(parts.scheme) or proxies.get("all")
+    return f"http://{proxy}" if proxy and "://" not in proxy else proxy
+
+
+async def _first_model(http: aiohttp.ClientSession, base: str) -> str:
+    async with http.get(f"{base}models", allow_redirects=False, raise_for_status=True) as response:
+        try:
+            return str((await response.json(content_type=None))["data"][0]["id"])
+        except (ValueError, LookupError, TypeError) as error:
+            raise BenchError("the server lists no model; name one with --model") from error

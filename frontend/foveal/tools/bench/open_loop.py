@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-import httpx
+import aiohttp
 import numpy as np
 
 from foveal.errors import BenchError
@@ -51,9 +51,9 @@ async def attempt(client: Client, body: bytes, outcome: Outcome, timeout_s: floa
         if ending in ("abort", "error"):
             raise BenchError(f"the stream's finish reason is {ending!r}")
         outcome.error = None
-    except (TimeoutError, httpx.TimeoutException):
+    except TimeoutError:
         outcome.error = f"it had no whole answer after {timeout_s:g} s"
-    except (BenchError, httpx.HTTPError, OSError) as error:
+    except (BenchError, aiohttp.ClientError, OSError) as error:
         outcome.error = cause(error)
     finally:
         outcome.ended = time.perf_counter()
