@@ -162,7 +162,7 @@ class Foveal:
 
     def seconds(self, job: Job) -> float:
         pixels = self._pixels(job)
-        units = tuple(own.unit for own in pixels)
+        units = tuple(tile.unit for tile in pixels)
         spans = tuple(Span(index * unit.rows, unit.rows, index) for index, unit in enumerate(units))
         greedy = SamplingParams(temperature=0, seed=0, max_tokens=job.tokens)
         submits = [

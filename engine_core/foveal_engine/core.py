@@ -1,4 +1,4 @@
-"""The engine's loop. It owns the socket and all state, and hands each batch to one worker thread."""
+"""The engine's loop. It owns the socket and all state, and hands each batch to the runner's thread."""
 
 import asyncio
 import gc
@@ -26,7 +26,7 @@ logger = logging.getLogger(__name__)
 
 
 async def serve(launch: Launch) -> None:
-    """Load the model and serve, with a beat from the first moment on. An error in any part ends it."""
+    """Load the model and serve, sending heartbeats from the start. An error in any part ends the engine."""
     socket = open_socket(zmq.asyncio.Context.instance())
     socket.connect(f"ipc://{launch.socket_path}")
     config, thread = launch.config, RunnerThread()
@@ -62,10 +62,8 @@ async def serve(launch: Launch) -> None:
 
     store = Store(config.store, config.store_max_gb, note) if config.store else None
     await socket.send(pack_events([engine.ready]))
-    processors = await thread.call(os.sched_getaffinity, 0)
-    following = follow_free_cores(
-        engine.runner.threads, processors, partial(setattr, engine.runner, "threads")
-    )
+    cpus = await thread.call(os.sched_getaffinity, 0)
+    following = follow_free_cores(engine.runner.threads, cpus, partial(setattr, engine.runner, "threads"))
     await asyncio.gather(beating, following, Core(engine, socket, thread, store).run())
 
 
@@ -80,7 +78,7 @@ class Core:
         self._schedules_ahead = engine.options.schedule_ahead
         self._socket = socket
         self._thread = thread
-        self._news = asyncio.Event()
+        self._news = asyncio.Event()  # set when the scheduler may have something new to run
         self._connector: Connector | None = None
         if store and engine.store_keys:
             copier = Copier(engine.runner.model, engine.runner.cache)

@@ -53,7 +53,7 @@ def start_engine(
     number: int = 0,
     file_hashes: Sequence[bytes] = (),
 ) -> Engine:
-    """`config.model` is a folder by now. Raises `ValueError` for what the user can put right.
+    """Load the model in the folder `config.model`. Raises `ValueError` for what the user can put right.
 
     The runner must be used on the calling thread. The device chooses the options unless they are given.
     """

@@ -65,11 +65,11 @@ async def answers(engine, submits, commands=None):
     async def listen():
         while open_ids:
             for event in unpack_events(await ours.recv()):
-                own = got[event.request_id]
-                own.append(event.message if isinstance(event, Failed) else event.token)
+                tokens = got[event.request_id]
+                tokens.append(event.message if isinstance(event, Failed) else event.token)
                 if isinstance(event, Failed) or event.finish_reason:
                     open_ids.discard(event.request_id)
-                for name, command in (commands or {}).get((event.request_id, len(own)), {}).items():
+                for name, command in (commands or {}).get((event.request_id, len(tokens)), {}).items():
                     (open_ids.discard if isinstance(command, Abort) else open_ids.add)(name)
                     await ours.send_multipart(pack_command(name, command))
         await ours.send_multipart(pack_command("", Inspect()))
@@ -183,7 +183,7 @@ async def test_like_units_share_a_tuned_pass_and_each_keeps_only_its_own_rows(ti
     if impl == "auto":
         assert {len(value) for _, value in passes} == {4}
     rows = [encode.entry.value for (batch,) in batches for encode in batch.encodes]
-    assert [own.untyped_storage().nbytes() for own in rows] == [own.nbytes for own in rows]
+    assert [value.untyped_storage().nbytes() for value in rows] == [value.nbytes for value in rows]
 
 
 async def test_units_that_pause_between_steps_are_grouped_by_their_stage(tiny_vision):
@@ -335,8 +335,8 @@ async def test_a_grammar_sees_each_token_in_time_when_steps_are_scheduled_ahead(
         ("free", 2): {"held": held},
     }
     plain, ahead = [
-        (await answers(engine_for(tiny_vision, own), {"free": text(5)}, commands))[0]
-        for own in (PLAIN, AHEAD)
+        (await answers(engine_for(tiny_vision, options), {"free": text(5)}, commands))[0]
+        for options in (PLAIN, AHEAD)
     ]
     assert ahead == plain
     assert re.fullmatch("(a[0-9]){8}<end_of_utterance>", tokenizer.decode(ahead["held"]))

@@ -1,1 +1,1 @@
-"""Attention and matrix paths, chosen by device and processor."""
+"""Attention and matrix paths, for each device."""

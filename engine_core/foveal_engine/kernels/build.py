@@ -17,13 +17,13 @@ _OPTIONS = ("-O2", "-ffp-contract=fast", "-fno-math-errno", "-pthread", "-shared
 
 
 def load_library(flags: Sequence[str]) -> ctypes.CDLL:
-    """Raises `OSError` or `CalledProcessError` if it is not kept and cannot be built."""
+    """Load the cached library, or build it. Raises `OSError` or `CalledProcessError` if that fails."""
     command = [*shlex.split(os.environ.get("CC") or "cc"), *_OPTIONS, *flags]
     sources = [path.read_bytes() for path in sorted(_SOURCES.glob("*.[ch]"))]
     key = _digest(repr((command, sources, platform.machine(), platform.libc_ver())).encode())
     try:
         return _load_or_build(command, key, cache_folder().absolute() / "kernels")
-    except OSError:  # a folder that cannot be written, or hold programs
+    except OSError:  # the folder cannot be written, or is mounted noexec
         with tempfile.TemporaryDirectory(prefix="foveal-kernels-") as folder:
             return _load_or_build(command, key, Path(folder))
 

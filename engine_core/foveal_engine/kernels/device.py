@@ -35,7 +35,7 @@ class Placement:
 
 
 def is_out_of_memory(error: Exception) -> bool:
-    """torch's allocator for main memory raises a plain `RuntimeError`."""
+    """Whether an allocation failed. For main memory torch raises a plain `RuntimeError`."""
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or "allocate memory" in str(error)
 
 
@@ -78,7 +78,7 @@ def _fastest_dtype(device: torch.device) -> torch.dtype:
 
 
 def has_usable_gpu(number: int = 0) -> bool:
-    """torch lists a GPU whose driver is too old for it, or for which it has no kernels. So one is run."""
+    """Try a kernel on the GPU. torch also lists one that it has no kernels or no recent driver for."""
     if not torch.cuda.is_available():
         return False
     try:

@@ -17,12 +17,12 @@ class HugePages:
         self._rest = torch.empty(0, dtype=torch.uint8)
 
     def copy_of(self, tensor: Tensor) -> Tensor:
-        """A contiguous one."""
+        """Make a contiguous copy in huge pages."""
         size = tensor.nbytes + -tensor.nbytes % _LINE_BYTES
         if size > len(self._rest):
             slab = mmap.mmap(-1, max(size, _SLAB_BYTES), flags=mmap.MAP_PRIVATE)
             with contextlib.suppress(AttributeError, OSError):  # a system without them
                 slab.madvise(mmap.MADV_HUGEPAGE)
             self._rest = torch.frombuffer(slab, dtype=torch.uint8)
-        own, self._rest = self._rest[: tensor.nbytes], self._rest[size:]
-        return own.view(tensor.dtype).view(tensor.shape).copy_(tensor)
+        memory, self._rest = self._rest[: tensor.nbytes], self._rest[size:]
+        return memory.view(tensor.dtype).view(tensor.shape).copy_(tensor)

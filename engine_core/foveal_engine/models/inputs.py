@@ -1,4 +1,4 @@
-"""From a unit's pixels to an encoder's input, and the pixels of units that the engine makes up."""
+"""Turn a unit's pixels into an encoder's input, and make blank units for profiling."""
 
 import math
 
@@ -13,14 +13,14 @@ from foveal_shared.messages import Pixels, Unit
 
 
 def normalize(pixels: Pixels, placement: Placement) -> Tensor:
-    """The encoder's input. Pixels reach the device as uint8, at a quarter of the bytes."""
+    """Normalise pixels on the device. They travel there as uint8, at a quarter of the bytes."""
     data = torch.frombuffer(bytearray(pixels.data), dtype=torch.uint8).view(pixels.shape)
     mean, std = upload(torch.tensor([pixels.mean, pixels.std]), placement.device)[..., None, None]
     return upload(data, placement.device).float().sub_(mean).div_(std).to(placement.dtype)
 
 
 def unpack(pixels: Pixels, placement: Placement) -> dict[str, Tensor]:
-    """The encoder's inputs, where they came as a processor's own tensors."""
+    """Load the tensors of a unit that came as a processor's own output."""
     return {
         name: tensor.to(placement.device, placement.dtype if tensor.is_floating_point() else None)
         for name, tensor in safetensors.torch.load(bytes(pixels.data)).items()
@@ -33,5 +33,5 @@ def black(rows: int, shape: tuple[int, ...], form: tuple[int, ...] = ()) -> Pixe
 
 
 def packed(rows: int, tensors: dict[str, Tensor], form: tuple[int, ...] = ()) -> Pixels:
-    data = memoryview(safetensors.torch.save({name: own.contiguous() for name, own in tensors.items()}))
+    data = memoryview(safetensors.torch.save({name: tensor.contiguous() for name, tensor in tensors.items()}))
     return Pixels(Unit(UnitKey(b""), rows), (len(data),), (), (), data, form)

@@ -24,7 +24,7 @@ def _attend(
     module: Any, query: Tensor, key: Tensor, value: Tensor, *mask: None, scaling: float, **others: object
 ) -> tuple[Tensor, None]:
     attend = torch.nn.functional.scaled_dot_product_attention
-    pieces = [_progress(attend(own, key, value, scale=scaling)) for own in query.split(_QUERIES, 2)]
+    pieces = [_progress(attend(part, key, value, scale=scaling)) for part in query.split(_QUERIES, 2)]
     return torch.cat([piece.transpose(1, 2) for piece in pieces], 1), None
 
 

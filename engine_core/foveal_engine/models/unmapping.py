@@ -9,9 +9,9 @@ from torch import Tensor
 
 
 def copy_out_of_files(tensors: Iterable[Tensor]) -> None:
-    """One at a time, and each one's mapped pages are let go at once, so the model is never there twice."""
+    """Copy each mapped tensor and release its pages at once, so that the model is never in memory twice."""
     maps = (line.split() for line in Path("/proc/self/maps").read_bytes().splitlines())
-    files = [range(*(int(end, 16) for end in own[0].split(b"-"))) for own in maps if own[4] != b"0"]
+    files = [range(*(int(end, 16) for end in row[0].split(b"-"))) for row in maps if row[4] != b"0"]
     madvise = ctypes.CDLL(None).madvise
     for tensor in tensors:
         mapped, start = tensor.data, tensor.data_ptr()

@@ -48,11 +48,11 @@ class Positions:
         for placed in self._grids[first:]:
             if placed.start >= end:
                 break
-            own = slice(max(placed.start - start, 0), placed.end - start)
-            later = slice(own.stop, None)
-            axes[0, own] = placed.origin + placed.grid.time
-            axes[1:, own] = placed.origin + np.stack(
-                np.divmod(places[own] - placed.start, placed.grid.columns)
+            rows = slice(max(placed.start - start, 0), placed.end - start)
+            later = slice(rows.stop, None)
+            axes[0, rows] = placed.origin + placed.grid.time
+            axes[1:, rows] = placed.origin + np.stack(
+                np.divmod(places[rows] - placed.start, placed.grid.columns)
             )
             axes[:, later] = places[later] + placed.shift
         return shift, axes

@@ -1,4 +1,4 @@
-"""The engine's door. It trusts no message: what passes here cannot break the scheduler or a kernel."""
+"""Check every message to the engine, so that what passes cannot break the scheduler or a kernel."""
 
 import math
 from collections.abc import Callable, Sequence

@@ -1,1 +1,1 @@
-"""Guides rule out the tokens that a request's constraint forbids."""
+"""Logits processors, which rule out the tokens that a request's constraint forbids."""

@@ -1,4 +1,7 @@
-"""Hand each request to the scheduler with its processor. A grammar is compiled on a thread first."""
+"""Hand each request to the scheduler with its logits processor.
+
+A grammar is compiled on a thread first. Any other request goes straight to the scheduler.
+"""
 
 import asyncio
 from collections.abc import Callable, Coroutine

@@ -1,4 +1,4 @@
-"""Hold a choice to a grammar, through llguidance."""
+"""Make an answer follow a grammar, through llguidance."""
 
 import threading
 from collections.abc import Sequence
@@ -36,7 +36,7 @@ class GrammarProcessor:
 
 
 class Grammars:
-    """Compiles on any thread but the runner's. The tokenizer is indexed for the first grammar."""
+    """Compiles grammars, on any thread but the runner's. The first one also indexes the tokenizer."""
 
     def __init__(self, vocab_size: int) -> None:
         self.vocabulary: Vocabulary | None = None
@@ -46,7 +46,7 @@ class Grammars:
         self._lock = threading.Lock()
 
     def processor(self, lark: str, tenant: bytes) -> GrammarProcessor:
-        """Raises `ValueError`."""
+        """Make a logits processor for a grammar. Raises `ValueError` if it does not compile."""
         with self._lock:
             tokenizer = self._tokenizer = self._tokenizer or self._index()
             if matcher := self._compiled.get((tenant, lark)):

@@ -34,7 +34,7 @@ class SpeechProcessor:
             self._time(scores, generated, rules.first_timestamp)
 
     def _time(self, scores: Tensor, generated: Sequence[int], first: int) -> None:
-        """A segment is a timestamp, text, and a later timestamp. The next one opens no earlier."""
+        """Allow only segments of a timestamp, text and a later timestamp, each starting after the last."""
         others, times = scores[:first], scores[first:]
         others[-1:] = -torch.inf  # the marker for "no timestamps"
         stamps = [token - first for token in generated if token >= first]
@@ -50,7 +50,7 @@ class SpeechProcessor:
             times[:] = -torch.inf
         if stamps:
             times[: stamps[-1] + (not has_closed)] = -torch.inf
-        # The chance of a timestamp is spread over many tokens, so together they compete with each other one.
+        # The chance of a timestamp is spread over many tokens, so their sum competes with the best other token.
         others.masked_fill_(times.logsumexp(0) > others.max(), -torch.inf)
 
 

@@ -16,21 +16,19 @@ _PERIOD_SECONDS = 0.25
 _LEAST_SHARE = 0.4  # of a core, for a thread to be worth having on it
 
 
-async def follow_free_cores(
-    threads: int, processors: Collection[int], use: Callable[[int], object]
-) -> NoReturn:
+async def follow_free_cores(threads: int, cpus: Collection[int], use: Callable[[int], object]) -> NoReturn:
     """Call `use` whenever the right number of threads, at most `threads`, changes."""
-    used, then, taken_then = threads, time.monotonic(), _seconds_of_others(processors)
+    used, then, taken_then = threads, time.monotonic(), _seconds_of_others(cpus)
     while True:
         await asyncio.sleep(_PERIOD_SECONDS)
-        now, taken = time.monotonic(), _seconds_of_others(processors)
-        free = len(processors) - (taken - taken_then) / (now - then)
+        now, taken = time.monotonic(), _seconds_of_others(cpus)
+        free = len(cpus) - (taken - taken_then) / (now - then)
         if (wanted := min(max(math.ceil(free - _LEAST_SHARE), 1), threads)) != used:
             use(used := wanted)
         then, taken_then = now, taken
 
 
-def _seconds_of_others(processors: Collection[int]) -> float:
-    """The processor time that other processes have had on these processors."""
-    times = [each for number, each in enumerate(psutil.cpu_times(percpu=True)) if number in processors]
+def _seconds_of_others(cpus: Collection[int]) -> float:
+    """The CPU time that other processes have had on these CPUs."""
+    times = [each for number, each in enumerate(psutil.cpu_times(percpu=True)) if number in cpus]
     return sum(each.user + each.nice + each.system + each.steal for each in times) - time.process_time()

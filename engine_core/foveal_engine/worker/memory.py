@@ -15,7 +15,7 @@ from foveal_shared.weights import weight_files
 
 @contextmanager
 def room_for_the_weights(folder: Path, placement: Placement) -> Iterator[None]:
-    """Load them inside the block. Raises `ValueError`.
+    """Raise `ValueError` if the weights, which are loaded inside the block, do not fit.
 
     The estimate is the least that any path takes, so no model is refused that would have loaded.
     """

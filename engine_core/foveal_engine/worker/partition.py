@@ -13,7 +13,7 @@ _TOPOLOGY = Path("/sys/devices/system/cpu")
 
 
 def take_partition(device: str, number: int, engines: int, threads: int | None = None) -> str:
-    """Returns the engine's device. On a CPU it binds the calling thread, and those that it will start.
+    """Choose this engine's device. On a CPU, also pin the calling thread and those that it will start.
 
     `threads` is `--threads`. Without it torch's own count, which obeys `OMP_NUM_THREADS`, is a bound too.
     """
@@ -29,21 +29,21 @@ def take_partition(device: str, number: int, engines: int, threads: int | None =
         if (gpus := torch.cuda.device_count()) < engines:
             raise ValueError(f"--engines is {engines}, one for each GPU, but torch finds {gpus} CUDA devices")
         return f"cuda:{number}"
-    processors = share_of(os.sched_getaffinity(0), number, engines)
-    os.sched_setaffinity(0, processors)
-    torch.set_num_threads(min(torch.get_num_threads(), len(processors)))
+    cpus = share_of(os.sched_getaffinity(0), number, engines)
+    os.sched_setaffinity(0, cpus)
+    torch.set_num_threads(min(torch.get_num_threads(), len(cpus)))
     return "cpu" if device == "auto" else device
 
 
-def share_of(processors: Collection[int], number: int, engines: int, topology: Path = _TOPOLOGY) -> list[int]:
-    """Neighbours stay together, since they share a core or a socket. With too few, engines double up."""
+def share_of(cpus: Collection[int], number: int, engines: int, topology: Path = _TOPOLOGY) -> list[int]:
+    """One engine's CPUs. Those of one core or socket stay together. With too few, engines share them."""
 
-    def place(processor: int) -> list[int]:
-        folder = topology / f"cpu{processor}" / "topology"
+    def place(cpu: int) -> list[int]:
+        folder = topology / f"cpu{cpu}" / "topology"
         try:
-            return [*(int((folder / n).read_text()) for n in ("physical_package_id", "core_id")), processor]
+            return [*(int((folder / n).read_text()) for n in ("physical_package_id", "core_id")), cpu]
         except (OSError, ValueError):
-            return [processor]
+            return [cpu]
 
-    first, end = (len(processors) * own // engines for own in (number, number + 1))
-    return sorted(processors, key=place)[first : max(end, first + 1)]
+    first, end = (len(cpus) * n // engines for n in (number, number + 1))
+    return sorted(cpus, key=place)[first : max(end, first + 1)]

@@ -12,7 +12,7 @@ logger = logging.getLogger(__name__)
 
 
 def encoder_peak(model: Model, device: torch.device, rows: int) -> int:
-    """In bytes, for a unit of about so many rows. On a CPU that would take minutes, so it is not run."""
+    """The bytes needed to encode a unit of so many rows. It is 0 on a CPU, where a trial takes minutes."""
     if device.type != "cuda" or not rows:
         return 0
     torch.cuda.reset_peak_memory_stats(device)

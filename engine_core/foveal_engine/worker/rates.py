@@ -18,7 +18,7 @@ _SECONDS = 1.5  # for each candidate
 
 
 def best_seconds(work: Callable[[], object], device: torch.device) -> float:
-    """The fastest call. A limit is what the machine does when nothing disturbs it."""
+    """Time the fastest call, since a limit is what the machine does when nothing disturbs it."""
     return min(_timed(work, device))
 
 
@@ -50,13 +50,13 @@ def product_flops(placement: Placement) -> float:
 
 
 def read_bandwidth(device: torch.device) -> float:
-    """Bytes a second, over an array that no processor cache holds."""
+    """Bytes a second, over an array that no CPU cache holds."""
     data = torch.ones(2**28, device=device)
     return data.nbytes / min(best_seconds(read, device) for read in (data.sum, data.max))
 
 
 def usual_bandwidth(device: torch.device) -> float:
-    """The median, which is far below the best where other machines share the memory."""
+    """The median bandwidth, which is far below the best where other machines share the memory."""
     data = torch.ones(2**28, device=device)
     return data.nbytes / median(_timed(data.sum, device))
 

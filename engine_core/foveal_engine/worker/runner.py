@@ -34,7 +34,7 @@ class Step:
 
 
 class Runner:
-    """A call raises only when the device is lost. That ends the engine, and a new one takes over."""
+    """Runs batches. A call raises only when the device is lost. That ends the engine."""
 
     def __init__(self, model: Model, placement: Placement, blocks: int, options: RunnerOptions) -> None:
         self.layers = 0  # run so far; the supervisor's sign of progress inside a long step
@@ -64,7 +64,7 @@ class Runner:
         chunks = [c for c in batch.chunks if result.failed_entries.keys().isdisjoint(c.entries)]
         try:
             return Step(chunks, result, encoded_at, self._pass.run(chunks) if chunks else None)
-        except Exception:  # `finish` finds the culprit
+        except Exception:  # `finish` finds the request that caused it
             check_device(self._placement.device)
             return Step(chunks, result, encoded_at)
 
@@ -75,7 +75,7 @@ class Runner:
         return step.result
 
     def _draw_or_isolate(self, step: Step) -> None:
-        """A failed pass is repeated chunk by chunk. That is safe: a pass only overwrites its own slots."""
+        """Answer the chunks, or else repeat them one by one. A pass only overwrites its own KV slots."""
         outputs, step.outputs = step.outputs, None
         if outputs:
             try:
@@ -88,7 +88,7 @@ class Runner:
             self._decode_alone(chunk, step.result)
 
     def _groups(self, encodes: Sequence[Encode]) -> list[list[Encode]]:
-        """The units that go through the encoder together. An entry's earlier stages come first."""
+        """Group the units that can share a pass of the encoder. An entry's earlier stages come first."""
         if not self._batches_units:
             return [[encode] for encode in encodes]
         groups = defaultdict(list)
@@ -97,7 +97,7 @@ class Runner:
         return list(groups.values())
 
     def _encode_or_isolate(self, encodes: Sequence[Encode], result: Result) -> None:
-        """A failed group is repeated unit by unit. That is safe: a group works on a copy."""
+        """Encode a group, or else repeat it unit by unit. A group works on a copy, so that is safe."""
         if not (encodes := [encode for encode in encodes if encode.entry not in result.failed_entries]):
             return
         try:
@@ -116,7 +116,7 @@ class Runner:
     @torch.inference_mode()
     def _encode(self, encodes: Sequence[Encode]) -> None:
         encoder, stages, alone = self.model.encoder, encodes[0].stages, len(encodes) == 1
-        assert encoder is not None, "the door admits no unit for a text model"
+        assert encoder is not None, "validation refuses a unit for a text model"
         entries = [encode.entry for encode in encodes]
         values = [entry.value if stages.start else encoder.begin(entry.value) for entry in entries]
         value = values[0]
@@ -130,16 +130,16 @@ class Runner:
         values = [value]
         if encoder.stacks:
             # A view would keep the whole group's memory for as long as one of its entries is cached.
-            values = [value[0]] if alone else [own.clone() for own in value]
-        for entry, own in zip(entries, values, strict=True):
-            entry.value = own
+            values = [value[0]] if alone else [rows.clone() for rows in value]
+        for entry, rows in zip(entries, values, strict=True):
+            entry.value = rows
 
     def _count_layer(self, *unused: object) -> None:
         self.layers += 1
         self._follow_threads()
 
     def _follow_threads(self) -> None:
-        """Also within a step, which can take seconds."""
+        """Apply a new thread count. This is also called between layers, since a step can take seconds."""
         if (threads := self.threads) != self._threads_in_use:
             torch.set_num_threads(threads)
             self._threads_in_use = threads

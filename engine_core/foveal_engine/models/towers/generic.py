@@ -44,7 +44,7 @@ class GenericTower(Tower):
         self._folder, self._trust_remote_code = folder, trust_remote_code
 
     def rows_for(self, pixels: Pixels) -> int:
-        """Only the encoder can tell, and it fails a unit that gives other rows than it is said to."""
+        """Trust the stated count. The encoder checks it, and fails a unit that gives another."""
         if len(pixels.shape) != 1:
             raise ValueError(f"the encoder takes a processor's tensors, not pixels of shape {pixels.shape}")
         return pixels.unit.rows
@@ -60,7 +60,7 @@ class GenericTower(Tower):
         return self.sample(side, side)
 
     def sample(self, height: int, width: int, before: str = "", after: str = "") -> Pixels:
-        """A picture of noise between two texts."""
+        """Run the processor on a picture of noise between two texts."""
         from transformers import AutoProcessor
 
         processor = AutoProcessor.from_pretrained(self._folder, trust_remote_code=self._trust_remote_code)
