@@ -1,4 +1,4 @@
-"""What holds for every family's tower: its path, its pauses, its memory profile and its door."""
+"""What holds for every family's tower: its path, its pauses, its memory profile and its validation."""
 
 import logging
 

@@ -50,7 +50,7 @@ class SpeechProcessor:
             times[:] = -torch.inf
         if stamps:
             times[: stamps[-1] + (not has_closed)] = -torch.inf
-        # The chance of a timestamp is spread over many tokens, so their sum competes with the best other token.
+        # The chance of a timestamp is spread over many tokens, so their sum competes with the best other.
         others.masked_fill_(times.logsumexp(0) > others.max(), -torch.inf)
 
 

@@ -141,7 +141,9 @@ class RemoteBackend(Backend):
         trace.enter("worker")
         self._check_not_stopped()
         if choices[0].sampling.prompt_logprobs is not None:
-            raise bad_request("prompt_logprobs", "needs the local engine, and this server has --backend")
+            raise bad_request(
+                "prompt_logprobs", "and echo with logprobs need the local engine, not --backend"
+            )
         if choices[0].sampling.max_tokens == 0:
             raise SamplingError("max_tokens", "must be at least 1 on a server with --backend")
         if len(choices) > 1 and (choices[0].sampling.extra_args or {}).get(KV_TRANSFER):
