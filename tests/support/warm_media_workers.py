@@ -1,4 +1,4 @@
-"""The media nursery for many checkpoints in turn. It imports what a family would have it preload."""
+"""The media workers' fork server for many checkpoints in turn. It imports what any family would preload."""
 
 from transformers import AutoProcessor, WhisperFeatureExtractor  # noqa: F401
 
