@@ -38,7 +38,7 @@ class Engine:
 
 
 def warm_up(config: EngineConfig) -> None:
-    """Do once, in the spare, what every engine would repeat.
+    """Do once, in the fork server, what every engine would repeat.
 
     Neither CUDA nor OpenMP's threads survive a fork, so this touches no device and computes no tensor.
     """
