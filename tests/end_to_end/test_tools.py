@@ -6,6 +6,7 @@ import jsonschema
 import pytest
 import transformers
 
+from foveal.backends.local.stream import Stream
 from tests.support.checkpoints import PARTS_TEMPLATE
 from tests.support.pictures import image, noise, shape, turn, user
 from tests.support.protocols import CHAT, MESSAGES, RESPONSES, image_block, input_image, reuse
@@ -237,6 +238,18 @@ async def test_a_required_or_named_tool_keeps_to_its_schema_on_a_model_that_know
     (item,), (block,) = response.output, message.content
     for arguments in (json.loads(item.arguments), block.input):
         jsonschema.validate(arguments, WEATHER["parameters"])
+
+
+async def test_the_stream_helper_gathers_choices_whose_first_tokens_come_out_of_order(server, monkeypatch):
+    """That happens by chance where their grammars are compiled on several threads."""
+    submit = Stream._submit
+
+    def last_first(stream):
+        stream._unfinished = dict(sorted(stream._unfinished.items(), reverse=True))
+        submit(stream)
+
+    monkeypatch.setattr(Stream, "_submit", last_first)
+    assert len((await complete(server, n=4, max_tokens=5)).choices) == 4
 
 
 async def test_a_template_without_tools_gets_them_as_text_that_stays_text(server, oracle):

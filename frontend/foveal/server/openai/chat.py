@@ -127,6 +127,7 @@ class _ChatWriter(Writer):
         super().__init__(exchange, body, ChatChunk if body.stream else ChatCompletion, new_id("chatcmpl-"))
         self._streams, self._with_reasoning = body.stream, body.include_reasoning
         self._calls: dict[int, int] = {}  # how many each choice has made so far
+        self._opened = 0
 
     def write(self, outputs: Sequence[TokenOutput], common: dict[str, Any]) -> ChatChoice:
         if not self._calls:  # nothing is written yet, and all choices have the same prompt
@@ -138,6 +139,18 @@ class _ChatWriter(Writer):
         ]
         common["delta" if self._streams else "message"] = self._message(outputs)
         return ChatChoice(ChatLogprobs(entries) if entries else None, **common)
+
+    def openings(self, index: int) -> list[ChatChoice]:
+        """Open the earlier choices that have no token yet. OpenAI's client needs them to appear in order."""
+        late = [earlier for earlier in range(self._opened, index) if earlier not in self._calls]
+        self._opened = max(self._opened, index + 1)
+        self._calls |= dict.fromkeys(late, 0)
+        fields: dict[str, Any] = {
+            "finish_reason": None,
+            "stop_reason": None,
+            "delta": ChatMessage("", "assistant"),
+        }
+        return [ChatChoice(None, index=earlier, **fields) for earlier in late]
 
     def _message(self, outputs: Sequence[TokenOutput]) -> ChatMessage:
         index = outputs[0].index

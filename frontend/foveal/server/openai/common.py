@@ -86,6 +86,10 @@ class Writer(ABC):
     def write(self, outputs: Sequence[TokenOutput], common: dict[str, Any]) -> ReplyChoice:
         """Write a choice's next tokens. `common` are the fields of `ReplyChoice`."""
 
+    def openings(self, index: int) -> Sequence[ReplyChoice]:
+        """The events that a stream must send before one of this choice."""
+        return ()
+
     async def respond(self, prompts: Sequence[Prompt], params: SamplingParams) -> None:
         exchange, body = self._exchange, self._body
         options = exchange.reader.read(_StreamOptions, body.stream_options or {}, "stream_options")
@@ -124,6 +128,8 @@ class Writer(ABC):
         await exchange.begin_events()
         async for output in self.generation:
             choice = await self._choice([output])
+            for opening in self.openings(output.index):
+                await exchange.event(self._envelope([opening], options.continuous_usage_stats))
             await exchange.event(self._envelope([choice], options.continuous_usage_stats))
         if options.include_usage:
             await exchange.event(self._envelope([], with_usage=True))
