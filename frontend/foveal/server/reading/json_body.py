@@ -65,8 +65,6 @@ class JsonLimits:
 
 _WHOLE_BYTES = 2**20  # a body up to this size is parsed in one call
 _LONGEST_CHARACTER = 12  # as a pair of escapes
-_STRING_REST = re.compile(rb'(?:[^"\\]++|\\.)*+"', re.DOTALL)
-_STRINGS = re.compile(rb'(?:[^"]++|"(?:[^"\\]++|\\.)*+")*+', re.DOTALL)
 _NEXT_SIGN = re.compile(rb"\s*+(.)", re.DOTALL)
 
 
@@ -114,18 +112,21 @@ class JsonBody:
                 self._strings[number := f"{secrets.randbits(96)}.0"] = self._closed
                 self._data += f" {number} ".encode()
             self._closed = None
-        whole = _STRINGS.match(chunk)
-        assert whole is not None
-        self._data += chunk[: whole.end()]
-        if whole.end() < len(chunk):
+        quotes = _without_escapes(chunk)
+        last = quotes.rfind(b'"')
+        if last < 0 or quotes.count(b'"', 0, last) % 2:
+            self._data += chunk
+        else:
+            self._data += chunk[:last]
             self._open = ""
-            self._continue_string(chunk[whole.end() + 1 :])
+            self._continue_string(chunk[last + 1 :])
 
     def _continue_string(self, chunk: bytes) -> bytes:
         """Decode more of the open string. Returns what follows its end."""
-        rest = _STRING_REST.match(chunk) if b'"' in chunk else None
-        end = rest.end() - 1 if rest else len(chunk)
-        for cut in range(end, end - 1 if rest else max(end - _LONGEST_CHARACTER, -1), -1):
+        quote = _without_escapes(chunk).find(b'"') if b'"' in chunk else -1
+        is_closed = quote >= 0
+        end = quote if is_closed else len(chunk)
+        for cut in range(end, end - 1 if is_closed else max(end - _LONGEST_CHARACTER, -1), -1):
             try:
                 more = msgspec.json.decode(b'"%b"' % chunk[:cut])
                 break
@@ -135,11 +136,16 @@ class JsonBody:
             raise _not_json(problem.partition(" (byte")[0])
         text, self._open = self._open, None
         text += more  # in place, as long as nothing else refers to it
-        if rest:
+        if is_closed:
             self._closed, self._undecoded = text, b""
-            return chunk[rest.end() :]
+            return chunk[quote + 1 :]
         self._open, self._undecoded = text, chunk[cut:]
         return b""
+
+
+def _without_escapes(chunk: bytes) -> bytes:
+    """Blank out escaped quotes, so that `find` sees only a string's ends. A regex takes 6 ms for each MB."""
+    return chunk.replace(b"\\\\", b"  ").replace(b'\\"', b"  ") if b"\\" in chunk else chunk
 
 
 def _not_json(cause: object) -> RequestError:
