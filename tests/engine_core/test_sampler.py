@@ -48,6 +48,13 @@ def test_top_k_top_p_and_min_p_keep_the_tokens_that_transformers_keeps(seed, row
     assert torch.equal(probabilities, scores.softmax(1) * kept)
 
 
+@pytest.mark.parametrize(("top_k", "top_p"), [(0, 0.9), (900, 1), (900, 0.9)])
+def test_many_candidates_are_truncated_as_in_transformers(top_k, top_p):
+    scores = torch.randn(5000, generator=torch.Generator().manual_seed(0))
+    truncate(probabilities := scores.softmax(0)[None], [SamplingParams(top_k=top_k, top_p=top_p)])
+    assert torch.equal(probabilities[0] > 0, kept_by_transformers(scores, top_k, top_p, 0))
+
+
 def test_top_p_counts_the_tokens_that_tie_with_the_last_of_top_k():
     scores = torch.tensor([0.3, 0.2, 0.15, 0.15, 0.15, 0.05]).log()
     truncate(probabilities := scores.softmax(0)[None], [SamplingParams(top_k=3, top_p=0.4)])
@@ -168,8 +175,9 @@ class Operators(TorchDispatchMode):
         {"temperature": 0.1, "top_k": 1, "top_p": 0.001, "repetition_penalty": 1.05},
         {"temperature": 0.7, "top_k": 20, "top_p": 0.8},
         {"top_k": 64, "top_p": 0.95},
+        {"temperature": 0.6, "top_p": 0.9},
     ],
-    ids=["Qwen2.5-VL", "Qwen2.5-VL as first published", "Qwen3-VL", "Gemma 3"],
+    ids=["Qwen2.5-VL", "Qwen2.5-VL as first published", "Qwen3-VL", "Gemma 3", "Llama 3"],
 )
 def test_a_step_takes_few_operators_however_many_streams_it_has(defaults):
     def operators(streams):

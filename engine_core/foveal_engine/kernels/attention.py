@@ -114,17 +114,17 @@ class PagedAttention:
             out[part.rows] = part.attend(query, cache, scale)
         return out
 
-    def addresses(self, layer: int, rows: int, slot: tuple[int, int]) -> tuple[int, int]:
+    def addresses(self, layer: int, rows: int, heads: int, head_size: int) -> tuple[int, int]:
         """The addresses of the step's table and the layer's cache, for a native layer to attend by itself."""
         self._on_layer()
-        cache = self._cache[layer]
-        if cache.shape[1:] != slot or self._dtype is torch.float16:
-            raise ValueError(f"the layer cannot use a {self._dtype} cache of shape {tuple(cache.shape)}")
+        shape = self._cache.shape
+        if (shape.heads, shape.head_size) != (heads, head_size) or self._dtype is torch.float16:
+            raise ValueError(f"the layer cannot use a {self._dtype} cache of {shape}")
         if rows != self._rows:
             raise ValueError(f"the step has {self._rows} tokens, but the layer has {rows} rows")
         if (kind := self._cache.kinds[layer]) not in self._tables:
             self._tables[kind] = self._native_tables(*kind)
-        return self._tables[kind][0].buffer_info()[0], cache.data_ptr()
+        return self._tables[kind][0].buffer_info()[0], self._cache.addresses[layer]
 
     def _native_tables(self, group: int, window: int | None) -> tuple[Integers, ...]:
         """The `step` of `cpu/layers.c`, then the arrays that it points to. Native code checks no index."""

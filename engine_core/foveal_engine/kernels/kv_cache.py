@@ -56,6 +56,7 @@ class KVCache:
         # Layers with the same group and window can share a step's tables.
         self.kinds = [(group, window) for (group, _), window in zip(self.places, shape.windows, strict=True)]
         self._layers = [self.memory[place] for _, place in self.places]
+        self.addresses = [layer.data_ptr() for layer in self._layers]
 
     @classmethod
     def for_one_request(cls, shape: KVShape, tokens: int, placement: Placement) -> tuple[Self, list[range]]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -19,6 +19,7 @@ class ForwardContext:
     attention: AttentionBackend | None = None  # a decoder's
     positions: Tensor | None = None  # rotary: `[tokens]`, or `[3, tokens]`
     units: int = 1  # a tower's rows are so many units of equal size, end to end
+    checked: dict[object, Any] = field(default_factory=dict)  # what native layers have verified already
     _angles: dict[object, Angles] = field(default_factory=dict)
 
     def angles(self, rotary: Callable[[Tensor, torch.dtype], Angles], dtype: torch.dtype) -> Angles:

@@ -22,11 +22,12 @@ from foveal_engine.kernels.instructions import (
     Program,
 )
 from foveal_engine.kernels.native import Arithmetic, Kernel, check
-from foveal_engine.layers import Activation, Attention, HeadNorm, Linear, Norm, Rotate, TowerAttention
+from foveal_engine.layers import Activation, Attention, HeadNorm, Linear, Norm, Rotary, Rotate, TowerAttention
 from foveal_engine.layers.base import Branch, ForwardContext, Operator
 from foveal_engine.layers.linear import pack
 
 _OnHeads = HeadNorm | Rotate | Attention | TowerAttention
+_FLOAT_BYTES = 4
 
 
 class NoNativeForm(Exception):
@@ -39,27 +40,38 @@ class NativeLayer:
     def __init__(self, branches: Sequence[Branch], width: int, kernel: Kernel, in_bfloat16: bool) -> None:
         self._kernel, self._threads = kernel, torch.get_num_threads()
         self._width, self._in_bfloat16 = width, in_bfloat16
-        self._rotate: Rotate | None = None
+        self._rotary: Rotary | None = None
+        self._head_size = 0  # of the heads that are rotated
         self._attention: Attention | None = None
         self._kept: list[object] = []  # what the instructions point to
         self._program = Program.of([step for branch in branches for step in self._translate(branch)])
         self._address = ctypes.addressof(self._program)
 
     def __call__(self, hidden: Tensor, context: ForwardContext) -> None:
-        rows, cos, sin, step, cache = len(hidden), None, None, None, None
-        address = _address(hidden, rows, self._width)
-        if rotate := self._rotate:
-            cos_values, sin_values = context.angles(rotate.rotary, torch.float32)
-            shape = rows, 1, rotate.heads.size
-            cos, sin = _address(cos_values, *shape), _address(sin_values, *shape)
+        """Check the tensors once a pass. Each layer leaves the CPU's caches cold, so torch calls are slow."""
+        if (key := (id(hidden), self._width, self._rotary, self._head_size)) not in context.checked:
+            context.checked[key] = self._checked_addresses(hidden, context)
+        _, rows, address, cos, sin = context.checked[key]
+        step = cache = None
         if attention := self._attention:
             assert isinstance(context.attention, PagedAttention), "on a CPU there is no other"
-            slot = 2 * attention.heads.kv, attention.heads.size
-            step, cache = context.attention.addresses(attention.layer, rows, slot)
+            step, cache = context.attention.addresses(
+                attention.layer, rows, attention.heads.kv, attention.heads.size
+            )
         rows //= context.units
         for unit in range(context.units):
-            first = address + unit * rows * self._width * hidden.itemsize
+            first = address + unit * rows * self._width * _FLOAT_BYTES
             check(self._kernel.run_layer(self._address, first, rows, cos, sin, step, cache, self._threads))
+
+    def _checked_addresses(
+        self, hidden: Tensor, context: ForwardContext
+    ) -> tuple[Tensor, int, int, int, int]:
+        """Returns the hidden state, which keeps its id in use, its rows, and three addresses."""
+        rows, cos, sin = len(hidden), 0, 0
+        if self._rotary:
+            angles = context.angles(self._rotary, torch.float32)
+            cos, sin = (_address(part, rows, 1, self._head_size) for part in angles)
+        return hidden, rows, _address(hidden, rows, self._width), cos, sin
 
     def _translate(self, branch: Branch) -> Iterator[Instruction]:
         rest, place, width = list(branch), Place.HIDDEN, self._width
@@ -115,8 +127,8 @@ class NativeLayer:
                     self._normalize(operator.query, width, 0, heads.query),
                     self._normalize(operator.key, width, heads.query * heads.size, heads.kv),
                 ]
-            case Rotate() if not self._rotate:
-                self._rotate = operator
+            case Rotate() if not self._rotary:
+                self._rotary, self._head_size = operator.rotary, heads.size
                 return [instruction(Kind.ROTATE)]
             case Attention() if not self._attention:
                 self._attention = operator

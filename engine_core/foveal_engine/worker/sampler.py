@@ -21,6 +21,7 @@ from foveal_shared.sampling import SamplingParams
 
 _GREEDY_BELOW = 1e-5  # dividing by a smaller temperature could overflow
 _LAST_RESORT = -1e9
+_FEW = 512
 _BUCKET = 256  # token ids; see `_draw`
 
 
@@ -110,7 +111,7 @@ def truncate(probabilities: Tensor, params: Sequence[SamplingParams]) -> None:
     any_k, any_p, _, any_min = map(any, zip(*rules, strict=True))
     if not (any_k or any_p or any_min):
         return
-    counts = [p.top_k if 0 < p.top_k < size else size if p.top_p < 1 else 1 for p in params]
+    counts = _candidates(probabilities, params)
     top, last = _largest(probabilities, max(counts)), _column([count - 1 for count in counts], probabilities)
     has_k, has_p, top_p, min_p = upload(torch.tensor(rules, dtype=torch.float32), top.device).split(1, 1)
     least = top.gather(1, last) * has_k
@@ -124,6 +125,23 @@ def truncate(probabilities: Tensor, params: Sequence[SamplingParams]) -> None:
     probabilities.masked_fill_(probabilities < least, 0)
 
 
+def _candidates(probabilities: Tensor, params: Sequence[SamplingParams]) -> list[int]:
+    """How many of each row's likeliest tokens must be sorted to find the last that it keeps."""
+    size, values = probabilities.shape[1], probabilities.numpy() if probabilities.is_cpu else None
+
+    def count(row: int, p: SamplingParams) -> int:
+        if 0 < p.top_k < size:
+            return p.top_k
+        if p.top_p == 1:
+            return 1
+        if values is None:  # counting would wait for the GPU
+            return size
+        # The tokens below this floor hold less than 1 - top_p together.
+        return max(int(np.count_nonzero(values[row] >= (1 - p.top_p) / size / 2)), 1)
+
+    return [count(row, p) for row, p in enumerate(params)]
+
+
 def _noise(draws: Sequence[Draw], count: int) -> NDArray[np.float32]:
     """Exponential noise, `[draws, count]`. It comes from a hash, so it is the same on any device."""
     seeds = (f"{draw.sampling.seed} {draw.choice} {draw.generated}".encode() for draw in draws)
@@ -133,8 +151,8 @@ def _noise(draws: Sequence[Draw], count: int) -> NDArray[np.float32]:
 
 
 def _largest(rows: Tensor, count: int) -> Tensor:
-    """Each row's largest values, descending. On a CPU, NumPy's sort is vectorised and torch's is not."""
-    if not rows.is_cpu:
+    """Each row's largest values, descending. On a CPU torch finds a few sooner, and NumPy many."""
+    if not rows.is_cpu or count <= _FEW:
         return rows.topk(count).values
     values = rows.numpy()
     if count < values.shape[1]:
