@@ -5,6 +5,7 @@ No remote worker is needed: the time ends where the message would be handed to g
 
 import asyncio
 import io
+import mmap
 import time
 from collections.abc import Awaitable, Callable
 from functools import partial
@@ -111,8 +112,10 @@ async def _timed(work: Callable[[], Awaitable[bytes]]) -> tuple[float, float, by
 
 
 def _copy_seconds(payload: bytes) -> float:
+    """Copy into new pages. malloc only sometimes has used ones, which take a tenth of the time."""
     began = time.perf_counter()
-    bytes(memoryview(payload))
+    with mmap.mmap(-1, len(payload), mmap.MAP_PRIVATE) as pages:
+        pages.write(payload)
     return time.perf_counter() - began
 
 
