@@ -12,7 +12,9 @@ from foveal.errors import StartError
 from foveal.media.transforms.processor import ModelSource
 from foveal.models.families.detect import choose_family
 from tests.support.clips import video
-from tests.support.families import FAMILIES, KINDS, decoder, llava, save, siglip, template, tokenizer_with
+from tests.support.families import FAMILIES, KINDS, save
+from tests.support.families.parts import decoder, template, tokenizer_with
+from tests.support.families.tiles import llava, siglip
 from tests.support.layouts import age, editing
 from tests.support.oracle import Oracle, listed
 from tests.support.pictures import noise, user

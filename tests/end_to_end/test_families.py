@@ -10,7 +10,8 @@ import torch
 from PIL import Image
 
 from tests.support.clips import film, moving, video
-from tests.support.families import FAMILIES, KINDS, OTHERS, REFERENCE, WINDOW
+from tests.support.families import FAMILIES, KINDS, OTHERS
+from tests.support.families.parts import REFERENCE, WINDOW
 from tests.support.oracle import Answer, Oracle, listed, sampled
 from tests.support.pictures import image, noise, user
 from tests.support.servers import agrees, details, serving

@@ -7,7 +7,9 @@ from foveal.llm.prompts import read_prompt
 from foveal.server.reading.fields import Reader
 from tests.support.checkpoints import tiny_tokenizer
 from tests.support.clips import film, moving, video
-from tests.support.families import edges, llava, save, square
+from tests.support.families import save
+from tests.support.families.parts import edges, square
+from tests.support.families.tiles import llava
 from tests.support.oracle import Oracle, listed, sampled
 from tests.support.pictures import image, noise, shape, user
 from tests.support.servers import agrees, details, serving

@@ -18,7 +18,8 @@ from foveal.media.content import Clip, Size
 from foveal.media.item import MediaError
 from foveal.media.options import OptionResolver
 from foveal.models.checkpoint import load_checkpoint
-from tests.support.families import FAMILIES, OTHERS, edges
+from tests.support.families import FAMILIES, OTHERS
+from tests.support.families.parts import edges
 
 GRIDS = {
     "qwen2_vl": 1,

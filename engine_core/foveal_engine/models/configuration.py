@@ -7,7 +7,8 @@ from types import SimpleNamespace
 from typing import Any, TypeVar
 
 from foveal_engine.models.base import Decoder, Encoder, ModelConfig
-from foveal_engine.models.registry import TOWERS, TUNED_DECODERS, TUNED_ENCODERS, Tuned
+from foveal_engine.models.registry import TUNED_DECODERS, TUNED_ENCODERS, Tuned
+from foveal_engine.models.towers import TOWERS
 from foveal_shared.architecture import TEXT_MODELS, WHISPER, has_unusual_parts, refuse_what_cannot_run
 from foveal_shared.config import ModelImpl
 from foveal_shared.disk_cache import cached_by_files

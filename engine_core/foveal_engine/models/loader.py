@@ -6,7 +6,7 @@ from foveal_engine.kernels.device import Placement
 from foveal_engine.models.base import Encoder, Model, Module, Tower
 from foveal_engine.models.configuration import ModelPath, choose_path
 from foveal_engine.models.pausing import PausingEncoder
-from foveal_engine.models.registry import TOWERS
+from foveal_engine.models.towers import TOWERS
 from foveal_engine.models.towers.generic import GenericTower
 from foveal_engine.models.weights import Weights
 from foveal_engine.models.whisper import load_whisper

@@ -1,0 +1,25 @@
+"""A tiny random checkpoint of each family, with its real processor at its published settings."""
+
+import transformers as hf
+
+from tests.support.checkpoints import randomize
+from tests.support.families import grids, tiles
+
+FAMILIES = grids.FAMILIES | tiles.FAMILIES
+OTHERS = tiles.OTHERS | grids.OTHERS
+KINDS = FAMILIES | OTHERS | tiles.SOUND
+
+
+def model_class(config):
+    is_sound = config.model_type == "qwen2_audio"
+    return (
+        hf.Qwen2AudioForConditionalGeneration
+        if is_sound
+        else hf.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)]
+    )
+
+
+def save(folder, config, processor, **saving):
+    randomize(model_class(config)(config), exact_in_bf16=True).save_pretrained(folder, **saving)
+    processor.save_pretrained(folder)
+    return folder
