@@ -95,7 +95,9 @@ def randomize(model, exact_in_bf16):
     generator = torch.Generator().manual_seed(0)
     for name, weight in model.named_parameters():
         values = torch.randn(weight.shape, generator=generator)
-        if weight.ndim == 1:
+        if name.endswith("A_log"):  # a delta net's decay: slow, so that a wrong state shows many tokens later
+            values = values * 0.5 - 4
+        elif weight.ndim == 1:
             values = values * 0.2 + ("norm" in name and name.endswith("weight"))
         elif "embed_tokens" not in name:
             values *= 1.5 * weight[0].numel() ** -0.5

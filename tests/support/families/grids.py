@@ -10,6 +10,7 @@ from tests.support.families.parts import (
     HALF_TUNED,
     HALVES,
     REFERENCE,
+    TOWER,
     Kind,
     decoder,
     edges,
@@ -50,11 +51,11 @@ def qwen2_5_vl():
     return qwen2_vl("Qwen2_5_VL", **GRID_TOWER, fullatt_block_indexes=[1], tokens_per_second=2)
 
 
-def qwen3_vl(name="Qwen3VL", **text):
+def qwen3_vl(name="Qwen3VL", deepstack=(0, 1), **text):
     tokenizer = tokenizer_with(*QWEN_TOKENS.values())
     config = getattr(hf, f"{name}Config")(
-        text_config=decoder(tokenizer, head_dim=16, num_hidden_layers=3, **mrope(4, 2, 2), **text),
-        vision_config=GRID_TOWER | {"deepstack_visual_indexes": [0, 1], "num_position_embeddings": 36},
+        text_config=decoder(tokenizer, **{"head_dim": 16, "num_hidden_layers": 3} | mrope(4, 2, 2) | text),
+        vision_config=GRID_TOWER | {"deepstack_visual_indexes": [*deepstack], "num_position_embeddings": 36},
         **ids(tokenizer, **QWEN_TOKENS),
     )
     images = hf.Qwen2VLImageProcessor(**edges(65536, 16777216), **HALVES, patch_size=16)
@@ -62,23 +63,57 @@ def qwen3_vl(name="Qwen3VL", **text):
     return config, hf.Qwen3VLProcessor(images, tokenizer, videos, chat_template=QWEN_TEMPLATE)
 
 
-def glm4v(name="Glm4v", **text):
+def qwen3_5(name="Qwen3_5", **text):
+    return qwen3_vl(
+        name,
+        deepstack=(),
+        head_dim=64,
+        num_hidden_layers=5,
+        layer_types=["linear_attention"] * 2 + ["full_attention", "linear_attention", "full_attention"],
+        linear_num_key_heads=2,
+        linear_num_value_heads=4,
+        linear_key_head_dim=16,
+        linear_value_head_dim=32,
+        **mrope(3, 3, 2, mrope_interleaved=True, partial_rotary_factor=0.25),
+        **text,
+    )
+
+
+def glm4v(name="Glm4v", processor="Glm4v", **text):
     ends = {f"{kind}_{end}": f"<|{word}_of_{kind}|>" for kind in ("image", "video") for end, word in ENDS}
     rows = {"image": "<|image|>", "video": "<|video|>"}
     tokenizer = tokenizer_with(*ends.values(), plain=rows.values())
+    usual = {"num_attention_heads": 2} | mrope(2, 2, 2, partial_rotary_factor=0.5)
     config = getattr(hf, f"{name}Config")(
-        text_config=decoder(
-            tokenizer, num_attention_heads=2, **mrope(2, 2, 2, partial_rotary_factor=0.5), **text
-        ),
+        text_config=decoder(tokenizer, **usual | text),
         vision_config=GRID_TOWER,
         **ids(tokenizer, **ends, **rows),
     )
-    images, videos = (
-        hf.Glm4vImageProcessor(**edges(12544, 9633792)),
-        hf.Glm4vVideoProcessor(**edges(12544, 47040000)),
-    )
+    images = getattr(hf, f"{processor}ImageProcessor")(**edges(12544, 9633792))
+    videos = getattr(hf, f"{processor}VideoProcessor")(**edges(12544, 47040000))
     chat = template(*(f"<|begin_of_{kind}|><|{kind}|><|end_of_{kind}|>" for kind in rows))
-    return config, hf.Glm4vProcessor(images, tokenizer, videos, chat_template=chat)
+    return config, getattr(hf, f"{processor}Processor")(images, tokenizer, videos, chat_template=chat)
+
+
+def glm_ocr():
+    return glm4v(
+        "GlmOcr", "Glm46V", num_attention_heads=4, head_dim=16, **mrope(2, 3, 3, partial_rotary_factor=1.0)
+    )
+
+
+def paddleocr_vl():
+    ends = {"vision_start": "<|IMAGE_START|>", "vision_end": "<|IMAGE_END|>"}
+    row = "<|IMAGE_PLACEHOLDER|>"
+    tokenizer = tokenizer_with(*ends.values(), image_token=row)
+    config = hf.PaddleOCRVLConfig(
+        text_config=decoder(tokenizer, head_dim=16, tie_word_embeddings=False, **mrope(2, 3, 3)),
+        vision_config=TOWER | {"image_size": 90},
+        tie_word_embeddings=False,
+        **ids(tokenizer, image=row, **ends),
+    )
+    images = hf.PaddleOCRVLImageProcessor(min_pixels=147384, max_pixels=2822400, **HALVES)
+    chat = template(row.join(ends.values()))
+    return config, hf.PaddleOCRVLProcessor(images, tokenizer, chat_template=chat)
 
 
 ENDS = [("start", "begin"), ("end", "end")]
@@ -88,7 +123,15 @@ FAMILIES = {
     "qwen2_5_vl": Kind(qwen2_5_vl, HALF_TUNED, {"fps": 2}),
     "qwen3_vl": Kind(qwen3_vl, HALF_TUNED, {}),
     "qwen3_vl_moe": Kind(partial(qwen3_vl, "Qwen3VLMoe", **EXPERTS, num_experts=4), REFERENCE, {}),
+    "qwen3_5": Kind(qwen3_5, HALF_TUNED, {}),
+    "qwen3_5_moe": Kind(
+        partial(qwen3_5, "Qwen3_5Moe", **EXPERTS, num_experts=4, shared_expert_intermediate_size=24),
+        HALF_TUNED,
+        {},
+    ),
     "glm4v": Kind(glm4v, REFERENCE, {}),
+    "glm_ocr": Kind(glm_ocr, REFERENCE, {}),
+    "paddleocr_vl": Kind(paddleocr_vl, REFERENCE, small=edges(12544, 2822400)),
 }
 OTHERS = {
     "glm4v_moe": Kind(partial(glm4v, "Glm4vMoe", **EXPERTS, n_routed_experts=4, head_dim=24), GENERIC),
