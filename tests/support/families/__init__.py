@@ -3,9 +3,9 @@
 import transformers as hf
 
 from tests.support.checkpoints import randomize
-from tests.support.families import grids, tiles
+from tests.support.families import gemma4, grids, tiles
 
-FAMILIES = grids.FAMILIES | tiles.FAMILIES
+FAMILIES = grids.FAMILIES | tiles.FAMILIES | gemma4.FAMILIES
 OTHERS = tiles.OTHERS | grids.OTHERS
 KINDS = FAMILIES | OTHERS | tiles.SOUND
 
@@ -20,6 +20,9 @@ def model_class(config):
 
 
 def save(folder, config, processor, **saving):
-    randomize(model_class(config)(config), exact_in_bf16=True).save_pretrained(folder, **saving)
+    model = randomize(model_class(config)(config), exact_in_bf16=True)
+    if config.model_type == "gemma4":
+        gemma4.condition(model)
+    model.save_pretrained(folder, **saving)
     processor.save_pretrained(folder)
     return folder

@@ -132,6 +132,29 @@ def smolvlm():
     return idefics3("SmolVLM", 512, 2048, 4, 16, video_processor=videos)
 
 
+def lfm2_vl():
+    places = [f"<|img_row_{row}_col_{column}|>" for row in range(1, 11) for column in range(1, 11)]
+    tokenizer = tokenizer_with(
+        *places,
+        adds_bos=True,
+        image_token="<image>",
+        image_start_token="<|image_start|>",
+        image_end_token="<|image_end|>",
+        image_thumbnail="<|img_thumbnail|>",
+    )
+    layers = ["conv", "conv", "full_attention", "conv", "full_attention"]
+    # As published, the feed-forward width is not the stated one: 100 becomes 80.
+    widths = {"intermediate_size": 100, "block_multiple_of": 16}
+    config = hf.Lfm2VlConfig(
+        vision_config=TOWER | {"model_type": "siglip2_vision_model", "vision_use_head": False},
+        text_config=decoder(tokenizer, "lfm2", layer_types=layers, num_hidden_layers=len(layers), **widths),
+        projector_hidden_size=40,
+        **ids(tokenizer, image="<image>"),
+    )
+    chat = template("<image>", start="{{ bos_token }}")
+    return config, hf.Lfm2VlProcessor(hf.Lfm2VlImageProcessor(), tokenizer, chat_template=chat)
+
+
 def qwen2_audio():
     tokenizer = tokenizer_with("<|AUDIO|>", "<|audio_bos|>", "<|audio_eos|>", "<|im_end|>")
     config = hf.Qwen2AudioConfig(
@@ -169,6 +192,7 @@ FAMILIES = {
     "gemma3": Kind(gemma3, HALF_TUNED),
     "idefics3": Kind(idefics3, TUNED, small={"size": {"longest_edge": 728}}),
     "smolvlm": Kind(smolvlm, TUNED, {}, {"size": {"longest_edge": 1024}}),
+    "lfm2_vl": Kind(lfm2_vl, HALF_TUNED, small={"max_tiles": 2}),
 }
 OTHERS = {
     "llava_next": Kind(partial(llava, "LlavaNext", "LlavaNext"), GENERIC),
