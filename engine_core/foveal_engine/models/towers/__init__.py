@@ -3,7 +3,9 @@
 from collections.abc import Callable
 
 from foveal_engine.models.base import ModelConfig, Tower
+from foveal_engine.models.towers.gemma4 import Gemma4Tower
 from foveal_engine.models.towers.grids import GridTower
+from foveal_engine.models.towers.lfm2_vl import Lfm2Tower
 from foveal_engine.models.towers.onevision import OneVisionTower
 from foveal_engine.models.towers.paddleocr import PaddleTower
 from foveal_engine.models.towers.qwen2_audio import SoundTower
@@ -12,10 +14,12 @@ from foveal_engine.models.towers.tiles import Gemma3Tower, InternVLTower, LlavaT
 # Every type that reads media, but Whisper and the generic family.
 TOWERS: dict[str, Callable[[ModelConfig], Tower]] = {
     "gemma3": Gemma3Tower,
+    "gemma4": Gemma4Tower,
     "glm4v": GridTower,
     "glm_ocr": GridTower,
     "idefics3": SmolVLMTower,
     "internvl": InternVLTower,
+    "lfm2_vl": Lfm2Tower,
     "llava": LlavaTower,
     "llava_onevision": OneVisionTower,
     "paddleocr_vl": PaddleTower,

@@ -1,0 +1,59 @@
+"""Gemma 4's towers. A unit is an image or a frame, or a sound's log-mel features with their frames as form."""
+
+import torch
+from torch import Tensor
+
+from foveal_engine.kernels.device import Placement
+from foveal_engine.models.base import ModelConfig, Module
+from foveal_engine.models.inputs import unpack
+from foveal_engine.models.towers.patches import PatchTower
+from foveal_shared.messages import Pixels
+
+_MOST_ROWS = 1120  # of a picture: the largest `max_soft_tokens`
+_MOST_FRAMES = 3000  # of a sound: 30 seconds
+_FRAMES_PER_ROW = 4
+
+
+class Gemma4Tower(PatchTower):
+    def __init__(self, config: ModelConfig) -> None:
+        if not getattr(config, "vision_config", None):
+            raise ValueError("this Gemma 4 has no vision tower; take a checkpoint that has one")
+        super().__init__(config.vision_config.patch_size, config.vision_config.pooling_kernel_size)
+        self.hears = bool(getattr(config, "audio_config", None))
+        self.both_ways = config.text_config.use_bidirectional_attention == "vision"
+        if self.hears and self.both_ways:  # the engine lets all spans attend both ways, or none
+            raise ValueError("a Gemma 4 with an audio tower cannot also set use_bidirectional_attention")
+
+    def is_sound(self, pixels: Pixels) -> bool:
+        """Whether the unit is a sound. Only transformers' module encodes those."""
+        return self.hears and len(pixels.shape) == 1
+
+    def drop_decoder(self, config: ModelConfig) -> None:
+        text = config.text_config
+        text.num_hidden_layers = text.num_kv_shared_layers = text.hidden_size_per_layer_input = 0
+
+    def rows_for(self, pixels: Pixels) -> int:
+        if self.is_sound(pixels):
+            if len(pixels.form) != 1 or not 1 <= pixels.form[0] <= _MOST_FRAMES:
+                raise ValueError(f"the encoder takes the features of 1 to {_MOST_FRAMES} frames of sound")
+            return -(-pixels.form[0] // _FRAMES_PER_ROW)
+        if (rows := super().rows_for(pixels)) > _MOST_ROWS:
+            raise ValueError(f"the encoder takes pictures of up to {_MOST_ROWS} cells, not {rows}")
+        return rows
+
+    def encode(self, model: Module, pixels: Pixels, placement: Placement) -> Tensor:
+        if self.is_sound(pixels):
+            features = unpack(pixels, placement)["input_features"]
+            heard = features.new_ones(features.shape[:2], dtype=torch.bool)
+            out = model.model.get_audio_features(features, heard)
+        else:
+            patches = self._patches(pixels, placement)
+            down, across = (torch.arange(count, device=placement.device) for count in patches.shape[:2])
+            places = torch.cartesian_prod(down, across).flip(1)  # column, then line
+            out = model.get_image_features(patches.flatten(0, 1)[None], places[None], return_dict=True)
+        rows: Tensor = out.pooler_output[0]
+        return rows
+
+    def blank(self, rows: int) -> Pixels:
+        """With 0 it is the largest picture, since the start asks so for the longest span."""
+        return super().blank(min(rows, _MOST_ROWS) or _MOST_ROWS)
