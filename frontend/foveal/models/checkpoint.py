@@ -10,6 +10,9 @@ import tokenizers
 from msgspec import Struct
 
 from foveal.errors import StartError, quoted
+from foveal.inputs.conversation import Conversation
+from foveal.inputs.markup import END_THINK, GLM_WRAPPERS, THINK, Markup, Thinking
+from foveal.inputs.prompt import Prompt
 from foveal.inputs.template import ChatTemplate
 from foveal.inputs.tokenizer import Tokenizer
 from foveal.media.transforms import resize
@@ -41,6 +44,31 @@ class Checkpoint:
     sampling: SamplingParams  # the defaults
     bos_text: str | None
     info: ModelInfo
+
+    def markup(self, prompt: Prompt, text: str) -> Markup:
+        """The tags to parse in the answer to a prompt, which was rendered as `text`."""
+        return _markup(prompt, text, self)
+
+
+def _markup(prompt: Prompt, text: str, checkpoint: Checkpoint) -> Markup:
+    if not isinstance(chat := prompt.content, Conversation):
+        return Markup()
+    tools = frozenset(tool.name for tool in chat.tools.allowed) if chat.tools else frozenset()
+    wraps = all(tag in checkpoint.tokenizer.added_tokens for tag in GLM_WRAPPERS)
+    return Markup(_thinking(chat, text, checkpoint), tools, GLM_WRAPPERS if wraps else ())
+
+
+def _thinking(chat: Conversation, text: str, checkpoint: Checkpoint) -> Thinking:
+    """Find whether the answer starts in reasoning, from the prompt's end, which a user cannot write."""
+    mentioned = checkpoint.template is not None and checkpoint.template.mentions_thinking
+    if not (mentioned or THINK in checkpoint.tokenizer.added_tokens):
+        return "no"
+    if not chat.add_generation_prompt:
+        begun = "".join(part for part in chat.messages[-1].parts if isinstance(part, str))
+        is_open = chat.continue_final_message and begun.rfind(THINK) > begun.rfind(END_THINK)
+        return "open" if is_open else "no"
+    end = text.rstrip()
+    return "open" if end.endswith(THINK) else "no" if end.endswith(END_THINK) else "possible"
 
 
 class _Contents(Struct, frozen=True):

@@ -2,8 +2,9 @@
 
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
+from foveal.inputs.markup import CALL, around_arguments
 from foveal.outputs.generation import Generation, TokenOutput
 from foveal.outputs.parser import parsed
 
@@ -21,6 +22,17 @@ class ContentBlock:
     @property
     def text(self) -> str:
         return "".join(self.deltas)
+
+    @property
+    def arguments(self) -> dict[str, Any] | None:
+        """A call's arguments, or None if they are not a whole JSON object."""
+        value = parsed(self.text)
+        return value if isinstance(value, dict) else None
+
+    @property
+    def broken_call(self) -> str:
+        """A call whose arguments are malformed, as text."""
+        return CALL + around_arguments(self.name)[0] + self.text
 
 
 class ContentBlocks:

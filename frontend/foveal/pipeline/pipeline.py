@@ -11,7 +11,7 @@ from foveal.backends.base import Backend, Choice
 from foveal.backends.quarantine import QuarantinedRequests
 from foveal.errors import RequestError, bad_request
 from foveal.inputs.conversation import Conversation
-from foveal.inputs.grammars.chat import ChatGrammar, enforced_schemas
+from foveal.inputs.grammars.chat import ChatGrammar
 from foveal.inputs.grammars.check import GrammarCheck
 from foveal.inputs.prompt import PreparedPrompt, Prompt, Raw
 from foveal.media.options import OptionResolver
@@ -146,7 +146,7 @@ class Pipeline:
         """Check the caller's grammars, and add a chat's reasoning and tool calls around the answer's."""
         chat = prompt.content if isinstance(prompt.content, Conversation) else None
         answer = params.constraint if isinstance(params.constraint, Grammar) else None
-        schemas = enforced_schemas(chat.tools if chat else None).values()
+        schemas = self._chat_grammar.parts(chat, prepared.markup) if chat else []
         if answer or schemas:
             await self._grammar_check.check([answer, *schemas] if answer else schemas, prepared.tenant)
         return self._chat_grammar.of(chat, prepared.markup, answer) if chat else params.constraint

@@ -8,8 +8,6 @@ from functools import cache, partial
 from msgspec.structs import replace
 
 from foveal.errors import RequestError, bad_request
-from foveal.inputs.conversation import Conversation
-from foveal.inputs.markup import END_THINK, GLM_WRAPPERS, THINK, Markup, Thinking
 from foveal.inputs.prompt import ItemRange, PreparedPrompt, Prompt, Range, Raw
 from foveal.inputs.tokenizer import Tokenizer
 from foveal.media.item import Modality, Plan
@@ -53,31 +51,10 @@ def lay_out(
         _check_count(next(iter(family.planners)), tokens.count(family.item_token), len(items), prompt.param)
         # In a text prompt, the plain text around an item has been tokenized with the rest.
         tokens, spans, item_ranges = _expand(tokens, items, family.item_token, None if text else tokenizer)
-    markup = _markup(prompt, text or "", checkpoint)
+    markup = checkpoint.markup(prompt, text or "")
     return PreparedPrompt(
         tokens, unexpanded, spans, tuple(items), item_ranges, prompt.tenant, prompt.param, text, markup
     )
-
-
-def _markup(prompt: Prompt, text: str, checkpoint: Checkpoint) -> Markup:
-    if not isinstance(chat := prompt.content, Conversation):
-        return Markup()
-    tools = frozenset(tool.name for tool in chat.tools.allowed) if chat.tools else frozenset()
-    wraps = all(tag in checkpoint.tokenizer.added_tokens for tag in GLM_WRAPPERS)
-    return Markup(_thinking(chat, text, checkpoint), tools, GLM_WRAPPERS if wraps else ())
-
-
-def _thinking(chat: Conversation, text: str, checkpoint: Checkpoint) -> Thinking:
-    """Find whether the answer starts in reasoning, from the prompt's end, which a user cannot write."""
-    mentioned = checkpoint.template is not None and checkpoint.template.mentions_thinking
-    if not (mentioned or THINK in checkpoint.tokenizer.added_tokens):
-        return "no"
-    if not chat.add_generation_prompt:
-        begun = "".join(part for part in chat.messages[-1].parts if isinstance(part, str))
-        is_open = chat.continue_final_message and begun.rfind(THINK) > begun.rfind(END_THINK)
-        return "open" if is_open else "no"
-    end = text.rstrip()
-    return "open" if end.endswith(THINK) else "no" if end.endswith(END_THINK) else "possible"
 
 
 def _adds_special_tokens(prompt: Prompt, text: str, checkpoint: Checkpoint) -> bool:

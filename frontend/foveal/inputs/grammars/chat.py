@@ -39,6 +39,10 @@ class ChatGrammar:
     def __init__(self, added_tokens: Mapping[str, int], invites_thought: bool) -> None:
         self._added, self._invites_thought = added_tokens, invites_thought
 
+    def parts(self, chat: Conversation, markup: Markup) -> list[Grammar]:
+        """The grammars that come from the tools' schemas. Each must pass its check before `of` is called."""
+        return list(enforced_schemas(chat.tools).values())
+
     def of(self, chat: Conversation, markup: Markup, answer: Grammar | None) -> Grammar | None:
         """The grammar for a chat's answer, or None if nothing constrains it."""
         tools = chat.tools if markup.tools else None

@@ -6,10 +6,8 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from foveal.inputs.markup import CALL, around_arguments
 from foveal.outputs.content_blocks import ContentBlock, ContentBlocks
 from foveal.outputs.generation import Generation, PromptTokensDetails
-from foveal.outputs.parser import parsed
 from foveal.server.exchange import Exchange
 from foveal.server.writing import ENTRY_BYTES, GenerationReply, Json, new_id
 
@@ -95,7 +93,7 @@ class MessageWriter:
         if last.finish_reason == "length":
             reached_max_tokens = self._generation.usage.completion_tokens == self._max_tokens
             reason = "max_tokens" if reached_max_tokens else "model_context_window_exceeded"
-        elif any(block.kind == "call" and _input(block) is not None for block in self._blocks.all):
+        elif any(block.kind == "call" and block.arguments is not None for block in self._blocks.all):
             reason = "tool_use"
         else:
             reason = "stop_sequence" if last.stop_reason else "end_turn"
@@ -108,17 +106,12 @@ class MessageWriter:
         return MessageUsage(uncached, details.cached_tokens, usage.completion_tokens, details)
 
 
-def _input(call: ContentBlock) -> Json | None:
-    arguments = parsed(call.text)
-    return arguments if isinstance(arguments, dict) else None
-
-
 def _content(block: ContentBlock) -> TextBlock | ThinkingBlock | ToolUseBlock:
     """Write a block. A call's input must be an object, so a cut-off one is empty and a broken one is text."""
     if block.kind != "call":
         return TextBlock(block.text) if block.kind == "text" else ThinkingBlock(block.text)
-    if (arguments := _input(block)) is None and not block.is_cut_off:
-        return TextBlock(CALL + around_arguments(block.name)[0] + block.text)
+    if (arguments := block.arguments) is None and not block.is_cut_off:
+        return TextBlock(block.broken_call)
     return ToolUseBlock(new_id("toolu_"), block.name, arguments or {})
 
 
