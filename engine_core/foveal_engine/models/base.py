@@ -77,6 +77,15 @@ class Tower(Units):
     any_size = False  # attention runs over a whole picture, unmasked, however large it is
     patches_per_row: float = 1  # what the tower's layers work on
     loader = "AutoModelForImageTextToText"  # the class of transformers that loads the model
+    hears = False  # besides pictures it has sounds, which a tuned encoder leaves to transformers
+
+    def is_sound(self, pixels: Pixels) -> bool:
+        """Whether the unit is a sound of a model that `hears`."""
+        return False
+
+    def drop_decoder(self, config: ModelConfig) -> None:
+        """Change transformers' configuration so that it builds no decoder."""
+        config.get_text_config().num_hidden_layers = 0
 
     @abstractmethod
     def encode(self, model: Module, pixels: Pixels, placement: Placement) -> Tensor:

@@ -64,8 +64,8 @@ def load_modules(
     """Load transformers' model. Without `with_decoder`, only its tower and connector reach the device."""
     loader = getattr(transformers, tower.loader if tower else "AutoModelForCausalLM")
     config = copy.deepcopy(config)
-    if not with_decoder:
-        config.get_text_config().num_hidden_layers = 0
+    if tower and not with_decoder:
+        tower.drop_decoder(config)
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()  # it would list every tensor that is left unread
     transformers.logging.disable_progress_bar()
