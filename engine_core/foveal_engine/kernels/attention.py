@@ -34,8 +34,11 @@ class AttentionBackend(Protocol):
     def positions(self) -> Tensor:
         """Each token's rotary position: its place in its request, plus its chunk's shift."""
 
-    def __call__(self, layer: int, query: Tensor, keys_and_values: Tensor, scale: float) -> Tensor:
-        """Store the new keys and values, and attend. `[tokens, heads, head size]` in, `[tokens, -1]` out."""
+    def __call__(self, layer: int, query: Tensor, keys_and_values: Tensor | None, scale: float) -> Tensor:
+        """Store the new keys and values, and attend. `[tokens, heads, head size]` in, `[tokens, -1]` out.
+
+        Without keys and values, attend to those that `layer` has stored earlier in this pass.
+        """
 
 
 @dataclass(frozen=True)
@@ -101,12 +104,13 @@ class PagedAttention:
         self.positions = self._upload(np.array(rotary_positions(chunks), dtype=np.int64))
         self._rows = len(self.positions)
 
-    def __call__(self, layer: int, query: Tensor, keys_and_values: Tensor, scale: float) -> Tensor:
+    def __call__(self, layer: int, query: Tensor, keys_and_values: Tensor | None, scale: float) -> Tensor:
         self._on_layer()
         if (kind := self._cache.kinds[layer]) not in self._plans:
             self._plans[kind] = self._plan(*kind)
         cache, (written, parts) = self._cache[layer], self._plans[kind]
-        cache.index_copy_(0, written, keys_and_values)
+        if keys_and_values is not None:
+            cache.index_copy_(0, written, keys_and_values)
         if len(parts) == 1:
             return parts[0].attend(query, cache, scale)
         out = query.new_empty(query.shape).flatten(1)
@@ -117,9 +121,9 @@ class PagedAttention:
     def addresses(self, layer: int, rows: int, heads: int, head_size: int) -> tuple[int, int]:
         """The addresses of the step's table and the layer's cache, for a native layer to attend by itself."""
         self._on_layer()
-        shape = self._cache.shape
-        if (shape.heads, shape.head_size) != (heads, head_size) or self._dtype is torch.float16:
-            raise ValueError(f"the layer cannot use a {self._dtype} cache of {shape}")
+        spec = self._cache.shape.attention[layer]
+        if (spec.heads, spec.head_size) != (heads, head_size) or self._dtype is torch.float16:
+            raise ValueError(f"the layer cannot use a {self._dtype} cache of {spec}")
         if rows != self._rows:
             raise ValueError(f"the step has {self._rows} tokens, but the layer has {rows} rows")
         if (kind := self._cache.kinds[layer]) not in self._tables:
@@ -138,7 +142,7 @@ class PagedAttention:
         ends = array("q", visible_ends(self._chunks, both_ways=True) if self._both_ways else ())
         addresses = (table.buffer_info()[0] if table else 0 for table in (chunks, blocks, ends))
         step = (*addresses, len(self._chunks), self._dtype is torch.bfloat16, window or NO_WINDOW)
-        return array("q", step), chunks, blocks, ends
+        return array("q", (*step, self._cache.slot_stride)), chunks, blocks, ends
 
     def _plan(self, group: int, window: int | None) -> tuple[Tensor, list[_Run | _Singles]]:
         """The slots that the step writes, and its chunks in parts that attend together."""

@@ -1,7 +1,10 @@
-"""The KV cache's memory, and where each layer's keys and values lie in it."""
+"""The KV cache's memory, where each layer's keys and values lie in it, and the recurrent states' slots."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate
+from math import gcd
 from typing import Self
 
 import torch
@@ -13,57 +16,110 @@ from foveal_engine.scheduler.cache.pool import BLOCK_TOKENS, blocks_for
 
 
 @dataclass(frozen=True)
-class KVShape:
-    """What a decoder's layers keep for each position."""
+class KVSpec:
+    """One layer that keeps keys and values."""
 
-    windows: tuple[int | None, ...]  # by layer: how many positions a token sees, its own included
     heads: int
     head_size: int
+    window: int | None = None  # how many positions a token sees, its own included
+
+    @property
+    def width(self) -> int:
+        """The numbers that it keeps for each position."""
+        return 2 * self.heads * self.head_size
+
+
+@dataclass(frozen=True)
+class KVShape:
+    """What a decoder's layers keep of a request."""
+
+    attention: tuple[KVSpec, ...]  # only the layers that keep their own keys and values
+    states: tuple[int, ...] = ()  # for each recurrent state, its count of float32 values
+
+    @classmethod
+    def uniform(cls, windows: Iterable[int | None], heads: int, head_size: int) -> Self:
+        """Describe layers that differ only in their windows."""
+        return cls(tuple(KVSpec(heads, head_size, window) for window in windows))
 
     @property
     def layers(self) -> int:
-        return len(self.windows)
+        return len(self.attention)
+
+    @property
+    def windows(self) -> tuple[int | None, ...]:
+        return tuple(spec.window for spec in self.attention)
 
     @cached_property
     def groups(self) -> tuple[Group, ...]:
-        return group_layers(self.windows)
+        return group_layers(self.windows, [spec.width for spec in self.attention])
+
+    @cached_property
+    def places(self) -> list[tuple[int, int]]:
+        """For each layer: its group, and how many numbers of a position the group's earlier layers take."""
+        found: dict[int, tuple[int, int]] = {}
+        for number, group in enumerate(self.groups):
+            offsets = accumulate((self.attention[layer].width for layer in group.layers), initial=0)
+            found |= {layer: (number, offset) for layer, offset in zip(group.layers, offsets, strict=False)}
+        return [found[layer] for layer in range(self.layers)]
 
     @property
-    def group_size(self) -> int:
-        return len(self.groups[0].layers)
+    def block_width(self) -> int:
+        """The numbers that a block has for each position."""
+        return max(sum(self.attention[layer].width for layer in group.layers) for group in self.groups)
+
+    @property
+    def slot_stride(self) -> int:
+        """The narrowest rows into which a position's numbers can be cut without cutting a layer."""
+        parts = [(offset, spec.width) for (_, offset), spec in zip(self.places, self.attention, strict=True)]
+        whole, step = self.block_width, gcd(*(width for _, width in parts))
+        return next(
+            row
+            for row in range(step, whole + 1, step)
+            if whole % row == 0 and all(offset % row + width <= row for offset, width in parts)
+        )
 
     def block_bytes(self, dtype: torch.dtype) -> int:
-        return self.group_size * BLOCK_TOKENS * 2 * self.heads * self.head_size * dtype.itemsize
+        return BLOCK_TOKENS * self.block_width * dtype.itemsize
+
+    @property
+    def state_bytes(self) -> int:
+        """The size of one slot of `KVCache.states`."""
+        return sum(self.states) * torch.float32.itemsize
 
 
 class KVCache:
     """`cache[layer]` is `[slots, key heads then value heads, head size]`. No slot is read unwritten.
 
-    Layers of different groups share that tensor, and keep apart by holding different blocks.
+    Layers of different groups share memory, and keep apart by holding different blocks. Narrow layers lie
+    side by side in the rows of wide ones, so a layer's slots are `slot_stride` numbers apart.
+
+    `states` is float32 `[state slots, values]`, with the states of `KVShape.states` one after another.
     """
 
-    def __init__(self, shape: KVShape, blocks: int, placement: Placement) -> None:
+    def __init__(self, shape: KVShape, blocks: int, placement: Placement, state_slots: int = 0) -> None:
         self.shape, self.blocks = shape, blocks
         self.dtype, self.device = placement.dtype, placement.device
-        size = (shape.group_size, blocks * BLOCK_TOKENS, 2 * shape.heads, shape.head_size)
+        self.slot_stride = shape.slot_stride
+        size = (shape.block_width // self.slot_stride, blocks * BLOCK_TOKENS, self.slot_stride)
         self.memory = torch.empty(size, dtype=self.dtype, device=self.device)
-        found = {
-            layer: (number, place)
-            for number, group in enumerate(shape.groups)
-            for place, layer in enumerate(group.layers)
-        }
-        self.places = [found[layer] for layer in range(shape.layers)]  # its group, and its place in that
-        # Layers with the same group and window can share a step's tables.
-        self.kinds = [(group, window) for (group, _), window in zip(self.places, shape.windows, strict=True)]
-        self._layers = [self.memory[place] for _, place in self.places]
+        self.states = torch.empty((state_slots, sum(shape.states)), dtype=torch.float32, device=self.device)
+        self.kinds: list[tuple[int, int | None]] = []  # layers of one group and window share a step's tables
+        self._layers: list[Tensor] = []
+        for (group, offset), spec in zip(shape.places, shape.attention, strict=True):
+            plane, column = divmod(offset, self.slot_stride)
+            columns = self.memory[plane, :, column : column + spec.width]
+            self.kinds.append((group, spec.window))
+            self._layers.append(columns.unflatten(1, (2 * spec.heads, spec.head_size)))
         self.addresses = [layer.data_ptr() for layer in self._layers]
 
     @classmethod
-    def for_one_request(cls, shape: KVShape, tokens: int, placement: Placement) -> tuple[Self, list[range]]:
+    def for_one_request(
+        cls, shape: KVShape, tokens: int, placement: Placement, state_slots: int = 2
+    ) -> tuple[Self, list[range]]:
         """A cache and block tables that hold so many tokens, for running a decoder without the scheduler."""
         each = blocks_for(tokens)
         tables = [range(group * each, (group + 1) * each) for group in range(len(shape.groups))]
-        return cls(shape, len(tables) * each, placement), tables
+        return cls(shape, len(tables) * each, placement, state_slots), tables
 
     def __getitem__(self, layer: int) -> Tensor:
         return self._layers[layer]

@@ -11,6 +11,7 @@ from foveal_shared.messages import Logprobs
 from foveal_shared.sampling import SamplingParams
 
 PENDING = -1  # in a batch that is scheduled ahead: the token that the step before it will draw
+NO_STATE = -1  # in place of a slot: the recurrent state before the first token, which is all zeros
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,6 +84,11 @@ class Chunk:
     axes: Axes | None = None
     context: Entry | None = None  # what its cross-attention reads
     score: Score | None = None
+    # The slot with the recurrent state before `start`. A pass only reads it, so a failed one can run again.
+    state: int = NO_STATE
+    # After so many of its tokens, the pass writes the state to that slot. The counts rise, and the last is
+    # that of all the tokens. The slots differ from `state` and from one another.
+    saves: Sequence[tuple[int, int]] = ()
 
     @property
     def end(self) -> int:

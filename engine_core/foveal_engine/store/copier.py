@@ -24,26 +24,32 @@ class Copier:
 
     def __init__(self, model: Model, cache: KVCache) -> None:
         self._model, self._dtype, self._device = model, cache.dtype, cache.device
-        self._memory = cache.memory.unflatten(1, (-1, BLOCK_TOKENS))
-        full = [(group, place) for group, place in cache.places if not cache.shape.groups[group].slides]
-        self._places = {True: cache.places, False: full}  # by `StoredBlock.whole`
+        self._layers = [cache[layer].unflatten(0, (-1, BLOCK_TOKENS)) for layer in range(cache.shape.layers)]
+        every = [(layer, group) for layer, (group, _) in enumerate(cache.shape.places)]
+        full = [(layer, group) for layer, group in every if not cache.shape.groups[group].slides]
+        self._parts = {True: every, False: full}  # a body's layers and their groups, by `StoredBlock.whole`
+        self._widths = [BLOCK_TOKENS * spec.width for spec in cache.shape.attention]
 
     def block_bytes(self, whole: bool = True) -> int:
-        return len(self._places[whole]) * math.prod(self._memory.shape[2:]) * self._dtype.itemsize
+        return sum(self._widths[layer] for layer, _ in self._parts[whole]) * self._dtype.itemsize
 
     def rows_bytes(self, unit: Unit) -> int:
         return math.prod(self._model.entry_shape(unit.rows)) * self._dtype.itemsize
 
     @torch.inference_mode()
     def blocks(self, tables: Tables, blocks: Sequence[StoredBlock]) -> list[memoryview]:
-        return [_bytes_of(self._memory[self._locate(tables, block)[1:]].cpu()) for block in blocks]
+        return [_bytes_of(torch.cat(self._views(tables, block)).cpu()) for block in blocks]
 
     @torch.inference_mode()
     def fill(self, tables: Tables, blocks: Sequence[StoredBlock], bodies: Sequence[memoryview]) -> None:
         """Fill as many of the blocks as there are bodies. A layer whose window has passed takes nothing."""
         for block, body in zip(blocks, bodies, strict=False):
-            layers, places, numbers = self._locate(tables, block)
-            self._memory[places, numbers] = self._tensor(body, (-1, *self._memory.shape[2:]))[layers]
+            parts = self._parts[block.whole]
+            values = self._tensor(body, (-1,)).split([self._widths[layer] for layer, _ in parts])
+            for (layer, group), value in zip(parts, values, strict=True):
+                if (number := tables[group][block.number]) != NO_BLOCK:
+                    into = self._layers[layer][number]
+                    into.copy_(value.view_as(into))
 
     @torch.inference_mode()
     def body_of(self, unit: Unit, value: Tensor) -> memoryview:
@@ -56,14 +62,10 @@ class Copier:
         shape = self._model.entry_shape
         return [Rows(unit, self._tensor(body, shape(unit.rows))) for unit, body in bodies.items()]
 
-    def _locate(self, tables: Tables, block: StoredBlock) -> tuple[Tensor, ...]:
-        """For the body's layers that the request holds: their indices, and where in memory they lie."""
-        found = [
-            (layer, place, tables[group][block.number])
-            for layer, (group, place) in enumerate(self._places[block.whole])
-            if tables[group][block.number] != NO_BLOCK
-        ]
-        return torch.tensor(found, device=self._device).unbind(1)
+    def _views(self, tables: Tables, block: StoredBlock) -> list[Tensor]:
+        """The block's numbers in each layer of its body."""
+        parts = self._parts[block.whole]
+        return [self._layers[layer][tables[group][block.number]].flatten() for layer, group in parts]
 
     def _tensor(self, body: memoryview, shape: Sequence[int]) -> Tensor:
         tensor = torch.empty(body.nbytes // self._dtype.itemsize, dtype=self._dtype)

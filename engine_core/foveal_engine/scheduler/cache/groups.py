@@ -1,11 +1,12 @@
 """The kinds of attention layer, and which blocks of a request each kind needs.
 
 Layers are split into groups of one kind. A block holds 16 positions of one group's layers, and a request
-has a block table for each group. All groups have room for equally many layers, so they share one pool.
+has a block table for each group. All groups' blocks are of one size, so they share one pool.
 """
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
 from foveal_engine.scheduler.cache.pool import BLOCK_TOKENS, blocks_for
 
@@ -60,20 +61,40 @@ class SlidingWindow:
 Group = FullAttention | SlidingWindow
 
 
-def group_layers(windows: Sequence[int | None]) -> tuple[Group, ...]:
-    """Split layers, given by their windows, into few groups. The full ones come first.
+def group_layers(windows: Sequence[int | None], widths: Sequence[int] = ()) -> tuple[Group, ...]:
+    """Split layers, given by their windows and their widths, into few groups. The full ones come first.
 
-    Full layers hold the most, so their groups have no spare room. The last sliding group may have some.
+    Full layers hold the most, so their groups have no spare room, and the sliding groups may have a little.
+    Where unlike widths allow no such split, the one with the least spare room is taken.
     """
-    full = tuple(layer for layer, window in enumerate(windows) if not window)
-    sliding = tuple(layer for layer, window in enumerate(windows) if window)
-    size = max(
-        size
-        for size in range(1, len(full or sliding) + 1)
-        if len(full) % size == 0 and len(sliding) + -len(sliding) % size <= _MOST_PADDING * len(sliding)
-    )
+    if not windows:
+        raise ValueError("the model has no attention layer")
+    widths = widths or [1] * len(windows)
+    full = [layer for layer, window in enumerate(windows) if not window]
+    sliding = [layer for layer, window in enumerate(windows) if window]
+
+    def pack(layers: list[int], room: int) -> list[tuple[int, ...]]:
+        groups: list[tuple[int, ...]] = []
+        left = 0
+        for layer in layers:
+            if widths[layer] > left:
+                groups.append(())
+                left = room
+            groups[-1] += (layer,)
+            left -= widths[layer]
+        return groups
+
+    def padding(layers: list[int], room: int) -> float:
+        return len(pack(layers, room)) * room / sum(widths[layer] for layer in layers) if layers else 1
+
+    def waste(room: int) -> float:
+        ratios = padding(full, room), padding(sliding, room)
+        return 0 if ratios[0] == 1 and ratios[1] <= _MOST_PADDING else max(ratios)
+
+    sums = {*accumulate(widths[layer] for layer in full), *accumulate(widths[layer] for layer in sliding)}
+    room = min((room for room in sorted(sums, reverse=True) if room >= max(widths)), key=waste)
     widest = max(window or 0 for window in windows)
     return (
-        *(FullAttention(full[first : first + size]) for first in range(0, len(full), size)),
-        *(SlidingWindow(sliding[first : first + size], widest) for first in range(0, len(sliding), size)),
+        *(FullAttention(layers) for layers in pack(full, room)),
+        *(SlidingWindow(layers, widest) for layers in pack(sliding, room)),
     )
