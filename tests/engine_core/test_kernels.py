@@ -86,7 +86,7 @@ def test_paged_attention_equals_plain_attention_and_reads_no_slot_that_it_cannot
     requests, window, both_ways
 ):
     torch.manual_seed(0)
-    cache = KVCache(KVShape((window,), heads=2, head_size=8), 200, CPU)
+    cache = KVCache(KVShape.uniform((window,), heads=2, head_size=8), 200, CPU)
     cache[0].fill_(torch.nan)
     free = torch.randperm(200).tolist()
     chunks, queries, new, expected = [], [], [], []

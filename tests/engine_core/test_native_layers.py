@@ -147,7 +147,7 @@ def test_an_encoder_layer_equals_the_torch_one(kernel, format, shape, rows):
 
 def run_steps(layer, shape, steps, dtype, window=None, both_ways=False):
     """Every slot that no step writes holds a NaN."""
-    cache = KVCache(KVShape((window,), *shape[3:]), 120, replace(CPU, dtype=dtype))
+    cache = KVCache(KVShape.uniform((window,), *shape[3:]), 120, replace(CPU, dtype=dtype))
     cache[0].fill_(torch.nan)
     for chunks, hidden in steps:
         attention, hidden = PagedAttention(cache, chunks, both_ways=both_ways), hidden.clone()

@@ -14,7 +14,7 @@ from foveal_engine.scheduler.batch import Chunk
 from tests.support.kernels import compiled_for, interpreted, needs_cuda
 
 CPU = Placement(torch.device("cpu"), torch.float32)
-SMALL = KVShape((None,), heads=1, head_size=8)
+SMALL = KVShape.uniform((None,), heads=1, head_size=8)
 
 # Query heads, key heads and head size.
 HEADS = {"plain": (2, 2, 16), "groups of 3, size 24": (6, 2, 24), "one group, size 72": (20, 1, 72)}
@@ -36,7 +36,7 @@ STEPS = {
 )
 def test_the_kernels_equal_the_torch_path_and_read_no_foreign_or_unwritten_slot(name, dtype, step):
     heads, *sizes = HEADS[name]
-    shape, placement = KVShape((None,), *sizes), Placement(CPU.device, dtype)
+    shape, placement = KVShape.uniform((None,), *sizes), Placement(CPU.device, dtype)
     with interpreted():
         compare(TritonKernels(heads, shape, placement), heads, shape, placement, STEPS[step])
 
@@ -44,7 +44,7 @@ def test_the_kernels_equal_the_torch_path_and_read_no_foreign_or_unwritten_slot(
 @pytest.mark.parametrize("step", ["prefill", "split decode", "mixed"])
 @pytest.mark.parametrize(("window", "both_ways"), [(1, False), (20, True), (100, False), (None, True)])
 def test_windows_and_spans_that_attend_both_ways_equal_the_torch_path(step, window, both_ways):
-    shape = KVShape((window,), 1, 24)
+    shape = KVShape.uniform((window,), 1, 24)
     with interpreted():
         compare(TritonKernels(3, shape, CPU), 3, shape, CPU, STEPS[step], window, both_ways)
 
@@ -57,7 +57,7 @@ def test_windows_and_spans_that_attend_both_ways_equal_the_torch_path(step, wind
 def test_on_a_gpu_the_kernels_equal_the_torch_path(sizes, dtype):
     heads, shape, placement = (
         sizes[0],
-        KVShape((None,), *sizes[1:]),
+        KVShape.uniform((None,), *sizes[1:]),
         Placement(torch.device("cuda", 0), dtype),
     )
     kernels = TritonKernels(heads, shape, placement)
@@ -68,17 +68,17 @@ def test_on_a_gpu_the_kernels_equal_the_torch_path(sizes, dtype):
 
 @pytest.mark.parametrize(
     ("heads", "shape"),
-    [(9, KVShape((None,), 3, 64)), (8, KVShape((1024, None), 4, 256))],
+    [(9, KVShape.uniform((None,), 3, 64)), (8, KVShape.uniform((1024, None), 4, 256))],
     ids=["SmolVLM", "Gemma 3 at 4B"],
 )
 def test_three_binaries_for_an_h100_serve_every_step_and_use_its_tensor_cores(tmp_path, heads, shape):
     placement = Placement(CPU.device, torch.bfloat16)
-    cache = KVCache(shape, 32, placement)
+    cache, spec = KVCache(shape, 32, placement), shape.attention[0]
     with compiled_for(90, tmp_path) as binaries:
         kernels = TritonKernels(heads, shape, placement)
         for step in [*STEPS.values(), [(n, 1) for n in range(16)]]:
             chunks = [Chunk("", start, [0] * count, [range(32)] * 2) for start, count in step]
-            size = sum(count for _, count in step), heads + 2 * shape.heads, shape.head_size
+            size = sum(count for _, count in step), heads + 2 * spec.heads, spec.head_size
             new = torch.zeros(size, dtype=torch.bfloat16)
             for layer in range(shape.layers):
                 kernels.attention(cache, chunks)(layer, new[:, :heads], new[:, heads:], 0.125)

@@ -121,18 +121,16 @@ class Model:
 
     def entry_shape(self, rows: int) -> tuple[int, ...]:
         """The shape of what the encoder gives for a unit."""
-        shape = self.kv_shape
-        return (
-            (shape.layers, 2, shape.heads, rows, shape.head_size) if self.attends else (rows, self.row_width)
-        )
+        layers, spec = self.kv_shape.layers, self.kv_shape.attention[0]
+        return (layers, 2, spec.heads, rows, spec.head_size) if self.attends else (rows, self.row_width)
 
     @property
     def flops_per_token(self) -> float:
-        text, shape = self.text, self.kv_shape
-        attention = 2 * (text.num_attention_heads + shape.heads) * shape.head_size
+        text, spec = self.text, self.kv_shape.attention[0]
+        attention = 2 * (text.num_attention_heads + spec.heads) * spec.head_size
         middle = getattr(text, "intermediate_size", None)
         middle = middle if isinstance(middle, int) else 3 * text.hidden_size
-        return float(2 * shape.layers * text.hidden_size * (attention + 3 * middle))
+        return float(2 * self.kv_shape.layers * text.hidden_size * (attention + 3 * middle))
 
 
 def heads_of(text: ModelConfig) -> Heads:
@@ -150,4 +148,4 @@ def windows_of(text: ModelConfig) -> tuple[int | None, ...]:
 
 def kv_shape_of(text: ModelConfig) -> KVShape:
     heads = heads_of(text)
-    return KVShape(windows_of(text), heads.kv, heads.size)
+    return KVShape.uniform(windows_of(text), heads.kv, heads.size)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from foveal_engine.kernels.attention import AttentionBackend
-from foveal_engine.kernels.kv_cache import KVShape
+from foveal_engine.kernels.kv_cache import KVShape, KVSpec
 from foveal_engine.layers import Attention, Linear, Norm
 from foveal_engine.layers.base import Branch, ForwardContext, Layer
 from foveal_engine.layers.linear import as_bfloat16
@@ -42,8 +42,7 @@ class TunedDecoder:
                 operator for branch in branches for operator in branch if isinstance(operator, Attention)
             ]
             self._layers.append(tensors.layer(text.hidden_size, branches))
-        heads = cached[0].heads
-        self.kv_shape = KVShape(tuple(attention.window for attention in cached), heads.kv, heads.size)
+        self.kv_shape = KVShape(tuple(KVSpec(op.heads.kv, op.heads.size, op.window) for op in cached))
 
     def embed(self, tokens: Tensor) -> Tensor:
         hidden = self._table.index_select(0, tokens).to(self._dtype)

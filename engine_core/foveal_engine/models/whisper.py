@@ -176,7 +176,7 @@ class _Encoder:
 class _Decoder:
     def __init__(self, weights: Weights, config: ModelConfig) -> None:
         name, heads = "model.decoder", config.decoder_attention_heads
-        self.kv_shape = KVShape((None,) * config.decoder_layers, heads, config.d_model // heads)
+        self.kv_shape = KVShape.uniform((None,) * config.decoder_layers, heads, config.d_model // heads)
         self._dtype = weights.builder.dtype
         self._table = weights[f"{name}.embed_tokens.weight"]
         has_head = "proj_out.weight" in weights

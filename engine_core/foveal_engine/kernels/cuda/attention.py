@@ -26,9 +26,11 @@ class TritonKernels:
         from foveal_engine.kernels.cuda import programs
 
         self._programs = programs
-        self._heads, self._shape = heads, shape
-        self._group = heads // shape.heads
-        self._width = _side(shape.head_size)
+        if len({(spec.heads, spec.head_size) for spec in shape.attention}) > 1:
+            raise ValueError("the kernels take only layers with like heads")
+        self._heads, self._shape = heads, shape.attention[0]
+        self._group = heads // self._shape.heads
+        self._width = _side(self._shape.head_size)
         # float32 is multiplied without tensor cores, and a tall tile of it would not fit the registers.
         self._run_rows = max(_side(self._group), _RUN_ROWS if placement.dtype.itemsize == 2 else _LEAST_SIDE)
         self._tile_tokens = self._run_rows // self._group
@@ -102,10 +104,11 @@ class TritonAttention:
         self._tables = tables
         self._on_layer = on_layer
 
-    def __call__(self, layer: int, query: Tensor, keys_and_values: Tensor, scale: float) -> Tensor:
+    def __call__(self, layer: int, query: Tensor, keys_and_values: Tensor | None, scale: float) -> Tensor:
         self._on_layer()
         cache, (group, window) = self._cache[layer], self._cache.kinds[layer]
-        cache.index_copy_(0, self._tables.groups[group].slots, keys_and_values)
+        if keys_and_values is not None:
+            cache.index_copy_(0, self._tables.groups[group].slots, keys_and_values)
         return self._kernels.attend(query, cache, self._tables, group, window, scale)
 
 

@@ -55,10 +55,10 @@ def compare(
 
     With `both_ways`, all but the first and the last token of a chunk are a span.
     """
-    generator = torch.Generator().manual_seed(0)
+    generator, spec = torch.Generator().manual_seed(0), shape.attention[0]
     blocks = 1 + sum(blocks_for(start + count) for start, count in step)
     free = (1 + torch.randperm(blocks - 1, generator=generator)).tolist()
-    values = torch.full((blocks * BLOCK_TOKENS, 2 * shape.heads, shape.head_size), torch.nan)
+    values = torch.full((blocks * BLOCK_TOKENS, 2 * spec.heads, spec.head_size), torch.nan)
     chunks = []
     for start, count in step:
         table = [free.pop() for _ in range(blocks_for(start + count))]
@@ -68,13 +68,13 @@ def compare(
         earlier = [table[p // BLOCK_TOKENS] * BLOCK_TOKENS + p % BLOCK_TOKENS for p in visible]
         values[earlier] = torch.randn(len(earlier), *values.shape[1:], generator=generator)
     tokens = sum(count for _, count in step)
-    new = torch.randn(tokens, heads + 2 * shape.heads, shape.head_size, generator=generator)
+    new = torch.randn(tokens, heads + 2 * spec.heads, spec.head_size, generator=generator)
     new = new.to(placement.device, placement.dtype)
     query, keys_and_values = new[:, :heads], new[:, heads:]
     # Sharp scores: an even average over a long context would be near zero, whatever was read.
-    scale = 3 * shape.head_size**-0.5
+    scale = 3 * spec.head_size**-0.5
 
-    one_layer = replace(shape, windows=(window,))
+    one_layer = KVShape((replace(spec, window=window),))
     cache, wide = (
         KVCache(one_layer, blocks, replace(placement, dtype=d)) for d in (placement.dtype, torch.float32)
     )
