@@ -3,7 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
-TEXT_MODELS = ("gemma3_text", "llama", "mistral", "qwen2", "qwen3", "qwen3_moe")
+# transformers' modules of these decoders keep more than keys and values, so they have no reference path.
+ONLY_TUNED = ("gemma4_text", "lfm2", "qwen3_5_moe_text", "qwen3_5_text")
+TEXT_MODELS = tuple(
+    sorted((*ONLY_TUNED, "gemma3_text", "glm4", "llama", "mistral", "qwen2", "qwen3", "qwen3_moe"))
+)
 WHISPER = "whisper"  # the one model with cross-attention
 
 # These types join any tower to any decoder. Their families know only the usual ones.
@@ -11,6 +15,10 @@ _COMPOSITES = ("idefics3", "internvl", "llava", "llava_onevision", "qwen2_audio"
 ELSEWHERE = "or run it on a worker of vLLM's, with --backend"
 _UNQUANTISED = f"take the original one, {ELSEWHERE}"
 _PLAIN_LAYERS = {"full_attention", "sliding_attention"}
+_RECURRENT_LAYERS = {
+    **dict.fromkeys(("lfm2", "lfm2_vl"), "conv"),
+    **dict.fromkeys(("qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text", "qwen3_5_text"), "linear_attention"),
+}
 
 Config = Mapping[str, Any]
 
@@ -34,11 +42,19 @@ def refuse_what_cannot_run(config: Config) -> None:
         raise ValueError(f"the checkpoint is quantised ({method}), which cannot run; {_UNQUANTISED}")
     if config.get("quantization"):
         raise ValueError(f"the checkpoint is quantised (mlx), which cannot run; {_UNQUANTISED}")
-    if config["model_type"] in TEXT_MODELS:  # the generic family finds these by its self-check
+    if text.get("use_bidirectional_attention") == "all":
+        raise ValueError(
+            cannot_serve(config["model_type"], "it sets use_bidirectional_attention; take another model")
+        )
+    if config["model_type"] in set(TEXT_MODELS) - {
+        "gemma4_text"
+    }:  # the generic family finds these by its self-check
         for name in ("final_logit_softcapping", "use_bidirectional_attention"):
             if config.get(name):
                 raise ValueError(cannot_serve(config["model_type"], f"it sets {name}; take another model"))
-    others = set(text.get("layer_types") or ()) - _PLAIN_LAYERS
+    others = (
+        set(text.get("layer_types") or ()) - _PLAIN_LAYERS - {_RECURRENT_LAYERS.get(config["model_type"])}
+    )
     attends = config.get("is_encoder_decoder") or text.get("cross_attention_layers")
     if attends and config["model_type"] != WHISPER:
         others.add("cross-attention")

@@ -20,7 +20,7 @@ SHAPES = {
 def test_no_layer_overwrites_another(name):
     shape = KVShape(SHAPES[name])
     cache, tables = KVCache.for_one_request(shape, 16, CPU)
-    blocks = [cache[layer].split(16)[tables[group][0]] for layer, (group, _) in enumerate(cache.kinds)]
+    blocks = [cache[layer].split(16)[tables[group][0]] for layer, (group, *_) in enumerate(cache.kinds)]
     for layer, block in enumerate(blocks):
         block.fill_(layer)
     assert [block.unique().tolist() for block in blocks] == [[layer] for layer in range(shape.layers)]

@@ -99,6 +99,8 @@ def randomize(model, exact_in_bf16):
             values = values * 0.5 - 4
         elif weight.ndim == 1:
             values = values * 0.2 + ("norm" in name and name.endswith("weight"))
+        elif ".experts." in name:  # a stack of matrices
+            values *= 1.5 * weight.shape[-1] ** -0.5
         elif "embed_tokens" not in name:
             values *= 1.5 * weight[0].numel() ** -0.5
         weight.data = values.bfloat16().float() if exact_in_bf16 else values

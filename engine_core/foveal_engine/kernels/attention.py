@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from foveal_engine.kernels.kv_cache import KVCache
+from foveal_engine.kernels.kv_cache import KVCache, LayerKind
+from foveal_engine.kernels.states import StateBackend, StepStates
 from foveal_engine.kernels.tables import (
     NO_WINDOW,
     Integers,
@@ -33,6 +34,10 @@ class AttentionBackend(Protocol):
     @property
     def positions(self) -> Tensor:
         """Each token's rotary position: its place in its request, plus its chunk's shift."""
+
+    @property
+    def states(self) -> StateBackend:
+        """The same step's recurrent mixers."""
 
     def __call__(self, layer: int, query: Tensor, keys_and_values: Tensor | None, scale: float) -> Tensor:
         """Store the new keys and values, and attend. `[tokens, heads, head size]` in, `[tokens, -1]` out.
@@ -98,11 +103,12 @@ class PagedAttention:
         both_ways: bool = False,
     ) -> None:
         self._cache, self._chunks, self._on_layer, self._both_ways = cache, chunks, on_layer, both_ways
-        self._plans: dict[tuple[int, int | None], tuple[Tensor, list[_Run | _Singles]]] = {}
-        self._tables: dict[tuple[int, int | None], tuple[Integers, ...]] = {}
+        self._plans: dict[LayerKind, tuple[Tensor, list[_Run | _Singles]]] = {}
+        self._tables: dict[LayerKind, tuple[Integers, ...]] = {}
         self._device, self._dtype = cache.device, cache.dtype
         self.positions = self._upload(np.array(rotary_positions(chunks), dtype=np.int64))
         self._rows = len(self.positions)
+        self.states = StepStates(cache, chunks, on_layer)
 
     def __call__(self, layer: int, query: Tensor, keys_and_values: Tensor | None, scale: float) -> Tensor:
         self._on_layer()
@@ -130,7 +136,7 @@ class PagedAttention:
             self._tables[kind] = self._native_tables(*kind)
         return self._tables[kind][0].buffer_info()[0], self._cache.addresses[layer]
 
-    def _native_tables(self, group: int, window: int | None) -> tuple[Integers, ...]:
+    def _native_tables(self, group: int, window: int | None, causal: bool) -> tuple[Integers, ...]:
         """The `step` of `cpu/layers.c`, then the arrays that it points to. Native code checks no index."""
         chunks, blocks, row = array("q"), array("q"), 0
         for chunk in self._chunks:
@@ -139,12 +145,14 @@ class PagedAttention:
             row += len(chunk.tokens)
         if min(blocks) < 0 or max(blocks) >= self._cache.blocks:
             raise IndexError("a block lies outside the KV cache")
-        ends = array("q", visible_ends(self._chunks, both_ways=True) if self._both_ways else ())
+        ends = array(
+            "q", visible_ends(self._chunks, both_ways=True) if self._both_ways and not causal else ()
+        )
         addresses = (table.buffer_info()[0] if table else 0 for table in (chunks, blocks, ends))
         step = (*addresses, len(self._chunks), self._dtype is torch.bfloat16, window or NO_WINDOW)
         return array("q", (*step, self._cache.slot_stride)), chunks, blocks, ends
 
-    def _plan(self, group: int, window: int | None) -> tuple[Tensor, list[_Run | _Singles]]:
+    def _plan(self, group: int, window: int | None, causal: bool) -> tuple[Tensor, list[_Run | _Singles]]:
         """The slots that the step writes, and its chunks in parts that attend together."""
         parts: list[_Run | _Singles] = []
         # Lengths within a factor of two share a part, so padding at most doubles the work.
@@ -159,14 +167,14 @@ class PagedAttention:
             if len(chunk.tokens) == 1:
                 singles[max(len(slots), 64).bit_length()][row] = slots
             else:
-                parts.append(self._run(row, chunk, slots, window))
+                parts.append(self._run(row, chunk, slots, window, self._both_ways and not causal))
             row += len(chunk.tokens)
         parts += [self._singles(contexts, row) for contexts in singles.values()]
         return self._upload(np.concatenate(written)), parts
 
-    def _run(self, row: int, chunk: Chunk, slots: Slots, window: int | None) -> _Run:
+    def _run(self, row: int, chunk: Chunk, slots: Slots, window: int | None, both_ways: bool) -> _Run:
         count, mask = len(chunk.tokens), None
-        earlier, spans = len(slots) - count, chunk.feeds if self._both_ways else ()
+        earlier, spans = len(slots) - count, chunk.feeds if both_ways else ()
         if earlier or spans or count > (window or count):
             hidden = torch.full((count, len(slots)), -torch.inf, dtype=self._dtype, device=self._device)
             mask = hidden.triu(earlier + 1)

@@ -38,7 +38,7 @@ def _load_or_build(command: Sequence[str], key: str, folder: Path) -> ctypes.CDL
             return ctypes.CDLL(str(kept))
     with tempfile.TemporaryDirectory(dir=folder) as building:
         built = Path(building, "layers.so")
-        subprocess.run([*command, _SOURCES / "layers.c", "-o", built], check=True, capture_output=True)
+        subprocess.run([*command, _SOURCES / "layers.c", "-lm", "-o", built], check=True, capture_output=True)
         return ctypes.CDLL(str(built.replace(folder / f"{key}-{_digest(built.read_bytes())}.so")))
 
 

@@ -1,4 +1,4 @@
-"""The structs in which the native library takes a layer. `cpu/layers.c` explains each field."""
+"""The structs in which the native library takes a layer. The files in `cpu/` explain each field."""
 
 import ctypes
 import enum
@@ -6,9 +6,15 @@ from collections.abc import Sequence
 from ctypes import c_double, c_int64, c_void_p
 from typing import Self
 
-Kind = enum.IntEnum("Kind", "PROJECT NORMALIZE ROTATE REMEMBER ATTEND_CACHED ATTEND_ALL", start=0)
-Place = enum.IntEnum("Place", "HIDDEN PROJECTED ATTENDED FIRST SECOND", start=0)
-ACTIVATION_CODES = {"silu": 1, "gelu_pytorch_tanh": 2}
+Kind = enum.IntEnum(
+    "Kind",
+    "PROJECT NORMALIZE ROTATE ROTATE_PAIRS REMEMBER SCALE "
+    "ATTEND_CACHED ATTEND_ALL CONVOLVE DELTA_RULE EXPERTS",
+    start=0,
+)
+Place = enum.IntEnum("Place", "HIDDEN LAYER_INPUT PROJECTED ATTENDED FIRST SECOND", start=0)
+Join = enum.IntEnum("Join", "REPLACE ADD MULTIPLY", start=0)
+ACTIVATION_CODES = {"linear": 0, "silu": 1, "gelu_pytorch_tanh": 2, "sigmoid": 3}
 
 
 def _fields(kind: type, names: str) -> tuple[tuple[str, type], ...]:
@@ -24,11 +30,27 @@ class NormData(ctypes.Structure):
 
 
 class Finish(ctypes.Structure):
-    _fields_ = _fields(c_int64, "activation gated adds")
+    _fields_ = _fields(c_int64, "activation gated join")
 
 
 class HeadShape(ctypes.Structure):
-    _fields_ = (*_fields(c_int64, "heads kv_heads size"), ("scale", c_double))
+    _fields_ = (*_fields(c_int64, "heads kv_heads size"), ("scale", c_double), ("shared", c_int64))
+
+
+class ConvolutionData(ctypes.Structure):
+    _fields_ = (*_fields(c_int64, "offset channels taps silu"), *_fields(c_void_p, "weight bias"))
+
+
+class DeltaRuleData(ctypes.Structure):
+    _fields_ = (*_fields(c_int64, "offset key_heads key_size heads size"), *_fields(c_void_p, "rates bias"))
+
+
+class ExpertsData(ctypes.Structure):
+    _fields_ = (
+        *_fields(c_void_p, "up down scales"),
+        *_fields(c_int64, "routed top shared middle activation normalizes"),
+        ("norm", NormData),
+    )
 
 
 class Instruction(ctypes.Structure):
@@ -40,6 +62,7 @@ class Instruction(ctypes.Structure):
         *_fields(c_int64, "first runs size"),
         ("heads", HeadShape),
         ("arithmetic", c_int64),
+        ("details", c_void_p),
     )
 
 

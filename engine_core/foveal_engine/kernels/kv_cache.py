@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
 from math import gcd
-from typing import Self
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -22,6 +22,7 @@ class KVSpec:
     heads: int
     head_size: int
     window: int | None = None  # how many positions a token sees, its own included
+    causal: bool = False  # even for media whose rows see one another in the other layers
 
     @property
     def width(self) -> int:
@@ -87,6 +88,14 @@ class KVShape:
         return sum(self.states) * torch.float32.itemsize
 
 
+class LayerKind(NamedTuple):
+    """Layers that agree in these share a step's tables."""
+
+    group: int
+    window: int | None
+    causal: bool
+
+
 class KVCache:
     """`cache[layer]` is `[slots, key heads then value heads, head size]`. No slot is read unwritten.
 
@@ -103,12 +112,12 @@ class KVCache:
         size = (shape.block_width // self.slot_stride, blocks * BLOCK_TOKENS, self.slot_stride)
         self.memory = torch.empty(size, dtype=self.dtype, device=self.device)
         self.states = torch.empty((state_slots, sum(shape.states)), dtype=torch.float32, device=self.device)
-        self.kinds: list[tuple[int, int | None]] = []  # layers of one group and window share a step's tables
+        self.kinds: list[LayerKind] = []
         self._layers: list[Tensor] = []
         for (group, offset), spec in zip(shape.places, shape.attention, strict=True):
             plane, column = divmod(offset, self.slot_stride)
             columns = self.memory[plane, :, column : column + spec.width]
-            self.kinds.append((group, spec.window))
+            self.kinds.append(LayerKind(group, spec.window, spec.causal))
             self._layers.append(columns.unflatten(1, (2 * spec.heads, spec.head_size)))
         self.addresses = [layer.data_ptr() for layer in self._layers]
 

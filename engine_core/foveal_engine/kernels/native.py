@@ -40,7 +40,7 @@ class Kernel:
         library = load_library([f"-DLANES={lanes}", *flags])
         self.linear, self.run_layer = library.linear, library.run_layer
         self.linear.argtypes = [c_void_p] * 3 + [c_int64, c_int]
-        self.run_layer.argtypes = [c_void_p] * 2 + [c_int64] + [c_void_p] * 4 + [c_int]
+        self.run_layer.argtypes = [c_void_p] * 2 + [c_int64] + [c_void_p] * 6 + [c_int]
 
 
 def check(status: int) -> None:

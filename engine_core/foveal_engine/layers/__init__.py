@@ -6,18 +6,27 @@ list of them into a layer that runs by the fastest path.
 
 from foveal_engine.layers.activation import Activation
 from foveal_engine.layers.attention import Attention, Heads, TowerAttention
+from foveal_engine.layers.experts import Experts
+from foveal_engine.layers.joins import Plus, Times, TimesLayerInput
 from foveal_engine.layers.linear import Linear
 from foveal_engine.layers.norm import HeadNorm, Norm
+from foveal_engine.layers.recurrent import Convolve, DeltaRule
 from foveal_engine.layers.rotary import Rotary, Rotate
 
 __all__ = [
     "Activation",
     "Attention",
+    "Convolve",
+    "DeltaRule",
+    "Experts",
     "HeadNorm",
     "Heads",
     "Linear",
     "Norm",
+    "Plus",
     "Rotary",
     "Rotate",
+    "Times",
+    "TimesLayerInput",
     "TowerAttention",
 ]

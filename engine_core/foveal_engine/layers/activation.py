@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
+import torch
 from torch import Tensor
 from torch.nn.functional import gelu, silu
 
@@ -11,6 +12,8 @@ from foveal_engine.layers.base import ForwardContext
 
 # Under their names in transformers' configurations.
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "linear": torch.clone,
+    "sigmoid": torch.sigmoid,
     "silu": silu,
     "gelu_pytorch_tanh": partial(gelu, approximate="tanh"),
 }

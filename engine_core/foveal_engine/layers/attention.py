@@ -11,7 +11,7 @@ from foveal_engine.layers.base import ForwardContext, expect_width
 @dataclass(frozen=True)
 class Heads:
     query: int
-    kv: int  # of keys, and as many of values
+    kv: int  # of keys, and as many of values; 0 for rows that hold only queries
     size: int
 
     def split(self, x: Tensor) -> Tensor:
@@ -19,7 +19,7 @@ class Heads:
         return x.view(len(x), -1, self.size)
 
     def check(self, width: int) -> None:
-        if self.query % self.kv:
+        if self.kv and self.query % self.kv:
             raise ValueError(f"{self.query} query heads cannot share {self.kv} key heads")
         name = f"attention with {self.query} query heads and {self.kv} key heads of {self.size}"
         expect_width(name, (self.query + 2 * self.kv) * self.size, width)
@@ -27,20 +27,25 @@ class Heads:
 
 @dataclass(frozen=True)
 class Attention:
-    """A decoder's attention. It keeps its keys and values in the KV cache, as layer number `layer`."""
+    """A decoder's attention. It keeps its keys and values in the KV cache, as layer number `layer`.
+
+    If that is `shared`, an earlier layer has filled it, and the rows hold only queries.
+    """
 
     heads: Heads
     layer: int
     scale: float
     window: int | None = None  # a token sees only so many positions, its own included
+    shared: bool = False
+    causal: bool = False  # even for media whose rows see one another in the other layers
 
     def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
         assert context.attention is not None, "a decoder passes it"
         query, keys_and_values = self.heads.split(x).tensor_split([self.heads.query], 1)
-        return context.attention(self.layer, query, keys_and_values, self.scale)
+        return context.attention(self.layer, query, None if self.shared else keys_and_values, self.scale)
 
     def width_after(self, width: int) -> int:
-        self.heads.check(width)
+        self.heads.check(width + 2 * self.heads.kv * self.heads.size * self.shared)
         return self.heads.query * self.heads.size
 
 

@@ -19,6 +19,8 @@ class ForwardContext:
     attention: AttentionBackend | None = None  # a decoder's
     positions: Tensor | None = None  # rotary: `[tokens]`, or `[3, tokens]`
     units: int = 1  # a tower's rows are so many units of equal size, end to end
+    layer_input: Tensor | None = None  # `[rows, width]`, for a layer that has an input of its own
+    hidden: Tensor | None = None  # where the running branch began
     checked: dict[object, Any] = field(default_factory=dict)  # what native layers have verified already
     _angles: dict[object, Angles] = field(default_factory=dict)
 
@@ -40,6 +42,14 @@ class Operator(Protocol):
 
 Branch = Sequence[Operator]  # they run in order on the hidden state, and their result is added to it
 Layer = Callable[[Tensor, ForwardContext], None]  # updates the hidden state, `[rows, width]`, in place
+
+
+def run_branch(branch: Branch, context: ForwardContext) -> Tensor:
+    assert context.hidden is not None, "a layer passes it"
+    x = context.hidden
+    for operator in branch:
+        x = operator(x, context)
+    return x
 
 
 def expect_width(name: str, wanted: int, width: int) -> None:

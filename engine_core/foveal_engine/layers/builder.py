@@ -3,31 +3,48 @@
 import contextlib
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from foveal_engine.kernels.device import Placement, cpu_has_amx, cpu_has_bf16
 from foveal_engine.kernels.native import Kernel, load_kernel
-from foveal_engine.layers.base import Branch, ForwardContext, Layer, Operator
+from foveal_engine.layers.base import Branch, ForwardContext, Layer, Operator, run_branch
+from foveal_engine.layers.experts import Experts
+from foveal_engine.layers.joins import Side
 from foveal_engine.layers.linear import Linear, Product, fastest_product
-from foveal_engine.layers.native import NativeLayer, NoNativeForm
+from foveal_engine.layers.native import NativeLayer
+from foveal_engine.layers.translation import NoNativeForm
 from foveal_engine.layers.weight import Int8Weight
 
 
 class TorchLayer:
     """A layer that calls its operators one by one, on any device."""
 
-    def __init__(self, branches: Sequence[Sequence[Callable[[Tensor, ForwardContext], Tensor]]]) -> None:
-        self._branches = branches
+    def __init__(self, branches: Sequence[Branch], scale: float = 1) -> None:
+        self._branches, self._scale = branches, scale
 
     def __call__(self, hidden: Tensor, context: ForwardContext) -> None:
+        context.hidden = hidden
         for branch in self._branches:
-            x = hidden
-            for operator in branch:
-                x = operator(x, context)
-            hidden += x
+            hidden += run_branch(branch, context)
+        if self._scale != 1:
+            hidden *= self._scale
+
+
+@dataclass(frozen=True)
+class _FastLinear:
+    """A linear map that has let go of its weight, which the product holds in its own layout."""
+
+    product: Product
+    outputs: int
+
+    def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
+        return self.product(x)
+
+    def width_after(self, width: int) -> int:
+        return self.outputs
 
 
 class LayerBuilder:
@@ -57,44 +74,66 @@ class LayerBuilder:
         self._products[path] += 1
         return product
 
-    def layer(self, name: str, width: int, branches: Sequence[Branch]) -> Layer:
-        """Make a layer that adds each branch's result to the hidden state, in turn."""
+    def layer(self, name: str, width: int, branches: Sequence[Branch], scale: float = 1) -> Layer:
+        """Make a layer that adds each branch's result to the hidden state in turn, and then scales that."""
         _check_widths(name, width, branches)
         if self._placement.quantization:
-            branches = [[_in_int8(operator) for operator in branch] for branch in branches]
+            branches = [_mapped(_in_int8, branch) for branch in branches]
         if self._kernel:
             with contextlib.suppress(NoNativeForm):
-                layer = NativeLayer(branches, width, self._kernel, self._in_bfloat16)
+                layer = NativeLayer(branches, width, self._kernel, self._in_bfloat16, scale)
                 floats = "bfloat16" if self._in_bfloat16 else "float32"
                 self._layers[f"native layers in {self._placement.quantization or floats}"] += 1
                 return layer
         self._layers["layers of torch operators"] += 1
-        return TorchLayer([[self._fast(operator) for operator in branch] for branch in branches])
+        return TorchLayer([_mapped(self._fast, branch) for branch in branches], scale)
 
-    def _fast(self, operator: Operator) -> Callable[[Tensor, ForwardContext], Tensor]:
-        if not isinstance(operator, Linear):
-            return operator
-        product = self.product(operator)
-        return lambda x, context: product(x)
+    def _fast(self, operator: Operator) -> Operator:
+        if isinstance(operator, Linear):
+            return _FastLinear(self.product(operator), operator.weight.shape[0])
+        return operator
+
+
+def _mapped(change: Callable[[Operator], Operator], branch: Branch) -> Branch:
+    """Change each operator, in side branches too."""
+    return [
+        replace(operator, branch=_mapped(change, operator.branch))
+        if isinstance(operator, Side)
+        else change(operator)
+        for operator in branch
+    ]
 
 
 def _check_widths(name: str, width: int, branches: Sequence[Branch]) -> None:
     """Native code trusts every shape, and a checkpoint's tensors may contradict its configuration."""
+
+    def check(branch: Branch, wanted: int) -> None:
+        reached = width
+        for operator in branch:
+            if isinstance(operator, Side):
+                check(operator.branch, reached)
+            elif isinstance(operator, Experts):
+                operator.norm.width_after(width)
+            reached = operator.width_after(reached)
+        if reached != wanted:
+            raise ValueError(f"{reached} values cannot be added to a hidden state of {wanted}")
+
     try:
         for branch in branches:
-            reached = width
-            for operator in branch:
-                reached = operator.width_after(reached)
-            if reached != width:
-                raise ValueError(f"{reached} values cannot be added to a hidden state of {width}")
+            check(branch, width)
     except ValueError as error:
         raise ValueError(f"the tensors of {name} do not fit the configuration: {error}") from error
 
 
 def _in_int8(operator: Operator) -> Operator:
-    if isinstance(operator, Linear):
-        return replace(operator, weight=Int8Weight.nearest(operator.weight))
-    return operator
+    if isinstance(operator, Experts):
+        shared = operator.shared and (_rounded(operator.shared[0]), _rounded(operator.shared[1]))
+        return replace(operator, up=_rounded(operator.up), down=_rounded(operator.down), shared=shared)
+    return _rounded(operator) if isinstance(operator, Linear) and not operator.exact else operator
+
+
+def _rounded(linear: Linear) -> Linear:
+    return replace(linear, weight=Int8Weight.nearest(linear.weight))
 
 
 def _kernel_for(placement: Placement) -> Kernel | None:

@@ -1,7 +1,7 @@
 """The linear map, and the fastest matrix path for each format of its weight."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -20,9 +20,16 @@ class Linear:
     weight: Weight
     bias: Tensor | None = None
     name: str = "a linear map"
+    exact: bool = False  # `--quantization` leaves it as it is
 
     def __call__(self, x: Tensor, context: ForwardContext | None = None) -> Tensor:
         return torch.nn.functional.linear(x, self.weight.floats(x.dtype), self.bias)
+
+    def outputs(self, index: slice | Tensor) -> "Linear":
+        """The map that gives only these of the outputs."""
+        return replace(
+            self, weight=self.weight.outputs(index), bias=None if self.bias is None else self.bias[index]
+        )
 
     def width_after(self, width: int) -> int:
         outputs, inputs = self.weight.shape

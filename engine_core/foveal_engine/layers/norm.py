@@ -34,20 +34,27 @@ class Norm:
 
 @dataclass(frozen=True)
 class HeadNorm:
-    """Normalise each query head with one norm, and each key head with another."""
+    """Normalise each query head with one norm, each key head with another, and perhaps the values."""
 
     heads: Heads
     query: Norm
-    key: Norm
+    key: Norm | None = None
+    value: Norm | None = None
 
     def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
-        queries, keys, _ = self.heads.split(x).split([self.heads.query, self.heads.kv, self.heads.kv], 1)
-        queries.copy_(self.query(queries))
-        keys.copy_(self.key(keys))
+        for norm, first, count in self.runs():
+            heads = self.heads.split(x).narrow(1, first, count)
+            heads.copy_(norm(heads))
         return x
+
+    def runs(self) -> list[tuple[Norm, int, int]]:
+        """Each norm, with its first head and its number of heads."""
+        query, kv = self.heads.query, self.heads.kv
+        runs = ((self.query, 0, query), (self.key, query, kv), (self.value, query + kv, kv))
+        return [(norm, first, count) for norm, first, count in runs if norm]
 
     def width_after(self, width: int) -> int:
         self.heads.check(width)
-        for norm in (self.query, self.key):
+        for norm, _, _ in self.runs():
             norm.width_after(self.heads.size)
         return width

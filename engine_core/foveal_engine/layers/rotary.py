@@ -13,9 +13,15 @@ from foveal_engine.layers.base import Angles, ForwardContext
 # Takes `mrope_section` and the number of a head's frequencies, and gives the axis that each of them reads.
 AxisRule = Callable[[Sequence[int] | None, int], Tensor]
 
+PLAIN_ROPE_TYPES = ("default", "proportional")  # the others need transformers
+
 
 class Rotary:
-    """Turns positions into angles. `layer_type` picks the parameters where each type of layer has its own."""
+    """Turns positions into angles, for the first `size` values of a head.
+
+    A value turns with its neighbour if `in_pairs`, and otherwise with its twin in the other half.
+    `layer_type` picks the parameters where each type of layer has its own.
+    """
 
     def __init__(
         self,
@@ -24,25 +30,30 @@ class Rotary:
         device: torch.device,
         rule: AxisRule | None = None,
         layer_type: str | None = None,
+        in_pairs: bool = False,
     ) -> None:
         parameters = config.rope_parameters[layer_type] if layer_type else config.rope_parameters
-        if parameters["rope_type"] == "default":
+        if parameters["rope_type"] in PLAIN_ROPE_TYPES:
             exponents = torch.arange(0, size, 2, dtype=torch.float32) / size
             frequencies, self._gain = 1.0 / parameters["rope_theta"] ** exponents, 1.0
+            if parameters["rope_type"] == "proportional":  # only the fastest frequencies turn
+                frequencies[int(parameters.get("partial_rotary_factor", 1) * size // 2) :] = 0
+                frequencies /= parameters.get("factor", 1)
         else:
             from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS  # late: it takes seconds
 
             compute = ROPE_INIT_FUNCTIONS[parameters["rope_type"]]
             frequencies, self._gain = compute(config, layer_type=layer_type)
-        self._frequencies = torch.cat([-frequencies, frequencies]).to(device)
+        self.size, self.in_pairs = 2 * len(frequencies), in_pairs
+        self._frequencies = torch.stack([-frequencies, frequencies], int(in_pairs)).flatten().to(device)
         sections, count = parameters.get("mrope_section"), len(frequencies)
         axes = rule(sections, count) if rule else torch.zeros(count, dtype=torch.int64)
-        self._axes = axes.repeat(2).to(device)
+        self._axes = torch.stack([axes, axes], int(in_pairs)).flatten().to(device)
 
     def __call__(self, positions: Tensor, dtype: torch.dtype) -> Angles:
-        """The cosines and sines, `[tokens, 1, head size]`, at positions `[tokens]` or `[3, tokens]`.
+        """The cosines and sines, `[tokens, 1, size]`, at positions `[tokens]` or `[3, tokens]`.
 
-        The sines carry the sign of the half that they multiply.
+        The sines carry the sign of the value that they multiply.
         """
         places = positions.view(-1, 1, 1) if positions.ndim == 1 else positions.T[:, None, self._axes]
         angles = places.contiguous() * self._frequencies
@@ -61,15 +72,19 @@ class Rotate:
 
     def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
         cos, sin = context.angles(self.rotary, x.dtype)
-        heads = self.heads.split(x)[:, : self.heads.query + self.heads.kv]
-        swapped = heads.roll(self.heads.size // 2, -1)
+        heads = self.heads.split(x)[:, : self.heads.query + self.heads.kv, : self.rotary.size]
+        if self.rotary.in_pairs:
+            swapped = heads.unflatten(-1, (-1, 2)).flip(-1).flatten(-2)
+        else:
+            swapped = heads.roll(self.rotary.size // 2, -1)
         heads.mul_(cos).addcmul_(swapped, sin)
         return x
 
     def width_after(self, width: int) -> int:
         self.heads.check(width)
-        if self.heads.size % 2:
-            raise ValueError(f"rotary positions turn pairs, but a head has {self.heads.size} values")
+        if self.rotary.size > self.heads.size:
+            turned, size = self.rotary.size, self.heads.size
+            raise ValueError(f"rotary positions turn {turned} values in pairs, but a head has {size}")
         return width
 
 

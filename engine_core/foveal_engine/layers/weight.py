@@ -18,6 +18,9 @@ class FloatWeight:
     def floats(self, dtype: torch.dtype) -> Tensor:
         return self.values.to(dtype)
 
+    def outputs(self, index: slice | Tensor) -> "FloatWeight":
+        return FloatWeight(self.values[index])
+
 
 @dataclass(frozen=True)
 class Int8Weight:
@@ -37,6 +40,9 @@ class Int8Weight:
 
     def floats(self, dtype: torch.dtype) -> Tensor:
         return (self.values * self.scales).to(dtype)
+
+    def outputs(self, index: slice | Tensor) -> "Int8Weight":
+        return Int8Weight(self.values[index], self.scales[index])
 
 
 Weight = FloatWeight | Int8Weight

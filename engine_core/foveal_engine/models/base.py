@@ -20,11 +20,12 @@ Module = Any
 
 @dataclass(frozen=True)
 class Extras:
-    """What media adds to a pass in some families, besides its rows."""
+    """What a pass has in some families, besides its rows."""
 
     axes: Tensor | None = None  # [3, tokens]; rotary positions in place of the attention's own
     deep: Sequence[Tensor] = ()  # [tokens, hidden] each; added after the first layers
     contexts: Sequence[tuple[slice, Tensor]] = ()  # each chunk's rows, and what their cross-attention reads
+    tokens: Tensor | None = None  # [tokens]; the ids, for a decoder that looks them up in each layer
 
 
 NO_EXTRAS = Extras()
@@ -32,6 +33,7 @@ NO_EXTRAS = Extras()
 
 class Decoder(Protocol):
     kv_shape: KVShape
+    flops_per_token: float
 
     def embed(self, tokens: Tensor) -> Tensor:
         """Look `[tokens]` up, as a new `[tokens, hidden]`."""
@@ -126,11 +128,7 @@ class Model:
 
     @property
     def flops_per_token(self) -> float:
-        text, spec = self.text, self.kv_shape.attention[0]
-        attention = 2 * (text.num_attention_heads + spec.heads) * spec.head_size
-        middle = getattr(text, "intermediate_size", None)
-        middle = middle if isinstance(middle, int) else 3 * text.hidden_size
-        return float(2 * self.kv_shape.layers * text.hidden_size * (attention + 3 * middle))
+        return self.decoder.flops_per_token
 
 
 def heads_of(text: ModelConfig) -> Heads:
@@ -149,3 +147,12 @@ def windows_of(text: ModelConfig) -> tuple[int | None, ...]:
 def kv_shape_of(text: ModelConfig) -> KVShape:
     heads = heads_of(text)
     return KVShape.uniform(windows_of(text), heads.kv, heads.size)
+
+
+def flops_of(text: ModelConfig, shape: KVShape) -> float:
+    """Estimate a token's arithmetic in a decoder whose layers are alike."""
+    spec = shape.attention[0]
+    attention = 2 * (text.num_attention_heads + spec.heads) * spec.head_size
+    middle = getattr(text, "intermediate_size", None)
+    middle = middle if isinstance(middle, int) else 3 * text.hidden_size
+    return float(2 * shape.layers * text.hidden_size * (attention + 3 * middle))

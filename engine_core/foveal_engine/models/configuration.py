@@ -6,10 +6,17 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, TypeVar
 
+from foveal_engine.layers.rotary import PLAIN_ROPE_TYPES
 from foveal_engine.models.base import Decoder, Encoder, ModelConfig
 from foveal_engine.models.registry import TUNED_DECODERS, TUNED_ENCODERS, Tuned
 from foveal_engine.models.towers import TOWERS
-from foveal_shared.architecture import TEXT_MODELS, WHISPER, has_unusual_parts, refuse_what_cannot_run
+from foveal_shared.architecture import (
+    ONLY_TUNED,
+    TEXT_MODELS,
+    WHISPER,
+    has_unusual_parts,
+    refuse_what_cannot_run,
+)
 from foveal_shared.config import ModelImpl
 from foveal_shared.disk_cache import cached_by_files
 
@@ -17,7 +24,7 @@ T = TypeVar("T")
 
 # Other kinds change their angles as a sequence grows, so a cached prefix would change the answer.
 # `dynamic` does that only past the model's context, which no request reaches.
-_ROPE_TYPES = ("default", "dynamic", "linear", "llama3", "yarn")
+_ROPE_TYPES = ("default", "dynamic", "linear", "llama3", "proportional", "yarn")
 
 
 @dataclass(frozen=True)
@@ -40,6 +47,9 @@ class _PlainConfig(SimpleNamespace):
             name: _PlainConfig(values[name]) for name in ("text_config", "vision_config") if values.get(name)
         }
         super().__init__(**values | parts)
+
+    def to_dict(self) -> dict[str, Any]:
+        return dict(vars(self))
 
     def get_text_config(self) -> ModelConfig:
         return getattr(self, "text_config", self)
@@ -74,9 +84,12 @@ def choose_path(folder: Path, impl: ModelImpl, trust_remote_code: bool) -> Model
     if others := rope_types - {*_ROPE_TYPES}:
         raise ValueError(f"rope_type {min(others)} cannot run here; these can: {', '.join(_ROPE_TYPES)}")
     decoder = _fitting(TUNED_DECODERS, text) if impl == "auto" and not generic else None
+    if not decoder and text.model_type in ONLY_TUNED:
+        cause = "which lacks its settings" if impl == "auto" else "so leave out --model-impl transformers"
+        raise ValueError(f"a {text.model_type} decoder runs only on the tuned path, {cause}")
     encoder = _fitting(TUNED_ENCODERS, config) if decoder else None
     needs_modules = not decoder or (model_type in TOWERS and not encoder)
-    if not generic and (needs_modules or rope_types != {"default"}):
+    if not generic and (needs_modules or rope_types - {*PLAIN_ROPE_TYPES}):
         config = read()
     return ModelPath(config, context, generic, decoder, encoder, needs_modules)
 

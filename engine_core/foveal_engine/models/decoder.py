@@ -1,24 +1,25 @@
 """What every decoder on the tuned path does around its layers: embed tokens, and give logits."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 from foveal_engine.kernels.attention import AttentionBackend
 from foveal_engine.kernels.kv_cache import KVShape, KVSpec
-from foveal_engine.layers import Attention, Linear, Norm
-from foveal_engine.layers.base import Branch, ForwardContext, Layer
+from foveal_engine.layers import Attention, Convolve, DeltaRule, Experts, Linear, Norm
+from foveal_engine.layers.base import Branch, ForwardContext, Layer, Operator
+from foveal_engine.layers.joins import Side
 from foveal_engine.layers.linear import as_bfloat16
 from foveal_engine.layers.weight import FloatWeight
-from foveal_engine.models.base import NO_EXTRAS, Extras, ModelConfig
+from foveal_engine.models.base import NO_EXTRAS, Extras, ModelConfig, heads_of
 from foveal_engine.models.weights import Weights
 
 
 class TunedDecoder:
     """`layer` gives the branches of the layer with some index, from that layer's tensors.
 
-    `norm` gives the last norm. Its layers' attention operators say what the KV cache must keep.
+    `norm` gives the last norm. The layers' operators say what the cache must keep.
     """
 
     def __init__(
@@ -34,15 +35,22 @@ class TunedDecoder:
         self._table, self._head = _tables(weights, body, config)
         self._norm = norm(body, "norm")
         self._layers: list[Layer] = []
-        cached: list[Attention] = []
+        self.flops_per_token = 0.0
+        specs: list[KVSpec] = []
+        states: list[int] = []
         for index in range(text.num_hidden_layers):
             tensors = body.under(f"layers.{index}")
             branches = layer(tensors, index)
-            cached += [
-                operator for branch in branches for operator in branch if isinstance(operator, Attention)
-            ]
-            self._layers.append(tensors.layer(text.hidden_size, branches))
-        self.kv_shape = KVShape(tuple(KVSpec(op.heads.kv, op.heads.size, op.window) for op in cached))
+            self._layers.append(tensors.layer(text.hidden_size, branches, self._layer_scale(tensors)))
+            for operator in _operators(branches):
+                self.flops_per_token += _flops(operator)
+                if isinstance(operator, Attention) and not operator.shared:
+                    specs.append(
+                        KVSpec(operator.heads.kv, operator.heads.size, operator.window, operator.causal)
+                    )
+                elif isinstance(operator, Convolve | DeltaRule):
+                    states.append(operator.state.size)
+        self.kv_shape = KVShape(tuple(specs), tuple(states))
 
     def embed(self, tokens: Tensor) -> Tensor:
         hidden = self._table.index_select(0, tokens).to(self._dtype)
@@ -50,7 +58,10 @@ class TunedDecoder:
 
     def forward(self, hidden: Tensor, attention: AttentionBackend, extras: Extras = NO_EXTRAS) -> Tensor:
         context = ForwardContext(attention, attention.positions if extras.axes is None else extras.axes)
+        inputs = self._layer_inputs(hidden, extras.tokens)
         for index, layer in enumerate(self._layers):
+            if inputs is not None:
+                context.layer_input = inputs[index]
             layer(hidden, context)
             if index < len(extras.deep):
                 hidden += extras.deep[index]
@@ -59,13 +70,44 @@ class TunedDecoder:
     def logits(self, hidden: Tensor) -> Tensor:
         return self._head(self._norm(hidden))
 
+    def _layer_inputs(self, hidden: Tensor, tokens: Tensor | None) -> Tensor | None:
+        """What each layer takes besides the hidden state, as `[layers, rows, width]`."""
+        return None
+
+    def _layer_scale(self, tensors: Weights) -> float:
+        """The factor of the hidden state after a layer."""
+        return 1
+
+
+def turned_size(text: ModelConfig) -> int:
+    """How many values of a head its rotary positions turn."""
+    return int(heads_of(text).size * text.rope_parameters.get("partial_rotary_factor", 1))
+
+
+def narrowed(table: Tensor) -> Tensor:
+    """An embedding table at 16 bits, where that loses nothing."""
+    narrow = as_bfloat16(table) if table.dtype is torch.float32 else None
+    return table if narrow is None else narrow
+
+
+def _operators(branches: Sequence[Branch]) -> Iterator[Operator]:
+    for branch in branches:
+        for operator in branch:
+            yield from _operators([operator.branch]) if isinstance(operator, Side) else [operator]
+
+
+def _flops(operator: Operator) -> float:
+    if isinstance(operator, Experts):
+        routed = (_flops(operator.up) + _flops(operator.down)) * operator.top / len(operator.scales)
+        return routed + sum(map(_flops, operator.shared or ()))
+    return 2 * operator.weight.shape.numel() if isinstance(operator, Linear) else 0
+
 
 def _tables(
     weights: Weights, body: Weights, config: ModelConfig
 ) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
-    """The embedding table, at 16 bits where that loses nothing, and the output head."""
+    """The embedding table and the output head."""
     table, outer = body.matrix("embed_tokens"), weights.holding("lm_head.weight")
     tied = any(getattr(part, "tie_word_embeddings", False) for part in (config, config.get_text_config()))
     head = Linear(FloatWeight(table)) if tied and "lm_head.weight" not in outer else outer.linear("lm_head")
-    narrow = as_bfloat16(table) if table.dtype is torch.float32 else None
-    return table if narrow is None else narrow, weights.builder.product(head)
+    return narrowed(table), weights.builder.product(head)

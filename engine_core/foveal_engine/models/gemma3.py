@@ -4,11 +4,12 @@ Most of its layers see a sliding window, with rotary frequencies of their own. E
 both ends, and a norm's weight is stored as its difference from one.
 """
 
-from foveal_engine.layers import Activation, Attention, HeadNorm, Norm, Rotary, Rotate
+from foveal_engine.layers import Attention, HeadNorm, Norm, Rotary, Rotate
 from foveal_engine.layers.activation import ACTIVATIONS
 from foveal_engine.layers.base import Branch
 from foveal_engine.models.base import ModelConfig, heads_of, windows_of
 from foveal_engine.models.decoder import TunedDecoder
+from foveal_engine.models.feed_forward import mlp
 from foveal_engine.models.weights import Weights
 
 
@@ -23,8 +24,7 @@ def load(weights: Weights, config: ModelConfig) -> TunedDecoder:
     rotaries = {kind: Rotary(text, heads.size, device, layer_type=kind) for kind in set(text.layer_types)}
 
     def norm(tensors: Weights, name: str) -> Norm:
-        # The sum stays in float32, as in transformers. At 16 bits it would lose most of the difference.
-        return Norm(1 + tensors[f"{name}.weight"].float(), None, text.rms_norm_eps, name)
+        return tensors.offset_norm(name, text.rms_norm_eps)
 
     def layer(tensors: Weights, index: int) -> list[Branch]:
         attention: Branch = [
@@ -36,13 +36,11 @@ def load(weights: Weights, config: ModelConfig) -> TunedDecoder:
             tensors.linear("self_attn.o_proj"),
             norm(tensors, "post_attention_layernorm"),
         ]
-        mlp: Branch = [
+        feed_forward: Branch = [
             norm(tensors, "pre_feedforward_layernorm"),
-            tensors.linear("mlp.gate_proj", "mlp.up_proj"),
-            Activation(text.hidden_activation, gated=True),
-            tensors.linear("mlp.down_proj"),
+            *mlp(tensors.under("mlp"), text.hidden_activation),
             norm(tensors, "post_feedforward_layernorm"),
         ]
-        return [attention, mlp]
+        return [attention, feed_forward]
 
     return TunedDecoder(weights, config, layer, norm, embedding_scale=text.hidden_size**0.5)

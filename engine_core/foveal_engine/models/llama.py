@@ -1,13 +1,14 @@
-"""Llama's decoder, which Mistral and the Qwen families share with small changes."""
+"""Llama's decoder, which Mistral, PaddleOCR-VL and Qwen up to 3 share with small changes."""
 
 from typing import NamedTuple
 
-from foveal_engine.layers import Activation, Attention, HeadNorm, Norm, Rotary, Rotate
+from foveal_engine.layers import Attention, HeadNorm, Norm, Rotary, Rotate
 from foveal_engine.layers.activation import ACTIVATIONS
 from foveal_engine.layers.base import Branch
 from foveal_engine.layers.rotary import AxisRule, axes_by_turns, axes_in_runs
 from foveal_engine.models.base import ModelConfig, heads_of, windows_of
 from foveal_engine.models.decoder import TunedDecoder
+from foveal_engine.models.feed_forward import mixture, mlp
 from foveal_engine.models.weights import Weights
 
 
@@ -21,17 +22,21 @@ class _Variant(NamedTuple):
 VARIANTS = {
     "llama": _Variant(),
     "mistral": _Variant(),
+    "paddleocr_vl_text": _Variant(axis_rule=axes_in_runs),
     "qwen2": _Variant(),
     "qwen2_vl_text": _Variant(axis_rule=axes_in_runs),
     "qwen2_5_vl_text": _Variant(axis_rule=axes_in_runs),
     "qwen3": _Variant(head_norms=True),
+    "qwen3_moe": _Variant(head_norms=True),
+    "qwen3_vl_moe_text": _Variant(head_norms=True, axis_rule=axes_by_turns),
     "qwen3_vl_text": _Variant(head_norms=True, axis_rule=axes_by_turns),
 }
 
 
 def fits(text: ModelConfig) -> bool:
     """Whether this file can run the configuration. If not, transformers' own modules do."""
-    return text.hidden_act in ACTIVATIONS and text.rope_parameters.get("partial_rotary_factor", 1) == 1
+    turns_all = text.rope_parameters.get("partial_rotary_factor", 1) == 1
+    return text.hidden_act in ACTIVATIONS and turns_all
 
 
 def load(weights: Weights, config: ModelConfig) -> TunedDecoder:
@@ -56,12 +61,9 @@ def load(weights: Weights, config: ModelConfig) -> TunedDecoder:
             Attention(heads, index, heads.size**-0.5, windows[index]),
             tensors.linear("self_attn.o_proj"),
         ]
-        mlp: Branch = [
-            norm(tensors, "post_attention_layernorm"),
-            tensors.linear("mlp.gate_proj", "mlp.up_proj"),
-            Activation(text.hidden_act, gated=True),
-            tensors.linear("mlp.down_proj"),
-        ]
-        return [attention, mlp]
+        before, feed_forward = norm(tensors, "post_attention_layernorm"), tensors.under("mlp")
+        if "gate.weight" in feed_forward:
+            return [attention, mixture(feed_forward, before, text)]
+        return [attention, [before, *mlp(feed_forward, text.hidden_act)]]
 
     return TunedDecoder(weights, config, layer, norm)

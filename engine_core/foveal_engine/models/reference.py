@@ -12,7 +12,7 @@ from transformers import MODEL_MAPPING, AttentionInterface
 
 from foveal_engine.kernels.attention import AttentionBackend
 from foveal_engine.kernels.device import Placement
-from foveal_engine.models.base import NO_EXTRAS, Extras, ModelConfig, Module, Tower, kv_shape_of
+from foveal_engine.models.base import NO_EXTRAS, Extras, ModelConfig, Module, Tower, flops_of, kv_shape_of
 from foveal_engine.models.unmapping import copy_out_of_files
 
 _PAGED = "foveal"
@@ -93,6 +93,7 @@ def load_modules(
 class ReferenceDecoder:
     def __init__(self, model: Module) -> None:
         self.kv_shape = kv_shape_of(model.config.get_text_config())
+        self.flops_per_token = flops_of(model.config.get_text_config(), self.kv_shape)
         self._layers = model.get_decoder()
         self._table, self._head = model.get_input_embeddings(), model.get_output_embeddings()
         self._layers.config._attn_implementation = _PAGED

@@ -10,10 +10,11 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from foveal_engine.kernels.device import Placement
-from foveal_engine.layers import Linear, Norm
+from foveal_engine.layers import Convolve, Linear, Norm
 from foveal_engine.layers.base import Branch, Layer
 from foveal_engine.layers.builder import LayerBuilder
 from foveal_engine.layers.linear import Product
+from foveal_engine.layers.recurrent import StateLayout
 from foveal_engine.layers.weight import FloatWeight
 from foveal_shared.weights import weight_files
 
@@ -77,12 +78,20 @@ class Weights:
         found = (full.removesuffix(name) for full in self._files.file_of if f".{full}".endswith(f".{name}"))
         return replace(self, _prefix=min(found, key=len, default=""))
 
-    def matrix(self, *names: str) -> Tensor:
-        """The named modules' weights as one `[outputs, inputs]`."""
-        stored = self._files.joined(f"{self._prefix}{name}.weight" for name in names).flatten(1)
+    def floats(self, name: str) -> Tensor:
+        """A tensor in float32, whatever the dtype."""
+        return self._files.joined([self._prefix + name]).to(self.placement.device, torch.float32)
+
+    def stored(self, *names: str) -> Tensor:
+        """The named weights, one after another."""
+        stored = self._files.joined(self._prefix + name for name in names)
         # A CPU computes in float32 from bfloat16 weights, so widening them here would only take memory.
         is_exact = stored.dtype is torch.bfloat16 and self.placement.dtype is torch.float32
         return stored.to(self.placement.device, stored.dtype if is_exact else self.placement.dtype)
+
+    def matrix(self, *names: str) -> Tensor:
+        """The named modules' weights as one `[outputs, inputs]`."""
+        return self.stored(*(f"{name}.weight" for name in names)).flatten(1)
 
     def linear(self, *names: str) -> Linear:
         """One linear map for all the named ones, which share an input. Their outputs come side by side."""
@@ -96,9 +105,22 @@ class Weights:
     def rms_norm(self, name: str, eps: float) -> Norm:
         return Norm(self[f"{name}.weight"].to(self.builder.dtype), None, eps, name)
 
+    def offset_norm(self, name: str, eps: float) -> Norm:
+        """An RMS norm whose weight is stored as its difference from one.
+
+        The sum stays in float32, as in transformers. At 16 bits it would lose most of the difference.
+        """
+        return Norm(1 + self[f"{name}.weight"].float(), None, eps, name)
+
+    def convolution(self, name: str, layout: StateLayout, with_silu: bool = False) -> Convolve:
+        """A causal convolution of each channel by itself. Its state is added to `layout`."""
+        weight = self.floats(f"{name}.weight").flatten(1).T.contiguous()
+        bias = self.floats(f"{name}.bias") if f"{name}.bias" in self else torch.zeros_like(weight[0])
+        return Convolve(layout.add(weight[1:].numel()), weight, bias, with_silu)
+
     def product(self, name: str) -> Product:
         """A linear map that is ready to run by itself, outside a layer."""
         return self.builder.product(self.linear(name))
 
-    def layer(self, width: int, branches: Sequence[Branch]) -> Layer:
-        return self.builder.layer(self._prefix.removesuffix("."), width, branches)
+    def layer(self, width: int, branches: Sequence[Branch], scale: float = 1) -> Layer:
+        return self.builder.layer(self._prefix.removesuffix("."), width, branches, scale)

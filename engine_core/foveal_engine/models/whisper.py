@@ -177,6 +177,9 @@ class _Decoder:
     def __init__(self, weights: Weights, config: ModelConfig) -> None:
         name, heads = "model.decoder", config.decoder_attention_heads
         self.kv_shape = KVShape.uniform((None,) * config.decoder_layers, heads, config.d_model // heads)
+        self.flops_per_token = (
+            2.0 * config.decoder_layers * config.d_model * (4 * config.d_model + 3 * config.decoder_ffn_dim)
+        )
         self._dtype = weights.builder.dtype
         self._table = weights[f"{name}.embed_tokens.weight"]
         has_head = "proj_out.weight" in weights

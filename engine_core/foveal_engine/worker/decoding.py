@@ -74,7 +74,8 @@ class DecoderPass:
     def _inputs(self, placed: Sequence[tuple[Chunk, slice]], positions: Tensor) -> tuple[Tensor, Extras]:
         """Embed the chunks' tokens, and lay in what their media adds."""
         chunks = [chunk for chunk, _ in placed]
-        hidden = self._decoder.embed(self._indices([token for chunk in chunks for token in chunk.tokens]))
+        tokens = self._indices([token for chunk in chunks for token in chunk.tokens])
+        hidden = self._decoder.embed(tokens)
         deep = [torch.zeros_like(hidden) for _ in range(self._depth * any(chunk.feeds for chunk in chunks))]
         axes = positions.repeat(3, 1) if any(chunk.axes is not None for chunk in chunks) else None
         for chunk, rows in placed:
@@ -85,7 +86,7 @@ class DecoderPass:
             if axes is not None and chunk.axes is not None:
                 axes[:, rows] = upload(torch.from_numpy(chunk.axes), self._device)
         contexts = [(rows, chunk.context.value) for chunk, rows in placed if chunk.context]
-        return hidden, Extras(axes, deep, contexts)
+        return hidden, Extras(axes, deep, contexts, tokens)
 
     def _indices(self, numbers: list[int]) -> Tensor:
         return upload(torch.from_numpy(np.array(numbers, np.int64)), self._device)

@@ -17,7 +17,7 @@ from foveal_engine.kernels.cuda.copies import upload_into
 from foveal_engine.kernels.cuda.tables import TableSizes, lay_out
 from foveal_engine.kernels.device import check_device
 from foveal_engine.kernels.kv_cache import KVCache
-from foveal_engine.models.base import Decoder
+from foveal_engine.models.base import Decoder, Extras
 from foveal_engine.scheduler.batch import Chunk
 
 logger = logging.getLogger(__name__)
@@ -70,8 +70,9 @@ class DecodeGraphs:
     def _forward(self, size: int) -> Tensor:
         tables = self._sizes(size).view(self._numbers)
         attention = TritonAttention(self._kernels, self._cache, tables, lambda: None)
-        hidden = self._decoder.embed(self._tokens[:size])
-        return self._decoder.logits(self._decoder.forward(hidden, attention)).float()
+        tokens = self._tokens[:size]
+        hidden = self._decoder.forward(self._decoder.embed(tokens), attention, Extras(tokens=tokens))
+        return self._decoder.logits(hidden).float()
 
     @torch.inference_mode()
     def _capture_all(self, sizes: Sequence[int]) -> dict[int, Pass]:

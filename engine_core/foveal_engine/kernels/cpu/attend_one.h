@@ -40,7 +40,7 @@ INLINE void attend_range(
     int narrow, int64_t size, head_shape h, context c, const float *query, int64_t first, int64_t end,
     float *part)
 {
-    int64_t head_bytes = size * (narrow ? 2 : 4), slot_bytes = 2 * h.kv_heads * head_bytes;
+    int64_t head_bytes = size * (narrow ? 2 : 4), slot_bytes = c.stride * (narrow ? 2 : 4);
     int64_t ahead = 64 * pieces(LANES * slot_bytes, 64 * h.heads); /* each head fetches a share */
     for (int64_t start = first, stop; start < end; start = stop) {
         stop = least((start / LANES + 1) * LANES, end);
@@ -49,8 +49,8 @@ INLINE void attend_range(
             if (next)
                 prefetch(next + head * ahead, ahead);
             const char *keys = slots + head / (h.heads / h.kv_heads) * head_bytes;
-            attend_slots(narrow, size, query + head * size, score_scale(h), keys, keys + slot_bytes / 2,
-                         slot_bytes, stop - start, part + head * head_floats(h));
+            attend_slots(narrow, size, query + head * size, score_scale(h), keys,
+                         keys + h.kv_heads * head_bytes, slot_bytes, stop - start, part + head * head_floats(h));
         }
     }
 }

@@ -4,7 +4,11 @@
 
 #define BLOCK_TOKENS 16
 
-typedef struct { int64_t heads, kv_heads, size; double scale; } head_shape;
+typedef struct {
+    int64_t heads, kv_heads, size;
+    double scale;
+    int64_t shared; /* the keys and values are another layer's */
+} head_shape;
 
 /* Slots of [key heads, then value heads][size], in float32 or, if `narrow`, in bfloat16. */
 typedef struct {
@@ -14,8 +18,8 @@ typedef struct {
     const int64_t *blocks; /* the blocks that hold the positions, or NULL if slot and position are one */
 } context;
 
-/* A row of projections is [query heads, then key heads, then value heads][size]. */
-INLINE int64_t qkv_width(head_shape h) { return (h.heads + 2 * h.kv_heads) * h.size; }
+/* A row of projections is [query heads, then key heads, then value heads][size], or only its queries. */
+INLINE int64_t qkv_width(head_shape h) { return (h.heads + (h.shared ? 0 : 2 * h.kv_heads)) * h.size; }
 
 /* Scores are kept in powers of two. */
 INLINE float score_scale(head_shape h) { return LOG2_E * h.scale; }

@@ -6,25 +6,31 @@
 #define _GNU_SOURCE
 #include "attend_many.h"
 #include "attend_one.h"
+#include "experts.h"
 #include "linear.h"
+#include "recurrent.h"
 
 #define MOST_PARTS 16
 
 /* The kinds before ATTEND_CACHED work on each row by itself. */
-enum kind { PROJECT, NORMALIZE, ROTATE, REMEMBER, ATTEND_CACHED, ATTEND_ALL };
+enum kind {
+    PROJECT, NORMALIZE, ROTATE, ROTATE_PAIRS, REMEMBER, SCALE,
+    ATTEND_CACHED, ATTEND_ALL, CONVOLVE, DELTA_RULE, EXPERTS,
+};
 
-/* Where an instruction's rows lie. The first three hold all rows, and the last two one block of rows. */
-enum place { HIDDEN, PROJECTED, ATTENDED, FIRST, SECOND, PLACES };
+/* Where an instruction's rows lie. Those before FIRST hold all rows, and the others one block of rows. */
+enum place { HIDDEN, LAYER_INPUT, PROJECTED, ATTENDED, FIRST, SECOND, PLACES };
 
 typedef struct {
     int64_t kind, source, target;
     int64_t inputs, outputs; /* the width of a row at `source`, and at `target` */
-    finish finish;           /* NORMALIZE reads only `adds` */
+    finish finish;           /* NORMALIZE and SCALE read only `join` */
     matrix matrix;
     norm norm;                 /* PROJECT applies it first, unless its weight is NULL */
     int64_t first, runs, size; /* NORMALIZE takes `runs` runs of `size` values, from value `first` on */
-    head_shape heads;
-    int64_t arithmetic; /* attention's */
+    head_shape heads;          /* ROTATE turns the first `size` values of each; SCALE reads `scale` */
+    int64_t arithmetic;        /* attention's */
+    const void *details;       /* a `convolution`, a `delta_rule` or `experts` */
 } instruction;
 
 typedef struct {
@@ -39,7 +45,7 @@ typedef struct {
     const chunk *chunks;
     const int64_t *blocks;
     const int64_t *ends; /* for each row, the position after the last that it sees; NULL if that is itself */
-    int64_t chunk_count, narrow, window;
+    int64_t chunk_count, narrow, window, stride;
 } step;
 
 typedef struct {
@@ -50,6 +56,7 @@ typedef struct {
     const float *cos, *sin;
     const step *step;
     char *cache;
+    const step_states *states;
     float *scratch;
     int parts; /* of a decoding token's context. Their number decides the sums' order, so no load changes it */
 } pass;
@@ -82,16 +89,16 @@ static void normalize_runs(const instruction *in, const float *x, float *out)
 {
     float normal[in->size];
     for (int64_t run = 0, at = in->first; run < in->runs; run++, at += in->size) {
-        normalize(&in->norm, x + at, in->size, in->finish.adds ? normal : out + at);
-        for (int64_t i = 0, left = in->size; in->finish.adds && left > 0; i += LANES, left -= LANES)
-            put(out + at + i, load(normal + i, left), left, 1);
+        normalize(&in->norm, x + at, in->size, in->finish.join ? normal : out + at);
+        for (int64_t i = 0, left = in->size; in->finish.join && left > 0; i += LANES, left -= LANES)
+            put(out + at + i, load(normal + i, left), left, in->finish.join);
     }
 }
 
 /* Turn one token's queries and keys. The sines carry the sign of the half that they multiply. */
-static void rotate(head_shape h, float *x, const float *cos, const float *sin)
+static void rotate(head_shape h, int64_t turned, float *x, const float *cos, const float *sin)
 {
-    int64_t half = h.size / 2;
+    int64_t half = turned / 2;
     for (int64_t head = 0; head < h.heads + h.kv_heads; head++, x += h.size)
         for (int64_t i = 0, j = half, left = half; left > 0; i += LANES, j += LANES, left -= LANES) {
             floats first = load(x + i, left), second = load(x + j, left);
@@ -100,9 +107,26 @@ static void rotate(head_shape h, float *x, const float *cos, const float *sin)
         }
 }
 
-INLINE context context_of(const pass *p, head_shape h, const chunk *c)
+/* The same, where neighbours turn together. */
+static void rotate_pairs(head_shape h, int64_t turned, float *x, const float *cos, const float *sin)
 {
-    return (context){p->cache, 2 * h.kv_heads * h.size, p->step->narrow, p->step->blocks + c->blocks};
+    typedef uint64_t pairs VECTOR(4 * LANES);
+    for (int64_t head = 0; head < h.heads + h.kv_heads; head++, x += h.size)
+        for (int64_t i = 0, left = turned; left > 0; i += LANES, left -= LANES) {
+            floats values = load(x + i, left), swapped = (floats)((pairs)values << 32 | (pairs)values >> 32);
+            store(x + i, values * load(cos + i, left) + swapped * load(sin + i, left), left);
+        }
+}
+
+static void scale_row(const instruction *in, const float *x, float *out)
+{
+    for (int64_t i = 0, left = in->inputs; left > 0; i += LANES, left -= LANES)
+        put(out + i, load(x + i, left) * (float)in->heads.scale, left, in->finish.join);
+}
+
+INLINE context context_of(const pass *p, const chunk *c)
+{
+    return (context){p->cache, p->step->stride, p->step->narrow, p->step->blocks + c->blocks};
 }
 
 /* Write one token's keys and values to its slot in the cache. */
@@ -111,8 +135,9 @@ static void remember(const pass *p, head_shape h, int64_t row, const float *qkv)
     const chunk *c = p->step->chunks;
     while (row >= c->row + c->count)
         c++;
-    context memory = context_of(p, h, c);
-    store_in(slot_at(memory, c->start + row - c->row), memory.narrow, qkv + h.heads * h.size, memory.stride);
+    context memory = context_of(p, c);
+    char *slot = slot_at(memory, c->start + row - c->row);
+    store_in(slot, memory.narrow, qkv + h.heads * h.size, 2 * h.kv_heads * h.size);
 }
 
 static void run_row(const void *job, int64_t index, int thread)
@@ -123,8 +148,12 @@ static void run_row(const void *job, int64_t index, int thread)
         int64_t row = p->row + index;
         if (in->kind == NORMALIZE)
             normalize_runs(in, x, row_at(p, in->target, in->outputs, index));
+        else if (in->kind == SCALE)
+            scale_row(in, x, row_at(p, in->target, in->outputs, index));
         else if (in->kind == ROTATE)
-            rotate(in->heads, x, p->cos + row * in->heads.size, p->sin + row * in->heads.size);
+            rotate(in->heads, in->size, x, p->cos + row * in->size, p->sin + row * in->size);
+        else if (in->kind == ROTATE_PAIRS)
+            rotate_pairs(in->heads, in->size, x, p->cos + row * in->size, p->sin + row * in->size);
         else
             remember(p, in->heads, row, x);
     }
@@ -160,7 +189,7 @@ static void attend_token_part(const void *job, int64_t index, int thread)
     head_shape h = p->first->heads;
     const chunk *c = p->step->chunks + index / p->parts;
     if (c->count == 1)
-        attend_part(h, context_of(p, h, c), p->places[PROJECTED] + c->row * qkv_width(h),
+        attend_part(h, context_of(p, c), p->places[PROJECTED] + c->row * qkv_width(h),
                     first_visible(p->step, c), c->start + 1, index % p->parts, p->parts,
                     p->scratch + index * part_floats(h));
 }
@@ -183,7 +212,7 @@ static void attend_cached(int threads, const pass *p)
     share(threads, join_token, p, s->chunk_count);
     for (const chunk *c = s->chunks; c < s->chunks + s->chunk_count; c++)
         if (c->count > 1) {
-            sequence run = {h, context_of(p, h, c), p->places[PROJECTED] + c->row * qkv_width(h),
+            sequence run = {h, context_of(p, c), p->places[PROJECTED] + c->row * qkv_width(h),
                             p->places[ATTENDED] + c->row * h.heads * h.size, c->count,
                             .first = first_visible(s, c), .end = c->start + c->count, .causal = 1,
                             .window = s->window, .ends = s->ends ? s->ends + c->row : NULL};
@@ -200,9 +229,11 @@ static void attend_all(int threads, const pass *p)
     attend_many(threads, p->first->arithmetic, &unit, p->scratch);
 }
 
-/* The scratch that an instruction needs for attention, if any. */
-static int64_t attention_floats(const pass *p, const instruction *in)
+/* The scratch that an instruction over all rows needs, if any. */
+static int64_t mixer_floats(const pass *p, const instruction *in, int threads)
 {
+    if (in->kind == EXPERTS)
+        return threads * expert_floats(in->details) + p->rows;
     if (in->kind != ATTEND_CACHED)
         return in->kind == ATTEND_ALL ? many_floats(in->heads, p->rows) : 0;
     const step *s = p->step;
@@ -213,14 +244,14 @@ static int64_t attention_floats(const pass *p, const instruction *in)
     return floats;
 }
 
-/* hidden is [rows][width], and cos and sin are [rows][head size]. What no instruction reads may be NULL. */
+/* hidden is [rows][width], and cos and sin are [rows][values that turn]. What no instruction reads may be NULL. */
 int run_layer(
     const program *l, float *hidden, int64_t rows, const float *cos, const float *sin, const step *s,
-    char *cache, int threads)
+    char *cache, const step_states *states, float *layer_input, int threads)
 {
     const instruction *end = l->instructions + l->count;
-    pass p = {l, l->instructions, .places = {hidden}, .rows = rows, .cos = cos, .sin = sin, .step = s,
-              .cache = cache, .parts = least(threads, MOST_PARTS)};
+    pass p = {l, l->instructions, .places = {hidden, layer_input}, .rows = rows, .cos = cos, .sin = sin,
+              .step = s, .cache = cache, .states = states, .parts = least(threads, MOST_PARTS)};
 
     /* Attention and the blocks of rows take turns with the scratch. */
     int64_t each = packed_floats(l->widest_input) + packed_floats(l->widths[FIRST]) +
@@ -228,7 +259,7 @@ int run_layer(
     int64_t projected = pieces(rows * l->widths[PROJECTED], 16) * 16;
     int64_t attended = pieces(rows * l->widths[ATTENDED], 16) * 16, scratch = threads * each;
     for (const instruction *in = p.first; in < end; in++)
-        scratch = most(scratch, attention_floats(&p, in));
+        scratch = most(scratch, mixer_floats(&p, in, threads));
     if (!(p.places[PROJECTED] = scratch_of(projected + attended + scratch)))
         return 1;
     p.places[ATTENDED] = p.places[PROJECTED] + projected, p.scratch = p.places[ATTENDED] + attended;
@@ -239,6 +270,13 @@ int run_layer(
             attend_cached(threads, &p);
         else if (p.first->kind == ATTEND_ALL)
             attend_all(threads, &p);
+        else if (p.first->kind == CONVOLVE)
+            convolve(threads, p.first->details, states, p.places[PROJECTED], p.first->inputs);
+        else if (p.first->kind == DELTA_RULE)
+            follow_delta_rule(threads, p.first->details, states, p.places[PROJECTED], p.first->inputs,
+                              p.places[ATTENDED]);
+        else if (p.first->kind == EXPERTS)
+            mix_experts(threads, p.first->details, hidden, p.places[PROJECTED], rows, p.places[ATTENDED], p.scratch);
         else {
             while (p.end < end && p.end->kind < ATTEND_CACHED)
                 p.end++;

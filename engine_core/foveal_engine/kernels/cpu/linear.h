@@ -15,13 +15,14 @@ typedef struct {
     double eps;
 } norm;
 
-enum activation { NONE, SILU, GELU };
+enum activation { NONE, SILU, GELU, SIGMOID };
+enum join { REPLACE, ADD, MULTIPLY };
 
 /* What happens to a product on its way out. */
 typedef struct {
     int64_t activation;
     int64_t gated; /* a panel holds LANES gates, and then the LANES outputs that they weigh */
-    int64_t adds;  /* to what is there already */
+    int64_t join;  /* with what is there already */
 } finish;
 
 /* The floats that BLOCK_ROWS packed rows can take, in any format. */
@@ -70,13 +71,15 @@ FOR_FORMAT(multiply_bytes, BYTES)
 
 INLINE floats activate(int activation, floats x)
 {
+    if (activation == SIGMOID)
+        return times_sigmoid(splat(1), x);
     return activation == SILU ? times_sigmoid(x, x) : activation == GELU ? gelu(x) : x;
 }
 
-INLINE void put(float *to, floats values, int64_t count, int adds)
+INLINE void put(float *to, floats values, int64_t count, int join)
 {
-    if (adds)
-        values += load(to, count);
+    if (join)
+        values = join == ADD ? values + load(to, count) : values * load(to, count);
     store(to, values, count);
 }
 
@@ -94,8 +97,8 @@ static void finish_tile(const matrix *m, finish f, int64_t panel, int rows, floa
         if (f.gated)
             low *= high;
         else
-            put(out + LANES, activate(f.activation, high), left - LANES, f.adds);
-        put(out, low, left, f.adds);
+            put(out + LANES, activate(f.activation, high), left - LANES, f.join);
+        put(out, low, left, f.join);
     }
 }
 

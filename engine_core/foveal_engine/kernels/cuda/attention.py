@@ -9,6 +9,7 @@ from foveal_engine.kernels.cuda.copies import upload
 from foveal_engine.kernels.cuda.tables import Tables, lay_out
 from foveal_engine.kernels.device import Placement
 from foveal_engine.kernels.kv_cache import KVCache, KVShape
+from foveal_engine.kernels.states import StateBackend
 from foveal_engine.kernels.tables import NO_WINDOW
 from foveal_engine.scheduler.batch import Chunk
 from foveal_engine.scheduler.cache.pool import BLOCK_TOKENS
@@ -26,7 +27,7 @@ class TritonKernels:
         from foveal_engine.kernels.cuda import programs
 
         self._programs = programs
-        if len({(spec.heads, spec.head_size) for spec in shape.attention}) > 1:
+        if shape.states or len({(spec.heads, spec.head_size, spec.causal) for spec in shape.attention}) > 1:
             raise ValueError("the kernels take only layers with like heads")
         self._heads, self._shape = heads, shape.attention[0]
         self._group = heads // self._shape.heads
@@ -104,9 +105,13 @@ class TritonAttention:
         self._tables = tables
         self._on_layer = on_layer
 
+    @property
+    def states(self) -> StateBackend:
+        raise ValueError("the kernels take only layers with like heads")
+
     def __call__(self, layer: int, query: Tensor, keys_and_values: Tensor | None, scale: float) -> Tensor:
         self._on_layer()
-        cache, (group, window) = self._cache[layer], self._cache.kinds[layer]
+        cache, (group, window, _) = self._cache[layer], self._cache.kinds[layer]
         if keys_and_values is not None:
             cache.index_copy_(0, self._tables.groups[group].slots, keys_and_values)
         return self._kernels.attend(query, cache, self._tables, group, window, scale)

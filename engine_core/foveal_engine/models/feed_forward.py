@@ -1,0 +1,48 @@
+"""The feed-forward parts that several decoders share: a gated MLP, and a mixture of them."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from foveal_engine.layers import Activation, Experts, Linear, Norm
+from foveal_engine.layers.base import Branch
+from foveal_engine.layers.weight import FloatWeight
+from foveal_engine.models.base import ModelConfig
+from foveal_engine.models.weights import Weights
+
+
+def mlp(tensors: Weights, activation: str) -> tuple[Linear, Activation, Linear]:
+    return (
+        tensors.linear("gate_proj", "up_proj"),
+        Activation(activation, gated=True),
+        tensors.linear("down_proj"),
+    )
+
+
+def mixture(tensors: Weights, norm: Norm, text: ModelConfig) -> Branch:
+    """Qwen's router and experts, with the shared one if there is one."""
+    router, shared = tensors.linear("gate"), None
+    scales = torch.ones(router.weight.shape[0], device=tensors.placement.device)
+    if getattr(text, "shared_expert_intermediate_size", 0):
+        up, _, down = mlp(tensors.under("shared_expert"), text.hidden_act)
+        router, shared = tensors.linear("gate", "shared_expert_gate"), (up, down)
+    routed = experts(tensors.under("experts"), norm, text.hidden_act, scales, text.num_experts_per_tok)
+    normalizes = getattr(text, "norm_topk_prob", True) or text.model_type != "qwen3_moe"
+    return [norm, replace(router, exact=True), replace(routed, shared=shared, normalizes=normalizes)]
+
+
+def experts(tensors: Weights, norm: Norm, activation: str, scales: Tensor, top: int) -> Experts:
+    """Read experts that are stored one by one, or in stacks."""
+    if "gate_up_proj" in tensors:
+        up, down = tensors.stored("gate_up_proj"), tensors.stored("down_proj")
+        # Qwen3-VL's published stacks are `[experts, inputs, outputs]`. Only their shapes tell.
+        if down.shape[1] != norm.weight.numel() or up.shape[1] != 2 * down.shape[2]:
+            up, down = up.mT, down.mT
+        up, down = up.flatten(0, 1), down.flatten(0, 1)
+    else:
+        each = range(len(scales))
+        up = tensors.matrix(*(f"{index}.{part}_proj" for index in each for part in ("gate", "up")))
+        down = tensors.matrix(*(f"{index}.down_proj" for index in each))
+    first, second = Linear(FloatWeight(up), name="gate_up_proj"), Linear(FloatWeight(down), name="down_proj")
+    return Experts(norm, first, Activation(activation, gated=True), second, scales, top)

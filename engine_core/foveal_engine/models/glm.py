@@ -1,0 +1,47 @@
+"""The dense decoder of GLM-4, GLM-4.1V and GLM-OCR.
+
+Each branch has a norm at both ends, and rotary positions turn neighbouring values.
+"""
+
+from foveal_engine.layers import Activation, Attention, Norm, Rotary, Rotate
+from foveal_engine.layers.activation import ACTIVATIONS
+from foveal_engine.layers.base import Branch
+from foveal_engine.layers.rotary import axes_in_runs
+from foveal_engine.models.base import ModelConfig, heads_of
+from foveal_engine.models.decoder import TunedDecoder, turned_size
+from foveal_engine.models.weights import Weights
+
+
+def fits(text: ModelConfig) -> bool:
+    """Whether this file can run the configuration. If not, transformers' own modules do."""
+    return text.hidden_act in ACTIVATIONS
+
+
+def load(weights: Weights, config: ModelConfig) -> TunedDecoder:
+    text = config.get_text_config()
+    heads = heads_of(text)
+    rule = None if text is config else lambda sections, count: axes_in_runs(sections or (8, 12, 12), count)
+    rotary = Rotary(text, turned_size(text), weights.placement.device, rule, in_pairs=True)
+
+    def norm(tensors: Weights, name: str) -> Norm:
+        return tensors.rms_norm(name, text.rms_norm_eps)
+
+    def layer(tensors: Weights, index: int) -> list[Branch]:
+        attention: Branch = [
+            norm(tensors, "input_layernorm"),
+            tensors.linear("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
+            Rotate(heads, rotary),
+            Attention(heads, index, heads.size**-0.5),
+            tensors.linear("self_attn.o_proj"),
+            norm(tensors, "post_self_attn_layernorm"),
+        ]
+        mlp: Branch = [
+            norm(tensors, "post_attention_layernorm"),
+            tensors.linear("mlp.gate_up_proj"),
+            Activation(text.hidden_act, gated=True),
+            tensors.linear("mlp.down_proj"),
+            norm(tensors, "post_mlp_layernorm"),
+        ]
+        return [attention, mlp]
+
+    return TunedDecoder(weights, config, layer, norm)

@@ -1,0 +1,80 @@
+"""Qwen3.5's decoder, dense or with experts.
+
+Most of its layers mix tokens with a gated delta net. The others attend, turn only a part of each head by
+its position, and gate the result. A norm's weight is stored as its difference from one.
+"""
+
+import torch
+
+from foveal_engine.layers import Activation, Attention, DeltaRule, HeadNorm, Norm, Rotary, Rotate, Times
+from foveal_engine.layers.base import Branch
+from foveal_engine.layers.recurrent import DeltaHeads, StateLayout
+from foveal_engine.layers.rotary import axes_by_turns
+from foveal_engine.models.base import ModelConfig, heads_of
+from foveal_engine.models.decoder import TunedDecoder, turned_size
+from foveal_engine.models.feed_forward import mixture, mlp
+from foveal_engine.models.weights import Weights
+
+
+def fits(text: ModelConfig) -> bool:
+    """Whether this file can run the configuration."""
+    return bool(text.hidden_act == "silu")
+
+
+def load(weights: Weights, config: ModelConfig) -> TunedDecoder:
+    text, layout = config.get_text_config(), StateLayout()
+    heads, device = heads_of(text), weights.placement.device
+    rotary = Rotary(
+        text,
+        turned_size(text),
+        device,
+        lambda sections, count: axes_by_turns(sections or (11, 11, 10), count),
+    )
+    delta_heads = DeltaHeads(
+        text.linear_num_key_heads,
+        text.linear_key_head_dim,
+        text.linear_num_value_heads,
+        text.linear_value_head_dim,
+    )
+
+    def norm(tensors: Weights, name: str) -> Norm:
+        return tensors.offset_norm(name, text.rms_norm_eps)
+
+    def delta_net(before: Norm, tensors: Weights) -> Branch:
+        rates, bias = -tensors.floats("A_log").exp(), tensors.floats("dt_bias")
+        after = Norm(tensors.floats("norm.weight"), None, text.rms_norm_eps, "norm")
+        return [
+            before,
+            tensors.linear("in_proj_qkv", "in_proj_b", "in_proj_a"),
+            tensors.convolution("conv1d", layout, with_silu=True),
+            DeltaRule(layout.add(delta_heads.state_size), delta_heads, rates, bias, after),
+            Times([before, tensors.linear("in_proj_z"), Activation("silu")]),
+            tensors.linear("out_proj"),
+        ]
+
+    def attention(before: Norm, tensors: Weights, index: int) -> Branch:
+        # In `q_proj`, each head's query is followed by its gate.
+        joined = tensors.linear("q_proj", "k_proj", "v_proj")
+        outputs = torch.arange(joined.weight.shape[0], device=device)
+        is_gate = (outputs < 2 * heads.query * heads.size) & (outputs // heads.size % 2 == 1)
+        return [
+            before,
+            joined.outputs(~is_gate),
+            HeadNorm(heads, norm(tensors, "q_norm"), norm(tensors, "k_norm")),
+            Rotate(heads, rotary),
+            Attention(heads, text.layer_types[:index].count("full_attention"), heads.size**-0.5),
+            Times([before, joined.outputs(is_gate), Activation("sigmoid")]),
+            tensors.linear("o_proj"),
+        ]
+
+    def layer(tensors: Weights, index: int) -> list[Branch]:
+        first, second = norm(tensors, "input_layernorm"), norm(tensors, "post_attention_layernorm")
+        if text.layer_types[index] == "linear_attention":
+            mixer = delta_net(first, tensors.under("linear_attn"))
+        else:
+            mixer = attention(first, tensors.under("self_attn"), index)
+        if text.model_type == "qwen3_5_moe_text":
+            return [mixer, mixture(tensors.under("mlp"), second, text)]
+        return [mixer, [second, *mlp(tensors.under("mlp"), "silu")]]
+
+    return TunedDecoder(weights, config, layer, norm)
