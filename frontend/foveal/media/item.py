@@ -31,6 +31,8 @@ class MediaPart(Struct, frozen=True):
     options: object  # the merged options, of a type that only the model's family reads
     uuid: str | None = None
     option_levels: tuple[Any, ...] = ()  # the options that the part itself gave
+    sound_options: object = None  # of a video whose sound the model is to hear
+    is_soundtrack: bool = False  # if so, it has no placeholder, and follows its video
     stated: Mapping[str, str] = {}  # each given option's path; empty if they equal the model's defaults
 
 

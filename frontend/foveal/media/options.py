@@ -12,12 +12,13 @@ from foveal.errors import RequestError, bad_request, quoted
 from foveal.media.item import MAX_UNITS, NOUNS, MediaPart, Modality
 
 LOW_DETAIL_PIXELS = 262_144
+SOUNDTRACK_KEY = "load_audio_from_video"  # transformers' name; here it is on by default
 
 _SCOPES: dict[str, Modality] = {"images_kwargs": "image", "videos_kwargs": "video", "audio_kwargs": "audio"}
 # Each row lists the ways to say one thing. A level that uses one discards the others from weaker levels.
 _SPELLINGS = (
     ({"max_pixels"}, {"size.longest_edge"}, {"size.height", "size.width"}),
-    ({"max_pixels"}, {"max_patches"}),
+    ({"max_pixels"}, {"max_patches", "max_soft_tokens", "max_tiles", "max_image_tokens"}),
     ({"min_pixels"}, {"size.shortest_edge"}),
     ({"fps"}, {"num_frames"}),
 )
@@ -131,6 +132,11 @@ class OptionResolver:
     def settle(self, part: MediaPart, levels: Sequence[Level]) -> MediaPart:
         """Return the part with its merged options."""
         merged, planner = self._merge(part.modality, levels, part.param), self._modalities[part.modality]
+        if part.modality == "video" and "audio" in self._modalities:
+            is_heard = values_of(merged).get(SOUNDTRACK_KEY, True)
+            part = replace(
+                part, sound_options=self.resolve("audio", levels, part.param) if is_heard else None
+            )
         options = planner.resolve(merged)
         is_usual = options == self._usual.get(part.modality)
         stated = {} if is_usual else {name: option.param for name, option in merged.items()}
