@@ -150,8 +150,8 @@ class Foveal:
 
     @property
     def flops_per_row(self) -> float:
-        encoder = self._engine.runner.model.encoder
-        return encoder.flops_per_row if encoder else 0
+        encoder, rows = self._engine.runner.model.encoder, rows_of_a_tile(self._config)
+        return encoder.flops(rows) / rows if encoder else 0
 
     def close(self) -> None:
         self._core.cancel()
@@ -178,8 +178,7 @@ class Foveal:
 
     def encoder_seconds(self, job: Job) -> float:
         """From pixels in main memory to rows, as one step."""
-        stages = range(self._config.vision_config.num_hidden_layers)
-        batch = Batch([Encode(Entry(pixels.unit, pixels), stages) for pixels in self._pixels(job)])
+        batch = Batch([Encode(Entry(pixels.unit, pixels), range(1)) for pixels in self._pixels(job)])
         start = time.perf_counter()
         for message in self._on_thread(self._engine.runner.run, batch).failed_entries.values():
             raise RuntimeError(message)

@@ -23,6 +23,8 @@ from foveal_engine.kernels.kv_cache import KVCache
 from foveal_engine.models.base import Model
 from foveal_engine.models.loader import load_model
 from foveal_engine.scheduler.batch import Chunk
+from foveal_shared.keys import UnitKey
+from foveal_shared.messages import Pixels, Unit
 
 TOKENS = 32
 QUESTIONS = (
@@ -43,7 +45,7 @@ class Answer:
 
 @dataclass(frozen=True)
 class Photo:
-    pixels: Tensor
+    pixels: Pixels
     answers: list[Answer]
 
 
@@ -62,17 +64,17 @@ def ask_transformers(folder: Path, paths: list[str]) -> list[Photo]:
             out = model.generate(**inputs, **options, max_new_tokens=TOKENS)
             is_image = inputs["input_ids"][0] == processor.image_token_id
             answers.append(Answer(out.sequences[0, :-1], is_image, torch.cat(out.logits)))
-        photos.append(Photo(inputs["pixel_values"][0], answers))
+        tile, half = inputs["pixel_values"][0, 0].add(1).mul(127.5).round().byte(), (127.5,) * 3
+        unit, data = Unit(UnitKey(b""), int(is_image.sum())), memoryview(tile.numpy().tobytes())
+        photos.append(Photo(Pixels(unit, tuple(tile.shape), half, half, data), answers))
     return photos
 
 
 def score(model: Model, placement: Placement, photo: Photo) -> list[Tensor]:
     """Foveal's logits along each answer."""
     assert model.encoder is not None
-    rows = photo.pixels.to(placement.device, placement.dtype)
-    for stage in range(model.encoder.stages):
-        rows = model.encoder.run(stage, rows)
-    return [decode(model, placement, rows[0], answer) for answer in photo.answers]
+    (rows,) = model.encoder.run([photo.pixels], 0, 1, lambda: None)
+    return [decode(model, placement, rows, answer) for answer in photo.answers]
 
 
 def decode(model: Model, placement: Placement, rows: Tensor, answer: Answer) -> Tensor:

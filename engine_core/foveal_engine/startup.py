@@ -1,15 +1,17 @@
 """Load the model, size the caches, and put the engine's parts together."""
 
+import functools
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 
 from foveal_engine.kernels.device import choose_placement, free_bytes
+from foveal_engine.models.base import Model
 from foveal_engine.models.loader import load_model, warm_imports
-from foveal_engine.scheduler.cache.encoder import EncoderCache
+from foveal_engine.scheduler.cache.encoder import EncoderCache, Work
 from foveal_engine.scheduler.cache.manager import KVCacheManager
 from foveal_engine.scheduler.cache.pool import BLOCK_TOKENS
 from foveal_engine.scheduler.scheduler import Policy, Scheduler
@@ -20,7 +22,7 @@ from foveal_engine.worker.options import RunnerOptions, choose_options
 from foveal_engine.worker.partition import take_partition
 from foveal_engine.worker.profile import encoder_peak
 from foveal_engine.worker.runner import Runner
-from foveal_engine.worker.sizing import MIB, choose_sizes, most_pinned
+from foveal_engine.worker.sizing import MIB, budget_beside_streams, choose_sizes, most_pinned
 from foveal_shared.config import Budget, EngineConfig
 from foveal_shared.messages import Ready
 
@@ -43,6 +45,17 @@ def warm_up(config: EngineConfig) -> None:
     Neither CUDA nor OpenMP's threads survive a fork, so this touches no device and computes no tensor.
     """
     warm_imports(Path(config.model), config.model_impl, config.trust_remote_code)
+
+
+def _encoder_work(model: Model) -> Callable[[int], Work]:
+    token_flops = model.flops_per_token
+
+    @functools.lru_cache(1024)
+    def work_for(rows: int) -> Work:
+        assert model.encoder is not None, "validation refuses a unit for a text model"
+        return Work(model.encoder.stages(rows), model.encoder.flops(rows) / token_flops)
+
+    return work_for
 
 
 def start_engine(
@@ -118,12 +131,14 @@ def start_engine(
     policy = Policy(
         max_num_seqs=slots,
         step_budget=sizes.step_budget,
-        encoder_row_cost=model.encoder.flops_per_row / model.flops_per_token if model.encoder else 0,
         prefix_caching=config.enable_prefix_caching,
         whole_spans=model.both_ways,
         has_store=store_keys is not None,
+        budget_beside_streams=budget_beside_streams(
+            config, placement.device.type, torch.get_num_threads(), model.flops_per_token
+        ),
     )
-    entries = EncoderCache(sizes.encoder_bytes, row_bytes, model.encoder.stages if model.encoder else 0)
+    entries = EncoderCache(sizes.encoder_bytes, row_bytes, _encoder_work(model))
     validator = Validator(
         vocab_size=model.text.vocab_size,
         max_model_len=sizes.max_model_len,

@@ -179,14 +179,12 @@ async def test_like_units_share_a_tuned_pass_and_each_keeps_only_its_own_rows(ti
     batches = spy(monkeypatch, engine.runner, "launch")
     got, _ = await answers(engine, submits)
     assert got == (await answers(engine_for(tiny_vision, PLAIN), submits))[0]
-    assert len(passes) == (3 if impl == "auto" else 4 * 3)  # four units, and three layers
-    if impl == "auto":
-        assert {len(value) for _, value in passes} == {4}
+    assert [len(units) for units, *_ in passes] == ([4] if impl == "auto" else [1] * 4)
     rows = [encode.entry.value for (batch,) in batches for encode in batch.encodes]
     assert [value.untyped_storage().nbytes() for value in rows] == [value.nbytes for value in rows]
 
 
-async def test_units_that_pause_between_steps_are_grouped_by_their_stage(tiny_vision):
+async def test_units_that_pause_between_steps_run_beside_those_that_share_a_pass(tiny_vision):
     submits = {"a": tiles(1, 2, 3), "b": tiles(4, 3, 5), "c": tiles(6)}
     expected, _ = await answers(engine_for(tiny_vision, PLAIN), submits)
     for budget in (7, 40, 90):
@@ -195,15 +193,15 @@ async def test_units_that_pause_between_steps_are_grouped_by_their_stage(tiny_vi
 
 
 async def test_a_unit_that_breaks_its_group_fails_alone(tiny_vision, monkeypatch):
-    def refuse_shade_9(stage, value):
-        if stage == 0 and (value[:, 0, 0, 0] == (9 - 128) / 64).any():
+    def refuse_shade_9(units, *others):
+        if any(pixels.data[0] == 9 for pixels in units):
             raise RuntimeError("broken")
 
     good = {"before": tiles(1, 2), "after": tiles(3)}
     engine = engine_for(tiny_vision, UNITS)
     passes = spy(monkeypatch, engine.runner.model.encoder, "run", refuse_shade_9)
     got, _ = await answers(engine, {"before": good["before"], "bad": tiles(4, 9), "after": good["after"]})
-    assert len(passes[0][1]) == 5
+    assert len(passes[0][0]) == 5
     assert got.pop("bad") == ["the encoder failed: broken"]
     assert got == (await answers(engine_for(tiny_vision, PLAIN), good))[0]
 

@@ -244,6 +244,15 @@ def test_a_running_stream_gets_a_token_in_every_step_while_a_photo_is_taken_in()
     assert len(simulation.tokens["stream"]) == 1 + steps
 
 
+def test_a_prefill_takes_smaller_steps_only_while_a_stream_runs():
+    simulation = Simulation(budget=64, beside_streams=8)
+    simulation.add("stream", submission([1] * 60, max_tokens=3))
+    assert [len(chunk.tokens) for chunk in simulation.step().chunks] == [60]
+    simulation.add("prompt", submission([2] * 200))
+    steps = [[len(chunk.tokens) for chunk in simulation.step().chunks] for _ in range(3)]
+    assert steps == [[1, 8], [1, 8], [64]]
+
+
 def test_a_short_question_does_not_wait_for_an_earlier_photo():
     simulation = Simulation(budget=16, row_cost=8.0)
     simulation.add("photo", submission(A, B, C, with_pixels=True))

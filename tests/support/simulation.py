@@ -11,7 +11,7 @@ from itertools import pairwise, takewhile
 from msgspec.structs import replace
 
 from foveal_engine.scheduler.batch import Result, Sample
-from foveal_engine.scheduler.cache.encoder import EncoderCache, Rows
+from foveal_engine.scheduler.cache.encoder import EncoderCache, Rows, Work
 from foveal_engine.scheduler.cache.groups import group_layers
 from foveal_engine.scheduler.cache.manager import KVCacheManager
 from foveal_engine.scheduler.cache.pool import BLOCK_TOKENS, NO_BLOCK
@@ -90,6 +90,7 @@ class Simulation:
         seqs=8,
         stages=3,
         row_cost=2.0,
+        beside_streams=None,
         prefix=True,
         ahead=False,
         store=None,
@@ -101,12 +102,13 @@ class Simulation:
         self.policy = Policy(
             max_num_seqs=seqs,
             step_budget=budget,
-            encoder_row_cost=row_cost,
+            budget_beside_streams=beside_streams,
             prefix_caching=prefix,
             whole_spans=whole_spans,
             has_store=store is not None,
         )
-        self.entries = EncoderCache(cache_rows, 1, stages)
+        self.stages = stages
+        self.entries = EncoderCache(cache_rows, 1, lambda rows: Work(stages, rows * row_cost))
         self.groups = group_layers(windows)
         self.scheduler = Scheduler(
             self.policy,
@@ -230,11 +232,11 @@ class Simulation:
             if any(entry in result.failed_entries for entry in chunk.entries):
                 continue
             content = list(chunk.tokens)
-            context, stages = chunk.context.value if chunk.context else (None, self.entries.stages)
-            assert stages == self.entries.stages
+            context, stages = chunk.context.value if chunk.context else (None, self.stages)
+            assert stages == self.stages
             for feed in chunk.feeds:
                 key, stages = feed.entry.value
-                assert stages == self.entries.stages
+                assert stages == self.stages
                 content[feed.offset : feed.offset + feed.length] = [
                     (key, feed.row + n) for n in range(feed.length)
                 ]

@@ -1,7 +1,7 @@
 """What the runner needs of a model, on either path."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -46,15 +46,21 @@ class Decoder(Protocol):
 
 
 class Encoder(Protocol):
-    stacks: bool  # its values are tensors with a first axis of like units, and not one unit each
-    stages: int  # the pieces of a unit's encoding, between which the scheduler may pause
-    flops_per_row: float
+    shares_passes: bool  # `run` takes several units, if it is to encode them whole
 
-    def begin(self, pixels: Pixels) -> Any:
-        """Turn one unit's pixels into the input of stage 0."""
+    def flops(self, rows: int) -> float:
+        """Estimate the arithmetic for a unit of so many rows."""
 
-    def run(self, stage: int, value: Any) -> Any:
-        """The last stage gives `[rows, width]` for each unit, or what the decoder's cross-attention reads."""
+    def stages(self, rows: int) -> int:
+        """Into how many equal shares the scheduler may cut that."""
+
+    def run(
+        self, values: Sequence[Any], start: float, stop: float, progress: Callable[[], None]
+    ) -> list[Any]:
+        """Do the units' work from the share `start` to the share `stop`, and call `progress` on the way.
+
+        At 0 a value is a unit's pixels. At 1 it is its `[rows, width]`, or what cross-attention reads.
+        """
 
 
 class Units(ABC):

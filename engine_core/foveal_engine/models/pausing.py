@@ -3,9 +3,13 @@
 Each unit is encoded in a greenlet, which a hook leaves before every layer. All of it is on one thread.
 """
 
+from collections.abc import Callable, Sequence
+from typing import Any
+
 import greenlet
 import torch
 from torch import Tensor
+from torch.nn.modules.module import register_module_forward_hook
 
 from foveal_engine.kernels.device import Placement
 from foveal_engine.models.base import Module, Tower
@@ -17,28 +21,34 @@ class _Encoding(greenlet.greenlet):
 
 
 class PausingEncoder:
-    stacks = False
+    shares_passes = False
 
     def __init__(self, model: Module, tower: Tower, placement: Placement) -> None:
         self._model, self._tower, self._placement = model, tower, placement
         layers = _layers_of(model)
-        self.stages = max(len(layers), 1)
-        self.flops_per_row = 2 * tower.patches_per_row * sum(weight.numel() for weight in layers.parameters())
+        self._layers = max(len(layers), 1)
+        self._row_flops = 2 * tower.patches_per_row * sum(weight.numel() for weight in layers.parameters())
         for layer in layers[1:]:
             layer.register_forward_pre_hook(_pause)
 
-    def begin(self, pixels: Pixels) -> _Encoding:
-        return _Encoding(lambda: self._encode(pixels))
+    def flops(self, rows: int) -> float:
+        return rows * self._row_flops
 
-    def run(self, stage: int, value: _Encoding | Tensor) -> _Encoding | Tensor:
+    def stages(self, rows: int) -> int:
+        return self._layers
+
+    def run(
+        self, values: Sequence[Any], start: float, stop: float, progress: Callable[[], None]
+    ) -> list[Any]:
         """A tower may skip layers, or pass through them again. So it ends early, or in the last stage."""
-        while isinstance(value, _Encoding):
-            rows: Tensor = value.switch()
-            if value.dead:
-                return rows
-            if stage < self.stages - 1:
-                break
-        return value
+        (given,), layers = values, round(stop * self._layers) - round(start * self._layers)
+        value = given if start else _Encoding(lambda: self._encode(given))
+        # One layer can take long on a large picture, so each of its modules counts as progress.
+        with register_module_forward_hook(lambda *unused: progress()):
+            while isinstance(value, _Encoding) and (layers > 0 or stop == 1):
+                rows, layers = value.switch(), layers - 1
+                value = rows if value.dead else value
+        return [value]
 
     def _encode(self, pixels: Pixels) -> Tensor:
         rows = self._tower.encode(self._model, pixels, self._placement)

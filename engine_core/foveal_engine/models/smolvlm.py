@@ -1,5 +1,9 @@
 """SmolVLM's tuned encoder, for both generations: a SigLIP tower, a pixel shuffle and a projection."""
 
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
 from torch import Tensor
 
 from foveal_engine.layers import Activation, Heads, TowerAttention
@@ -8,7 +12,6 @@ from foveal_engine.layers.base import Branch, ForwardContext, Layer
 from foveal_engine.models.base import ModelConfig
 from foveal_engine.models.inputs import normalize
 from foveal_engine.models.weights import Weights
-from foveal_shared.messages import Pixels
 
 _TOWER = "model.vision_model"
 
@@ -39,33 +42,44 @@ def _layer(tensors: Weights, vision: ModelConfig) -> Layer:
 class SmolVLMEncoder:
     """A stage is one layer. The first also embeds the patches, and the last also projects the rows."""
 
-    stacks = True
+    shares_passes = True
 
     def __init__(self, weights: Weights, config: ModelConfig) -> None:
         vision = config.vision_config
-        self.stages: int = vision.num_hidden_layers
+        count = vision.num_hidden_layers
         self._placement, self._inner_dtype = weights.placement, weights.builder.dtype
         self._patch, self._shuffle = vision.patch_size, config.scale_factor
         self._side = vision.image_size // vision.patch_size
         # The patch convolution's stride is its size, so it is a linear layer over cut-up pixels.
         self._patches = weights.product(f"{_TOWER}.embeddings.patch_embedding")
         self._positions = weights[f"{_TOWER}.embeddings.position_embedding.weight"]
-        self._layers = [
-            _layer(weights.under(f"{_TOWER}.encoder.layers.{i}"), vision) for i in range(self.stages)
-        ]
+        self._layers = [_layer(weights.under(f"{_TOWER}.encoder.layers.{i}"), vision) for i in range(count)]
         self._norm = weights.layer_norm(f"{_TOWER}.post_layernorm", vision.layer_norm_eps)
         self._project = weights.product("model.connector.modality_projection.proj")
         width, patches = vision.hidden_size, self._side**2
-        per_patch = 4 * width * (2 * width + vision.intermediate_size + patches) * self.stages
-        self.flops_per_row: float = per_patch * self._shuffle**2
+        per_patch = 4 * width * (2 * width + vision.intermediate_size + patches) * count
+        self._row_flops: float = per_patch * self._shuffle**2
 
-    def begin(self, pixels: Pixels) -> Tensor:
-        return normalize(pixels, self._placement)
+    def flops(self, rows: int) -> float:
+        return rows * self._row_flops
 
-    def run(self, stage: int, value: Tensor) -> Tensor:
-        hidden = self._embed(value.to(self._inner_dtype)) if stage == 0 else value
-        self._layers[stage](hidden.view(-1, hidden.shape[-1]), ForwardContext(units=len(hidden)))
-        return self._rows(hidden).to(self._placement.dtype) if stage == self.stages - 1 else hidden
+    def stages(self, rows: int) -> int:
+        return len(self._layers)
+
+    def run(
+        self, values: Sequence[Any], start: float, stop: float, progress: Callable[[], None]
+    ) -> list[Any]:
+        if start:
+            hidden = values[0]
+        else:
+            tiles = torch.stack([normalize(pixels, self._placement) for pixels in values])
+            hidden = self._embed(tiles.to(self._inner_dtype))
+        for layer in self._layers[round(start * len(self._layers)) : round(stop * len(self._layers))]:
+            layer(hidden.view(-1, hidden.shape[-1]), ForwardContext(units=len(hidden)))
+            progress()
+        if stop < 1:
+            return [hidden]
+        return [rows.to(self._placement.dtype, copy=True) for rows in self._rows(hidden)]
 
     def _embed(self, pixels: Tensor) -> Tensor:
         units, side, patch = len(pixels), self._side, self._patch

@@ -3,9 +3,10 @@
 The encoder's last stage projects its rows to each decoder layer's keys and values, and the cache keeps those.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from types import SimpleNamespace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -132,35 +133,46 @@ class _DecoderLayer(_Layer):
 class _Encoder:
     """A stage is one layer. It ends with `[decoder layers, keys and values, heads, rows, head size]`."""
 
-    stacks = False
+    shares_passes = False
 
     def __init__(self, weights: Weights, config: ModelConfig) -> None:
         name, width = "model.encoder", config.d_model
-        self.stages: int = config.encoder_layers
         self._placement, self._dtype = weights.placement, weights.builder.dtype
         self._convolutions = [weights.product(f"{name}.conv{number}") for number in (1, 2)]
         self._positions = weights[f"{name}.embed_positions.weight"]
         self._shape = (1, config.num_mel_bins, 2 * len(self._positions))
         heads, self._decoder_heads = config.encoder_attention_heads, config.decoder_attention_heads
-        self._layers = [_EncoderLayer(weights, f"{name}.layers.{i}", heads) for i in range(self.stages)]
+        self._layers = [
+            _EncoderLayer(weights, f"{name}.layers.{i}", heads) for i in range(config.encoder_layers)
+        ]
         self._norm = weights.layer_norm(f"{name}.layer_norm", _EPS)
         self._keys_and_values = [
             _projections(weights, f"model.decoder.layers.{i}.encoder_attn", "kv")
             for i in range(config.decoder_layers)
         ]
-        per_layer = 4 * width * (2 * width + config.encoder_ffn_dim + len(self._positions))
-        self.flops_per_row: float = per_layer * self.stages
+        self._layer_flops: int = 4 * width * (2 * width + config.encoder_ffn_dim + len(self._positions))
 
-    def begin(self, pixels: Pixels) -> Tensor:
+    def flops(self, rows: int) -> float:
+        return rows * self._layer_flops * len(self._layers)
+
+    def stages(self, rows: int) -> int:
+        return len(self._layers)
+
+    def _frames(self, pixels: Pixels) -> Tensor:
         features = unpack(pixels, self._placement)["input_features"]
         if features.shape != self._shape:
             raise ValueError(f"the features have shape {tuple(features.shape)}, not {self._shape}")
         return features[0].T.to(self._dtype)
 
-    def run(self, stage: int, value: Tensor) -> Tensor:
-        hidden = self._embed(value) if stage == 0 else value
-        self._layers[stage](hidden)
-        return self._context(self._norm(hidden)) if stage == self.stages - 1 else hidden
+    def run(
+        self, values: Sequence[Any], start: float, stop: float, progress: Callable[[], None]
+    ) -> list[Any]:
+        (value,), count = values, len(self._layers)
+        hidden = value if start else self._embed(self._frames(value))
+        for layer in self._layers[round(start * count) : round(stop * count)]:
+            layer(hidden)
+            progress()
+        return [self._context(self._norm(hidden)) if stop == 1 else hidden]
 
     def _embed(self, frames: Tensor) -> Tensor:
         """A convolution over time is a linear layer over each three neighbouring frames."""

@@ -21,6 +21,15 @@ class Encode:
     entry: Entry
     stages: range
 
+    @property
+    def shares(self) -> tuple[float, float]:
+        """How much of the unit's work is done before these stages, and after them, from 0 to 1."""
+        return self.stages.start / self.entry.work.stages, self.stages.stop / self.entry.work.stages
+
+    @property
+    def cost(self) -> float:
+        return self.entry.work.cost * len(self.stages) / self.entry.work.stages
+
 
 @dataclass(frozen=True, slots=True)
 class Feed:

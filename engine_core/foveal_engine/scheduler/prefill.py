@@ -27,21 +27,19 @@ def _score(request: Request, end: int) -> Score | None:
 
 
 class Prefiller:
-    """Every cost is in decoder tokens. `row_cost` is what the encoder spends on one row."""
+    """Every cost is in decoder tokens."""
 
-    def __init__(self, entries: EncoderCache, row_cost: float, whole_spans: bool) -> None:
+    def __init__(self, entries: EncoderCache, whole_spans: bool) -> None:
         self._entries = entries
         self._whole_spans = whole_spans
-        self._row_cost = row_cost
 
     def cost(self, request: Request) -> float:
         """The work between the request and its next token."""
-        units = request.units_from(request.computed)
-        return request.remaining + self._row_cost * sum(u.rows for u in units if u not in self._entries)
+        absent = (unit for unit in request.units_from(request.computed) if unit not in self._entries)
+        return request.remaining + sum(self._entries.work_for(unit.rows).cost for unit in absent)
 
     def cost_of(self, encodes: Sequence[Encode], chunks: Sequence[Chunk]) -> float:
-        rows = sum(encode.entry.unit.rows * len(encode.stages) / self._entries.stages for encode in encodes)
-        return rows * self._row_cost + sum(len(chunk.tokens) for chunk in chunks)
+        return sum(encode.cost for encode in encodes) + sum(len(chunk.tokens) for chunk in chunks)
 
     def advance(self, request: Request, batch: Batch, budget: int) -> int:
         """Add as much of the request to the batch as the budget allows, and return what that spends."""
@@ -81,14 +79,13 @@ class Prefiller:
 
     def _encode(self, request: Request, entry: Entry, batch: Batch, budget: int) -> int:
         """Schedule the stages that fit, and at least one. No budget is left unless the entry is finished."""
-        last = self._entries.stages
-        if entry.stage == last:
+        if not entry.stages_left:
             return budget
-        stage_cost = math.ceil(entry.unit.rows * self._row_cost / last) or 1
-        stages = range(entry.stage, min(entry.stage + max(budget // stage_cost, 1), last))
-        batch.encodes.append(Encode(entry, stages))
-        entry.stage = stages.stop
-        if entry.stage < last:
+        fitting = int(budget * entry.work.stages / max(entry.work.cost, 1))
+        encode = Encode(entry, range(entry.stage, entry.stage + min(max(fitting, 1), entry.stages_left)))
+        batch.encodes.append(encode)
+        entry.stage = encode.stages.stop
+        if entry.stages_left:
             return 0
         request.encoded_tokens += entry.unit.rows
-        return max(budget - len(stages) * stage_cost, 0)
+        return max(budget - math.ceil(encode.cost), 0)

@@ -49,12 +49,12 @@ _PAUSED_SHARE = 1 / 8  # for each slot, how many more requests may have begun an
 class Policy:
     max_num_seqs: int
     step_budget: int  # in decoder tokens
-    encoder_row_cost: float  # in decoder tokens
     prefix_caching: bool
     # A span's rows attend both ways, so no chunk may end inside one. A prefix hit may: its rows were
     # computed with the whole span, and their blocks' keys cover the whole unit.
     whole_spans: bool = False
     has_store: bool = False
+    budget_beside_streams: int | None = None  # the most that prefills add to a step in which others decode
 
 
 class Scheduler:
@@ -67,7 +67,7 @@ class Scheduler:
         self._scores = ScoreCache()
         self._prefixes = Prefixes(cache, self._scores, policy.prefix_caching)
         self._exchange = PixelExchange(entries)
-        self._prefiller = Prefiller(entries, policy.encoder_row_cost, policy.whole_spans)
+        self._prefiller = Prefiller(entries, policy.whole_spans)
         self._transfers = Transfers(cache, entries, policy.has_store)
         self._requests: dict[str, Request] = {}
         self._running: list[Request] = []
@@ -243,6 +243,8 @@ class Scheduler:
         photo, and a photo is not starved by short questions.
         """
         budget = max(self._policy.step_budget - len(batch.chunks), 1)
+        if batch.chunks and self._policy.budget_beside_streams:
+            budget = min(budget, self._policy.budget_beside_streams)
         if not self._steps % 2:
             requests.sort(key=self._prefiller.cost)
         if credit:

@@ -35,9 +35,5 @@ def encoder_peak(model: Model, device: torch.device, rows: int) -> int:
 def encode_blank(model: Model, rows: int) -> torch.Tensor:
     assert model.tower
     assert model.encoder
-    value = model.encoder.begin(model.tower.blank(rows))
-    value = value[None] if model.encoder.stacks else value
-    for stage in range(model.encoder.stages):
-        value = model.encoder.run(stage, value)
-    encoded: torch.Tensor = value[0] if model.encoder.stacks else value
+    encoded: torch.Tensor = model.encoder.run([model.tower.blank(rows)], 0, 1, lambda: None)[0]
     return encoded

@@ -2,13 +2,11 @@
 
 import logging
 import math
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from time import perf_counter
 
 import torch
-from torch.nn.modules.module import register_module_forward_hook
 
 from foveal_engine.kernels.device import Placement, check_device, is_out_of_memory
 from foveal_engine.models.base import Model
@@ -41,7 +39,7 @@ class Runner:
         self.threads = self._threads_in_use = torch.get_num_threads()  # it may be set from any thread
         self.model = model
         self._placement = placement
-        self._batches_units = options.batch_units and model.encoder is not None and model.encoder.stacks
+        self._batches_units = options.batch_units and bool(model.encoder and model.encoder.shares_passes)
         self._pass = DecoderPass(model, placement, blocks, options, self._count_layer)
         self.cache = self._pass.cache
 
@@ -88,16 +86,12 @@ class Runner:
             self._decode_alone(chunk, step.result)
 
     def _groups(self, encodes: Sequence[Encode]) -> list[list[Encode]]:
-        """Group the units that can share a pass of the encoder. An entry's earlier stages come first."""
-        if not self._batches_units:
-            return [[encode] for encode in encodes]
-        groups = defaultdict(list)
-        for encode in sorted(encodes, key=lambda encode: encode.stages.start):
-            groups[encode.stages, tuple(encode.entry.value.shape)].append(encode)
-        return list(groups.values())
+        """Group the units that are encoded whole. An entry's earlier stages stay before its later ones."""
+        whole = [encode for encode in encodes if self._batches_units and encode.shares == (0, 1)]
+        return [whole, *([encode] for encode in encodes if not whole or encode.shares != (0, 1))]
 
     def _encode_or_isolate(self, encodes: Sequence[Encode], result: Result) -> None:
-        """Encode a group, or else repeat it unit by unit. A group works on a copy, so that is safe."""
+        """Encode a group, or else repeat it unit by unit. A group begins at the pixels, so that is safe."""
         if not (encodes := [encode for encode in encodes if encode.entry not in result.failed_entries]):
             return
         try:
@@ -115,24 +109,11 @@ class Runner:
 
     @torch.inference_mode()
     def _encode(self, encodes: Sequence[Encode]) -> None:
-        encoder, stages, alone = self.model.encoder, encodes[0].stages, len(encodes) == 1
+        encoder, entries = self.model.encoder, [encode.entry for encode in encodes]
         assert encoder is not None, "validation refuses a unit for a text model"
-        entries = [encode.entry for encode in encodes]
-        values = [entry.value if stages.start else encoder.begin(entry.value) for entry in entries]
-        value = values[0]
-        if encoder.stacks:
-            value = value[None] if alone else torch.stack(values)
-        # One layer of a transformers tower can take long on a large picture, so its modules count too.
-        with register_module_forward_hook(self._count_layer):
-            for stage in stages:
-                value = encoder.run(stage, value)
-                self._count_layer()
-        values = [value]
-        if encoder.stacks:
-            # A view would keep the whole group's memory for as long as one of its entries is cached.
-            values = [value[0]] if alone else [rows.clone() for rows in value]
-        for entry, rows in zip(entries, values, strict=True):
-            entry.value = rows
+        values = encoder.run([entry.value for entry in entries], *encodes[0].shares, self._count_layer)
+        for entry, value in zip(entries, values, strict=True):
+            entry.value = value
 
     def _count_layer(self, *unused: object) -> None:
         self.layers += 1

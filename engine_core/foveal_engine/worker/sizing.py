@@ -12,6 +12,8 @@ MIB = 2**20
 MORE_MEMORY = "close other programs, or take a smaller model"
 _CONTEXTS = 64  # the default KV cache stops at this many, or at one for each batch slot if that is more
 _MOST_ENCODER_SHARE = 0.2
+_FLOPS_BESIDE_STREAMS = 2e10  # for each thread: about a tenth of a second
+_FEWEST_BESIDE_STREAMS = 32  # with fewer tokens, reading the weights takes longer than using them
 
 
 @dataclass(frozen=True)
@@ -96,6 +98,13 @@ def choose_sizes(
         step_budget=step_budget,
         pinned_bytes=int(share * _MOST_ENCODER_SHARE),
     )
+
+
+def budget_beside_streams(config: EngineConfig, device: str, threads: int, token_flops: float) -> int | None:
+    """The tokens of prefill that a step takes by default on a CPU, while streams wait for it."""
+    if device != "cpu" or config.max_num_batched_tokens:
+        return None
+    return max(int(threads * _FLOPS_BESIDE_STREAMS / token_flops), _FEWEST_BESIDE_STREAMS)
 
 
 def most_pinned(sizes: Sizes, unit_bytes: int) -> int:

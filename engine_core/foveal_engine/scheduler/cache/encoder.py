@@ -1,9 +1,9 @@
 """The encoder cache: each unit's embedding rows, reference-counted and evicted LRU by bytes."""
 
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from foveal_shared.messages import Pixels, Unit
 
@@ -16,6 +16,16 @@ class Rows:
     value: Any
 
 
+class Work(NamedTuple):
+    """What it takes to encode a unit."""
+
+    stages: int  # equal shares of it, between which the scheduler may pause
+    cost: float  # of them all, in decoder tokens
+
+
+_NO_WORK = Work(1, 0)
+
+
 @dataclass(eq=False, slots=True)
 class Entry:
     """One unit on its way through the encoder's stages."""
@@ -23,17 +33,22 @@ class Entry:
     unit: Unit
     # Only the runner looks inside: pixels at first, then activations, at last the embedding rows.
     value: Any
+    work: Work = _NO_WORK
     # Stages handed to the runner. Steps run in order, so they all precede those of the next batch.
     stage: int = 0
     pins: int = 0
+
+    @property
+    def stages_left(self) -> int:
+        return self.work.stages - self.stage
 
 
 class EncoderCache:
     """Pinned entries may take the cache past its capacity, so even one of size 0 serves every request."""
 
-    def __init__(self, capacity: int, row_bytes: int, stages: int) -> None:
+    def __init__(self, capacity: int, row_bytes: int, work_for: Callable[[int], Work]) -> None:
         self.capacity = capacity
-        self.stages = stages
+        self.work_for = work_for  # a unit of so many rows
         self.bytes = 0
         self.evicted = 0
         self._row_bytes = row_bytes
@@ -55,7 +70,7 @@ class EncoderCache:
     def finished(self, units: Iterable[Unit]) -> dict[Unit, Any]:
         """The values of those that are here and encoded. No batch with encodes may be out."""
         entries = filter(None, map(self._entries.get, units))
-        return {entry.unit: entry.value for entry in entries if entry.stage == self.stages}
+        return {entry.unit: entry.value for entry in entries if not entry.stages_left}
 
     def pin(self, unit: Unit, source: Pixels | Rows | None) -> Entry | None:
         """Hold the unit's entry, begun from `source` if there is none. `None` when both are absent."""
@@ -63,9 +78,10 @@ class EncoderCache:
         if entry is None:
             if source is None:
                 return None
-            entry = (
-                Entry(unit, source.value, self.stages) if isinstance(source, Rows) else Entry(unit, source)
-            )
+            work = self.work_for(unit.rows)
+            entry = Entry(unit, source, work)
+            if isinstance(source, Rows):
+                entry.value, entry.stage = source.value, work.stages
             self._entries[unit] = entry
             self.bytes += unit.rows * self._row_bytes
         entry.pins += 1
@@ -77,7 +93,7 @@ class EncoderCache:
         entry.pins -= 1
         if entry.pins or self._entries.get(entry.unit) is not entry:
             return
-        if entry.stage < self.stages:
+        if entry.stages_left:
             self.discard(entry)
         else:
             self._idle[entry.unit] = None
