@@ -26,7 +26,7 @@ from tests.support.sounds import melody, recording, sound
 FIRST, SECOND = noise(1, 150, 70), noise(2, 90, 200)
 TWO = [user("Look. ", FIRST, " and ", SECOND, "Compare.")]
 FRAMES = [noise(seed, 96, 64) for seed in range(10, 13)]
-GRIDS = ["qwen2_vl", "qwen2_5_vl", "qwen3_vl", "glm4v"]
+GRIDS = ["qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_5", "glm4v", "glm_ocr"]
 # vLLM's name for the count of an image's tiles, from each model's field configuration.
 TILES = {"smolvlm": "num_patches", "gemma3": "num_patches", "internvl": "image_num_patches", "llava": None}
 
@@ -73,7 +73,7 @@ def jobs(monkeypatch):
     return given
 
 
-@pytest.mark.parametrize("name", [*TILES, *GRIDS])
+@pytest.mark.parametrize("name", [*TILES, *GRIDS, "paddleocr_vl"])
 async def test_vllm_gets_the_processors_values_in_its_own_shapes(tiny, name):
     oracle = Oracle(tiny(name))
     inputs = inputs_of(oracle, name, TWO)
@@ -88,7 +88,7 @@ async def test_vllm_gets_the_processors_values_in_its_own_shapes(tiny, name):
     rows = [ids[start : start + length].count(row) for start, length in ranges(media)]
     alone = [inputs_of(oracle, name, [user(picture)]) for picture in (FIRST, SECOND)]
     assert rows == [int((inputs["input_ids"] == row).sum()) for inputs in alone]
-    if name in GRIDS:
+    if name not in TILES:
         expected["patches_per_image"] = expected["image_grid_thw"].prod(1)
         batched, flat = {"image_grid_thw", "patches_per_image"}, {"pixel_values": "patches_per_image"}
         assert ranges(media) == runs_of(row, ids)
@@ -198,7 +198,7 @@ async def test_a_vllm_that_normalises_for_itself_gets_plain_levels(tiny):
     assert (refused.status_code, refused.json()["error"]["param"]) == (400, "mm_processor_kwargs.image_std")
 
 
-@pytest.mark.parametrize("name", ["smolvlm", "qwen2_vl", "internvl"])
+@pytest.mark.parametrize("name", ["smolvlm", "qwen2_vl", "paddleocr_vl", "internvl"])
 async def test_sglang_gets_the_processors_output_and_the_ranges_of_the_rows(tiny, name):
     oracle = Oracle(tiny(name))
     inputs = inputs_of(oracle, name, TWO)

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import re
 from unittest.mock import patch
 
 import numpy as np
@@ -21,13 +22,10 @@ from foveal.models.checkpoint import load_checkpoint
 from tests.support.families import FAMILIES, OTHERS
 from tests.support.families.parts import edges
 
-GRIDS = {
-    "qwen2_vl": 1,
-    "qwen2_5_vl": 1,
-    "qwen3_vl": 1,
-    "glm4v": 2,
-}  # the copies of an image that `size` counts
-WITH_VIDEO = [*GRIDS, "llava_onevision", "internvl", "smolvlm"]
+# The copies of an image that `size` counts.
+GRIDS = dict.fromkeys(["qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_5", "paddleocr_vl"], 1)
+GRIDS |= {"glm4v": 2, "glm_ocr": 2}
+WITH_VIDEO = [*(name for name in GRIDS if name != "paddleocr_vl"), "llava_onevision", "internvl", "smolvlm"]
 AREAS = st.integers(1000, 900_000)
 SIDES = st.integers(1, 40) | st.integers(41, 900)
 PLACES = st.tuples(
@@ -110,6 +108,8 @@ def video_options(name, videos, frames, rate):
     rates = st.floats(2 * rate / frames + 0.01, rate).map(lambda fps: {"fps": fps})
     sampling = rates if name in ("glm4v", "smolvlm") else rates | counts
     pairs = sampling.map(lambda options: (options, options))
+    if name == "glm_ocr":  # its processor reads neither
+        pairs = st.just(({}, {}))
     if usual := FAMILIES[name].sampling:
         pairs |= st.just(({}, usual | ({"num_frames": min(32, frames)} if "num_frames" in usual else {})))
     sizing = st.just(({}, {})) if name not in GRIDS else image_options("glm4v_moe", videos)
@@ -165,7 +165,7 @@ def assert_same_pixels(plan, pictures, expected):
         assert (ours**power).mean().item() == pytest.approx((theirs**power).mean().item(), abs=1e-6)
 
 
-@pytest.mark.parametrize("name", [name for name in FAMILIES | OTHERS if name != "qwen3_vl_moe"])
+@pytest.mark.parametrize("name", [name for name in FAMILIES | OTHERS if not re.match("qwen.*_moe", name)])
 @settings(max_examples=20)
 @given(data=st.data(), height=SIDES, width=SIDES, place=PLACES)
 def test_an_image_has_the_processor_s_tokens_and_pixels_within_the_budget(
@@ -249,3 +249,26 @@ def test_glm_spreads_its_frames_over_a_clip_above_max_duration(loaded):
     clip = Clip(frames=30_000, rate=25, size=Size(56, 56))
     expected = processor.video_processor.sample_frames(VideoMetadata(30_000, 25, duration=1200))
     assert list(planner.plan(clip, planner.resolve({})).frames) == expected.tolist()
+
+
+@settings(max_examples=100)
+@given(
+    seconds=st.floats(0.4, 40) | st.floats(40, 3000) | st.sampled_from([2, 30, 300, 640]),
+    rate=st.sampled_from([0.5, 1, 2, 6, 10, 12.5, 24, 29.97]),
+)
+def test_glm_ocr_samples_a_clip_of_any_length_as_its_processor_does(loaded, seconds, rate):
+    checkpoint, processor = loaded("glm_ocr")
+    planner, frames = checkpoint.family.planners["video"], math.ceil(seconds * rate)
+    taken = planner.plan(Clip(frames=frames, rate=rate, size=Size(56, 56)), planner.resolve({})).frames
+    expected = processor.video_processor.sample_frames(VideoMetadata(frames, rate, duration=frames / rate))
+    assert [*taken, *taken[-1:] * (len(taken) % 2)] == expected.tolist()
+
+
+@pytest.mark.parametrize(
+    ("options", "frames"), [({"fps": 2}, range(0, 80, 4)), ({"num_frames": 4}, range(0, 80, 20))]
+)
+def test_glm_ocr_takes_a_rate_or_a_count_though_its_processor_does_not(loaded, options, frames):
+    checkpoint, _ = loaded("glm_ocr")
+    resolved = effective(checkpoint, "video", options, ("request", True))
+    plan = checkpoint.family.planners["video"].plan(Clip(frames=80, rate=8, size=Size(56, 56)), resolved)
+    assert plan.frames == tuple(frames)

@@ -7,6 +7,7 @@ from typing import Annotated, Any, get_args, get_origin, get_type_hints
 
 import msgspec
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 from PIL import Image
 
 from foveal.inputs.tokenizer import Tokenizer
@@ -16,6 +17,7 @@ from foveal.media.options import BUDGET_KEYS, FLAG, Key, Stated, count_up_to, fi
 from foveal.media.transforms.processor import Measured, ModelSource, Processing, Question
 from foveal.media.transforms.resize import PIXEL_KEYS
 from foveal.models.families.base import Family, Planner, Planners, Settings
+from foveal.models.families.resolution import OwnResolution
 from foveal_shared.architecture import cannot_serve, takes_grids
 from foveal_shared.config import Budget
 from foveal_shared.messages import Grid, Span
@@ -90,6 +92,15 @@ class _Images(Planner[Measured, _Options]):
         return tuple(spans)
 
 
+class _WholeImages(_Images, OwnResolution[_Options]):
+    """For a processor that makes no tiles of one size."""
+
+    def within(self, options: _Options, pixels: int) -> _Options:
+        """Any `size` of a caller's stands, since only the processor knows what its entries mean."""
+        is_sized = "size" in msgspec.json.decode(options.transform.kwargs)
+        return options if is_sized else replace(options, max_pixels=pixels)
+
+
 def _key(name: str, usual: bool | int | float) -> Key:
     if name.partition(".")[0] in _FIXED_BY_WEIGHTS:
         return fixed(usual)
@@ -154,4 +165,4 @@ class Generic(Family):
         return Settings({"image": str(processor.image_token)}, values, row_tokens=(row,))
 
     def make_planners(self, values: Mapping[str, Any], tokenizer: Tokenizer, source: ModelSource) -> Planners:
-        return {"image": _Images(values, tokenizer, source)}
+        return {"image": (_Images if values["tile"] else _WholeImages)(values, tokenizer, source)}

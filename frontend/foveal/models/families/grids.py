@@ -1,10 +1,11 @@
-"""Planning for Qwen and GLM: a picture keeps its aspect ratio on a grid of cells, each one embedding row."""
+"""Planning for Qwen, GLM and PaddleOCR: a picture keeps its shape on a grid of cells, one row each."""
 
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from foveal.media.content import Clip, Size
 from foveal.media.item import MAX_PIXELS, MediaError, Modality, Plan
@@ -13,6 +14,7 @@ from foveal.media.transforms.resize import PIXEL_KEYS, Defaults, pixel_defaults
 from foveal.media.transforms.views import Views
 from foveal.models.families.base import Facts, Options, PlanBuilder, Planner
 from foveal.models.families.frames import FRAME_KEYS, FrameSampling
+from foveal.models.families.resolution import OwnResolution
 from foveal.models.families.tensors import PatchPacker
 from foveal_shared.config import Budget
 from foveal_shared.messages import Grid
@@ -62,6 +64,13 @@ class _GridPlanner(Planner[Facts, Options]):
         self._stack: int = defaults["temporal_patch_size"]
         self.packer = PatchPacker(self.modality, *(defaults[name] for name in _FIXED))
 
+    def thickened(self, height: int, width: int) -> tuple[int, int]:
+        """The size that the processor takes a picture to have, if it is thinner than one cell."""
+        if not self.grows_thin_pictures:
+            return height, width
+        scale = self._cell / min(height, width)
+        return int(height * scale), int(width * scale)
+
     def _cells(self, given: Mapping[str, Any], copies: int | None = 1) -> Cells:
         """Resolve the size. `size` bounds `copies` pictures, or a clip if None; `max_pixels` bounds one."""
         bounds = {}
@@ -81,8 +90,8 @@ class _GridPlanner(Planner[Facts, Options]):
                 )
             grid = [side // cell for side in sides]
         else:
-            if self.grows_thin_pictures and min(sides) < cell:
-                sides = [int(side * (cell / min(sides))) for side in sides]
+            if min(sides) < cell:
+                sides = list(self.thickened(*sides))
             if max(sides) / min(sides) > _MAX_ASPECT:
                 raise MediaError(
                     f"is {size.width}x{size.height}; this model takes shapes up to {_MAX_ASPECT}:1"
@@ -107,7 +116,7 @@ class _GridPlanner(Planner[Facts, Options]):
         return min(int(max(most, math.sqrt(most * _MAX_ASPECT), grown)), largest)
 
 
-class GridImages(_GridPlanner[Size, Cells]):
+class GridImages(_GridPlanner[Size, Cells], OwnResolution[Cells]):
     modality = "image"
     counts_both_copies: ClassVar[bool] = False  # the encoder sees an image as a pair of equal frames
 
@@ -121,6 +130,9 @@ class GridImages(_GridPlanner[Size, Cells]):
     def budget(self, options: Cells) -> Budget:
         rows = self._max_rows(options, self._bounds(options))
         return Budget(rows, rows)
+
+    def within(self, options: Cells, pixels: int) -> Cells:
+        return replace(options, most=min(options.most, max(pixels * self._copies, options.least)))
 
     def _bounds(self, cells: Cells) -> Bounds:
         return Bounds(cells.least, cells.most, self._copies)

@@ -1,4 +1,4 @@
-"""Qwen2-VL, Qwen2.5-VL and Qwen3-VL. They differ in how they sample, resize and timestamp video."""
+"""Qwen2-VL, 2.5-VL, 3-VL and 3.5. They differ in how they sample, resize and timestamp video."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
@@ -128,6 +128,8 @@ class Qwen2VL(Family):
 
 
 class Qwen3VL(Qwen2VL):
+    """Qwen3.5 has this processor too."""
+
     videos = _Qwen3Videos
 
     def strip_markers(self, text: str) -> str:
