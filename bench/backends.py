@@ -88,10 +88,10 @@ def _attempt(checkpoint: Checkpoint, processor: MediaProcessor) -> tuple[Attempt
     assert checkpoint.family is not None
     photo, file = new_photo(), io.BytesIO()
     photo.save(file, "JPEG", quality=90)
-    part = MediaPart("image", None, "image", checkpoint.family.planners["image"].resolve({}))
-    item = MediaPlanner(checkpoint.family, processor).plan(
-        part, hashed(file.getvalue()), Size(photo.height, photo.width), b""
-    )
+    planner = checkpoint.family.planners["image"]
+    part = MediaPart("image", None, "image", planner.resolve({}))
+    plan = planner.plan(Size(photo.height, photo.width), part.options)
+    item = MediaPlanner(checkpoint.family, processor).item(part, hashed(file.getvalue()), plan, b"")
     prompt = lay_out(Prompt(Raw(_TEXT, (part,)), "prompt"), [item], checkpoint, 2**18)
     return Attempt("0" * 32, prompt, (), SamplingParams(max_tokens=64)), file.getvalue()
 

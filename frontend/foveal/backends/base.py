@@ -64,6 +64,8 @@ class TokenStream(ABC):
 class Backend(ABC):
     vocab_size: int  # set once it is ready
     takes_tenants = True  # it keeps tenants' caches apart, or the operator allows sharing
+    takes_resized_images = True  # false if a remote worker gets files, and resizes them itself
+    is_on_cpu = False  # set once it is ready; no remote worker names its device
     _refusal: str | None = None  # why it has stopped
 
     @property

@@ -100,9 +100,12 @@ class LLM:
         with make_bar(total=len(requests), desc="Processed prompts", unit="prompt") as bar:
             future = self._background.submit(lambda: self._answer_all(requests, bar.update))
             try:
-                return future.result()
+                outputs = future.result()
             finally:
                 future.cancel()  # after Ctrl-C, the engine stops and the model stays usable
+        with reading() as reader:
+            reader.notes += (warning for output in outputs for warning in output.warnings)
+        return outputs
 
     async def _answer_all(
         self, requests: list[_Request], advance: Callable[[], object]

@@ -104,6 +104,9 @@ class AsyncLLM:
         try:
             output = None
             while newer := await latest.take():
+                if output is None:
+                    with reading() as reader:
+                        reader.notes += newer.warnings
                 yield (output := newer)
             if not future.cancelled():
                 future.result()

@@ -34,6 +34,7 @@ class MediaPart(Struct, frozen=True):
     sound_options: object = None  # of a video whose sound the model is to hear
     is_soundtrack: bool = False  # if so, it has no placeholder, and follows its video
     stated: Mapping[str, str] = {}  # each given option's path; empty if they equal the model's defaults
+    has_budget: bool = False  # whether the server, the request or the part bounds its size
 
 
 class Transform(Protocol):
@@ -61,6 +62,7 @@ class Plan(Struct, frozen=True):
     before: str = ""
     after: str = ""
     unit_seconds: float | None = None  # from one unit to the next, if their positions count time
+    lowered: str | None = None  # why it is below the model's own budget, as a warning after the part's name
 
     @property
     def row_token(self) -> int:

@@ -22,6 +22,7 @@ _SPELLINGS = (
     ({"min_pixels"}, {"size.shortest_edge"}),
     ({"fps"}, {"num_frames"}),
 )
+_BUDGETS = set[str]().union(*_SPELLINGS[0])
 # vLLM's loaders read these, and they would change the answer.
 _UNSUPPORTED_IO = ("image.rgba_background_color", "video.duration", "video.frames_indices")
 
@@ -140,7 +141,8 @@ class OptionResolver:
         options = planner.resolve(merged)
         is_usual = options == self._usual.get(part.modality)
         stated = {} if is_usual else {name: option.param for name, option in merged.items()}
-        return replace(part, options=options, stated=stated)
+        has_budget = not _BUDGETS.isdisjoint(merged) or values_of(merged).get("do_resize") is False
+        return replace(part, options=options, stated=stated, has_budget=has_budget)
 
     def _merge(self, modality: Modality, levels: Sequence[Level], param: str) -> dict[str, Stated]:
         if modality not in self._modalities:

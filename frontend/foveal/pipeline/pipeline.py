@@ -14,6 +14,8 @@ from foveal.inputs.conversation import Conversation
 from foveal.inputs.grammars.chat import ChatGrammar
 from foveal.inputs.grammars.check import GrammarCheck
 from foveal.inputs.prompt import PreparedPrompt, Prompt, Raw
+from foveal.media.content import Content, Header
+from foveal.media.item import MediaPart
 from foveal.media.options import OptionResolver
 from foveal.media.processor import MediaProcessor
 from foveal.models.checkpoint import Checkpoint
@@ -21,6 +23,7 @@ from foveal.outputs.generation import Generation
 from foveal.outputs.meter import Meter
 from foveal.pipeline.planning import ItemLimits, MediaPlanner
 from foveal.pipeline.rendering import TooLong, lay_out
+from foveal.pipeline.resolution import CPU_PIXELS, PixelLimit
 from foveal.runtime.admission import Admission, Reservation
 from foveal.runtime.metrics import Metrics
 from foveal_shared.constraints import Constraint, Grammar
@@ -53,7 +56,7 @@ class Pipeline:
         self.backend = backend
         self.admission = admission
         self.media = media
-        self.planner = MediaPlanner(checkpoint.family, media)
+        self.planner = MediaPlanner(checkpoint.family, media, backend.takes_resized_images)
         self.threads = threads
         self._quarantined = QuarantinedRequests()
         self._item_limits = item_limits
@@ -99,28 +102,45 @@ class Pipeline:
 
     async def prepare(self, reservation: Reservation, prompt: Prompt, to_run: bool = False) -> PreparedPrompt:
         """Turn a prompt into tokens, decoding no pixel. It may exceed the context unless it is `to_run`."""
-        most_counted = max(_MOST_COUNTED, 2 * self.backend.max_model_len)
         prompt = replace(prompt, owner=reservation.owner)
         if isinstance(prompt.content, Conversation):
             self._refuse_unless_transcribing(prompt)
         self.check_ids(prompt.ids or [], prompt.param)
         if (length := prompt.length) > self.backend.max_model_len * self.checkpoint.tokenizer.longest_token:
             raise self._too_long(prompt, f"{length} {'tokens' if prompt.ids else 'characters'}")
-        parts, tenant = self.planner.adjust_for_counts(prompt.media), prompt.tenant
+        parts = self.planner.adjust_for_counts(prompt.media)
         self._item_limits.check(parts, prompt.param)
         if len(parts) >= self.backend.max_model_len:
             raise self._too_long(prompt, f"{len(parts)} items")
-        items, media_tokens = [], 0
-        identified = await self.planner.identify(parts, tenant, reservation) if parts else []
+        identified = await self.planner.identify(parts, prompt.tenant, reservation) if parts else []
         reservation.trace.enter("prompt")
-        for part, (content, facts) in zip(parts, identified, strict=True):
-            items.append(self.planner.plan(part, content, facts, tenant))
+        media = [(part, *found) for part, found in zip(parts, identified, strict=True)]
+        headers = [(part, header) for part, _, header in media]
+        cap = CPU_PIXELS if self.backend.is_on_cpu else None
+        limit = PixelLimit(self.planner, headers, cap, self.backend.max_model_len)
+        await limit.fit()  # so that an album's tokens are never written out at full size
+        prepared = await self._lay_out(prompt, media, limit, to_run)
+        if await limit.fit(len(prepared.tokens)):
+            prepared = await self._lay_out(prompt, media, limit, to_run)
+        return prepared
+
+    async def _lay_out(
+        self,
+        prompt: Prompt,
+        media: Sequence[tuple[MediaPart, Content, Header]],
+        limit: PixelLimit,
+        to_run: bool,
+    ) -> PreparedPrompt:
+        most_counted = max(_MOST_COUNTED, 2 * self.backend.max_model_len)
+        items, media_tokens, tenant = [], 0, prompt.tenant
+        for part, content, header in media:
+            items.append(self.planner.item(part, content, await limit.plan(part, header), tenant))
             media_tokens += len(items[-1].plan.tokens)
             if media_tokens > most_counted:
                 raise self._too_long(prompt, f"{media_tokens} tokens or more")
         most = self.backend.max_model_len if to_run else most_counted
         messages = len(prompt.content.messages) if isinstance(prompt.content, Conversation) else 0
-        work = length + messages * _MESSAGE_CHARACTERS
+        work = prompt.length + messages * _MESSAGE_CHARACTERS
         try:
             if work > _INLINE_CHARACTERS:
                 return await self.threads.run(lay_out, prompt, items, self.checkpoint, most, cost=work)

@@ -10,13 +10,14 @@ import msgspec
 from msgspec.structs import replace
 
 from foveal.errors import StartError, bad_request, quoted
-from foveal.media.content import Content, FrameList
-from foveal.media.item import MAX_ROWS, NOUNS, MediaError, MediaPart, Modality, blamed_on
+from foveal.media.content import Content, FrameList, Header
+from foveal.media.item import MAX_ROWS, NOUNS, MediaError, MediaPart, Modality, Plan, blamed_on
 from foveal.media.options import OptionResolver
 from foveal.media.processor import MediaProcessor
 from foveal.media.units import Item, Picture
 from foveal.media.workers.jobs import Probe
 from foveal.models.families.base import Family, Planners
+from foveal.models.families.resolution import OwnResolution
 from foveal.runtime.admission import Reservation
 from foveal.runtime.tasks import gather_in_order
 from foveal_shared.config import Budget
@@ -29,8 +30,8 @@ _DEFAULT_LIMIT = 1024  # of items of one modality in a prompt
 
 
 class MediaPlanner:
-    def __init__(self, family: Family | None, processor: MediaProcessor) -> None:
-        self._processor = processor
+    def __init__(self, family: Family | None, processor: MediaProcessor, lowers_images: bool = True) -> None:
+        self._processor, self._lowers_images = processor, lowers_images
         self._planners = family.planners if family else {}
 
     def adjust_for_counts(self, parts: Sequence[MediaPart]) -> list[MediaPart]:
@@ -42,7 +43,7 @@ class MediaPlanner:
     async def identify(
         self, parts: Iterable[MediaPart], tenant: bytes, reservation: Reservation
     ) -> list[tuple[Content, Any]]:
-        """Read a request's parts, all at once. Returns the content of each, and its planner's input."""
+        """Read a request's parts, all at once. Returns the content and the header of each."""
         reservation.trace.enter("identify")
         slots = asyncio.Semaphore(_FETCHES_AT_ONCE)
 
@@ -51,14 +52,27 @@ class MediaPlanner:
             with blamed_on(part.param):
                 probe = Probe(part.modality, planner.needs_frame_size)
                 content, header = await self._processor.read(part, probe, tenant, reservation, slots)
-                question = planner.question(header, part.options)
-                return content, header if question is None else await self._processor.measure(question)
+                if question := planner.question(header, part.options):
+                    await self._processor.measure(question)  # beside the others; `plan` finds it cached
+                return content, header
 
         return await gather_in_order(map(identify, parts))
 
-    def plan(self, part: MediaPart, content: Content, facts: object, tenant: bytes) -> Item:
+    def may_lower(self, part: MediaPart) -> bool:
+        """Whether it is an image at its own resolution, for which nobody stated a budget."""
+        planner = self._planners[part.modality]
+        return self._lowers_images and isinstance(planner, OwnResolution) and not part.has_budget
+
+    async def plan(self, part: MediaPart, header: Header, most_pixels: int | None = None) -> Plan:
+        """Plan a part. `most_pixels` is for one that `may_lower`."""
+        planner, options = self._planners[part.modality], part.options
+        if most_pixels and isinstance(planner, OwnResolution):
+            options = planner.within(options, most_pixels)
         with blamed_on(part.param):
-            plan = self._planners[part.modality].plan(facts, part.options)
+            question = planner.question(header, options)
+            return planner.plan(await self._processor.measure(question) if question else header, options)
+
+    def item(self, part: MediaPart, content: Content, plan: Plan, tenant: bytes) -> Item:
         scope = digest(tenant, msgspec.msgpack.encode(plan.transform))
         pictures = []
         for number in plan.frames:

@@ -29,6 +29,7 @@ from foveal.models.checkpoint import load_checkpoint
 from foveal.models.families.detect import choose_family
 from foveal.pipeline.pipeline import Pipeline
 from foveal.pipeline.planning import ItemLimits, derive_budgets
+from foveal.pipeline.resolution import log_cpu_cap
 from foveal.runtime.admission import MIB, Admission
 from foveal.runtime.fork_server import ForkServer
 from foveal.runtime.metrics import Metrics
@@ -97,6 +98,8 @@ async def start_pipeline(
         if family:
             await workers.ready()
         await backend.ready()
+        if backend.is_on_cpu:
+            log_cpu_cap(planners, options)
         uuids = UuidCache(int(media.uuid_cache_mb * MIB), stored_uuids)
         processor = MediaProcessor(workers, reader, uuids, backend.cache_mb)
         metrics.caches |= processor.caches

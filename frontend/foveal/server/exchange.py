@@ -3,7 +3,7 @@
 import asyncio
 import gc
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -15,7 +15,10 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from foveal.errors import EngineError, Overloaded, RequestError, bad_request, quoted
+from foveal.inputs.prompt import PreparedPrompt, Prompt
+from foveal.outputs.generation import Generation
 from foveal.pipeline.pipeline import Pipeline
+from foveal.pipeline.resolution import warnings_of
 from foveal.runtime.admission import MIB, Reservation
 from foveal.runtime.tasks import first_of
 from foveal.server.middleware import HUNG_UP, OWNER, RECORD, Record
@@ -24,7 +27,7 @@ from foveal.server.reading.forms import upload_for
 from foveal.server.reading.json_body import JsonBody
 from foveal.server.writing import Failure, error_body, error_response
 from foveal_shared.memory import trim_heap
-from foveal_shared.sampling import SamplingError
+from foveal_shared.sampling import SamplingError, SamplingParams
 
 logger = logging.getLogger(__name__)
 
@@ -82,6 +85,21 @@ class Exchange:
         if self.body_bytes <= _INLINE_BYTES:
             return function(*arguments)
         return await self.pipeline.threads.run(function, *arguments, cost=self.body_bytes)
+
+    async def prepare(self, prompt: Prompt) -> PreparedPrompt:
+        """Call `Pipeline.prepare`, and add the prompt's warnings to the reply's."""
+        prepared = await self.pipeline.prepare(self.reservation, prompt)
+        self.reader.notes += warnings_of([prepared])
+        return prepared
+
+    @asynccontextmanager
+    async def generate(
+        self, prompts: Sequence[Prompt], params: SamplingParams, clip_max_tokens: bool = False
+    ) -> AsyncIterator[Generation]:
+        """Call `Pipeline.generate`, and add the prompts' warnings to the reply's."""
+        async with self.pipeline.generate(self.reservation, prompts, params, clip_max_tokens) as generation:
+            self.reader.notes += warnings_of(c.prompt for c in generation.choices if c.number == 0)
+            yield generation
 
     def check_model(self, name: str | None) -> None:
         if name not in (None, "", self.model_name):

@@ -168,6 +168,7 @@ class LocalBackend(Backend):
             logger.info("engine %d serves, and %d open requests go on", engine.pid, waiting)
         self._readies[supervisor] = ready
         self.vocab_size = ready.vocab_size
+        self.is_on_cpu |= ready.device == "cpu"
         engine.early_rows = ready.encoder_cache_rows // 2  # half, so that few are evicted before their use
         if len(self._readies) >= len(self._supervisors):
             self._started.set()

@@ -96,7 +96,9 @@ class RemoteBackend(Backend):
         # No protocol has a salt that its servicer reads.
         self.takes_tenants = config.share_worker_caches
         self._config, self._context = config, checkpoint.info.context
-        self._pool = Pool(read_addresses(config.backend), checkpoint, config)
+        addresses = read_addresses(config.backend)
+        self.takes_resized_images = all(address.kind != "trtllm" for address in addresses)
+        self._pool = Pool(addresses, checkpoint, config)
         self._metrics, self._pictures = metrics, Pictures(self.cache_mb)
         # The workers' caches tell their hits, and not their sizes.
         metrics.caches |= {name: CacheUse(lambda: 0, lambda: 0) for name in ("kv", "encoder")}

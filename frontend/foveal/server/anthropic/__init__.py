@@ -15,7 +15,7 @@ async def messages(exchange: Exchange) -> None:
     body, prompt, params = await exchange.run(read_request, exchange.reader, pipeline, exchange.body)
     exchange.check_model(body.model)
     # As with Anthropic, `max_tokens` may exceed the room that is left. Agents always send a large one.
-    async with pipeline.generate(exchange.reservation, [prompt], params, clip_max_tokens=True) as generation:
+    async with exchange.generate([prompt], params, clip_max_tokens=True) as generation:
         writer = MessageWriter(exchange, generation, params.max_tokens)
         await (writer.stream() if body.stream else writer.whole())
 
@@ -23,5 +23,5 @@ async def messages(exchange: Exchange) -> None:
 async def count_tokens(exchange: Exchange) -> None:
     body, prompt, _ = await exchange.run(read_request, exchange.reader, exchange.pipeline, exchange.body)
     exchange.check_model(body.model)
-    prepared = await exchange.pipeline.prepare(exchange.reservation, prompt)
+    prepared = await exchange.prepare(prompt)
     await exchange.reply(InputTokens(len(prepared.tokens), warnings=exchange.reader.warnings))

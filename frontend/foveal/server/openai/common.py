@@ -94,7 +94,7 @@ class Writer(ABC):
         exchange, body = self._exchange, self._body
         options = exchange.reader.read(_StreamOptions, body.stream_options or {}, "stream_options")
         exchange.check_model(body.model)
-        async with exchange.pipeline.generate(exchange.reservation, prompts, params) as self.generation:
+        async with exchange.generate(prompts, params) as self.generation:
             if params.prompt_logprobs is not None:
                 tokens = sum(len(choice.prompt.tokens) for choice in self.generation.choices)
                 exchange.reservation.hold(ENTRY_BYTES * tokens * (1 + params.prompt_logprobs))

@@ -54,7 +54,7 @@ async def tokenize(exchange: Exchange) -> None:
         body = reader.read(ChatCount, given)
         prompt = await exchange.run(read_chat, reader, pipeline.options, body)
     exchange.check_model(body.model)
-    tokens = (await pipeline.prepare(exchange.reservation, prompt)).tokens
+    tokens = (await exchange.prepare(prompt)).tokens
     pieces = list(map(pipeline.checkpoint.tokenizer.piece, tokens)) if body.return_token_strs else None
     context = pipeline.backend.max_model_len
     await exchange.reply(Count(len(tokens), context, tokens, pieces, warnings=reader.warnings))

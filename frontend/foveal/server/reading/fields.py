@@ -60,12 +60,14 @@ class Reader:
 
     def __init__(self) -> None:
         self.unknown: list[str] = []
+        self.notes: list[str] = []  # other warnings, as whole sentences
         self.aliases: dict[str, str] = {}  # for errors: what the caller called fields of `SamplingParams`
 
     @property
     def warnings(self) -> list[str] | None:
         paths = list(dict.fromkeys(self.unknown))[:_MAX_WARNINGS]
-        return [f"unknown field {quoted(path, 160)} was ignored" for path in paths] or None
+        ignored = [f"unknown field {quoted(path, 160)} was ignored" for path in paths]
+        return ignored + list(dict.fromkeys(self.notes))[:_MAX_WARNINGS] or None
 
     def read(self, kind: type[F], value: object, path: str = "") -> F:
         """Read the object at `path`. `null` stands for a field's default."""

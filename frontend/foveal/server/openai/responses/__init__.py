@@ -31,7 +31,7 @@ class Responses:
         prompt = read_prompt(reader, given, items.messages)
         params = body.params(reader, pipeline.checkpoint.sampling)
         exchange.check_model(body.model)
-        async with pipeline.generate(exchange.reservation, [prompt], params) as generation:
+        async with exchange.generate([prompt], params) as generation:
 
             def store(response: Response) -> bool:
                 answer = ItemReader(Reader(), parts)
