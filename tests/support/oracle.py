@@ -86,7 +86,7 @@ class Oracle:
                 [images], return_tensors="pt", **options
             ).items():
                 inputs[name] = torch.cat([tensor, inputs[name]], 1)
-        elif self.model.config.model_type == "glm4v":
+        elif self.model.config.model_type in ("glm4v", "glm_ocr"):
             ((pairs, height, width),) = inputs.pop("video_grid_thw").tolist()
             inputs["image_grid_thw"] = torch.tensor(
                 inputs["image_grid_thw"].tolist() + [[1, height, width]] * pairs
