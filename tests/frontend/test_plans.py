@@ -26,6 +26,7 @@ from tests.support.families.parts import edges
 GRIDS = dict.fromkeys(["qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_5", "paddleocr_vl"], 1)
 GRIDS |= {"glm4v": 2, "glm_ocr": 2}
 WITH_VIDEO = [*(name for name in GRIDS if name != "paddleocr_vl"), "llava_onevision", "internvl", "smolvlm"]
+ELSEWHERE = re.compile("qwen.*_moe|gemma4|lfm2")  # as their dense kin, or in test_token_budgets.py
 AREAS = st.integers(1000, 900_000)
 SIDES = st.integers(1, 40) | st.integers(41, 900)
 PLACES = st.tuples(
@@ -165,7 +166,7 @@ def assert_same_pixels(plan, pictures, expected):
         assert (ours**power).mean().item() == pytest.approx((theirs**power).mean().item(), abs=1e-6)
 
 
-@pytest.mark.parametrize("name", [name for name in FAMILIES | OTHERS if not re.match("qwen.*_moe", name)])
+@pytest.mark.parametrize("name", [name for name in FAMILIES | OTHERS if not ELSEWHERE.match(name)])
 @settings(max_examples=20)
 @given(data=st.data(), height=SIDES, width=SIDES, place=PLACES)
 def test_an_image_has_the_processor_s_tokens_and_pixels_within_the_budget(

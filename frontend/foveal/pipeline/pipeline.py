@@ -24,6 +24,7 @@ from foveal.outputs.meter import Meter
 from foveal.pipeline.planning import ItemLimits, MediaPlanner
 from foveal.pipeline.rendering import TooLong, lay_out
 from foveal.pipeline.resolution import CPU_PIXELS, PixelLimit
+from foveal.pipeline.soundtracks import with_soundtracks
 from foveal.runtime.admission import Admission, Reservation
 from foveal.runtime.metrics import Metrics
 from foveal_shared.constraints import Constraint, Grammar
@@ -115,6 +116,8 @@ class Pipeline:
         identified = await self.planner.identify(parts, prompt.tenant, reservation) if parts else []
         reservation.trace.enter("prompt")
         media = [(part, *found) for part, found in zip(parts, identified, strict=True)]
+        if self._item_limits.of("audio"):
+            media = await with_soundtracks(media, self.media, prompt.tenant)
         headers = [(part, header) for part, _, header in media]
         cap = CPU_PIXELS if self.backend.is_on_cpu else None
         limit = PixelLimit(self.planner, headers, cap, self.backend.max_model_len)
