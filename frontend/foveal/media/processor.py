@@ -11,12 +11,12 @@ from typing import Any
 from cachetools import LRUCache
 from msgspec.structs import replace
 
-from foveal.media.content import Content, FrameList, Header, MediaFile, Size, UuidEntry
-from foveal.media.item import MediaPart, Modality, in_frame
+from foveal.media.content import Content, FrameList, Header, MediaFile, Size, Sound, UuidEntry
+from foveal.media.item import MediaPart, in_frame
 from foveal.media.sources.reader import SourceReader
 from foveal.media.transforms.processor import Measured, Question
 from foveal.media.uuids.cache import UuidCache
-from foveal.media.workers.jobs import CheckPlain, Job, Measure, Probe
+from foveal.media.workers.jobs import CheckPlain, Job, Measure, Probe, ProbeSoundtrack
 from foveal.media.workers.pool import MediaWorkers, OnAnswer
 from foveal.runtime.admission import MIB, Reservation
 from foveal.runtime.lru import Lru
@@ -36,7 +36,7 @@ class MediaProcessor:
         """`cache_mb` is the size of the engines' caches, which sets the size of those here."""
         capacity = min(max(int(cache_mb * _CACHE_SHARE), _LEAST_CACHE_MB), _MOST_CACHE_MB) * MIB
         self.workers, self._reader, self.uuids = workers, reader, uuids
-        self._headers: Lru[tuple[bytes, Modality, bytes], Header] = Lru(capacity, lambda _: _HEADER_BYTES)
+        self._headers: Lru[tuple[bytes, str, bytes], Header] = Lru(capacity, lambda _: _HEADER_BYTES)
         self.tile_keys: Lru[bytes, tuple[Unit, ...]] = Lru(
             capacity, lambda keys: _PICTURE_BYTES + _KEY_BYTES * len(keys)
         )
@@ -72,6 +72,15 @@ class MediaProcessor:
         if question not in self._measures:
             (self._measures[question],) = await self.run(question, Measure(question))
         return self._measures[question]
+
+    async def soundtrack(self, video: MediaFile, tenant: bytes) -> Sound:
+        """Measure a video file's sound, which lasts 0 seconds if it has none."""
+        key = tenant, "soundtrack", video.key
+        sound = self._headers.peek(key)
+        if not isinstance(sound, Sound):
+            (measured,) = await self.run(key, ProbeSoundtrack(), video)
+            self._headers.put(key, sound := Sound(measured.seconds))
+        return sound
 
     async def is_plain(self, image: MediaFile, tenant: bytes) -> bool:
         """Whether it is a JPEG or PNG to which no orientation, transparency or colour profile applies."""

@@ -41,8 +41,8 @@ def lay_out(
         encode = partial(tokenizer.encode, add_special_tokens=_adds_special_tokens(prompt, text, checkpoint))
         tokens = encode(marked)
         unexpanded: Callable[[], list[int]] = tokens.copy if marked == text else cache(partial(encode, text))
-    elif videos := [item for item in items if item.part.modality == "video"]:
-        raise bad_request(videos[0].part.param, "needs a text prompt with its placeholder, not token ids")
+    elif family and (others := [i for i in items if i.part.modality != next(iter(family.planners))]):
+        raise bad_request(others[0].part.param, "needs a text prompt with its placeholder, not token ids")
     else:
         unexpanded = tokens.copy
     spans: tuple[Span, ...] = ()
@@ -61,7 +61,8 @@ def _adds_special_tokens(prompt: Prompt, text: str, checkpoint: Checkpoint) -> b
     """By default, do as transformers: only a processor adds them, and not if the template has."""
     if prompt.add_special_tokens is not None:
         return prompt.add_special_tokens
-    return bool(checkpoint.family and not (checkpoint.bos_text and text.startswith(checkpoint.bos_text)))
+    has_begun = checkpoint.bos_text and text.startswith(checkpoint.bos_text)
+    return bool(checkpoint.family and checkpoint.family.adds_special_tokens and not has_begun)
 
 
 def _render(prompt: Prompt, checkpoint: Checkpoint) -> str:
@@ -80,17 +81,20 @@ def _mark_items(
 ) -> tuple[str, list[Item]]:
     """Replace every placeholder with the item token. Returns the text, and the items in its order."""
     queues = {}
+    placed: list[list[Item]] = []  # what takes each placeholder
+    for item in items:
+        placed.append([*placed.pop(), item] if item.part.is_soundtrack else [item])
     for modality in family.planners:
         placeholder = family.placeholders[modality]
-        queues[placeholder] = deque(item for item in items if item.part.modality == modality)
+        queues[placeholder] = deque(group for group in placed if group[0].part.modality == modality)
         _check_count(modality, text.count(placeholder), len(queues[placeholder]), param)
     if not items:
         return text, []
     ordered: list[Item] = []
 
     def mark(found: re.Match[str]) -> str:
-        ordered.append(item := queues[found[0]].popleft())
-        return item.plan.before + tokenizer.piece(family.item_token) + item.plan.after
+        ordered.extend(group := queues[found[0]].popleft())
+        return "".join(one.plan.before + tokenizer.piece(family.item_token) + one.plan.after for one in group)
 
     return re.sub("|".join(map(re.escape, queues)), mark, text), ordered
 

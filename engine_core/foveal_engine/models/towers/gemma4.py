@@ -1,4 +1,4 @@
-"""Gemma 4's towers. A unit is an image or a frame, or a sound's log-mel features with their frames as form."""
+"""Gemma 4's towers. A unit is an image, a frame, or the log-mel features of up to 30 seconds of sound."""
 
 import torch
 from torch import Tensor
@@ -10,8 +10,7 @@ from foveal_engine.models.towers.patches import PatchTower
 from foveal_shared.messages import Pixels
 
 _MOST_ROWS = 1120  # of a picture: the largest `max_soft_tokens`
-_MOST_FRAMES = 3000  # of a sound: 30 seconds
-_FRAMES_PER_ROW = 4
+_MOST_SOUND_ROWS = 750
 
 
 class Gemma4Tower(PatchTower):
@@ -33,10 +32,11 @@ class Gemma4Tower(PatchTower):
         text.num_hidden_layers = text.num_kv_shared_layers = text.hidden_size_per_layer_input = 0
 
     def rows_for(self, pixels: Pixels) -> int:
+        """A sound's stated count is trusted. The encoder checks it, and fails a unit that gives another."""
         if self.is_sound(pixels):
-            if len(pixels.form) != 1 or not 1 <= pixels.form[0] <= _MOST_FRAMES:
-                raise ValueError(f"the encoder takes the features of 1 to {_MOST_FRAMES} frames of sound")
-            return -(-pixels.form[0] // _FRAMES_PER_ROW)
+            if not 1 <= pixels.unit.rows <= _MOST_SOUND_ROWS:
+                raise ValueError(f"the encoder takes sounds of 1 to {_MOST_SOUND_ROWS} rows")
+            return pixels.unit.rows
         if (rows := super().rows_for(pixels)) > _MOST_ROWS:
             raise ValueError(f"the encoder takes pictures of up to {_MOST_ROWS} cells, not {rows}")
         return rows

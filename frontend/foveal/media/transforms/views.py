@@ -51,6 +51,7 @@ class Views(Struct, frozen=True, tag=True, kw_only=True):
     std: tuple[float, ...]
     views: tuple[View, ...] = ()
     tile: int | None = None  # every view is split into squares of this side, row by row
+    untiled: int = 0  # but for this many at the end
     together: bool = False  # all views are stacked into one tile
     form: tuple[int, ...] = ()
 
@@ -75,11 +76,12 @@ class Views(Struct, frozen=True, tag=True, kw_only=True):
 
     def apply(self, image: NDArray[np.uint8]) -> list[NDArray[np.uint8]]:
         tiles = []
-        for view in self.views:
+        for number, view in enumerate(self.views):
             seen = image
             for step in view:
                 seen = self.resize(seen, step) if isinstance(step, Size) else step.of(seen)
-            height, width = (self.tile, self.tile) if self.tile else seen.shape[1:]
+            tile = self.tile if number < len(self.views) - self.untiled else None
+            height, width = (tile, tile) if tile else seen.shape[1:]
             tiles += [
                 seen[:, top : top + height, left : left + width]
                 for top in range(0, seen.shape[1], height)

@@ -16,6 +16,10 @@ class Probe(Struct, frozen=True, tag=True):
     with_frame_size: bool = False  # this decodes the first frame, since only frames state their rotation
 
 
+class ProbeSoundtrack(Struct, frozen=True, tag=True):
+    """Measure a video file's `Sound`, which lasts 0 seconds if it has none."""
+
+
 class CheckPlain(Struct, frozen=True, tag=True):
     """Say whether a remote worker that is sent this image's file would see what a viewer shows."""
 
@@ -41,5 +45,5 @@ class Refused(Struct, frozen=True, tag=True):
 
 
 Tiles = tuple[Pixels, ...]  # what a transform makes of one picture
-Job = Probe | CheckPlain | Measure | Decode
+Job = Probe | ProbeSoundtrack | CheckPlain | Measure | Decode
 Answer = Header | bool | Measured | Tiles | Refused

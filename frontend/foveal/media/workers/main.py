@@ -19,10 +19,21 @@ from PIL import Image
 from foveal.media.content import FileData, Header, Raster, Size, open_bytes
 from foveal.media.item import MAX_PIXELS, MediaError
 from foveal.media.transforms import Preload
+from foveal.media.transforms.mel_windows import MelWindows
 from foveal.media.transforms.processor import ModelSource, load_processor
 from foveal.media.transforms.spectrum import Spectrum, Waveform, extractor_class
 from foveal.media.workers import animation, image, sound, video
-from foveal.media.workers.jobs import Answer, CheckPlain, Decode, Job, Measure, Probe, Refused, Tiles
+from foveal.media.workers.jobs import (
+    Answer,
+    CheckPlain,
+    Decode,
+    Job,
+    Measure,
+    Probe,
+    ProbeSoundtrack,
+    Refused,
+    Tiles,
+)
 from foveal.media.workers.pool import PRELOAD_VARIABLE
 from foveal_shared.forks import MemoryFile, Packet, receive, send, serve_forks
 from foveal_shared.keys import UnitKey, digest
@@ -64,11 +75,13 @@ def run(job: Job, data: FileData) -> Iterator[Answer]:
     match job:
         case Probe():
             yield _probe(job, data)
+        case ProbeSoundtrack():
+            yield sound.probe_soundtrack(data)
         case CheckPlain():
             yield image.is_plain(data)
         case Measure():
             yield job.question.answer()
-        case Decode(transform=Spectrum() | Waveform() as transform):
+        case Decode(transform=MelWindows() | Spectrum() | Waveform() as transform):
             yield _transform(job, sound.decode(data, transform.rate, transform.samples))
         case Decode(raster=Raster() as raster):
             with open_bytes(data) as file:

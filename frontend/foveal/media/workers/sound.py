@@ -11,24 +11,35 @@ from numpy.typing import NDArray
 
 from foveal.media.content import FileData, Sound
 from foveal.media.item import MediaError
+from foveal.media.options import SOUNDTRACK_KEY
 from foveal.media.workers.image import describe
 from foveal.media.workers.video import open_container
 
 _MAX_SECONDS = 3600
 _LOUDEST = 2**16  # full scale is 1, though some programs write the values of 16-bit integers as floats
-_CONTAINERS = "wav,w64,mp3,flac,ogg,mov,matroska,aac,aiff,caf,au,amr,asf,avi,flv,mpegts"
+_CONTAINERS = "wav,w64,mp3,flac,ogg,mov,matroska,aac,aiff,caf,au,amr,asf,avi,flv,mpegts,mpeg,mxf,dv"
 
 
 def probe(data: FileData) -> Sound:
     """Decode the sound to measure it, since a header may guess, or include the codec's padding."""
-    seconds = Fraction()
-    for frame in _frames(data):
-        seconds += Fraction(frame.samples, frame.sample_rate)
-        if seconds > _MAX_SECONDS:
-            raise MediaError(f"is longer than the limit of {_MAX_SECONDS} s")
+    seconds = _seconds(data)
+    if seconds > _MAX_SECONDS:
+        raise MediaError(f"is longer than the limit of {_MAX_SECONDS} s")
     if not seconds:
         raise MediaError("is a sound file without samples")
     return Sound(float(seconds))
+
+
+def probe_soundtrack(data: FileData) -> Sound:
+    """Measure the sound of a video or an animation, which may have none."""
+    with open_container(data, _CONTAINERS) as container:
+        stream = container and container.streams.best("audio")
+        if not isinstance(stream, av.AudioStream):
+            return Sound(0)
+        if stream.codec_context is None:
+            advice = f'leave it out with {{"{SOUNDTRACK_KEY}": false}}'
+            raise MediaError(f"has sound in a codec that cannot be decoded; {advice}")
+    return Sound(float(_seconds(data)))
 
 
 def decode(data: FileData, rate: int, length: int) -> NDArray[np.float32]:
@@ -42,6 +53,15 @@ def decode(data: FileData, rate: int, length: int) -> NDArray[np.float32]:
         if (filled := filled + len(channels)) == length:
             break
     return samples
+
+
+def _seconds(data: FileData) -> Fraction:
+    """Count the seconds, and stop once they pass the limit."""
+    seconds = Fraction()
+    for frame in _frames(data):
+        if (seconds := seconds + Fraction(frame.samples, frame.sample_rate)) > _MAX_SECONDS:
+            break
+    return seconds
 
 
 def _resampled(frames: Iterator[av.AudioFrame], rate: int) -> Iterator[av.AudioFrame]:

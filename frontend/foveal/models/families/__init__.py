@@ -2,8 +2,10 @@
 
 from foveal.models.families.base import Family
 from foveal.models.families.gemma3 import Gemma3
+from foveal.models.families.gemma4 import Gemma4
 from foveal.models.families.glm4v import Glm4V
 from foveal.models.families.internvl import InternVL
+from foveal.models.families.lfm2_vl import Lfm2VL
 from foveal.models.families.llava import Llava
 from foveal.models.families.onevision import OneVision
 from foveal.models.families.paddleocr import PaddleOCR
@@ -14,10 +16,12 @@ from foveal.models.families.whisper import Whisper
 
 FAMILIES: dict[str, type[Family]] = {
     "gemma3": Gemma3,
+    "gemma4": Gemma4,
     "glm4v": Glm4V,
     "glm_ocr": Glm4V,
     "idefics3": SmolVLM,
     "internvl": InternVL,
+    "lfm2_vl": Lfm2VL,
     "llava": Llava,
     "llava_onevision": OneVision,
     "paddleocr_vl": PaddleOCR,

@@ -62,6 +62,7 @@ class Settings(Struct, frozen=True):
 class Family(ABC):
     has_cross_attention = False  # if so, a prompt has one item and no placeholder
     uses_remote_code = False  # whether --trust-remote-code may replace transformers' classes
+    adds_special_tokens = True  # whether its processor has the tokenizer add them to a prompt
     preload: Preload = None
 
     def __init__(self, settings: Settings, tokenizer: Tokenizer, source: ModelSource) -> None:

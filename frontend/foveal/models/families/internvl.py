@@ -15,7 +15,13 @@ from foveal.media.transforms.processor import ModelSource
 from foveal.media.transforms.views import Views
 from foveal.models.families.base import Family, PlanBuilder, Planners, Settings
 from foveal.models.families.frames import FrameSampling
-from foveal.models.families.squares import FrameOptions, SquarePlanner, SquareVideos, square_defaults
+from foveal.models.families.squares import (
+    FrameOptions,
+    SquarePlanner,
+    SquareVideos,
+    closest_grid,
+    square_defaults,
+)
 from foveal.models.families.tensors import ItemTiles, Sliced, TilePacker, Values
 from foveal_shared.config import Budget
 
@@ -64,15 +70,9 @@ class _Images(SquarePlanner[Size, _Options]):
         return Budget((options.max_tiles + (options.max_tiles > 1)) * self._rows, self._rows)
 
     def _grid(self, size: Size, options: _Options) -> tuple[int, int]:
-        """Pick the closest grid. On a tie the larger wins, if the picture has over half its pixels."""
-        best, best_gap = (1, 1), float("inf")
-        for tiles in range(options.min_tiles, options.max_tiles + 1):
-            for columns in (columns for columns in range(1, tiles + 1) if not tiles % columns):
-                gap = abs(size.width / size.height - columns / (tiles // columns))
-                fills_half = 2 * size.width * size.height > tiles * self._tile**2
-                if gap < best_gap or (gap == best_gap and fills_half):
-                    best, best_gap = (columns, tiles // columns), gap
-        return best
+        counts = range(options.min_tiles, options.max_tiles + 1)
+        grids = ((n, tiles // n) for tiles in counts for n in range(1, tiles + 1) if not tiles % n)
+        return closest_grid(size, grids, self._tile)
 
 
 class _MiddleSampling(FrameSampling, frozen=True):

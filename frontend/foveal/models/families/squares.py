@@ -1,6 +1,6 @@
 """Planning for the families whose vision tower takes square tiles of one size."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar
 
 from msgspec import Struct
@@ -21,6 +21,17 @@ def square_defaults(processor: Any, config: Any, rows: int, *names: str) -> Defa
         "tile": side if isinstance(side, int) else side[0],
         "rows": rows,
     }
+
+
+def closest_grid(size: Size, grids: Iterable[tuple[int, int]], tile: int) -> tuple[int, int]:
+    """Pick the columns and rows nearest in shape. On a tie the later wins, if the picture half fills it."""
+    best, best_gap = (1, 1), float("inf")
+    for columns, rows in grids:
+        gap = abs(size.width / size.height - columns / rows)
+        fills_half = 2 * size.width * size.height > columns * rows * tile**2
+        if gap < best_gap or (gap == best_gap and fills_half):
+            best, best_gap = (columns, rows), gap
+    return best
 
 
 class SquarePlanner(Planner[Facts, Options]):
