@@ -9,8 +9,9 @@ import pytest
 import torch
 from PIL import Image
 
+from foveal.errors import StartError
 from tests.support.clips import film, moving, video
-from tests.support.families import FAMILIES, KINDS, OTHERS
+from tests.support.families import FAMILIES, KINDS, ONLY_TUNED, OTHERS
 from tests.support.families.parts import REFERENCE, WINDOW
 from tests.support.oracle import Answer, Oracle, listed, sampled
 from tests.support.pictures import image, noise, user
@@ -20,6 +21,13 @@ TOKENS = 6
 FIRST, SECOND = noise(1, 150, 70), noise(2, 90, 200)
 FRAMES = [noise(seed, 96, 64) for seed in range(10, 16)]
 CLIP = film(moving(32, 96, 64))
+ALL = FAMILIES | OTHERS
+REPEATS = ("qwen3_5_moe", "glm_ocr", "idefics3", "llava_next")  # most of their code is another family's
+
+
+def quick_for(*names):
+    """Every family as a parameter, with all but these marked long."""
+    return [pytest.param(name, marks=() if name in names else pytest.mark.long) for name in ALL]
 
 
 class Case(NamedTuple):
@@ -33,12 +41,12 @@ class Family:
         self.name, self.folder, self.kind, self.oracle = name, folder, KINDS[name], Oracle(folder)
         self.has_video = self.kind.sampling is not None
 
-    def case(self, *parts, theirs=None, **ours):
+    def case(self, *parts, theirs=None, tokens=TOKENS, **ours):
         """`theirs` are the processor's arguments for a clip, and `ours` the options that mean the same."""
         messages, small = [user(*parts)], {"images_kwargs": self.kind.small}
         inputs = self.oracle.inputs(messages, **copy.deepcopy(small), **theirs or {})
         return Case(
-            messages, {"mm_processor_kwargs": small | ours}, self.oracle.generate(inputs, TOKENS, True)
+            messages, {"mm_processor_kwargs": small | ours}, self.oracle.generate(inputs, tokens, True)
         )
 
     def cases(self, opening):
@@ -56,7 +64,7 @@ class Family:
         return cases
 
 
-@pytest.fixture(scope="module", params=FAMILIES | OTHERS)
+@pytest.fixture(scope="module", params=quick_for(*ALL.keys() - REPEATS))
 def family(request, tiny):
     return Family(request.param, tiny(request.param))
 
@@ -83,7 +91,7 @@ async def check(server, cases, **fields):
 async def test_chunked_answers_equal_transformers_cold_and_after_prefix_and_encoder_hits(
     family, cases, served
 ):
-    assert family.name != "gemma3" or min(len(case.expected.prompt) for case in cases) > WINDOW
+    assert "gemma" not in family.name or min(len(case.expected.prompt) for case in cases) > WINDOW
     cold = [(await check(served, [case]))[0] for case in cases]
     assert cold[0].encoded_tokens == cold[0].multimodal_tokens["image"]
 
@@ -96,7 +104,8 @@ async def test_chunked_answers_equal_transformers_cold_and_after_prefix_and_enco
 
 
 async def test_batched_answers_equal_transformers_on_either_path_and_after_a_restart(family, cases):
-    for impl in ["auto"] if REFERENCE in family.kind.path else ["auto", "transformers"]:
+    has_one_path = REFERENCE in family.kind.path or family.name in ONLY_TUNED
+    for impl in ["auto"] if has_one_path else ["auto", "transformers"]:
         async with serving(family.folder, max_num_batched_tokens=2**20, model_impl=impl) as server:
             await check(server, cases)
             if impl == "auto":  # the frontend remembers the keys, so a new engine has to ask for the pixels
@@ -105,18 +114,31 @@ async def test_batched_answers_equal_transformers_on_either_path_and_after_a_res
                 assert (await server.audit()).asked_units
 
 
-@pytest.mark.parametrize(
-    "family",
-    [
-        pytest.param(n, marks=() if n in ("gemma3", "qwen3_vl") else pytest.mark.long)
-        for n in FAMILIES | OTHERS
-    ],
-    indirect=True,
-)
-async def test_the_reference_path_takes_over_rows_and_blocks_from_the_store(family, cases, tmp_path):
+@pytest.mark.parametrize("name", ONLY_TUNED)
+async def test_the_reference_path_is_refused_for_a_decoder_that_it_cannot_run(tiny, name):
+    with pytest.raises(StartError, match="--model-impl transformers"):
+        async with serving(tiny(name), model_impl="transformers"):
+            pass
+
+
+@pytest.mark.parametrize("family", quick_for("qwen3_5", "gemma4_moe", "lfm2_vl"), indirect=True)
+async def test_requests_that_preempt_each_other_equal_transformers(family):
+    """The drill's caches hold three such requests. Of the twelve, some share a prompt and some evict it."""
+    case = family.case("Look. ", FIRST, "Say more.", tokens=50)
+    context = (len(case.expected.prompt) + 50) * 3 // 2
+    async with serving(
+        family.folder, fault_hooks=True, max_model_len=context, max_num_batched_tokens=57
+    ) as server:
+        await asyncio.gather(*(check(server, [case] * 3, cache_salt=salt) for salt in "abcd"))
+        assert (await server.audit()).preemptions
+
+
+@pytest.mark.parametrize("family", quick_for("gemma3", "qwen3_vl", "qwen3_5", "gemma4"), indirect=True)
+async def test_another_server_and_path_take_over_rows_and_blocks_from_the_store(family, cases, tmp_path):
+    other = "auto" if family.name in ONLY_TUNED else "transformers"
     async with serving(family.folder, store=str(tmp_path)) as server:
         await check(server, cases, kv_transfer_params={"do_remote_decode": True})
-    async with serving(family.folder, store=str(tmp_path), model_impl="transformers") as server:
+    async with serving(family.folder, store=str(tmp_path), model_impl=other) as server:
         for case, hit in zip(cases, await check(server, cases), strict=True):
             assert (len(case.expected.prompt) - hit.cached_tokens <= 16, hit.encoded_tokens) == (True, 0)
     # At 16 bits other chunks would round differently, and encoding takes a part of a step's budget.

@@ -93,19 +93,12 @@ def sentencepiece_style():
 def randomize(model, exact_in_bf16):
     """Set random weights, large enough that a wrong mask, position, bias or pixel changes the answer."""
     generator = torch.Generator().manual_seed(0)
-
-    def is_offset(name):  # Qwen3.5 adds one itself. At two, its sharp softmaxes would magnify rounding.
-        return (
-            type(model.get_submodule(name.removesuffix(".weight"))).__name__.startswith("Qwen3_5")
-            and "linear_attn" not in name
-        )
-
     for name, weight in model.named_parameters():
         values = torch.randn(weight.shape, generator=generator)
         if name.endswith("A_log"):  # a delta net's decay: slow, so that a wrong state shows many tokens later
             values = values * 0.5 - 4
         elif weight.ndim == 1:
-            values = values * 0.2 + ("norm" in name and name.endswith("weight") and not is_offset(name))
+            values = values * 0.2 + ("norm" in name and name.endswith("weight"))
         elif ".experts." in name:  # a stack of matrices
             values *= 1.5 * weight.shape[-1] ** -0.5
         elif "embed_tokens" not in name:

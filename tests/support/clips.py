@@ -37,6 +37,22 @@ def film(frames, container="mp4", codec="libx264", rate=10, stamps=None, prepare
     return file.getvalue()
 
 
+def with_sound(clip, samples, rate=16_000, container="mov", codec="pcm_f32le"):
+    """Copy a video into a new file, beside a sound track of one channel."""
+    file = io.BytesIO()
+    with av.open(io.BytesIO(clip)) as source, av.open(file, "w", format=container) as output:
+        pictures = output.add_stream_from_template(source.streams.video[0])
+        track = output.add_stream(codec, rate=rate, layout="mono")
+        for packet in source.demux(video=0):
+            if packet.size:
+                packet.stream = pictures
+                output.mux(packet)
+        frame = av.AudioFrame.from_ndarray(samples[None], "fltp", "mono")
+        frame.sample_rate, frame.pts = rate, 0
+        output.mux(track.encode(frame) + track.encode())
+    return file.getvalue()
+
+
 def every_frame(data):
     """Decode a video from start to end, as transformers does."""
     with av.open(io.BytesIO(data)) as container:

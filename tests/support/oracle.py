@@ -42,7 +42,7 @@ def listed(pictures, fps=1, positions=None, duration=None):
     metadata = VideoMetadata(
         len(pictures), fps, duration=duration or len(pictures) / fps, frames_indices=positions
     )
-    return {"videos": [[np.stack(pictures)]], "video_metadata": [[metadata]]}
+    return {"videos": [[np.stack(pictures)]], "video_metadata": [[metadata]], "do_sample_frames": False}
 
 
 class Oracle:

@@ -8,6 +8,8 @@ from tests.support.families import gemma4, grids, tiles
 FAMILIES = grids.FAMILIES | tiles.FAMILIES | gemma4.FAMILIES
 OTHERS = tiles.OTHERS | grids.OTHERS
 KINDS = FAMILIES | OTHERS | tiles.SOUND
+HYBRIDS = ("qwen3_5", "qwen3_5_moe", "lfm2_vl")  # they have recurrent layers
+ONLY_TUNED = (*HYBRIDS, *gemma4.FAMILIES)  # the reference path cannot run their decoders
 
 
 def model_class(config):

@@ -94,7 +94,7 @@ VALUES = {
     "embed_tokens_per_layer.weight": (0, 0.4),
     "language_model.norm.weight": (0, 1),
     "position_embedding_table": (0, 0.7),
-    "k_norm.weight": (0.3, 0.05),
+    "k_norm.weight": (0.5, 0.1),
     "router.scale": (7, 1.4),
     "per_expert_scale": (1, 0.3),
     "experts.gate_up_proj": (0, 0.2),
