@@ -156,6 +156,7 @@ class Core:
                 self._scheduler.report(request_id)
             case Vocabulary():
                 self._compiler.grammars.vocabulary = command
+                self._scheduler.set_end_tokens(command.end_tokens)
 
     async def _send_events(self) -> None:
         if self._connector:

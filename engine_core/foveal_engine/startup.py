@@ -14,7 +14,9 @@ from foveal_engine.models.loader import load_model, warm_imports
 from foveal_engine.scheduler.cache.encoder import EncoderCache, Work
 from foveal_engine.scheduler.cache.manager import KVCacheManager
 from foveal_engine.scheduler.cache.pool import BLOCK_TOKENS
+from foveal_engine.scheduler.cache.states import SLOTS_PER_REQUEST, StateCache
 from foveal_engine.scheduler.scheduler import Policy, Scheduler
+from foveal_engine.scheduler.snapshots import regular_interval
 from foveal_engine.scheduler.validation import Validator
 from foveal_engine.store.naming import StoreKeys
 from foveal_engine.worker.memory import room_for_the_weights
@@ -83,7 +85,7 @@ def start_engine(
     logger.info("%s; %s", placement, model.path)
 
     groups, block_bytes = model.kv_shape.groups, model.kv_shape.block_bytes(placement.dtype)
-    row_bytes = model.row_width * placement.dtype.itemsize
+    row_bytes, state_bytes = model.row_width * placement.dtype.itemsize, model.kv_shape.state_bytes
     item_rows = max((budget.tokens for budget in budgets), default=0)
     unit_rows = max((budget.unit_rows for budget in budgets), default=0)
     if not model.attends:  # its rows are positions of the prompt
@@ -101,6 +103,7 @@ def start_engine(
         row_bytes,
         groups,
         whole_span,
+        state_bytes,
     )
     make_runner = Runner
     if fault_hooks:
@@ -127,6 +130,12 @@ def start_engine(
     if model.attends and unit_rows and (fitting := most_pinned(sizes, unit_rows * row_bytes)) < slots:
         slots = fitting
         logger.info("%d requests run at once, since each holds its window's keys and values", slots)
+    if state_bytes:
+        slots = min(slots, sizes.state_slots // SLOTS_PER_REQUEST)
+        logger.info(
+            "%d recurrent states and snapshots take %d MiB, and %d requests run at once",
+            *(sizes.state_slots, sizes.state_slots * state_bytes // MIB, slots),
+        )
 
     policy = Policy(
         max_num_seqs=slots,
@@ -145,19 +154,21 @@ def start_engine(
         rows_for=model.tower.rows_for if model.tower else None,
         attends=model.attends,
     )
-    scheduler = Scheduler(
-        policy, KVCacheManager(groups, sizes.blocks, sizes.step_budget + whole_span), entries
-    )
+    states = StateCache(sizes.state_slots, regular_interval(state_bytes, block_bytes), policy.prefix_caching)
+    cache = KVCacheManager(groups, sizes.blocks, sizes.step_budget + whole_span, states)
+    scheduler = Scheduler(policy, cache, entries)
     options = options or choose_options(model, placement, config.max_num_seqs)
     runner = make_runner(model, placement, sizes.blocks, options)
-    kv_mb, encoder_mb = sizes.blocks * block_bytes / MIB, sizes.encoder_bytes / MIB
+    state_mb, encoder_mb = sizes.state_slots * state_bytes / MIB, sizes.encoder_bytes / MIB
     ready = Ready(
         validator.max_model_len,
         validator.vocab_size,
         sizes.blocks,
-        kv_mb,
+        sizes.blocks * block_bytes / MIB + state_mb,
         encoder_mb,
         placement.device.type,
         encoder_cache_rows=sizes.encoder_bytes // row_bytes,
+        state_slots=sizes.state_slots,
+        state_mb=state_mb,
     )
     return Engine(validator, scheduler, runner, options, ready, store_keys)

@@ -12,7 +12,7 @@ from foveal_shared.keys import UnitKey
 from foveal_shared.sampling import SamplingParams
 
 FinishReason = Literal["stop", "length"]
-EntryKind = Literal["rows", "block", "name", "media"]  # in the store
+EntryKind = Literal["rows", "block", "state", "name", "media"]  # in the store
 Direction = Literal["read", "write"]
 Fault = Literal["damaged", "unfinished", "refused", "unreachable"]
 
@@ -80,6 +80,7 @@ class Submit(Struct, frozen=True, tag=True, kw_only=True):
     units: tuple[Unit, ...] = ()
     spans: tuple[Span, ...] = ()
     pixels: tuple[Pixels, ...] = ()
+    item_ends: tuple[int, ...] = ()  # the position after each item, where another prompt may part from this
 
 
 class Supply(Struct, frozen=True, tag=True):
@@ -99,7 +100,7 @@ class Inspect(Struct, frozen=True, tag=True):
 
 
 class Vocabulary(Struct, frozen=True, tag=True):
-    """What grammars need to know of the tokenizer. It is an engine's first command."""
+    """What grammars and snapshots need to know of the tokenizer. It is an engine's first command."""
 
     tokenizer: str  # as JSON
     end_tokens: tuple[int, ...]
@@ -118,6 +119,8 @@ class Ready(Struct, frozen=True, tag=True):
     encoder_cache_mb: float
     device: str = "cpu"  # its kind
     encoder_cache_rows: int = 0
+    state_slots: int = 0  # for recurrent states
+    state_mb: float = 0  # their part of `kv_cache_mb`
 
 
 class CannotStart(Struct, frozen=True, tag=True):
@@ -201,6 +204,8 @@ class Stats(Struct, frozen=True, tag=True):
     evicted_blocks: int
     evicted_units: int
     asked_units: int
+    pinned_states: int = 0
+    used_states: int = 0  # pinned, or kept as snapshots
 
 
 class StoreTraffic(Struct, frozen=True, tag=True):

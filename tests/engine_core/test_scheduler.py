@@ -9,6 +9,7 @@ from foveal_engine.scheduler.cache.groups import group_layers
 from tests.support.simulation import (
     DECODE,
     ENCODE_ONLY,
+    END_OF_TURN,
     LONGEST_SPAN,
     PREFILL,
     Simulation,
@@ -22,7 +23,19 @@ from tests.support.simulation import (
 A, B, C = unit("a"), unit("b"), unit("c")
 
 pieces = st.sampled_from(
-    [[1], [2] * 15, [3] * 16, [4] * 33, A, B, C, unit("d", 1), unit("e", 7), unit("f", LONGEST_SPAN)]
+    [
+        [1],
+        [END_OF_TURN],
+        [2] * 15,
+        [3] * 16,
+        [4] * 33,
+        A,
+        B,
+        C,
+        unit("d", 1),
+        unit("e", 7),
+        unit("f", LONGEST_SPAN),
+    ]
 )
 submissions = st.builds(
     lambda pieces, **options: submission(*pieces, **options),
@@ -47,6 +60,7 @@ events = st.tuples(
             "transfer",
             "transfer in step",
             "lose",
+            "short of memory",
         ]
     ),
     st.integers(0, 11),
@@ -61,6 +75,8 @@ machines = st.fixed_dictionaries(
         "prefix": st.booleans(),
         "ahead": st.booleans(),
         "windows": st.sampled_from([(None,), (None,), (17,), (None, 2), (40, 40, None)]),
+        "state_slots": st.sampled_from([0, 0, 0, 4, 5, 7, 30]),
+        "interval": st.sampled_from([2, 1000]),
         "whole_spans": st.sampled_from([False, False, True]),
     }
 )
@@ -72,7 +88,7 @@ machines = st.fixed_dictionaries(
     | st.lists(submissions.map(attending), min_size=1, max_size=12),
     st.lists(events, max_size=40),
     machines,
-    st.integers(0, 8),
+    st.integers(0, 8) | st.just(100),
     st.sampled_from(["no store", "empty", "filled"]),
 )
 def test_under_any_pressure_every_request_gets_its_right_answer_and_nothing_stays_held(
@@ -83,7 +99,8 @@ def test_under_any_pressure_every_request_gets_its_right_answer_and_nothing_stay
     needed = sum(group.most_blocks(context, chunk) for group in group_layers(machine["windows"]))
     store = None if stored == "no store" else {}
     if stored == "filled":
-        other = Simulation(stages=machine["stages"], budget=30, store=store, windows=machine["windows"])
+        model = {name: machine[name] for name in ("stages", "windows", "state_slots")}
+        other = Simulation(budget=30, store=store, **model)
         for index, submit in enumerate(submits):
             sampling = replace(submit.sampling, max_tokens=1, extra_args=PREFILL)
             other.add(str(index), replace(submit, sampling=sampling, pixels=()))
@@ -119,6 +136,9 @@ def test_under_any_pressure_every_request_gets_its_right_answer_and_nothing_stay
         elif event == "transfer in step":
             for _ in range(number):
                 simulation.step(meanwhile=partial(simulation.run_a_transfer, number))
+        elif event == "short of memory":
+            simulation.short_of_memory = True
+            simulation.step()
         elif event == "lose" and store:
             for key in list(store)[number::12]:
                 del store[key]
@@ -260,6 +280,17 @@ def test_a_short_question_does_not_wait_for_an_earlier_photo():
     simulation.step()
     simulation.step()
     assert list(simulation.finished) == ["question"]
+
+
+def test_a_request_that_cannot_get_blocks_does_not_keep_a_paused_one_from_freeing_them():
+    simulation = Simulation(blocks=12, seqs=1, prefix=False)
+    for name in (1, 2):
+        simulation.add(str(name), replace(submission([name] * 10, max_tokens=180), group=name))
+    while not simulation.stats().preemptions:
+        simulation.step()
+    simulation.add("other", replace(submission([3], max_tokens=5), owner=b"other"))
+    simulation.drain()
+    assert len(simulation.finished) == 3
 
 
 def test_when_blocks_run_out_the_youngest_request_gives_way():

@@ -89,7 +89,7 @@ class Server:
     async def audit(self):
         """Wait until no request is left, and check that nothing is still held."""
         stats = await self.until(lambda stats: stats.running == stats.waiting == 0)
-        assert (stats.pinned_blocks, stats.pinned_units) == (0, 0)
+        assert (stats.pinned_blocks, stats.pinned_states, stats.pinned_units) == (0, 0, 0)
         admission = self.pipeline.admission
         return await self.until(lambda stats: stats.held_pixels == admission.choices == admission.bytes == 0)
 

@@ -2,7 +2,8 @@
 
 Each KV slot holds a hash of all the content up to its position, which also gives the next token. It names
 its group and the slot before it, and every slot that is read must link up. A wrong block, row, stage or
-reuse therefore fails a step or changes the answer.
+reuse therefore fails a step or changes the answer. A recurrent state is a second such hash, which only its
+slot carries from step to step.
 """
 
 from collections import Counter, defaultdict
@@ -10,17 +11,19 @@ from itertools import pairwise, takewhile
 
 from msgspec.structs import replace
 
-from foveal_engine.scheduler.batch import Result, Sample
+from foveal_engine.scheduler.batch import NO_STATE, Result, Sample
 from foveal_engine.scheduler.cache.encoder import EncoderCache, Rows, Work
 from foveal_engine.scheduler.cache.groups import group_layers
 from foveal_engine.scheduler.cache.manager import KVCacheManager
 from foveal_engine.scheduler.cache.pool import BLOCK_TOKENS, NO_BLOCK
+from foveal_engine.scheduler.cache.states import StateCache
 from foveal_engine.scheduler.scheduler import Policy, Scheduler
 from foveal_engine.scheduler.transfers import Fetch, Lookup, Save, WriteRows
 from foveal_shared.messages import NO_TOKEN, Failed, Missing, Pixels, Span, Submit, Token, Unit
 from foveal_shared.sampling import SamplingParams
 
 LONGEST_SPAN = 48
+END_OF_TURN = 1001
 ENCODE_ONLY = {"ec_transfer_params": {"encode_only": True}}
 PREFILL, DECODE = ({"kv_transfer_params": {f"do_remote_{role}": True}} for role in ("decode", "prefill"))
 
@@ -53,6 +56,7 @@ def submission(*pieces, max_tokens=3, with_pixels=False, tenant=b"", split_units
         tenant=tenant,
         units=tuple(units),
         spans=tuple(spans),
+        item_ends=tuple({span.unit: span.end for span in spans}.values()),
         pixels=tuple(map(pixels_of, units)) if with_pixels else (),
     )
 
@@ -96,6 +100,8 @@ class Simulation:
         store=None,
         windows=(None,),
         whole_spans=False,
+        state_slots=0,
+        interval=1000,
     ):
         """`store` is a dict, and `windows` has one for each layer."""
         self.store, self.transfers = store, []
@@ -110,11 +116,15 @@ class Simulation:
         self.stages = stages
         self.entries = EncoderCache(cache_rows, 1, lambda rows: Work(stages, rows * row_cost))
         self.groups = group_layers(windows)
+        states = StateCache(state_slots, interval, prefix)
         self.scheduler = Scheduler(
             self.policy,
-            KVCacheManager(self.groups, blocks, budget + LONGEST_SPAN * whole_spans),
+            KVCacheManager(self.groups, blocks, budget + LONGEST_SPAN * whole_spans, states),
             self.entries,
         )
+        self.scheduler.set_end_tokens([END_OF_TURN])
+        self.states = [None] * state_slots
+        self.short_of_memory = False  # the next step's longer chunks then fail, after writing their slots
         self.tenants = {}
         self.slots = {}
         self.tokens = defaultdict(list)
@@ -150,7 +160,11 @@ class Simulation:
         def key(block):
             return request.block_key(block.number), block.whole
 
+        def state_key(place):
+            return request.block_key(place - 1), "state"
+
         if isinstance(transfer, Lookup):
+            transfer.has_snapshots = {place for place in transfer.snapshots if state_key(place) in store}
             transfer.has_blocks = {block for block in transfer.blocks if key(block) in store}
             transfer.has_units = store.keys() & set(request.units)
         elif isinstance(transfer, Fetch) and not transfer.cancelled:
@@ -161,6 +175,9 @@ class Simulation:
                             _slots_of(table[block.number]), store[key(block)][group], strict=True
                         )
                 transfer.filled += 1
+            if transfer.slot is not None and transfer.filled == len(transfer.blocks):
+                self.states[transfer.slot] = store.get(state_key(transfer.blocks[-1].number + 1))
+                transfer.has_state = self.states[transfer.slot] is not None
             transfer.rows = [Rows(unit, store[unit]) for unit in transfer.units if unit in store]
             transfer.lost = [unit for unit in transfer.units if unit not in store]
         elif isinstance(transfer, Save) and not transfer.cancelled:
@@ -170,7 +187,9 @@ class Simulation:
                     for group, table in enumerate(request.tables)
                     if block.whole or not self.groups[group].slides
                 }
-            transfer.saved = len(transfer.blocks)
+            for place, slot in (transfer.snapshots or {}).items():
+                store[state_key(place)] = self.states[slot]
+            transfer.saved, transfer.has_snapshots = len(transfer.blocks), set(transfer.snapshots or ())
         self.scheduler.settle(transfer)
         return True
 
@@ -207,7 +226,7 @@ class Simulation:
         stats = self.stats()
         assert stats.running == stats.waiting == 0
         assert not self.scheduler.has_work
-        assert stats.pinned_blocks == stats.pinned_units == stats.held_pixels == 0
+        assert stats.pinned_blocks == stats.pinned_states == stats.pinned_units == stats.held_pixels == 0
         assert stats.encoder_cache_bytes <= self.entries.capacity
         return stats
 
@@ -228,6 +247,9 @@ class Simulation:
             if entry.unit in self.broken_units:
                 result.failed_entries[entry] = "broken"
         written = set()
+        targets = [slot for chunk in batch.chunks for _, slot in chunk.saves]
+        assert len(set(targets) - {chunk.state for chunk in batch.chunks}) == len(targets)
+        is_short, self.short_of_memory = self.short_of_memory, False
         for chunk in batch.chunks:
             if any(entry in result.failed_entries for entry in chunk.entries):
                 continue
@@ -243,9 +265,27 @@ class Simulation:
             (last,) = {
                 self._attend(chunk, group, content, context, written) for group in range(len(self.groups))
             }
-            if chunk.draw:
+            if self.states:
+                last = self._recur(chunk, content, context)
+            if is_short and len(chunk.tokens) > 1 and not self.policy.whole_spans:
+                result.failed_requests[chunk.request_id] = "out of memory"
+                result.out_of_memory.add(chunk.request_id)
+                for _, slot in chunk.saves:
+                    self.states[slot] = "spoiled"
+            elif chunk.draw:
                 result.samples[chunk.request_id] = Sample(last % 1000)
         return result
+
+    def _recur(self, chunk, content, context):
+        """Carry the chunk's state through its tokens, and give the last one."""
+        state = self.tenants[chunk.request_id] if chunk.state == NO_STATE else self.states[chunk.state]
+        counts, saves = [count for count, _ in chunk.saves], dict(chunk.saves)
+        assert (counts, counts[-1]) == (sorted(saves), len(content))
+        for count, value in enumerate(content, 1):
+            state = hash((state, value, context))
+            if count in saves:
+                self.states[saves[count]] = state
+        return state
 
     def _attend(self, chunk, group, content, context, written):
         """Write the chunk's slots in one group, check those that it sees, and give the last hash."""

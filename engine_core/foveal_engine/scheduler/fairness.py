@@ -90,6 +90,16 @@ def to_preempt_for(
     return max(able, key=lambda r: (blocks[r.owner], choices[r.group], r.arrival), default=None)
 
 
+def to_take_states_from(waiting: Sequence[Request], oldest: Request) -> Request | None:
+    """Pick the waiting request that gives up its states' slots: the youngest of the owner with the most.
+
+    There are slots for all that may run at once, so only those that wait can cause a shortage.
+    """
+    holders = [request for request in waiting if request.tables and request is not oldest]
+    held = Counter(holder.owner for holder in holders)
+    return max(holders, key=lambda holder: (held[holder.owner], holder.arrival), default=None)
+
+
 class StepShares:
     """Keeps a step within a few times what its lightest owner alone would take.
 

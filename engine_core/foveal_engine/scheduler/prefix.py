@@ -1,5 +1,6 @@
 """Decide how much of a request's prompt need not be computed, now or after a short wait."""
 
+from bisect import bisect_left
 from collections.abc import Iterable
 
 from foveal_engine.scheduler.cache.manager import KVCacheManager
@@ -26,12 +27,21 @@ class Prefixes:
         if hit == (shareable := self._shareable(request)):
             return False
         middle = (hit + shareable) // 2
-        return any(
-            other.computed < (middle + 1) * BLOCK_TOKENS <= len(other.tokens)
+        leaders = (
+            other
+            for other in others
+            if (middle + 1) * BLOCK_TOKENS <= len(other.tokens)
+            and (self._cache.states or other.computed < (middle + 1) * BLOCK_TOKENS)
             and other.block_key(middle) == request.block_key(middle)
             and (not request.lacks_scores or _scores_alike(request, other))
-            for other in others
         )
+        if not self._cache.states:
+            return any(leaders)
+        for leader in leaders:  # its blocks are of use only with a snapshot where the two part
+            if leader.computed < (common := _common_blocks(request, leader, shareable)) * BLOCK_TOKENS:
+                self._cache.states.expect(leader, common)
+                return True
+        return False
 
     def _shareable(self, request: Request) -> int:
         if request.only_encodes or not (self._prefix_caching or request.takes_over_kv):
@@ -44,6 +54,11 @@ class Prefixes:
             self._scores.fill(request)
             return min(blocks, len(request.scores) // BLOCK_TOKENS)
         return blocks
+
+
+def _common_blocks(request: Request, other: Request, limit: int) -> int:
+    blocks = range(min(limit, len(other.tokens) // BLOCK_TOKENS))
+    return bisect_left(blocks, True, key=lambda block: request.block_key(block) != other.block_key(block))
 
 
 def _scores_alike(request: Request, other: Request) -> bool:

@@ -28,6 +28,7 @@ class Request:
         self.owner, self.group = submit.owner, (submit.owner, submit.group)
         self.units = submit.units
         self.spans = submit.spans
+        self.item_ends = submit.item_ends or tuple(span.end for span in submit.spans[-1:])
         # The unit that every position attends to, in a model with cross-attention.
         self.context_unit = submit.units[0] if submit.units and not submit.spans else None
         self.positions = Positions(submit.spans)
@@ -78,6 +79,11 @@ class Request:
     def prompt_blocks(self) -> int:
         """How many blocks the prompt fills completely."""
         return self.prompt_length // BLOCK_TOKENS
+
+    @property
+    def resumable_blocks(self) -> int:
+        """How many blocks the same prompt could skip. Its last token's logits are needed."""
+        return (self.prompt_length - 1) // BLOCK_TOKENS
 
     @property
     def decoding(self) -> bool:

@@ -10,7 +10,7 @@ written, and no step runs it. Every transfer ends by a deadline.
 import math
 from bisect import insort
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from itertools import count
 from operator import attrgetter
@@ -23,7 +23,13 @@ from foveal_engine.scheduler.cache.manager import KVCacheManager
 from foveal_engine.scheduler.cache.pixels import PixelExchange
 from foveal_engine.scheduler.cache.pool import BLOCK_TOKENS
 from foveal_engine.scheduler.cache.scores import ScoreCache
-from foveal_engine.scheduler.fairness import TURN_TOKENS, Slots, StepShares, to_preempt_for
+from foveal_engine.scheduler.fairness import (
+    TURN_TOKENS,
+    Slots,
+    StepShares,
+    to_preempt_for,
+    to_take_states_from,
+)
 from foveal_engine.scheduler.prefill import Prefiller, chunk_of
 from foveal_engine.scheduler.prefix import Prefixes
 from foveal_engine.scheduler.request import Request
@@ -62,7 +68,7 @@ class Scheduler:
 
     def __init__(self, policy: Policy, cache: KVCacheManager, entries: EncoderCache) -> None:
         self._policy = policy
-        self._cache = cache
+        self._cache, self._states = cache, cache.states
         self._entries = entries
         self._scores = ScoreCache()
         self._prefixes = Prefixes(cache, self._scores, policy.prefix_caching)
@@ -92,6 +98,10 @@ class Scheduler:
         self._review_at = 0
         if self._policy.has_store:
             self._transfers.look_up(request, self._prefixes.lacking(request))
+
+    def set_end_tokens(self, tokens: Collection[int]) -> None:
+        """Say which tokens end a chat's turns."""
+        self._states.end_tokens = frozenset(tokens)
 
     def supply(self, request_id: str, pixels: Sequence[Pixels]) -> None:
         if (request := self._requests.get(request_id)) is None:
@@ -139,6 +149,8 @@ class Scheduler:
         if isinstance(transfer, Fetch):
             self._exchange.receive_rows(request, transfer.rows)
             self._cache.publish(request, (block.number for block in transfer.blocks[: transfer.filled]))
+            if transfer.has_state:
+                self._states.end_fetch(request, transfer.position // BLOCK_TOKENS)
             if not request.computed:  # it is admitted like any other, and finds its prefix in the pool
                 self._release(request)
             _move(request, self._in_transfer, self._waiting)
@@ -147,6 +159,7 @@ class Scheduler:
             units = [u in transfer.has_units for u in request.units] if request.hands_over_units else None
             _move(request, self._in_transfer, self._running)
             self._cache.slide(request)
+            self._states.end_save(request)
             self._give(replace(transfer.token, handover=Handover(tokens, units)))
 
     def report(self, request_id: str) -> None:
@@ -164,6 +177,8 @@ class Scheduler:
             evicted_blocks=self._cache.pool.evicted,
             evicted_units=self._entries.evicted,
             asked_units=self._exchange.asked,
+            pinned_states=self._states.pool.pinned,
+            used_states=self._states.pool.used,
         )
         self._events.append(stats)
 
@@ -180,8 +195,7 @@ class Scheduler:
                 credit[request.owner] -= request.decoding
         self._add_prefills(batch, [request for request in active if not request.decoding], credit)
         self._in_batch = {request.id: request for request in active}
-        self._batches_out += bool(batch)
-        return batch
+        return self._send(batch)
 
     def schedule_ahead(self) -> Batch:
         """Decide the step after the batch that is out, if both only decode. Batches are completed in order.
@@ -196,6 +210,8 @@ class Scheduler:
         may_admit = len(going_on) < self._policy.max_num_seqs or self._steps >= self._review_at
         if may_admit and not all(request.asked for request in self._waiting):
             return Batch()
+        if not self._states.can_step_ahead(len(going_on)):
+            return Batch()
         for request in going_on:
             pending = len(request.tokens)
             if pending % BLOCK_TOKENS == 0 and not self._cache.allocate(request, pending):
@@ -204,10 +220,8 @@ class Scheduler:
             Chunk(r.id, len(r.tokens), (PENDING,), r.tables, (), r.draw, r.positions.shift, None, r.context)
             for r in going_on
         ]
-        batch = Batch(chunks=chunks)
         self._steps += 1
-        self._batches_out += bool(batch)
-        return batch
+        return self._send(Batch(chunks=chunks))
 
     def complete(self, batch: Batch, result: Result) -> None:
         """Take in what the runner did. Requests that were aborted meanwhile are passed over."""
@@ -229,12 +243,19 @@ class Scheduler:
             work = min(len(chunk.tokens), request.most_work or len(chunk.tokens))  # a whole span exceeds it
             if request.id in result.out_of_memory and work > 1:
                 request.most_work = work // 2
+                self._states.undo(request)
             elif request.id in result.failed_requests:
                 self.fail(request.id, result.failed_requests[request.id])
             elif request.id in result.stuck:
                 self.fail(request.id, result.stuck[request.id], request.constraint_field)
             else:
                 self._advance(request, chunk, result)
+
+    def _send(self, batch: Batch) -> Batch:
+        if self._states:
+            batch.chunks = [self._states.assign(self._requests[c.request_id], c) for c in batch.chunks]
+        self._batches_out += bool(batch)
+        return batch
 
     def _add_prefills(self, batch: Batch, requests: list[Request], credit: dict[bytes, float]) -> None:
         """Spend what the decoding requests leave of the step's budget.
@@ -260,6 +281,7 @@ class Scheduler:
 
     def _advance(self, request: Request, chunk: Chunk, result: Result) -> None:
         request.computed = chunk.end
+        self._states.advance(request, chunk)
         if chunk.score:
             self._scores.add(request, result.scores[request.id])
         if self._policy.prefix_caching:
@@ -349,7 +371,11 @@ class Scheduler:
                 continue
             resumes_at = fetch.position_after(len(fetch.blocks)) if fetch and fetch.blocks else start
             if not self._reserve(request, resumes_at, hit, younger_ones=self._waiting):
-                return
+                if (
+                    self._running or self._in_transfer
+                ):  # later requests must not take what those will give back
+                    return
+                continue  # an older request, further back, holds what it needs
             if displaced and self._is_full:
                 self._pause(displaced)
                 slots.count(displaced, -1)
@@ -360,6 +386,8 @@ class Scheduler:
     def _start(self, request: Request, start: int, fetch: Fetch | None) -> None:
         request.turn = request.paused_at = 0
         if fetch:
+            if fetch.blocks and self._states:
+                fetch.slot = self._states.begin_fetch(request)
             _move(request, self._waiting, self._in_transfer)
             self._transfers.send(fetch)
             return
@@ -376,7 +404,11 @@ class Scheduler:
             needed = sum(map(len, self._cache.wanted(request, start, hit)))
             holders = [other for other in self._running + self._waiting if other.tables]
             oldest = next(iter(self._requests.values()))
-            if (victim := to_preempt_for(request, needed, holders, set(younger_ones), oldest)) is None:
+            victim = (
+                None if self._states.has_room_for(request) else to_take_states_from(self._waiting, oldest)
+            )
+            victim = victim or to_preempt_for(request, needed, holders, set(younger_ones), oldest)
+            if victim is None:
                 return False
             self._preempt(victim)
         return True

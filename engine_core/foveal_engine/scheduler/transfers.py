@@ -4,7 +4,7 @@ Every key comes from the request's own tokens, units and tenant. Its transfer pa
 to read or write, so nothing in them can name another request's entry.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -33,24 +33,36 @@ class Transfer:
 
 @dataclass(eq=False)
 class Lookup(Transfer):
-    """Ask, as a request arrives, which of these blocks and of its units the store has."""
+    """Ask, as a request arrives, which of these blocks and snapshots, and of its units, the store has."""
 
     lacking: range  # the blocks that memory cannot give
     blocks: list[StoredBlock]
+    snapshots: Sequence[int] = ()  # each as the count of blocks before it
     has_blocks: set[StoredBlock] = field(default_factory=set)
+    has_snapshots: set[int] = field(default_factory=set)
     has_units: set[Unit] = field(default_factory=set)
 
 
 @dataclass(eq=False)
 class Fetch(Transfer):
-    """Fill the request's blocks in order, until the store lacks one. Then read the units that come after."""
+    """Fill the request's blocks in order, until the store lacks one. Then read the units that come after.
+
+    With a `slot`, the blocks are of use only if they are all there, and the snapshot after them too.
+    """
 
     hit: int  # the blocks before these, which memory gave
     blocks: list[StoredBlock]
     units: list[Unit]
+    slot: int | None = None
     filled: int = 0
+    has_state: bool = False
     rows: list[Rows] = field(default_factory=list)
     lost: list[Unit] = field(default_factory=list)
+
+    @property
+    def position(self) -> int:
+        """Where the request stands with what has been read."""
+        return self.position_after(self.filled if self.slot is None or self.has_state else 0)
 
     def position_after(self, count: int) -> int:
         """Where the request stands once so many of the blocks are filled."""
@@ -59,19 +71,25 @@ class Fetch(Transfer):
 
 @dataclass(eq=False)
 class Save(Transfer):
-    """Hold a first token back until another server can read these blocks, and the request's units."""
+    """Hold a first token back until another server can read these blocks and snapshots, and the units."""
 
     token: Token
     blocks: list[StoredBlock]
+    snapshots: dict[int, int] | None = None  # their slots, by counts of blocks; `None` without states
     saved: int = 0
+    has_snapshots: set[int] = field(default_factory=set)
     has_units: set[Unit] = field(default_factory=set)
 
     @property
     def saved_tokens(self) -> int:
         """How many of the prompt's first tokens another server can skip."""
         if self.saved == len(self.blocks):
-            return self.request.prompt_blocks * BLOCK_TOKENS
-        return self.saved * BLOCK_TOKENS if self.blocks[0] == StoredBlock(0) else 0
+            blocks = self.request.prompt_blocks
+        else:
+            blocks = self.saved if self.blocks[0] == StoredBlock(0) else 0
+        if self.snapshots is not None:
+            blocks = max((place for place in self.has_snapshots if place <= blocks), default=0)
+        return blocks * BLOCK_TOKENS
 
 
 @dataclass(eq=False)
@@ -88,6 +106,7 @@ class Transfers:
     def __init__(self, cache: KVCacheManager, entries: EncoderCache, has_store: bool) -> None:
         self._cache, self._entries, self._has_store = cache, entries, has_store
         self._slides = any(group.slides for group in cache.groups)
+        self._is_chain = not (self._slides or cache.states)
         self._has_full_layers = not all(group.slides for group in cache.groups)
         self._open: dict[Request, Transfer] = {}
         self._outbox: list[Transfer | WriteRows] = []
@@ -126,12 +145,13 @@ class Transfers:
             request.units_in_store.difference_update(transfer.lost)
 
     def look_up(self, request: Request, lacking: range) -> None:
-        """Without windows a hit is a chain, so the first lacking block tells whether to fetch."""
-        blocks = [StoredBlock(number) for number in (lacking if self._slides else lacking[:1])]
+        """Without windows and states a hit is a chain, so the first lacking block tells whether to fetch."""
+        blocks = [StoredBlock(number) for number in (lacking[:1] if self._is_chain else lacking)]
         if self._slides and self._has_full_layers:
             blocks += [StoredBlock(number, whole=False) for number in lacking]
         if blocks or request.units:
-            self.send(Lookup(request, lacking, blocks))
+            snapshots = [number + 1 for number in lacking] if self._cache.states else []
+            self.send(Lookup(request, lacking, blocks, snapshots))
 
     def fetch_for(self, request: Request, hit: int, units: Iterable[Unit]) -> Fetch | None:
         """A fetch, not yet sent, of what the store has of these units and of the blocks after `hit`."""
@@ -153,7 +173,8 @@ class Transfers:
             StoredBlock(number, all(table[number] != NO_BLOCK for table in request.tables))
             for number in range(request.prompt_blocks if request.hands_over_kv else 0)
         ]
-        return Save(request, token, [block for block in blocks if block.whole or self._has_full_layers])
+        snapshots = self._cache.states.begin_save(request) if blocks and self._cache.states else None
+        return Save(request, token, [b for b in blocks if b.whole or self._has_full_layers], snapshots)
 
     def write_rows(self, batch: Batch) -> None:
         """Write the units that a completed batch has encoded. Call it before their entries are unpinned."""
@@ -164,7 +185,7 @@ class Transfers:
 
     def _stored_hit(self, lookup: Lookup) -> int:
         """The blocks that memory and the store together let the request skip."""
-        if not self._slides:
+        if self._is_chain:
             return lookup.lacking.stop if lookup.has_blocks else 0
 
         def is_there(group: int, number: int) -> bool:
@@ -172,4 +193,5 @@ class Transfers:
                 return True
             return not self._cache.groups[group].slides and StoredBlock(number, False) in lookup.has_blocks
 
-        return self._cache.longest_hit(is_there, lookup.lacking.stop)
+        has_snapshot = lookup.has_snapshots.__contains__ if self._cache.states else None
+        return self._cache.longest_hit(is_there, lookup.lacking.stop, has_snapshot)

@@ -77,6 +77,7 @@ class Connector:
                 case Fetch():
                     async with self._copying:
                         await self._fetch_blocks(transfer)
+                        await self._fetch_state(transfer)
                         await self._fetch_units(transfer)
                 case Save():
                     await self._save(transfer)
@@ -89,7 +90,9 @@ class Connector:
     async def _look_up(self, lookup: Lookup) -> None:
         blocks = self._keys.of_blocks(lookup.request, lookup.blocks)
         units = self._keys.of_units(lookup.request.units)
-        found = await self._store.touch([*blocks, *units])
+        snapshots = self._keys.of_snapshots(lookup.request, lookup.snapshots)
+        found = await self._store.touch([*blocks, *snapshots, *units])
+        lookup.has_snapshots = {place for key, place in snapshots.items() if key in found}
         lookup.has_blocks = {block for key, block in blocks.items() if key in found}
         lookup.has_units = {unit for key, unit in units.items() if key in found}
 
@@ -106,9 +109,18 @@ class Connector:
             if len(bodies) < len(piece):
                 return
 
+    async def _fetch_state(self, fetch: Fetch) -> None:
+        if fetch.slot is None or fetch.filled < len(fetch.blocks):
+            return
+        (key,) = self._keys.of_snapshots(fetch.request, [fetch.blocks[-1].number + 1])
+        found = await self._store.read("state", {key: self._copier.state_bytes})
+        if found and not fetch.cancelled:
+            await self._thread.call(self._copier.fill_state, fetch.slot, found[key])
+            fetch.has_state = True
+
     async def _fetch_units(self, fetch: Fetch) -> None:
         """Read the units' rows, except of those that lie within the filled blocks."""
-        after = set(fetch.request.units_from(fetch.position_after(fetch.filled)))
+        after = set(fetch.request.units_from(fetch.position))
         units = [unit for unit in fetch.units if unit in after]
         for piece in _pieces(fetch, units, max(map(self._copier.rows_bytes, units), default=1)):
             keyed = self._keys.of_units(piece)
@@ -120,10 +132,21 @@ class Connector:
     async def _save(self, save: Save) -> None:
         request = save.request
         async with self._copying:
+            await self._save_snapshots(save)
             await self._save_blocks(save)
         await self.flush(request.units)
         units = self._keys.of_units(request.units)
         save.has_units = {units[key] for key in await self._store.touch(list(units))}
+
+    async def _save_snapshots(self, save: Save) -> None:
+        """The one that another server waits for goes last, so that the others cannot evict it."""
+        slots = save.snapshots or {}
+        keyed = self._keys.of_snapshots(save.request, sorted(slots))
+        there = await self._store.touch(list(keyed))
+        for key, place in keyed.items():
+            if key not in there and not save.cancelled:
+                body = await self._thread.call(self._copier.state, slots[place])
+                await self._store.write("state", {key: body})
 
     async def _save_blocks(self, save: Save) -> None:
         keyed = self._keys.of_blocks(save.request, save.blocks)
@@ -134,7 +157,9 @@ class Connector:
             )
             if not await self._store.write("block", dict(zip(keys, bodies, strict=True))):
                 break
-        there = await self._store.touch(list(keyed))  # the last may have evicted the first
+        snapshots = self._keys.of_snapshots(save.request, save.snapshots or ())
+        there = await self._store.touch([*keyed, *snapshots])  # the last may have evicted the first
+        save.has_snapshots = {place for key, place in snapshots.items() if key in there}
         save.saved = len(list(takewhile(there.__contains__, keyed)))
 
     async def _write_rows(self, unit: Unit, value: Any) -> None:

@@ -1,4 +1,4 @@
-"""Turn KV blocks and units' rows into the bodies of entries, and back. A body is a tensor's bare bytes."""
+"""Turn KV blocks, states and units' rows into the bodies of entries, and back. A body is bare numbers."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -24,6 +24,7 @@ class Copier:
 
     def __init__(self, model: Model, cache: KVCache) -> None:
         self._model, self._dtype, self._device = model, cache.dtype, cache.device
+        self._states, self.state_bytes = cache.states, cache.shape.state_bytes
         self._layers = [cache[layer].unflatten(0, (-1, BLOCK_TOKENS)) for layer in range(cache.shape.layers)]
         every = [(layer, group) for layer, (group, _) in enumerate(cache.shape.places)]
         full = [(layer, group) for layer, group in every if not cache.shape.groups[group].slides]
@@ -52,6 +53,15 @@ class Copier:
                     into.copy_(value.view_as(into))
 
     @torch.inference_mode()
+    def state(self, slot: int) -> memoryview:
+        """A copy, since the slot may be another request's before the store has taken it."""
+        return _bytes_of(self._states[slot].to("cpu", copy=True))
+
+    @torch.inference_mode()
+    def fill_state(self, slot: int, body: memoryview) -> None:
+        self._states[slot] = _read(body, self._states.dtype)
+
+    @torch.inference_mode()
     def body_of(self, unit: Unit, value: Tensor) -> memoryview:
         if (value.dtype, value.shape) != (self._dtype, self._model.entry_shape(unit.rows)):
             raise ValueError(f"{unit.rows} rows came as {value.dtype} of shape {tuple(value.shape)}")
@@ -68,9 +78,13 @@ class Copier:
         return [self._layers[layer][tables[group][block.number]].flatten() for layer, group in parts]
 
     def _tensor(self, body: memoryview, shape: Sequence[int]) -> Tensor:
-        tensor = torch.empty(body.nbytes // self._dtype.itemsize, dtype=self._dtype)
-        _bytes_of(tensor)[:] = body
-        return tensor.view(*shape).to(self._device)
+        return _read(body, self._dtype).view(*shape).to(self._device)
+
+
+def _read(body: memoryview, dtype: torch.dtype) -> Tensor:
+    tensor = torch.empty(body.nbytes // dtype.itemsize, dtype=dtype)
+    _bytes_of(tensor)[:] = body
+    return tensor
 
 
 def _bytes_of(tensor: Tensor) -> memoryview:

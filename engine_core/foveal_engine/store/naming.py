@@ -29,5 +29,9 @@ class StoreKeys:
             for block in blocks
         }
 
+    def of_snapshots(self, request: Request, places: Iterable[int]) -> dict[bytes, int]:
+        """Each place is a count of blocks, and the last of those names the snapshot."""
+        return {digest(b"state", self.model, request.block_key(place - 1)): place for place in places}
+
     def of_units(self, units: Iterable[Unit]) -> dict[bytes, Unit]:
         return {digest(b"rows", self.model, unit.key, b"%d" % unit.rows): unit for unit in units}

@@ -36,6 +36,7 @@ class DecoderPass:
         blocks: int,
         options: RunnerOptions,
         on_layer: Callable[[], None],
+        state_slots: int = 0,
     ) -> None:
         self._decoder, self._device, self._on_layer = model.decoder, placement.device, on_layer
         self._both_ways, self._depth = model.both_ways, model.tower.depth if model.tower else 0
@@ -44,7 +45,7 @@ class DecoderPass:
             kernels = checked_kernels(heads, shape, placement, model.both_ways)
         self._attention = kernels.attention if kernels else PagedAttention
         padding = 1 if kernels and options.graph_rows else 0  # the graphs' idle rows write there
-        self.cache = KVCache(shape, blocks + padding, placement)
+        self.cache = KVCache(shape, blocks + padding, placement, state_slots + padding)
         self._graphs: DecodeGraphs | None = None
         if kernels and options.graph_rows:
             row_blocks = min(blocks, sum(group.most_blocks(model.context, 1) for group in shape.groups))

@@ -13,6 +13,7 @@ from foveal_engine.worker.sizing import Sizes
 
 _CONTEXTS = 2
 _ENCODER_ROWS = 256
+_STATE_SLOTS = 24
 
 
 class FaultyRunner(Runner):
@@ -35,4 +36,5 @@ def tighten(sizes: Sizes, row_bytes: int, groups: int) -> Sizes:
         sizes,
         blocks=min(sizes.blocks, _CONTEXTS * groups * blocks_for(sizes.max_model_len)),
         encoder_bytes=min(sizes.encoder_bytes, _ENCODER_ROWS * row_bytes),
+        state_slots=min(sizes.state_slots, _STATE_SLOTS),
     )

@@ -3,9 +3,12 @@
 from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
+from decimal import ROUND_CEILING, Context
 
 from foveal_engine.scheduler.cache.groups import FullAttention, Group
 from foveal_engine.scheduler.cache.pool import BLOCK_TOKENS, blocks_for
+from foveal_engine.scheduler.cache.states import FEWEST_SLOTS
+from foveal_engine.scheduler.snapshots import MOST_BRANCHES, regular_interval
 from foveal_shared.config import EngineConfig
 
 MIB = 2**20
@@ -21,10 +24,11 @@ class Defaults:
     kv_share: float
     encoder_share: float
     step_budget: int
+    state_share: float = 0  # what a model with recurrent states adds to `kv_share`
 
 
 # The engine has a GPU to itself, and the rest of it holds activations. Main memory is shared with others.
-DEFAULTS = {"cuda": Defaults(0.7, 0.05, 4096), "cpu": Defaults(0.2, 0.05, 256)}
+DEFAULTS = {"cuda": Defaults(0.7, 0.05, 4096), "cpu": Defaults(0.2, 0.05, 256, 0.15)}
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,7 @@ class Sizes:
     encoder_bytes: int
     step_budget: int
     pinned_bytes: int  # what entries that running requests hold may take
+    state_slots: int = 0
 
 
 def choose_sizes(
@@ -46,11 +51,13 @@ def choose_sizes(
     row_bytes: int = 0,
     groups: Sequence[Group] = (FullAttention((0,)),),
     whole_span: int = 0,
+    state_bytes: int = 0,
 ) -> Sizes:
     """Size the caches, and shorten the context until one request of that length fits the KV cache alone.
 
     By default the encoder cache holds the largest item, of `item_rows`, as far as the context admits it.
     A chunk may exceed the step's budget by `whole_span` tokens, where a span cannot be cut.
+    The slots of recurrent states, of `state_bytes` each, are part of the KV cache.
     """
     defaults = DEFAULTS[device]
     step_budget = config.max_num_batched_tokens or defaults.step_budget
@@ -65,16 +72,25 @@ def choose_sizes(
         raise ValueError(f"--max-model-len is {context}, but this model can be served up to {model_context}")
     if config.kv_cache_mb is None:
         most = max(config.max_num_seqs, _CONTEXTS) * len(groups) * blocks_for(context)
-        blocks = min(int(share * defaults.kv_share) // block_bytes, most)
+        room = min(
+            int(share * (defaults.kv_share + defaults.state_share * bool(state_bytes))),
+            most * block_bytes + _useful_slots(config, most, block_bytes, state_bytes) * state_bytes,
+        )
     elif config.kv_cache_mb * MIB > free:
         raise ValueError(
             f"--kv-cache-mb is {config.kv_cache_mb:g}, but only {free // MIB} MiB are free; lower it"
         )
     else:
-        blocks = int(config.kv_cache_mb * MIB) // block_bytes
-    least = blocks_needed(config.max_model_len or 1)
+        room = int(config.kv_cache_mb * MIB)
+    least, slots = blocks_needed(config.max_model_len or 1), 0
+    if state_bytes:  # they take up to half, and leave what a stated context needs
+        spare = min(room // 2, room - least * block_bytes) // state_bytes
+        useful = _useful_slots(config, room // block_bytes, block_bytes, state_bytes)
+        slots = max(min(spare, useful), FEWEST_SLOTS)
+    blocks = max(room - slots * state_bytes, 0) // block_bytes
+    least_bytes = least * block_bytes + FEWEST_SLOTS * state_bytes
     longest = bisect_right(range(1, context + 1), blocks, key=blocks_needed)
-    if least * block_bytes > free or not (longest or config.kv_cache_mb is not None):
+    if least_bytes > free or not (longest or config.kv_cache_mb is not None):
         advice = f"lower --max-model-len, {MORE_MEMORY}" if config.max_model_len else MORE_MEMORY
         raise ValueError(
             f"the model leaves {max(free, 0) // MIB} MiB free, too little for the KV cache; {advice}"
@@ -83,7 +99,7 @@ def choose_sizes(
         raise ValueError(
             f"the KV cache holds {longest} tokens, fewer than one request's "
             f"{blocks_for(config.max_model_len or 1) * BLOCK_TOKENS}; "
-            f"raise --kv-cache-mb to {least * block_bytes / MIB:.4g} or more"
+            f"raise --kv-cache-mb to {_rounded_up(least_bytes / MIB):g} or more"
             + (", or lower --max-model-len" if config.max_model_len else "")
         )
     context, encoder_mb = longest, config.encoder_cache_mb
@@ -97,6 +113,7 @@ def choose_sizes(
         encoder_bytes=int(encoder_bytes),
         step_budget=step_budget,
         pinned_bytes=int(share * _MOST_ENCODER_SHARE),
+        state_slots=slots,
     )
 
 
@@ -105,6 +122,16 @@ def budget_beside_streams(config: EngineConfig, device: str, threads: int, token
     if device != "cpu" or config.max_num_batched_tokens:
         return None
     return max(int(threads * _FLOPS_BESIDE_STREAMS / token_flops), _FEWEST_BESIDE_STREAMS)
+
+
+def _useful_slots(config: EngineConfig, blocks: int, block_bytes: int, state_bytes: int) -> int:
+    """Slots for the branches of every running request, and for regular snapshots of so many blocks."""
+    return MOST_BRANCHES * config.max_num_seqs + blocks // regular_interval(state_bytes, block_bytes)
+
+
+def _rounded_up(number: float) -> float:
+    """To four digits, so that advice which names it is enough."""
+    return float(Context(4, ROUND_CEILING).create_decimal_from_float(number))
 
 
 def most_pinned(sizes: Sizes, unit_bytes: int) -> int:

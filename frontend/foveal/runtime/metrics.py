@@ -55,7 +55,7 @@ class Metrics(Collector):
         self.queued_bytes = make(Gauge, "queued_bytes", "What open requests hold, of --max-queued-mb.")
         self.running = make(Gauge, "num_requests_running", "Choices that have a slot in an engine.")
         self.waiting = make(Gauge, "num_requests_waiting", "Choices that wait for a slot, or for an engine.")
-        self.kv_usage = make(Gauge, "kv_cache_usage_perc", "The share of KV blocks that choices hold, to 1.")
+        self.kv_usage = make(Gauge, "kv_cache_usage_perc", "The share of the KV cache that choices hold.")
         self.preemptions = make(Counter, "num_preemptions", "Times that a choice gave up its KV blocks.")
 
         self.serving = make(Gauge, "engines_serving", "Local engines or remote workers that can serve now.")

@@ -1,4 +1,4 @@
-"""The KV cache as the scheduler sees it: one request's blocks in every group of layers, as a whole."""
+"""The KV cache as the scheduler sees it: one request's blocks in every group of layers, and its state."""
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
@@ -6,6 +6,7 @@ from itertools import islice, zip_longest
 
 from foveal_engine.scheduler.cache.groups import Group
 from foveal_engine.scheduler.cache.pool import BLOCK_TOKENS, NO_BLOCK, BlockPool, blocks_for
+from foveal_engine.scheduler.cache.states import StateCache
 from foveal_engine.scheduler.request import Request
 
 
@@ -15,22 +16,36 @@ class KVCacheManager:
     `longest_chunk` is the most tokens of one request that a step can compute.
     """
 
-    def __init__(self, groups: Sequence[Group], blocks: int, longest_chunk: int) -> None:
+    def __init__(
+        self, groups: Sequence[Group], blocks: int, longest_chunk: int, states: StateCache | None = None
+    ) -> None:
         self.groups = groups
+        self.states = states or StateCache()
         self._longest_chunk = longest_chunk
         self.pool = BlockPool(blocks)
         self._sliding = [(number, group) for number, group in enumerate(groups) if group.slides]
 
     def find(self, request: Request, limit: int) -> int:
         """How many of the request's first `limit` blocks a prefix hit can skip."""
-        return self.longest_hit(lambda group, block: (group, request.block_key(block)) in self.pool, limit)
+        has_snapshot = partial(self.states.has_snapshot, request) if self.states else None
+        return self.longest_hit(partial(self._is_cached, request), limit, has_snapshot)
 
-    def longest_hit(self, is_cached: Callable[[int, int], bool], limit: int) -> int:
-        """The longest hit that every group can serve, where `is_cached` takes a group and a block."""
+    def longest_hit(
+        self,
+        is_cached: Callable[[int, int], bool],
+        limit: int,
+        has_snapshot: Callable[[int], bool] | None = None,
+    ) -> int:
+        """The longest hit that every group can serve, where `is_cached` takes a group and a block.
+
+        If `has_snapshot` is given, the hit must also end at a count of blocks that it accepts.
+        """
         while True:
             hit = limit
             for number, group in enumerate(self.groups):
                 hit = group.longest_hit(partial(is_cached, number), hit)
+            if has_snapshot:
+                hit = next(filter(has_snapshot, range(hit, 0, -1)), 0)
             if hit == limit or not self._sliding:
                 return hit
             limit = hit  # a shorter hit needs an earlier window, so each group is asked again
@@ -49,15 +64,20 @@ class KVCacheManager:
         return wanted
 
     def allocate(self, request: Request, position: int, hit: int = 0) -> bool:
-        """Give the request what is `wanted`, or nothing if there are too few blocks.
+        """Give the request what is `wanted`, or nothing if there are too few blocks or states' slots.
 
         A request that holds none yet also gets its `hit`, which `find` has just given.
         """
+        if not self.states.has_room_for(request):
+            return False
         wanted = self.wanted(request, position, hit)
         tables = request.tables or self._tables_of_hit(request, position, hit)
         shared = [] if request.tables else [block for table in tables for block in table if block != NO_BLOCK]
         if (new := self.pool.take(sum(map(len, wanted)), shared)) is None:
             return False
+        if self.states and not request.tables:
+            parting = self.longest_hit(partial(self._is_cached, request), request.resumable_blocks)
+            self.states.admit(request, hit, parting)
         blocks = iter(new)
         for table, indices in zip(tables, wanted, strict=True):
             table.extend(islice(blocks, len(indices)))
@@ -85,9 +105,13 @@ class KVCacheManager:
 
     def release(self, request: Request) -> None:
         """Give back all the request's blocks, the last first: a prefix then outlasts its continuations."""
+        self.states.release(request)
         columns = list(zip_longest(*request.tables, fillvalue=NO_BLOCK))
         self.pool.release(block for column in reversed(columns) for block in column if block != NO_BLOCK)
         request.tables, request.held_blocks = [], 0  # a new list: a batch that is out may read the old one
+
+    def _is_cached(self, request: Request, group: int, block: int) -> bool:
+        return (group, request.block_key(block)) in self.pool
 
     def _tables_of_hit(self, request: Request, position: int, hit: int) -> list[list[int]]:
         tables = []

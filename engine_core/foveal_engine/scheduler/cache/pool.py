@@ -1,4 +1,4 @@
-"""The pool of KV blocks: which are held, and which full ones can serve another request."""
+"""A pool of KV blocks or of states' slots: which are held, and which can serve another request."""
 
 from array import array
 from collections import OrderedDict
@@ -58,10 +58,17 @@ class BlockPool:
         return new
 
     def publish(self, block: int, key: Hashable) -> None:
-        """Let others find a block whose every position is computed."""
+        """Let others find a block whose every position is computed. It replaces an idle one of that key."""
+        self.forget(key)
         if key not in self._block_of:
             self._block_of[key] = block
             self._key_of[block] = key
+
+    def forget(self, key: Hashable) -> None:
+        """Make the block of this key blank, if it is cached and nobody holds it."""
+        if (block := self._block_of.get(key, NO_BLOCK)) in self._idle:
+            del self._idle[block], self._block_of[key], self._key_of[block]
+            self._blank.append(block)
 
     def release(self, blocks: Iterable[int]) -> None:
         """Give blocks back. Those that stay cached will be evicted in this order."""

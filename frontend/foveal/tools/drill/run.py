@@ -63,6 +63,7 @@ class Drill:
             held = {
                 "requests": stats.running + stats.waiting,
                 "KV blocks": stats.pinned_blocks,
+                "recurrent states": stats.pinned_states,
                 "encoder entries": stats.pinned_units,
                 "units of pixels": stats.held_pixels,
                 "places in the queue": admission.choices,
