@@ -158,7 +158,7 @@ def start_engine(
     cache = KVCacheManager(groups, sizes.blocks, sizes.step_budget + whole_span, states)
     scheduler = Scheduler(policy, cache, entries)
     options = options or choose_options(model, placement, config.max_num_seqs)
-    runner = make_runner(model, placement, sizes.blocks, options)
+    runner = make_runner(model, placement, sizes.blocks, options, sizes.state_slots)
     state_mb, encoder_mb = sizes.state_slots * state_bytes / MIB, sizes.encoder_bytes / MIB
     ready = Ready(
         validator.max_model_len,

@@ -34,13 +34,15 @@ class Step:
 class Runner:
     """Runs batches. A call raises only when the device is lost. That ends the engine."""
 
-    def __init__(self, model: Model, placement: Placement, blocks: int, options: RunnerOptions) -> None:
+    def __init__(
+        self, model: Model, placement: Placement, blocks: int, options: RunnerOptions, state_slots: int = 0
+    ) -> None:
         self.layers = 0  # run so far; the supervisor's sign of progress inside a long step
         self.threads = self._threads_in_use = torch.get_num_threads()  # it may be set from any thread
         self.model = model
         self._placement = placement
         self._batches_units = options.batch_units and bool(model.encoder and model.encoder.shares_passes)
-        self._pass = DecoderPass(model, placement, blocks, options, self._count_layer)
+        self._pass = DecoderPass(model, placement, blocks, options, self._count_layer, state_slots)
         self.cache = self._pass.cache
 
     def run(self, batch: Batch) -> Result:

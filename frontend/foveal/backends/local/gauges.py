@@ -23,9 +23,7 @@ class Gauges:
         known = self._known.values()
         metrics.caches["kv"] = CacheUse(
             lambda: sum(ready.kv_cache_mb * MIB for ready, _ in known),
-            lambda: sum(
-                ready.kv_cache_mb * MIB * stats.used_blocks / ready.kv_blocks for ready, stats in known
-            ),
+            lambda: sum(_mb(ready, stats.used_blocks, stats.used_states) * MIB for ready, stats in known),
         )
         metrics.caches["encoder"] = CacheUse(
             lambda: sum(ready.encoder_cache_mb * MIB for ready, _ in known),
@@ -43,11 +41,12 @@ class Gauges:
     def show(self, engines: int, choices: int) -> None:
         """Set the gauges. `choices` counts all open ones, and those that no engine runs count as waiting."""
         metrics, known = self._metrics, self._known.values()
-        running, blocks = sum(stats.running for _, stats in known), sum(ready.kv_blocks for ready, _ in known)
+        running = sum(stats.running for _, stats in known)
+        held = sum(_mb(ready, stats.pinned_blocks, stats.pinned_states) for ready, stats in known)
         metrics.serving.set(engines)
         metrics.running.set(running)
         metrics.waiting.set(max(choices - running, 0))
-        metrics.kv_usage.set(sum(stats.pinned_blocks for _, stats in known) / (blocks or 1))
+        metrics.kv_usage.set(held / (sum(ready.kv_cache_mb for ready, _ in known) or 1))
 
     async def _ask(self, supervisor: Supervisor, ready: Ready) -> None:
         engine = supervisor.engine
@@ -55,3 +54,9 @@ class Gauges:
             counted = self._known[engine][1].preemptions if engine in self._known else 0
             self._metrics.preemptions.inc(max(stats.preemptions - counted, 0))
             self._known[engine] = ready, stats
+
+
+def _mb(ready: Ready, blocks: int, states: int) -> float:
+    """The part of an engine's KV cache that so many blocks and recurrent states take."""
+    in_states = ready.state_mb * states / (ready.state_slots or 1)
+    return (ready.kv_cache_mb - ready.state_mb) * blocks / ready.kv_blocks + in_states

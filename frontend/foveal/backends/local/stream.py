@@ -167,6 +167,7 @@ class Stream(TokenStream):
                 group=self._group,
                 units=units,
                 spans=choice.prompt.spans,
+                item_ends=tuple(sum(item.whole) for item in choice.prompt.item_ranges),
                 pixels=tuple(self._pixels.pop(u) for u in units if u in unsent and u in self._pixels),
             )
             self._submitted[request_id] = index
