@@ -1,5 +1,7 @@
 """The native layers against the torch ones, in each format and in each build that this processor can run."""
 
+import itertools
+import math
 import os
 import shutil
 from dataclasses import astuple, replace
@@ -18,18 +20,23 @@ from foveal_engine.kernels.native import Arithmetic, NativeLinear
 from foveal_engine.layers import (
     Activation,
     Attention,
+    Clipped,
     HeadNorm,
     Heads,
     Linear,
     Norm,
     Rotary,
     Rotate,
+    Scale,
     TowerAttention,
     builder,
 )
-from foveal_engine.layers.base import ForwardContext
+from foveal_engine.layers.base import ForwardContext, Segments
 from foveal_engine.layers.builder import LayerBuilder, TorchLayer
+from foveal_engine.layers.clipped import Bounds
 from foveal_engine.layers.native import NativeLayer
+from foveal_engine.layers.rotary import PatchRotary
+from foveal_engine.layers.tower import NativeTowerLayer, TorchTowerLayer, TowerState
 from foveal_engine.layers.weight import FloatWeight, Int8Weight
 from foveal_engine.scheduler.batch import Chunk, Feed
 from foveal_engine.scheduler.cache.pool import blocks_for
@@ -70,15 +77,30 @@ def random_norm(size, bias=False):
     return Norm(torch.randn(size) * 0.2 + 1, torch.randn(size) * 0.2 if bias else None, 1e-5)
 
 
-def tower_branches(width, middle, heads, size):
+def tower_branches(width, middle, count, size, like):
+    """Gemma 4 clips its maps, and has norms everywhere. InternVL scales its branches, and Qwen rotates."""
     torch.manual_seed(0)
-    attention = TowerAttention(Heads(heads, heads, size), size**-0.5)
-    qkv, out = random_linear(3 * heads * size, width), random_linear(width, heads * size)
-    up, down = random_linear(middle, width), random_linear(width, middle)
-    return [
-        [random_norm(width, bias=True), qkv, attention, out],
-        [random_norm(width, bias=True), up, Activation("gelu_pytorch_tanh"), down],
+    heads, inner = Heads(count, count, size), count * size
+
+    def linear(inputs, *outputs):
+        if like != "Gemma 4":
+            return random_linear(sum(outputs), inputs)
+        bounds = [Bounds(*(torch.rand(4).add(1) * torch.tensor([-1, 1, -1, 1])).tolist()) for _ in outputs]
+        return Clipped([random_linear(part, inputs) for part in outputs], bounds)
+
+    turns = like == "Qwen" and size % 4 == 0
+    attention = [
+        linear(width, inner, inner, inner),
+        *[HeadNorm(heads, *(random_norm(size) for _ in range(3)))] * (like == "Gemma 4"),
+        *([Rotate(heads, PatchRotary(None, size, CPU.device))] if turns else []),
+        TowerAttention(heads, size**-0.5),
+        linear(inner, width),
     ]
+    name = {"InternVL": "gelu", "Qwen": "quick_gelu"}.get(like, "gelu_pytorch_tanh")
+    gated = like == "Gemma 4"
+    mlp = [linear(width, *[middle] * (1 + gated)), Activation(name, gated), linear(middle, width)]
+    last = {"Gemma 4": [random_norm(width)], "InternVL": [Scale(torch.randn(width))]}.get(like, [])
+    return [[random_norm(width, bias=not gated), *branch, *last] for branch in (attention, mlp)]
 
 
 def decoder_branches(width, middle, query, kv, size, like="Llama"):
@@ -108,17 +130,18 @@ def rounded_inputs(kernel, x):
     return torch.cat([on_steps(group, top_step(kernel)) for group in x.split(64, -1)], -1)
 
 
-def both_layers(branches, width, kernel, format):
+def both_layers(branches, width, kernel, format, classes=(NativeLayer, TorchLayer)):
     """The native layer, and the torch one. In int8 that has the same weights, and rounds their inputs too."""
+    ours, in_torch = classes
     if format is not Arithmetic.BYTES:
-        return NativeLayer(branches, width, kernel, format is Arithmetic.PAIRS), TorchLayer(branches)
+        return ours(branches, width, kernel, format is Arithmetic.PAIRS), in_torch(branches)
 
     def rounding(operator):
         is_linear = isinstance(operator, Linear)
         return (lambda x, context: operator(rounded_inputs(kernel, x))) if is_linear else operator
 
-    branches = [list(map(builder._in_int8, branch)) for branch in branches]
-    return NativeLayer(branches, width, kernel, False), TorchLayer([list(map(rounding, b)) for b in branches])
+    branches = [builder._mapped(builder._in_int8, branch) for branch in branches]
+    return ours(branches, width, kernel, False), in_torch([builder._mapped(rounding, b) for b in branches])
 
 
 def native_linear(kernel, weight, bias, format):
@@ -134,15 +157,37 @@ def assert_rows_close(ours, expected, before, format):
 
 @each_format
 @settings(max_examples=25)
-@given(shape=SHAPES, rows=st.integers(1, 300))
-def test_an_encoder_layer_equals_the_torch_one(kernel, format, shape, rows):
+@given(
+    SHAPES,
+    st.sampled_from(["SigLIP", "Qwen", "InternVL", "Gemma 4"]),
+    st.lists(st.builds(Segments, st.integers(1, 300), st.integers(1, 2)), min_size=1, max_size=3),
+    st.lists(st.floats(0, 1), max_size=4),
+)
+@example((96, 64, 4, 2, 80), "Qwen", [Segments(200, 1), Segments(64, 3)], [0.1, 0.3, 0.7])
+@example((50, 33, 2, 2, 22), "Gemma 4", [Segments(130, 1)], [0.5])
+@example((50, 33, 2, 2, 22), "InternVL", [Segments(130, 1)], [0.5])
+def test_a_tower_s_layer_equals_the_torch_one_wherever_it_is_cut(kernel, format, shape, like, segments, cuts):
     width, middle, heads, _, size = shape
-    branches = tower_branches(width, middle, heads, size)
-    before = torch.randn(2 * rows, width) + 1
-    ours, expected = before.clone(), before.clone()
-    for layer, hidden in zip(both_layers(branches, width, kernel, format), (ours, expected), strict=True):
-        layer(hidden, ForwardContext(units=2))
-    assert_rows_close(ours, expected, before, format)
+    branches, rows = tower_branches(width, middle, heads, size, like), sum(map(math.prod, segments))
+    before, positions = torch.randn(rows, width) + 1, torch.randint(40, (2, rows))
+
+    def run(layer, cuts=()):
+        state = TowerState(before.clone(), ForwardContext(positions=positions, segments=segments))
+        for half in (layer.first_half, layer.second_half):
+            for ends in itertools.pairwise(sorted({0, rows, *(int(cut * rows) for cut in cuts)})):
+                half(state, slice(*ends))
+        return state.hidden
+
+    ours, in_torch = both_layers(branches, width, kernel, format, (NativeTowerLayer, TorchTowerLayer))
+    assert torch.equal(run(ours, cuts), run(ours))
+    assert_rows_close(run(ours), run(in_torch, cuts), before, format)
+
+
+def test_a_tower_s_segments_must_hold_its_rows():
+    layer = LayerBuilder(CPU).tower_layer("layer", 48, tower_branches(48, 72, 6, 8, "SigLIP"))
+    state = TowerState(torch.randn(20, 48), ForwardContext(segments=[Segments(7, 3)]))
+    with pytest.raises(ValueError, match="the segments hold 21 rows, but there are 20"):
+        layer.first_half(state, slice(0, 20))
 
 
 def run_steps(layer, shape, steps, dtype, window=None, both_ways=False):

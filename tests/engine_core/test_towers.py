@@ -70,13 +70,19 @@ def test_a_family_runs_in_bfloat16_near_its_float32_rows(tiny, name):
     assert (rounded - exact).norm() < 0.1 * exact.norm()
 
 
-def test_a_large_picture_shows_progress_inside_each_layer(tiny):
+@pytest.mark.parametrize(("impl", "more"), [("transformers", 3 * 3), ("auto", 3 * 2 * 2 + 2 * 16)])
+def test_a_large_picture_shows_progress_inside_each_layer(tiny, impl, more):
+    """6400 patches are three more pieces in each of three layers.
+
+    On the tuned path they are two more in each half of a layer, and 16 in the embedding and in the merger.
+    """
+
     def progress(rows):
-        engine = engine_for(tiny("qwen2_vl"), max_num_batched_tokens=2**20)
+        engine = engine_for(tiny("qwen2_vl"), max_num_batched_tokens=2**20, model_impl=impl)
         run(engine, submit_of(engine.runner.model.tower.blank(rows)))
         return engine.runner.layers
 
-    assert progress(40 * 40) - progress(4) == 3 * 3  # 6400 patches are three more pieces, in three layers
+    assert progress(40 * 40) - progress(4) == more
 
 
 def test_an_image_that_attends_both_ways_and_never_fits_in_memory_fails_without_a_spin(tiny, monkeypatch):

@@ -14,7 +14,7 @@ Kind = enum.IntEnum(
 )
 Place = enum.IntEnum("Place", "HIDDEN LAYER_INPUT PROJECTED ATTENDED FIRST SECOND", start=0)
 Join = enum.IntEnum("Join", "REPLACE ADD MULTIPLY", start=0)
-ACTIVATION_CODES = {"linear": 0, "silu": 1, "gelu_pytorch_tanh": 2, "sigmoid": 3}
+ACTIVATION_CODES = {"linear": 0, "silu": 1, "gelu_pytorch_tanh": 2, "sigmoid": 3, "gelu": 4, "quick_gelu": 5}
 
 
 def _fields(kind: type, names: str) -> tuple[tuple[str, type], ...]:
@@ -30,7 +30,7 @@ class NormData(ctypes.Structure):
 
 
 class Finish(ctypes.Structure):
-    _fields_ = _fields(c_int64, "activation gated join")
+    _fields_ = (*_fields(c_int64, "activation gated join gap"), ("bounds", c_void_p))
 
 
 class HeadShape(ctypes.Structure):

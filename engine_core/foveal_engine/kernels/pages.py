@@ -10,6 +10,14 @@ _SLAB_BYTES = 32 * 2**20
 _LINE_BYTES = 64
 
 
+def empty_in_huge_pages(size: int) -> Tensor:
+    """So many bytes, which go back to the system with the tensor."""
+    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    with contextlib.suppress(AttributeError, OSError):  # a system without them
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(memory, dtype=torch.uint8)
+
+
 class HugePages:
     """Cuts tensors from slabs. A slab is freed with the last of its tensors."""
 
@@ -20,9 +28,6 @@ class HugePages:
         """Make a contiguous copy in huge pages."""
         size = tensor.nbytes + -tensor.nbytes % _LINE_BYTES
         if size > len(self._rest):
-            slab = mmap.mmap(-1, max(size, _SLAB_BYTES), flags=mmap.MAP_PRIVATE)
-            with contextlib.suppress(AttributeError, OSError):  # a system without them
-                slab.madvise(mmap.MADV_HUGEPAGE)
-            self._rest = torch.frombuffer(slab, dtype=torch.uint8)
+            self._rest = empty_in_huge_pages(max(size, _SLAB_BYTES))
         memory, self._rest = self._rest[: tensor.nbytes], self._rest[size:]
         return memory.view(tensor.dtype).view(tensor.shape).copy_(tensor)

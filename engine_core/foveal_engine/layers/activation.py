@@ -15,6 +15,8 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "linear": torch.clone,
     "sigmoid": torch.sigmoid,
     "silu": silu,
+    "gelu": gelu,
+    "quick_gelu": lambda x: torch.sigmoid(1.702 * x).mul_(x),
     "gelu_pytorch_tanh": partial(gelu, approximate="tanh"),
 }
 

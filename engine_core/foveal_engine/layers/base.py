@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -12,13 +12,21 @@ from foveal_engine.kernels.attention import AttentionBackend
 Angles = tuple[Tensor, Tensor]  # rotary cosines and sines
 
 
+class Segments(NamedTuple):
+    """Consecutive runs of a tower's rows. A row attends to those of its own segment."""
+
+    length: int
+    number: int
+
+
 @dataclass(slots=True)
 class ForwardContext:
     """What the layers of one pass share."""
 
     attention: AttentionBackend | None = None  # a decoder's
-    positions: Tensor | None = None  # rotary: `[tokens]`, or `[3, tokens]`
-    units: int = 1  # a tower's rows are so many units of equal size, end to end
+    positions: Tensor | None = None  # rotary: `[tokens]`, or `[axes, tokens]`
+    segments: Sequence[Segments] = ()  # a tower's: one for each picture or tile
+    windows: Sequence[Segments] = ()  # for those of its layers that attend in windows
     layer_input: Tensor | None = None  # `[rows, width]`, for a layer that has an input of its own
     hidden: Tensor | None = None  # where the running branch began
     checked: dict[object, Any] = field(default_factory=dict)  # what native layers have verified already

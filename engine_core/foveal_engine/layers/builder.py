@@ -2,8 +2,10 @@
 
 import contextlib
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -11,12 +13,16 @@ from torch import Tensor
 from foveal_engine.kernels.device import Placement, cpu_has_amx, cpu_has_bf16
 from foveal_engine.kernels.native import Kernel, load_kernel
 from foveal_engine.layers.base import Branch, ForwardContext, Layer, Operator, run_branch
+from foveal_engine.layers.clipped import Clipped
 from foveal_engine.layers.experts import Experts
 from foveal_engine.layers.joins import Side
 from foveal_engine.layers.linear import Linear, Product, fastest_product
 from foveal_engine.layers.native import NativeLayer
+from foveal_engine.layers.tower import NativeTowerLayer, TorchTowerLayer, TowerLayer
 from foveal_engine.layers.translation import NoNativeForm
 from foveal_engine.layers.weight import Int8Weight
+
+T = TypeVar("T")
 
 
 class TorchLayer:
@@ -76,17 +82,39 @@ class LayerBuilder:
 
     def layer(self, name: str, width: int, branches: Sequence[Branch], scale: float = 1) -> Layer:
         """Make a layer that adds each branch's result to the hidden state in turn, and then scales that."""
+        native: Callable[..., Layer] = partial(NativeLayer, scale=scale)
+        return self._fastest(name, width, branches, native, partial(TorchLayer, scale=scale))
+
+    def tower_layer(self, name: str, width: int, branches: Sequence[Branch]) -> TowerLayer:
+        """Make a layer whose first branch has a `TowerAttention`."""
+        return self._fastest(name, width, branches, NativeTowerLayer, TorchTowerLayer)
+
+    def chain(self, name: str, width: int, operators: Branch) -> tuple[Branch, int]:
+        """Make operators ready to run one by one, outside a layer. Also returns the width that they give."""
+        with _fitting(name):
+            for operator in operators:
+                width = operator.width_after(width)
+        return _mapped(self._fast, operators), width
+
+    def _fastest(
+        self,
+        name: str,
+        width: int,
+        branches: Sequence[Branch],
+        native: Callable[[Sequence[Branch], int, Kernel, bool], T],
+        in_torch: Callable[[Sequence[Branch]], T],
+    ) -> T:
         _check_widths(name, width, branches)
         if self._placement.quantization:
             branches = [_mapped(_in_int8, branch) for branch in branches]
         if self._kernel:
             with contextlib.suppress(NoNativeForm):
-                layer = NativeLayer(branches, width, self._kernel, self._in_bfloat16, scale)
+                layer = native(branches, width, self._kernel, self._in_bfloat16)
                 floats = "bfloat16" if self._in_bfloat16 else "float32"
                 self._layers[f"native layers in {self._placement.quantization or floats}"] += 1
                 return layer
         self._layers["layers of torch operators"] += 1
-        return TorchLayer([_mapped(self._fast, branch) for branch in branches], scale)
+        return in_torch([_mapped(self._fast, branch) for branch in branches])
 
     def _fast(self, operator: Operator) -> Operator:
         if isinstance(operator, Linear):
@@ -95,13 +123,16 @@ class LayerBuilder:
 
 
 def _mapped(change: Callable[[Operator], Operator], branch: Branch) -> Branch:
-    """Change each operator, in side branches too."""
-    return [
-        replace(operator, branch=_mapped(change, operator.branch))
-        if isinstance(operator, Side)
-        else change(operator)
-        for operator in branch
-    ]
+    """Change each operator, and those that it holds."""
+
+    def changed(operator: Operator) -> Operator:
+        if isinstance(operator, Side):
+            return replace(operator, branch=_mapped(change, operator.branch))
+        if isinstance(operator, Clipped):
+            return replace(operator, linears=_mapped(change, operator.linears))
+        return change(operator)
+
+    return list(map(changed, branch))
 
 
 def _check_widths(name: str, width: int, branches: Sequence[Branch]) -> None:
@@ -118,9 +149,15 @@ def _check_widths(name: str, width: int, branches: Sequence[Branch]) -> None:
         if reached != wanted:
             raise ValueError(f"{reached} values cannot be added to a hidden state of {wanted}")
 
-    try:
+    with _fitting(name):
         for branch in branches:
             check(branch, width)
+
+
+@contextlib.contextmanager
+def _fitting(name: str) -> Iterator[None]:
+    try:
+        yield
     except ValueError as error:
         raise ValueError(f"the tensors of {name} do not fit the configuration: {error}") from error
 

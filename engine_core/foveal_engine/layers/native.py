@@ -11,8 +11,6 @@ from foveal_engine.kernels.native import Kernel, check
 from foveal_engine.layers.base import Branch, ForwardContext
 from foveal_engine.layers.translation import Translation
 
-_FLOAT_BYTES = 4
-
 
 class NativeLayer:
     """A layer over float32 activations. Raises `NoNativeForm` if the library cannot run it."""
@@ -39,12 +37,9 @@ class NativeLayer:
             states = backend.states.address(rows, layer.state_floats)
         if layer.input_width:
             assert context.layer_input is not None, "a decoder with such layers passes it"
-            layer_input = _address(context.layer_input, rows, layer.input_width)
-        rows //= context.units
-        for unit in range(context.units):
-            first = address + unit * rows * self._width * _FLOAT_BYTES
-            others = cos, sin, step, cache, states, layer_input
-            check(self._kernel.run_layer(self._address, first, rows, *others, self._threads))
+            layer_input = address_of(context.layer_input, rows, layer.input_width)
+        others = cos, sin, step, cache, states, layer_input
+        check(self._kernel.run_layer(self._address, address, rows, *others, self._threads))
 
     def _checked_addresses(
         self, hidden: Tensor, context: ForwardContext
@@ -53,12 +48,12 @@ class NativeLayer:
         rows, cos, sin = len(hidden), 0, 0
         if rotary := self._layer.rotary:
             cos, sin = (
-                _address(part, rows, 1, rotary.size) for part in context.angles(rotary, torch.float32)
+                address_of(part, rows, 1, rotary.size) for part in context.angles(rotary, torch.float32)
             )
-        return hidden, rows, _address(hidden, rows, self._width), cos, sin
+        return hidden, rows, address_of(hidden, rows, self._width), cos, sin
 
 
-def _address(tensor: Tensor, *shape: int) -> int:
+def address_of(tensor: Tensor, *shape: int) -> int:
     if tensor.shape != shape or tensor.dtype is not torch.float32 or not tensor.is_contiguous():
         raise ValueError(
             f"the layer takes contiguous float32 of shape {shape}, not {tensor.dtype} {tuple(tensor.shape)}"

@@ -1,4 +1,4 @@
-"""Normalisation, of whole rows or of each attention head."""
+"""Normalisation, of whole rows or of each attention head, and a learned scale."""
 
 from dataclasses import dataclass
 
@@ -29,6 +29,21 @@ class Norm:
         for tensor in (self.weight, self.bias):
             if tensor is not None:
                 expect_width(self.name, tensor.numel(), width)
+        return width
+
+
+@dataclass(frozen=True)
+class Scale:
+    """Multiply each of a row's values by a learned factor."""
+
+    weight: Tensor
+    name: str = "a scale"
+
+    def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
+        return x.mul_(self.weight)
+
+    def width_after(self, width: int) -> int:
+        expect_width(self.name, self.weight.numel(), width)
         return width
 
 

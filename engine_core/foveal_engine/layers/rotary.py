@@ -63,6 +63,21 @@ class Rotary:
         return cos.to(dtype), sin.to(dtype)
 
 
+class PatchRotary(Rotary):
+    """A tower's, at positions `[2, patches]`. Half of the frequencies read the line, and half the column."""
+
+    def __init__(self, vision: Any, size: int, device: torch.device) -> None:
+        if size % 4:
+            raise ValueError(
+                f"rotary positions turn pairs on two axes, but the tower's heads have {size} values"
+            )
+        theta = (getattr(vision, "rope_parameters", None) or {}).get("rope_theta", 1e4)
+        frequencies = 1.0 / theta ** (torch.arange(0, size // 2, 2, dtype=torch.float32) / (size // 2))
+        self.size, self.in_pairs, self._gain = size, False, 1.0
+        self._frequencies = torch.cat([-frequencies, -frequencies, frequencies, frequencies]).to(device)
+        self._axes = torch.tensor([0, 1, 0, 1]).repeat_interleave(size // 4).to(device)
+
+
 @dataclass(frozen=True)
 class Rotate:
     """Turn the queries and the keys by their positions' angles."""

@@ -10,6 +10,7 @@ from dataclasses import astuple
 from itertools import groupby
 from typing import TypeVar
 
+import torch
 from torch import Tensor
 
 from foveal_engine.kernels.instructions import (
@@ -31,6 +32,7 @@ from foveal_engine.kernels.native import Arithmetic, Kernel
 from foveal_engine.layers import (
     Activation,
     Attention,
+    Clipped,
     Convolve,
     DeltaRule,
     Experts,
@@ -39,6 +41,7 @@ from foveal_engine.layers import (
     Norm,
     Rotary,
     Rotate,
+    Scale,
     Times,
     TimesLayerInput,
     TowerAttention,
@@ -94,30 +97,57 @@ class Translation:
                 self.input_width = width
                 yield _scale(Place.LAYER_INPUT, place, width, Join.MULTIPLY)
             else:
-                instruction = self._on_rows(operator, rest, width)
+                steps = self._on_rows(operator, rest, width)
                 target = _place_for(rest[0], place) if rest else into
                 if target is place or (rest and target is into):  # it would overwrite an input
                     raise NoNativeForm
-                instruction.source, instruction.target = place, target
-                instruction.finish.join = Join.REPLACE if rest else join
-                yield instruction
-                place, width = target, instruction.outputs
+                for step in steps:
+                    if step.finish.join and not rest:
+                        raise NoNativeForm
+                    step.source, step.target = place, target
+                    step.finish.join = step.finish.join if rest else join
+                yield from steps
+                place, width = target, steps[-1].outputs
         if place is not into:
             yield _scale(place, into, width, join)
 
-    def _on_rows(self, operator: Operator, rest: list[Operator], width: int) -> Instruction:
-        """Translate a norm or a linear map. The operators that are fused with it are taken from `rest`."""
+    def _on_rows(self, operator: Operator, rest: list[Operator], width: int) -> list[Instruction]:
+        """Translate a norm, a scale or a linear map. What is fused with it is taken from `rest`."""
         instruction = Instruction(Kind.PROJECT, inputs=width)
+        if isinstance(operator, Scale):
+            factors = NormData(*self._floats(operator.weight))
+            return [Instruction(Kind.SCALE, inputs=width, outputs=width, norm=factors)]
         if isinstance(operator, Norm):
-            if not (rest and isinstance(rest[0], Linear)):
-                return self._normalize(operator, width)
+            if not (rest and isinstance(rest[0], Linear | Clipped)):
+                return [self._normalize(operator, width)]
             instruction.norm, operator = self._norm(operator), rest.pop(0)
         if rest and isinstance(activation := rest[0], Activation) and activation.name in ACTIVATION_CODES:
             instruction.finish = Finish(ACTIVATION_CODES[activation.name], activation.gated)
             del rest[0]
+        if isinstance(operator, Clipped):
+            return self._clipped(operator, instruction)
         instruction.matrix = self._matrix(operator, bool(instruction.finish.gated))
         instruction.outputs = instruction.matrix.outputs
-        return instruction
+        return [instruction]
+
+    def _clipped(self, clipped: Clipped, common: Instruction) -> list[Instruction]:
+        """Each map writes its own columns of the target. Under a gate, the second multiplies the first's."""
+        steps, first, gated = [], 0, common.finish.gated
+        outputs = clipped.width_after(common.inputs) // (1 + gated)
+        for linear, bounds in zip(clipped.linears, clipped.bounds, strict=True):
+            step = Instruction.from_buffer_copy(common)
+            step.matrix, step.outputs, step.first = self._matrix(linear), outputs, first % outputs
+            finish = (
+                (0, False, Join.MULTIPLY)
+                if gated and first
+                else (common.finish.activation, False, Join.REPLACE)
+            )
+            step.finish = Finish(*finish, outputs - step.matrix.outputs, *self._floats(torch.tensor(bounds)))
+            if gated and step.finish.gap:
+                raise NoNativeForm
+            steps.append(step)
+            first += step.matrix.outputs
+        return steps
 
     def _mixer(self, operator: _Mixer, width: int) -> list[Instruction]:
         def over_rows(kind: Kind, details: ctypes.Structure, target: Place = Place.ATTENDED) -> Instruction:

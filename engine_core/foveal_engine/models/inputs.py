@@ -12,11 +12,16 @@ from foveal_shared.keys import UnitKey
 from foveal_shared.messages import Pixels, Unit
 
 
-def normalize(pixels: Pixels, placement: Placement) -> Tensor:
-    """Normalise pixels on the device. They travel there as uint8, at a quarter of the bytes."""
+def upload_pixels(pixels: Pixels, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
+    """The pixels on the device, with their mean and deviation. As uint8 they take a quarter of the bytes."""
     data = torch.frombuffer(bytearray(pixels.data), dtype=torch.uint8).view(pixels.shape)
-    mean, std = upload(torch.tensor([pixels.mean, pixels.std]), placement.device)[..., None, None]
-    return upload(data, placement.device).float().sub_(mean).div_(std).to(placement.dtype)
+    mean, std = upload(torch.tensor([pixels.mean, pixels.std]), device)[..., None, None]
+    return upload(data, device), mean, std
+
+
+def normalize(pixels: Pixels, placement: Placement) -> Tensor:
+    data, mean, std = upload_pixels(pixels, placement.device)
+    return data.float().sub_(mean).div_(std).to(placement.dtype)
 
 
 def unpack(pixels: Pixels, placement: Placement) -> dict[str, Tensor]:

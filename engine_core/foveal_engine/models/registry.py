@@ -1,10 +1,15 @@
 """The tables of the tuned path's decoders and encoders, by `model_type`."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Generic, NamedTuple, TypeVar
 
-from foveal_engine.models import gemma3, gemma4, glm, lfm2, llama, qwen3_5, smolvlm
+from foveal_engine.models import gemma3, gemma4, glm, lfm2, llama, qwen3_5
 from foveal_engine.models.base import Decoder, Encoder, ModelConfig
+from foveal_engine.models.encoders import gemma3 as gemma3_tower
+from foveal_engine.models.encoders import glm as glm_tower
+from foveal_engine.models.encoders import internvl, llava, paddleocr, qwen, siglip, smolvlm
+from foveal_engine.models.encoders import lfm2 as lfm2_tower
 from foveal_engine.models.weights import Weights
 
 T = TypeVar("T")
@@ -27,6 +32,20 @@ TUNED_DECODERS: dict[str, Tuned[Decoder]] = {
     **dict.fromkeys(("qwen3_5_text", "qwen3_5_moe_text"), Tuned(qwen3_5.fits, qwen3_5.load)),
 }
 
-TUNED_ENCODERS: dict[str, Tuned[Encoder]] = dict.fromkeys(
-    ("idefics3", "smolvlm"), Tuned(smolvlm.fits, smolvlm.SmolVLMEncoder)
-)
+# By the model's type. `fits` takes the whole configuration.
+TUNED_ENCODERS: dict[str, Tuned[Encoder]] = {
+    "gemma3": Tuned(gemma3_tower.fits, gemma3_tower.load),
+    "glm4v": Tuned(glm_tower.fits, glm_tower.load),
+    "glm_ocr": Tuned(glm_tower.fits, partial(glm_tower.load, is_ocr=True)),
+    **dict.fromkeys(("idefics3", "smolvlm"), Tuned(siglip.fits, smolvlm.load)),
+    "internvl": Tuned(internvl.fits, internvl.load),
+    "lfm2_vl": Tuned(lfm2_tower.fits, lfm2_tower.load),
+    "llava": Tuned(llava.fits, llava.LlavaEncoder),
+    "llava_onevision": Tuned(llava.fits_onevision, llava.OneVisionEncoder),
+    "paddleocr_vl": Tuned(siglip.fits, paddleocr.load),
+    "qwen2_vl": Tuned(qwen.fits, qwen.load_qwen2),
+    "qwen2_5_vl": Tuned(qwen.fits, qwen.load_qwen2_5),
+    **dict.fromkeys(
+        ("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"), Tuned(qwen.fits, qwen.load_qwen3)
+    ),
+}

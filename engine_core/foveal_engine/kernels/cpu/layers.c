@@ -1,4 +1,4 @@
-/* The library's two calls: a linear map, and a layer that is given as a list of instructions.
+/* The library's calls: a linear map, a layer that is given as a list of instructions, and those of tower.h.
  *
  * Activations are float32. A call returns 0, or 1 if its scratch memory could not be had. It checks
  * nothing else: instructions.py mirrors these structs, and layers/builder.py checks every shape.
@@ -26,8 +26,8 @@ typedef struct {
     int64_t inputs, outputs; /* the width of a row at `source`, and at `target` */
     finish finish;           /* NORMALIZE and SCALE read only `join` */
     matrix matrix;
-    norm norm;                 /* PROJECT applies it first, unless its weight is NULL */
-    int64_t first, runs, size; /* NORMALIZE takes `runs` runs of `size` values, from value `first` on */
+    norm norm;                 /* unless its weight is NULL, PROJECT applies it first, and SCALE takes that weight */
+    int64_t first, runs, size; /* NORMALIZE takes `runs` runs of `size` values, from `first` on, where PROJECT writes */
     head_shape heads;          /* ROTATE turns the first `size` values of each; SCALE reads `scale` */
     int64_t arithmetic;        /* attention's */
     const void *details;       /* a `convolution`, a `delta_rule` or `experts` */
@@ -120,8 +120,10 @@ static void rotate_pairs(head_shape h, int64_t turned, float *x, const float *co
 
 static void scale_row(const instruction *in, const float *x, float *out)
 {
-    for (int64_t i = 0, left = in->inputs; left > 0; i += LANES, left -= LANES)
-        put(out + i, load(x + i, left) * (float)in->heads.scale, left, in->finish.join);
+    for (int64_t i = 0, left = in->inputs; left > 0; i += LANES, left -= LANES) {
+        floats factors = in->norm.weight ? load(in->norm.weight + i, left) : splat(in->heads.scale);
+        put(out + i, load(x + i, left) * factors, left, in->finish.join);
+    }
 }
 
 INLINE context context_of(const pass *p, const chunk *c)
@@ -171,8 +173,9 @@ static void run_block_of_rows(const void *job, int threads, int64_t row, int64_t
         const instruction *in = p.first;
         p.end = in + 1;
         if (in->kind == PROJECT) {
+            float *out = row_at(&p, in->target, in->outputs, 0) + in->first;
             project(threads, &in->matrix, in->norm.weight ? &in->norm : NULL, in->finish,
-                    row_at(&p, in->source, in->inputs, 0), rows, row_at(&p, in->target, in->outputs, 0), scratch);
+                    row_at(&p, in->source, in->inputs, 0), rows, out, scratch);
             continue;
         }
         while (p.end < whole->end && p.end->kind != PROJECT)
@@ -220,28 +223,25 @@ static void attend_cached(int threads, const pass *p)
         }
 }
 
-static void attend_all(int threads, const pass *p)
-{
-    head_shape h = p->first->heads;
-    float *qkv = p->places[PROJECTED];
-    context memory = {(char *)(qkv + h.heads * h.size), qkv_width(h), 0, NULL};
-    sequence unit = {h, memory, qkv, p->places[ATTENDED], p->rows, .end = p->rows, .window = p->rows};
-    attend_many(threads, p->first->arithmetic, &unit, p->scratch);
-}
-
 /* The scratch that an instruction over all rows needs, if any. */
 static int64_t mixer_floats(const pass *p, const instruction *in, int threads)
 {
     if (in->kind == EXPERTS)
         return threads * expert_floats(in->details) + p->rows;
     if (in->kind != ATTEND_CACHED)
-        return in->kind == ATTEND_ALL ? many_floats(in->heads, p->rows) : 0;
+        return 0;
     const step *s = p->step;
     int64_t floats = s->chunk_count * p->parts * part_floats(in->heads);
     for (const chunk *c = s->chunks; c < s->chunks + s->chunk_count; c++)
         if (c->count > 1)
             floats = most(floats, many_floats(in->heads, c->start + c->count - first_visible(s, c)));
     return floats;
+}
+
+/* The scratch that a thread needs for a block of rows. */
+INLINE int64_t block_floats(const program *l)
+{
+    return packed_floats(l->widest_input) + packed_floats(l->widths[FIRST]) + packed_floats(l->widths[SECOND]);
 }
 
 /* hidden is [rows][width], and cos and sin are [rows][values that turn]. What no instruction reads may be NULL. */
@@ -254,8 +254,7 @@ int run_layer(
               .step = s, .cache = cache, .states = states, .parts = least(threads, MOST_PARTS)};
 
     /* Attention and the blocks of rows take turns with the scratch. */
-    int64_t each = packed_floats(l->widest_input) + packed_floats(l->widths[FIRST]) +
-                   packed_floats(l->widths[SECOND]);
+    int64_t each = block_floats(l);
     int64_t projected = pieces(rows * l->widths[PROJECTED], 16) * 16;
     int64_t attended = pieces(rows * l->widths[ATTENDED], 16) * 16, scratch = threads * each;
     for (const instruction *in = p.first; in < end; in++)
@@ -268,8 +267,6 @@ int run_layer(
         p.end = p.first + 1;
         if (p.first->kind == ATTEND_CACHED)
             attend_cached(threads, &p);
-        else if (p.first->kind == ATTEND_ALL)
-            attend_all(threads, &p);
         else if (p.first->kind == CONVOLVE)
             convolve(threads, p.first->details, states, p.places[PROJECTED], p.first->inputs);
         else if (p.first->kind == DELTA_RULE)
@@ -285,3 +282,5 @@ int run_layer(
     }
     return 0;
 }
+
+#include "tower.h"

@@ -15,7 +15,7 @@ typedef struct {
     double eps;
 } norm;
 
-enum activation { NONE, SILU, GELU, SIGMOID };
+enum activation { NONE, SILU, GELU, SIGMOID, EXACT_GELU, QUICK_GELU };
 enum join { REPLACE, ADD, MULTIPLY };
 
 /* What happens to a product on its way out. */
@@ -23,6 +23,8 @@ typedef struct {
     int64_t activation;
     int64_t gated; /* a panel holds LANES gates, and then the LANES outputs that they weigh */
     int64_t join;  /* with what is there already */
+    int64_t gap;   /* values between a row's end and the next row, which other matrices write */
+    const float *bounds; /* if not NULL, the least and the most of an input, and then of a product */
 } finish;
 
 /* The floats that BLOCK_ROWS packed rows can take, in any format. */
@@ -73,6 +75,10 @@ INLINE floats activate(int activation, floats x)
 {
     if (activation == SIGMOID)
         return times_sigmoid(splat(1), x);
+    if (activation == EXACT_GELU)
+        return exact_gelu(x);
+    if (activation == QUICK_GELU)
+        return times_sigmoid(x, 1.702f * x);
     return activation == SILU ? times_sigmoid(x, x) : activation == GELU ? gelu(x) : x;
 }
 
@@ -91,9 +97,11 @@ static void finish_tile(const matrix *m, finish f, int64_t panel, int rows, floa
     if (m->scales)
         memcpy(scales, m->scales + panel * PANEL, sizeof scales);
     out += column;
-    for (int r = 0; r < rows; r++, out += m->outputs) {
-        floats low = activate(f.activation, sums[r][0] * scales[0] + bias[0]);
-        floats high = sums[r][1] * scales[1] + bias[1];
+    for (int r = 0; r < rows; r++, out += m->outputs + f.gap) {
+        floats low = sums[r][0] * scales[0] + bias[0], high = sums[r][1] * scales[1] + bias[1];
+        if (f.bounds)
+            low = within(low, f.bounds + 2), high = within(high, f.bounds + 2);
+        low = activate(f.activation, low);
         if (f.gated)
             low *= high;
         else
@@ -118,9 +126,14 @@ static void pack_input(const void *job, int64_t r, int thread)
     const matrix *m = p->matrix;
     const float *row = p->x + r * m->inputs;
     word *tile = p->packed + r / p->height * chunks_for(m->format, m->inputs) * chunk_words(m->format, TILE);
-    float normal[p->norm ? m->inputs : 1];
+    float normal[p->norm || p->finish.bounds ? m->inputs : 1];
     if (p->norm)
         normalize(p->norm, row, m->inputs, normal), row = normal;
+    if (p->finish.bounds) {
+        for (int64_t i = 0, left = m->inputs; left > 0; i += LANES, left -= LANES)
+            store(normal + i, within(load(row + i, left), p->finish.bounds), left);
+        row = normal;
+    }
     if (m->format == BYTES)
         pack_row(BYTES, row, m->inputs, tile, TILE, r % p->height);
     else if (m->format == PAIRS)
@@ -146,7 +159,7 @@ static void multiply_panel(const void *job, int64_t index, int thread)
         int count = least(p.rows - i * p.height, p.height);
         lookahead ahead = {next + i * steps * pace, pace};
         multiply(count, p.packed + i * tile_words, panel, chunks, ahead, sums);
-        finish_tile(m, p.finish, index, count, sums, p.out + i * p.height * m->outputs);
+        finish_tile(m, p.finish, index, count, sums, p.out + i * p.height * (m->outputs + p.finish.gap));
     }
 }
 

@@ -119,3 +119,18 @@ INLINE floats times_sigmoid(floats x, floats of)
 
 /* The tanh form, since 1 + tanh(u) = 2 sigmoid(2u). */
 INLINE floats gelu(floats x) { return times_sigmoid(x, x * (1.59576912f + 0.0713548163f * x * x)); }
+
+/* The form with erf. The normal distribution's tail is from Abramowitz and Stegun, 26.2.17, within 1e-7. */
+INLINE floats exact_gelu(floats x)
+{
+    floats size = (floats)((words)x & 0x7fffffff), t = 1 / (1 + 0.2316419f * size);
+    floats series = (((1.330274429f * t - 1.821255978f) * t + 1.781477937f) * t - 0.356563782f) * t + 0.319381530f;
+    floats tail = 0.39894228f * power_of_two(x * x * (-0.5f * LOG2_E)) * series * t;
+    return larger(splat(0), x) - size * tail;
+}
+
+/* Clip to between bounds[0] and bounds[1]. A NaN comes through. */
+INLINE floats within(floats x, const float *bounds)
+{
+    return -larger(splat(-bounds[1]), -larger(splat(bounds[0]), x));
+}

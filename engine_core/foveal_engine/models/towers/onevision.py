@@ -50,11 +50,20 @@ class OneVisionTower(Tower):
         sizes = [self._tile[1:]] * len(tiles)
         out = base.get_image_features(tiles, sizes, batch_num_images=[max(len(tiles), 2)], return_dict=True)
         encoded = torch.cat(list(out.pooler_output)).view(len(tiles), self._side**2 + 1, -1)
-        if not pixels.form:
-            return encoded[0]
-        lines = self._lines(encoded[1:, :-1], *pixels.form)
+        return self.assemble(pixels, encoded[:, :-1].flatten(0, 1), line_end)
+
+    def assemble(self, pixels: Pixels, patches: Tensor, line_end: Tensor) -> Tensor:
+        """Put a unit's rows together from its tiles' `[patches, hidden]`, which come line by line."""
+        side = self._side
+        if not pixels.form or pixels.shape == _LINE_END:
+            return torch.cat([patches, line_end[None]])
+        if pixels.form == _FRAME:
+            return (
+                _resized(patches.view(side, side, -1), (math.ceil(side / 2),) * 2).flatten(0, 1).contiguous()
+            )
+        lines = self._lines(patches[side**2 :], *pixels.form)
         lines = torch.cat([lines, line_end.expand(len(lines), 1, -1)], 1)
-        return torch.cat([encoded[0, :-1], lines.flatten(0, 1)])
+        return torch.cat([patches[: side**2], lines.flatten(0, 1)])
 
     def _lines(self, tiles: Tensor, rows: int, columns: int, height: int, width: int, *shrunk: int) -> Tensor:
         """`[lines, patches, hidden]`. transformers would do this only for the grid that it chose itself."""
@@ -64,9 +73,7 @@ class OneVisionTower(Tower):
         )
         top, left = (rows * side - height) // 2, (columns * side - width) // 2
         kept = whole[top : top + height, left : left + width]
-        if shrunk == (height, width):
-            return kept
-        return interpolate(kept.permute(2, 0, 1)[None], shrunk, mode="bilinear")[0].permute(1, 2, 0)
+        return kept if shrunk == (height, width) else _resized(kept, shrunk)
 
     def blank(self, rows: int) -> Pixels:
         side = self._side
@@ -74,3 +81,7 @@ class OneVisionTower(Tower):
         down, across = max(within, key=math.prod, default=(1, 1))
         form = (down, across, *(down * side, across * side) * 2)
         return black(side**2 + form[4] * (form[5] + 1), (1 + down * across, *self._tile), form)
+
+
+def _resized(patches: Tensor, size: tuple[int, ...]) -> Tensor:
+    return interpolate(patches.permute(2, 0, 1)[None], size, mode="bilinear")[0].permute(1, 2, 0)
