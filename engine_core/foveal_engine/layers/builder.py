@@ -83,7 +83,8 @@ class LayerBuilder:
     def layer(self, name: str, width: int, branches: Sequence[Branch], scale: float = 1) -> Layer:
         """Make a layer that adds each branch's result to the hidden state in turn, and then scales that."""
         native: Callable[..., Layer] = partial(NativeLayer, scale=scale)
-        return self._fastest(name, width, branches, native, partial(TorchLayer, scale=scale))
+        in_torch: Callable[..., Layer] = partial(TorchLayer, scale=scale)
+        return self._fastest(name, width, branches, native, in_torch)
 
     def tower_layer(self, name: str, width: int, branches: Sequence[Branch]) -> TowerLayer:
         """Make a layer whose first branch has a `TowerAttention`."""
