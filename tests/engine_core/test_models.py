@@ -48,7 +48,7 @@ TEXT_MODELS = {
         "num_experts_per_tok": 2,
         "moe_intermediate_size": 16,
     },
-    "an activation that only the reference path has": {"hidden_act": "gelu"},
+    "an activation that only the reference path has": {"hidden_act": "relu"},
 }
 
 

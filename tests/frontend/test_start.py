@@ -39,7 +39,7 @@ def test_a_template_that_is_edited_takes_effect_at_the_next_start(tmp_path):
     assert load_checkpoint(tmp_path).template.render(chat, str) == "edited"
 
 
-@pytest.mark.parametrize(("impl", "settings"), [("transformers", {}), ("auto", {"hidden_act": "gelu"})])
+@pytest.mark.parametrize(("impl", "settings"), [("transformers", {}), ("auto", {"hidden_act": "relu"})])
 def test_int8_is_refused_on_the_reference_path(tmp_path, impl, settings):
     placement = Placement(torch.device("cpu"), torch.float32, "int8")
     with pytest.raises(ValueError, match="only the tuned path has --quantization"):

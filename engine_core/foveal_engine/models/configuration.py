@@ -88,7 +88,9 @@ def choose_path(folder: Path, impl: ModelImpl, trust_remote_code: bool) -> Model
         cause = "which lacks its settings" if impl == "auto" else "so leave out --model-impl transformers"
         raise ValueError(f"a {text.model_type} decoder runs only on the tuned path, {cause}")
     encoder = _fitting(TUNED_ENCODERS, config) if decoder else None
-    needs_modules = not decoder or (model_type in TOWERS and not encoder)
+    needs_modules = not decoder or (
+        model_type in TOWERS and (not encoder or TOWERS[model_type](config).hears)
+    )
     if not generic and (needs_modules or rope_types - {*PLAIN_ROPE_TYPES}):
         config = read()
     return ModelPath(config, context, generic, decoder, encoder, needs_modules)

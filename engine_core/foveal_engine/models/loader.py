@@ -1,10 +1,12 @@
 """Put a model together from a decoder and an encoder, each on the tuned or on the reference path."""
 
+import copy
 from pathlib import Path
 
 from foveal_engine.kernels.device import Placement
 from foveal_engine.models.base import Encoder, Model, Module, Tower
 from foveal_engine.models.configuration import ModelPath, choose_path
+from foveal_engine.models.encoders.hearing import HearingEncoder
 from foveal_engine.models.pausing import PausingEncoder
 from foveal_engine.models.towers import TOWERS
 from foveal_engine.models.towers.generic import GenericTower
@@ -31,9 +33,12 @@ def load_model(folder: Path, placement: Placement, impl: ModelImpl, trust_remote
         from foveal_engine.models.reference import ReferenceDecoder, load_modules
 
         remote = trust_remote_code and path.generic
+        if path.encoder:  # transformers builds only the tower for sounds
+            config = copy.copy(config)
+            config.vision_config = None
         modules = load_modules(folder, config, tower, placement, not path.decoder, remote)
         encoder = PausingEncoder(modules, tower, placement) if tower else None
-        if tower and tower.any_size and placement.device.type == "cpu":
+        if tower and tower.any_size and not path.encoder and placement.device.type == "cpu":
             attend_in_pieces(modules.config.vision_config)
     if not path.decoder:
         if isinstance(tower, GenericTower):
@@ -41,10 +46,11 @@ def load_model(folder: Path, placement: Placement, impl: ModelImpl, trust_remote
         name = "reference path" + (", generic family" if path.generic else "")
         return Model(text, ReferenceDecoder(modules), encoder, tower, name, path.context)
     weights = Weights.open(folder, placement)
-    decoder = path.decoder.load(weights, config)
-    name = "tuned decoder with transformers' tower" if encoder else "tuned path"
+    decoder = path.decoder.load(weights, path.config)
+    name = "tuned decoder with transformers' tower" if encoder and not path.encoder else "tuned path"
     if path.encoder:
-        encoder = path.encoder.load(weights, config)
+        pictures = path.encoder.load(weights, path.config)
+        encoder = HearingEncoder(tower, pictures, encoder) if tower and encoder else pictures
     return Model(text, decoder, encoder, tower, f"{name}, {weights.builder}", path.context)
 
 

@@ -7,6 +7,7 @@ from typing import Generic, NamedTuple, TypeVar
 from foveal_engine.models import gemma3, gemma4, glm, lfm2, llama, qwen3_5
 from foveal_engine.models.base import Decoder, Encoder, ModelConfig
 from foveal_engine.models.encoders import gemma3 as gemma3_tower
+from foveal_engine.models.encoders import gemma4 as gemma4_tower
 from foveal_engine.models.encoders import glm as glm_tower
 from foveal_engine.models.encoders import internvl, llava, paddleocr, qwen, siglip, smolvlm
 from foveal_engine.models.encoders import lfm2 as lfm2_tower
@@ -35,6 +36,7 @@ TUNED_DECODERS: dict[str, Tuned[Decoder]] = {
 # By the model's type. `fits` takes the whole configuration.
 TUNED_ENCODERS: dict[str, Tuned[Encoder]] = {
     "gemma3": Tuned(gemma3_tower.fits, gemma3_tower.load),
+    "gemma4": Tuned(gemma4_tower.fits, gemma4_tower.load),
     "glm4v": Tuned(glm_tower.fits, glm_tower.load),
     "glm_ocr": Tuned(glm_tower.fits, partial(glm_tower.load, is_ocr=True)),
     **dict.fromkeys(("idefics3", "smolvlm"), Tuned(siglip.fits, smolvlm.load)),

@@ -15,6 +15,7 @@ from foveal_engine.layers.base import Branch, Layer
 from foveal_engine.layers.builder import LayerBuilder
 from foveal_engine.layers.linear import Product
 from foveal_engine.layers.recurrent import StateLayout
+from foveal_engine.layers.tower import TowerLayer
 from foveal_engine.layers.weight import FloatWeight
 from foveal_shared.weights import weight_files
 
@@ -38,7 +39,7 @@ class _Files:
 
     def joined(self, names: Iterable[str]) -> Tensor:
         """Copy the named tensors out of their files, one after another along the first axis."""
-        return torch.cat([self._mapped(name) for name in names])
+        return torch.cat([torch.atleast_1d(self._mapped(name)) for name in names])
 
     def _mapped(self, name: str) -> Tensor:
         if name not in self.file_of:
@@ -124,3 +125,6 @@ class Weights:
 
     def layer(self, width: int, branches: Sequence[Branch], scale: float = 1) -> Layer:
         return self.builder.layer(self._prefix.removesuffix("."), width, branches, scale)
+
+    def tower_layer(self, width: int, branches: Sequence[Branch]) -> TowerLayer:
+        return self.builder.tower_layer(self._prefix.removesuffix("."), width, branches)

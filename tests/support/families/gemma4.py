@@ -4,8 +4,8 @@ import torch
 import transformers as hf
 
 from tests.support.families.parts import (
-    HALF_TUNED,
     TOWER,
+    TUNED,
     WINDOW,
     Kind,
     decoder,
@@ -120,6 +120,6 @@ def condition(model):
 
 SMALL = {"max_soft_tokens": 70}
 FAMILIES = {
-    "gemma4": Kind(gemma4, HALF_TUNED, {"num_frames": 32}, SMALL),
-    "gemma4_moe": Kind(gemma4_moe, HALF_TUNED, {"num_frames": 32}, SMALL),
+    "gemma4": Kind(gemma4, TUNED, {"num_frames": 32}, SMALL),
+    "gemma4_moe": Kind(gemma4_moe, TUNED, {"num_frames": 32}, SMALL),
 }

@@ -7,10 +7,9 @@ import transformers as hf
 from tests.support.families.parts import (
     EXPERTS,
     GENERIC,
-    HALF_TUNED,
     HALVES,
-    REFERENCE,
     TOWER,
+    TUNED,
     Kind,
     decoder,
     edges,
@@ -119,19 +118,19 @@ def paddleocr_vl():
 ENDS = [("start", "begin"), ("end", "end")]
 
 FAMILIES = {
-    "qwen2_vl": Kind(qwen2_vl, HALF_TUNED, {"fps": 2}),
-    "qwen2_5_vl": Kind(qwen2_5_vl, HALF_TUNED, {"fps": 2}),
-    "qwen3_vl": Kind(qwen3_vl, HALF_TUNED, {}),
-    "qwen3_vl_moe": Kind(partial(qwen3_vl, "Qwen3VLMoe", **EXPERTS, num_experts=4), REFERENCE, {}),
-    "qwen3_5": Kind(qwen3_5, HALF_TUNED, {}),
+    "qwen2_vl": Kind(qwen2_vl, TUNED, {"fps": 2}),
+    "qwen2_5_vl": Kind(qwen2_5_vl, TUNED, {"fps": 2}),
+    "qwen3_vl": Kind(qwen3_vl, TUNED, {}),
+    "qwen3_vl_moe": Kind(partial(qwen3_vl, "Qwen3VLMoe", **EXPERTS, num_experts=4), TUNED, {}),
+    "qwen3_5": Kind(qwen3_5, TUNED, {}),
     "qwen3_5_moe": Kind(
         partial(qwen3_5, "Qwen3_5Moe", **EXPERTS, num_experts=4, shared_expert_intermediate_size=24),
-        HALF_TUNED,
+        TUNED,
         {},
     ),
-    "glm4v": Kind(glm4v, REFERENCE, {}),
-    "glm_ocr": Kind(glm_ocr, REFERENCE, {}),
-    "paddleocr_vl": Kind(paddleocr_vl, REFERENCE, small=edges(12544, 2822400)),
+    "glm4v": Kind(glm4v, TUNED, {}),
+    "glm_ocr": Kind(glm_ocr, TUNED, {}),
+    "paddleocr_vl": Kind(paddleocr_vl, TUNED, small=edges(12544, 2822400)),
 }
 OTHERS = {
     "glm4v_moe": Kind(partial(glm4v, "Glm4vMoe", **EXPERTS, n_routed_experts=4, head_dim=24), GENERIC),

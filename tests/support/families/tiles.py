@@ -186,13 +186,13 @@ def mistral3():
 
 
 FAMILIES = {
-    "llava": Kind(llava, HALF_TUNED),
-    "llava_onevision": Kind(llava_onevision, HALF_TUNED, {"num_frames": 32}),
-    "internvl": Kind(internvl, HALF_TUNED, {"num_frames": 32}, {"max_patches": 2}),
-    "gemma3": Kind(gemma3, HALF_TUNED),
+    "llava": Kind(llava, TUNED),
+    "llava_onevision": Kind(llava_onevision, TUNED, {"num_frames": 32}),
+    "internvl": Kind(internvl, TUNED, {"num_frames": 32}, {"max_patches": 2}),
+    "gemma3": Kind(gemma3, TUNED),
     "idefics3": Kind(idefics3, TUNED, small={"size": {"longest_edge": 728}}),
     "smolvlm": Kind(smolvlm, TUNED, {}, {"size": {"longest_edge": 1024}}),
-    "lfm2_vl": Kind(lfm2_vl, HALF_TUNED, small={"max_tiles": 2}),
+    "lfm2_vl": Kind(lfm2_vl, TUNED, small={"max_tiles": 2}),
 }
 OTHERS = {
     "llava_next": Kind(partial(llava, "LlavaNext", "LlavaNext"), GENERIC),

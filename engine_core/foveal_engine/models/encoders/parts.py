@@ -54,7 +54,7 @@ class EncoderLayer:
     def __init__(self, tensors: Weights, width: int, branches: Sequence[Branch]) -> None:
         before, self.attention, after = split_at_attention(branches)
         self.first_flops, self._second_flops = _flops(before), sum(map(_flops, after))
-        self.halves = tensors.builder.tower_layer("the vision tower", width, branches)
+        self.halves = tensors.tower_layer(width, branches)
 
     def second_flops(self, seen: float) -> float:
         """With the attention of a patch that sees so many."""
