@@ -19,6 +19,10 @@ _RECURRENT_LAYERS = {
     **dict.fromkeys(("lfm2", "lfm2_vl"), "conv"),
     **dict.fromkeys(("qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text", "qwen3_5_text"), "linear_attention"),
 }
+# Other kinds change their angles as a sequence grows, so a cached prefix would change the answer.
+# `dynamic` does that only past the model's context, which no request reaches.
+# `mrope` is a name for `default`.
+_ROPE_TYPES = ("default", "dynamic", "linear", "llama3", "mrope", "proportional", "yarn")
 
 Config = Mapping[str, Any]
 
@@ -32,6 +36,14 @@ def has_unusual_parts(config: Config) -> bool:
 def takes_grids(config: Config) -> bool:
     """Whether an image's rows have rotary positions on three axes."""
     return "mrope_section" in ((config.get("text_config") or config).get("rope_parameters") or {})
+
+
+def rope_types(config: Config) -> set[str]:
+    """The kinds of rotary positions in use. A model may have one for each type of layer."""
+    text = config.get("text_config") or config
+    rope = text.get("rope_parameters") or text.get("rope_scaling") or {}
+    parts = (part for part in (rope, *rope.values()) if isinstance(part, dict))
+    return {kind for part in parts if (kind := part.get("rope_type") or part.get("type"))}
 
 
 def refuse_what_cannot_run(config: Config) -> None:
@@ -52,6 +64,9 @@ def refuse_what_cannot_run(config: Config) -> None:
         for name in ("final_logit_softcapping", "use_bidirectional_attention"):
             if config.get(name):
                 raise ValueError(cannot_serve(config["model_type"], f"it sets {name}; take another model"))
+    if unknown := rope_types(config) - {*_ROPE_TYPES}:
+        cause = f"rope_type {min(unknown)} cannot run here; take another model, {ELSEWHERE}"
+        raise ValueError(cannot_serve(config["model_type"], cause))
     others = (
         set(text.get("layer_types") or ()) - _PLAIN_LAYERS - {_RECURRENT_LAYERS.get(config["model_type"])}
     )

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import re
+import shutil
 
 import pytest
 import safetensors.torch
@@ -121,12 +122,17 @@ async def test_a_checkpoint_s_own_code_runs_only_with_the_flag(tmp_path, monkeyp
     ("config", "message"),
     [
         (
-            {"model_type": "qwen3_5"},
-            "model type qwen3_5 cannot be served: its decoder has linear_attention layers",
+            {"model_type": "llava", "text_config": {"model_type": "qwen3_next"}},
+            "model type llava cannot be served: its decoder has linear_attention layers",
         ),
         (
-            {"model_type": "lfm2_vl", "text_config": {"full_attn_idxs": [2]}},
-            "lfm2_vl cannot be served: .* conv",
+            {"model_type": "lfm2_vl", "text_config": {"layer_types": ["conv", "mamba"]}},
+            "lfm2_vl cannot be served: its decoder has mamba layers",
+        ),
+        ({"model_type": "qwen2", "rope_scaling": {"type": "longrope"}}, "rope_type longrope cannot run"),
+        (
+            {"model_type": "gemma4", "text_config": {"use_bidirectional_attention": "all"}},
+            "it sets use_bidirectional_attention",
         ),
         ({"model_type": "mllama"}, "model type mllama cannot be served: its decoder has cross-attention"),
         (
@@ -147,6 +153,18 @@ def test_what_cannot_run_is_refused_by_name_from_its_configuration_alone(tmp_pat
     (tmp_path / "config.json").write_text(json.dumps(config))
     with pytest.raises(StartError, match=message):
         choose_family(ModelSource(str(tmp_path)))
+
+
+async def test_glm_s_flat_configuration_keeps_its_rotary_settings(tiny, tmp_path):
+    messages = [user("Look: ", noise(1, 150, 70), "What is it?")]
+    expected = Oracle(tiny("glm4v")).chat(messages, 4, ignore_eos=True)
+    with editing(shutil.copytree(tiny("glm4v"), tmp_path / "flat") / "config.json") as config:
+        config |= config.pop("text_config") | {"model_type": "glm4v"}
+        rope = config.pop("rope_parameters")
+        config["rope_scaling"] = {"type": rope.pop("rope_type"), "mrope_section": rope.pop("mrope_section")}
+        config |= rope
+    async with serving(tmp_path / "flat") as server:
+        await agrees(server, messages, expected)
 
 
 async def test_a_generic_model_that_would_answer_otherwise_than_transformers_is_refused(tmp_path):

@@ -5,10 +5,11 @@ import functools
 
 import numpy as np
 import pytest
+from PIL import Image, ImageDraw, ImageFont
 
 from foveal.media.options import OptionResolver
 from foveal.models.download import find_model
-from tests.support.checkpoints import SMOLLM2, SMOLVLM, SMOLVLM2, SMOLVLM2_500M, with_image_options
+from tests.support.checkpoints import DOCLING, SMOLLM2, SMOLVLM, SMOLVLM2, SMOLVLM2_500M, with_image_options
 from tests.support.clips import film, video
 from tests.support.oracle import Oracle, sampled
 from tests.support.pictures import image, photos, shape, turn, user
@@ -162,6 +163,20 @@ async def test_the_500m_model_answers_rightly_about_a_picture_and_a_clip():
         for word, question in questions.items():
             answer = (await server.chat([question], 24)).choices[0].message.content.lower()
             assert word in answer
+
+
+@pytest.mark.long
+async def test_granite_docling_reads_a_page_as_transformers_does(tmp_path):
+    page, words = Image.new("RGB", (512, 512), "white"), "The harbour opens at seven."
+    ImageDraw.Draw(page).text((40, 60), words, "black", ImageFont.load_default(28))
+    folder = with_image_options(DOCLING, tmp_path, do_image_splitting=False)
+    messages = [user(page, "Convert this page to docling.")]
+    expected = Oracle(folder).chat(messages, 40)
+    async with serving(folder) as server:
+        reply = await server.chat(messages, 40, skip_special_tokens=False)
+    assert (reply.prompt_token_ids, tokens_of(reply)) == (expected.prompt, expected.tokens)
+    assert words in reply.choices[0].message.content
+    assert "<doctag>" in reply.choices[0].message.content
 
 
 async def test_a_text_model_matches_and_answers_rightly():

@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import sys
+from itertools import product
 
 import pytest
 import torch
@@ -48,15 +49,40 @@ TEXT_MODELS = {
         "num_experts_per_tok": 2,
         "moe_intermediate_size": 16,
     },
+    "glm 4": {"model_type": "glm4", "head_dim": 16},
     "an activation that only the reference path has": {"hidden_act": "relu"},
+}
+DELTA_NET = {
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 2,
+    "linear_key_head_dim": 24,
+    "linear_value_head_dim": 20,
+}
+ONLY_TUNED = {
+    "qwen3.5": {
+        "model_type": "qwen3_5_text",
+        "head_dim": 16,
+        "layer_types": ["linear_attention", "full_attention"],
+    }
+    | DELTA_NET,
+    "lfm2 with a bias": {"model_type": "lfm2", "layer_types": ["conv", "full_attention"], "conv_bias": True},
+    "gemma 4": {
+        "model_type": "gemma4_text",
+        "head_dim": 8,
+        "global_head_dim": 16,
+        "sliding_window": 20,
+        "hidden_size_per_layer_input": 8,
+        "vocab_size_per_layer_input": 400,
+    },
 }
 
 
 @on_each_device
-@on_each_path
-@pytest.mark.parametrize("name", TEXT_MODELS)
+@pytest.mark.parametrize(
+    ("name", "impl"), [*product(TEXT_MODELS, ["auto", "transformers"]), *product(ONLY_TUNED, ["auto"])]
+)
 def test_a_text_model_matches_transformers_batched_and_chunked(tmp_path, name, impl, device):
-    oracle = Oracle(save_text_model(tmp_path, **TEXT_MODELS[name]))
+    oracle = Oracle(save_text_model(tmp_path, **(TEXT_MODELS | ONLY_TUNED)[name]))
     torch.manual_seed(0)
     prompts = [torch.randint(50, 300, (1, length)) for length in (1, 17, 90)]
     answers = [oracle.generate({"input_ids": prompt}, 12, ignore_eos=True) for prompt in prompts]
@@ -106,6 +132,13 @@ def test_a_lower_precision_errs_no_more_than_twice_as_much_as_transformers_in_it
         ours += (torch.tensor(logprobs) - expected).abs().sum()
         theirs += (rounded.chat(messages, 1).logits[0].float().log_softmax(0)[tokens] - expected).abs().sum()
     assert ours <= 2 * theirs
+
+
+def test_a_decoder_without_a_reference_path_names_the_flag(tmp_path):
+    with pytest.raises(
+        ValueError, match="lfm2 decoder runs only on the tuned path, so leave out --model-impl"
+    ):
+        engine_for(save_text_model(tmp_path, **ONLY_TUNED["lfm2 with a bias"]), model_impl="transformers")
 
 
 def test_a_window_shortens_the_context_only_where_the_model_type_does_not_know_it(tmp_path):

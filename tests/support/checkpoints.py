@@ -13,6 +13,7 @@ SMOLVLM2 = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
 SMOLVLM2_500M = "HuggingFaceTB/SmolVLM2-500M-Video-Instruct"
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DOCLING = "ibm-granite/granite-docling-258M"
 WHISPER = "openai/whisper-tiny"
 
 TILE = 32

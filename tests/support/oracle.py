@@ -72,7 +72,8 @@ class Oracle:
         ]
         text = self.processor.apply_chat_template(plain, add_generation_prompt=True)
         options |= {"images": [images]} if images else {}
-        if text.startswith(self.tokenizer.bos_token):  # as `apply_chat_template` does when it tokenizes
+        # This is what `apply_chat_template` does when it tokenizes.
+        if self.tokenizer.bos_token and text.startswith(self.tokenizer.bos_token):
             options["add_special_tokens"] = False
         inputs = self.processor(text=text, return_tensors="pt", **options)
         if images and "videos" in options:

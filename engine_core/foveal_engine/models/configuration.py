@@ -16,15 +16,12 @@ from foveal_shared.architecture import (
     WHISPER,
     has_unusual_parts,
     refuse_what_cannot_run,
+    rope_types,
 )
 from foveal_shared.config import ModelImpl
 from foveal_shared.disk_cache import cached_by_files
 
 T = TypeVar("T")
-
-# Other kinds change their angles as a sequence grows, so a cached prefix would change the answer.
-# `dynamic` does that only past the model's context, which no request reaches.
-_ROPE_TYPES = ("default", "dynamic", "linear", "llama3", "proportional", "yarn")
 
 
 @dataclass(frozen=True)
@@ -63,7 +60,12 @@ def choose_path(folder: Path, impl: ModelImpl, trust_remote_code: bool) -> Model
     def read() -> ModelConfig:
         from transformers import AutoConfig
 
-        return AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code and generic)
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code and generic)
+        if model_type == "glm4v" and "text_config" not in stated:
+            # The first published file is flat, and transformers gives its decoder none of those settings.
+            flat = {key: value for key, value in stated.items() if key not in ("model_type", "vision_config")}
+            return type(config).from_dict(stated | {"text_config": flat})
+        return config
 
     def described() -> tuple[dict[str, Any], int]:
         return (config := read()).to_dict(), _context(config)
@@ -80,9 +82,6 @@ def choose_path(folder: Path, impl: ModelImpl, trust_remote_code: bool) -> Model
     text = config.get_text_config()
     if generic and text is config:
         raise ValueError(f"a {model_type} decoder cannot run here; these can: {', '.join(TEXT_MODELS)}")
-    rope_types = _rope_types(text)
-    if others := rope_types - {*_ROPE_TYPES}:
-        raise ValueError(f"rope_type {min(others)} cannot run here; these can: {', '.join(_ROPE_TYPES)}")
     decoder = _fitting(TUNED_DECODERS, text) if impl == "auto" and not generic else None
     if not decoder and text.model_type in ONLY_TUNED:
         cause = "which lacks its settings" if impl == "auto" else "so leave out --model-impl transformers"
@@ -91,7 +90,7 @@ def choose_path(folder: Path, impl: ModelImpl, trust_remote_code: bool) -> Model
     needs_modules = not decoder or (
         model_type in TOWERS and (not encoder or TOWERS[model_type](config).hears)
     )
-    if not generic and (needs_modules or rope_types - {*PLAIN_ROPE_TYPES}):
+    if not generic and (needs_modules or rope_types(values) - {*PLAIN_ROPE_TYPES}):
         config = read()
     return ModelPath(config, context, generic, decoder, encoder, needs_modules)
 
@@ -112,10 +111,3 @@ def _context(config: ModelConfig) -> int:
     if hasattr(type(text), "sliding_window") or getattr(text, "layer_types", None):
         return longest
     return min(longest, getattr(text, "sliding_window", None) or longest)
-
-
-def _rope_types(text: ModelConfig) -> set[str]:
-    """The kinds of rotary positions in use. A model may have one for each type of layer."""
-    rope = getattr(text, "rope_parameters", None) or {}
-    parts = (part for part in (rope, *rope.values()) if isinstance(part, dict))
-    return {part["rope_type"] for part in parts if "rope_type" in part}
