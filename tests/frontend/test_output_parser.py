@@ -7,22 +7,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from foveal.inputs.markup import CALL, END_CALL, END_THINK, THINK, Markup
-from foveal.outputs.parser import OutputParser
+from foveal.inputs.markup import Markup
 from foveal.pipeline.speech.transcript import Segment, Transcript, split_window
+from tests.support.call_formats import split
+from tests.support.thinker import TAGS
 
-BOTH = Markup("possible", frozenset({"f", 'g"'}))
-
-
-def split(markup, *texts):
-    parser, merged = OutputParser(markup), []
-    for index, text in enumerate(texts, 1):
-        for delta in parser.push(text, index == len(texts)):
-            if merged and merged[-1][0] == delta.kind != "call":
-                merged[-1] = (delta.kind, merged[-1][1] + delta.text)
-            else:
-                merged.append((delta.kind, delta.text))
-    return merged
+THINK, END_THINK, CALL, END_CALL = TAGS
+BOTH = Markup("possible", {"f": {}, 'g"': {}})
 
 
 def call(body):

@@ -10,6 +10,7 @@ from foveal.inputs.template import ChatTemplate
 from foveal.media.options import OptionResolver
 from foveal.server.openai.messages import ChatFields, read_chat
 from foveal.server.reading.fields import Reader
+from tests.support.call_formats import verbatim
 from tests.support.checkpoints import PARTS_TEMPLATE, STRING_TEMPLATE, tiny_tokenizer
 from tests.support.thinker import TOOLS_TEMPLATE
 
@@ -41,7 +42,7 @@ def render(source, messages, **fields):
     chat = read_chat(
         Reader(), OptionResolver({}, None, None), ChatFields(messages=messages, **fields)
     ).content
-    return ChatTemplate(source, {}).render(chat, str)
+    return ChatTemplate(source, {}).render(chat, verbatim)
 
 
 def turns(*pairs):

@@ -11,6 +11,7 @@ from foveal.media.options import OptionResolver
 from foveal.outputs.text import Detokenizer, StopStrings
 from foveal.server.openai.messages import ChatFields, read_chat
 from foveal.server.reading.fields import Reader
+from tests.support.call_formats import verbatim
 from tests.support.checkpoints import PARTS_TEMPLATE, STRING_TEMPLATE, sentencepiece_style, tiny_tokenizer
 
 
@@ -95,7 +96,7 @@ def test_output_ends_at_the_first_stop_string_however_it_is_cut_into_tokens(piec
 )
 def test_a_template_gets_content_in_the_form_that_it_reads(source, expected):
     conversation = Conversation((Message("user", ("one", "two")),))
-    assert ChatTemplate(source, {"bos_token": "<s>"}).render(conversation, str) == expected
+    assert ChatTemplate(source, {"bos_token": "<s>"}).render(conversation, verbatim) == expected
 
 
 @pytest.mark.parametrize(
@@ -114,7 +115,7 @@ def test_a_system_message_is_never_lost_whichever_a_template_prints(system, expe
     messages = tuple(
         Message(role, (text,)) for role, text in zip(["system", "user"] * 2, "abcd", strict=True)
     )
-    assert template.render(Conversation(messages), str) == expected
+    assert template.render(Conversation(messages), verbatim) == expected
 
 
 def test_a_tool_call_reaches_the_template_and_stays_text():

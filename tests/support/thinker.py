@@ -40,12 +40,15 @@ def save_thinker(folder, special_tags=False):
     return save_reciter(folder, SCRIPT, TAGS if special_tags else (), first=TAGS)
 
 
-def save_reciter(folder, script, special=(), first=()):
-    """Save a model that answers the script's first token with the rest. `first` get the lowest ids."""
+def save_reciter(folder, script, special=(), first=(), template=TOOLS_TEMPLATE):
+    """Save a model that answers the script's first token with the rest. `first` get the lowest ids.
+
+    A token may come twice. A repetition penalty then makes the model go on differently the second time.
+    """
     tokenizer = tiny_tokenizer()
     for piece in dict.fromkeys([*first, *script[1:]]):
         tokenizer.add_tokens([piece], special_tokens=piece in special)
-    tokenizer.chat_template = TOOLS_TEMPLATE
+    tokenizer.chat_template = template
     config = transformers.Qwen3Config(**DECODER, head_dim=8, vocab_size=len(tokenizer) + 5)
     model = transformers.Qwen3ForCausalLM(config).requires_grad_(False)
     for name, weight in model.named_parameters():
@@ -53,8 +56,12 @@ def save_reciter(folder, script, special=(), first=()):
     table, head = model.model.embed_tokens.weight, model.lm_head.weight
     tokens = [tokenizer.encode(piece)[0] for piece in script]
     table[:, 0], head[tokenizer.eos_token_id, 0] = 1, 8  # what is not in the script is followed by the end
-    for state, (token, following) in enumerate(pairwise(tokens), 1):
-        table[token], head[following, state] = torch.eye(config.hidden_size)[state], 8
+    for index, (token, following) in enumerate(pairwise(tokens)):
+        state = tokens.index(token) + 1
+        table[token] = torch.eye(config.hidden_size)[state]
+        head[following, state] = 8 if state == index + 1 else 5
+    if len(set(tokens)) < len(tokens):
+        model.generation_config.repetition_penalty = 2.5
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return folder

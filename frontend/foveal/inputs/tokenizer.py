@@ -2,7 +2,7 @@
 
 import re
 import secrets
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 
 import tokenizers
 
@@ -32,10 +32,12 @@ class Tokenizer:
         backend: tokenizers.Tokenizer,
         placeholders: Iterable[str] = (),
         is_marker: Callable[[int, str], bool] = lambda token, text: False,
+        tags: Collection[str] = (),
     ) -> None:
         """Placeholders that are tokens become special tokens. `escape` protects all placeholders.
 
-        `is_marker` says which special tokens the checkpoint uses to structure a prompt.
+        `is_marker` says which special tokens the checkpoint uses to structure a prompt. `escape` also
+        protects those `tags` that are tokens, even if they are not special.
         """
         placeholders = set(placeholders)
         for added in backend.get_added_tokens_decoder().values():
@@ -60,40 +62,41 @@ class Tokenizer:
         self.longest_token: int = max(map(len, backend.get_vocab()))
         self._alphabet = _byte_level_alphabet() if "ByteLevel" in repr(backend.decoder) else None
 
-        # A second tokenizer reads special tokens as plain text, but knows each by a secret alias. `encode`
-        # swaps the template's special tokens for their aliases, and so tokenizes a prompt in one pass.
+        # A second tokenizer reads protected tokens as plain text, but knows each by a secret alias. `encode`
+        # swaps the template's for their aliases, and so tokenizes a prompt in one pass.
+        protected = special | {token: added for token, added in self._added.items() if added.content in tags}
         self._secret = secrets.token_hex(12)
-        self._alias = {added.content: f"[{self._secret}{token}]" for token, added in special.items()}
+        self._alias = {added.content: f"[{self._secret}{token}]" for token, added in protected.items()}
         self._literal = tokenizers.Tokenizer.from_str(backend.to_str())
+        self._literal.add_special_tokens([added.content for added in protected.values() if not added.special])
         self._literal.encode_special_tokens = True
         self._literal.add_tokens(
             [
                 tokenizers.AddedToken(
                     self._alias[a.content], lstrip=a.lstrip, rstrip=a.rstrip, normalized=False
                 )
-                for a in special.values()
+                for a in protected.values()
             ]
         )
         self._token_of_alias = {
-            self._literal.token_to_id(self._alias[a.content]): t for t, a in special.items()
+            self._literal.token_to_id(self._alias[a.content]): t for t, a in protected.items()
         }
 
-        reserved = {*self._alias, *placeholders}
-        whole = _any_of(reserved)
-        # Text that ends in the start of a special token counts too, since the next part may complete it.
-        starts = _any_of({text[:length] for text in reserved for length in range(1, len(text))})
-        firsts = _any_of({text[0] for text in reserved})
-        self._special_text = re.compile(_any_of(self._alias))
-        self._lookalike = re.compile(rf"(?={firsts})(?={whole}|{starts}\s*\Z).", re.DOTALL)
+        special_texts = {added.content for added in special.values()}
+        self._special_text = re.compile(_any_of(special_texts))
+        self._protected_text = re.compile(_any_of(self._alias))
+        self._lookalike = _lookalikes({*self._alias, *placeholders})
+        self._special_lookalike = _lookalikes(special_texts | placeholders)
         self._disguised = re.compile(rf"\({self._secret}(\d+)\)")
 
     def as_json(self) -> str:
         source: str = self._backend.to_str()
         return source
 
-    def escape(self, text: str) -> str:
-        """Disguise what looks like a special token, so that `encode` will read it as plain text."""
-        return self._lookalike.sub(lambda found: f"({self._secret}{ord(found[0])})", text)
+    def escape(self, text: str, keep_tags: bool = False) -> str:
+        """Disguise what looks like a special token or a tag, so that `encode` will read it as plain text."""
+        lookalike = self._special_lookalike if keep_tags else self._lookalike
+        return lookalike.sub(lambda found: f"({self._secret}{ord(found[0])})", text)
 
     def unescape(self, text: str) -> str:
         return self._disguised.sub(lambda found: chr(int(found[1])), text)
@@ -101,7 +104,7 @@ class Tokenizer:
     def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
         if self._secret not in text:
             return _encode(self._backend, text, add_special_tokens)
-        text = self.unescape(self._special_text.sub(lambda found: self._alias[found[0]], text))
+        text = self.unescape(self._protected_text.sub(lambda found: self._alias[found[0]], text))
         return [self._token_of_alias.get(t, t) for t in _encode(self._literal, text, add_special_tokens)]
 
     def surely_exceeds(self, text: str, most_tokens: int) -> bool:
@@ -160,6 +163,13 @@ def _encode(backend: tokenizers.Tokenizer, text: str, add_special_tokens: bool) 
     """Tokenize with the batch call, which releases the GIL."""
     tokens: list[int] = backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
     return tokens
+
+
+def _lookalikes(texts: Collection[str]) -> re.Pattern[str]:
+    """Match each text's first character. Its start counts too at the end, where the next part may go on."""
+    starts = _any_of({text[:length] for text in texts for length in range(1, len(text))})
+    firsts = _any_of({text[0] for text in texts})
+    return re.compile(rf"(?={firsts})(?={_any_of(texts)}|{starts}\s*\Z).", re.DOTALL)
 
 
 def _any_of(texts: Iterable[str]) -> str:

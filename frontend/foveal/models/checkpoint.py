@@ -8,10 +8,12 @@ from typing import Any, cast
 
 import tokenizers
 from msgspec import Struct
+from msgspec.structs import replace
 
 from foveal.errors import StartError, quoted
+from foveal.inputs.calls import TAGS
 from foveal.inputs.conversation import Conversation
-from foveal.inputs.markup import END_THINK, GLM_WRAPPERS, THINK, Markup, Thinking
+from foveal.inputs.markup import Markup, find_markup
 from foveal.inputs.prompt import Prompt
 from foveal.inputs.template import ChatTemplate
 from foveal.inputs.tokenizer import Tokenizer
@@ -47,28 +49,11 @@ class Checkpoint:
 
     def markup(self, prompt: Prompt, text: str) -> Markup:
         """The tags to parse in the answer to a prompt, which was rendered as `text`."""
-        return _markup(prompt, text, self)
-
-
-def _markup(prompt: Prompt, text: str, checkpoint: Checkpoint) -> Markup:
-    if not isinstance(chat := prompt.content, Conversation):
-        return Markup()
-    tools = frozenset(tool.name for tool in chat.tools.allowed) if chat.tools else frozenset()
-    wraps = all(tag in checkpoint.tokenizer.added_tokens for tag in GLM_WRAPPERS)
-    return Markup(_thinking(chat, text, checkpoint), tools, GLM_WRAPPERS if wraps else ())
-
-
-def _thinking(chat: Conversation, text: str, checkpoint: Checkpoint) -> Thinking:
-    """Find whether the answer starts in reasoning, from the prompt's end, which a user cannot write."""
-    mentioned = checkpoint.template is not None and checkpoint.template.mentions_thinking
-    if not (mentioned or THINK in checkpoint.tokenizer.added_tokens):
-        return "no"
-    if not chat.add_generation_prompt:
-        begun = "".join(part for part in chat.messages[-1].parts if isinstance(part, str))
-        is_open = chat.continue_final_message and begun.rfind(THINK) > begun.rfind(END_THINK)
-        return "open" if is_open else "no"
-    end = text.rstrip()
-    return "open" if end.endswith(THINK) else "no" if end.endswith(END_THINK) else "possible"
+        if not (self.template and isinstance(prompt.content, Conversation)):
+            return Markup()
+        tokens = self.tokenizer.added_tokens
+        markup = find_markup(prompt.content, text, self.template, tokens)
+        return replace(markup, stops=frozenset(w for w in markup.wrappers if tokens[w] in self.eos_tokens))
 
 
 class _Contents(Struct, frozen=True):
@@ -102,6 +87,7 @@ def load_checkpoint(
             tokenizers.Tokenizer.from_str(contents.tokenizer),
             reserved,
             partial(_is_marker, contents, make_family),
+            TAGS,
         )
         family = make_family(settings, tokenizer, source) if make_family and settings else None
     except Exception as error:  # transformers raises many kinds for a missing or damaged file
@@ -112,12 +98,13 @@ def load_checkpoint(
         usual, for_video = (ChatTemplate(text, contents.special_tokens) if text else None for text in texts)
     else:
         usual = for_video = _custom_template(chat_template, contents.special_tokens)
+    stops = filter(tokenizer.added_tokens.__contains__, usual.call_format.stops if usual else ())
     return Checkpoint(
         tokenizer=tokenizer,
         template=usual,
         video_template=for_video,
         family=family,
-        eos_tokens=contents.eos_tokens,
+        eos_tokens=tuple(sorted({*contents.eos_tokens, *(tokenizer.added_tokens[stop] for stop in stops)})),
         sampling=SamplingParams(**contents.sampling),
         bos_text=contents.special_tokens.get("bos_token"),
         info=contents.info,

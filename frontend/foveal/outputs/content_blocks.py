@@ -4,9 +4,10 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from foveal.inputs.markup import CALL, around_arguments
+from foveal.inputs.calls import JSON_CALLS
+from foveal.inputs.calls.json_calls import around_arguments
+from foveal.inputs.calls.reader import parsed
 from foveal.outputs.generation import Generation, TokenOutput
-from foveal.outputs.parser import parsed
 
 Change = Literal["open", "grow", "close"]
 
@@ -31,8 +32,8 @@ class ContentBlock:
 
     @property
     def broken_call(self) -> str:
-        """A call whose arguments are malformed, as text."""
-        return CALL + around_arguments(self.name)[0] + self.text
+        """A call whose arguments are malformed, as text. They have become JSON, so it has that form."""
+        return JSON_CALLS.opening + around_arguments(self.name)[0] + self.text
 
 
 class ContentBlocks:

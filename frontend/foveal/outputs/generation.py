@@ -52,7 +52,7 @@ class _ChoiceState:
         hidden = hidden_tokens(tokenizer, params.skip_special_tokens, prompt.markup)
         self._text = Detokenizer(tokenizer, prompt.tokens, hidden)
         self._parser = OutputParser(prompt.markup)
-        self._stops = AnswerStops(params.stop, params.include_stop_str_in_output, prompt.markup.thinking)
+        self._stops = AnswerStops(params.stop, params.include_stop_str_in_output, prompt.markup)
 
     def take(self, index: int, event: Token) -> TokenOutput:
         self.cached, self.encoded = event.cached_tokens, event.encoded_tokens

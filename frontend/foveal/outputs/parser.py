@@ -1,17 +1,16 @@
 """Split a streamed answer into reasoning, text and tool calls. A malformed call stays text."""
 
-import re
 from collections.abc import Callable
+from functools import partial
 from typing import Literal
 
-import msgspec
 from msgspec import Struct
 
-from foveal.inputs.markup import CALL, END_CALL, END_THINK, THINK, Markup, as_json
+from foveal.inputs.calls import JSON_CALLS
+from foveal.inputs.calls.reader import CallReader, Malformed, Reading, unfinished_start
+from foveal.inputs.markup import Markup
 
 Kind = Literal["reasoning", "text", "call", "arguments"]
-
-_HEAD = re.compile(r'\s*{\s*"name"\s*:\s*("(?:[^"\\]|\\.)*")\s*,\s*"arguments"\s*:\s*(?={)')
 
 
 class Delta(Struct, frozen=True):
@@ -29,14 +28,13 @@ class OutputParser:
 
     def __init__(self, markup: Markup) -> None:
         self.calls = 0
-        self._tools = markup.tools
+        self._tools, self._format, self._thought = markup.tools, markup.call_format, markup.thought
         states = {"no": self._text, "possible": self._start, "open": self._reasoning}
         self._state: Callable[[], bool] = states[markup.thinking]
         self._after_tag = markup.thinking == "open"
-        self._held = self._opening = ""
+        self._held = ""
         self._deltas: list[Delta] = []
-        self._last = self._is_whole = self._in_string = self._escaped = False
-        self._depth = 0
+        self._last = self._is_whole = False
 
     @property
     def is_reasoning(self) -> bool:
@@ -51,59 +49,41 @@ class OutputParser:
         return self._deltas
 
     def _start(self) -> bool:
-        begun = self._held.lstrip()
-        if begun.startswith(THINK):
-            return self._pass(THINK, self._reasoning)
-        return (self._is_whole or not THINK.startswith(begun)) and self._go(self._text)
+        begun, start = self._held.lstrip(), self._thought.start
+        if begun.startswith(start):
+            return self._pass(start, self._reasoning)
+        return (self._is_whole or not start.startswith(begun)) and self._go(self._text)
 
     def _reasoning(self) -> bool:
-        return self._up_to(END_THINK, "reasoning") and self._pass(END_THINK, self._text)
+        closing = self._thought.closing
+        return self._up_to(closing, "reasoning") and self._pass(closing, self._text)
 
     def _text(self) -> bool:
-        if not self._up_to(CALL if self._tools else None, "text"):
+        opening = self._format.opening
+        if not self._up_to(opening if self._tools else None, "text"):
             return False
-        self._opening = self._take(self._held.index(CALL) + len(CALL))
-        return self._go(self._head)
+        reader = CallReader(self._format.closing, self._tools, self._emit)
+        reader.unused.append(self._take(self._held.index(opening) + len(opening)))
+        return self._go(partial(self._in_calls, reader, self._read_calls(reader)))
 
-    def _head(self) -> bool:
-        """Read the start of a call. One with the name first is streamed, and any other is read when whole."""
-        if (head := _HEAD.match(self._held)) and self._begin_call(parsed(head[1])):
-            self._take(head.end())
-            self._depth, self._in_string, self._escaped = 0, False, False
-            return self._go(self._arguments)
-        body, closing, _ = self._held.partition(END_CALL)
-        if not (closing or self._is_whole):
-            return False
-        self._take(len(body + closing))
-        call = parsed(body)
-        arguments = call.get("arguments", call.get("parameters", {})) if isinstance(call, dict) else None
-        arguments = parsed(arguments) if isinstance(arguments, str) else arguments
-        if isinstance(call, dict) and isinstance(arguments, dict) and self._begin_call(call.get("name")):
-            self._emit("arguments", as_json(arguments))
-            self._after_tag = True
-        else:
-            self._emit("text", self._opening + body + closing)
-        return self._go(self._text)
+    def _in_calls(self, reader: CallReader, reading: Reading[None]) -> bool:
+        reader.held, reader.ended = self._held, self._is_whole
+        is_done = next(reading, True)
+        self._held = reader.held
+        return bool(is_done) and self._go(self._text)
 
-    def _arguments(self) -> bool:
-        for index, char in enumerate(self._held):
-            if self._in_string:
-                self._in_string = self._escaped or char != '"'
-                self._escaped = char == "\\" and not self._escaped
-                continue
-            self._in_string = char == '"'
-            self._depth += (char in "{[") - (char in "}]")
-            if not self._depth or char == "<":  # at "<", the closing tag has come before the last bracket
-                self._emit("arguments", self._take(index + (char != "<")))
-                return self._go(self._tail)
-        self._emit("arguments", self._take(len(self._held)))
-        return False
-
-    def _tail(self) -> bool:
-        self._held = self._held.lstrip("} \t\r\n")
-        if self._held.startswith(END_CALL):
-            return self._pass(END_CALL, self._text)
-        return not END_CALL.startswith(self._held) and self._go(self._text)
+    def _read_calls(self, reader: CallReader) -> Reading[None]:
+        """Read up to the closing tag. A call that goes wrong midway keeps its arguments unfinished."""
+        try:
+            yield from reader.run()
+            is_json = (yield from reader.peek()) == "{"
+            yield from (JSON_CALLS if is_json else self._format).read(reader)
+        except Malformed:
+            self._emit("text", "".join(reader.unused))
+            return
+        self._after_tag = True
+        if not (yield from reader.accept(reader.closing)) and reader.closing.startswith(reader.held):
+            reader.held = ""  # the answer has ended within the tag
 
     def _up_to(self, tag: str | None, kind: Kind) -> bool:
         """Emit what is surely before the tag, and say whether the tag has come."""
@@ -113,18 +93,10 @@ class OutputParser:
         held = self._held
         end = found = held.find(tag) if tag else -1
         if tag and found < 0 and not self._is_whole:
-            starts = range(max(len(held) - len(tag), 0), len(held) + 1)
-            end = next(start for start in starts if tag.startswith(held[start:]))
+            end = unfinished_start(held, tag)
             end = -1 if self._last and end == len(held) else end
         self._emit(kind, self._take(len(held if end < 0 else held[:end].rstrip())))
         return found >= 0
-
-    def _begin_call(self, name: object) -> bool:
-        if not (isinstance(name, str) and name in self._tools):
-            return False
-        self.calls += 1
-        self._emit("call", name)
-        return True
 
     def _pass(self, tag: str, state: Callable[[], bool]) -> bool:
         self._held, self._after_tag = self._held.partition(tag)[2], True
@@ -139,12 +111,6 @@ class OutputParser:
         return taken
 
     def _emit(self, kind: Kind, text: str) -> None:
+        self.calls += kind == "call"
         if text:
             self._deltas.append(Delta(kind, text))
-
-
-def parsed(text: str) -> object:
-    try:
-        return msgspec.json.decode(text)
-    except (ValueError, RecursionError):
-        return None

@@ -3,7 +3,7 @@
 import codecs
 from collections.abc import Collection, Sequence
 
-from foveal.inputs.markup import END_THINK, THINK, Markup, Thinking
+from foveal.inputs.markup import Markup
 from foveal.inputs.tokenizer import Tokenizer
 
 _CONTEXT = 4  # tokens of the prompt, which decide whether the first word keeps its space
@@ -77,12 +77,12 @@ class StopStrings:
 class AnswerStops:
     """Applies stop strings to the answer, and to its reasoning only those that contain a reasoning tag."""
 
-    def __init__(self, stops: Sequence[str], include: bool, thinking: Thinking) -> None:
-        self._in_thought = StopStrings(
-            [stop for stop in stops if THINK in stop or END_THINK in stop], include
-        )
+    def __init__(self, stops: Sequence[str], include: bool, markup: Markup) -> None:
+        self._thought = thought = markup.thought
+        tagged = [stop for stop in stops if thought.opening in stop or thought.closing in stop]
+        self._in_thought = StopStrings(tagged, include)
         self._in_answer = StopStrings(stops, include)
-        self._state: str = thinking if stops else "no"  # or "closed", in the whitespace after the thought
+        self._state: str = markup.thinking if stops else "no"  # or "closed", in the whitespace after it
         self._seen = ""  # held while a thought is possible; within one, its last characters
 
     @property
@@ -97,14 +97,15 @@ class AnswerStops:
         return shown if self.found else shown + self._in_answer.push(answer, last, may_stop)
 
     def _split(self, text: str, last: bool) -> tuple[str, str]:
+        start, closing = self._thought.start, self._thought.closing
         if self._state == "possible":
             text = self._seen = self._seen + text
-            if not (begun := text.lstrip()).startswith(THINK) and THINK.startswith(begun) and not last:
+            if not (begun := text.lstrip()).startswith(start) and start.startswith(begun) and not last:
                 return "", ""
-            self._state, self._seen = "open" if begun.startswith(THINK) else "no", ""
+            self._state, self._seen = "open" if begun.startswith(start) else "no", ""
         answer = text
         if self._state == "open":
-            self._seen, closed, answer = (self._seen[-len(END_THINK) :] + text).partition(END_THINK)
+            self._seen, closed, answer = (self._seen[-len(closing) :] + text).partition(closing)
             self._state = "closed" if closed else "open"
         if self._state == "closed" and (answer := answer.lstrip()):
             self._state = "no"

@@ -47,6 +47,11 @@ def literal(value: object, param: str = "") -> str:
         raise bad_request(param, f"is not JSON: {error}") from error
 
 
+def tag_term(tag: str, tokens: Mapping[str, int]) -> str:
+    """The term for a tag. llguidance matches an added token only by its id, never as text."""
+    return f"<[{tokens[tag]}]>" if tag in tokens else literal(tag)
+
+
 def _bounded(value: T, param: str) -> T:
     if least_characters(value) > _MAX_CHARACTERS:
         raise bad_request(param, f"is above the limit of {_MAX_CHARACTERS} characters")
