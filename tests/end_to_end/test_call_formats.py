@@ -107,7 +107,7 @@ async def test_a_choice_or_a_strict_schema_overrides_the_call_and_keeps_the_thou
         return [(call.function.name, json.loads(call.function.arguments)) for call in message.tool_calls]
 
     schema = {"properties": {"city": {"const": "Oslo"}, "days": {"const": 2}}, "required": ["city", "days"]}
-    oslo = FORECAST | {"parameters": schema, "strict": True}
+    oslo = FORECAST | {"parameters": schema, "strict": True, "description": " describe" * 500}  # on a thread
     single, named = {"parallel_tool_calls": False}, {"type": "function", "function": CLOCK}
     assert await calls(oslo, **single) == [("get_weather", {"city": "Oslo", "days": 2})]
     assert await calls(CLOCK, tool_choice=named) == [("get_time", {})]
