@@ -1,8 +1,9 @@
 """The one path of every request: identify its media, plan them, render the prompt, and run it."""
 
 import asyncio
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
+from typing import TypeVar
 
 import msgspec
 from msgspec.structs import replace
@@ -10,7 +11,7 @@ from msgspec.structs import replace
 from foveal.backends.base import Backend, Choice
 from foveal.backends.quarantine import QuarantinedRequests
 from foveal.errors import RequestError, bad_request
-from foveal.inputs.conversation import Conversation
+from foveal.inputs.conversation import Conversation, least_characters
 from foveal.inputs.grammars.chat import ChatGrammar
 from foveal.inputs.grammars.check import GrammarCheck
 from foveal.inputs.prompt import PreparedPrompt, Prompt, Raw
@@ -30,6 +31,8 @@ from foveal.runtime.metrics import Metrics
 from foveal_shared.constraints import Constraint, Grammar
 from foveal_shared.fairness import FairThreads
 from foveal_shared.sampling import SamplingError, SamplingParams, check_sampling
+
+T = TypeVar("T")
 
 _INLINE_CHARACTERS = 4096  # a longer prompt is tokenized off the event loop
 _MOST_COUNTED = 2**18  # counting stops at this many tokens, or at two contexts if that is more
@@ -169,10 +172,18 @@ class Pipeline:
         """Check the caller's grammars, and add a chat's reasoning and tool calls around the answer's."""
         chat = prompt.content if isinstance(prompt.content, Conversation) else None
         answer = params.constraint if isinstance(params.constraint, Grammar) else None
-        schemas = self._chat_grammar.parts(chat, prepared.markup) if chat else []
+        work = least_characters(chat.tools.shown) if chat and chat.tools else 0
+
+        async def build(make: Callable[..., T], *arguments: object) -> T:
+            """Many tools' grammars take long enough to hold up other streams."""
+            if work > _INLINE_CHARACTERS:
+                return await self.threads.run(make, chat, prepared.markup, *arguments, cost=work)
+            return make(chat, prepared.markup, *arguments)
+
+        schemas = await build(self._chat_grammar.parts) if chat else []
         if answer or schemas:
             await self._grammar_check.check([answer, *schemas] if answer else schemas, prepared.tenant)
-        return self._chat_grammar.of(chat, prepared.markup, answer) if chat else params.constraint
+        return await build(self._chat_grammar.of, answer) if chat else params.constraint
 
     def _too_long(self, prompt: Prompt, size: str) -> RequestError:
         return RequestError(
