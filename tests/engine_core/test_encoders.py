@@ -25,6 +25,7 @@ from foveal_engine.models.reference import load_modules
 from foveal_engine.models.towers import TOWERS
 from foveal_engine.models.weights import Weights
 from tests.support.families import FAMILIES, save
+from tests.support.kernels import needs_cuda
 
 FLOAT32, BFLOAT16 = (Placement(torch.device("cpu"), dtype) for dtype in (torch.float32, torch.bfloat16))
 # Settings that published checkpoints have and the tiny ones lack: the family, its own, and its tower's.
@@ -165,6 +166,25 @@ def test_a_tower_reads_its_tensors_under_their_published_names_and_todays(tiny, 
     assert old != new
     unit = theirs(tiny(name), FLOAT32)[0][-1]
     assert torch.equal(*(whole(ours(folder, FLOAT32)[0], unit)[0] for folder in folders))
+
+
+@pytest.mark.parametrize("name", ["qwen2_5_vl", "qwen3_vl", "llava_onevision", "internvl", "gemma4_moe"])
+def test_a_shared_pass_reads_no_value_back_from_its_device(tiny, name, monkeypatch):
+    """On a GPU that would be a wait. torch's meta device has no values, so there it is an error."""
+    for table in ("_MOST_PATCHES", "_MOST_CELLS"):
+        monkeypatch.setattr(f"foveal_engine.models.encoders.encoder.{table}", {"meta": 2**17})
+    units, expected = theirs(tiny(name), FLOAT32)
+    encoder, _ = ours(tiny(name), Placement(torch.device("meta"), torch.bfloat16))
+    assert [rows.shape for rows in whole(encoder, *units)] == [rows.shape for rows in expected]
+
+
+@needs_cuda
+@pytest.mark.parametrize("name", TOWER_NAMES)
+def test_a_tower_gives_transformers_rows_on_a_gpu(folder_of, name):
+    units, expected = theirs(folder_of(name), FLOAT32)
+    encoder, _ = ours(folder_of(name), Placement(torch.device("cuda"), torch.float32))
+    for unit, wanted, shared in zip(units, expected, whole(encoder, *units), strict=True):
+        assert max(worst_error(rows.cpu(), wanted) for rows in (shared, paused(encoder, unit, 7))) < 1e-4
 
 
 def test_the_stages_of_a_large_picture_take_equal_arithmetic(tiny, monkeypatch):

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from foveal_engine.kernels.attention import PagedAttention
 from foveal_engine.kernels.native import Kernel, check
+from foveal_engine.layers.attention import TowerAttention
 from foveal_engine.layers.base import Branch, ForwardContext
-from foveal_engine.layers.translation import Translation
+from foveal_engine.layers.translation import NoNativeForm, Translation
 
 
 class NativeLayer:
@@ -19,6 +20,8 @@ class NativeLayer:
         self, branches: Sequence[Branch], width: int, kernel: Kernel, in_bfloat16: bool, scale: float = 1
     ) -> None:
         self._kernel, self._threads, self._width = kernel, torch.get_num_threads(), width
+        if any(isinstance(operator, TowerAttention) for branch in branches for operator in branch):
+            raise NoNativeForm  # `tower.py` runs those
         self._layer = Translation(branches, width, kernel, in_bfloat16, scale)
         self._address = ctypes.addressof(self._layer.program)
 

@@ -97,7 +97,7 @@ class TunedEncoder:
         return patches * (chains + layers)
 
     def stages(self, rows: int) -> int:
-        return max(math.ceil(self.flops(rows) / _STAGE_FLOPS), len(self._layers), 1)
+        return max(math.ceil(self.flops(rows) / _STAGE_FLOPS), 2 * len(self._layers), 1)
 
     def run(
         self, values: Sequence[Any], start: float, stop: float, progress: Callable[[], None]
