@@ -1,38 +1,24 @@
 """The GPU's options change no answer. They are switched on here on the CPU, behind the engine's loop."""
 
-import asyncio
 import re
-from collections import defaultdict
-from contextlib import closing
-from uuid import uuid4
 
 import pytest
 import torch
-import zmq.asyncio
 from msgspec.structs import replace
 
 from foveal.models.download import find_model
-from foveal_engine.core import Core
 from foveal_engine.kernels.cuda.attention import TritonKernels
-from foveal_engine.startup import start_engine
 from foveal_engine.worker import graphs
 from foveal_engine.worker.options import RunnerOptions
-from foveal_engine.worker.thread import RunnerThread
-from foveal_shared.config import EngineConfig
 from foveal_shared.constraints import Grammar, Speech
-from foveal_shared.messages import Abort, Failed, Inspect, Pixels, Span, Stats, Submit, Unit, Vocabulary
+from foveal_shared.messages import Abort, Pixels, Span, Submit, Unit, Vocabulary
 from foveal_shared.sampling import SamplingParams
-from foveal_shared.wire import open_socket, pack_command, unpack_events
 from tests.support.checkpoints import GEMMA, ROWS, TILE, WHISPER, save_text_model, tiny_tokenizer
-from tests.support.kernels import interpreted, needs_cuda
+from tests.support.kernels import graphs_on_the_cpu, needs_cuda
+from tests.support.loops import answers, engine_for, spy
 
 PLAIN, AHEAD, UNITS = RunnerOptions(), RunnerOptions(schedule_ahead=True), RunnerOptions(batch_units=True)
 GRAPHS = RunnerOptions(triton_attention=True, graph_rows=4, schedule_ahead=True)
-
-
-def engine_for(folder, options, **settings):
-    defaults = {"dtype": "float32", "device": "cpu", "kv_cache_mb": 1, "max_num_batched_tokens": 10_000}
-    return start_engine(EngineConfig(model=str(folder), **defaults | settings), options=options)
 
 
 def text(length, max_tokens=40, **sampling):
@@ -53,55 +39,6 @@ def tiles(*shades):
             for unit, ramp in zip(units, ramps, strict=True)
         ),
     )
-
-
-async def answers(engine, submits, commands=None):
-    """Each request's tokens, and last its error if it fails. `commands` go out after (request, tokens)."""
-    got, open_ids = defaultdict(list), set(submits)
-    ours, theirs = (open_socket(zmq.asyncio.Context.instance()) for _ in range(2))
-    ours.bind(address := f"inproc://{uuid4()}")
-    theirs.connect(address)
-
-    async def listen():
-        while open_ids:
-            for event in unpack_events(await ours.recv()):
-                tokens = got[event.request_id]
-                tokens.append(event.message if isinstance(event, Failed) else event.token)
-                if isinstance(event, Failed) or event.finish_reason:
-                    open_ids.discard(event.request_id)
-                for name, command in (commands or {}).get((event.request_id, len(tokens)), {}).items():
-                    (open_ids.discard if isinstance(command, Abort) else open_ids.add)(name)
-                    await ours.send_multipart(pack_command(name, command))
-        await ours.send_multipart(pack_command("", Inspect()))
-        while not isinstance(stats := unpack_events(await ours.recv())[-1], Stats):
-            pass
-        while engine.scheduler.has_work:  # noqa: ASYNC110 (a step that was scheduled ahead may still be out)
-            await asyncio.sleep(0.001)
-        return stats
-
-    for name, submit in submits.items():
-        engine.scheduler.add(name, submit)
-    with ours, theirs, closing(RunnerThread()) as thread:
-        tasks = [asyncio.create_task(job) for job in (listen(), Core(engine, theirs, thread).run())]
-        done, _ = await asyncio.wait(tasks, timeout=120, return_when=asyncio.FIRST_COMPLETED)
-        for task in tasks:
-            task.cancel()
-        (stats,) = (task.result() for task in done)
-    assert stats.running == stats.waiting == stats.pinned_blocks == stats.pinned_units == 0
-    return dict(got), stats
-
-
-def spy(monkeypatch, owner, name, before=lambda *arguments: None):
-    """The arguments of each call. `before` sees them first, and may raise."""
-    calls, original = [], getattr(owner, name)
-
-    def spied(*arguments):
-        calls.append(arguments)
-        before(*arguments)
-        return original(*arguments)
-
-    monkeypatch.setattr(owner, name, spied)
-    return calls
 
 
 @pytest.fixture(scope="module")
@@ -214,25 +151,8 @@ def narrow_model(tmp_path_factory):
 
 
 @pytest.fixture
-def replays(monkeypatch):
-    """The rows of each replay. As a graph does, it takes no argument and overwrites one output."""
-    sizes = []
-
-    class Recorder:
-        def __init__(self, device):
-            pass
-
-        def capture(self, run):
-            out = run()
-
-            def replay():
-                sizes.append(len(out))
-                return out.copy_(run())
-
-            return replay
-
-    monkeypatch.setattr(graphs, "Recorder", Recorder)
-    with interpreted():
+def replays():
+    with graphs_on_the_cpu() as sizes:
         yield sizes
 
 
@@ -270,7 +190,7 @@ async def test_a_step_with_more_rows_than_any_graph_runs_without_one(narrow_mode
 
 
 @pytest.mark.parametrize(
-    ("broken", "warning"), [("capture", "without CUDA graphs"), ("kernels", "without Triton's attention")]
+    ("broken", "warning"), [("capture", "without CUDA graphs"), ("kernels", "without Triton's kernels")]
 )
 async def test_what_does_not_work_at_start_up_is_left_out_with_a_warning(
     narrow_model, replays, monkeypatch, caplog, broken, warning

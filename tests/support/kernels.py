@@ -4,6 +4,7 @@
 already have done.
 """
 
+import subprocess
 from collections import defaultdict
 from contextlib import contextmanager
 from functools import cache
@@ -11,6 +12,9 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from foveal_engine.worker import graphs
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
 
@@ -44,7 +48,7 @@ def compiled_for(capability, folder):
     triton = pytest.importorskip("triton")
     from triton.backends.compiler import GPUTarget
 
-    from foveal_engine.kernels.cuda import programs
+    from foveal_engine.kernels.cuda.programs import attention, experts, states
 
     driver = SimpleNamespace(
         get_current_device=lambda: 0,
@@ -61,6 +65,55 @@ def compiled_for(capability, folder):
         patch.setenv("TRITON_CACHE_DIR", str(folder))
         patch.setattr(triton.runtime.driver, "_active", driver)
         patch.setattr(triton.JITFunction, "run", run)
-        for kernel in (programs.attend, programs.merge):
-            patch.setattr(kernel, "device_caches", defaultdict(kernel.create_binder))
+        for module in (attention, experts, states):
+            for kernel in vars(module).values():
+                if isinstance(kernel, triton.JITFunction):
+                    patch.setattr(kernel, "device_caches", defaultdict(kernel.create_binder))
         yield binaries.values()
+
+
+def spills(binary, folder):
+    """Whether a compiled kernel keeps values in memory for lack of registers."""
+    from triton import knobs
+
+    (folder / "kernel.cubin").write_bytes(binary.asm["cubin"])
+    return b" STACK:0 " not in subprocess.check_output(
+        [knobs.nvidia.cuobjdump.path, "-res-usage", folder / "kernel.cubin"]
+    )
+
+
+class Capturable(TorchDispatchMode):
+    """Refuses what a CUDA graph cannot record: reading a value on the host, or making a tensor there."""
+
+    def __torch_dispatch__(self, operator, types, arguments=(), options=None):
+        if operator is torch.ops.aten.index.Tensor:
+            waits = any(index is not None and index.dtype is torch.bool for index in arguments[1])
+        else:
+            waits = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & {*operator.tags}
+        if waits or operator in (torch.ops.aten.lift_fresh.default, torch.ops.aten.is_nonzero.default):
+            raise RuntimeError(f"a graph cannot record {operator}")
+        return operator(*arguments, **options or {})
+
+
+@contextmanager
+def graphs_on_the_cpu():
+    """Yields each replay's rows. As a graph does, a replay takes no argument and overwrites one output."""
+    sizes = []
+
+    class Recorder:
+        def __init__(self, device):
+            pass
+
+        def capture(self, run):
+            with Capturable():
+                out = run()
+
+            def replay():
+                sizes.append(len(out))
+                return out.copy_(run())
+
+            return replay
+
+    with interpreted(), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(graphs, "Recorder", Recorder)
+        yield sizes

@@ -28,7 +28,7 @@ _SIZES = (1, 2, 4, 8, *range(16, 257, 16))
 
 
 class DecodeGraphs:
-    """The cache's last block belongs to no request: the padding rows write and read its first slot."""
+    """The cache's last block and its last state slot belong to no request: the padding rows write there."""
 
     def __init__(
         self,
@@ -40,7 +40,8 @@ class DecodeGraphs:
     ) -> None:
         """`row_blocks` is the most blocks that one request can hold."""
         self._decoder, self._kernels, self._cache = decoder, kernels, cache
-        self._padding = Chunk("", 0, [0], [[cache.blocks - 1]] * len(cache.shape.groups))
+        tables = [[cache.blocks - 1]] * len(cache.shape.groups)
+        self._padding = Chunk("", 0, [0], tables, saves=[(1, len(cache.states) - 1)])
         self._device = cache.device
         sizes = _SIZES[: bisect_left(_SIZES, most_rows) + 1]
         rows = sizes[-1]
@@ -62,12 +63,16 @@ class DecodeGraphs:
     def _load(self, chunks: Sequence[Chunk], size: int) -> None:
         padded = [*chunks, *[self._padding] * (size - len(chunks))]
         upload_into(self._tokens, torch.tensor([chunk.tokens[0] for chunk in padded]))
-        upload_into(self._numbers, lay_out(padded, self._cache.shape.groups, 1)[1])
+        upload_into(self._numbers, self._lay_out(padded)[1])
 
     def _sizes(self, rows: int) -> TableSizes:
-        return TableSizes(rows, rows, 0, len(self._cache.shape.groups))
+        return self._lay_out([self._padding] * rows)[0]
+
+    def _lay_out(self, chunks: Sequence[Chunk]) -> tuple[TableSizes, Tensor]:
+        return lay_out(chunks, self._cache.shape, [1] * len(self._cache.shape.groups))
 
     def _forward(self, size: int) -> Tensor:
+        """The step's experts and states are Triton's too, so nothing here reads a value on the host."""
         tables = self._sizes(size).view(self._numbers)
         attention = TritonAttention(self._kernels, self._cache, tables, lambda: None)
         tokens = self._tokens[:size]

@@ -1,4 +1,4 @@
-"""What only a GPU needs. On the CPU, `transfer` hands a tensor back as it is.
+"""What only a GPU needs. On the CPU, `upload` hands a tensor back as it is.
 
 `programs` alone imports Triton, and is itself imported at its first use.
 """

@@ -7,13 +7,16 @@ position, the position after its last, and the index in `blocks` of its request'
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
 import torch
 from torch import Tensor
 
+from foveal_engine.kernels.kv_cache import KVShape
+from foveal_engine.kernels.states import segments_of
 from foveal_engine.kernels.tables import append_blocks, rotary_positions, visible_ends
-from foveal_engine.scheduler.batch import Chunk
-from foveal_engine.scheduler.cache.groups import Group, SlidingWindow
+from foveal_engine.scheduler.batch import NO_STATE, Chunk
+from foveal_engine.scheduler.cache.groups import SlidingWindow
 from foveal_engine.scheduler.cache.pool import BLOCK_TOKENS
 
 _TILE = 4
@@ -26,6 +29,17 @@ class GroupTables:
     slots: Tensor  # [tokens]; where each token's key and value go
     singles: Tensor  # [tiles, 4]; the chunks of one token
     runs: Tensor  # [tiles, 4]; the other chunks, cut up
+    tile_tokens: int  # the most that a tile of `runs` has
+
+
+@dataclass(frozen=True)
+class StateTables:
+    """Where the recurrent states are read and written. For a model without any, these are empty."""
+
+    firsts: Tensor  # [chunks + 1]; each chunk's first row, and last the count of rows
+    places: Tensor  # [tokens]; each token's index in its chunk
+    sources: Tensor  # [tokens]; the slot with the state before its chunk
+    targets: Tensor  # [tokens]; the slot for the state after it, or `NO_STATE`
 
 
 @dataclass(frozen=True)
@@ -34,6 +48,7 @@ class Tables:
 
     positions: Tensor  # [tokens]
     ends: Tensor  # [tokens]; the position after the last that each one sees
+    states: StateTables
     groups: list[GroupTables]
     blocks: Tensor
 
@@ -42,33 +57,30 @@ class Tables:
 class TableSizes:
     """Only the last table's length depends on the contexts, so steps of equal sizes can share a buffer."""
 
-    tokens: int
-    singles: int
-    runs: int
-    groups: int
-
-    @property
-    def _lengths(self) -> list[int]:
-        return [self.tokens] * 2 + [self.tokens, _TILE * self.singles, _TILE * self.runs] * self.groups
+    lengths: Sequence[int]  # of the other tables
+    tile_tokens: Sequence[int]
 
     def total(self, blocks: int) -> int:
-        return sum(self._lengths) + blocks
+        return sum(self.lengths) + blocks
 
     def view(self, numbers: Tensor) -> Tables:
-        positions, ends, *rest, blocks = numbers.split([*self._lengths, len(numbers) - self.total(0)])
+        positions, ends, *rest, blocks = numbers.split([*self.lengths, len(numbers) - self.total(0)])
         groups = [
-            GroupTables(slots, singles.view(-1, _TILE), runs.view(-1, _TILE))
-            for slots, singles, runs in zip(rest[::3], rest[1::3], rest[2::3], strict=True)
+            GroupTables(slots, singles.view(-1, _TILE), runs.view(-1, _TILE), tokens)
+            for slots, singles, runs, tokens in zip(
+                rest[4::3], rest[5::3], rest[6::3], self.tile_tokens, strict=True
+            )
         ]
-        return Tables(positions, ends, groups, blocks)
+        return Tables(positions, ends, StateTables(*rest[:4]), groups, blocks)
 
 
 def lay_out(
-    chunks: Sequence[Chunk], groups: Sequence[Group], tile_tokens: int, both_ways: bool = False
+    chunks: Sequence[Chunk], shape: KVShape, tile_tokens: Sequence[int], both_ways: bool = False
 ) -> tuple[TableSizes, Tensor]:
-    """Build the array in main memory."""
-    numbers, blocks = array("q", rotary_positions(chunks) + visible_ends(chunks, both_ways)), array("q")
-    for number, group in enumerate(groups):
+    """Build the array in main memory. `tile_tokens` has a count for each group of layers."""
+    tables, blocks = [rotary_positions(chunks), visible_ends(chunks, both_ways)], array("q")
+    tables += _state_tables(chunks) if shape.states else [[]] * 4
+    for number, (group, tokens) in enumerate(zip(shape.groups, tile_tokens, strict=True)):
         slots: list[int] = []
         singles: list[int] = []
         runs: list[int] = []
@@ -76,9 +88,23 @@ def lay_out(
         for chunk in chunks:
             start, end, row, table = chunk.start, chunk.end, len(slots), chunk.tables[number]
             origin, tiles = append_blocks(blocks, table, chunk, window), singles if end - start == 1 else runs
-            for first in range(start, end, tile_tokens):
-                tiles += row + first - start, first, min(first + tile_tokens, end), origin
+            for first in range(start, end, tokens):
+                tiles += row + first - start, first, min(first + tokens, end), origin
             slots += [table[p // BLOCK_TOKENS] * BLOCK_TOKENS + p % BLOCK_TOKENS for p in range(start, end)]
-        numbers.extend(slots + singles + runs)
-    sizes = TableSizes(len(slots), len(singles) // _TILE, len(runs) // _TILE, len(groups))
+        tables += slots, singles, runs
+    numbers = array("q")
+    for integers in tables:
+        numbers.fromlist(integers)
+    sizes = TableSizes([len(integers) for integers in tables], tile_tokens)
     return sizes, torch.frombuffer(numbers + blocks, dtype=torch.int64)
+
+
+def _state_tables(chunks: Sequence[Chunk]) -> list[list[int]]:
+    firsts = list(accumulate((len(chunk.tokens) for chunk in chunks), initial=0))
+    places = [place for chunk in chunks for place in range(len(chunk.tokens))]
+    sources = [chunk.state for chunk in chunks for _ in chunk.tokens]
+    targets = [NO_STATE] * len(places)
+    for segments in segments_of(chunks):
+        for segment in segments:
+            targets[segment.row + segment.length - 1] = segment.target
+    return [firsts, places, sources, targets]

@@ -1,15 +1,10 @@
-"""The Triton kernels of paged attention. `attention.py` launches them, and `tables.py` lays out their work.
-
-Triton's blocks are powers of two, so rows and head sizes are padded and masked. A masked load reads nothing,
-which is what keeps a NaN in an unwritten or foreign slot out of the result.
-"""
+"""The Triton kernels of paged attention."""
 
 import triton
 import triton.language as tl
 
 
-# The tables lie at any offset in one buffer, and no offset must cause another compilation.
-@triton.jit(do_not_specialize=["tiles", "blocks", "ends", "window"])
+@triton.jit(do_not_specialize=["tiles", "blocks", "ends", "window", "causal"])
 def attend(
     query: tl.tensor,  # [tokens, heads, head size]
     cache: tl.tensor,  # [slots, key heads then value heads, head size]
@@ -18,8 +13,10 @@ def attend(
     blocks: tl.tensor,
     ends: tl.tensor,
     window: int,
+    causal: int,  # if not 0, no token sees a later one, whatever `ends` says
     token_stride: int,
     head_stride: int,
+    slot_stride: int,
     scale: float,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
@@ -52,6 +49,7 @@ def attend(
     # A row sees the positions from its `row_start` up to its `row_end`, and the tile reads all of those.
     row_start = start + token + 1 - window
     row_end = tl.load(ends + first_row + token, mask=is_row, other=0).to(tl.int32)
+    row_end = tl.where(causal != 0, tl.minimum(row_end, start + token + 1), row_end)
     oldest, newest = tl.maximum(start + 1 - window, 0), tl.max(row_end, 0)
     share = ((newest - oldest + KEYS - 1) // KEYS + splits - 1) // splits * KEYS
     stop = tl.minimum(oldest + (split + 1) * share, newest)
@@ -63,7 +61,7 @@ def attend(
         position = first + tl.arange(0, KEYS)
         block = tl.load(table + position // BLOCK_TOKENS, mask=position < stop, other=0)
         slot = block * BLOCK_TOKENS + position % BLOCK_TOKENS
-        cells = cache + (slot[:, None] * (2 * KV_HEADS) + kv_head) * HEAD_SIZE + column
+        cells = cache + slot[:, None] * slot_stride + kv_head * HEAD_SIZE + column
         is_written = (position[:, None] < stop) & (column < HEAD_SIZE)
         keys = tl.load(cells, mask=is_written, other=0.0)
         values = tl.load(cells + KV_HEADS * HEAD_SIZE, mask=is_written, other=0.0)
@@ -98,12 +96,12 @@ def merge(
     tiles: tl.tensor,
     splits: int,
     HEAD_SIZE: tl.constexpr,
-    WIDTH: tl.constexpr,
+    COLUMNS: tl.constexpr,
     MOST_SPLITS: tl.constexpr,
 ) -> None:
-    """Average the splits of one token's head by their weights."""
+    """Average the splits of some columns of one token's head by their weights."""
     tile, head, heads = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
-    split, column = tl.arange(0, MOST_SPLITS), tl.arange(0, WIDTH)
+    split, column = tl.arange(0, MOST_SPLITS), tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)
     splits_at = parts + ((tile * heads + head) * splits + split) * (HEAD_SIZE + 1)
     logs = tl.load(splits_at + HEAD_SIZE, mask=split < splits, other=float("-inf"))
     is_cell = (split[:, None] < splits) & (column[None, :] < HEAD_SIZE)

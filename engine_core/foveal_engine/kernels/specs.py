@@ -1,0 +1,56 @@
+"""The shapes of a decoder's recurrent mixers and experts, at which a device's kernels are checked."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class ConvolutionSpec:
+    taps: int
+    channels: int
+    with_silu: bool
+
+    @property
+    def state_size(self) -> int:
+        return (self.taps - 1) * self.channels
+
+
+@dataclass(frozen=True)
+class DeltaSpec:
+    key_heads: int
+    key_size: int
+    heads: int
+    size: int
+
+    @property
+    def state_size(self) -> int:
+        return self.heads * self.key_size * self.size
+
+
+@dataclass(frozen=True)
+class ExpertsSpec:
+    count: int
+    top: int
+    width: int
+    middle: int
+    activation: str
+    activate: Callable[[Tensor], Tensor]  # the same activation, in torch
+
+
+OperatorSpec = ConvolutionSpec | DeltaSpec | ExpertsSpec
+
+
+class Mix(Protocol):
+    """A device's kernel for routed experts. It never waits for the device, so a graph can record it."""
+
+    def __call__(
+        self, x: Tensor, chosen: Tensor, weights: Tensor, up: Tensor, down: Tensor, activation: str
+    ) -> Tensor:
+        """Give each of `[rows, width]` the weighted sum of its experts' results.
+
+        A row's experts, which all differ, and their float32 weights are `[rows, top]`. `up` is
+        `[experts, gates then outputs, width]`, and `down` is `[experts, width, middle]`.
+        """
