@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from foveal_engine.kernels.kv_cache import KVCache, LayerKind
+from foveal_engine.kernels.specs import Mix
 from foveal_engine.kernels.states import StateBackend, StepStates
 from foveal_engine.kernels.tables import (
     NO_WINDOW,
@@ -38,6 +39,10 @@ class AttentionBackend(Protocol):
     @property
     def states(self) -> StateBackend:
         """The same step's recurrent mixers."""
+
+    @property
+    def mix(self) -> Mix | None:
+        """Its kernel for experts, if it has one."""
 
     def __call__(self, layer: int, query: Tensor, keys_and_values: Tensor | None, scale: float) -> Tensor:
         """Store the new keys and values, and attend. `[tokens, heads, head size]` in, `[tokens, -1]` out.
@@ -94,6 +99,8 @@ class PagedAttention:
     With `both_ways`, the rows of a span also see its later rows. Tables are built once for each group of
     layers, when its first layer runs.
     """
+
+    mix = None
 
     def __init__(
         self,

@@ -1,18 +1,16 @@
 """A mixture of experts: gated MLPs, of which a router chooses a few for each row."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from foveal_engine.layers.activation import Activation
+from foveal_engine.kernels.specs import ExpertsSpec
+from foveal_engine.layers.activation import ACTIVATIONS, Activation
 from foveal_engine.layers.base import ForwardContext, expect_width
 from foveal_engine.layers.linear import Linear
 from foveal_engine.layers.norm import Norm
-
-# Takes rows `[rows, width]`, and their experts and float32 weights, `[rows, top]`. Gives the weighted sums.
-Mix = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
 @dataclass(frozen=True)
@@ -30,7 +28,6 @@ class Experts:
     top: int
     shared: tuple[Linear, Linear] | None = None
     normalizes: bool = True  # the softmax runs over the chosen experts, and not over all
-    mix: Mix | None = None  # a device's kernel for the routed experts
 
     def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
         assert context.hidden is not None, "a layer passes it"
@@ -38,11 +35,20 @@ class Experts:
         logits, chosen = x[:, :count].topk(self.top)
         among = logits if self.normalizes else x[:, :count]
         weights = (logits - among.float().logsumexp(1, keepdim=True)).exp_() * self.scales[chosen]
-        out = self.mix(rows, chosen, weights) if self.mix else self._mix(rows, chosen, weights, context)
+        if context.attention and (mix := context.attention.mix):
+            ups, downs = (part.weight.values.unflatten(0, (count, -1)) for part in (self.up, self.down))
+            out = mix(rows, chosen, weights, ups, downs, self.activation.name)
+        else:
+            out = self._mix(rows, chosen, weights, context)
         if self.shared:
             up, down = self.shared
             out.addcmul_(down(self.activation(up(rows), context)), x[:, count:].sigmoid())
         return out
+
+    @property
+    def spec(self) -> ExpertsSpec:
+        name, width, middle = self.activation.name, self.up.weight.shape[1], self.down.weight.shape[1]
+        return ExpertsSpec(len(self.scales), self.top, width, middle, name, ACTIVATIONS[name])
 
     def each(self) -> Iterator[tuple[Linear, Linear]]:
         """The two linear maps of each expert, the shared one last."""

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
+from foveal_engine.kernels.specs import ConvolutionSpec, DeltaSpec
 from foveal_engine.layers.base import ForwardContext, expect_width
 from foveal_engine.layers.norm import Norm
 
@@ -45,6 +46,10 @@ class Convolve:
         channels = x[:, : self.weight.shape[1]]
         context.attention.states.convolve(self.state.index, channels, self.weight, self.bias, self.with_silu)
         return x
+
+    @property
+    def spec(self) -> ConvolutionSpec:
+        return ConvolutionSpec(len(self.weight), self.weight.shape[1], self.with_silu)
 
     def width_after(self, width: int) -> int:
         taps, channels = self.weight.shape
@@ -93,6 +98,10 @@ class DeltaRule:
         value = value.unflatten(1, (heads.value, -1))
         read = context.attention.states.delta_rule(self.state.index, query, key, value, *gates)
         return self.norm(read).flatten(1).to(x.dtype)
+
+    @property
+    def spec(self) -> DeltaSpec:
+        return DeltaSpec(self.heads.key, self.heads.key_size, self.heads.value, self.heads.size)
 
     @cached_property
     def unit_norms(self) -> tuple[Norm, Norm]:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from foveal_engine.kernels.attention import AttentionBackend
 from foveal_engine.kernels.kv_cache import KVShape, KVSpec
+from foveal_engine.kernels.specs import OperatorSpec
 from foveal_engine.layers import Attention, Convolve, DeltaRule, Experts, Linear, Norm
 from foveal_engine.layers.base import Branch, ForwardContext, Layer, Operator
 from foveal_engine.layers.joins import Side
@@ -36,6 +37,7 @@ class TunedDecoder:
         self._norm = norm(body, "norm")
         self._layers: list[Layer] = []
         self.flops_per_token = 0.0
+        self.operator_specs: set[OperatorSpec] = set()  # at which a device's kernels are checked
         specs: list[KVSpec] = []
         states: list[int] = []
         for index in range(text.num_hidden_layers):
@@ -44,6 +46,8 @@ class TunedDecoder:
             self._layers.append(tensors.layer(text.hidden_size, branches, self._layer_scale(tensors)))
             for operator in _operators(branches):
                 self.flops_per_token += _flops(operator)
+                if isinstance(operator, Convolve | DeltaRule | Experts):
+                    self.operator_specs.add(operator.spec)
                 if isinstance(operator, Attention) and not operator.shared:
                     specs.append(
                         KVSpec(operator.heads.kv, operator.heads.size, operator.window, operator.causal)

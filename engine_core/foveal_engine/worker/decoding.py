@@ -14,6 +14,7 @@ from foveal_engine.kernels.cuda.copies import upload
 from foveal_engine.kernels.device import Placement
 from foveal_engine.kernels.kv_cache import KVCache
 from foveal_engine.models.base import Extras, Model
+from foveal_engine.models.decoder import TunedDecoder
 from foveal_engine.scheduler.batch import Chunk
 from foveal_engine.worker.graphs import DecodeGraphs
 from foveal_engine.worker.options import RunnerOptions
@@ -42,7 +43,8 @@ class DecoderPass:
         self._both_ways, self._depth = model.both_ways, model.tower.depth if model.tower else 0
         heads, shape, kernels = model.text.num_attention_heads, model.kv_shape, None
         if options.triton_attention:
-            kernels = checked_kernels(heads, shape, placement, model.both_ways)
+            operators = model.decoder.operator_specs if isinstance(model.decoder, TunedDecoder) else ()
+            kernels = checked_kernels(heads, shape, placement, model.both_ways, operators)
         self._attention = kernels.attention if kernels else PagedAttention
         padding = 1 if kernels and options.graph_rows else 0  # the graphs' idle rows write there
         self.cache = KVCache(shape, blocks + padding, placement, state_slots + padding)
