@@ -25,6 +25,15 @@ def save(folder, config, processor, **saving):
     model = randomize(model_class(config)(config), exact_in_bf16=True)
     if config.model_type == "gemma4":
         gemma4.condition(model)
+    elif config.model_type.startswith("qwen3_5"):
+        centre_norms(model)
     model.save_pretrained(folder, **saving)
     processor.save_pretrained(folder)
     return folder
+
+
+def centre_norms(model):
+    """Qwen3.5's norms add one to their weight. At a gain of two, float32's rounding tops the tolerance."""
+    for module in model.modules():
+        if type(module).__name__.endswith("RMSNorm"):
+            module.weight.data = (module.weight.data - 1).bfloat16().float()
