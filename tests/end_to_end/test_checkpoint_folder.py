@@ -1,4 +1,4 @@
-"""Each checkpoint in the folder that `FOVEAL_CHECKPOINTS` names, through a real server, against transformers.
+"""Each checkpoint in the folder that `FOVEAL_TEST_CHECKPOINTS` names, through a server, against transformers.
 
 This is for published files. Without the variable it takes one tiny checkpoint. transformers runs in float32,
 so a checkpoint needs four bytes of memory for each weight.
@@ -16,7 +16,7 @@ from tests.support.oracle import Oracle, listed
 from tests.support.pictures import noise, turn, user
 from tests.support.servers import agrees, serving
 
-NAMED = os.environ.get("FOVEAL_CHECKPOINTS")
+NAMED = os.environ.get("FOVEAL_TEST_CHECKPOINTS")
 FOLDERS = sorted(config.parent for config in Path(NAMED).glob("*/config.json")) if NAMED else [None]
 PICTURE, FRAMES = noise(1, 300, 200), [noise(seed, 128, 96) for seed in range(2, 4)]
 TOKENS = 4
@@ -34,12 +34,7 @@ def cases_for(folder):
     cases = [(messages, oracle.chat(messages, TOKENS, ignore_eos=True)) for messages in chats]
     if "video" in family.planners:
         messages = [user(video(FRAMES), "What happens?")]
-        cases.append(
-            (
-                messages,
-                oracle.chat(messages, TOKENS, ignore_eos=True, **listed(FRAMES), do_sample_frames=False),
-            )
-        )
+        cases.append((messages, oracle.chat(messages, TOKENS, ignore_eos=True, **listed(FRAMES))))
     return cases
 
 
