@@ -40,6 +40,7 @@ from foveal_shared.sampling import SamplingParams
 from foveal_shared.wire import open_socket, pack_command, unpack_events
 
 VISION, TEXT = "SmolVLM2-2.2B", "8B decoder"
+HYBRID, MIXTURE = "Qwen3.5, 4 layers", "Gemma 4, 6 layers"
 PROMPT = 32  # tokens of text
 TILES = 13  # of one photo
 STREAMS = 64
@@ -54,6 +55,7 @@ library: Any = transformers
 class Scale:
     configs: dict[str, ModelConfig]
     tokens: int  # of each stream
+    long_prompt: int
     repeats: int
 
 
@@ -79,8 +81,53 @@ def shapes(tiny: bool) -> Scale:
         pad_token_id=None,
         tie_word_embeddings=False,
     )
-    configs = {VISION: vision, TEXT: decoder(layers(32, 4096, 14_336, 32), 4, 128_256)}
-    return Scale(configs, tokens=4, repeats=1) if tiny else Scale(configs, tokens=256, repeats=3)
+    configs = {VISION: vision, TEXT: decoder(layers(32, 4096, 14_336, 32), 4, 128_256), **with_experts(tiny)}
+    return Scale(configs, 4, 70, repeats=1) if tiny else Scale(configs, 256, 2000, repeats=3)
+
+
+def with_experts(tiny: bool) -> dict[str, ModelConfig]:
+    """The first layers of Qwen3.5-35B-A3B and Gemma 4 26B-A4B. The others repeat their pattern."""
+
+    def size(published: int) -> int:
+        return min(max(published // 128, 2) * 4, 32) if tiny else published
+
+    usual = {"num_attention_heads": 16, "max_position_embeddings": 2048, "eos_token_id": None}
+    hybrid = library.Qwen3_5MoeTextConfig(
+        **usual,
+        num_hidden_layers=4,
+        hidden_size=size(2048),
+        head_dim=size(256),
+        num_key_value_heads=2,
+        linear_num_key_heads=1 if tiny else 16,
+        linear_num_value_heads=2 if tiny else 32,
+        linear_key_head_dim=size(128),
+        linear_value_head_dim=size(128),
+        num_experts=size(256),
+        num_experts_per_tok=8,
+        moe_intermediate_size=size(512),
+        shared_expert_intermediate_size=size(512),
+        vocab_size=256 if tiny else 248_320,
+    )
+    mixture = library.Gemma4TextConfig(
+        **usual,
+        num_hidden_layers=6,
+        hidden_size=size(2816),
+        intermediate_size=size(2112),
+        head_dim=size(256),
+        global_head_dim=size(512),
+        num_key_value_heads=8,
+        num_global_key_value_heads=2,
+        attention_k_eq_v=True,
+        sliding_window=size(1024),
+        hidden_size_per_layer_input=0,
+        enable_moe_block=True,
+        num_experts=size(128),
+        top_k_experts=8,
+        moe_intermediate_size=size(704),
+        final_logit_softcapping=30.0,
+        vocab_size=256 if tiny else 262_144,
+    )
+    return {HYBRID: hybrid, MIXTURE: mixture}
 
 
 @dataclass(frozen=True)
@@ -92,8 +139,8 @@ class Job:
     tiles: Tensor | None = None  # uint8, [tiles, channels, side, side]
 
 
-def streams(config: ModelConfig, count: int, tokens: int) -> Job:
-    return Job(torch.randint(IMAGE_TOKEN + 1, config.get_text_config().vocab_size, (count, PROMPT)), tokens)
+def streams(config: ModelConfig, count: int, tokens: int, prompt: int = PROMPT) -> Job:
+    return Job(torch.randint(IMAGE_TOKEN + 1, config.get_text_config().vocab_size, (count, prompt)), tokens)
 
 
 def rows_of_a_tile(config: ModelConfig) -> int:
@@ -118,10 +165,17 @@ class Generate:
 
     @property
     def step_bytes(self) -> int:
-        """The weights that a decode step reads: all of the decoder's but the embedding table."""
+        """The weights that one stream's step reads: no embedding table, and only its own experts."""
         decoder = self.model.get_decoder()
         parts = (decoder.layers, decoder.norm, self.model.get_output_embeddings())
-        return sum(weight.nbytes for part in parts for weight in part.parameters())
+        top = getattr(decoder.config, "num_experts_per_tok", None) or getattr(
+            decoder.config, "top_k_experts", 0
+        )
+        return sum(
+            (weight[:top] if ".experts." in name else weight).nbytes
+            for part in parts
+            for name, weight in part.named_parameters()
+        )
 
     def seconds(self, job: Job) -> float:
         device, prompts = self._placement.device, job.prompts.to(self._placement.device)
@@ -222,6 +276,9 @@ def workloads(side: Generate | Foveal, config: ModelConfig, scale: Scale) -> Ite
         yield f"decode_{count}, tokens/s", count * scale.tokens / seconds
     if hasattr(config, "vision_config"):
         yield "cold, ms", 1000 * typical(side.seconds, partial(photo, config), scale)
+    else:
+        seconds = typical(side.seconds, partial(streams, config, 1, 1, scale.long_prompt), scale)
+        yield "prefill, tokens/s", scale.long_prompt / seconds
 
 
 def measure(config: ModelConfig, placement: Placement, scale: Scale) -> dict[str, dict[str, float]]:
@@ -279,7 +336,7 @@ def main() -> None:
         [
             target(TEXT, "decode_1, tokens/s", "limit", 0.7),
             target(VISION, "encoder, TFLOP/s", "limit", 0.5),
-            *(target(name, f"decode_{STREAMS}, tokens/s", "transformers", 5) for name in tables),
+            *(target(name, f"decode_{STREAMS}, tokens/s", "transformers", 5) for name in (VISION, TEXT)),
         ]
     )
 
