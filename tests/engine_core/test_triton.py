@@ -82,7 +82,7 @@ def test_windows_and_spans_that_attend_both_ways_equal_the_torch_path(step, wind
 
 @pytest.mark.parametrize("dtype", DTYPES[:2], ids=str)
 def test_layers_of_unlike_heads_lie_side_by_side_and_a_causal_one_ignores_spans(dtype):
-    shape = KVShape((KVSpec(2, 8, 20), KVSpec(1, 32, causal=True), KVSpec(1, 16, 20)))
+    shape = KVShape((KVSpec(2, 8, 20), KVSpec(1, 136, causal=True), KVSpec(1, 16, 20)))
     placement = Placement(CPU.device, dtype)
     assert shape.slot_stride > shape.attention[0].width
     with interpreted():

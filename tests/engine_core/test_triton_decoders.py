@@ -56,6 +56,17 @@ async def test_a_decoder_gives_transformers_answers_in_chunks_in_padded_graphs_a
     assert relays
 
 
+def test_padding_rows_write_to_no_state_slot_that_the_scheduler_lends(tiny, replays, monkeypatch):
+    monkeypatch.setattr("foveal_engine.kernels.cuda.check.compare_attention", lambda *given: None)
+    engine = engine_for(tiny("lfm2_vl"), GRAPHS, **SETTINGS)
+    slots = engine.runner.cache.states.fill_(torch.nan)
+    passes = spy(monkeypatch, engine.runner._pass, "run")
+    run(engine, *(Submit(tokens=[50 + n], sampling=replace(GREEDY, max_tokens=1)) for n in range(3)))
+    assert replays == [4]
+    saved = sorted(slot for chunk in passes[0][0] for _, slot in chunk.saves)
+    assert slots.isfinite().any(1).nonzero().flatten().tolist() == [*saved, engine.ready.state_slots]
+
+
 @pytest.mark.long
 def test_a_pictures_rows_see_one_another_only_in_gemma_4s_sliding_layers(tiny, replays, caplog):
     folder, picture = tiny("gemma4_moe"), noise(1, 70, 40)
