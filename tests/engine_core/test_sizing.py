@@ -53,3 +53,30 @@ def test_the_encoder_cache_grows_to_hold_the_largest_item_that_the_context_admit
     assert [encoder_mb(rows) for rows in (8, 800, 10**6)] == [50, 100, 200]
     assert encoder_mb(10**6, max_model_len=640) == 80
     assert encoder_mb(800, encoder_cache_mb=3) == 3
+
+
+def hybrid_sizes(state_mib, free_mib=1000, **flags):
+    config = EngineConfig(model="", **flags)
+    return choose_sizes(config, "cpu", free_mib * MIB, MIB, 1600, state_bytes=int(state_mib * MIB))
+
+
+def test_large_states_take_half_of_the_kv_cache_and_small_ones_only_what_they_can_use():
+    large, small = hybrid_sizes(10, kv_cache_mb=400), hybrid_sizes(1 / 16, kv_cache_mb=400)
+    assert (large.state_slots, large.blocks) == (20, 200)
+    assert (small.state_slots, small.blocks) == (8 * 64 + 400 // 4, 361)
+
+
+def test_states_leave_what_a_stated_context_needs_down_to_those_of_one_request():
+    tight = hybrid_sizes(10, kv_cache_mb=150, max_model_len=1600)
+    assert (tight.state_slots, tight.blocks) == (5, 100)
+    with pytest.raises(ValueError, match="raise --kv-cache-mb to 140 or more"):
+        hybrid_sizes(10, kv_cache_mb=139, max_model_len=1600)
+
+
+@pytest.mark.parametrize("free_mib", [130, 333, 1000, 10_000])
+def test_a_restart_with_the_first_engine_s_sizes_serves_the_same_context(free_mib):
+    first = hybrid_sizes(10, free_mib)
+    total = first.blocks + 10 * first.state_slots
+    again = hybrid_sizes(10, free_mib, kv_cache_mb=total, max_model_len=first.max_model_len)
+    assert again.max_model_len == first.max_model_len
+    assert again.blocks + 10 * again.state_slots <= total <= 0.35 * free_mib

@@ -83,3 +83,11 @@ def test_the_command_prints_a_row_for_each_fault_of_a_text_model(tmp_path):
     }
     assert figures == {"kill": tuple("2002"), "hang_ups": tuple("2000"), "thrash": tuple("2000")}
     assert verdict == "Nothing was lost, changed or leaked."
+
+
+@pytest.mark.long
+async def test_a_model_with_recurrent_states_passes_the_drill(tiny):
+    config = EngineConfig(model=str(tiny("qwen3_5")), dtype="float32")
+    async with start_drill(config, streams=8, tokens=300) as drill:
+        for fault in ("kill", "thrash"):
+            assert (await drill.run(fault, 1)).failures == []

@@ -371,9 +371,7 @@ class Scheduler:
                 continue
             resumes_at = fetch.position_after(len(fetch.blocks)) if fetch and fetch.blocks else start
             if not self._reserve(request, resumes_at, hit, younger_ones=self._waiting):
-                if (
-                    self._running or self._in_transfer
-                ):  # later requests must not take what those will give back
+                if self._running or self._in_transfer:  # no later request may take what those give back
                     return
                 continue  # an older request, further back, holds what it needs
             if displaced and self._is_full:
