@@ -22,9 +22,10 @@ from foveal_engine.store.naming import StoreKeys
 from foveal_engine.worker.memory import room_for_the_weights
 from foveal_engine.worker.options import RunnerOptions, choose_options
 from foveal_engine.worker.partition import take_partition
-from foveal_engine.worker.profile import encoder_peak
+from foveal_engine.worker.profile import encoder_peak, sizes_beside_encoder
 from foveal_engine.worker.runner import Runner
 from foveal_engine.worker.sizing import MIB, budget_beside_streams, choose_sizes, most_pinned
+from foveal_engine.worker.trial import try_model
 from foveal_shared.config import Budget, EngineConfig
 from foveal_shared.messages import Ready
 
@@ -88,22 +89,25 @@ def start_engine(
     row_bytes, state_bytes = model.row_width * placement.dtype.itemsize, model.kv_shape.state_bytes
     item_rows = max((budget.tokens for budget in budgets), default=0)
     unit_rows = max((budget.unit_rows for budget in budgets), default=0)
-    if not model.attends:  # its rows are positions of the prompt
-        unit_rows = min(unit_rows, config.max_model_len or model.context)
-    working = encoder_peak(model, placement.device, unit_rows)
-    free = free_bytes(placement.device) - working
     whole_span = model.tower.blank(0).unit.rows if model.tower and model.both_ways else 0
-    sizes = choose_sizes(
+    choose = functools.partial(
+        choose_sizes,
         config,
         placement.device.type,
-        free,
-        block_bytes,
-        model.context,
-        item_rows,
-        row_bytes,
-        groups,
-        whole_span,
-        state_bytes,
+        block_bytes=block_bytes,
+        model_context=model.context,
+        item_rows=item_rows,
+        row_bytes=row_bytes,
+        groups=groups,
+        whole_span=whole_span,
+        state_bytes=state_bytes,
+    )
+    sizes, most_frame_rows = sizes_beside_encoder(
+        budgets,
+        unit_rows if model.attends else config.max_model_len or model.context,
+        lambda rows: encoder_peak(model, placement.device, rows),
+        lambda: free_bytes(placement.device),
+        choose,
     )
     make_runner = Runner
     if fault_hooks:
@@ -159,6 +163,7 @@ def start_engine(
     scheduler = Scheduler(policy, cache, entries)
     options = options or choose_options(model, placement, config.max_num_seqs)
     runner = make_runner(model, placement, sizes.blocks, options, sizes.state_slots)
+    try_model(runner, Path(config.model), placement)
     state_mb, encoder_mb = sizes.state_slots * state_bytes / MIB, sizes.encoder_bytes / MIB
     ready = Ready(
         validator.max_model_len,
@@ -170,5 +175,6 @@ def start_engine(
         encoder_cache_rows=sizes.encoder_bytes // row_bytes,
         state_slots=sizes.state_slots,
         state_mb=state_mb,
+        most_frame_rows=most_frame_rows,
     )
     return Engine(validator, scheduler, runner, options, ready, store_keys)

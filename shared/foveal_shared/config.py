@@ -53,6 +53,7 @@ class Budget(Struct, frozen=True):
     tokens: int  # embedding rows
     unit_rows: int  # rows of one unit, which bounds the size of an image or a frame
     frames: int = 1
+    may_shrink: bool = False  # the engine lowers `unit_rows` if its GPU cannot encode so many
 
 
 class Launch(Struct, frozen=True):

@@ -24,10 +24,10 @@ def cache_folder() -> Path:
     return Path(os.environ.get("FOVEAL_CACHE_DIR") or os.path.join(base, "foveal"))
 
 
-def cached_by_files(kind: type[T], files: Iterable[Path], read: Callable[[], T]) -> T:
-    """Return `read()`, cached until one of `files` changes. They must include its inputs and its code."""
+def cached_by_files(kind: type[T], files: Iterable[Path], read: Callable[[], T], *keys: bytes) -> T:
+    """Return `read()`, cached until a file or a key changes. They must cover its inputs and its code."""
     versions = [importlib.metadata.version(name).encode() for name in _LIBRARIES]
-    return cached_by_key(kind, digest(*versions, *map(_fingerprint, files)), read)
+    return cached_by_key(kind, digest(*versions, *map(_fingerprint, files), *keys), read)
 
 
 def cached_by_key(kind: type[T], key: bytes, read: Callable[[], T]) -> T:

@@ -121,6 +121,7 @@ class Ready(Struct, frozen=True, tag=True):
     encoder_cache_rows: int = 0
     state_slots: int = 0  # for recurrent states
     state_mb: float = 0  # their part of `kv_cache_mb`
+    most_frame_rows: int | None = None  # of a clip's unit, if the GPU cannot take those of the video budget
 
 
 class CannotStart(Struct, frozen=True, tag=True):

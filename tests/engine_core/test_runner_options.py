@@ -164,7 +164,7 @@ async def test_padded_graphs_give_the_plain_answers_and_touch_no_requests_block(
     engine = engine_for(narrow_model, GRAPHS, kv_cache_mb=8 * 6 / 1024)
     got, stats = await answers(engine, SHORT)
     assert got == (await answers(engine_for(narrow_model, PLAIN), SHORT))[0]
-    assert (replays, stats.preemptions) == ([4, 4, 2, 1, 1], 0)
+    assert (replays, stats.preemptions) == ([1, 4, 4, 2, 1, 1], 0)  # the first is the start's trial
     assert engine.runner.layers == 2 * 6
 
 
@@ -179,14 +179,14 @@ async def test_graphs_replay_sliding_layers_as_their_windows_move(tmp_path, repl
     submits = {"a": text(61, 7), "b": text(14, 5, temperature=1.0)}
     got, _ = await answers(engine_for(gemma, GRAPHS, max_num_batched_tokens=80), submits)
     assert got == (await answers(engine_for(gemma, PLAIN), submits))[0]
-    assert replays == [2, 2, 2, 2, 1, 1]
+    assert replays == [1, 2, 2, 2, 2, 1, 1]
 
 
 async def test_a_step_with_more_rows_than_any_graph_runs_without_one(narrow_model, replays):
     engine = engine_for(narrow_model, RunnerOptions(triton_attention=True, graph_rows=1))
     submits = {"a": text(3, 3), "b": text(4, 2)}
     assert (await answers(engine, submits))[0] == (await answers(engine_for(narrow_model, PLAIN), submits))[0]
-    assert replays == [1]
+    assert replays == [1, 1]
 
 
 @pytest.mark.parametrize(

@@ -78,6 +78,10 @@ class Units(ABC):
     def blank(self, rows: int) -> Pixels:
         """Make a unit that is as costly to encode as any other of that many rows."""
 
+    def small_units(self, rows: int) -> list[Pixels]:
+        """A unit of about so many rows for each kind that the model takes, with which the start tries it."""
+        return [self.blank(rows)]
+
 
 class Tower(Units):
     """A family's units, and the call that has transformers encode one."""

@@ -1,14 +1,41 @@
 """Measure what the encoder needs of a GPU's memory while it works, so that the caches leave that much."""
 
 import logging
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 import torch
 
 from foveal_engine.kernels.device import is_out_of_memory
 from foveal_engine.models.base import Model
-from foveal_engine.worker.sizing import MIB
+from foveal_engine.worker.sizing import MIB, Sizes
+from foveal_shared.config import Budget
 
 logger = logging.getLogger(__name__)
+
+
+def sizes_beside_encoder(
+    budgets: Sequence[Budget],
+    longest: int,
+    peak: Callable[[int], int],
+    free: Callable[[], int],
+    choose: Callable[[int], Sizes],
+) -> tuple[Sizes, int | None]:
+    """Size the caches in what the largest unit leaves free. No unit has over `longest` rows.
+
+    A clip's unit is halved until it fits, takes at most half of the memory, and leaves enough for the
+    caches. Its rows are then returned too. Only an image or a sound that does not fit raises `ValueError`.
+    """
+    wanted = min(max((budget.unit_rows for budget in budgets), default=0), longest)
+    needed = min(max((budget.unit_rows for budget in budgets if not budget.may_shrink), default=1), longest)
+    rows = wanted
+    while rows > needed:
+        with suppress(ValueError):
+            if (working := peak(rows)) <= free() / 2:
+                return choose(free() - working), rows if rows < wanted else None
+        rows = max(rows // 2, needed)
+    working = peak(rows)
+    return choose(free() - working), rows if rows < wanted else None
 
 
 def encoder_peak(model: Model, device: torch.device, rows: int) -> int:
@@ -27,7 +54,7 @@ def encoder_peak(model: Model, device: torch.device, rows: int) -> int:
             "lower max_pixels in --mm-processor-kwargs"
         ) from error
     peak = torch.cuda.max_memory_allocated(device) - before
-    logger.info("%d MiB are set aside to encode a unit of %d tokens", peak // MIB, rows)
+    logger.info("encoding a unit of %d tokens takes %d MiB", rows, peak // MIB)
     return peak
 
 

@@ -118,6 +118,13 @@ class OptionResolver:
                 self._state(flat, modalities, name, Stated(value, path), unknown)
         return [flat, scoped]
 
+    def stated_by_server(self, modality: Modality) -> dict[str, Stated]:
+        return self._merge(modality, [], "mm_processor_kwargs")
+
+    def add_server_level(self, level: Level) -> None:
+        """Add options that are stronger than the server's flags, and weaker than any request's."""
+        self._server = [*self._server, level]
+
     def read_detail(self, modality: Modality, detail: object, param: str) -> Level:
         """Read OpenAI's `detail`, which is given beside a URL."""
         level: Level = {}

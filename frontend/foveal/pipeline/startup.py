@@ -27,6 +27,7 @@ from foveal.media.uuids.stored import StoredUuids
 from foveal.media.workers.pool import MediaWorkers
 from foveal.models.checkpoint import load_checkpoint
 from foveal.models.families.detect import choose_family
+from foveal.pipeline.frame_budget import lower_video_budget
 from foveal.pipeline.pipeline import Pipeline
 from foveal.pipeline.planning import ItemLimits, derive_budgets
 from foveal.pipeline.resolution import log_cpu_cap
@@ -90,7 +91,7 @@ async def start_pipeline(
             backend: Backend = RemoteBackend(config, checkpoint, metrics)
         else:
             budgets = await asyncio.to_thread(derive_budgets, planners, options)
-            allowed = tuple(budget for modality, budget in budgets.items() if limits.of(modality))
+            allowed = tuple(replace(b, may_shrink=m == "video") for m, b in budgets.items() if limits.of(m))
             vocabulary = Vocabulary(checkpoint.tokenizer.as_json(), checkpoint.eos_tokens)
             launch = Launch(replace(config, chat_template=None), fault_hooks, allowed)
             backend = LocalBackend(launch, files, vocabulary, fork_server, metrics, store_log.record)
@@ -98,6 +99,8 @@ async def start_pipeline(
         if family:
             await workers.ready()
         await backend.ready()
+        if backend.most_frame_rows:
+            await asyncio.to_thread(lower_video_budget, planners, options, backend.most_frame_rows)
         if backend.is_on_cpu:
             log_cpu_cap(planners, options)
         uuids = UuidCache(int(media.uuid_cache_mb * MIB), stored_uuids)

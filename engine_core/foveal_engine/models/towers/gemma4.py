@@ -5,7 +5,7 @@ from torch import Tensor
 
 from foveal_engine.kernels.device import Placement
 from foveal_engine.models.base import ModelConfig, Module
-from foveal_engine.models.inputs import unpack
+from foveal_engine.models.inputs import packed, unpack
 from foveal_engine.models.towers.patches import PatchTower
 from foveal_shared.messages import Pixels
 
@@ -18,7 +18,8 @@ class Gemma4Tower(PatchTower):
         if not getattr(config, "vision_config", None):
             raise ValueError("this Gemma 4 has no vision tower; take a checkpoint that has one")
         super().__init__(config.vision_config.patch_size, config.vision_config.pooling_kernel_size)
-        self.hears = bool(getattr(config, "audio_config", None))
+        self._audio: ModelConfig = getattr(config, "audio_config", None)
+        self.hears = bool(self._audio)
         self.both_ways = config.text_config.use_bidirectional_attention == "vision"
         if self.hears and self.both_ways:  # the engine lets all spans attend both ways, or none
             raise ValueError("a Gemma 4 with an audio tower cannot also set use_bidirectional_attention")
@@ -57,3 +58,9 @@ class Gemma4Tower(PatchTower):
     def blank(self, rows: int) -> Pixels:
         """With 0 it is the largest picture, since the start asks so for the longest span."""
         return super().blank(min(rows, _MOST_ROWS) or _MOST_ROWS)
+
+    def small_units(self, rows: int) -> list[Pixels]:
+        if not self.hears:
+            return [self.blank(rows)]
+        silence = torch.zeros(1, 4 * rows, self._audio.subsampling_conv_channels[0])  # frames by bands
+        return [self.blank(rows), packed(rows, {"input_features": silence})]

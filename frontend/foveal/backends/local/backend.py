@@ -169,6 +169,7 @@ class LocalBackend(Backend):
         self._readies[supervisor] = ready
         self.vocab_size = ready.vocab_size
         self.is_on_cpu |= ready.device == "cpu"
+        self.most_frame_rows = min(filter(None, (self.most_frame_rows, ready.most_frame_rows)), default=None)
         engine.early_rows = ready.encoder_cache_rows // 2  # half, so that few are evicted before their use
         if len(self._readies) >= len(self._supervisors):
             self._started.set()
