@@ -3,6 +3,7 @@
 import asyncio
 import os
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
@@ -84,3 +85,15 @@ async def test_grammar_checks_share_a_fork_server_that_is_replaced_if_it_dies():
         assert await server_after("b") == first
         first.kill()
         assert await server_after("c") != first
+
+
+async def test_a_grammar_check_passes_though_it_is_done_before_the_busy_frontend_looks(monkeypatch):
+    class FoundLate(psutil.Process):
+        def __init__(self, pid):
+            time.sleep(0.5)
+            super().__init__(pid)
+
+    monkeypatch.setattr(fork_server.psutil, "Process", FoundLate)
+    with closing(GrammarCheck(cores=2)) as check:
+        await check.check([of_choice(["a"], "choice")], b"")
+        assert len(check._passed) == 1

@@ -14,8 +14,8 @@ _LIMITS = {
     resource.RLIMIT_CORE: 0,
     resource.RLIMIT_CPU: CPU_SECONDS,
     resource.RLIMIT_DATA: 2**30,
-    resource.RLIMIT_STACK: 2
-    ** 19,  # compiling recurses, and the engine's threads have at least four times this
+    # Compiling recurses, and the engine's threads have at least four times this.
+    resource.RLIMIT_STACK: 2**19,
 }
 
 
@@ -31,6 +31,7 @@ def _compile_all(link: socket.socket, larks: list[str]) -> None:
             send(link, None)
     except ValueError as error:
         send(link, str(error))
+    link.recv(1)  # the frontend looks this process up by its pid, so it stays until it is let go
 
 
 if __name__ == "__main__":
