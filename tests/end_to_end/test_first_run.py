@@ -140,7 +140,7 @@ def test_a_model_that_is_not_there_says_what_to_do(site, tmp_path, model, advice
 
 
 def test_weights_that_cannot_fit_are_refused_before_they_load(tmp_path):
-    mebibytes = 2 * (psutil.virtual_memory().total + psutil.swap_memory().total) // MIB
+    mebibytes = (psutil.virtual_memory().total + psutil.swap_memory().total) // MIB + 1
     size = mebibytes * MIB  # in a file with a hole, which takes no disk
     header = json.dumps({"huge": {"dtype": "BF16", "shape": [size // 2], "data_offsets": [0, size]}}).encode()
     with (save_text_model(tmp_path) / "model.safetensors").open("wb") as file:

@@ -90,6 +90,9 @@ async def test_with_a_key_and_the_keyboard_upload_slide_send_and_ask_again(brows
         oracle.inputs(messages, size={"shortest_edge": 3136, "longest_edge": 2**16}),
     )
     prompt, rows = low["input_ids"].shape[1], int(low["image_grid_thw"].prod()) // 4
+    shrunk = oracle.inputs(messages, size={"shortest_edge": 3136, "longest_edge": 49152})["input_ids"].shape[
+        1
+    ]
     async with (
         serving(folder, api_key=["clé"], max_model_len=prompt + 12) as server,
         visiting(browser, server) as page,
@@ -106,6 +109,9 @@ async def test_with_a_key_and_the_keyboard_upload_slide_send_and_ask_again(brows
         async with page.expect_file_chooser() as chooser:
             await page.keyboard.press("Enter")
         await (await chooser.value).set_files(file("photo.png", encoded(picture)))
+        await counted(page, shrunk)
+        await page.locator("#detail").press("End")
+        await page.get_by_label("Message").focus()
         too_long = f"{full['input_ids'].shape[1]} prompt tokens, above the limit of {prompt + 11}"
         await expect(page.locator("#count")).to_have_text(too_long)
 
@@ -114,7 +120,7 @@ async def test_with_a_key_and_the_keyboard_upload_slide_send_and_ask_again(brows
         await expect(page.get_by_label("Message")).to_have_value("What is this?")
         await expect(page.locator("#count")).to_have_text(too_long)
         await expect(page.locator("#count")).to_have_attribute("aria-busy", "false")
-        for key in ("Tab", "Tab", "Home"):
+        for key in ("Tab", "Tab", "Home", "ArrowRight"):
             await page.keyboard.press(key)
         await counted(page, prompt)
 

@@ -191,7 +191,7 @@ def test_the_stages_of_a_large_picture_take_equal_arithmetic(tiny, monkeypatch):
     """The arithmetic is counted in torch's own operators."""
     monkeypatch.setattr("foveal_engine.layers.builder.load_kernel", lambda: None)
     monkeypatch.setattr("foveal_engine.layers.builder.fastest_product", lambda linear, _: ("torch", linear))
-    monkeypatch.setattr("foveal_engine.models.encoders.encoder._STAGE_FLOPS", 1e8)
+    monkeypatch.setattr("foveal_engine.models.encoders.encoder._STAGE_FLOPS", 8e7)
     model = load_model(tiny("qwen3_vl"), FLOAT32, "auto")
     values, stages, counts = [model.tower.blank(900)], model.encoder.stages(900), []
     assert stages > 5 * model.encoder.stages(100)

@@ -60,6 +60,7 @@ def test_padding_rows_write_to_no_state_slot_that_the_scheduler_lends(tiny, repl
     monkeypatch.setattr("foveal_engine.kernels.cuda.check.compare_attention", lambda *given: None)
     engine = engine_for(tiny("lfm2_vl"), GRAPHS, **SETTINGS)
     slots = engine.runner.cache.states.fill_(torch.nan)
+    replays.clear()  # those of the start's own request
     passes = spy(monkeypatch, engine.runner._pass, "run")
     run(engine, *(Submit(tokens=[50 + n], sampling=replace(GREEDY, max_tokens=1)) for n in range(3)))
     assert replays == [4]

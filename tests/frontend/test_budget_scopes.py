@@ -11,7 +11,16 @@ from foveal.pipeline.planning import derive_budgets
 from foveal_shared.config import Budget
 from tests.support.families import FAMILIES, KINDS
 
-RESIZE_FRAMES = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "glm4v")
+RESIZE_FRAMES = (
+    "qwen2_vl",
+    "qwen2_5_vl",
+    "qwen3_vl",
+    "qwen3_vl_moe",
+    "qwen3_5",
+    "qwen3_5_moe",
+    "glm4v",
+    "glm_ocr",
+)
 LOW = {"max_pixels": 6272}
 FEW = {"num_frames": 4}
 

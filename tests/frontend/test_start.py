@@ -35,8 +35,8 @@ def test_a_template_that_is_edited_takes_effect_at_the_next_start(tmp_path):
     before = load_checkpoint(save_text_model(tmp_path))
     (tmp_path / "chat_template.jinja").write_text("edited")
     chat = Conversation((Message("user", ("hello",)),))
-    assert "hello" in before.template.render(chat, str)
-    assert load_checkpoint(tmp_path).template.render(chat, str) == "edited"
+    assert "hello" in before.template.render(chat, before.tokenizer.escape)
+    assert load_checkpoint(tmp_path).template.render(chat, before.tokenizer.escape) == "edited"
 
 
 @pytest.mark.parametrize(("impl", "settings"), [("transformers", {}), ("auto", {"hidden_act": "relu"})])

@@ -33,8 +33,9 @@ def unpack(pixels: Pixels, placement: Placement) -> dict[str, Tensor]:
 
 
 def black(rows: int, shape: tuple[int, ...], form: tuple[int, ...] = ()) -> Pixels:
+    """Its values are -1 once normalised. transformers would take a picture of zeros for padding."""
     data = memoryview(bytes(math.prod(shape)))
-    return Pixels(Unit(UnitKey(b""), rows), shape, (0.0,) * 3, (1.0,) * 3, data, form)
+    return Pixels(Unit(UnitKey(b""), rows), shape, (1.0,) * 3, (1.0,) * 3, data, form)
 
 
 def packed(rows: int, tensors: dict[str, Tensor], form: tuple[int, ...] = ()) -> Pixels:
