@@ -71,6 +71,9 @@ class Oracle:
             for message in messages
         ]
         text = self.processor.apply_chat_template(plain, add_generation_prompt=True)
+        if "{'type': 'text'" in text:  # GLM-4.1V's template takes only a user's turn in parts
+            plain = [m if m["role"] == "user" else m | {"content": m["content"][0]["text"]} for m in plain]
+            text = self.processor.apply_chat_template(plain, add_generation_prompt=True)
         options |= {"images": [images]} if images else {}
         # This is what `apply_chat_template` does when it tokenizes.
         if self.tokenizer.bos_token and text.startswith(self.tokenizer.bos_token):
