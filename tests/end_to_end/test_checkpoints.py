@@ -52,7 +52,9 @@ async def test_older_files_with_shards_and_current_names_with_tied_weights_load(
     age(older)
 
     config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = True
-    expected[current] = questions(name, Oracle(save(current, config, processor, save_original_format=False)))
+    # As a head, the embeddings make logits five times as large, and with them float32's rounding.
+    save(current, config, processor, logit_scale=0.25, save_original_format=False)
+    expected[current] = questions(name, Oracle(current))
     for folder, asked in expected.items():
         async with serving(folder, mm_processor_kwargs={"images_kwargs": kind.small}) as server:
             await asyncio.gather(*(agrees(server, *case) for case in asked))
