@@ -106,7 +106,7 @@ def start_engine(
         budgets,
         unit_rows if model.attends else config.max_model_len or model.context,
         lambda rows: encoder_peak(model, placement.device, rows),
-        lambda: free_bytes(placement.device),
+        lambda: free_bytes(placement.device) - model.mapped_bytes,
         choose,
     )
     make_runner = Runner

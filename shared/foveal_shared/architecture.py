@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from foveal_shared.quantisation import scheme_of
+
 # transformers' modules of these decoders keep more than keys and values, so they have no reference path.
 ONLY_TUNED = ("gemma4_text", "lfm2", "qwen3_5_moe_text", "qwen3_5_text")
 TEXT_MODELS = tuple(
@@ -13,7 +15,6 @@ WHISPER = "whisper"  # the one model with cross-attention
 # These types join any tower to any decoder. Their families know only the usual ones.
 _COMPOSITES = ("idefics3", "internvl", "llava", "llava_onevision", "qwen2_audio", "smolvlm")
 ELSEWHERE = "or run it on a worker of vLLM's, with --backend"
-_UNQUANTISED = f"take the original one, {ELSEWHERE}"
 _PLAIN_LAYERS = {"full_attention", "sliding_attention"}
 _RECURRENT_LAYERS = {
     **dict.fromkeys(("lfm2", "lfm2_vl"), "conv"),
@@ -47,13 +48,12 @@ def rope_types(config: Config) -> set[str]:
 
 
 def refuse_what_cannot_run(config: Config) -> None:
-    """Raise `ValueError` for a quantised checkpoint, or for a kind of layer that the engine lacks."""
+    """Raise `ValueError` for a quantisation or a kind of layer that the engine lacks."""
     text = config.get("text_config") or config
-    if quantization := config.get("quantization_config") or text.get("quantization_config"):
-        method = quantization.get("quant_method", "bitsandbytes")  # its early versions wrote no method
-        raise ValueError(f"the checkpoint is quantised ({method}), which cannot run; {_UNQUANTISED}")
-    if config.get("quantization"):
-        raise ValueError(f"the checkpoint is quantised (mlx), which cannot run; {_UNQUANTISED}")
+    try:
+        scheme_of(config)
+    except ValueError as error:
+        raise ValueError(f"{error}; take such a file or the original one, {ELSEWHERE}") from error
     if text.get("use_bidirectional_attention") == "all":
         raise ValueError(
             cannot_serve(config["model_type"], "it sets use_bidirectional_attention; take another model")

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 DType = Literal["auto", "float32", "bfloat16", "float16"]
-Quantization = Literal["int8"]
+Quantization = Literal["int8", "int4"]
 ModelImpl = Literal["auto", "transformers"]
 Count = Annotated[int, Meta(ge=1, le=2**31)]
 Mebibytes = Annotated[float, Meta(ge=0, le=2**31)]
@@ -20,6 +20,8 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
     """Each field is the `foveal serve` flag of the same name. `None` leaves the choice to the engine."""
 
     model: str
+    mmproj: str | None = None  # this and `tokenizer` are used up in finding the model's folder
+    tokenizer: str | None = None
     device: str = "auto"
     dtype: DType = "auto"
     quantization: Quantization | None = None

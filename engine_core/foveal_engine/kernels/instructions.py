@@ -22,7 +22,14 @@ def _fields(kind: type, names: str) -> tuple[tuple[str, type], ...]:
 
 
 class Matrix(ctypes.Structure):
-    _fields_ = (*_fields(c_void_p, "weight bias scales"), *_fields(c_int64, "format inputs outputs panels"))
+    """The fields from `factors` on are those of its `grouping`."""
+
+    _fields_ = (
+        *_fields(c_void_p, "weight bias scales"),
+        *_fields(c_int64, "format inputs outputs panels"),
+        *_fields(c_void_p, "factors steps order"),
+        *_fields(c_int64, "coding bits group span zero has_minimums is_wide row_bits"),
+    )
 
 
 class NormData(ctypes.Structure):

@@ -3,6 +3,10 @@
 import torch
 from torch import Tensor
 
+from foveal_engine.kernels.grouped import GroupedWeight
+
+_MOST_WIDENED = 2**24  # weights at a time
+
 
 class TorchLinear:
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
@@ -10,6 +14,19 @@ class TorchLinear:
 
     def __call__(self, x: Tensor) -> Tensor:
         return torch.nn.functional.linear(x, self._weight, self._bias)
+
+
+class WideningLinear:
+    """Keeps a quantised weight small where no kernel can read it."""
+
+    def __init__(self, weight: GroupedWeight, bias: Tensor | None) -> None:
+        rows = max(_MOST_WIDENED // weight.inputs, 1)
+        self._parts = [weight.outputs(slice(at, at + rows)) for at in range(0, weight.shape[0], rows)]
+        self._bias = bias
+
+    def __call__(self, x: Tensor) -> Tensor:
+        out = torch.cat([x @ part.floats(x.dtype).T for part in self._parts], -1)
+        return out if self._bias is None else out.add_(self._bias)
 
 
 class OneDnnLinear:

@@ -1,7 +1,6 @@
-"""The native library in `cpu/`: choose its build for this CPU, and pack weights for it."""
+"""The native library in `cpu/`: choose its build for this CPU, and call it."""
 
 import ctypes
-import enum
 import functools
 import logging
 import subprocess
@@ -10,33 +9,21 @@ from ctypes import c_int, c_int64, c_void_p
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from foveal_engine.kernels.build import load_library
 from foveal_engine.kernels.device import cpu_has_bf16, cpu_has_vnni
 from foveal_engine.kernels.instructions import Matrix
-from foveal_engine.kernels.pages import HugePages
+from foveal_engine.kernels.packing import Packed, in_panels
 
 logger = logging.getLogger(__name__)
 
-AVX2 = ("-mavx2", "-mfma")
+AVX2 = ("-mavx2", "-mfma", "-mf16c")
 AVX512 = (*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl")
-_STEPS = 16
-
-
-class Arithmetic(enum.IntEnum):
-    """How a product is computed. `cpu/tile.h` gives each layout."""
-
-    WIDENED = 0
-    PAIRS = 1
-    BYTES = 2
-    FLOATS = 3  # attention's alone
 
 
 class Kernel:
     def __init__(self, lanes: int, flags: Sequence[str]) -> None:
         self.lanes = lanes
-        self.pages = HugePages()
         library = load_library([f"-DLANES={lanes}", *flags])
         self.linear, self.run_layer = library.linear, library.run_layer
         self.linear.argtypes = [c_void_p] * 3 + [c_int64, c_int]
@@ -80,32 +67,16 @@ def load_kernel() -> Kernel | None:
 
 
 class NativeLinear:
-    """A linear map over a packed weight: int8 with `scales` for `BYTES`, and otherwise bfloat16.
+    """A linear map over a packed weight. Only a layer's instruction can apply a gated one."""
 
-    A `gated` weight holds gates and then as many outputs. Only a layer's instruction can apply it.
-    """
-
-    def __init__(
-        self,
-        kernel: Kernel,
-        weight: Tensor,
-        bias: Tensor | None,
-        arithmetic: Arithmetic = Arithmetic.WIDENED,
-        gated: bool = False,
-        scales: Tensor | None = None,
-    ) -> None:
-        is_bytes = arithmetic is Arithmetic.BYTES
-        if weight.dtype is not (torch.int8 if is_bytes else torch.bfloat16) or is_bytes == (scales is None):
-            raise ValueError(f"a {weight.dtype} weight cannot be packed as {arithmetic.name}")
+    def __init__(self, kernel: Kernel, packed: Packed, bias: Tensor | None = None) -> None:
         self._kernel, self._threads = kernel, torch.get_num_threads()
-        self._outputs, self._inputs = len(weight) // (1 + gated), weight.shape[1]
-        panels = functools.partial(_in_panels, lanes=kernel.lanes, gated=gated)
-        if scales is not None:
-            weight, scales = weight.view(torch.uint8) ^ 128, panels(scales)  # each value plus 128
-        bias = panels(torch.zeros(len(weight), 1) if bias is None else bias.float()[:, None])
-        self._tensors = kernel.pages.copy_of(_in_order(panels(weight), arithmetic)), bias, scales
-        addresses = (None if tensor is None else tensor.data_ptr() for tensor in self._tensors)
-        self.matrix = Matrix(*addresses, arithmetic, self._inputs, self._outputs, len(bias))
+        self._outputs, self._inputs = packed.facts["outputs"], packed.facts["inputs"]
+        self._tensors = {name: tensor.contiguous() for name, tensor in packed.tensors.items()}
+        if bias is not None:
+            self._tensors["bias"] = in_panels(bias.float()[:, None], kernel.lanes, bool(packed.facts["gated"]))
+        addresses = {name: tensor.data_ptr() for name, tensor in self._tensors.items()}
+        self.matrix = Matrix(**packed.facts, **addresses, panels=len(self._tensors["weight"]))
 
     def __call__(self, x: Tensor) -> Tensor:
         rows, inputs = x.shape
@@ -115,22 +86,3 @@ class NativeLinear:
         matrix = ctypes.addressof(self.matrix)
         check(self._kernel.linear(matrix, wide.data_ptr(), out.data_ptr(), rows, self._threads))
         return out if x.dtype is torch.float32 else out.to(x.dtype)
-
-
-def _in_panels(rows: Tensor, lanes: int, gated: bool) -> Tensor:
-    """`[outputs, n]` to `[panels, 2, lanes, n]`, filled with zeros."""
-    if not gated:
-        return pad(rows, (0, 0, 0, -len(rows) % (2 * lanes))).view(-1, 2, lanes, rows.shape[1])
-    halves = pad(rows.unflatten(0, (2, -1)), (0, 0, 0, -(len(rows) // 2) % lanes))
-    return halves.view(2, -1, lanes, rows.shape[1]).transpose(0, 1).contiguous()
-
-
-def _in_order(panels: Tensor, arithmetic: Arithmetic) -> Tensor:
-    parts = {Arithmetic.WIDENED: 1, Arithmetic.PAIRS: 2, Arithmetic.BYTES: 4}[arithmetic]
-    if missing := -panels.shape[-1] % (parts * _STEPS):
-        panels = pad(panels, (0, missing))
-    chunks = panels.view(*panels.shape[:3], -1, parts, _STEPS)  # [panel, half, lane, chunk, part, step]
-    if arithmetic is not Arithmetic.WIDENED:
-        return chunks.permute(0, 3, 5, 1, 2, 4)
-    runs: Tensor = chunks.unflatten(2, (-1, 4 if panels.shape[2] == 8 else 1))  # the halves take turns
-    return runs.permute(0, 4, 6, 2, 1, 3, 5)

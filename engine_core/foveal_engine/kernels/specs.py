@@ -6,6 +6,10 @@ from typing import Protocol
 
 from torch import Tensor
 
+from foveal_engine.kernels.grouped import GroupedWeight
+
+Stack = Tensor | GroupedWeight  # the matrices of all the experts, one after another
+
 
 @dataclass(frozen=True)
 class ConvolutionSpec:
@@ -47,10 +51,10 @@ class Mix(Protocol):
     """A device's kernel for routed experts. It never waits for the device, so a graph can record it."""
 
     def __call__(
-        self, x: Tensor, chosen: Tensor, weights: Tensor, up: Tensor, down: Tensor, activation: str
+        self, x: Tensor, chosen: Tensor, weights: Tensor, up: Stack, down: Stack, activation: str
     ) -> Tensor:
         """Give each of `[rows, width]` the weighted sum of its experts' results.
 
-        A row's experts, which all differ, and their float32 weights are `[rows, top]`. `up` is
-        `[experts, gates then outputs, width]`, and `down` is `[experts, width, middle]`.
+        A row's experts, which all differ, and their float32 weights are `[rows, top]`. An expert's `up`
+        is `[gates then outputs, width]`, and its `down` is `[width, middle]`.
         """

@@ -5,24 +5,35 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
+from foveal_engine.kernels.cuda.check_weights import reads_experts
 from foveal_engine.kernels.device import Placement, cpu_has_amx, cpu_has_bf16
-from foveal_engine.kernels.native import Kernel, load_kernel
+from foveal_engine.kernels.grouped import GroupedWeight
+from foveal_engine.kernels.native import load_kernel
+from foveal_engine.kernels.packed_cache import PackedCache
 from foveal_engine.layers.base import Branch, ForwardContext, Layer, Operator, run_branch
 from foveal_engine.layers.clipped import Clipped
 from foveal_engine.layers.experts import Experts
 from foveal_engine.layers.joins import Side
-from foveal_engine.layers.linear import Linear, Product, fastest_product
+from foveal_engine.layers.linear import Linear, Packer, Product, fastest_product
 from foveal_engine.layers.native import NativeLayer
+from foveal_engine.layers.stored import Weight, as_stored, loaded
+from foveal_engine.layers.table import Table
 from foveal_engine.layers.tower import NativeTowerLayer, TorchTowerLayer, TowerLayer
 from foveal_engine.layers.translation import NoNativeForm
-from foveal_engine.layers.weight import Int8Weight
+from foveal_engine.layers.weight import FloatWeight, Int8Weight, LoadedWeight, nearest_groups
 
 T = TypeVar("T")
+Rounding = Callable[[LoadedWeight], LoadedWeight]
+
+# What `--quantization` does to each part. At 4 bits a tower would see worse, and be no faster.
+_DECODERS: dict[str | None, Rounding] = {"int8": Int8Weight.nearest, "int4": partial(nearest_groups, bits=4)}
+_TOWERS: dict[str | None, Rounding] = {"int8": Int8Weight.nearest}
+_VOCABULARIES: dict[str | None, Rounding] = {"int4": partial(nearest_groups, bits=6)}
 
 
 class TorchLayer:
@@ -56,10 +67,12 @@ class _FastLinear:
 class LayerBuilder:
     """Builds a model's layers, and counts the paths that it chose, for the log."""
 
-    def __init__(self, placement: Placement) -> None:
-        self._placement = placement
-        self._kernel = _kernel_for(placement)
+    def __init__(self, placement: Placement, cache: PackedCache | None = None) -> None:
+        self._placement, self._cache = placement, cache or PackedCache()
+        kernel = load_kernel() if placement.device.type == "cpu" else None
         self._in_bfloat16 = placement.dtype is torch.bfloat16 and cpu_has_bf16()
+        self._packer = kernel and Packer(kernel, self._in_bfloat16, self._cache)
+        self._is_native = _runs_natively(placement, bool(kernel))
         self._layers: Counter[str] = Counter()
         self._products: Counter[str] = Counter()
 
@@ -72,23 +85,30 @@ class LayerBuilder:
     @property
     def dtype(self) -> torch.dtype:
         """The dtype of the activations between layers."""
-        return torch.float32 if self._kernel else self._placement.dtype
+        return torch.float32 if self._is_native else self._placement.dtype
 
     def product(self, linear: Linear) -> Product:
         """Make a linear map that runs by itself."""
-        path, product = fastest_product(linear, self._placement)
-        self._products[path] += 1
-        return product
+        chosen = [fastest_product(run, self._placement, self._packer) for run in linear.runs()]
+        self._products.update(path for path, _ in chosen)
+        products = [product for _, product in chosen]
+        return products[0] if len(products) == 1 else lambda x: torch.cat([part(x) for part in products], 1)
+
+    def head(self, linear: Linear) -> Product:
+        return self.product(self._rounded(_VOCABULARIES, linear))
+
+    def table(self, weight: Weight) -> Table:
+        return Table(self._rounded(_VOCABULARIES, Linear(weight)).weight, self._packer and self._cache)
 
     def layer(self, name: str, width: int, branches: Sequence[Branch], scale: float = 1) -> Layer:
         """Make a layer that adds each branch's result to the hidden state in turn, and then scales that."""
         native: Callable[..., Layer] = partial(NativeLayer, scale=scale)
         in_torch: Callable[..., Layer] = partial(TorchLayer, scale=scale)
-        return self._fastest(name, width, branches, native, in_torch)
+        return self._fastest(name, width, branches, _DECODERS, native, in_torch)
 
     def tower_layer(self, name: str, width: int, branches: Sequence[Branch]) -> TowerLayer:
         """Make a layer whose first branch has a `TowerAttention`."""
-        return self._fastest(name, width, branches, NativeTowerLayer, TorchTowerLayer)
+        return self._fastest(name, width, branches, _TOWERS, NativeTowerLayer, TorchTowerLayer)
 
     def chain(self, name: str, width: int, operators: Branch) -> tuple[Branch, int]:
         """Make operators ready to run one by one, outside a layer. Also returns the width that they give."""
@@ -102,25 +122,43 @@ class LayerBuilder:
         name: str,
         width: int,
         branches: Sequence[Branch],
-        native: Callable[[Sequence[Branch], int, Kernel, bool], T],
+        roundings: dict[str | None, Rounding],
+        native: Callable[[Sequence[Branch], int, Packer], T],
         in_torch: Callable[[Sequence[Branch]], T],
     ) -> T:
         _check_widths(name, width, branches)
-        if self._placement.quantization:
-            branches = [_mapped(_in_int8, branch) for branch in branches]
-        if self._kernel:
+        branches = [_mapped(partial(_on_linears, partial(self._rounded, roundings)), b) for b in branches]
+        if self._packer and self._is_native:
             with contextlib.suppress(NoNativeForm):
-                layer = native(branches, width, self._kernel, self._in_bfloat16)
-                floats = "bfloat16" if self._in_bfloat16 else "float32"
-                self._layers[f"native layers in {self._placement.quantization or floats}"] += 1
+                layer = native(branches, width, self._packer)
+                floats, flag = "bfloat16" if self._in_bfloat16 else "float32", self._placement.quantization
+                self._layers[f"native layers in {flag if flag in roundings else floats}"] += 1
                 return layer
         self._layers["layers of torch operators"] += 1
         return in_torch([_mapped(self._fast, branch) for branch in branches])
 
+    def _rounded(self, roundings: dict[str | None, Rounding], linear: Linear) -> Linear:
+        if linear.exact or not (rounding := roundings.get(self._placement.quantization)):
+            return linear
+        return replace(linear, weight=as_stored(linear.weight).changed(rounding, "rounded"))
+
     def _fast(self, operator: Operator) -> Operator:
         if isinstance(operator, Linear):
             return _FastLinear(self.product(operator), operator.weight.shape[0])
+        if isinstance(operator, Experts):
+            return self._loaded(operator)
         return operator
+
+    def _loaded(self, experts: Experts) -> Experts:
+        """Read the experts' weights. On a GPU they stay quantised if the kernel is right on them."""
+        experts = _on_linears(lambda linear: replace(linear, weight=loaded(linear.weight)), experts)
+        is_grouped = any(isinstance(part.weight, GroupedWeight) for part in (experts.up, experts.down))
+        if is_grouped and self._placement.device.type == "cuda":
+            if reads_experts(experts.spec, *experts.stacks(), self._placement):
+                return experts
+            dtype = self._placement.dtype
+            return _on_linears(lambda part: replace(part, weight=FloatWeight(part.weight.floats(dtype))), experts)
+        return experts
 
 
 def _mapped(change: Callable[[Operator], Operator], branch: Branch) -> Branch:
@@ -134,6 +172,14 @@ def _mapped(change: Callable[[Operator], Operator], branch: Branch) -> Branch:
         return change(operator)
 
     return list(map(changed, branch))
+
+
+def _on_linears(change: Callable[[Linear], Linear], operator: Any) -> Any:
+    """Change a linear map, or those of the experts."""
+    if isinstance(operator, Experts):
+        shared = operator.shared and (change(operator.shared[0]), change(operator.shared[1]))
+        return replace(operator, up=change(operator.up), down=change(operator.down), shared=shared)
+    return change(operator) if isinstance(operator, Linear) else operator
 
 
 def _check_widths(name: str, width: int, branches: Sequence[Branch]) -> None:
@@ -163,27 +209,15 @@ def _fitting(name: str) -> Iterator[None]:
         raise ValueError(f"the tensors of {name} do not fit the configuration: {error}") from error
 
 
-def _in_int8(operator: Operator) -> Operator:
-    if isinstance(operator, Experts):
-        shared = operator.shared and (_rounded(operator.shared[0]), _rounded(operator.shared[1]))
-        return replace(operator, up=_rounded(operator.up), down=_rounded(operator.down), shared=shared)
-    return _rounded(operator) if isinstance(operator, Linear) and not operator.exact else operator
-
-
-def _rounded(linear: Linear) -> Linear:
-    return replace(linear, weight=Int8Weight.nearest(linear.weight))
-
-
-def _kernel_for(placement: Placement) -> Kernel | None:
-    on_cpu, dtype = placement.device.type == "cpu", placement.dtype
-    if not placement.quantization:
-        # oneDNN can use AMX's matrix unit, which the native kernel cannot.
-        suits = dtype is torch.float32 or (dtype is torch.bfloat16 and not cpu_has_amx())
-        return load_kernel() if on_cpu and suits else None
-    if not on_cpu:
-        raise ValueError("--quantization int8 runs only on the CPU; leave it out, or add --device cpu")
-    if dtype is torch.float16:
-        raise ValueError("--quantization int8 needs --dtype auto, float32 or bfloat16, not float16")
-    if (kernel := load_kernel()) is None:
-        raise ValueError("--quantization int8 needs a CPU with AVX2, and a C compiler")
-    return kernel
+def _runs_natively(placement: Placement, has_kernel: bool) -> bool:
+    """Whether whole layers go to the native library."""
+    if placement.quantization == "int8":
+        if placement.device.type != "cpu":
+            raise ValueError("--quantization int8 runs only on the CPU; take int4, or add --device cpu")
+        if placement.dtype is torch.float16:
+            raise ValueError("--quantization int8 needs --dtype auto, float32 or bfloat16, not float16")
+        if not has_kernel:
+            raise ValueError("--quantization int8 needs a CPU with AVX2, and a C compiler")
+    # oneDNN can use AMX's matrix unit, which the native kernel cannot.
+    prefers_onednn = placement.dtype is torch.bfloat16 and cpu_has_amx() and not placement.quantization
+    return has_kernel and placement.dtype is not torch.float16 and not prefers_onednn

@@ -6,11 +6,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from foveal_engine.kernels.specs import ExpertsSpec
+from foveal_engine.kernels.grouped import GroupedWeight
+from foveal_engine.kernels.specs import ExpertsSpec, Stack
 from foveal_engine.layers.activation import ACTIVATIONS, Activation
 from foveal_engine.layers.base import ForwardContext, expect_width
 from foveal_engine.layers.linear import Linear
 from foveal_engine.layers.norm import Norm
+from foveal_engine.layers.stored import loaded
 
 
 @dataclass(frozen=True)
@@ -36,8 +38,7 @@ class Experts:
         among = logits if self.normalizes else x[:, :count]
         weights = (logits - among.float().logsumexp(1, keepdim=True)).exp_() * self.scales[chosen]
         if context.attention and (mix := context.attention.mix):
-            ups, downs = (part.weight.values.unflatten(0, (count, -1)) for part in (self.up, self.down))
-            out = mix(rows, chosen, weights, ups, downs, self.activation.name)
+            out = mix(rows, chosen, weights, *self.stacks(), self.activation.name)
         else:
             out = self._mix(rows, chosen, weights, context)
         if self.shared:
@@ -49,6 +50,12 @@ class Experts:
     def spec(self) -> ExpertsSpec:
         name, width, middle = self.activation.name, self.up.weight.shape[1], self.down.weight.shape[1]
         return ExpertsSpec(len(self.scales), self.top, width, middle, name, ACTIVATIONS[name])
+
+    def stacks(self) -> tuple[Stack, Stack]:
+        """The two weights of the routed experts, as a device's kernel takes them."""
+        weights = (loaded(part.weight) for part in (self.up, self.down))
+        up, down = (weight if isinstance(weight, GroupedWeight) else weight.values for weight in weights)
+        return up, down
 
     def each(self) -> Iterator[tuple[Linear, Linear]]:
         """The two linear maps of each expert, the shared one last."""

@@ -2,15 +2,21 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise
 
 import torch
 from torch import Tensor
 
+from foveal_engine.kernels.cuda.check_weights import checked_product
 from foveal_engine.kernels.device import Placement, cpu_has_amx, cpu_has_bf16
-from foveal_engine.kernels.linear import OneDnnLinear, TorchLinear
-from foveal_engine.kernels.native import Arithmetic, Kernel, NativeLinear, load_kernel
+from foveal_engine.kernels.grouped import CHUNK, Coding, GroupedWeight, Layout
+from foveal_engine.kernels.linear import OneDnnLinear, TorchLinear, WideningLinear
+from foveal_engine.kernels.native import Kernel, NativeLinear
+from foveal_engine.kernels.packed_cache import PackedCache
+from foveal_engine.kernels.packing import Arithmetic, Packed, pack_groups, pack_tiles
 from foveal_engine.layers.base import ForwardContext, expect_width
-from foveal_engine.layers.weight import Int8Weight, Weight
+from foveal_engine.layers.stored import StoredWeight, Weight, loaded
+from foveal_engine.layers.weight import Int8Weight, LoadedWeight
 
 Product = Callable[[Tensor], Tensor]  # from `[rows, inputs]` to `[rows, outputs]`
 
@@ -31,6 +37,13 @@ class Linear:
             self, weight=self.weight.outputs(index), bias=None if self.bias is None else self.bias[index]
         )
 
+    def runs(self) -> list["Linear"]:
+        """Maps with one format each, whose outputs side by side are this one's."""
+        if not isinstance(self.weight, StoredWeight):
+            return [self]
+        ends = [0, *accumulate(run.shape[0] for run in self.weight.runs())]
+        return [self.outputs(slice(*pair)) for pair in pairwise(ends)]
+
     def width_after(self, width: int) -> int:
         outputs, inputs = self.weight.shape
         expect_width(self.name, inputs, width)
@@ -39,34 +52,53 @@ class Linear:
         return outputs
 
 
-def pack(linear: Linear, kernel: Kernel, in_bfloat16: bool, gated: bool = False) -> NativeLinear | None:
-    """Lay the weight out for the native kernel. `None` if that would round it.
+@dataclass(frozen=True)
+class Packer:
+    """Lays weights out for a kernel. With `in_bfloat16`, a float weight's inputs are rounded to that too."""
 
-    With `in_bfloat16`, a float weight's inputs are rounded to bfloat16 too.
-    """
-    weight = linear.weight
-    if isinstance(weight, Int8Weight):
-        return NativeLinear(kernel, weight.values, linear.bias, Arithmetic.BYTES, gated, weight.scales)
-    if (narrow := as_bfloat16(weight.values)) is None:
+    kernel: Kernel
+    in_bfloat16: bool
+    cache: PackedCache
+
+    def pack(self, linear: Linear, gated: bool = False) -> NativeLinear | None:
+        """`None` if packing would round the weight."""
+        packed = self.cache.kept(lambda: self._packed(loaded(linear.weight), gated))
+        return packed and NativeLinear(self.kernel, packed, linear.bias)
+
+    def _packed(self, weight: LoadedWeight, gated: bool) -> Packed | None:
+        lanes = self.kernel.lanes
+        if isinstance(weight, GroupedWeight):
+            return pack_groups(weight, lanes, gated)
+        if isinstance(weight, Int8Weight):
+            return pack_tiles(weight.values, lanes, Arithmetic.BYTES, gated, weight.scales)
+        if (narrow := exactly(weight.values, torch.bfloat16)) is not None:
+            arithmetic = Arithmetic.PAIRS if self.in_bfloat16 else Arithmetic.WIDENED
+            return pack_tiles(narrow, lanes, arithmetic, gated)
+        if (narrow := exactly(weight.values, torch.float16)) is not None:
+            outputs, inputs = narrow.shape
+            layout = Layout(16, inputs + -inputs % CHUNK, coding=Coding.FLOAT16)
+            return pack_groups(GroupedWeight.of(layout, narrow, narrow.new_ones(outputs)), lanes, gated)
         return None
-    arithmetic = Arithmetic.PAIRS if in_bfloat16 else Arithmetic.WIDENED
-    return NativeLinear(kernel, narrow, linear.bias, arithmetic, gated)
 
 
-def fastest_product(linear: Linear, placement: Placement) -> tuple[str, Product]:
-    """Choose how a linear map runs by itself, outside a native layer. Also returns the path's name."""
+def fastest_product(linear: Linear, placement: Placement, packer: Packer | None) -> tuple[str, Product]:
+    """Choose how a map of one format runs by itself, outside a native layer. Also returns the path's name."""
     dtype, on_cpu = placement.dtype, placement.device.type == "cpu"
     in_bfloat16 = on_cpu and dtype is torch.bfloat16 and cpu_has_bf16()
-    # oneDNN can use AMX, but beside int8 layers the activations are float32, which it would refuse.
+    # oneDNN can use AMX, but beside quantised layers the activations are float32, which it would refuse.
     amx = in_bfloat16 and cpu_has_amx() and not placement.quantization
-    if on_cpu and not amx and (kernel := load_kernel()) and (native := pack(linear, kernel, in_bfloat16)):
-        return "the native kernel over 16-bit weights", native
+    if packer and not amx and (native := packer.pack(linear)):
+        return "the native kernel", native
+    if isinstance(weight := loaded(linear.weight), GroupedWeight):
+        if not on_cpu and (product := checked_product(weight, linear.bias, placement)):
+            return "Triton over quantised weights", product
+        return "torch, which widens them in every call", WideningLinear(weight, linear.bias)
     if on_cpu and (in_bfloat16 or dtype is torch.float32) and torch.backends.mkldnn.is_available():
-        return "oneDNN over packed weights", OneDnnLinear(linear.weight.floats(dtype), linear.bias)
-    return "torch", TorchLinear(linear.weight.floats(dtype), linear.bias)
+        return "oneDNN over packed weights", OneDnnLinear(weight.floats(dtype), linear.bias)
+    return "torch", TorchLinear(weight.floats(dtype), linear.bias)
 
 
-def as_bfloat16(values: Tensor) -> Tensor | None:
-    """The same values as bfloat16, or `None` if any would be rounded."""
-    narrow = values.to(torch.bfloat16)
+def exactly(values: Tensor, dtype: torch.dtype) -> Tensor | None:
+    """The same values in a narrower dtype, or `None` if any would be rounded."""
+    narrow = values.to(dtype)
     return narrow if narrow is values or torch.equal(narrow.to(values.dtype), values) else None

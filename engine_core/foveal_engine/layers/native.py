@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from foveal_engine.kernels.attention import PagedAttention
-from foveal_engine.kernels.native import Kernel, check
+from foveal_engine.kernels.native import check
 from foveal_engine.layers.attention import TowerAttention
 from foveal_engine.layers.base import Branch, ForwardContext
+from foveal_engine.layers.linear import Packer
 from foveal_engine.layers.translation import NoNativeForm, Translation
 
 
@@ -17,12 +18,12 @@ class NativeLayer:
     """A layer over float32 activations. Raises `NoNativeForm` if the library cannot run it."""
 
     def __init__(
-        self, branches: Sequence[Branch], width: int, kernel: Kernel, in_bfloat16: bool, scale: float = 1
+        self, branches: Sequence[Branch], width: int, packer: Packer, scale: float = 1
     ) -> None:
-        self._kernel, self._threads, self._width = kernel, torch.get_num_threads(), width
+        self._kernel, self._threads, self._width = packer.kernel, torch.get_num_threads(), width
         if any(isinstance(operator, TowerAttention) for branch in branches for operator in branch):
             raise NoNativeForm  # `tower.py` runs those
-        self._layer = Translation(branches, width, kernel, in_bfloat16, scale)
+        self._layer = Translation(branches, width, packer, scale)
         self._address = ctypes.addressof(self._layer.program)
 
     def __call__(self, hidden: Tensor, context: ForwardContext) -> None:

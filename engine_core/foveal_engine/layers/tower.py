@@ -15,10 +15,11 @@ import torch
 from torch import Tensor
 
 from foveal_engine.kernels.instructions import Kind, Place
-from foveal_engine.kernels.native import Kernel, check
+from foveal_engine.kernels.native import check
 from foveal_engine.kernels.pages import empty_in_huge_pages
 from foveal_engine.layers.attention import TowerAttention
 from foveal_engine.layers.base import Branch, ForwardContext, run_branch
+from foveal_engine.layers.linear import Packer
 from foveal_engine.layers.native import address_of
 from foveal_engine.layers.translation import NoNativeForm, Translation
 
@@ -83,10 +84,10 @@ class TorchTowerLayer(TowerLayer):
 class NativeTowerLayer(TowerLayer):
     """A layer over float32 activations. Raises `NoNativeForm` if the library cannot run it."""
 
-    def __init__(self, branches: Sequence[Branch], width: int, kernel: Kernel, in_bfloat16: bool) -> None:
-        self._kernel, self._threads, self._width = kernel, torch.get_num_threads(), width
+    def __init__(self, branches: Sequence[Branch], width: int, packer: Packer) -> None:
+        self._kernel, self._threads, self._width = packer.kernel, torch.get_num_threads(), width
         _, self._attention, _ = split_at_attention(branches)
-        self._layer = Translation(branches, width, kernel, in_bfloat16)
+        self._layer = Translation(branches, width, packer)
         self._address = ctypes.addressof(program := self._layer.program)
         steps = program.instructions[: program.count]
         middle = next(index for index, step in enumerate(steps) if step.kind >= Kind.ATTEND_CACHED)

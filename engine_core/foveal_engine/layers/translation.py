@@ -7,7 +7,7 @@ the sum or product that ends a branch.
 import ctypes
 from collections.abc import Iterator, Sequence
 from dataclasses import astuple
-from itertools import groupby
+from itertools import groupby, zip_longest
 from typing import TypeVar
 
 import torch
@@ -28,7 +28,7 @@ from foveal_engine.kernels.instructions import (
     Place,
     Program,
 )
-from foveal_engine.kernels.native import Arithmetic, Kernel
+from foveal_engine.kernels.packing import Arithmetic
 from foveal_engine.layers import (
     Activation,
     Attention,
@@ -47,8 +47,9 @@ from foveal_engine.layers import (
     TowerAttention,
 )
 from foveal_engine.layers.base import Branch, Operator
+from foveal_engine.layers.clipped import Bounds
 from foveal_engine.layers.joins import Side
-from foveal_engine.layers.linear import pack
+from foveal_engine.layers.linear import Packer
 from foveal_engine.layers.recurrent import StateSlice
 
 T = TypeVar("T")
@@ -65,10 +66,8 @@ class NoNativeForm(Exception):
 class Translation:
     """A layer's program, and what a call of it needs. Its operators' widths must have been checked."""
 
-    def __init__(
-        self, branches: Sequence[Branch], width: int, kernel: Kernel, in_bfloat16: bool, scale: float = 1
-    ) -> None:
-        self._kernel, self._width, self._in_bfloat16 = kernel, width, in_bfloat16
+    def __init__(self, branches: Sequence[Branch], width: int, packer: Packer, scale: float = 1) -> None:
+        self._packer, self._width = packer, width
         self.rotary: Rotary | None = None
         self.attention: Attention | None = None
         self.state_floats = 0  # where the last of its recurrent states ends
@@ -124,17 +123,22 @@ class Translation:
         if rest and isinstance(activation := rest[0], Activation) and activation.name in ACTIVATION_CODES:
             instruction.finish = Finish(ACTIVATION_CODES[activation.name], activation.gated)
             del rest[0]
+        gated = bool(instruction.finish.gated)
         if isinstance(operator, Clipped):
-            return self._clipped(operator, instruction)
-        instruction.matrix = self._matrix(operator, bool(instruction.finish.gated))
+            return self._side_by_side(operator.linears, instruction, operator.bounds)
+        if isinstance(operator, Linear) and len(runs := operator.runs()) > 1:
+            return self._side_by_side(runs, instruction)
+        instruction.matrix = self._matrix(operator, gated)
         instruction.outputs = instruction.matrix.outputs
         return [instruction]
 
-    def _clipped(self, clipped: Clipped, common: Instruction) -> list[Instruction]:
+    def _side_by_side(
+        self, linears: Branch, common: Instruction, bounds: Sequence[Bounds] = ()
+    ) -> list[Instruction]:
         """Each map writes its own columns of the target. Under a gate, the second multiplies the first's."""
         steps, first, gated = [], 0, common.finish.gated
-        outputs = clipped.width_after(common.inputs) // (1 + gated)
-        for linear, bounds in zip(clipped.linears, clipped.bounds, strict=True):
+        outputs = sum(linear.width_after(common.inputs) for linear in linears) // (1 + gated)
+        for linear, own in zip_longest(linears, bounds):
             step = Instruction.from_buffer_copy(common)
             step.matrix, step.outputs, step.first = self._matrix(linear), outputs, first % outputs
             finish = (
@@ -142,7 +146,7 @@ class Translation:
                 if gated and first
                 else (common.finish.activation, False, Join.REPLACE)
             )
-            step.finish = Finish(*finish, outputs - step.matrix.outputs, *self._floats(torch.tensor(bounds)))
+            step.finish = Finish(*finish, outputs - step.matrix.outputs, *self._floats(own and torch.tensor(own)))
             if gated and step.finish.gap:
                 raise NoNativeForm
             steps.append(step)
@@ -185,7 +189,7 @@ class Translation:
         ) -> Instruction:
             outputs = operator.width_after(width) if target is Place.ATTENDED else width
             shape = HeadShape(heads.query, heads.kv, heads.size, scale, shared)
-            arithmetic = Arithmetic.PAIRS if self._in_bfloat16 else Arithmetic.FLOATS
+            arithmetic = Arithmetic.PAIRS if self._packer.in_bfloat16 else Arithmetic.FLOATS
             return Instruction(
                 kind, Place.PROJECTED, target, width, outputs, size=size, heads=shape, arithmetic=arithmetic
             )
@@ -219,7 +223,7 @@ class Translation:
 
     def _matrix(self, linear: Operator, gated: bool = False) -> Matrix:
         if not (
-            isinstance(linear, Linear) and (packed := pack(linear, self._kernel, self._in_bfloat16, gated))
+            isinstance(linear, Linear) and (packed := self._packer.pack(linear, gated))
         ):
             raise NoNativeForm
         return self._keep(packed).matrix

@@ -1,10 +1,17 @@
 """A linear map's weight, in each format that it can have. Only `linear.py` looks inside one."""
 
-from dataclasses import dataclass
-from typing import Self
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Self, cast
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
+
+from foveal_engine.kernels.grouped import CHUNK, Coding, GroupedWeight, Layout
+
+_SPAN = 256
+_REFITS = 2
 
 
 @dataclass(frozen=True)
@@ -28,7 +35,7 @@ class Int8Weight:
     scales: Tensor  # [outputs, 1], float32
 
     @classmethod
-    def nearest(cls, weight: "Weight") -> Self:
+    def nearest(cls, weight: "LoadedWeight") -> Self:
         """Round a weight so that each output's largest value becomes 127."""
         wide = weight.floats(torch.float32)
         scales = (wide.abs().amax(1, keepdim=True) / 127).clamp_(min=torch.finfo(torch.float32).tiny)
@@ -45,4 +52,58 @@ class Int8Weight:
         return Int8Weight(self.values[index], self.scales[index])
 
 
-Weight = FloatWeight | Int8Weight
+LoadedWeight = FloatWeight | Int8Weight | GroupedWeight
+
+
+def nearest_groups(weight: LoadedWeight, bits: int) -> GroupedWeight:
+    """Round a weight into the layout of a K-quant. Each group's scale and minimum are a least-squares fit."""
+    (outputs, inputs), top = weight.shape, 2**bits - 1
+    values = pad(weight.floats(torch.float32), (0, -inputs % _SPAN)).view(outputs, -1, _SPAN // CHUNK, CHUNK)
+    (low, high), mean = values.aminmax(dim=3, keepdim=True), values.mean(3, keepdim=True)
+    scales, minimums = (high - low) / top, -low
+
+    def codes() -> Tensor:
+        return (values + minimums).div_(scales).nan_to_num_(0).round_().clamp_(0, top)
+
+    for _ in range(_REFITS):
+        centred = codes()
+        centred -= (centre := centred.mean(3, keepdim=True))
+        fit = torch.linalg.vecdot(centred, values) / torch.linalg.vecdot(centred, centred)
+        scales = fit.nan_to_num_(0)[..., None]
+        minimums = scales * centre - mean
+    both = torch.cat([scales, minimums], 3)
+    factors = (both.abs().amax(2, keepdim=True) / 127).half().clamp_(min=2**-24)
+    steps = (both / factors).round_().clamp_(-127, 127)
+    scales, minimums = (steps * factors).split(1, 3)
+    layout = Layout(bits, _SPAN, has_minimums=True, has_steps=True)
+    rounded = codes().to(torch.uint8).flatten(1)[:, :inputs]
+    return GroupedWeight.of(layout, rounded, factors, steps.flatten(1, 2)[:, : -(-inputs // CHUNK)])
+
+
+def concatenated(parts: Sequence[LoadedWeight]) -> LoadedWeight:
+    """The outputs of several weights, one after another. Unlike formats are widened until they agree."""
+    if len(parts) == 1:
+        return parts[0]
+    if all(isinstance(part, FloatWeight) for part in parts):
+        return FloatWeight(torch.cat([part.values for part in cast(Sequence[FloatWeight], parts)]))
+    if all(isinstance(part, Int8Weight) for part in parts):
+        rounded = cast(Sequence[Int8Weight], parts)
+        return Int8Weight(torch.cat([p.values for p in rounded]), torch.cat([p.scales for p in rounded]))
+    grouped = [part for part in parts if isinstance(part, GroupedWeight)]
+    if len(grouped) == len(parts) and all(_same_order(grouped[0].order, part.order) for part in grouped):
+        if len({part.layout for part in grouped}) == 1:
+            return GroupedWeight.joined(grouped)
+        if all(part.layout.coding in (Coding.INTEGERS, Coding.LEVELS) for part in grouped):
+            return GroupedWeight.joined([part.widened() for part in grouped])
+    return FloatWeight(torch.cat([part.floats(torch.float32) for part in parts]))
+
+
+def with_order(weight: LoadedWeight, order: Tensor) -> LoadedWeight:
+    """Take a weight whose column `i` belongs to input `order[i]`."""
+    if isinstance(weight, GroupedWeight):
+        return replace(weight, order=order.int())
+    return replace(weight, values=weight.values[:, order.argsort()])
+
+
+def _same_order(first: Tensor | None, second: Tensor | None) -> bool:
+    return first is second or (first is not None and second is not None and torch.equal(first, second))

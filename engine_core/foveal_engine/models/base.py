@@ -112,6 +112,7 @@ class Model:
     tower: Units | None
     path: str  # for the log
     context: int  # the most tokens that a request may have
+    mapped_bytes: int = 0  # of weights in mapped files, which the system counts as free memory
 
     @property
     def kv_shape(self) -> KVShape:

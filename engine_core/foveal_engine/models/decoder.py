@@ -11,8 +11,8 @@ from foveal_engine.kernels.specs import OperatorSpec
 from foveal_engine.layers import Attention, Convolve, DeltaRule, Experts, Linear, Norm
 from foveal_engine.layers.base import Branch, ForwardContext, Layer, Operator
 from foveal_engine.layers.joins import Side
-from foveal_engine.layers.linear import as_bfloat16
-from foveal_engine.layers.weight import FloatWeight
+from foveal_engine.layers.linear import Product
+from foveal_engine.layers.table import Table
 from foveal_engine.models.base import NO_EXTRAS, Extras, ModelConfig, heads_of
 from foveal_engine.models.weights import Weights
 
@@ -57,7 +57,7 @@ class TunedDecoder:
         self.kv_shape = KVShape(tuple(specs), tuple(states))
 
     def embed(self, tokens: Tensor) -> Tensor:
-        hidden = self._table.index_select(0, tokens).to(self._dtype)
+        hidden = self._table(tokens, self._dtype)
         return hidden if self._embedding_scale == 1 else hidden.mul_(self._embedding_scale)
 
     def forward(self, hidden: Tensor, attention: AttentionBackend, extras: Extras = NO_EXTRAS) -> Tensor:
@@ -88,12 +88,6 @@ def turned_size(text: ModelConfig) -> int:
     return int(heads_of(text).size * text.rope_parameters.get("partial_rotary_factor", 1))
 
 
-def narrowed(table: Tensor) -> Tensor:
-    """An embedding table at 16 bits, where that loses nothing."""
-    narrow = as_bfloat16(table) if table.dtype is torch.float32 else None
-    return table if narrow is None else narrow
-
-
 def _operators(branches: Sequence[Branch]) -> Iterator[Operator]:
     for branch in branches:
         for operator in branch:
@@ -107,11 +101,10 @@ def _flops(operator: Operator) -> float:
     return 2 * operator.weight.shape.numel() if isinstance(operator, Linear) else 0
 
 
-def _tables(
-    weights: Weights, body: Weights, config: ModelConfig
-) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+def _tables(weights: Weights, body: Weights, config: ModelConfig) -> tuple[Table, Product]:
     """The embedding table and the output head."""
-    table, outer = body.matrix("embed_tokens"), weights.holding("lm_head.weight")
+    table, outer = body.table("embed_tokens"), weights.holding("lm_head.weight")
     tied = any(getattr(part, "tie_word_embeddings", False) for part in (config, config.get_text_config()))
-    head = Linear(FloatWeight(table)) if tied and "lm_head.weight" not in outer else outer.linear("lm_head")
-    return narrowed(table), weights.builder.product(head)
+    if tied and "lm_head.weight" not in outer:
+        return table, weights.builder.product(Linear(table.weight))
+    return table, weights.builder.head(outer.linear("lm_head"))

@@ -1,15 +1,19 @@
 """The feed-forward parts that several decoders share: a gated MLP, and a mixture of them."""
 
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from foveal_engine.layers import Activation, Experts, Linear, Norm
 from foveal_engine.layers.base import Branch
+from foveal_engine.layers.stored import FLOATS, StoredWeight
 from foveal_engine.layers.weight import FloatWeight
 from foveal_engine.models.base import ModelConfig
 from foveal_engine.models.weights import Weights
+
+_STACKS = ("gate_up_proj", "down_proj")
 
 
 def mlp(tensors: Weights, activation: str) -> tuple[Linear, Activation, Linear]:
@@ -34,15 +38,25 @@ def mixture(tensors: Weights, norm: Norm, text: ModelConfig) -> Branch:
 
 def experts(tensors: Weights, norm: Norm, activation: str, scales: Tensor, top: int) -> Experts:
     """Read experts that are stored one by one, or in stacks."""
-    if "gate_up_proj" in tensors:
-        up, down = tensors.stored("gate_up_proj"), tensors.stored("down_proj")
-        # Qwen3-VL's published stacks are `[experts, inputs, outputs]`. Only their shapes tell.
-        if down.shape[1] != norm.weight.numel() or up.shape[1] != 2 * down.shape[2]:
-            up, down = up.mT, down.mT
-        up, down = up.flatten(0, 1), down.flatten(0, 1)
-    else:
+    if "gate_up_proj" not in tensors:
         each = range(len(scales))
-        up = tensors.matrix(*(f"{index}.{part}_proj" for index in each for part in ("gate", "up")))
-        down = tensors.matrix(*(f"{index}.down_proj" for index in each))
-    first, second = Linear(FloatWeight(up), name="gate_up_proj"), Linear(FloatWeight(down), name="down_proj")
+        up = tensors.matrix(*(f"{index}.{part}_proj.weight" for index in each for part in ("gate", "up")))
+        down = tensors.matrix(*(f"{index}.down_proj.weight" for index in each))
+    else:
+        # Qwen3-VL's published stacks are `[experts, inputs, outputs]`. Only their shapes tell.
+        (_, doubled, _), (_, width, middle) = map(tensors.shape, _STACKS)
+        is_turned = width != norm.weight.numel() or doubled != 2 * middle
+        up, down = (_turned(tensors, name) if is_turned else tensors.matrix(name) for name in _STACKS)
+    first, second = Linear(up, name="gate_up_proj"), Linear(down, name="down_proj")
     return Experts(norm, first, Activation(activation, gated=True), second, scales, top)
+
+
+def _turned(tensors: Weights, name: str) -> StoredWeight:
+    """A stack whose matrices are each transposed."""
+    stack, (count, inputs, outputs) = tensors.matrix(name), tensors.shape(name)
+
+    def read(expert: int, rows: slice | Tensor) -> FloatWeight:
+        matrix = stack.outputs(slice(expert * inputs, (expert + 1) * inputs)).floats(tensors.placement.dtype)
+        return FloatWeight(matrix.T[rows].contiguous())
+
+    return StoredWeight.joined(StoredWeight.of(outputs, inputs, FLOATS, partial(read, e)) for e in range(count))

@@ -24,7 +24,7 @@ from foveal_engine.layers import (
 from foveal_engine.layers.activation import ACTIVATIONS
 from foveal_engine.layers.base import Branch
 from foveal_engine.models.base import ModelConfig, windows_of
-from foveal_engine.models.decoder import TunedDecoder, narrowed
+from foveal_engine.models.decoder import TunedDecoder
 from foveal_engine.models.feed_forward import experts, mlp
 from foveal_engine.models.weights import Weights
 
@@ -48,7 +48,7 @@ class Gemma4Decoder(TunedDecoder):
         super().__init__(weights, config, self._layer, self._rms, text.hidden_size**0.5)
         if self._own:
             body = weights.holding("embed_tokens.weight")
-            self._own_table = narrowed(body.matrix("embed_tokens_per_layer"))
+            self._own_table = body.table("embed_tokens_per_layer")
             self._own_projection = body.product("per_layer_model_projection")
             self._own_norm = self._rms(body, "per_layer_projection_norm")
 
@@ -65,7 +65,7 @@ class Gemma4Decoder(TunedDecoder):
         assert tokens is not None, "the runner passes them"
         projected = self._own_projection(hidden).mul_(self._text.hidden_size**-0.5)
         mixed = self._own_norm(projected.view(len(hidden), -1, self._own))
-        looked_up = self._own_table.index_select(0, self._without_media(tokens)).to(hidden.dtype)
+        looked_up = self._own_table(self._without_media(tokens), hidden.dtype)
         mixed.add_(looked_up.view_as(mixed), alpha=self._own**0.5).mul_(2**-0.5)
         return mixed.transpose(0, 1).contiguous()
 

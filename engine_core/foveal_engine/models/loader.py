@@ -1,12 +1,17 @@
 """Put a model together from a decoder and an encoder, each on the tuned or on the reference path."""
 
 import copy
+from importlib.metadata import version
 from pathlib import Path
 
-from foveal_engine.kernels.device import Placement
+from foveal_engine.kernels.device import Placement, cpu_has_amx, cpu_has_bf16
+from foveal_engine.kernels.native import load_kernel
+from foveal_engine.kernels.packed_cache import PackedCache
 from foveal_engine.models.base import Encoder, Model, Module, Tower
 from foveal_engine.models.configuration import ModelPath, choose_path
 from foveal_engine.models.encoders.hearing import HearingEncoder
+from foveal_engine.models.files import open_files
+from foveal_engine.models.files.base import TensorFiles
 from foveal_engine.models.pausing import PausingEncoder
 from foveal_engine.models.towers import TOWERS
 from foveal_engine.models.towers.generic import GenericTower
@@ -15,6 +20,8 @@ from foveal_engine.models.whisper import load_whisper
 from foveal_shared.architecture import WHISPER, cannot_serve
 from foveal_shared.config import ModelImpl
 from foveal_shared.disk_cache import cached_by_files
+from foveal_shared.keys import digest, file_status
+from foveal_shared.weights import GGUF_INDEX, weight_files
 
 
 def load_model(folder: Path, placement: Placement, impl: ModelImpl, trust_remote_code: bool = False) -> Model:
@@ -25,7 +32,7 @@ def load_model(folder: Path, placement: Placement, impl: ModelImpl, trust_remote
     if placement.quantization and not path.decoder:
         cause = "--model-impl transformers" if impl == "transformers" else "this model"
         raise ValueError(f"only the tuned path has --quantization, and {cause} takes the reference path")
-    tower = _tower(path, folder, trust_remote_code)
+    tower, files = _tower(path, folder, trust_remote_code), open_files(folder)
     encoder: Encoder | None = None
     if path.needs_modules:
         # Imported late: transformers' model classes take seconds, and the tuned path needs none.
@@ -36,7 +43,7 @@ def load_model(folder: Path, placement: Placement, impl: ModelImpl, trust_remote
         if path.encoder:  # transformers builds only the tower for sounds
             config = copy.copy(config)
             config.vision_config = None
-        modules = load_modules(folder, config, tower, placement, not path.decoder, remote)
+        modules = load_modules(folder, files, config, tower, placement, not path.decoder, remote)
         encoder = PausingEncoder(modules, tower, placement) if tower else None
         if tower and tower.any_size and not path.encoder and placement.device.type == "cpu":
             attend_in_pieces(modules.config.vision_config)
@@ -45,13 +52,44 @@ def load_model(folder: Path, placement: Placement, impl: ModelImpl, trust_remote
             _check_once(folder, modules, tower, placement)
         name = "reference path" + (", generic family" if path.generic else "")
         return Model(text, ReferenceDecoder(modules), encoder, tower, name, path.context)
-    weights = Weights.open(folder, placement)
+    key = _packed_key(folder, placement)
+    model = _load_tuned(path, files, placement, cache := PackedCache(key), tower, encoder)
+    if not cache.save():
+        return model
+    del model, cache  # from the file, engines share the weights, and a table's unused rows take no memory
+    return _load_tuned(path, files, placement, PackedCache(key), tower, encoder)
+
+
+def _load_tuned(
+    path: ModelPath,
+    files: TensorFiles,
+    placement: Placement,
+    cache: PackedCache,
+    tower: Tower | None,
+    encoder: Encoder | None,
+) -> Model:
+    """`encoder` is transformers' own, if the model needs it."""
+    assert path.decoder, "the caller has checked"
+    weights = Weights.open(files, placement, cache)
     decoder = path.decoder.load(weights, path.config)
     name = "tuned decoder with transformers' tower" if encoder and not path.encoder else "tuned path"
     if path.encoder:
         pictures = path.encoder.load(weights, path.config)
         encoder = HearingEncoder(tower, pictures, encoder) if tower and encoder else pictures
-    return Model(text, decoder, encoder, tower, f"{name}, {weights.builder}", path.context)
+    name = f"{name}, {weights.builder}" + (", mapped from the cache on disk" if cache.mapped_bytes else "")
+    return Model(path.config.get_text_config(), decoder, encoder, tower, name, path.context, cache.mapped_bytes)
+
+
+def _packed_key(folder: Path, placement: Placement) -> bytes | None:
+    """A hash of all that decides what a load packs. `None` where nothing is kept."""
+    statuses = [file_status(file.stat()) for file in weight_files(folder)]
+    if placement.device.type != "cpu" or not all(statuses) or not (kernel := load_kernel()):
+        return None
+    code = sorted(file for pattern in ("*.py", "*.[ch]") for file in Path(__file__).parents[1].rglob(pattern))
+    setting = placement.dtype, placement.quantization, kernel.lanes, cpu_has_bf16(), cpu_has_amx()
+    versions = version("transformers"), version("gguf")  # they fill in a configuration, and read rare types
+    described = [folder / "config.json", *folder.glob(GGUF_INDEX), *code]
+    return digest(repr((setting, versions)).encode(), *map(Path.read_bytes, described), *filter(None, statuses))
 
 
 def warm_imports(folder: Path, impl: ModelImpl, trust_remote_code: bool = False) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,11 @@ from transformers import MODEL_MAPPING, AttentionInterface
 from foveal_engine.kernels.attention import AttentionBackend
 from foveal_engine.kernels.device import Placement
 from foveal_engine.models.base import NO_EXTRAS, Extras, ModelConfig, Module, Tower, flops_of, kv_shape_of
+from foveal_engine.models.files.base import TensorFiles
+from foveal_engine.models.files.plain import PlainFiles
 from foveal_engine.models.unmapping import copy_out_of_files
+
+logger = logging.getLogger(__name__)
 
 _PAGED = "foveal"
 _UNSUPPORTED = {"softcap": "caps its attention scores", "s_aux": "has attention sinks"}
@@ -55,6 +60,7 @@ def import_classes(config: ModelConfig) -> None:
 
 def load_modules(
     folder: Path,
+    files: TensorFiles,
     config: ModelConfig,
     tower: Tower | None,
     placement: Placement,
@@ -66,12 +72,14 @@ def load_modules(
     config = copy.deepcopy(config)
     if tower and not with_decoder:
         tower.drop_decoder(config)
+    tensors = None if isinstance(files, PlainFiles) else _widened(files, config, placement, with_decoder)
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()  # it would list every tensor that is left unread
     transformers.logging.disable_progress_bar()
     try:
         model, report = loader.from_pretrained(
-            folder,
+            folder if tensors is None else None,
+            state_dict=tensors,
             config=config,
             dtype=placement.dtype,
             use_safetensors=True,
@@ -88,6 +96,27 @@ def load_modules(
     model = model.to(placement.device).eval().requires_grad_(False)
     copy_out_of_files([*model.parameters(), *model.buffers()])
     return model
+
+
+def _widened(
+    files: TensorFiles, config: ModelConfig, placement: Placement, with_decoder: bool
+) -> dict[str, Tensor]:
+    """The tensors of files that transformers cannot read by itself. `config` stops saying that they are."""
+    for part in (config, config.get_text_config()):
+        vars(part).pop("quantization_config", None)
+    if with_decoder and files.is_quantised:
+        logger.warning("the reference path widens quantised weights, so they take the memory of the original's")
+    table = min((name for name in files.names if name.endswith("embed_tokens.weight")), key=len, default="")
+    body, text = table.removesuffix("embed_tokens.weight"), config.get_text_config()
+    tensors = {}
+    for name in files.names:
+        if name == table or name.endswith("lm_head.weight"):
+            shape = text.vocab_size, text.hidden_size  # without the decoder, they only need to be there
+            tensors[name] = files.matrix(name).floats(placement.dtype) if with_decoder else torch.empty(shape, dtype=placement.dtype)
+        elif with_decoder or not name.startswith((f"{body}layers.", f"{body}embed_tokens_per_layer.")):
+            values = files.tensor(name)
+            tensors[name] = values.to(placement.dtype) if values.ndim > 1 and values.is_floating_point() else values
+    return tensors
 
 
 class ReferenceDecoder:

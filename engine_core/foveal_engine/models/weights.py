@@ -1,55 +1,27 @@
 """Read a checkpoint's tensors by name, as operators."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from foveal_engine.kernels.device import Placement
+from foveal_engine.kernels.grouped import GroupedWeight
+from foveal_engine.kernels.packed_cache import PackedCache
 from foveal_engine.layers import Convolve, Linear, Norm
 from foveal_engine.layers.base import Branch, Layer
 from foveal_engine.layers.builder import LayerBuilder
 from foveal_engine.layers.linear import Product
 from foveal_engine.layers.recurrent import StateLayout
+from foveal_engine.layers.stored import StoredWeight
+from foveal_engine.layers.table import Table
 from foveal_engine.layers.tower import TowerLayer
-from foveal_engine.layers.weight import FloatWeight
-from foveal_shared.weights import weight_files
-
-_MOST_MAPPED_BYTES = 64 * 2**20  # reopening a file lets go of its pages, but parses its header again
-
-
-class _Files:
-    """A checkpoint's safetensors files. Few pages are mapped at a time, so loading takes little memory."""
-
-    def __init__(self, folder: Path) -> None:
-        self.file_of: dict[str, Path] = {}
-        self._folder = folder
-        self._open: dict[Path, safe_open] = {}
-        self._mapped_bytes = 0
-        for path in weight_files(folder):
-            try:
-                with safe_open(path, "pt") as file:
-                    self.file_of.update(dict.fromkeys(file.keys(), path))
-            except (OSError, SafetensorError) as error:
-                raise ValueError(f"cannot read the weights in {path}: {error}") from error
-
-    def joined(self, names: Iterable[str]) -> Tensor:
-        """Copy the named tensors out of their files, one after another along the first axis."""
-        return torch.cat([torch.atleast_1d(self._mapped(name)) for name in names])
-
-    def _mapped(self, name: str) -> Tensor:
-        if name not in self.file_of:
-            raise ValueError(f"the weights in {self._folder} have no tensor {name}")
-        path = self.file_of[name]
-        if path not in self._open or self._mapped_bytes > _MOST_MAPPED_BYTES:
-            self._open, self._mapped_bytes = {path: safe_open(path, "pt")}, 0
-        tensor: Tensor = self._open[path].get_tensor(name)
-        self._mapped_bytes += tensor.nbytes
-        return tensor
+from foveal_engine.layers.weight import FloatWeight, LoadedWeight
+from foveal_engine.models.files import open_files
+from foveal_engine.models.files.base import TensorFiles
 
 
 @dataclass(frozen=True)
@@ -58,46 +30,62 @@ class Weights:
 
     placement: Placement
     builder: LayerBuilder
-    _files: _Files
+    _files: TensorFiles
     _prefix: str = ""
 
     @classmethod
-    def open(cls, folder: Path, placement: Placement) -> Self:
-        return cls(placement, LayerBuilder(placement), _Files(folder))
+    def open(
+        cls, source: Path | TensorFiles, placement: Placement, cache: PackedCache | None = None
+    ) -> Self:
+        files = open_files(source) if isinstance(source, Path) else source
+        if files.is_quantised:
+            if placement.quantization:
+                raise ValueError("the checkpoint is quantised already, so leave out --quantization")
+            placement = replace(placement, quantization="quantised weights")
+        return cls(placement, LayerBuilder(placement, cache), files)
 
     def __contains__(self, name: str) -> bool:
-        return self._prefix + name in self._files.file_of
+        return self._prefix + name in self._files.names
 
     def __getitem__(self, name: str) -> Tensor:
-        return self._files.joined([self._prefix + name]).to(self.placement.device, self.placement.dtype)
+        return self._tensor(name).to(self.placement.device, self.placement.dtype)
 
     def under(self, name: str) -> Self:
         return replace(self, _prefix=f"{self._prefix}{name}.")
 
     def holding(self, name: str) -> Self:
         """The outermost part with a tensor of this name. Prefixes vary between checkpoints."""
-        found = (full.removesuffix(name) for full in self._files.file_of if f".{full}".endswith(f".{name}"))
+        found = (full.removesuffix(name) for full in self._files.names if f".{full}".endswith(f".{name}"))
         return replace(self, _prefix=min(found, key=len, default=""))
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        return self._files.shape(self._prefix + name)
 
     def floats(self, name: str) -> Tensor:
         """A tensor in float32, whatever the dtype."""
-        return self._files.joined([self._prefix + name]).to(self.placement.device, torch.float32)
+        return self._tensor(name).to(self.placement.device, torch.float32)
 
-    def stored(self, *names: str) -> Tensor:
-        """The named weights, one after another."""
-        stored = self._files.joined(self._prefix + name for name in names)
-        # A CPU computes in float32 from bfloat16 weights, so widening them here would only take memory.
-        is_exact = stored.dtype is torch.bfloat16 and self.placement.dtype is torch.float32
-        return stored.to(self.placement.device, stored.dtype if is_exact else self.placement.dtype)
+    def stored(self, name: str) -> Tensor:
+        """A tensor in the dtype, or at 16 bits if that is what the file has."""
+        return self._placed(self._tensor(name))
 
-    def matrix(self, *names: str) -> Tensor:
-        """The named modules' weights as one `[outputs, inputs]`."""
-        return self.stored(*(f"{name}.weight" for name in names)).flatten(1)
+    def matrix(self, *names: str) -> StoredWeight:
+        """The named tensors as one `[outputs, inputs]`, which is read when it is needed."""
+
+        def placed(weight: LoadedWeight) -> LoadedWeight:
+            if isinstance(weight, GroupedWeight):
+                return weight.to(self.placement.device)
+            return FloatWeight(self._placed(weight.values))
+
+        return StoredWeight.joined(self._files.matrix(self._prefix + name) for name in names).changed(placed)
 
     def linear(self, *names: str) -> Linear:
         """One linear map for all the named ones, which share an input. Their outputs come side by side."""
         bias = torch.cat([self[f"{name}.bias"] for name in names]) if f"{names[0]}.bias" in self else None
-        return Linear(FloatWeight(self.matrix(*names)), bias, " with ".join(names))
+        return Linear(self.matrix(*(f"{name}.weight" for name in names)), bias, " with ".join(names))
+
+    def table(self, name: str) -> Table:
+        return self.builder.table(self.matrix(f"{name}.weight"))
 
     def layer_norm(self, name: str, eps: float) -> Norm:
         weight, bias = (self[f"{name}.{part}"].to(self.builder.dtype) for part in ("weight", "bias"))
@@ -128,3 +116,12 @@ class Weights:
 
     def tower_layer(self, width: int, branches: Sequence[Branch]) -> TowerLayer:
         return self.builder.tower_layer(self._prefix.removesuffix("."), width, branches)
+
+    def _tensor(self, name: str) -> Tensor:
+        values: Tensor = torch.atleast_1d(self._files.tensor(self._prefix + name))
+        return values
+
+    def _placed(self, values: Tensor) -> Tensor:
+        """A CPU computes in float32 from 16-bit weights, so widening them here would only take memory."""
+        is_exact = values.itemsize == 2 and self.placement.dtype is torch.float32
+        return values.to(self.placement.device, values.dtype if is_exact else self.placement.dtype)

@@ -73,7 +73,7 @@ def _projections(weights: Weights, name: str, parts: str) -> Product:
     biases = [
         weights[f"{n}.bias"] if f"{n}.bias" in weights else torch.zeros_like(values_bias) for n in names
     ]
-    return weights.builder.product(Linear(FloatWeight(weights.matrix(*names)), torch.cat(biases)))
+    return weights.builder.product(Linear(weights.matrix(*(f"{n}.weight" for n in names)), torch.cat(biases)))
 
 
 class _Layer:

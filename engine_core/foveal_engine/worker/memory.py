@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
-from safetensors import SafetensorError, safe_open
 
 from foveal_engine.kernels.device import Placement, free_bytes, is_out_of_memory
+from foveal_engine.models.files import open_files
 from foveal_engine.worker.sizing import MIB, MORE_MEMORY
 from foveal_shared.weights import weight_files
 
@@ -21,9 +21,8 @@ def room_for_the_weights(folder: Path, placement: Placement) -> Iterator[None]:
     """
     on_cpu = placement.device.type == "cpu"
     free = free_bytes(placement.device) + (psutil.swap_memory().free if on_cpu else 0)
-    each = 1 if placement.quantization else 2 if on_cpu else placement.dtype.itemsize
     have = f"{free / MIB:,.0f} MiB of {'memory' if on_cpu else 'the GPU'}"
-    if (needed := _count_weights(folder) * each) > free:
+    if (needed := _least_bytes(folder, placement)) > free:
         raise ValueError(
             f"the weights need at least {needed / MIB:,.0f} MiB, but only {have} are free; {MORE_MEMORY}"
         )
@@ -35,9 +34,10 @@ def room_for_the_weights(folder: Path, placement: Placement) -> Iterator[None]:
         raise ValueError(f"the weights do not fit in the {have} that were free; {MORE_MEMORY}") from error
 
 
-def _count_weights(folder: Path) -> int:
-    count = 0
-    for path in weight_files(folder):
-        with suppress(OSError, SafetensorError), safe_open(path, "np") as file:  # loading says what is wrong
-            count += sum(math.prod(file.get_slice(name).get_shape()) for name in file.keys())  # noqa: SIM118
-    return count
+def _least_bytes(folder: Path, placement: Placement) -> int:
+    files = open_files(folder)
+    if files.is_quantised:  # their tables of embeddings may be narrowed, or stay on disk
+        return sum(path.stat().st_size for path in weight_files(folder)) // 2
+    widest = 16 if placement.device.type == "cpu" else 8 * placement.dtype.itemsize
+    bits = {"int4": 4, "int8": 8}.get(placement.quantization or "", widest)
+    return sum(math.prod(files.shape(name)) for name in files.names) * bits // 8

@@ -10,7 +10,8 @@ import torch
 
 from foveal_engine.kernels.device import Placement, choose_placement
 from foveal_engine.kernels.linear import OneDnnLinear, TorchLinear
-from foveal_engine.layers.linear import Linear, Product, fastest_product
+from foveal_engine.layers.builder import LayerBuilder
+from foveal_engine.layers.linear import Linear, Product
 from foveal_engine.layers.weight import FloatWeight
 from foveal_shared.rates import Rates
 
@@ -40,7 +41,7 @@ def product_flops(placement: Placement) -> float:
     weight = torch.randn(3072, 768).bfloat16().to(placement.device, placement.dtype)
     paths: list[Product] = [
         TorchLinear(weight, None),
-        fastest_product(Linear(FloatWeight(weight)), placement)[1],
+        LayerBuilder(placement).product(Linear(FloatWeight(weight))),
     ]
     if placement.device.type == "cpu" and torch.backends.mkldnn.is_available():
         paths.append(OneDnnLinear(weight, None))

@@ -35,7 +35,9 @@ def add_loading_flags(parser: argparse._ActionsContainer, dtype: DType = "auto")
         default=dtype,
         help="auto is the fastest on this device (%(default)s)",
     )
-    add("--quantization", choices=get_args(Quantization), help="faster, and less exact (none)")
+    add("--quantization", choices=get_args(Quantization), help="round the weights as they load (none)")
+    add("--mmproj", metavar="FILE", help="a GGUF model's tower (the one beside it)")
+    add("--tokenizer", metavar="MODEL", help="a checkpoint to take the tokenizer and processor from (MODEL)")
     add(
         "--threads",
         type=within(int, 1, MAX_THREADS),
@@ -56,7 +58,7 @@ def add_engine_flags(parser: argparse.ArgumentParser, dtype: DType = "auto") -> 
         nargs="?",
         default=DEFAULT_MODEL,
         metavar="MODEL",
-        help=f"a hub name or a folder ({DEFAULT_MODEL})",
+        help=f"a hub name, a folder, a GGUF file or OWNER/MODEL:Q4_K_M ({DEFAULT_MODEL})",
     )
     add_loading_flags(parser, dtype)
     add("--engine-timeout", type=seconds, metavar="S", help="timeout for a silent engine (10)")
@@ -149,7 +151,8 @@ def read_configs(arguments: argparse.Namespace) -> tuple[EngineConfig, MediaConf
     from foveal.models.download import find_model
 
     given = _given(arguments)
-    given["model"] = str(find_model(arguments.model, arguments.trust_remote_code, remote="backend" in given))
+    parts = arguments.mmproj, arguments.tokenizer
+    given["model"] = str(find_model(arguments.model, arguments.trust_remote_code, "backend" in given, *parts))
     return convert(given, EngineConfig), convert(given, MediaConfig), convert(given, ServerConfig)
 
 

@@ -31,7 +31,8 @@ class BackgroundPipeline:
     def __init__(self, reader: Reader, settings: dict[str, Any]) -> None:
         config, self._media, seed = read_settings(reader, settings)
         # On the caller's thread, so that Ctrl-C can stop a download.
-        folder = find_model(config.model, config.trust_remote_code, remote=bool(config.backend))
+        parts = config.mmproj, config.tokenizer
+        folder = find_model(config.model, config.trust_remote_code, bool(config.backend), *parts)
         self.config = replace(config, model=str(folder))
         self.started: concurrent.futures.Future[Pipeline] = concurrent.futures.Future()
         self.started.set_running_or_notify_cancel()  # a waiter that is cancelled does not cancel it

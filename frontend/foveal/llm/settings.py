@@ -19,7 +19,6 @@ class _Others(Fields, frozen=True):
         "override_generation_config": ({},),
         "quantization": get_args(Quantization),
         "revision": ("main",),
-        "tokenizer": (),
     }
     ignored = frozenset({"host", "port", "served_model_name"}).union(  # the first three are for a server
         EngineConfig.__struct_fields__, MediaConfig.__struct_fields__, ServerConfig.__struct_fields__

@@ -1,92 +1,92 @@
-"""Find a model's folder, downloading it from the Hugging Face hub if needed."""
+"""Find a model's folder: on this machine, on the hub, or put together from GGUF files."""
 
-import difflib
-import errno
-import glob
-import logging
+import atexit
 import os
+import shutil
+import tempfile
 from pathlib import Path
 
-from foveal.errors import StartError, quoted
-from foveal.media.transforms.processor import ModelSource
-from foveal.models.families.detect import choose_family
-from foveal_shared.store.address import without_password
-from foveal_shared.weights import SINGLE, weight_names
+from foveal.errors import StartError
+from foveal.models.gguf import Files, describe_gguf
+from foveal.models.gguf.choice import choose_model, is_gguf
+from foveal.models.hub import CODE_FILES, SMALL_FILES, download, download_small_files
+from foveal_shared.weights import GGUF_INDEX, INDEX, SINGLE, weight_files
 
-logger = logging.getLogger(__name__)
-
-SMALL_FILES = ("*.json", "*.jinja", "*.txt", "*.model")
-CODE_FILES = "*.py"
-_LOG_IN = "run `hf auth login`, or set HF_TOKEN"
+_OF_THE_WEIGHTS = ("config.json", INDEX, GGUF_INDEX, "adapter_config.json")  # `--tokenizer` brings none of these
 
 
-def find_model(model: str, trust_remote_code: bool = False, remote: bool = False) -> Path:
-    """Return a local folder as it is, or download a hub model. For `remote` workers, skip the weights."""
-    if os.path.isdir(folder := os.path.expanduser(model)):
-        return Path(folder).resolve()
-    if os.path.exists(folder):
-        raise StartError(
-            f"{model} is a file; give the folder that holds config.json and the safetensors files"
-        )
-    from huggingface_hub import hf_hub_download, snapshot_download  # slow, and a folder needs neither
+def find_model(
+    model: str,
+    trust_remote_code: bool = False,
+    remote: bool = False,
+    mmproj: str | None = None,
+    tokenizer: str | None = None,
+) -> Path:
+    """A checkpoint's folder is returned as it is. For `remote` workers, its weights are not downloaded."""
+    path = _locate(model, trust_remote_code, remote, with_tower=not mmproj)
+    if path.is_file():
+        tower = Path(os.path.abspath(os.path.expanduser(mmproj))) if mmproj else None
+        files = describe_gguf(path, tower, with_tokenizer=not tokenizer)
+    elif mmproj:
+        raise StartError(f"--mmproj is for a GGUF file, and {model} is a checkpoint with its own tower or none")
+    elif tokenizer:
+        files = _without_tokenizer(path, remote)
+    else:
+        return path
+    return _folder_of({**files, **(_tokenizer_files(tokenizer) if tokenizer else {})}, path.stem)
 
-    logger.info("looking for %s on the Hugging Face hub and in its cache", model)
+
+def _locate(model: str, trust_remote_code: bool, remote: bool, with_tower: bool) -> Path:
+    """A checkpoint's folder, or a GGUF file. A file's links are not followed, so its tower stays beside it."""
+    name, _, tag = (model, "", "") if os.path.exists(os.path.expanduser(model)) else model.partition(":")
+    path = Path(os.path.abspath(os.path.expanduser(name)))
+    if os.path.isdir(path):
+        is_checkpoint = (path / SINGLE).exists() or (path / INDEX).exists()
+        names = [str(file.relative_to(path)) for pattern in ("*", "*/*") for file in path.glob(pattern)]
+        if tag or (not is_checkpoint and any(map(is_gguf, names))):
+            return path / choose_model(names, tag or None, name)[0]
+        return path.resolve()
+    if os.path.isfile(path) and not path.name.endswith((".json", ".safetensors", ".bin")):
+        return path
+    if os.path.exists(path):
+        raise StartError(f"{model} is a file, but no GGUF file; give the folder that holds config.json")
+    if is_gguf(name):
+        raise StartError(f"there is no file {name}; for one on the hub, write OWNER/MODEL:Q4_K_M")
+    return download(name, tag or None, trust_remote_code, remote, with_tower)
+
+
+def _without_tokenizer(folder: Path, remote: bool) -> Files:
     try:
-        # An architecture that cannot run is refused before its gigabytes are fetched.
-        folder = os.path.dirname(hf_hub_download(model, "config.json"))
-        choose_family(ModelSource(folder, trust_remote_code), remote)
-        small = [*SMALL_FILES, *([CODE_FILES] if trust_remote_code else [])]
-        snapshot = Path(snapshot_download(model, allow_patterns=small, ignore_patterns="*/*"))
-        if remote:
-            return snapshot
-        choose_family(ModelSource(str(snapshot), trust_remote_code))  # only now can it see an adapter's file
-        weights = [SINGLE, *map(glob.escape, _weight_names(snapshot))]
-        return Path(snapshot_download(model, revision=snapshot.name, allow_patterns=weights))
-    except StartError:
-        raise
-    except Exception as error:  # the hub's errors share no base class with those of its HTTP client
-        raise StartError(f"{model} is not a folder, and {_explain(model, error)}") from error
-
-
-def _weight_names(folder: Path) -> list[str]:
-    try:
-        return weight_names(folder)
+        weights = [] if remote else weight_files(folder)
     except ValueError as error:
         raise StartError(str(error)) from error
+    others = (file for pattern in (*_OF_THE_WEIGHTS, "generation_config.json", CODE_FILES) for file in folder.glob(pattern))
+    return {str(file.relative_to(folder)): file for file in (*weights, *others)}
 
 
-def _explain(model: str, error: Exception) -> str:
-    """Say why a download failed, and what to do about it."""
-    from huggingface_hub import constants, errors
-
-    hub, cache = without_password(constants.ENDPOINT), constants.HF_HUB_CACHE
-    if isinstance(error, errors.HFValidationError):
-        return "is no hub name either; check the path, or write the name as OWNER/MODEL"
-    if isinstance(error, errors.GatedRepoError):
-        return f"the hub has it behind a gate; accept its terms at {hub}/{model}, then {_LOG_IN}"
-    if isinstance(error, errors.RepositoryNotFoundError):
-        return f"the hub has no such model; check the spelling, and if it is private, {_LOG_IN}{_hint(model)}"
-    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS):
-        return f"it cannot be saved in {cache}: {error.strerror}; set HF_HOME to a folder that can take it"
-    if isinstance(error, errors.RemoteEntryNotFoundError):
-        return "the hub has no config.json for it; check the spelling, and give a safetensors checkpoint"
-    if constants.HF_HUB_OFFLINE:
-        return f"is not in {cache}; unset HF_HUB_OFFLINE to download it{_hint(model)}"
-    cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else error
-    said = quoted(str(cause or error).strip().partition("\n")[0], 200)
-    if isinstance(cause, errors.HfHubHTTPError):
-        return (
-            f"the hub at {hub} answered {said}; check the spelling and HF_TOKEN, or try later{_hint(model)}"
-        )
-    return (
-        f"the download from {hub} failed with {said}; check the network and HTTPS_PROXY, set HF_ENDPOINT to "
-        "a mirror, or copy the model's folder here and give its path"
-    )
+def _tokenizer_files(model: str) -> Files:
+    folder = Path(path).resolve() if os.path.isdir(path := os.path.expanduser(model)) else None
+    try:
+        folder = folder or download_small_files(model)
+    except StartError as error:
+        raise StartError(f"--tokenizer {error}") from error
+    files: dict[str, bytes | Path] = {file.name: file for pattern in SMALL_FILES for file in folder.glob(pattern)}
+    if not any(name.startswith("tokenizer") for name in files):
+        raise StartError(f"--tokenizer {model} has no tokenizer; give a checkpoint in transformers' form")
+    return {name: file for name, file in files.items() if name not in _OF_THE_WEIGHTS}
 
 
-def _hint(model: str) -> str:
-    from huggingface_hub import constants
-
-    folders = Path(constants.HF_HUB_CACHE).glob("models--*")
-    cached = {folder.name.removeprefix("models--").replace("--", "/") for folder in folders} - {model}
-    return "".join(f". Did you mean {name}?" for name in difflib.get_close_matches(model, cached, 1, 0.7))
+def _folder_of(files: Files, name: str) -> Path:
+    """Make a temporary folder that lasts as long as this process."""
+    try:
+        folder = Path(top := tempfile.mkdtemp(prefix="foveal-"), name)
+        atexit.register(lambda pid=os.getpid(): pid == os.getpid() and shutil.rmtree(top, ignore_errors=True))
+        for relative, content in files.items():
+            (folder / relative).parent.mkdir(parents=True, exist_ok=True)
+            if isinstance(content, Path):
+                (folder / relative).symlink_to(content)
+            else:
+                (folder / relative).write_bytes(content)
+    except OSError as error:
+        raise StartError(f"cannot write the model's settings to a temporary folder: {error}") from error
+    return folder

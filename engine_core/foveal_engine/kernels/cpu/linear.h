@@ -1,13 +1,13 @@
 /* A linear layer, with the normalisation before it and the activation or the residual sum after it. */
 #pragma once
+#include "grouped.h"
 #include "team.h"
 
-#define AHEAD_BYTES 4096 /* how far ahead of a lone tile the weight is fetched */
-
 typedef struct {
-    const words *weight;        /* panels, as tile.h lays them out */
-    const float *bias, *scales; /* [panels][PANEL]; only BYTES has scales */
+    const words *weight;        /* panels, as tile.h or grouped.h lays them out */
+    const float *bias, *scales; /* [panels][PANEL], or NULL; only BYTES has scales */
     int64_t format, inputs, outputs, panels;
+    grouping grouping;
 } matrix;
 
 typedef struct {
@@ -91,9 +91,10 @@ INLINE void put(float *to, floats values, int64_t count, int join)
 
 static void finish_tile(const matrix *m, finish f, int64_t panel, int rows, floats sums[][2], float *out)
 {
-    const floats *bias = (const floats *)m->bias + 2 * panel;
     int64_t column = panel * (f.gated ? LANES : PANEL), left = m->outputs - column;
-    floats scales[2] = {splat(1), splat(1)};
+    floats scales[2] = {splat(1), splat(1)}, bias[2] = {0};
+    if (m->bias)
+        memcpy(bias, m->bias + panel * PANEL, sizeof bias);
     if (m->scales)
         memcpy(scales, m->scales + panel * PANEL, sizeof scales);
     out += column;
@@ -134,7 +135,9 @@ static void pack_input(const void *job, int64_t r, int thread)
             store(normal + i, within(load(row + i, left), p->finish.bounds), left);
         row = normal;
     }
-    if (m->format == BYTES)
+    if (m->format == GROUPED)
+        pack_grouped_row(&m->grouping, row, m->inputs, p->packed, p->rows, r);
+    else if (m->format == BYTES)
         pack_row(BYTES, row, m->inputs, tile, TILE, r % p->height);
     else if (m->format == PAIRS)
         pack_row(PAIRS, row, m->inputs, tile, TILE, r % p->height);
@@ -163,6 +166,19 @@ static void multiply_panel(const void *job, int64_t index, int thread)
     }
 }
 
+static void multiply_grouped_panel(const void *job, int64_t index, int thread)
+{
+    const projection *p = job;
+    const matrix *m = p->matrix;
+    int size = row_words(m->grouping.row_bits);
+    for (int64_t first = 0; first < p->rows; first += BLOCK_ROWS) {
+        floats sums[BLOCK_ROWS][2] __attribute__((aligned(64)));
+        packed_rows rows = {p->packed + first * size, least(p->rows - first, BLOCK_ROWS), p->rows * size};
+        multiply_grouped(&m->grouping, m->weight, index, pieces(m->inputs, CHUNK), rows, sums);
+        finish_tile(m, p->finish, index, rows.count, sums, p->out + first * (m->outputs + p->finish.gap));
+    }
+}
+
 /* out = f(norm(x) * weight^T + bias). x is [rows][inputs], out is [rows][outputs], n may be NULL. */
 static void project(
     int threads, const matrix *m, const norm *n, finish f, const float *x, int64_t rows, float *out,
@@ -171,5 +187,5 @@ static void project(
     int64_t tiles = most(pieces(rows, TILE), 1), height = pieces(rows, tiles); /* 16 rows are 8 and 8 */
     projection p = {m, n, f, x, out, (word *)scratch, rows, tiles, height};
     share(threads, pack_input, &p, rows);
-    share(threads, multiply_panel, &p, m->panels);
+    share(threads, m->format == GROUPED ? multiply_grouped_panel : multiply_panel, &p, m->panels);
 }

@@ -22,6 +22,7 @@ enum format {
     PAIRS,   /* bfloat16 by bfloat16 */
     BYTES,   /* signed bytes by bytes that are stored 128 too high */
     FLOATS,  /* float32 by float32 */
+    GROUPED, /* see grouped.h */
 };
 
 /* Without VNNI two products are first added in 16 bits, which leaves the rows only 7. */

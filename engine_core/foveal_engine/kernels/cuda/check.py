@@ -100,7 +100,7 @@ def compare_attention(
         # Sharp scores: an even average over a long context would be near zero, whatever was read.
         scale = 3 * spec.head_size**-0.5
         expected = plain(layer, query.float(), keys_and_values.float(), scale)
-        _expect("attention", ours(layer, query, keys_and_values, scale), expected)
+        expect_close("attention", ours(layer, query, keys_and_values, scale), expected)
 
 
 def compare_states(
@@ -138,8 +138,8 @@ def compare_states(
         inputs = query, key, random(tokens, spec.heads, spec.size), strength, -decay / 8
         got = ours.delta_rule(1, *(part.to(device) for part in inputs))
         expected = plain.delta_rule(1, *inputs)
-    _expect(name, got.cpu(), expected)
-    _expect(f"the state of {name}", cache.states.cpu(), twin.states)
+    expect_close(name, got.cpu(), expected)
+    expect_close(f"the state of {name}", cache.states.cpu(), twin.states)
 
 
 def compare_experts(spec: ExpertsSpec, placement: Placement, rows: int) -> None:
@@ -159,7 +159,8 @@ def compare_experts(spec: ExpertsSpec, placement: Placement, rows: int) -> None:
             expected += (weights * is_chosen).sum(1, keepdim=True) * results
         else:
             up[expert] = down[expert] = torch.nan
-    _expect("the sum of experts", experts.mix(x, chosen, weights, up, down, spec.activation), expected)
+    got = experts.mix(x, chosen, weights, up.flatten(0, 1), down.flatten(0, 1), spec.activation)
+    expect_close("the sum of experts", got, expected)
 
 
 def _random(generator: torch.Generator, placement: Placement, *shape: int) -> Tensor:
@@ -167,7 +168,7 @@ def _random(generator: torch.Generator, placement: Placement, *shape: int) -> Te
     return values.to(placement.device, placement.dtype)
 
 
-def _expect(name: str, got: Tensor, expected: Tensor) -> None:
+def expect_close(name: str, got: Tensor, expected: Tensor) -> None:
     tolerance = _TOLERANCES[got.dtype]
     if not torch.allclose(got.float(), expected, tolerance, tolerance):
         raise ArithmeticError(f"{name} differs from torch by {float((got - expected).abs().max()):.3g}")

@@ -3,7 +3,9 @@
 import torch
 from torch import Tensor
 
+from foveal_engine.kernels.cuda.grouped import arrays_of, in_order
 from foveal_engine.kernels.cuda.tiles import LEAST_SIDE, side, tiles_for
+from foveal_engine.kernels.specs import Stack
 
 ACTIVATIONS = ("silu", "gelu_pytorch_tanh")
 FEW_ROWS = LEAST_SIDE  # for each expert, on average
@@ -14,13 +16,14 @@ _NARROW, _WIDE = (LEAST_SIDE, 32, 256), (64, 64, 128)
 _MOST_EXPERTS = 512  # models with up to so many share the binaries that the check has run
 
 
-def mix(x: Tensor, chosen: Tensor, weights: Tensor, up: Tensor, down: Tensor, activation: str) -> Tensor:
+def mix(x: Tensor, chosen: Tensor, weights: Tensor, up: Stack, down: Stack, activation: str) -> Tensor:
     """A `Mix` that groups the rows by expert, and reads a matrix once for each tile of its rows."""
     from foveal_engine.kernels.cuda.programs import experts as programs
 
     if activation not in ACTIVATIONS:
         raise ValueError(f"the experts' kernel has no {activation}, only {' and '.join(ACTIVATIONS)}")
-    (rows, top), pairs, (experts, width, middle) = chosen.shape, chosen.numel(), down.shape
+    (rows, top), pairs, width = chosen.shape, chosen.numel(), x.shape[1]
+    experts, middle = down.shape[0] // width, down.shape[1]
     members, counts = (x.new_empty(size, dtype=torch.int32) for size in (experts * rows, experts))
     programs.gather[experts,](chosen.contiguous(), members, counts, pairs, rows, PAIRS=1024)
 
@@ -28,19 +31,20 @@ def mix(x: Tensor, chosen: Tensor, weights: Tensor, up: Tensor, down: Tensor, ac
     used = min(experts, pairs)
     most_tiles = used + (pairs - used) // tile_rows
 
-    def multiply(inputs: Tensor, matrices: Tensor, outputs: int, gate: str | None) -> Tensor:
-        out = x.new_empty((pairs, outputs))
+    def multiply(inputs: Tensor, matrices: Stack, outputs: int, gate: str | None) -> Tensor:
+        out, (arrays, layout) = x.new_empty((pairs, outputs)), arrays_of(matrices)
         programs.multiply[tiles_for(outputs, columns), most_tiles](
-            *(part.contiguous() for part in (inputs, matrices, weights)),
+            *(in_order(inputs, matrices), arrays, weights.contiguous()),
             *(out, members, counts, experts, rows),
             INPUTS=inputs.shape[1],
             OUTPUTS=outputs,
+            LAYOUT=layout,
             TOP=top,
             ACTIVATION=gate,
             MOST_EXPERTS=max(side(experts), _MOST_EXPERTS),
             ROWS=tile_rows,
             COLUMNS=columns,
-            DEPTH=depth // x.itemsize,
+            DEPTH=depth // (4 if layout else x.itemsize),
         )
         return out
 

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from foveal.errors import StartError
-from foveal.models.download import CODE_FILES, SMALL_FILES
+from foveal.models.hub import CODE_FILES, SMALL_FILES
 from foveal_shared.disk_cache import cached_by_key
 from foveal_shared.keys import digest, file_status
 from foveal_shared.weights import weight_files

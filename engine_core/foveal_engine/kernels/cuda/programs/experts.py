@@ -6,6 +6,8 @@ A pair is one row and one of its experts, numbered `row * top + rank`.
 import triton
 import triton.language as tl
 
+from foveal_engine.kernels.cuda.programs.grouped import weights_at
+
 
 @triton.jit(do_not_specialize=["pairs", "rows"])
 def gather(
@@ -30,7 +32,7 @@ def gather(
 @triton.jit(do_not_specialize=["experts", "rows"])
 def multiply(
     x: tl.tensor,  # [rows, inputs] with an activation, and [pairs, inputs] without
-    matrices: tl.tensor,  # [experts, outputs, inputs]; with an activation, as many gates come first
+    matrices: tuple[tl.tensor, ...],  # [experts, outputs, inputs]; with an activation, gates come first
     weights: tl.tensor,  # [pairs]
     out: tl.tensor,  # [pairs, outputs]
     members: tl.tensor,
@@ -39,6 +41,7 @@ def multiply(
     rows: int,
     INPUTS: tl.constexpr,
     OUTPUTS: tl.constexpr,
+    LAYOUT: tl.constexpr,
     TOP: tl.constexpr,
     ACTIVATION: tl.constexpr,
     MOST_EXPERTS: tl.constexpr,
@@ -62,23 +65,21 @@ def multiply(
     is_pair, is_column = place < tl.load(counts + expert), column < OUTPUTS
     pair = tl.load(members + expert * rows + place, mask=is_pair, other=0).to(tl.int64)
     if ACTIVATION is None:
-        inputs_at, matrix_at = x + pair * INPUTS, matrices + (expert * OUTPUTS + column) * INPUTS
+        inputs_at, output = x + pair * INPUTS, expert * OUTPUTS + column
     else:
-        inputs_at = x + pair // TOP * INPUTS
-        matrix_at = matrices + ((2 * expert + 1) * OUTPUTS + column) * INPUTS
+        inputs_at, output = x + pair // TOP * INPUTS, (2 * expert + 1) * OUTPUTS + column
 
     total = tl.full([ROWS, COLUMNS], 0.0, tl.float32)
     gate = tl.full([ROWS, COLUMNS], 0.0, tl.float32)
     for first in range(0, INPUTS, DEPTH):
         depth = first + tl.arange(0, DEPTH)
         inputs = tl.load(inputs_at + depth[None, :], mask=is_pair & (depth[None, :] < INPUTS), other=0.0)
-        cells, is_cell = matrix_at + depth[:, None], is_column & (depth[:, None] < INPUTS)
-        # Beside float32 rows, a matrix may be kept as bfloat16.
-        matrix = tl.load(cells, mask=is_cell, other=0.0).to(inputs.dtype)
-        total = tl.dot(inputs, matrix, total, input_precision="ieee")
+        is_cell = is_column & (depth[:, None] < INPUTS)
+        matrix = weights_at(matrices, output, depth[:, None], is_cell, INPUTS, LAYOUT)
+        total = tl.dot(inputs, matrix.to(inputs.dtype), total, input_precision="ieee")
         if ACTIVATION is not None:
-            matrix = tl.load(cells - OUTPUTS * INPUTS, mask=is_cell, other=0.0).to(inputs.dtype)
-            gate = tl.dot(inputs, matrix, gate, input_precision="ieee")
+            matrix = weights_at(matrices, output - OUTPUTS, depth[:, None], is_cell, INPUTS, LAYOUT)
+            gate = tl.dot(inputs, matrix.to(inputs.dtype), gate, input_precision="ieee")
 
     if ACTIVATION is None:
         total *= tl.load(weights + pair, mask=is_pair, other=0.0)

@@ -1,0 +1,107 @@
+"""Lay weights out in panels, in the order that the native library reads them."""
+
+import enum
+from dataclasses import asdict
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from foveal_engine.kernels.grouped import Coding, GroupedWeight, Layout
+
+_STEPS = 16
+# By the bits that a row keeps: the codings, bits and groups that `cpu/grouped.h` multiplies.
+_LAYOUTS = {
+    8: {(Coding.INTEGERS, *sizes) for sizes in [(4, 32), (5, 32), (6, 32), (4, 16), (6, 16)]},
+    16: {(Coding.INTEGERS, *sizes) for sizes in [(4, 32), (5, 32), (8, 32), (8, 16)]} | {(Coding.LEVELS, 4, 32)},
+    32: {(Coding.E4M3, 8, 32), (Coding.FLOAT16, 16, 32)},
+}
+
+
+class Arithmetic(enum.IntEnum):
+    """How a product is computed. `cpu/tile.h` and `cpu/grouped.h` give each layout."""
+
+    WIDENED = 0
+    PAIRS = 1
+    BYTES = 2
+    FLOATS = 3  # attention's alone
+    GROUPED = 4
+
+
+class Packed(NamedTuple):
+    """A weight that is ready for use, in a form that can be kept on disk. The names are the C structs'."""
+
+    facts: dict[str, int]
+    tensors: dict[str, Tensor]
+
+
+def pack_tiles(
+    weight: Tensor, lanes: int, arithmetic: Arithmetic, gated: bool = False, scales: Tensor | None = None
+) -> Packed:
+    """Pack int8 with `scales` for `BYTES`, and otherwise bfloat16. A `gated` weight's first half are gates."""
+    is_bytes = arithmetic is Arithmetic.BYTES
+    if weight.dtype is not (torch.int8 if is_bytes else torch.bfloat16) or is_bytes == (scales is None):
+        raise ValueError(f"a {weight.dtype} weight cannot be packed as {arithmetic.name}")
+    panels, tensors = partial(in_panels, lanes=lanes, gated=gated), {}
+    if scales is not None:
+        weight, tensors["scales"] = weight.view(torch.uint8) ^ 128, panels(scales)  # each value plus 128
+    tensors["weight"] = _in_order(panels(weight), arithmetic)
+    return Packed(_facts(weight.shape, arithmetic, gated), tensors)
+
+
+def pack_groups(weight: GroupedWeight, lanes: int, gated: bool = False) -> Packed:
+    layout = weight.layout
+    if (layout.coding, layout.bits, layout.group) not in _LAYOUTS[row_bits(layout)]:
+        return pack_groups(weight.widened(), lanes, gated)
+
+    def panels(rows: Tensor) -> Tensor:
+        return in_panels(rows.flatten(1), lanes, gated).permute(0, 3, 1, 2)
+
+    unit = {Coding.E4M3: torch.uint8, Coding.FLOAT16: torch.int16}.get(layout.coding, torch.int32)
+    is_wide = not torch.equal(narrow := weight.factors.half(), weight.factors)
+    tensors = {
+        "weight": panels(weight.codes.contiguous().view(unit)),
+        "factors": panels(weight.factors if is_wide else narrow),
+    }
+    if weight.steps is not None:
+        tensors["steps"] = panels(weight.steps)
+    if weight.order is not None:
+        tensors["order"] = weight.order
+    facts = _facts(weight.shape, Arithmetic.GROUPED, gated) | asdict(layout)
+    facts |= {"is_wide": is_wide, "row_bits": row_bits(layout)}
+    return Packed({name: int(value) for name, value in facts.items()}, tensors)
+
+
+def row_bits(layout: Layout) -> int:
+    """The bits that a row keeps beside such a weight.
+
+    Eight are the fastest. They serve only the K-quants, for which llama.cpp rounds more coarsely.
+    """
+    if layout.coding in (Coding.E4M3, Coding.FLOAT16):
+        return 32
+    return 8 if layout.has_steps and layout.coding is Coding.INTEGERS else 16
+
+
+def in_panels(rows: Tensor, lanes: int, gated: bool) -> Tensor:
+    """`[outputs, n]` to `[panels, 2, lanes, n]`, filled with zeros."""
+    if not gated:
+        return pad(rows, (0, 0, 0, -len(rows) % (2 * lanes))).reshape(-1, 2, lanes, rows.shape[1])
+    halves = pad(rows.unflatten(0, (2, -1)), (0, 0, 0, -(len(rows) // 2) % lanes))
+    return halves.reshape(2, -1, lanes, rows.shape[1]).transpose(0, 1).contiguous()
+
+
+def _facts(shape: torch.Size, arithmetic: Arithmetic, gated: bool) -> dict[str, int]:
+    return {"format": int(arithmetic), "outputs": shape[0] // (1 + gated), "inputs": shape[1], "gated": int(gated)}
+
+
+def _in_order(panels: Tensor, arithmetic: Arithmetic) -> Tensor:
+    parts = {Arithmetic.WIDENED: 1, Arithmetic.PAIRS: 2, Arithmetic.BYTES: 4}[arithmetic]
+    if missing := -panels.shape[-1] % (parts * _STEPS):
+        panels = pad(panels, (0, missing))
+    chunks = panels.view(*panels.shape[:3], -1, parts, _STEPS)  # [panel, half, lane, chunk, part, step]
+    if arithmetic is not Arithmetic.WIDENED:
+        return chunks.permute(0, 3, 5, 1, 2, 4)
+    runs: Tensor = chunks.unflatten(2, (-1, 4 if panels.shape[2] == 8 else 1))  # the halves take turns
+    return runs.permute(0, 4, 6, 2, 1, 3, 5)

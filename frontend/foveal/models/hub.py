@@ -1,0 +1,155 @@
+"""Download a model from the Hugging Face hub, or say why that failed."""
+
+import difflib
+import errno
+import glob
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from foveal.errors import StartError, quoted
+from foveal.media.transforms.processor import ModelSource
+from foveal.models.families.detect import choose_family
+from foveal.models.gguf.choice import choose_model, is_gguf, towers_for
+from foveal.models.gguf.decoders import known_architecture
+from foveal_shared.store.address import without_password
+from foveal_shared.weights import SINGLE, weight_names
+
+logger = logging.getLogger(__name__)
+
+SMALL_FILES = ("*.json", "*.jinja", "*.txt", "*.model")
+CODE_FILES = "*.py"
+_LOG_IN = "run `hf auth login`, or set HF_TOKEN"
+
+
+def download(model: str, tag: str | None, trust_remote_code: bool, remote: bool, with_tower: bool) -> Path:
+    """Return a checkpoint's folder, or a GGUF file. For `remote` workers, skip a checkpoint's weights."""
+    from huggingface_hub import errors  # slow, and a folder needs none of it
+
+    logger.info("looking for %s on the Hugging Face hub and in its cache", model)
+    with _explained(model):
+        if tag or model.upper().endswith("GGUF"):
+            names, revision = _listed(model)
+            if tag or any(map(is_gguf, names)):
+                return _gguf(model, tag, names, revision, with_tower)
+        try:
+            return _checkpoint(model, trust_remote_code, remote)
+        except errors.EntryNotFoundError as error:
+            is_remote = isinstance(error, errors.RemoteEntryNotFoundError)
+            names, revision = _listed(model) if is_remote else (_in_cache(model), None)
+            if not any(map(is_gguf, names)):
+                raise
+            return _gguf(model, tag, names, revision, with_tower)
+
+
+def download_small_files(model: str) -> Path:
+    from huggingface_hub import snapshot_download
+
+    with _explained(model):
+        return Path(snapshot_download(model, allow_patterns=[*SMALL_FILES], ignore_patterns="*/*"))
+
+
+def _checkpoint(model: str, trust_remote_code: bool, remote: bool) -> Path:
+    from huggingface_hub import hf_hub_download, snapshot_download
+
+    # An architecture that cannot run is refused before its gigabytes are fetched.
+    folder = os.path.dirname(hf_hub_download(model, "config.json"))
+    choose_family(ModelSource(folder, trust_remote_code), remote)
+    small = [*SMALL_FILES, *([CODE_FILES] if trust_remote_code else [])]
+    snapshot = Path(snapshot_download(model, allow_patterns=small, ignore_patterns="*/*"))
+    if remote:
+        return snapshot
+    choose_family(ModelSource(str(snapshot), trust_remote_code))  # only now can it see an adapter's file
+    weights = [SINGLE, *map(glob.escape, _weight_names(snapshot))]
+    return Path(snapshot_download(model, revision=snapshot.name, allow_patterns=weights))
+
+
+def _gguf(model: str, tag: str | None, names: list[str], revision: str | None, with_tower: bool) -> Path:
+    from huggingface_hub import hf_hub_download
+
+    parts = choose_model(names, tag, model)
+    towers = towers_for(os.path.basename(parts[0]), names)[:with_tower]
+    paths = [hf_hub_download(model, name, local_files_only=not revision) for name in (*parts, *towers)]
+    return Path(paths[0])
+
+
+def _listed(model: str) -> tuple[list[str], str | None]:
+    """A repository's files and its commit. Without the hub, they are those in the cache, and `None`."""
+    from huggingface_hub import model_info
+
+    try:
+        info = model_info(model, expand=["siblings", "sha", "gguf"], timeout=10)
+    except Exception:
+        if cached := _in_cache(model):
+            return cached, None
+        raise
+    # The hub reads one of the files, which may be the tower's.
+    if (architecture := (info.gguf or {}).get("architecture", "clip")) != "clip":
+        known_architecture(architecture, model)
+    return [file.rfilename for file in info.siblings or ()], info.sha
+
+
+def _in_cache(model: str) -> list[str]:
+    from huggingface_hub import constants
+
+    folder = Path(constants.HF_HUB_CACHE, f"models--{model.replace('/', '--')}")
+    if not (folder / "refs/main").is_file():
+        return []
+    snapshot = folder / "snapshots" / (folder / "refs/main").read_text().strip()
+    return [str(path.relative_to(snapshot)) for path in snapshot.rglob("*")]
+
+
+@contextmanager
+def _explained(model: str) -> Iterator[None]:
+    try:
+        yield
+    except StartError:
+        raise
+    except Exception as error:  # the hub's errors share no base class with those of its HTTP client
+        raise StartError(f"{model} is not a folder, and {_explain(model, error)}") from error
+
+
+def _weight_names(folder: Path) -> list[str]:
+    try:
+        return weight_names(folder)
+    except ValueError as error:
+        raise StartError(str(error)) from error
+
+
+def _explain(model: str, error: Exception) -> str:
+    """Say why a download failed, and what to do about it."""
+    from huggingface_hub import constants, errors
+
+    hub, cache = without_password(constants.ENDPOINT), constants.HF_HUB_CACHE
+    if isinstance(error, errors.HFValidationError):
+        return "is no hub name either; check the path, or write the name as OWNER/MODEL"
+    if isinstance(error, errors.GatedRepoError):
+        return f"the hub has it behind a gate; accept its terms at {hub}/{model}, then {_LOG_IN}"
+    if isinstance(error, errors.RepositoryNotFoundError):
+        return f"the hub has no such model; check the spelling, and if it is private, {_LOG_IN}{_hint(model)}"
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS):
+        return f"it cannot be saved in {cache}: {error.strerror}; set HF_HOME to a folder that can take it"
+    if isinstance(error, errors.RemoteEntryNotFoundError):
+        return "the hub has no config.json for it; check the spelling, and give a safetensors checkpoint or GGUF files"
+    if constants.HF_HUB_OFFLINE:
+        return f"is not in {cache}; unset HF_HUB_OFFLINE to download it{_hint(model)}"
+    cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else error
+    said = quoted(str(cause or error).strip().partition("\n")[0], 200)
+    if isinstance(cause, errors.HfHubHTTPError):
+        return (
+            f"the hub at {hub} answered {said}; check the spelling and HF_TOKEN, or try later{_hint(model)}"
+        )
+    return (
+        f"the download from {hub} failed with {said}; check the network and HTTPS_PROXY, set HF_ENDPOINT to "
+        "a mirror, or copy the model's folder here and give its path"
+    )
+
+
+def _hint(model: str) -> str:
+    from huggingface_hub import constants
+
+    folders = Path(constants.HF_HUB_CACHE).glob("models--*")
+    cached = {folder.name.removeprefix("models--").replace("--", "/") for folder in folders} - {model}
+    return "".join(f". Did you mean {name}?" for name in difflib.get_close_matches(model, cached, 1, 0.7))
