@@ -16,9 +16,11 @@ from tests.support.servers import eventually
 WITHOUT_ITS_HELPER = """
 import ctypes, os, signal, time, torch
 from foveal_engine.kernels.native import NativeLinear, load_kernel
+from foveal_engine.kernels.packing import Arithmetic, pack_tiles
 
 torch.set_num_threads(1)
-layer, x = NativeLinear(load_kernel(), torch.randn(96, 64).bfloat16(), None), torch.randn(5, 64)
+packed = pack_tiles(torch.randn(96, 64).bfloat16(), load_kernel().lanes, Arithmetic.WIDENED)
+layer, x = NativeLinear(load_kernel(), packed), torch.randn(5, 64)
 expected, before = layer(x), set(os.listdir("/proc/self/task"))
 layer._threads = 2
 assert torch.equal(layer(x), expected)

@@ -162,7 +162,7 @@ def test_a_tower_in_bfloat16_is_as_near_to_float32_as_transformers_is(folder_of,
 @pytest.mark.parametrize("name", ["qwen2_vl", "llava_onevision", "gemma3", "internvl", "paddleocr_vl"])
 def test_a_tower_reads_its_tensors_under_their_published_names_and_todays(tiny, tmp_path, name):
     folders = tiny(name), save(tmp_path, *FAMILIES[name].make(), save_original_format=False)
-    old, new = (set(Weights.open(folder, FLOAT32)._files.file_of) for folder in folders)
+    old, new = (set(Weights.open(folder, FLOAT32)._files.names) for folder in folders)
     assert old != new
     unit = theirs(tiny(name), FLOAT32)[0][-1]
     assert torch.equal(*(whole(ours(folder, FLOAT32)[0], unit)[0] for folder in folders))
@@ -190,7 +190,7 @@ def test_a_tower_gives_transformers_rows_on_a_gpu(folder_of, name):
 def test_the_stages_of_a_large_picture_take_equal_arithmetic(tiny, monkeypatch):
     """The arithmetic is counted in torch's own operators."""
     monkeypatch.setattr("foveal_engine.layers.builder.load_kernel", lambda: None)
-    monkeypatch.setattr("foveal_engine.layers.builder.fastest_product", lambda linear, _: ("torch", linear))
+    monkeypatch.setattr("foveal_engine.layers.builder.fastest_product", lambda linear, *_: ("torch", linear))
     monkeypatch.setattr("foveal_engine.models.encoders.encoder._STAGE_FLOPS", 8e7)
     model = load_model(tiny("qwen3_vl"), FLOAT32, "auto")
     values, stages, counts = [model.tower.blank(900)], model.encoder.stages(900), []

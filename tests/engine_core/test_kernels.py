@@ -9,6 +9,8 @@ from foveal_engine.kernels import device, native
 from foveal_engine.kernels.attention import PagedAttention
 from foveal_engine.kernels.kv_cache import KVCache, KVShape
 from foveal_engine.layers import linear
+from foveal_engine.kernels.packing import Arithmetic, pack_tiles
+from foveal_engine.layers.builder import LayerBuilder
 from foveal_engine.layers.weight import FloatWeight
 from foveal_engine.scheduler.batch import Chunk, Feed
 from foveal_engine.scheduler.cache.pool import BLOCK_TOKENS, blocks_for
@@ -19,7 +21,7 @@ needs_kernel = pytest.mark.skipif(native.load_kernel() is None, reason="no nativ
 
 
 def product(weight):
-    return linear.fastest_product(linear.Linear(FloatWeight(weight)), CPU)[1]
+    return LayerBuilder(CPU).product(linear.Linear(FloatWeight(weight)))
 
 
 @pytest.fixture(scope="module", params=["this processor's", "AVX2's layout", "AVX-512's layout"])
@@ -35,7 +37,7 @@ def kernel(request):
 def test_the_native_kernel_gives_the_exact_product_whatever_the_batch(kernel, rows, inputs, outputs):
     torch.manual_seed(0)
     x, weight, bias = torch.randn(rows, inputs), torch.randn(outputs, inputs).bfloat16(), torch.randn(outputs)
-    layer = native.NativeLinear(kernel, weight, bias)
+    layer = native.NativeLinear(kernel, pack_tiles(weight, kernel.lanes, Arithmetic.WIDENED), bias)
     exact = x.double() @ weight.double().T + bias
     rounding = 2**-23 * inputs**0.5 * (x.abs() @ weight.float().abs().T + bias.abs())
     assert ((layer(x) - exact).abs() <= rounding).all()
@@ -46,6 +48,7 @@ def test_the_native_kernel_gives_the_exact_product_whatever_the_batch(kernel, ro
 def test_weights_are_narrowed_only_when_no_value_is_rounded():
     weight = torch.randn(32, 16)
     assert isinstance(product(weight.bfloat16().float()), native.NativeLinear)
+    assert isinstance(product(weight.half().float()), native.NativeLinear)
     assert not isinstance(product(weight), native.NativeLinear)
 
 

@@ -16,7 +16,10 @@ from hypothesis import strategies as st
 from foveal_engine.kernels import build, device, native
 from foveal_engine.kernels.attention import PagedAttention
 from foveal_engine.kernels.kv_cache import KVCache, KVShape
-from foveal_engine.kernels.native import Arithmetic, NativeLinear
+from foveal_engine.kernels.native import NativeLinear
+from foveal_engine.kernels.packed_cache import PackedCache
+from foveal_engine.kernels.packing import Arithmetic, pack_tiles
+from foveal_engine.layers.linear import Packer
 from foveal_engine.layers import (
     Activation,
     Attention,
@@ -134,21 +137,24 @@ def both_layers(branches, width, kernel, format, classes=(NativeLayer, TorchLaye
     """The native layer, and the torch one. In int8 that has the same weights, and rounds their inputs too."""
     ours, in_torch = classes
     if format is not Arithmetic.BYTES:
-        return ours(branches, width, kernel, format is Arithmetic.PAIRS), in_torch(branches)
+        return ours(branches, width, Packer(kernel, format is Arithmetic.PAIRS, PackedCache())), in_torch(branches)
 
     def rounding(operator):
         is_linear = isinstance(operator, Linear)
         return (lambda x, context: operator(rounded_inputs(kernel, x))) if is_linear else operator
 
-    branches = [builder._mapped(builder._in_int8, branch) for branch in branches]
-    return ours(branches, width, kernel, False), in_torch([builder._mapped(rounding, b) for b in branches])
+    def in_int8(operator):
+        return builder._on_linears(lambda m: m if m.exact else replace(m, weight=Int8Weight.nearest(m.weight)), operator)
+
+    branches = [builder._mapped(in_int8, branch) for branch in branches]
+    return ours(branches, width, Packer(kernel, False, PackedCache())), in_torch([builder._mapped(rounding, b) for b in branches])
 
 
 def native_linear(kernel, weight, bias, format):
     if format is not Arithmetic.BYTES:
-        return NativeLinear(kernel, weight.bfloat16(), bias, format)
+        return NativeLinear(kernel, pack_tiles(weight.bfloat16(), kernel.lanes, format), bias)
     rounded = Int8Weight.nearest(FloatWeight(weight))
-    return NativeLinear(kernel, rounded.values, bias, format, scales=rounded.scales)
+    return NativeLinear(kernel, pack_tiles(rounded.values, kernel.lanes, format, scales=rounded.scales), bias)
 
 
 def assert_rows_close(ours, expected, before, format):

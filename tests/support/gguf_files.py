@@ -138,7 +138,7 @@ def _converted(config, name, places):
     if "conv1d" in name or "shared_expert_gate" in name:
         places = places.squeeze()
     if name.endswith("mlp.experts.gate_up_proj"):
-        return zip((name.replace("gate_up", part) for part in ("gate", "up")), places.chunk(2, 1), strict=True)
+        return zip((name.replace("gate_up", part) + ".weight" for part in ("gate", "up")), places.chunk(2, 1), strict=True)
     if kind.startswith("qwen2") and ".qkv." in name:
         return zip((name.replace("qkv", part) for part in "qkv"), places.chunk(3), strict=True)
     if name == "visual.patch_embed.proj.weight":

@@ -216,10 +216,11 @@ INLINE scaler scaler_at(const grouping *g, int64_t panel, int64_t chunks)
 INLINE void next_group(const grouping *g, int group, scaler *s, floats scales[2], floats minimums[2])
 {
     if (s->left <= 0) {
-        UNROLLED for (int part = 0; part < 2; part++)
-            UNROLLED for (int half = 0; half < 2 && part <= g->has_minimums; half++) {
+        UNROLLED for (int i = 0; i < 4; i++)
+            if (i < 2 || g->has_minimums) {
                 __builtin_prefetch(s->factors + AHEAD_BYTES / 8);
-                s->of_span[part][half] = g->is_wide ? *(const floats *)s->factors : from_float16(*(const halves *)s->factors);
+                s->of_span[i / 2][i % 2] =
+                    g->is_wide ? *(const floats *)s->factors : from_float16(*(const halves *)s->factors);
                 s->factors += LANES * (2 << g->is_wide);
             }
         s->left = g->span;
@@ -309,7 +310,7 @@ INLINE void multiply_floats(
             UNROLLED for (int first = 0; first < 2; first += across) {
                 floats unpacked[2][8], factors[2];
                 UNROLLED for (int half = first; half < first + across; half++) {
-                    factors[half] = bits == 8 ? 256 * scales[half] : scales[half];
+                    factors[half] = scales[half] * (bits == 8 ? 256.0f : 1.0f);
                     UNROLLED for (int i = 0; i < 8; i++) {
                         const int8_t *at = codes + (2 * i + half) * size;
                         unpacked[half][i] = bits == 8 ? from_e4m3(at) : from_float16(*(const halves *)at);

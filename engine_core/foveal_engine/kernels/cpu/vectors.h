@@ -15,12 +15,14 @@
 #include <immintrin.h>
 /* After a loop, this stops GCC from carrying a second copy of a sum through it, which would spill. */
 #define PINNED(sum) __asm__("" : "+v"(sum))
-#else
-#define PINNED(sum)
-#endif
-
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLLED _Pragma("GCC unroll 16")
+#else /* the plain twins need to build quickly, and not to run so */
+#define PINNED(sum)
+#define INLINE static inline
+#define UNROLLED
+#endif
+
 #define VECTOR(bytes) __attribute__((vector_size(bytes), aligned(2), may_alias))
 #define LOG2_E 1.44269504f
 #define ROUNDER 12582912.0f /* adding 1.5 * 2^23 leaves a float's nearest integer in its low bits */

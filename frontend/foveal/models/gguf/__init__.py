@@ -64,8 +64,9 @@ def _named_tower(model: Header, path: Path) -> Header:
 def _tower_beside(model: Header, path: Path) -> Header | None:
     """A folder may hold many models, so only a tower that fits counts, and it must be the clear choice."""
     architecture = architecture_of(model)
-    has_rows = "<fake_token_around_image>" in model.get("tokenizer.ggml.tokens", ())
-    if not architecture.towers or (model.architecture == "llama" and not has_rows):
+    is_llama = model.architecture == "llama"  # only its template tells a SmolVLM from a text model
+    has_rows = is_llama and "<image>" in model.get("tokenizer.chat_template", "")
+    if not architecture.towers or (is_llama and not has_rows):
         return None
     # A repository keeps a split model in a folder of its own, and the tower above it.
     folders = [path.parent, *[path.parent.parent] * (path.parent.name.upper() in path.name.upper())]
