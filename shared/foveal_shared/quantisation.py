@@ -66,7 +66,9 @@ def _compressed(stated: Mapping[str, Any]) -> Scheme:
         outputs, inputs = weights.get("block_structure") or (1, weights.get("group_size") or 0)
         groups.add(inputs)
         blocks.add(outputs)
-    return Scheme("compressed-tensors", frozenset(size for size in groups if size > 0), max(blocks, default=1))
+    return Scheme(
+        "compressed-tensors", frozenset(size for size in groups if size > 0), max(blocks, default=1)
+    )
 
 
 def _refusal(kind: str) -> ValueError:

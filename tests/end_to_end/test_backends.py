@@ -351,7 +351,7 @@ async def test_a_model_that_no_local_engine_runs_is_served_without_its_weights(t
     folder = save_text_model(tmp_path, "olmo")
     (folder / "model.safetensors").unlink()
     config = json.loads((folder / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps(config | {"quantization_config": {"quant_method": "awq"}}))
+    (folder / "config.json").write_text(json.dumps(config | {"quantization_config": {"quant_method": "hqq"}}))
     with caplog.at_level(logging.WARNING):
         async with fronting(folder, "vllm", engines=2) as (server, _):
             assert len(tokens_of(await server.chat([{"role": "user", "content": "Hi"}], 3))) == 3

@@ -142,7 +142,7 @@ async def test_a_checkpoint_s_own_code_runs_only_with_the_flag(tmp_path, monkeyp
             "model type florence2 cannot be served: its decoder has cross-attention",
         ),
         ({"model_type": "bert"}, "model type bert cannot be served"),
-        ({"model_type": "qwen2_vl", "quantization_config": {"quant_method": "gptq"}}, r"quantised \(gptq\)"),
+        ({"model_type": "qwen2_vl", "quantization_config": {"quant_method": "hqq"}}, r"quantised \(hqq\)"),
         (
             {"model_type": "gemma3", "quantization_config": {"load_in_4bit": True}},
             r"quantised \(bitsandbytes\)",

@@ -1,6 +1,5 @@
 """The errors that a new user meets, and the advice that they give."""
 
-import hashlib
 import json
 import os
 import socket
@@ -19,6 +18,7 @@ from foveal.server.server import bind, listening
 from foveal_engine.worker.sizing import MIB, choose_sizes
 from foveal_shared.config import EngineConfig
 from tests.support.checkpoints import save_text_model
+from tests.support.hub import hub_at, publish
 from tests.support.pictures import user
 from tests.support.servers import FOVEAL, refusal
 
@@ -91,12 +91,6 @@ async def test_counting_a_chat_on_whisper_names_the_route_to_use(whisper):
     assert "use /v1/audio/transcriptions" in (await whisper.post([user("a")], "/tokenize")).text
 
 
-def hub_at(url, home, **more):
-    kept = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")}
-    kept = {name: value for name, value in kept.items() if not name.startswith("HF_")}
-    return kept | {"HF_ENDPOINT": url, "HF_HOME": str(home), "HF_HUB_DISABLE_TELEMETRY": "1"} | more
-
-
 @pytest.mark.parametrize(
     ("status", "code", "advice"),
     [
@@ -129,12 +123,14 @@ def test_no_network_says_what_to_do(tmp_path):
     [
         ("owner/modle", "unset HF_HUB_OFFLINE to download it. Did you mean owner/model?"),
         ("./models/mine", "no hub name either; check the path"),
-        ("mine.gguf", "is a file; give the folder"),
+        ("mine.safetensors", "but no GGUF file; give the folder"),
+        ("mine.gguf", "there is no file mine.gguf; for one on the hub, write OWNER/MODEL:Q4_K_M"),
+        ("owner/model:Q4_K_M", "unset HF_HUB_OFFLINE to download it"),
     ],
 )
 def test_a_model_that_is_not_there_says_what_to_do(site, tmp_path, model, advice):
     (tmp_path / "hub/models--owner--model").mkdir(parents=True)
-    (tmp_path / "mine.gguf").touch()
+    (tmp_path / "mine.safetensors").touch()
     env = hub_at(site.url(""), tmp_path, HF_HUB_OFFLINE="1")
     assert advice in refusal("serve", model, "--port", 0, env=env, cwd=tmp_path)
 
@@ -185,7 +181,7 @@ def test_a_missing_extra_is_named(tiny_vision, tmp_path, module, extra, line):
 
 
 def test_shards_of_any_name_are_downloaded_and_other_weights_are_not(site, tmp_path, monkeypatch):
-    folder, commit = save_text_model(tmp_path / "model", shard_size="40KB"), "a" * 40
+    folder = save_text_model(tmp_path / "model", shard_size="40KB")
     index = folder / "model.safetensors.index.json"
     index.write_text(index.read_text().replace('"model-0', '"part-0'))
     shards = {
@@ -195,26 +191,7 @@ def test_shards_of_any_name_are_downloaded_and_other_weights_are_not(site, tmp_p
     (folder / "consolidated.safetensors").write_bytes(b"the same weights for another library")
     files = {file.name: file.read_bytes() for file in folder.iterdir()}
 
-    def answer(handler):
-        path = handler.path.partition("?")[0]
-        listed = [
-            {"type": "file", "path": name, "size": len(data), "oid": "0"} for name, data in files.items()
-        ]
-        model = {"id": "owner/model", "sha": commit, "siblings": [{"rfilename": name} for name in files]}
-        body = (
-            files[path.rpartition("/")[2]]
-            if "/resolve/" in path
-            else json.dumps(listed if "/tree/" in path else model).encode()
-        )
-        headers = {
-            "x-repo-commit": commit,
-            "etag": hashlib.sha1(body).hexdigest(),
-            "content-length": len(body),
-        }
-        handler.answer(body * (handler.command == "GET"), 200, headers)
-
-    monkeypatch.setattr(BaseHTTPRequestHandler, "do_HEAD", answer, raising=False)
-    monkeypatch.setattr(site.RequestHandlerClass, "do_GET", answer)
+    publish(site, monkeypatch, files)
     code = "import os, foveal.models.download as d; print(*os.listdir(d.find_model('owner/model')))"
     found = subprocess.check_output(
         [sys.executable, "-c", code], env=hub_at(site.url(""), tmp_path), text=True

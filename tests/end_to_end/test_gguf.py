@@ -12,7 +12,8 @@ from tests.support.gguf_files import family_model, save_gguf
 from tests.support.oracle import Oracle, listed
 from tests.support.pictures import noise, user
 from tests.support.quantised import save_quantised
-from tests.support.servers import details, foveal_serve, serving, tokens_of
+from tests.support.servers import agrees, details, foveal_serve, serving, tokens_of
+from tests.support.sounds import melody, recording, sound
 
 QUICK = ["idefics3", "qwen2_5_vl", "qwen3_5", "gemma4"]
 LONG = ["smolvlm", "qwen2_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5_moe", "gemma3", "gemma4_moe"]
@@ -24,8 +25,8 @@ ERROR = 2e-3  # of a log probability, from rows that keep 16 bits
 @pytest.fixture(scope="module")
 def files(tmp_path_factory):
     def save(name):
-        called = "SmolVLM2-Q4_0" if name == "smolvlm" else "tiny-Q4_0"
-        return save_gguf(tmp_path_factory.mktemp("gguf"), *family_model(name), name=called, parts=2)
+        called = "SmolVLM2-BF16" if name == "smolvlm" else "tiny-BF16"
+        return save_gguf(tmp_path_factory.mktemp("gguf"), *family_model(name), ["BF16"], called, parts=2)
 
     return functools.cache(save)
 
@@ -34,7 +35,9 @@ async def nearly_agrees(server, messages, expected, **fields):
     fields |= {"ignore_eos": True, "logprobs": True, "top_logprobs": 20}
     reply = await server.chat(messages, len(expected.tokens), **fields)
     assert (reply.prompt_token_ids, tokens_of(reply)) == (expected.prompt, expected.tokens)
-    ours = torch.tensor([[top.logprob for top in step.top_logprobs] for step in reply.choices[0].logprobs.content])
+    ours = torch.tensor(
+        [[top.logprob for top in step.top_logprobs] for step in reply.choices[0].logprobs.content]
+    )
     torch.testing.assert_close(ours, expected.logits.log_softmax(1).topk(20).values, atol=ERROR, rtol=0)
     return details(reply)
 
@@ -45,10 +48,13 @@ async def test_a_pair_of_files_answers_as_transformers_does_and_looks_once(files
     small = {"max_soft_tokens": 70} if "gemma4" in name else {}
     other, clip = [user(PICTURE, "Who made it?")], [user(video(FRAMES), "What happens?")]
     async with serving(find_model(str(files(name))), mm_processor_kwargs=small, kv_cache_mb=64) as server:
-        cold, warm = [await nearly_agrees(server, m, oracle.chat(m, 3, True, **small)) for m in (CHAT, other)]
+        cold, warm = [await agrees(server, m, oracle.chat(m, 3, True, **small)) for m in (CHAT, other)]
         assert (cold.encoded_tokens, warm.encoded_tokens) == (cold.multimodal_tokens["image"], 0)
         if name not in ("idefics3", "gemma3"):
-            await nearly_agrees(server, clip, oracle.chat(clip, 3, True, **listed(FRAMES)))
+            await agrees(server, clip, oracle.chat(clip, 3, True, **listed(FRAMES)))
+        if name == "gemma4":
+            expected = oracle.chat([user(sound(None), "Who is it?")], 3, True, audio=[melody(0.5)])
+            await agrees(server, [user(sound(recording(melody(0.5))), "Who is it?")], expected)
         await server.audit()
 
 
@@ -80,9 +86,9 @@ def test_the_command_and_the_python_class_take_a_folder_a_tower_and_a_tokenizer(
     folder = files("qwen3_5").parent
     original, tower = folder / "original", next(folder.glob("mmproj*"))
     expected = Oracle(original).chat(CHAT, 3)
-    with foveal_serve(tmp_path, f"{folder}:q4_0", "--mmproj", tower, "--dtype", "float32") as command:
+    with foveal_serve(tmp_path, f"{folder}:bf16", "--mmproj", tower, "--dtype", "float32") as command:
         reply = command.client().chat.completions.create(
-            model=f"{folder}:q4_0", messages=CHAT, max_tokens=3, temperature=0
+            model=f"{folder}:bf16", messages=CHAT, max_tokens=3, temperature=0
         )
     assert reply.choices[0].message.content in expected.texts
     with LLM(folder, tokenizer=original, dtype="float32", kv_cache_mb=64) as llm:

@@ -33,14 +33,18 @@ def weight_in(kind, outputs, inputs, seed=0):
         return nearest_groups(FloatWeight(values), int(kind[-1]))
     if kind == "E4M3":
         codes = (values * 2.0 ** torch.randint(-9, 6, values.shape)).to(torch.float8_e4m3fn)
-        return GroupedWeight.of(Layout(8, 64, coding=Coding.E4M3), codes, torch.rand(outputs, -(-inputs // 64)))
+        return GroupedWeight.of(
+            Layout(8, 64, coding=Coding.E4M3), codes, torch.rand(outputs, -(-inputs // 64))
+        )
     if kind == "float16":
         return GroupedWeight.of(Layout(16, 2048, coding=Coding.FLOAT16), values.half(), torch.ones(outputs))
     if kind == "reordered":
         weight = weight_in("Q4_1", outputs, inputs, seed)
         return with_order(weight, torch.randperm(weight.inputs))
     if kind == "widened":
-        return concatenated([weight_in(part, outputs, -(-inputs // 256) * 256, seed) for part in ("Q4_K", "IQ4_XS")])
+        return concatenated(
+            [weight_in(part, outputs, -(-inputs // 256) * 256, seed) for part in ("Q4_K", "IQ4_XS")]
+        )
     inputs += -inputs % gguf.GGML_QUANT_SIZES[Type[kind]][0]
     return weight_of(kind, torch.from_numpy(random_blocks(kind, outputs, inputs, seed=seed)))
 
@@ -60,7 +64,13 @@ def test_a_type_keeps_the_values_that_its_library_reads_and_stays_small(kind):
     weight = weight_of(kind, torch.from_numpy(blocks))
     assert torch.equal(weight.floats(torch.float32), torch.from_numpy(gguf.dequantize(blocks, Type[kind])))
     size = sum(tensor.nbytes for tensor in pack_groups(concatenated([weight] * 32), 16).tensors.values()) / 32
-    most = 10 / 8 * weight.shape.numel() if kind in RARE else 5.2 / 8 * weight.shape.numel() if kind in K_QUANTS[:2] else 1.05 * blocks.size
+    most = (
+        10 / 8 * weight.shape.numel()
+        if kind in RARE
+        else 5.2 / 8 * weight.shape.numel()
+        if kind in K_QUANTS[:2]
+        else 1.05 * blocks.size
+    )
     assert size <= most
 
 
@@ -68,7 +78,9 @@ def test_unlike_types_are_joined_with_their_values_unchanged():
     parts = [weight_in(kind, 3, 256) for kind in COMMON]
     joined = concatenated(parts)
     assert isinstance(joined, GroupedWeight)
-    assert torch.equal(joined.floats(torch.float32), torch.cat([part.floats(torch.float32) for part in parts]))
+    assert torch.equal(
+        joined.floats(torch.float32), torch.cat([part.floats(torch.float32) for part in parts])
+    )
 
 
 def as_rounded(x, weight):
@@ -80,17 +92,27 @@ def as_rounded(x, weight):
     step = (chunks.abs().amax(2, keepdim=True) / (2 ** (bits - 1) - 1)).expand_as(chunks)
     scaled = (chunks / step).nan_to_num(0)
     is_tie = ((scaled - scaled.round()).abs() - 0.5).abs() < 2**-22 * scaled.abs()
-    return (part.flatten(1)[:, : x.shape[1]][:, order.argsort()] for part in (scaled.round() * step, is_tie * step))
+    return (
+        part.flatten(1)[:, : x.shape[1]][:, order.argsort()]
+        for part in (scaled.round() * step, is_tie * step)
+    )
 
 
 @pytest.mark.parametrize("kind", [*LAYOUTS, "float16"])
 @settings(max_examples=6)
-@given(rows=st.sampled_from([1, 2, 7, 50, 110]), inputs=st.sampled_from([5, 96, 700]), outputs=st.integers(1, 70))
-def test_the_native_product_is_that_of_the_rounded_rows_whatever_the_batch(kernel, kind, rows, inputs, outputs):
+@given(
+    rows=st.sampled_from([1, 2, 7, 50, 110]), inputs=st.sampled_from([5, 96, 700]), outputs=st.integers(1, 70)
+)
+def test_the_native_product_is_that_of_the_rounded_rows_whatever_the_batch(
+    kernel, kind, rows, inputs, outputs
+):
     weight = weight_in(kind, outputs, inputs)
     values, bias = weight.floats(torch.float32), torch.randn(weight.shape[0])
     x = torch.randn(rows, weight.inputs) * 2.0 ** torch.randint(-3, 4, (weight.inputs,))
-    layer, (taken, ties) = native.NativeLinear(kernel, pack_groups(weight, kernel.lanes), bias), as_rounded(x, weight)
+    layer, (taken, ties) = (
+        native.NativeLinear(kernel, pack_groups(weight, kernel.lanes), bias),
+        as_rounded(x, weight),
+    )
     exact = taken.double() @ values.double().T + bias
     rounding = 2**-20 * (x.abs().sum(1, keepdim=True) * values.abs().amax(1) + bias.abs())
     assert ((layer(x) - exact).abs() <= rounding + (ties + 0 * x) @ values.abs().T).all()
@@ -127,7 +149,9 @@ def test_int4_rounds_no_worse_than_the_librarys_type_with_more_bits():
 @given(sizes=st.lists(st.integers(1, 6), min_size=1, max_size=4), data=st.data())
 def test_a_stored_weight_gives_the_outputs_that_a_tensor_would(sizes, data):
     values = torch.arange(sum(sizes) * 2.0).view(-1, 2)
-    weight = StoredWeight.joined(StoredWeight.of(*p.shape, FLOATS, FloatWeight(p).outputs) for p in values.split(sizes))
+    weight = StoredWeight.joined(
+        StoredWeight.of(*p.shape, FLOATS, FloatWeight(p).outputs) for p in values.split(sizes)
+    )
     for _ in range(3):
         start = data.draw(st.integers(0, len(values) - 1))
         places = st.lists(st.integers(0, len(values) - 1), min_size=1, max_size=9).map(torch.tensor)
@@ -183,6 +207,8 @@ def test_tritons_products_compile_for_a_gpu_without_spills(tmp_path, capability)
 def test_tritons_products_are_right_on_a_gpu(dtype):
     placement = Placement(torch.device("cuda"), dtype)
     for kind in LAYOUTS:
-        assert check_weights.checked_product(weight_in(kind, 70, 700).to(placement.device), None, placement), kind
+        assert check_weights.checked_product(
+            weight_in(kind, 70, 700).to(placement.device), None, placement
+        ), kind
     spec, *stacks = experts_in("int4", "Q8_0")
     assert check_weights.reads_experts(spec, *(stack.to(placement.device) for stack in stacks), placement)

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from foveal_engine.kernels import device, native
 from foveal_engine.kernels.attention import PagedAttention
 from foveal_engine.kernels.kv_cache import KVCache, KVShape
-from foveal_engine.layers import linear
 from foveal_engine.kernels.packing import Arithmetic, pack_tiles
+from foveal_engine.layers import linear
 from foveal_engine.layers.builder import LayerBuilder
 from foveal_engine.layers.weight import FloatWeight
 from foveal_engine.scheduler.batch import Chunk, Feed

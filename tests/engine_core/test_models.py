@@ -150,7 +150,7 @@ def test_a_window_shortens_the_context_only_where_the_model_type_does_not_know_i
     ("change", "message"),
     [
         ({"model_type": "gemma2"}, "a gemma2 decoder cannot run"),
-        ({"quantization_config": {"quant_method": "awq"}}, r"quantised \(awq\)"),
+        ({"quantization_config": {"quant_method": "hqq"}}, r"quantised \(hqq\)"),
         (
             {
                 "rope_parameters": {

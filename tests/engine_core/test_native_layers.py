@@ -19,7 +19,6 @@ from foveal_engine.kernels.kv_cache import KVCache, KVShape
 from foveal_engine.kernels.native import NativeLinear
 from foveal_engine.kernels.packed_cache import PackedCache
 from foveal_engine.kernels.packing import Arithmetic, pack_tiles
-from foveal_engine.layers.linear import Packer
 from foveal_engine.layers import (
     Activation,
     Attention,
@@ -37,6 +36,7 @@ from foveal_engine.layers import (
 from foveal_engine.layers.base import ForwardContext, Segments
 from foveal_engine.layers.builder import LayerBuilder, TorchLayer
 from foveal_engine.layers.clipped import Bounds
+from foveal_engine.layers.linear import Packer
 from foveal_engine.layers.native import NativeLayer
 from foveal_engine.layers.rotary import PatchRotary
 from foveal_engine.layers.tower import NativeTowerLayer, TorchTowerLayer, TowerState
@@ -137,17 +137,23 @@ def both_layers(branches, width, kernel, format, classes=(NativeLayer, TorchLaye
     """The native layer, and the torch one. In int8 that has the same weights, and rounds their inputs too."""
     ours, in_torch = classes
     if format is not Arithmetic.BYTES:
-        return ours(branches, width, Packer(kernel, format is Arithmetic.PAIRS, PackedCache())), in_torch(branches)
+        return ours(branches, width, Packer(kernel, format is Arithmetic.PAIRS, PackedCache())), in_torch(
+            branches
+        )
 
     def rounding(operator):
         is_linear = isinstance(operator, Linear)
         return (lambda x, context: operator(rounded_inputs(kernel, x))) if is_linear else operator
 
     def in_int8(operator):
-        return builder._on_linears(lambda m: m if m.exact else replace(m, weight=Int8Weight.nearest(m.weight)), operator)
+        return builder._on_linears(
+            lambda m: m if m.exact else replace(m, weight=Int8Weight.nearest(m.weight)), operator
+        )
 
     branches = [builder._mapped(in_int8, branch) for branch in branches]
-    return ours(branches, width, Packer(kernel, False, PackedCache())), in_torch([builder._mapped(rounding, b) for b in branches])
+    return ours(branches, width, Packer(kernel, False, PackedCache())), in_torch(
+        [builder._mapped(rounding, b) for b in branches]
+    )
 
 
 def native_linear(kernel, weight, bias, format):

@@ -1,5 +1,6 @@
 """Quantised checkpoints against transformers, on the values that their formats' libraries read."""
 
+import dataclasses
 import json
 import os
 import time
@@ -11,8 +12,11 @@ from safetensors.torch import load_file, save_file
 
 from foveal.models.download import find_model
 from foveal_engine.kernels import native
+from foveal_engine.kernels.cuda.check_weights import checked_product
 from foveal_engine.layers import builder
+from foveal_engine.layers.stored import loaded
 from foveal_engine.layers.weight import FloatWeight, nearest_groups
+from foveal_engine.models.configuration import choose_path
 from foveal_engine.models.files.plain import PlainFiles
 from foveal_engine.worker.options import RunnerOptions
 from foveal_shared.messages import Submit
@@ -28,7 +32,13 @@ needs_kernel = pytest.mark.skipif(native.load_kernel() is None, reason="no nativ
 PROMPT = torch.randint(50, 300, (1, 45), generator=torch.manual_seed(0))
 WIDE = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 32}
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "norm_topk_prob": True}
-LLAMA3 = {"rope_type": "llama3", "rope_theta": 500.0, "factor": 32.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+LLAMA3 = {
+    "rope_type": "llama3",
+    "rope_theta": 5e5,
+    "factor": 32.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+}
 YARN = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 4.0, "original_max_position_embeddings": 1024}
 # The largest error of a log probability, by the bits that the native product leaves to its rows.
 ERRORS = {16: 2e-3, 8: 0.3}
@@ -57,7 +67,9 @@ def check(folder, original, monkeypatch, row_bits=16, **settings):
 
 
 @pytest.mark.parametrize(
-    ("kinds", "row_bits"), [(ROUNDED, 16), (LEVELS, 16), (RARE, 16), (K_QUANTS, 8), (["F16", "BF16"], 16)], ids=str
+    ("kinds", "row_bits"),
+    [(ROUNDED, 16), (LEVELS, 16), (RARE, 16), (K_QUANTS, 8), (["F16", "BF16"], 16)],
+    ids=str,
 )
 def test_gguf_types_give_transformers_logits(tmp_path, monkeypatch, caplog, kinds, row_bits):
     caplog.set_level("INFO")
@@ -127,11 +139,11 @@ def test_int4_gives_transformers_logits_on_the_rounded_weights(tmp_path, monkeyp
 @pytest.mark.long
 def test_quantised_weights_pass_through_triton_and_graphs(tmp_path, monkeypatch, caplog):
     """As on a GPU, but interpreted."""
-    from foveal_engine.kernels.cuda.check_weights import checked_product
 
     def in_triton(linear, placement, packer):
-        weight = linear.weight.load() if hasattr(linear.weight, "load") else linear.weight
-        return "Triton", linear if isinstance(weight, FloatWeight) else checked_product(weight, linear.bias, placement)
+        if isinstance(weight := loaded(linear.weight), FloatWeight):
+            return "torch", dataclasses.replace(linear, weight=weight)
+        return "Triton", checked_product(weight, linear.bias, placement)
 
     file = save_gguf(tmp_path, *text_model("qwen3_moe", **EXPERTS, num_hidden_layers=1))
     submit, answer = request_for(tmp_path / "original")
@@ -161,7 +173,10 @@ def test_a_quantised_checkpoint_is_not_rounded_again(tmp_path):
     ],
 )
 def test_a_tensor_that_contradicts_its_format_is_named(tmp_path, form, tensor, change, said):
-    file, name = save_quantised(tmp_path, *text_model(), form) / "model.safetensors", "layers.0.self_attn.o_proj"
+    file, name = (
+        save_quantised(tmp_path, *text_model(), form) / "model.safetensors",
+        "layers.0.self_attn.o_proj",
+    )
     tensors = {key: value.clone() for key, value in load_file(file).items()}
     old = tensors.pop(f"model.{name}.{tensor}")
     save_file(tensors | ({f"model.{name}.{tensor}": change(old).contiguous()} if change else {}), file)
@@ -204,7 +219,12 @@ def test_packed_weights_that_are_damaged_or_outdated_change_no_answer(tmp_path, 
     expected = logprobs_of(folder)
     (file,) = kept.iterdir()
     whole = file.read_bytes()
-    for damaged in (b"", whole[:-64], whole[:9000] + bytes(64) + whole[9064:], whole[:-200] + b"x" + whole[-199:]):
+    for damaged in (
+        b"",
+        whole[:-64],
+        whole[:9000] + bytes(64) + whole[9064:],
+        whole[:-200] + b"x" + whole[-199:],
+    ):
         file.unlink()
         file.write_bytes(damaged)
         assert logprobs_of(folder) == expected
@@ -251,8 +271,6 @@ def test_the_packed_weights_keep_to_their_bound_and_the_longest_unused_go_first(
     ],
 )
 def test_a_variant_that_cannot_be_read_is_refused_by_its_configuration(tmp_path, stated, named):
-    from foveal_engine.models.configuration import choose_path
-
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama", "quantization_config": stated}))
     with pytest.raises(ValueError, match=named):
         choose_path(tmp_path, "auto", False)

@@ -34,8 +34,12 @@ def family_model(name):
     config, processor = tiles.idefics3(tile=56, longest=112) if name == "idefics3" else KINDS[name].make()
     values = config.to_dict()
     text, vision = values["text_config"], values["vision_config"]
-    text |= TEXT | {key: 32 for key in ("moe_intermediate_size", "shared_expert_intermediate_size") if text.get(key)}
-    vision |= {"hidden_size": 32, "intermediate_size": 64} | ({"out_hidden_size": 64} if "qwen" in name else {})
+    text |= TEXT | {
+        key: 32 for key in ("moe_intermediate_size", "shared_expert_intermediate_size") if text.get(key)
+    }
+    vision |= {"hidden_size": 32, "intermediate_size": 64} | (
+        {"out_hidden_size": 64} if "qwen" in name else {}
+    )
     if name == "qwen2_vl":
         vision |= {"embed_dim": 32, "hidden_size": 64}
     elif name == "gemma3":
@@ -80,7 +84,9 @@ def save_gguf(folder, model, processor, kinds=ROUNDED, name="tiny-Q4_0", parts=1
     if divisors is not None:
         tensors[0]["rope_freqs.weight"] = divisors, Type.F32
     tokenizer = getattr(processor, "tokenizer", processor)
-    values |= vocabulary_values(json.loads(tokenizer.backend_tokenizer.to_str()), tokenizer, processor.chat_template)
+    values |= vocabulary_values(
+        json.loads(tokenizer.backend_tokenizer.to_str()), tokenizer, processor.chat_template
+    )
     change(values, tensors[0])
     if tensors[1]:
         change(tower := tower_values(config, processor), tensors[1])
@@ -93,7 +99,9 @@ def write(path, architecture, values, tensors, parts=1):
     writer = gguf.GGUFWriter(path, values.pop("general.architecture", architecture), split_max_tensors=most)
     for key, value in values.items():
         if value not in (None, []):
-            writer.add_key_value(architecture + key if key.startswith(".") else key, value, gguf.GGUFValueType.get_type(value))
+            writer.add_key_value(
+                architecture + key if key.startswith(".") else key, value, gguf.GGUFValueType.get_type(value)
+            )
     for name, (data, kind) in tensors.items():
         writer.add_tensor(name, np.ascontiguousarray(data), raw_dtype=kind)
     writer.write_header_to_file()
@@ -133,12 +141,18 @@ def _converted(config, name, places):
         keys, axis = text.linear_num_key_heads, int("out_proj" in name)
         skipped = 2 * keys * text.linear_key_head_dim * ("qkv" in name or "conv1d" in name)
         first, values = places.tensor_split([skipped], axis)
-        values = values.unflatten(axis, (keys, text.linear_num_value_heads // keys, -1)).transpose(axis, axis + 1)
+        values = values.unflatten(axis, (keys, text.linear_num_value_heads // keys, -1)).transpose(
+            axis, axis + 1
+        )
         places = torch.cat([first, values.flatten(axis, axis + 2)], axis)
     if "conv1d" in name or "shared_expert_gate" in name:
         places = places.squeeze()
     if name.endswith("mlp.experts.gate_up_proj"):
-        return zip((name.replace("gate_up", part) + ".weight" for part in ("gate", "up")), places.chunk(2, 1), strict=True)
+        return zip(
+            (name.replace("gate_up", part) + ".weight" for part in ("gate", "up")),
+            places.chunk(2, 1),
+            strict=True,
+        )
     if kind.startswith("qwen2") and ".qkv." in name:
         return zip((name.replace("qkv", part) for part in "qkv"), places.chunk(3), strict=True)
     if name == "visual.patch_embed.proj.weight":

@@ -44,7 +44,9 @@ def decoder_values(model):
         ".expert_used_count": text.get("num_experts_per_tok") or text.get("top_k_experts"),
         ".rope.freq_base": float(rope["rope_theta"]),
         ".rope.dimension_sections": [*rope["mrope_section"], 0] if "mrope_section" in rope else None,
-        ".n_deepstack_layers": len(getattr(getattr(config, "vision_config", 0), "deepstack_visual_indexes", ())),
+        ".n_deepstack_layers": len(
+            getattr(getattr(config, "vision_config", 0), "deepstack_visual_indexes", ())
+        ),
     }
     if rope["rope_type"] in ("linear", "yarn"):
         values |= {".rope.scaling.type": rope["rope_type"], ".rope.scaling.factor": rope["factor"]}
@@ -56,7 +58,9 @@ def decoder_values(model):
         values[".ssm.inner_size"] = text["linear_value_head_dim"] * text["linear_num_value_heads"]
         values[".rope.dimension_count"] = int(text["head_dim"] * rope["partial_rotary_factor"])
     if "gemma" in config.model_type:
-        values[".attention.sliding_window_pattern"] = [kind == "sliding_attention" for kind in text["layer_types"]]
+        values[".attention.sliding_window_pattern"] = [
+            kind == "sliding_attention" for kind in text["layer_types"]
+        ]
     if config.model_type == "gemma4":
         layers = model.model.language_model.layers
         size = layers[text["layer_types"].index("full_attention")].self_attn.head_dim
@@ -66,7 +70,9 @@ def decoder_values(model):
             ".attention.head_count_kv": [8 // layer.self_attn.num_key_value_groups for layer in layers],
             ".feed_forward_length": [layer.mlp.up_proj.out_features for layer in layers],
         }
-        divisors = np.where(np.arange(size // 2) < size // 2 * rope["partial_rotary_factor"], 1, 1e30).astype("f")
+        divisors = np.where(np.arange(size // 2) < size // 2 * rope["partial_rotary_factor"], 1, 1e30).astype(
+            "f"
+        )
     return values, divisors
 
 
@@ -84,7 +90,9 @@ def vocabulary_values(backend, tokenizer, template):
         "padding_token_id": tokenizer.pad_token_id,
         "add_bos_token": bool(tokenizer("").input_ids),
     }
-    return {f"tokenizer.ggml.{key}": value for key, value in values.items()} | {"tokenizer.chat_template": template}
+    return {f"tokenizer.ggml.{key}": value for key, value in values.items()} | {
+        "tokenizer.chat_template": template
+    }
 
 
 def tower_values(config, processor):

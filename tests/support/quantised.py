@@ -35,13 +35,21 @@ def _codes(weight, bits, groups):
     parts = weight.T[groups.argsort()].unflatten(0, (int(groups.max()) + 1, -1))
     scales = ((parts.amax(1) - parts.amin(1)) / (2**bits - 1)).half()
     zeros = (-parts.amin(1) / scales).round().clamp(0, 2**bits - 1)
-    return (weight.T / scales[groups] + zeros[groups]).round().clamp(0, 2**bits - 1).int(), scales, zeros.int()
+    return (
+        (weight.T / scales[groups] + zeros[groups]).round().clamp(0, 2**bits - 1).int(),
+        scales,
+        zeros.int(),
+    )
 
 
 def _awq(weight):
     codes, scales, zeros = _codes(weight, 4, torch.arange(weight.shape[1]) // GROUP)
     order = torch.arange(len(weight)).view(-1, 4, 2).mT.flatten()
-    tensors = {"qweight": _words(codes[:, order], 4, 1), "qzeros": _words(zeros[:, order], 4, 1), "scales": scales}
+    tensors = {
+        "qweight": _words(codes[:, order], 4, 1),
+        "qzeros": _words(zeros[:, order], 4, 1),
+        "scales": scales,
+    }
     converted = AutoAWQConverter(group_size=GROUP).process({f"m.{n}": t for n, t in tensors.items()})
     scheme = _scheme("pack-quantized", num_bits=4, group_size=GROUP, symmetric=False)
     return tensors, _read_back(scheme, {name[2:]: tensor for name, tensor in converted.items()})
@@ -60,11 +68,17 @@ def _gptq(weight, bits=4, group=GROUP, offset=1, reorders=False):
 
 def _fp8(weight, block=BLOCK, name="weight_scale_inv"):
     scales = _scales(weight, block, 448)
-    each = scales.repeat_interleave(block[0], 0).repeat_interleave(block[1], 1)[: len(weight), : weight.shape[1]]
+    each = scales.repeat_interleave(block[0], 0).repeat_interleave(block[1], 1)[
+        : len(weight), : weight.shape[1]
+    ]
     codes = (weight / each).to(torch.float8_e4m3fn)
     reader = FP8BlockDequantizer(weight_block_size=block, dtype=torch.float32)
     values = reader.process({"m.weight": codes, "m.weight_scale_inv": scales})["m.weight"]
-    return {"weight": codes, name: scales.squeeze() if scales.numel() == 1 else scales, "input_scale": torch.ones(1)}, values
+    return {
+        "weight": codes,
+        name: scales.squeeze() if scales.numel() == 1 else scales,
+        "input_scale": torch.ones(1),
+    }, values
 
 
 def _scheme(form, **weights):
@@ -91,13 +105,20 @@ def _read_back(scheme, tensors):
 def _in_compressed(form, **weights):
     scheme = _scheme(form, **weights)
     groups = {"group_0": json.loads(scheme.model_dump_json())}
-    return partial(_compressed, scheme=scheme), {"quant_method": "compressed-tensors", "format": form, "config_groups": groups}
+    return partial(_compressed, scheme=scheme), {
+        "quant_method": "compressed-tensors",
+        "format": form,
+        "config_groups": groups,
+    }
 
 
 _GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": GROUP}
 # How to quantise a matrix, and the `quantization_config`.
 FORMATS = {
-    "AWQ": (_awq, {"quant_method": "awq", "bits": 4, "group_size": GROUP, "version": "gemm", "zero_point": True}),
+    "AWQ": (
+        _awq,
+        {"quant_method": "awq", "bits": 4, "group_size": GROUP, "version": "gemm", "zero_point": True},
+    ),
     "GPTQ": (_gptq, _GPTQ),
     "GPTQ by activations": (partial(_gptq, reorders=True), _GPTQ | {"desc_act": True}),
     "GPTQ in sixteens": (partial(_gptq, group=16), _GPTQ | {"group_size": 16}),
@@ -113,7 +134,9 @@ FORMATS = {
     "W8A8": _in_compressed("int-quantized", num_bits=8, strategy="channel"),
     "FP8 by outputs": _in_compressed("float-quantized", type="float", strategy="channel"),
     "FP8 by tensors": _in_compressed("float-quantized", type="float", strategy="tensor"),
-    "FP8 in compressed blocks": _in_compressed("float-quantized", type="float", strategy="block", block_structure=[*BLOCK]),
+    "FP8 in compressed blocks": _in_compressed(
+        "float-quantized", type="float", strategy="block", block_structure=[*BLOCK]
+    ),
 }
 
 
@@ -126,14 +149,20 @@ def save_quantised(folder, model, processor, form):
         shutil.copy(file, folder)
     wide, narrow = load_file(original / "model.safetensors"), {}
     for name, weight in wide.items():
-        is_kept = re.search(r"visual|vision|audio|gate\.w|in_proj_[ab]|router|layers\.1\.self_attn\.k_proj", name)
+        is_kept = re.search(
+            r"visual|vision|audio|gate\.w|in_proj_[ab]|router|layers\.1\.self_attn\.k_proj", name
+        )
         if ".layers." in name and weight.ndim == 2 and weight.shape[1] % GROUP == 0 and not is_kept:
             tensors, wide[name] = quantise(weight)
             narrow |= {name.removesuffix("weight") + part: tensor for part, tensor in tensors.items()}
         else:
             narrow[name] = weight
     for place, tensors in ((original, wide), (folder, narrow)):
-        save_file({name: t.contiguous() for name, t in tensors.items()}, place / "model.safetensors", {"format": "pt"})
+        save_file(
+            {name: t.contiguous() for name, t in tensors.items()},
+            place / "model.safetensors",
+            {"format": "pt"},
+        )
     config = json.loads((folder / "config.json").read_bytes())
     (folder / "config.json").write_text(json.dumps(config | {"quantization_config": stated}))
     return folder

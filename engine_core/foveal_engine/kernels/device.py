@@ -27,7 +27,9 @@ class Placement:
     quantization: Quantization | Literal["quantised weights"] | None = None  # the flag's, or the files' own
 
     def __str__(self) -> str:
-        dtype = str(self.dtype).removeprefix("torch.") + (f" with {self.quantization}" if self.quantization else "")
+        dtype = str(self.dtype).removeprefix("torch.") + (
+            f" with {self.quantization}" if self.quantization else ""
+        )
         if self.device.type == "cuda":
             return f"{dtype} on {torch.cuda.get_device_name(self.device)}"
         bf16 = " with bf16" if cpu_has_bf16() else ""

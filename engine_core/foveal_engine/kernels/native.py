@@ -74,7 +74,9 @@ class NativeLinear:
         self._outputs, self._inputs = packed.facts["outputs"], packed.facts["inputs"]
         self._tensors = {name: tensor.contiguous() for name, tensor in packed.tensors.items()}
         if bias is not None:
-            self._tensors["bias"] = in_panels(bias.float()[:, None], kernel.lanes, bool(packed.facts["gated"]))
+            self._tensors["bias"] = in_panels(
+                bias.float()[:, None], kernel.lanes, bool(packed.facts["gated"])
+            )
         addresses = {name: tensor.data_ptr() for name, tensor in self._tensors.items()}
         self.matrix = Matrix(**packed.facts, **addresses, panels=len(self._tensors["weight"]))
 

@@ -15,7 +15,8 @@ _STEPS = 16
 # By the bits that a row keeps: the codings, bits and groups that `cpu/grouped.h` multiplies.
 _LAYOUTS = {
     8: {(Coding.INTEGERS, *sizes) for sizes in [(4, 32), (5, 32), (6, 32), (4, 16), (6, 16)]},
-    16: {(Coding.INTEGERS, *sizes) for sizes in [(4, 32), (5, 32), (8, 32), (8, 16)]} | {(Coding.LEVELS, 4, 32)},
+    16: {(Coding.INTEGERS, *sizes) for sizes in [(4, 32), (5, 32), (8, 32), (8, 16)]}
+    | {(Coding.LEVELS, 4, 32)},
     32: {(Coding.E4M3, 8, 32), (Coding.FLOAT16, 16, 32)},
 }
 
@@ -93,7 +94,12 @@ def in_panels(rows: Tensor, lanes: int, gated: bool) -> Tensor:
 
 
 def _facts(shape: torch.Size, arithmetic: Arithmetic, gated: bool) -> dict[str, int]:
-    return {"format": int(arithmetic), "outputs": shape[0] // (1 + gated), "inputs": shape[1], "gated": int(gated)}
+    return {
+        "format": int(arithmetic),
+        "outputs": shape[0] // (1 + gated),
+        "inputs": shape[1],
+        "gated": int(gated),
+    }
 
 
 def _in_order(panels: Tensor, arithmetic: Arithmetic) -> Tensor:

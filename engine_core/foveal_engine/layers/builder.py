@@ -157,7 +157,9 @@ class LayerBuilder:
             if reads_experts(experts.spec, *experts.stacks(), self._placement):
                 return experts
             dtype = self._placement.dtype
-            return _on_linears(lambda part: replace(part, weight=FloatWeight(part.weight.floats(dtype))), experts)
+            return _on_linears(
+                lambda part: replace(part, weight=FloatWeight(part.weight.floats(dtype))), experts
+            )
         return experts
 
 

@@ -17,9 +17,7 @@ from foveal_engine.layers.translation import NoNativeForm, Translation
 class NativeLayer:
     """A layer over float32 activations. Raises `NoNativeForm` if the library cannot run it."""
 
-    def __init__(
-        self, branches: Sequence[Branch], width: int, packer: Packer, scale: float = 1
-    ) -> None:
+    def __init__(self, branches: Sequence[Branch], width: int, packer: Packer, scale: float = 1) -> None:
         self._kernel, self._threads, self._width = packer.kernel, torch.get_num_threads(), width
         if any(isinstance(operator, TowerAttention) for branch in branches for operator in branch):
             raise NoNativeForm  # `tower.py` runs those

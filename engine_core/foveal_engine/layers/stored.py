@@ -71,7 +71,9 @@ class StoredWeight:
             pieces.append(piece._replace(rows=rows))
         return StoredWeight(self.inputs, tuple(pieces))
 
-    def changed(self, change: Callable[[LoadedWeight], LoadedWeight], kind: Hashable = None) -> "StoredWeight":
+    def changed(
+        self, change: Callable[[LoadedWeight], LoadedWeight], kind: Hashable = None
+    ) -> "StoredWeight":
         """Apply a change, which treats each output by itself, to whatever is read. It may give a new kind."""
 
         def changed(piece: _Piece) -> _Piece:

@@ -146,7 +146,9 @@ class Translation:
                 if gated and first
                 else (common.finish.activation, False, Join.REPLACE)
             )
-            step.finish = Finish(*finish, outputs - step.matrix.outputs, *self._floats(own and torch.tensor(own)))
+            step.finish = Finish(
+                *finish, outputs - step.matrix.outputs, *self._floats(own and torch.tensor(own))
+            )
             if gated and step.finish.gap:
                 raise NoNativeForm
             steps.append(step)
@@ -222,9 +224,7 @@ class Translation:
         return ExpertsData(*addresses, *sizes, activation, experts.normalizes, self._norm(experts.norm))
 
     def _matrix(self, linear: Operator, gated: bool = False) -> Matrix:
-        if not (
-            isinstance(linear, Linear) and (packed := self._packer.pack(linear, gated))
-        ):
+        if not (isinstance(linear, Linear) and (packed := self._packer.pack(linear, gated))):
             raise NoNativeForm
         return self._keep(packed).matrix
 

@@ -59,4 +59,6 @@ def _turned(tensors: Weights, name: str) -> StoredWeight:
         matrix = stack.outputs(slice(expert * inputs, (expert + 1) * inputs)).floats(tensors.placement.dtype)
         return FloatWeight(matrix.T[rows].contiguous())
 
-    return StoredWeight.joined(StoredWeight.of(outputs, inputs, FLOATS, partial(read, e)) for e in range(count))
+    return StoredWeight.joined(
+        StoredWeight.of(outputs, inputs, FLOATS, partial(read, e)) for e in range(count)
+    )

@@ -77,7 +77,9 @@ def _load_tuned(
         pictures = path.encoder.load(weights, path.config)
         encoder = HearingEncoder(tower, pictures, encoder) if tower and encoder else pictures
     name = f"{name}, {weights.builder}" + (", mapped from the cache on disk" if cache.mapped_bytes else "")
-    return Model(path.config.get_text_config(), decoder, encoder, tower, name, path.context, cache.mapped_bytes)
+    return Model(
+        path.config.get_text_config(), decoder, encoder, tower, name, path.context, cache.mapped_bytes
+    )
 
 
 def _packed_key(folder: Path, placement: Placement) -> bytes | None:
@@ -89,7 +91,9 @@ def _packed_key(folder: Path, placement: Placement) -> bytes | None:
     setting = placement.dtype, placement.quantization, kernel.lanes, cpu_has_bf16(), cpu_has_amx()
     versions = version("transformers"), version("gguf")  # they fill in a configuration, and read rare types
     described = [folder / "config.json", *folder.glob(GGUF_INDEX), *code]
-    return digest(repr((setting, versions)).encode(), *map(Path.read_bytes, described), *filter(None, statuses))
+    return digest(
+        repr((setting, versions)).encode(), *map(Path.read_bytes, described), *filter(None, statuses)
+    )
 
 
 def warm_imports(folder: Path, impl: ModelImpl, trust_remote_code: bool = False) -> None:

@@ -73,6 +73,9 @@ def load_modules(
     if tower and not with_decoder:
         tower.drop_decoder(config)
     tensors = None if isinstance(files, PlainFiles) else _widened(files, config, placement, with_decoder)
+    if tensors is not None:  # only the model's own class loads without a folder
+        with torch.device("meta"):
+            loader = type(loader.from_config(config, trust_remote_code=trust_remote_code))
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()  # it would list every tensor that is left unread
     transformers.logging.disable_progress_bar()
@@ -105,17 +108,25 @@ def _widened(
     for part in (config, config.get_text_config()):
         vars(part).pop("quantization_config", None)
     if with_decoder and files.is_quantised:
-        logger.warning("the reference path widens quantised weights, so they take the memory of the original's")
+        logger.warning(
+            "the reference path widens quantised weights, so they take the memory of the original's"
+        )
     table = min((name for name in files.names if name.endswith("embed_tokens.weight")), key=len, default="")
     body, text = table.removesuffix("embed_tokens.weight"), config.get_text_config()
     tensors = {}
     for name in files.names:
         if name == table or name.endswith("lm_head.weight"):
             shape = text.vocab_size, text.hidden_size  # without the decoder, they only need to be there
-            tensors[name] = files.matrix(name).floats(placement.dtype) if with_decoder else torch.empty(shape, dtype=placement.dtype)
+            tensors[name] = (
+                files.matrix(name).floats(placement.dtype)
+                if with_decoder
+                else torch.empty(shape, dtype=placement.dtype)
+            )
         elif with_decoder or not name.startswith((f"{body}layers.", f"{body}embed_tokens_per_layer.")):
             values = files.tensor(name)
-            tensors[name] = values.to(placement.dtype) if values.ndim > 1 and values.is_floating_point() else values
+            tensors[name] = (
+                values.to(placement.dtype) if values.ndim > 1 and values.is_floating_point() else values
+            )
     return tensors
 
 

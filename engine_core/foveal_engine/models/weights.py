@@ -34,9 +34,7 @@ class Weights:
     _prefix: str = ""
 
     @classmethod
-    def open(
-        cls, source: Path | TensorFiles, placement: Placement, cache: PackedCache | None = None
-    ) -> Self:
+    def open(cls, source: Path | TensorFiles, placement: Placement, cache: PackedCache | None = None) -> Self:
         files = open_files(source) if isinstance(source, Path) else source
         if files.is_quantised:
             if placement.quantization:

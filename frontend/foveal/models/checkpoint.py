@@ -19,9 +19,9 @@ from foveal.inputs.template import ChatTemplate
 from foveal.inputs.tokenizer import Tokenizer
 from foveal.media.transforms import resize
 from foveal.media.transforms.processor import ModelSource
-from foveal.models.hub import CODE_FILES, SMALL_FILES
 from foveal.models.families.base import Family, Settings
 from foveal.models.families.detect import choose_family
+from foveal.models.hub import CODE_FILES, SMALL_FILES
 from foveal_shared.disk_cache import cached_by_files
 from foveal_shared.sampling import SamplingParams
 

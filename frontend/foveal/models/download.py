@@ -12,7 +12,12 @@ from foveal.models.gguf.choice import choose_model, is_gguf
 from foveal.models.hub import CODE_FILES, SMALL_FILES, download, download_small_files
 from foveal_shared.weights import GGUF_INDEX, INDEX, SINGLE, weight_files
 
-_OF_THE_WEIGHTS = ("config.json", INDEX, GGUF_INDEX, "adapter_config.json")  # `--tokenizer` brings none of these
+_OF_THE_WEIGHTS = (
+    "config.json",
+    INDEX,
+    GGUF_INDEX,
+    "adapter_config.json",
+)  # `--tokenizer` brings none of these
 
 
 def find_model(
@@ -28,7 +33,9 @@ def find_model(
         tower = Path(os.path.abspath(os.path.expanduser(mmproj))) if mmproj else None
         files = describe_gguf(path, tower, with_tokenizer=not tokenizer)
     elif mmproj:
-        raise StartError(f"--mmproj is for a GGUF file, and {model} is a checkpoint with its own tower or none")
+        raise StartError(
+            f"--mmproj is for a GGUF file, and {model} is a checkpoint with its own tower or none"
+        )
     elif tokenizer:
         files = _without_tokenizer(path, remote)
     else:
@@ -60,7 +67,11 @@ def _without_tokenizer(folder: Path, remote: bool) -> Files:
         weights = [] if remote else weight_files(folder)
     except ValueError as error:
         raise StartError(str(error)) from error
-    others = (file for pattern in (*_OF_THE_WEIGHTS, "generation_config.json", CODE_FILES) for file in folder.glob(pattern))
+    others = (
+        file
+        for pattern in (*_OF_THE_WEIGHTS, "generation_config.json", CODE_FILES)
+        for file in folder.glob(pattern)
+    )
     return {str(file.relative_to(folder)): file for file in (*weights, *others)}
 
 
@@ -70,7 +81,9 @@ def _tokenizer_files(model: str) -> Files:
         folder = folder or download_small_files(model)
     except StartError as error:
         raise StartError(f"--tokenizer {error}") from error
-    files: dict[str, bytes | Path] = {file.name: file for pattern in SMALL_FILES for file in folder.glob(pattern)}
+    files: dict[str, bytes | Path] = {
+        file.name: file for pattern in SMALL_FILES for file in folder.glob(pattern)
+    }
     if not any(name.startswith("tokenizer") for name in files):
         raise StartError(f"--tokenizer {model} has no tokenizer; give a checkpoint in transformers' form")
     return {name: file for name, file in files.items() if name not in _OF_THE_WEIGHTS}

@@ -28,20 +28,22 @@ def download(model: str, tag: str | None, trust_remote_code: bool, remote: bool,
     """Return a checkpoint's folder, or a GGUF file. For `remote` workers, skip a checkpoint's weights."""
     from huggingface_hub import errors  # slow, and a folder needs none of it
 
+    def as_gguf(names: list[str], is_online: bool) -> Path | None:
+        return _gguf(model, tag, names, is_online, with_tower) if tag or any(map(is_gguf, names)) else None
+
     logger.info("looking for %s on the Hugging Face hub and in its cache", model)
     with _explained(model):
-        if tag or model.upper().endswith("GGUF"):
-            names, revision = _listed(model)
-            if tag or any(map(is_gguf, names)):
-                return _gguf(model, tag, names, revision, with_tower)
+        if (tag or model.upper().endswith("GGUF")) and (file := as_gguf(*_listed(model))):
+            return file
         try:
-            return _checkpoint(model, trust_remote_code, remote)
+            folder = _checkpoint(model, trust_remote_code, remote)
         except errors.EntryNotFoundError as error:
-            is_remote = isinstance(error, errors.RemoteEntryNotFoundError)
-            names, revision = _listed(model) if is_remote else (_in_cache(model), None)
-            if not any(map(is_gguf, names)):
-                raise
-            return _gguf(model, tag, names, revision, with_tower)
+            is_online = isinstance(error, errors.RemoteEntryNotFoundError)
+            if file := as_gguf(*_listed(model)) if is_online else as_gguf(_in_cache(model), False):
+                return file
+            raise
+        has_weights = remote or any(folder.rglob("*.safetensors"))  # GGUF files often come with a config.json
+        return folder if has_weights else as_gguf(*_listed(model)) or folder
 
 
 def download_small_files(model: str) -> Path:
@@ -66,29 +68,29 @@ def _checkpoint(model: str, trust_remote_code: bool, remote: bool) -> Path:
     return Path(snapshot_download(model, revision=snapshot.name, allow_patterns=weights))
 
 
-def _gguf(model: str, tag: str | None, names: list[str], revision: str | None, with_tower: bool) -> Path:
+def _gguf(model: str, tag: str | None, names: list[str], is_online: bool, with_tower: bool) -> Path:
     from huggingface_hub import hf_hub_download
 
     parts = choose_model(names, tag, model)
     towers = towers_for(os.path.basename(parts[0]), names)[:with_tower]
-    paths = [hf_hub_download(model, name, local_files_only=not revision) for name in (*parts, *towers)]
+    paths = [hf_hub_download(model, name, local_files_only=not is_online) for name in (*parts, *towers)]
     return Path(paths[0])
 
 
-def _listed(model: str) -> tuple[list[str], str | None]:
-    """A repository's files and its commit. Without the hub, they are those in the cache, and `None`."""
+def _listed(model: str) -> tuple[list[str], bool]:
+    """A repository's files, and whether the hub named them. If it did not, they are those in the cache."""
     from huggingface_hub import model_info
 
     try:
-        info = model_info(model, expand=["siblings", "sha", "gguf"], timeout=10)
+        info = model_info(model, expand=["siblings", "gguf"], timeout=10)
     except Exception:
         if cached := _in_cache(model):
-            return cached, None
+            return cached, False
         raise
     # The hub reads one of the files, which may be the tower's.
     if (architecture := (info.gguf or {}).get("architecture", "clip")) != "clip":
         known_architecture(architecture, model)
-    return [file.rfilename for file in info.siblings or ()], info.sha
+    return [file.rfilename for file in info.siblings or ()], True
 
 
 def _in_cache(model: str) -> list[str]:

@@ -61,7 +61,9 @@ def _passes(compare: Callable[[], None], placement: Placement) -> bool:
 
 @functools.cache
 def _warn_once(cause: str) -> None:
-    logger.warning("serving will be slower, since Triton's kernel cannot read the quantised weights: %s", cause)
+    logger.warning(
+        "serving will be slower, since Triton's kernel cannot read the quantised weights: %s", cause
+    )
 
 
 def _expect(name: str, got: Tensor, expected: Tensor) -> None:

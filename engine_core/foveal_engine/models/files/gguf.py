@@ -40,11 +40,8 @@ class GgufFiles:
             rank, ours = self._renamed(name, known, tensor.file)
             parts[ours].append((rank, tensor))
         self.names = {name: [tensor for _, tensor in sorted(found)] for name, found in parts.items()}
-        kinds = Counter(tensor.kind for tensor in index.values())
-        self.is_quantised = bool(kinds.keys() - FLOAT_TYPES.keys())
-        for kind, count in kinds.items():
-            if bits := widened_bits(kind):
-                logger.info("%d tensors in %s are widened to %d bits, with the same values", count, kind, bits)
+        self._unread = Counter(tensor.kind for tensor in index.values())  # types of which none was asked for
+        self.is_quantised = bool(self._unread.keys() - FLOAT_TYPES.keys())
 
     def shape(self, name: str) -> tuple[int, ...]:
         parts = self._parts(name)
@@ -71,7 +68,9 @@ class GgufFiles:
             return StoredWeight.joined(stack.outputs(rows) for rows in each for stack in stacks)
         if len(shape) != 2:  # a convolution, or a single output
             sides = (shape[0], math.prod(shape[1:])) if len(shape) > 1 else (1, *shape)
-            return StoredWeight.of(*sides, FLOATS, lambda rows: FloatWeight(self.tensor(name).reshape(sides)[rows]))
+            return StoredWeight.of(
+                *sides, FLOATS, lambda rows: FloatWeight(self.tensor(name).reshape(sides)[rows])
+            )
         weight = StoredWeight.joined(map(self._stored, parts))
         if (order := self._order_of_outputs(name, shape[0])) is not None:
             weight = weight.outputs(order)
@@ -89,9 +88,11 @@ class GgufFiles:
         stem, _, last = pattern.rpartition(".")
         key = pattern if pattern in known else stem if last in _LAST_PARTS else ""
         number, deep = found and int(found[2]), self._vision.get("deepstack_visual_indexes", ())
-        if key not in known or (is_deep := "deepstack" in key) and number not in deep:
+        if key not in known or ((is_deep := "deepstack" in key) and number not in deep):
             # It might change the model's answers, as a rotation or a second scale does.
-            raise ValueError(f"{Path(file).name} has the tensor {name}, which Foveal's {self._type} does not know")
+            raise ValueError(
+                f"{Path(file).name} has the tensor {name}, which Foveal's {self._type} does not know"
+            )
         ours = known[key].format(deep.index(number) if is_deep else number)
         return list(known).index(key), ours if key == pattern else f"{ours}.{last}"
 
@@ -102,6 +103,8 @@ class GgufFiles:
 
     def _stored(self, tensor: GgufTensor) -> StoredWeight:
         outputs, kind = math.prod(tensor.shape[:-1]), FLOATS if tensor.kind in FLOAT_TYPES else tensor.kind
+        if (count := self._unread.pop(tensor.kind, 0)) and (bits := widened_bits(tensor.kind)):
+            logger.info("%d tensors in %s are widened to %d bits, with the same values", count, kind, bits)
 
         def read(rows: slice | Tensor) -> LoadedWeight:
             shape = outputs, tensor.size // outputs

@@ -84,7 +84,9 @@ _QWEN3_TOWER = _qwen_tower(
     {"v.position_embd": "pos_embed", "v.post_ln": "merger.norm"}
     | {"mm.0": "merger.linear_fc1", "mm.2": "merger.linear_fc2"}
     | _under(
-        "v.deepstack.{}.", "deepstack_merger_list.{}.", {"norm": "norm", "fc1": "linear_fc1", "fc2": "linear_fc2"}
+        "v.deepstack.{}.",
+        "deepstack_merger_list.{}.",
+        {"norm": "norm", "fc1": "linear_fc1", "fc2": "linear_fc2"},
     ),
 )
 

@@ -48,7 +48,9 @@ class PlainFiles:
     def matrix(self, name: str) -> StoredWeight:
         shape = self.shape(name)
         if self.dtype(name) not in _FLOATS or len(shape) < 2:
-            raise ValueError(f"the tensor {name} is {self.dtype(name)} of shape {shape}, and no matrix of floats")
+            raise ValueError(
+                f"the tensor {name} is {self.dtype(name)} of shape {shape}, and no matrix of floats"
+            )
         leading = 2 if len(shape) == 3 and ".experts." in name else 1
         sides = math.prod(shape[:leading]), math.prod(shape[leading:])
         return StoredWeight.of(*sides, FLOATS, lambda rows: FloatWeight(self.part(name, rows, sides)))

@@ -57,7 +57,9 @@ class QuantisedFiles:
                 return self._in_words(module)
             return self._packed(module) if self._find(module, "weight_packed") else self._in_bytes(module)
         except (ValueError, IndexError, ZeroDivisionError) as error:
-            raise ValueError(f"the tensors of {module} are no {self._scheme.method} matrix: {error}") from error
+            raise ValueError(
+                f"the tensors of {module} are no {self._scheme.method} matrix: {error}"
+            ) from error
 
     def _in_words(self, module: str) -> StoredWeight:
         """AWQ packs a word with outputs, and GPTQ with inputs. In both, an output is a column."""
@@ -131,7 +133,9 @@ class QuantisedFiles:
         def expert(number: int) -> StoredWeight:
             groups, read = self._scales(scales, outputs, number)
             layout, sizes = Layout(8, coding=Coding.E4M3), (outputs, inputs, groups)
-            return self._weight(sizes, layout, lambda rows: files.part(name, (number, rows)).view(torch.uint8), read)
+            return self._weight(
+                sizes, layout, lambda rows: files.part(name, (number, rows)).view(torch.uint8), read
+            )
 
         return StoredWeight.joined(map(expert, range(experts)))
 
@@ -157,7 +161,9 @@ class QuantisedFiles:
         fitting = [size for size in self._scheme.groups if -(-inputs // size) == groups]
         span = inputs + -inputs % CHUNK if groups == 1 else min(fitting, default=0)
         if not span or span % (CHUNK if layout.coding else CHUNK // 2):
-            raise ValueError(f"{groups} groups of {inputs} inputs are not as configured, or not of whole sixteens")
+            raise ValueError(
+                f"{groups} groups of {inputs} inputs are not as configured, or not of whole sixteens"
+            )
         layout = replace(layout, span=span, group=CHUNK // 2 if span % CHUNK else CHUNK)
         order = self._order(groups_of_inputs, inputs, span) if groups_of_inputs else None
 
@@ -196,4 +202,6 @@ def _known_bits(bits: int) -> int:
 
 def _expect(files: PlainFiles, name: str, shape: tuple[int, int]) -> None:
     if (files.dtype(name), files.shape(name)) != ("I32", shape):
-        raise ValueError(f"{name} is {files.dtype(name)} of shape {files.shape(name)}, and not I32 of {shape}")
+        raise ValueError(
+            f"{name} is {files.dtype(name)} of shape {files.shape(name)}, and not I32 of {shape}"
+        )

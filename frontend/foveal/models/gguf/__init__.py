@@ -38,7 +38,10 @@ def describe_gguf(path: Path, mmproj: Path | None, with_tokenizer: bool = True) 
         except Exception as error:  # a damaged value can fail in any way
             raise StartError(f"{model.path} has settings or tokens that cannot be used: {error!r}") from error
 
-    code, key = sorted(Path(__file__).parent.glob("*.py")), msgspec.msgpack.encode((model, tower, with_tokenizer))
+    code, key = (
+        sorted(Path(__file__).parent.glob("*.py")),
+        msgspec.msgpack.encode((model, tower, with_tokenizer)),
+    )
     small = cached_by_files(dict[str, bytes], code, describe, key)
     layers = model.get(".block_count") - model.get(".nextn_predict_layers", 0)
     tensors = {
@@ -81,7 +84,9 @@ def _tower_beside(model: Header, path: Path) -> Header | None:
     fitting = same or [tower for tower in fitting if tower.get("general.name", None) == name] or fitting
     if not same and len({tower.get("general.name", None) for tower in fitting}) > 1:
         listed = ", ".join(os.path.basename(tower.path) for tower in fitting)
-        raise StartError(f"several mmproj files could belong to {model.path}; give one of {listed} to --mmproj")
+        raise StartError(
+            f"several mmproj files could belong to {model.path}; give one of {listed} to --mmproj"
+        )
     logger.info("the tower is %s", fitting[0].path)
     return fitting[0]
 

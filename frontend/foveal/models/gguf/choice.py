@@ -9,7 +9,9 @@ from foveal.errors import StartError
 from foveal.models.gguf.header import PART
 
 _USUAL = "Q4_K_M"
-_TYPE = re.compile(r"(?i)(?<![a-z0-9])((?:UD-)?(?:[IT]?Q\d(?:_[a-z0-9]+)*|B?F(?:16|32)|MXFP4\w*))(?![a-z0-9])")
+_TYPE = re.compile(
+    r"(?i)(?<![a-z0-9])((?:UD-)?(?:[IT]?Q\d(?:_[a-z0-9]+)*|B?F(?:16|32)|MXFP4\w*))(?![a-z0-9])"
+)
 _TOWER_TYPES = ("BF16", "F16", "F32", "Q8_0")  # the first three are as good, and the first two smaller
 
 
@@ -31,7 +33,9 @@ def choose_model(names: Iterable[str], tag: str | None, place: str) -> list[str]
     if len(found) == 1 or (not tag and len(models) == 1):
         return models[(found or [*models])[0]]
     types = [_type_of(name) for name in models]
-    choices = types if all(types) and len({*types}) == len(types) else [PurePath(name).name for name in models]
+    choices = (
+        types if all(types) and len({*types}) == len(types) else [PurePath(name).name for name in models]
+    )
     cause = f"no model in {tag}" if tag and not found else "several models"
     raise StartError(f"{place} has {cause}; add a colon and one of {', '.join(choices)}")
 
@@ -48,7 +52,9 @@ def towers_for(model: str, names: Iterable[str]) -> list[str]:
 
 def likeness(model: str, tower: str) -> float:
     """How alike two files' names are, apart from their types. It is 1 for the same name."""
-    plain = (re.sub(r"mmproj|gguf|[\W_]", "", _TYPE.sub("", PART.sub("", name)).lower()) for name in (model, tower))
+    plain = (
+        re.sub(r"mmproj|gguf|[\W_]", "", _TYPE.sub("", PART.sub("", name)).lower()) for name in (model, tower)
+    )
     return SequenceMatcher(None, *plain).ratio()
 
 

@@ -54,7 +54,9 @@ def _rope(model: Header) -> Config:
     rope |= {"rope_type": kind, "factor": decimal(model.get(".rope.scaling.factor", 1))}
     if kind == "yarn":
         rope["original_max_position_embeddings"] = model.get(".rope.scaling.original_context_length")
-        names = {"attn_factor": "attention_factor"} | {name: name for name in ("beta_fast", "beta_slow", "truncate")}
+        names = {"attn_factor": "attention_factor"} | {
+            name: name for name in ("beta_fast", "beta_slow", "truncate")
+        }
         stated = {ours: model.get(f".rope.scaling.yarn_{name}", None) for name, ours in names.items()}
         rope |= {name: value for name, value in stated.items() if value is not None}
     return rope
@@ -69,7 +71,10 @@ def _llama(model: Header, config: Config) -> Config:
     """Llama 3.1's scaling is kept only as divisors. All of its models differ in the factor alone."""
     if model.get(".expert_count", 0):
         raise StartError(f"{model.path} is a Llama with experts, as Mixtral is, which cannot run here")
-    biases = {"attention_bias": "blk.0.attn_q.bias" in model.tensors, "mlp_bias": "blk.0.ffn_up.bias" in model.tensors}
+    biases = {
+        "attention_bias": "blk.0.attn_q.bias" in model.tensors,
+        "mlp_bias": "blk.0.ffn_up.bias" in model.tensors,
+    }
     if FREQUENCIES not in model.tensors:
         return biases
     stated, rope, context = _divisors(model), config["rope_parameters"], 8192
@@ -110,7 +115,10 @@ def _qwen3_5(model: Header, config: Config) -> Config:
 
 def _windows(model: Header, config: Config, rope: Config) -> Config:
     """`rope` is that of the full layers."""
-    window, pattern = model.get(".attention.sliding_window", 0), model.get(".attention.sliding_window_pattern", 6)
+    window, pattern = (
+        model.get(".attention.sliding_window", 0),
+        model.get(".attention.sliding_window_pattern", 6),
+    )
     if isinstance(pattern, int):
         pattern = [window and (index + 1) % pattern for index in range(config["num_hidden_layers"])]
     near = {"rope_type": "default", "rope_theta": decimal(model.get(".rope.freq_base_swa", 1e4))}
@@ -185,7 +193,9 @@ ARCHITECTURES = {
 
 def architecture_of(model: Header) -> Architecture:
     if model.architecture == "clip":
-        raise StartError(f"{model.path} is an mmproj file; give the model's own, and this one is found beside it")
+        raise StartError(
+            f"{model.path} is an mmproj file; give the model's own, and this one is found beside it"
+        )
     return known_architecture(model.architecture, model.path)
 
 

@@ -107,5 +107,7 @@ def _read(path: Path) -> Header:
                 f"{path} has {tensor.name} in the type {kind.name}, which cannot be read; "
                 "take another quantisation, such as Q4_K_M"
             ) from error
-        tensors[tensor.name] = GgufTensor(str(path), tensor.data_offset, int(tensor.n_bytes), kind.name, shape)
+        tensors[tensor.name] = GgufTensor(
+            str(path), tensor.data_offset, int(tensor.n_bytes), kind.name, shape
+        )
     return Header(str(path), values, tensors)

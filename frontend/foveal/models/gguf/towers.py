@@ -3,7 +3,6 @@
 What no file states has the value that the family's published checkpoints share.
 """
 
-
 import re
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
@@ -50,7 +49,9 @@ def tower_tensors(tower: Header) -> dict[str, GgufTensor]:
     if not _is_exchanged(tower):
         return tower.tensors
     exchange = {"up": "down", "down": "up"}
-    return {re.sub(r"(?<=ffn_)(up|down)", lambda m: exchange[m[0]], name): t for name, t in tower.tensors.items()}
+    return {
+        re.sub(r"(?<=ffn_)(up|down)", lambda m: exchange[m[0]], name): t for name, t in tower.tensors.items()
+    }
 
 
 def _is_exchanged(tower: Header) -> bool:
@@ -95,7 +96,12 @@ def _idefics3(tower: Header, ids: Ids) -> Tower:
     }
     rows = (tile // vision["patch_size"] // scale) ** 2
     processor = {"processor_class": "Idefics3Processor", "image_seq_len": rows, "image_processor": images}
-    config = {"vision_config": vision, "scale_factor": scale, "image_token_id": ids["<image>"], "pad_token_id": None}
+    config = {
+        "vision_config": vision,
+        "scale_factor": scale,
+        "image_token_id": ids["<image>"],
+        "pad_token_id": None,
+    }
     return Tower(config, processor, {})
 
 
@@ -114,20 +120,28 @@ def _qwen(tower: Header, ids: Ids, name: str, vision: Config, *areas: tuple[int,
     sizes = {"depth": layers.pop("num_hidden_layers"), "num_heads": layers.pop("num_attention_heads")}
     sizes |= {"spatial_merge_size": merge, "out_hidden_size": tower.get(".vision.projection_dim")}
     common = _colours(tower) | {"patch_size": layers["patch_size"], "merge_size": merge}
-    images, clips = (common | {"size": {"shortest_edge": least, "longest_edge": most}} for least, most in areas)
+    images, clips = (
+        common | {"size": {"shortest_edge": least, "longest_edge": most}} for least, most in areas
+    )
     processor = {
         "processor_class": f"{name}Processor",
         "image_processor": images | {"image_processor_type": "Qwen2VLImageProcessor"},
         "video_processor": clips | {"video_processor_type": f"{name.replace('2_5_', '2')}VideoProcessor"},
     }
-    marks = {"image": "image_pad", "video": "video_pad"} | {end: end for end in ("vision_start", "vision_end")}
+    marks = {"image": "image_pad", "video": "video_pad"} | {
+        end: end for end in ("vision_start", "vision_end")
+    }
     config = {f"{ours}_token_id": ids[f"<|{mark}|>"] for ours, mark in marks.items()}
     return Tower({"vision_config": layers | sizes | vision} | config, processor, {})
 
 
 def _qwen2(tower: Header, ids: Ids) -> Tower:
     width, middle = (_layers(tower)[name] for name in ("hidden_size", "intermediate_size"))
-    vision = {"embed_dim": width, "mlp_ratio": middle // width, "hidden_size": tower.get(".vision.projection_dim")}
+    vision = {
+        "embed_dim": width,
+        "mlp_ratio": middle // width,
+        "hidden_size": tower.get(".vision.projection_dim"),
+    }
     return _qwen(tower, ids, "Qwen2VL", vision, *[(3136, 12845056)] * 2)
 
 

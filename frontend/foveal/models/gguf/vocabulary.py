@@ -32,7 +32,9 @@ _STOPS = (
     *("<|endoftext|>", "<|im_end|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>"),
     *("<eos>", "<end_of_turn>", "<turn|>", "<|tool_response>"),
 )
-_SAMPLING = {"temp": "temperature", "penalty_repeat": "repetition_penalty"} | {n: n for n in ("top_p", "min_p")}
+_SAMPLING = {"temp": "temperature", "penalty_repeat": "repetition_penalty"} | {
+    n: n for n in ("top_p", "min_p")
+}
 
 
 class Vocabulary:
@@ -54,27 +56,37 @@ class Vocabulary:
         if self._kind not in ("gpt2", "llama", "gemma4"):
             raise self._unknown("tokenizer", self._kind)
         tokenizer = self._of_bytes() if self._kind == "gpt2" else self._of_pieces()
-        added = [(token, kind) for token, kind in zip(self._tokens, self._kinds, strict=True) if 1 < kind < _UNUSED]
+        added = [
+            (token, kind) for token, kind in zip(self._tokens, self._kinds, strict=True) if 1 < kind < _UNUSED
+        ]
         # llama.cpp makes Gemma 4's tags for calls and thoughts plain, so that it prints them.
         plain = _USER_DEFINED if self._kind != "gemma4" else None
-        tokenizer.add_tokens([AddedToken(token, special=kind != plain, normalized=False) for token, kind in added])
+        tokenizer.add_tokens(
+            [AddedToken(token, special=kind != plain, normalized=False) for token, kind in added]
+        )
         adds_bos = self._kind == "llama" or self._model.get("tokenizer.ggml.pre", "") in _TAKE_WHOLE_WORDS
         adds_bos = self._model.get("tokenizer.ggml.add_bos_token", adds_bos) and self._kind != "gemma4"
         if adds_bos and (bos := self.named().get("bos_token")):
-            tokenizer.post_processor = processors.TemplateProcessing([bos, "$A"], None, [(bos, self.ids[bos])])
+            tokenizer.post_processor = processors.TemplateProcessing(
+                [bos, "$A"], None, [(bos, self.ids[bos])]
+            )
         return tokenizer
 
     def named(self) -> dict[str, str]:
         """The special tokens that a chat template may use."""
         names = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
-        numbers = {ours: self._model.get(f"tokenizer.ggml.{name}_token_id", -1) for ours, name in names.items()}
+        numbers = {
+            ours: self._model.get(f"tokenizer.ggml.{name}_token_id", -1) for ours, name in names.items()
+        }
         found = {name: number for name, number in numbers.items() if 0 <= number < len(self)}
         return {f"{name}_token": self._tokens[n] for name, n in found.items() if self._kinds[n] != _NORMAL}
 
     def generation(self) -> Config:
         model = self._model
         stops = {model.get(f"tokenizer.ggml.{name}_token_id", None) for name in ("eos", "eot", "eom")}
-        stops |= {n for token in _STOPS if (n := self.ids.get(token)) is not None and self._kinds[n] != _NORMAL}
+        stops |= {
+            n for token in _STOPS if (n := self.ids.get(token)) is not None and self._kinds[n] != _NORMAL
+        }
         stated = {ours: model.get(f"general.sampling.{name}", None) for name, ours in _SAMPLING.items()}
         config: Config = {name: decimal(value) for name, value in stated.items() if value is not None}
         if (top := model.get("general.sampling.top_k", 0)) > 0:

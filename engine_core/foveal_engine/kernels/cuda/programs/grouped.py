@@ -89,4 +89,6 @@ def multiply(
         is_cell = (column < outputs) & (depth[:, None] < INPUTS)
         weights = weights_at(matrix, column, depth[:, None], is_cell, INPUTS, LAYOUT)
         total = tl.dot(inputs, weights.to(inputs.dtype), total, input_precision="ieee")
-    tl.store(out + row * outputs + column, total.to(out.dtype.element_ty), mask=(row < rows) & (column < outputs))
+    tl.store(
+        out + row * outputs + column, total.to(out.dtype.element_ty), mask=(row < rows) & (column < outputs)
+    )
