@@ -36,20 +36,20 @@ class Comparison:
     def targets(self, has_vnni: bool) -> list[Target]:
         return [
             self._to_limit("cold", "at most", 1.35),
-            self._to_peers("cold", "under", 1),
+            self.to_peers("cold", "under", 1),
             self._to_cold(INT8, 0.7 if has_vnni else 0.8),
-            self._to_peers("followup", "at most", 0.5),
+            self.to_peers("followup", "at most", 0.5),
             self._to_cold("followup", 1 / 80),
-            self._to_peers("followup_12mp", "at most", 0.5),
+            self.to_peers("followup_12mp", "at most", 0.5),
             self._to_cold("followup_12mp", 1 / 80),
             self._to_cold("moved", 0.1),
-            self._to_peers("moved", "under", 1),
+            self.to_peers("moved", "under", 1),
             self._to_cold("screen", 0.22),
             self._to_cold("stall", 1 / 25),
             self._to_limit("decode_1", "at least", 0.7),
-            self._to_peers("decode_1", "above", 1, only="llama"),
-            self._to_peers("decode_16", "at least", 1.2),
-            self._to_peers(START, "at most", 0.25, only="vllm"),
+            self.to_peers("decode_1", "above", 1, only="llama"),
+            self.to_peers("decode_16", "at least", 1.2),
+            self.to_peers(START, "at most", 0.25, only="vllm"),
             ("overhead of a cached text request, ms", self._over(OVERHEAD, 1e-3), "under", 3),
         ]
 
@@ -59,7 +59,7 @@ class Comparison:
     def _to_cold(self, name: str, bound: float) -> Target:
         return f"{name} / cold", self._over(name, self.ours.medians.get("cold")), "at most", bound
 
-    def _to_peers(self, name: str, side: Side, bound: float, only: str = "") -> Target:
+    def to_peers(self, name: str, side: Side, bound: float, only: str = "") -> Target:
         """A target against the best peer that has this figure, and whose name starts with `only`."""
         rivals = [peer for peer in self.peers if name in peer.medians and peer.name.lower().startswith(only)]
         if not rivals:

@@ -30,7 +30,7 @@ def text_model(model_type="llama", **settings):
 
 
 def family_model(name):
-    """A family's tiny model, at widths that can be quantised, and with only settings that the files can state."""
+    """A family's tiny model, at widths that can be quantised, with only settings that a file can state."""
     config, processor = tiles.idefics3(tile=56, longest=112) if name == "idefics3" else KINDS[name].make()
     values = config.to_dict()
     text, vision = values["text_config"], values["vision_config"]

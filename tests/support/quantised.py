@@ -31,7 +31,7 @@ def _words(codes, bits, axis):
 
 
 def _codes(weight, bits, groups):
-    """`[inputs, outputs]` codes, with `[groups, outputs]` scales and zero points. `groups` has each input's."""
+    """`[inputs, outputs]` codes, with `[groups, outputs]` scales and zero points. Each input has a group."""
     parts = weight.T[groups.argsort()].unflatten(0, (int(groups.max()) + 1, -1))
     scales = ((parts.amax(1) - parts.amin(1)) / (2**bits - 1)).half()
     zeros = (-parts.amin(1) / scales).round().clamp(0, 2**bits - 1)
@@ -141,7 +141,7 @@ FORMATS = {
 
 
 def save_quantised(folder, model, processor, form):
-    """As in published files, the tower, the routers and the head stay as they are, and so does one projection."""
+    """As in published files, the tower, the routers, the head and one projection stay as they are."""
     original, (quantise, stated) = folder / "original", FORMATS[form]
     model.save_pretrained(original)
     processor.save_pretrained(original)

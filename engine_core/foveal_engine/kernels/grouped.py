@@ -88,7 +88,7 @@ class GroupedWeight:
 
     def floats(self, dtype: torch.dtype) -> Tensor:
         scaling, values = self._scaling(), self._values().unflatten(1, (-1, self.layout.group))
-        wide = (values.float() - self.layout.zero).mul_(scaling[..., :1])
+        wide: Tensor = (values.float() - self.layout.zero).mul_(scaling[..., :1])
         if self.layout.has_minimums:
             wide -= scaling[..., 1:]
         wide = wide.flatten(1)[:, : self.inputs].to(dtype)

@@ -42,7 +42,7 @@ _Index = list[tuple[dict[str, int], dict[str, _Place]] | None]
 
 
 class PackedCache:
-    """Gives out the entries of the file for `key`, or else collects new ones. Without a key it has no file."""
+    """Gives out the entries of the file for `key`, or collects new ones. Without a key it has no file."""
 
     def __init__(self, key: bytes | None = None) -> None:
         self._path = cache_folder() / "weights" / key.hex() if key and _most_bytes() else None

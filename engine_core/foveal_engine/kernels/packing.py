@@ -41,7 +41,7 @@ class Packed(NamedTuple):
 def pack_tiles(
     weight: Tensor, lanes: int, arithmetic: Arithmetic, gated: bool = False, scales: Tensor | None = None
 ) -> Packed:
-    """Pack int8 with `scales` for `BYTES`, and otherwise bfloat16. A `gated` weight's first half are gates."""
+    """Pack int8 with `scales` for `BYTES`, and otherwise bfloat16. A `gated` weight begins with its gates."""
     is_bytes = arithmetic is Arithmetic.BYTES
     if weight.dtype is not (torch.int8 if is_bytes else torch.bfloat16) or is_bytes == (scales is None):
         raise ValueError(f"a {weight.dtype} weight cannot be packed as {arithmetic.name}")

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -28,6 +28,7 @@ from foveal_engine.layers.translation import NoNativeForm
 from foveal_engine.layers.weight import FloatWeight, Int8Weight, LoadedWeight, nearest_groups
 
 T = TypeVar("T")
+AnOperator = TypeVar("AnOperator", bound=Operator)
 Rounding = Callable[[LoadedWeight], LoadedWeight]
 
 # What `--quantization` does to each part. At 4 bits a tower would see worse, and be no faster.
@@ -71,7 +72,7 @@ class LayerBuilder:
         self._placement, self._cache = placement, cache or PackedCache()
         kernel = load_kernel() if placement.device.type == "cpu" else None
         self._in_bfloat16 = placement.dtype is torch.bfloat16 and cpu_has_bf16()
-        self._packer = kernel and Packer(kernel, self._in_bfloat16, self._cache)
+        self._packer = Packer(kernel, self._in_bfloat16, self._cache) if kernel else None
         self._is_native = _runs_natively(placement, bool(kernel))
         self._layers: Counter[str] = Counter()
         self._products: Counter[str] = Counter()
@@ -98,7 +99,7 @@ class LayerBuilder:
         return self.product(self._rounded(_VOCABULARIES, linear))
 
     def table(self, weight: Weight) -> Table:
-        return Table(self._rounded(_VOCABULARIES, Linear(weight)).weight, self._packer and self._cache)
+        return Table(self._rounded(_VOCABULARIES, Linear(weight)).weight, self._cache if self._packer else None)
 
     def layer(self, name: str, width: int, branches: Sequence[Branch], scale: float = 1) -> Layer:
         """Make a layer that adds each branch's result to the hidden state in turn, and then scales that."""
@@ -151,10 +152,14 @@ class LayerBuilder:
 
     def _loaded(self, experts: Experts) -> Experts:
         """Read the experts' weights. On a GPU they stay quantised if the kernel is right on them."""
+        was_quantised = as_stored(experts.up.weight).is_quantised
         experts = _on_linears(lambda linear: replace(linear, weight=loaded(linear.weight)), experts)
         is_grouped = any(isinstance(part.weight, GroupedWeight) for part in (experts.up, experts.down))
+        if was_quantised and isinstance(experts.up.weight, FloatWeight):
+            self._layers["mixtures widened to float32, since their experts' inputs differ in order"] += 1
         if is_grouped and self._placement.device.type == "cuda":
-            if reads_experts(experts.spec, *experts.stacks(), self._placement):
+            up, down = experts.stacks()
+            if reads_experts(experts.spec, up, down, self._placement):
                 return experts
             dtype = self._placement.dtype
             return _on_linears(
@@ -176,12 +181,12 @@ def _mapped(change: Callable[[Operator], Operator], branch: Branch) -> Branch:
     return list(map(changed, branch))
 
 
-def _on_linears(change: Callable[[Linear], Linear], operator: Any) -> Any:
+def _on_linears(change: Callable[[Linear], Linear], operator: AnOperator) -> AnOperator:
     """Change a linear map, or those of the experts."""
     if isinstance(operator, Experts):
         shared = operator.shared and (change(operator.shared[0]), change(operator.shared[1]))
         return replace(operator, up=change(operator.up), down=change(operator.down), shared=shared)
-    return change(operator) if isinstance(operator, Linear) else operator
+    return cast(AnOperator, change(operator)) if isinstance(operator, Linear) else operator
 
 
 def _check_widths(name: str, width: int, branches: Sequence[Branch]) -> None:

@@ -106,7 +106,8 @@ def _widened(
 ) -> dict[str, Tensor]:
     """The tensors of files that transformers cannot read by itself. `config` stops saying that they are."""
     for part in (config, config.get_text_config()):
-        vars(part).pop("quantization_config", None)
+        with contextlib.suppress(AttributeError):
+            del part.quantization_config
     if with_decoder and files.is_quantised:
         logger.warning(
             "the reference path widens quantised weights, so they take the memory of the original's"

@@ -44,7 +44,7 @@ def find_model(
 
 
 def _locate(model: str, trust_remote_code: bool, remote: bool, with_tower: bool) -> Path:
-    """A checkpoint's folder, or a GGUF file. A file's links are not followed, so its tower stays beside it."""
+    """A checkpoint's folder, or a GGUF file. A link to one is not followed, so its tower stays beside it."""
     name, _, tag = (model, "", "") if os.path.exists(os.path.expanduser(model)) else model.partition(":")
     path = Path(os.path.abspath(os.path.expanduser(name)))
     if os.path.isdir(path):
@@ -93,7 +93,7 @@ def _folder_of(files: Files, name: str) -> Path:
     """Make a temporary folder that lasts as long as this process."""
     try:
         folder = Path(top := tempfile.mkdtemp(prefix="foveal-"), name)
-        atexit.register(lambda pid=os.getpid(): pid == os.getpid() and shutil.rmtree(top, ignore_errors=True))
+        atexit.register(_remove, top, os.getpid())
         for relative, content in files.items():
             (folder / relative).parent.mkdir(parents=True, exist_ok=True)
             if isinstance(content, Path):
@@ -103,3 +103,8 @@ def _folder_of(files: Files, name: str) -> Path:
     except OSError as error:
         raise StartError(f"cannot write the model's settings to a temporary folder: {error}") from error
     return folder
+
+
+def _remove(folder: str, owner: int) -> None:
+    if os.getpid() == owner:  # and no forked child
+        shutil.rmtree(folder, ignore_errors=True)

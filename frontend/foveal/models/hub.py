@@ -134,7 +134,7 @@ def _explain(model: str, error: Exception) -> str:
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS):
         return f"it cannot be saved in {cache}: {error.strerror}; set HF_HOME to a folder that can take it"
     if isinstance(error, errors.RemoteEntryNotFoundError):
-        return "the hub has no config.json for it; check the spelling, and give a safetensors checkpoint or GGUF files"
+        return "the hub has no config.json for it, and no GGUF file; check the spelling"
     if constants.HF_HUB_OFFLINE:
         return f"is not in {cache}; unset HF_HUB_OFFLINE to download it{_hint(model)}"
     cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else error

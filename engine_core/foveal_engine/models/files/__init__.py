@@ -1,4 +1,4 @@
-"""The formats of weight files. Each gives its tensors under transformers' names, with transformers' values."""
+"""The formats of weight files. Each gives its tensors as transformers names and keeps them."""
 
 import json
 from pathlib import Path

@@ -67,7 +67,7 @@ class GgufFiles:
             each = (slice(at, at + size) for at in range(0, shape[0] * size, size))
             return StoredWeight.joined(stack.outputs(rows) for rows in each for stack in stacks)
         if len(shape) != 2:  # a convolution, or a single output
-            sides = (shape[0], math.prod(shape[1:])) if len(shape) > 1 else (1, *shape)
+            sides = (shape[0], math.prod(shape[1:])) if len(shape) > 1 else (1, shape[0])
             return StoredWeight.of(
                 *sides, FLOATS, lambda rows: FloatWeight(self.tensor(name).reshape(sides)[rows])
             )
@@ -139,7 +139,7 @@ class GgufFiles:
         return None if order is None else order.argsort()
 
     def _order_of_values(self, count: int) -> Tensor | None:
-        """transformers keeps a key head's value heads together, and llama.cpp lets the key heads take turns."""
+        """transformers keeps a key head's value heads together. In the file, the key heads take turns."""
         keys, values = self._text["linear_num_key_heads"], self._text["linear_num_value_heads"]
         if keys == values:
             return None

@@ -17,7 +17,7 @@ _Parts = tuple[Tensor, Tensor] | tuple[Tensor, Tensor, Tensor]  # of `[blocks, b
 def _fields(data: Tensor, bits: int, run: int) -> Tensor:
     """Each `run` of bytes holds that many values in its lowest bits, then as many in the next, and so on."""
     shifts = torch.arange(0, 8, bits, dtype=torch.uint8)[:, None]
-    return (data.unflatten(1, (-1, 1, run)) >> shifts & 2**bits - 1).flatten(1)
+    return torch.flatten(data.unflatten(1, (-1, 1, run)) >> shifts & (1 << bits) - 1, 1)
 
 
 def _halves(data: Tensor) -> Tensor:
@@ -101,7 +101,7 @@ def weight_of(kind: str, data: Tensor) -> FloatWeight | GroupedWeight:
 
 
 def _by_library(kind: str, data: Tensor) -> FloatWeight | GroupedWeight:
-    """In the rare types, sixteen neighbours are small multiples of one value: their greatest common divisor."""
+    """In the rare types, sixteen neighbours are small multiples of their greatest common divisor."""
     import gguf  # late: most files need none of it
 
     values = gguf.dequantize(data.numpy(), gguf.GGMLQuantizationType[kind]).reshape(len(data), -1, 16)

@@ -75,14 +75,14 @@ class QuantisedFiles:
             chosen, each = torch.arange(outputs)[rows], 32 // bits
             places = _AWQ_PLACES[chosen % each] if is_awq else chosen % each
             words = files.part(name, (..., chosen // each))
-            return (words >> (places * bits).int()).T.to(torch.uint8) & 2**bits - 1
+            return (words >> (places * bits).int()).T.to(torch.uint8) & (1 << bits) - 1
 
         return self._weight(
             (outputs, inputs, groups),
             Layout(bits, has_minimums=True),
             lambda rows: across(codes, rows) if is_awq else _fields(files.part(codes, (..., rows)).T, bits),
             lambda rows: files.part(scales, (..., rows)).T,
-            lambda rows: across(zeros, rows) + self._scheme.zero_offset & 2**bits - 1,
+            lambda rows: (across(zeros, rows) + self._scheme.zero_offset) & (1 << bits) - 1,
             self._find(module, "g_idx"),
         )
 
@@ -97,7 +97,7 @@ class QuantisedFiles:
         def zero_points(rows: Rows) -> Tensor:
             assert zeros, "only a layout with minimums reads them"
             if files.dtype(zeros) != "I32":  # early versions left them unpacked
-                return self._scales(zeros, outputs)[1](rows).int() + 2 ** (bits - 1)
+                return self._scales(zeros, outputs)[1](rows).int() + (1 << bits - 1)
             return _fields(files.tensor(zeros).T, bits).T[:outputs][rows]
 
         return self._weight(

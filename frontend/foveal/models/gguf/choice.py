@@ -52,10 +52,10 @@ def towers_for(model: str, names: Iterable[str]) -> list[str]:
 
 def likeness(model: str, tower: str) -> float:
     """How alike two files' names are, apart from their types. It is 1 for the same name."""
-    plain = (
+    first, second = (
         re.sub(r"mmproj|gguf|[\W_]", "", _TYPE.sub("", PART.sub("", name)).lower()) for name in (model, tower)
     )
-    return SequenceMatcher(None, *plain).ratio()
+    return SequenceMatcher(None, first, second).ratio()
 
 
 def _is_tower(name: str) -> bool:

@@ -15,6 +15,7 @@ from foveal_shared.weights import GgufTensor
 PART = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)")
 _MOST_READS = 2**23  # three times what the largest vocabulary needs
 _AGAIN = "download it again"
+_ANOTHER = "take another quantisation, such as Q4_K_M"
 _REQUIRED = object()
 
 
@@ -94,7 +95,7 @@ def _read(path: Path) -> Header:
     except (ValueError, LookupError, ArithmeticError, RecursionError) as error:
         if unknown := re.match(r"\D*(?:32\()?(\d+)\)? is not a valid GGMLQuantizationType", str(error)):
             raise StartError(
-                f"{path} has a tensor of the unknown type {unknown[1]}; take another quantisation, such as Q4_K_M"
+                f"{path} has a tensor of the unknown type {unknown[1]}; {_ANOTHER}"
             ) from error
         raise StartError(f"{path} is damaged, or no GGUF file: {error}; {_AGAIN}") from error
     tensors = {}
@@ -104,8 +105,7 @@ def _read(path: Path) -> Header:
             gguf.dequantize(np.zeros(gguf.GGML_QUANT_SIZES[kind][1], np.uint8), kind)
         except NotImplementedError as error:
             raise StartError(
-                f"{path} has {tensor.name} in the type {kind.name}, which cannot be read; "
-                "take another quantisation, such as Q4_K_M"
+                f"{path} has {tensor.name} in the type {kind.name}, which cannot be read; {_ANOTHER}"
             ) from error
         tensors[tensor.name] = GgufTensor(
             str(path), tensor.data_offset, int(tensor.n_bytes), kind.name, shape

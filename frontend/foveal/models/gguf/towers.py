@@ -28,7 +28,8 @@ def why_foreign(model: Header, tower: Header) -> str | None:
         return f"it is no mmproj file, but has the architecture {tower.architecture}"
     kind, fitting = _kind(tower), architecture_of(model).towers
     if kind not in fitting:
-        return f"it is a tower of the type {kind}, and {model.architecture} takes {' or '.join(fitting) or 'none'}"
+        takes = " or ".join(fitting) or "none"
+        return f"it is a tower of the type {kind}, and {model.architecture} takes {takes}"
     if (given := tower.get(".vision.projection_dim")) != (width := model.get(".embedding_length")):
         return f"it gives rows of {given} values, and the model takes {width}"
     if (given := len(_deep_layers(tower))) != (taken := model.get(".n_deepstack_layers", 0)):
@@ -162,7 +163,7 @@ def _qwen3(tower: Header, ids: Ids) -> Tower:
 
 
 def _gemma3(tower: Header, ids: Ids) -> Tower:
-    vision = _siglip(tower) | {"model_type": "siglip_vision_model", "vision_use_head": False}
+    vision: Config = _siglip(tower) | {"model_type": "siglip_vision_model", "vision_use_head": False}
     side = vision["image_size"]
     rows = (side // vision["patch_size"] // tower.get(".vision.projector.scale_factor", 4)) ** 2
     tokens = {"boi": "<start_of_image>", "eoi": "<end_of_image>", "image": GEMMA3_ROW}

@@ -91,10 +91,16 @@ class Workloads:
             raise BenchError("decode_1: the server sent its whole answer at once")
         return (timing.tokens - 1) / (timing.arrivals[-1] - timing.arrivals[0])
 
+    async def decode_8(self) -> float:
+        """Tokens a second in all, over 8 streams of 32, their prefill included."""
+        return await self._rate_of(8, 32)
+
     async def decode_16(self) -> float:
-        """Tokens a second in all, over 16 streams of 96, their prefill included."""
+        return await self._rate_of(16, 96)
+
+    async def _rate_of(self, streams: int, tokens: int) -> float:
         began = time.perf_counter()
-        timings = await gather_in_order(self._client.ask(_story(self._random), 96) for _ in range(16))
+        timings = await gather_in_order(self._client.ask(_story(self._random), tokens) for _ in range(streams))
         return sum(timing.tokens for timing in timings) / (time.perf_counter() - began)
 
     async def _known_photo(self, width: int = 1024, height: int = 768) -> Part:
