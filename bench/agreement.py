@@ -1,14 +1,16 @@
-"""`python bench/agreement.py CHECKPOINT MODEL --photos PHOTO...`: how far a quantised SmolVLM is from float32.
+"""`python bench/agreement.py CHECKPOINT MODEL --photos PHOTO...`: a quantised SmolVLM against float32.
 
-Foveal serves MODEL, and other arguments go to `foveal serve`. $PEERS is as for `make bench`. Each server
-answers the questions of `precision.py` greedily, at one tile, and transformers then scores those answers in
-float32: on the CHECKPOINT's weights, and for a GGUF file also on its own, which leaves only the server's error.
+Foveal serves MODEL, and other arguments go to `foveal serve`. $PEERS is as for `make bench`. llama.cpp needs
+an mmproj from a checkpoint whose `size.longest_edge` is 512. Each server answers the questions of
+`precision.py` greedily, and transformers scores those answers in float32, after the server's own prompt. It does
+so on the CHECKPOINT's weights, and then on a quantised MODEL's own, which leaves only the server's error.
 """
 
 import argparse
 import base64
 import contextlib
 import io
+import itertools
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -27,6 +29,11 @@ from foveal.models.download import find_model
 from foveal_engine.models.files import open_files
 
 _TOP = 20
+_EDGE, _END = "<fake_token_around_image>", "{question}<end_of_utterance>\nAssistant:"
+_WHOLE = _EDGE + "<global-img>{image}" + _EDGE
+# A prompt, in the pieces that are tokenized apart. llama.cpp shows even a single tile twice.
+_USUAL = ["<|im_start|>User:" + _WHOLE + _END]
+_LLAMA_CPP = ["<|im_start|>User: ", _EDGE + "<row_1_col_1>{image}\n", "\n\n" + _WHOLE, _END]
 
 
 @dataclass(frozen=True)
@@ -60,30 +67,28 @@ class Judge:
     def __init__(self, checkpoint: str, photos: Sequence[Image.Image]) -> None:
         library: Any = transformers
         folder = find_model(checkpoint)
-        processor = library.AutoProcessor.from_pretrained(folder)
+        self._processor = library.AutoProcessor.from_pretrained(folder)
         self.model = library.AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
-        self._prompts = []
-        for photo in photos:
-            for question in QUESTIONS:
-                chat = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": question}]}]
-                text = processor.apply_chat_template(chat, add_generation_prompt=True)
-                self._prompts.append(processor(text=text, images=[[photo]], do_image_splitting=False, return_tensors="pt"))
+        self._photos = photos
 
     def scores(self, servers: dict[str, list[Answer]]) -> dict[str, list[Tensor]]:
         """The log probabilities before each token of each answer."""
         scores: dict[str, list[Tensor]] = {name: [] for name in servers}
-        for index, inputs in enumerate(self._prompts):
-            if index % len(QUESTIONS) == 0:
-                rows = self.model.get_image_features(inputs["pixel_values"], return_dict=True).pooler_output
-            prompt, known = inputs["input_ids"][0], dict[tuple[int, ...], Tensor]()
-            for name, answers in servers.items():
-                if (given := answers[index].prompt_tokens) != len(prompt):
-                    raise SystemExit(f"{name} made a prompt of {given} tokens, and transformers of {len(prompt)}")
-                if (key := tuple((tokens := answers[index].tokens).tolist())) not in known:
-                    whole = torch.cat([prompt, tokens[:-1]])[None]
-                    out = self.model(whole, image_hidden_states=rows, logits_to_keep=len(tokens))
-                    known[key] = out.logits[0].log_softmax(1)
-                scores[name].append(known[key])
+        for photo in self._photos:
+            tile = self._processor.image_processor([[photo]], do_image_splitting=False, return_tensors="pt")
+            rows = self.model.get_image_features(tile["pixel_values"], return_dict=True).pooler_output
+            for question, (name, answers) in itertools.product(QUESTIONS, servers.items()):
+                answer, pieces = answers[len(scores[name])], _LLAMA_CPP if name.startswith("llama") else _USUAL
+                texts = [p.format(image="<image>" * rows.shape[1], question=question) for p in pieces]
+                prompt = torch.tensor([*itertools.chain(*self._processor.tokenizer(texts).input_ids)])
+                if answer.prompt_tokens != len(prompt):
+                    raise SystemExit(f"{name}'s prompt has {answer.prompt_tokens} tokens, not {len(prompt)}")
+                out = self.model(
+                    torch.cat([prompt, answer.tokens[:-1]])[None],
+                    image_hidden_states=rows.expand("".join(pieces).count("{image}"), -1, -1),
+                    logits_to_keep=len(answer.tokens),
+                )
+                scores[name].append(out.logits[0].log_softmax(1))
         return scores
 
 
