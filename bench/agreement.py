@@ -2,8 +2,8 @@
 
 Foveal serves MODEL, and other arguments go to `foveal serve`. $PEERS is as for `make bench`. llama.cpp needs
 an mmproj from a checkpoint whose `size.longest_edge` is 512. Each server answers the questions of
-`precision.py` greedily, and transformers scores those answers in float32, after the server's own prompt. It does
-so on the CHECKPOINT's weights, and then on a quantised MODEL's own, which leaves only the server's error.
+`precision.py` greedily, and transformers scores those answers in float32, after the server's own prompt. It
+does so on the CHECKPOINT's weights, and then on a quantised MODEL's own, where only the server's error stays.
 """
 
 import argparse
@@ -54,12 +54,20 @@ def ask(url: str, photos: Sequence[Image.Image]) -> list[Answer]:
         for question in QUESTIONS:
             parts = [{"type": "image_url", "image_url": image}, {"type": "text", "text": question}]
             reply = client.chat.completions.create(
-                **fields, messages=[{"role": "user", "content": parts}], logprobs=True, top_logprobs=_TOP, extra_body=extras
+                **fields,
+                messages=[{"role": "user", "content": parts}],
+                logprobs=True,
+                top_logprobs=_TOP,
+                extra_body=extras,
             )
             steps = reply.choices[0].logprobs.content
-            tokens = getattr(reply.choices[0], "token_ids", None) or [step.id for step in steps]  # llama.cpp's
+            tokens = getattr(reply.choices[0], "token_ids", None) or [
+                step.id for step in steps
+            ]  # llama.cpp's
             tops = [[top.logprob for top in step.top_logprobs] for step in steps]
-            answers.append(Answer(reply.usage.prompt_tokens, torch.tensor(tokens[: len(tops)]), torch.tensor(tops)))
+            answers.append(
+                Answer(reply.usage.prompt_tokens, torch.tensor(tokens[: len(tops)]), torch.tensor(tops))
+            )
     return answers
 
 
@@ -78,7 +86,10 @@ class Judge:
             tile = self._processor.image_processor([[photo]], do_image_splitting=False, return_tensors="pt")
             rows = self.model.get_image_features(tile["pixel_values"], return_dict=True).pooler_output
             for question, (name, answers) in itertools.product(QUESTIONS, servers.items()):
-                answer, pieces = answers[len(scores[name])], _LLAMA_CPP if name.startswith("llama") else _USUAL
+                answer, pieces = (
+                    answers[len(scores[name])],
+                    _LLAMA_CPP if name.startswith("llama") else _USUAL,
+                )
                 texts = [p.format(image="<image>" * rows.shape[1], question=question) for p in pieces]
                 prompt = torch.tensor([*itertools.chain(*self._processor.tokenizer(texts).input_ids)])
                 if answer.prompt_tokens != len(prompt):
@@ -100,12 +111,17 @@ def main() -> None:
     parser.add_argument("--photos", nargs="+", required=True)
     arguments, flags = parser.parse_known_args()
     # Servers resize in their own ways, so they get the tile itself.
-    photos = [Image.open(path).convert("RGB").resize((512, 512), Image.Resampling.LANCZOS) for path in arguments.photos]
+    photos = [
+        Image.open(path).convert("RGB").resize((512, 512), Image.Resampling.LANCZOS)
+        for path in arguments.photos
+    ]
     with foveal_serve(arguments.model, *flags) as server:
         servers = {"Foveal": ask(server.url, photos)}
     for name, place in read_peers(os.environ.get("PEERS", "")).items():
         with contextlib.ExitStack() as stack:
-            servers[name] = ask(stack.enter_context(peer_serve(place)).url if PORT in place else place, photos)
+            servers[name] = ask(
+                stack.enter_context(peer_serve(place)).url if PORT in place else place, photos
+            )
 
     judge = Judge(arguments.checkpoint, photos)
     for name, scores in judge.scores(servers).items():
@@ -118,8 +134,10 @@ def main() -> None:
     if (files := open_files(find_model(arguments.model))).is_quantised:
         judge.model.load_state_dict({name: files.tensor(name) for name in files.names})
         for name, scores in judge.scores(servers).items():
-            error = (torch.cat(scores).topk(_TOP).values - torch.cat([a.logprobs for a in servers[name]])).abs()
-            print(f"{name}, on the file's own weights: mean error {error.mean():.2g}, largest {error.max():.2g}")
+            error = (
+                torch.cat(scores).topk(_TOP).values - torch.cat([a.logprobs for a in servers[name]])
+            ).abs()
+            print(f"{name}, on the file's weights: mean error {error.mean():.2g}, largest {error.max():.2g}")
 
 
 if __name__ == "__main__":

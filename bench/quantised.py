@@ -1,4 +1,4 @@
-"""`python bench/quantised.py FILE.gguf`: speed, memory and start-up on a GGUF file, beside llama.cpp on the same.
+"""`python bench/quantised.py FILE.gguf`: speed, memory and start-up, beside llama.cpp on the same file.
 
 $PEERS is as for `make bench`. Other arguments go to `foveal serve`.
 """
@@ -35,7 +35,9 @@ async def take_in_a_photo(url: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("file")
-    parser.add_argument("--seconds", type=float, default=30, help="a workload is not repeated after this long")
+    parser.add_argument(
+        "--seconds", type=float, default=30, help="a workload is not repeated after this long"
+    )
     arguments, flags = parser.parse_known_args()
     with foveal_serve(arguments.file, *flags) as server:
         print(f"the first start: {server.start_seconds:.1f} s")

@@ -99,7 +99,9 @@ class LayerBuilder:
         return self.product(self._rounded(_VOCABULARIES, linear))
 
     def table(self, weight: Weight) -> Table:
-        return Table(self._rounded(_VOCABULARIES, Linear(weight)).weight, self._cache if self._packer else None)
+        return Table(
+            self._rounded(_VOCABULARIES, Linear(weight)).weight, self._cache if self._packer else None
+        )
 
     def layer(self, name: str, width: int, branches: Sequence[Branch], scale: float = 1) -> Layer:
         """Make a layer that adds each branch's result to the hidden state in turn, and then scales that."""

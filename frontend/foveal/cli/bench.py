@@ -17,7 +17,17 @@ if TYPE_CHECKING:
     from foveal.tools.bench.client import Endpoint
     from foveal.tools.bench.load import LoadRun
 
-WORKLOADS = ("cold", "followup", "followup_12mp", "moved", "screen", "stall", "decode_1", "decode_8", "decode_16")
+WORKLOADS = (
+    "cold",
+    "followup",
+    "followup_12mp",
+    "moved",
+    "screen",
+    "stall",
+    "decode_1",
+    "decode_8",
+    "decode_16",
+)
 
 # Each mode's flags and their defaults. argparse's defaults are all None, to show which flags were given.
 _WORKLOAD_FLAGS: dict[str, object] = {"workloads": WORKLOADS, "repeats": 3}

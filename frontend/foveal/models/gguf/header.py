@@ -94,9 +94,7 @@ def _read(path: Path) -> Header:
         raise StartError(f"{path} is cut or damaged: {error}; {_AGAIN}") from error
     except (ValueError, LookupError, ArithmeticError, RecursionError) as error:
         if unknown := re.match(r"\D*(?:32\()?(\d+)\)? is not a valid GGMLQuantizationType", str(error)):
-            raise StartError(
-                f"{path} has a tensor of the unknown type {unknown[1]}; {_ANOTHER}"
-            ) from error
+            raise StartError(f"{path} has a tensor of the unknown type {unknown[1]}; {_ANOTHER}") from error
         raise StartError(f"{path} is damaged, or no GGUF file: {error}; {_AGAIN}") from error
     tensors = {}
     for tensor in reader.tensors:

@@ -99,7 +99,9 @@ class Vocabulary:
         # The converter fills the rows of the table that no token has.
         used = {token: number for token, number in self.ids.items() if self._kinds[number] != _UNUSED}
         tokenizer = Tokenizer(models.BPE(used, self._merges(), ignore_merges=pre in _TAKE_WHOLE_WORDS))
-        steps: list[pre_tokenizers.PreTokenizer] = [pre_tokenizers.Digits(individual_digits=True)] * (pre == "smollm")
+        steps: list[pre_tokenizers.PreTokenizer] = [pre_tokenizers.Digits(individual_digits=True)] * (
+            pre == "smollm"
+        )
         if split := _SPLITS[pre]:
             steps.append(pre_tokenizers.Split(Regex(split), "isolated"))
         bytes_ = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=not split)

@@ -100,7 +100,9 @@ class Workloads:
 
     async def _rate_of(self, streams: int, tokens: int) -> float:
         began = time.perf_counter()
-        timings = await gather_in_order(self._client.ask(_story(self._random), tokens) for _ in range(streams))
+        timings = await gather_in_order(
+            self._client.ask(_story(self._random), tokens) for _ in range(streams)
+        )
         return sum(timing.tokens for timing in timings) / (time.perf_counter() - began)
 
     async def _known_photo(self, width: int = 1024, height: int = 768) -> Part:
