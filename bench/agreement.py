@@ -127,8 +127,8 @@ def main() -> None:
     for name, scores in judge.scores(servers).items():
         same = [score.argmax(1) == answer.tokens for score, answer in zip(scores, servers[name], strict=True)]
         print(
-            f"{name}: same top token {torch.cat(same).sum()} of {sum(map(len, same))}, same first token "
-            f"{sum(int(s[0]) for s in same)} and same answer {sum(int(s.all()) for s in same)} of {len(same)}",
+            f"{name}: same top token {torch.cat(same).sum()} of {sum(map(len, same))}; of {len(same)}, same "
+            f"first token {sum(int(s[0]) for s in same)} and same answer {sum(int(s.all()) for s in same)}",
             flush=True,
         )
     if (files := open_files(find_model(arguments.model))).is_quantised:
