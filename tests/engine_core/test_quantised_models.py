@@ -23,7 +23,7 @@ from foveal_shared.messages import Submit
 from tests.support import loops
 from tests.support.engines import GREEDY, assert_same, engine_for, run
 from tests.support.gguf_blocks import K_QUANTS, LEVELS, RARE, ROUNDED
-from tests.support.gguf_files import family_model, save_gguf, text_model
+from tests.support.gguf_files import family_model, fuse, save_gguf, text_model
 from tests.support.kernels import graphs_on_the_cpu
 from tests.support.oracle import Oracle
 from tests.support.quantised import FORMATS, save_quantised
@@ -100,6 +100,17 @@ def test_a_decoder_in_gguf_serves_text_without_its_tower(tmp_path, monkeypatch, 
     next(tmp_path.glob("mmproj*")).unlink()
     check(find_model(str(file)), tmp_path / "original", monkeypatch)
     assert f"serving text only, since no mmproj file lies beside {file}" in caplog.text
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3_5", "gemma4_moe"])
+def test_tensors_that_the_converter_fused_are_taken_apart(tmp_path, monkeypatch, name):
+    model = text_model(attention_bias=True) if name == "llama" else family_model(name)
+    file = save_gguf(tmp_path, *model, ["Q8_0"], change=fuse)
+    assert b"blk.0.attn_qkv" in file.read_bytes()
+    assert b"attn_v.bias" not in file.read_bytes()
+    for tower in tmp_path.glob("mmproj*"):
+        tower.unlink()
+    check(find_model(str(file)), tmp_path / "original", monkeypatch)
 
 
 @pytest.mark.parametrize("form", FORMATS)

@@ -94,6 +94,20 @@ def save_gguf(folder, model, processor, kinds=ROUNDED, name="tiny-Q4_0", parts=1
     return write(folder / f"{name}.gguf", architecture, values, tensors[0], parts)
 
 
+def fuse(values, tensors):
+    """A `change` that joins tensors as the converter does: Qwen3.5's by default, others with `--fuse-qkv`."""
+    joins = {
+        "attn_qkv_gate": ["attn_qkv", "attn_gate"],
+        "ssm_beta_alpha": ["ssm_beta", "ssm_alpha"],
+        "attn_qkv": ["attn_q", "attn_k", "attn_v"],
+    }
+    for (joined, parts), layer, end in itertools.product(joins.items(), range(32), ("weight", "bias")):
+        names = [f"blk.{layer}.{part}.{end}" for part in parts]
+        if tensors.keys() >= set(names):
+            arrays, (kind, *_) = zip(*map(tensors.pop, names), strict=True)
+            tensors[f"blk.{layer}.{joined}.{end}"] = np.concatenate(arrays), kind
+
+
 def write(path, architecture, values, tensors, parts=1):
     most = -(-len(tensors) // parts) if parts > 1 else 0
     writer = gguf.GGUFWriter(path, values.pop("general.architecture", architecture), split_max_tensors=most)

@@ -13,6 +13,7 @@
 #include "tile.h"
 
 #define CHUNK 32
+#define TOGETHER 4 /* rows whose sums are taken in turns */
 #define AHEAD_BYTES 4096 /* how far ahead the weight is fetched */
 
 enum coding { INTEGERS, LEVELS, E4M3, FLOAT16 };
@@ -122,33 +123,38 @@ INLINE ints add_shorts(ints sum, words a, words b)
 #endif
 }
 
-/* Each lane's sum over `count` words of codes and of a row. */
-INLINE floats dot(int row_bits, int bits, const words *codes, const word *x, int count)
+/* a * b + c. It is spelled out so that every shape of loop rounds alike. */
+INLINE floats fused(floats a, floats b, floats c)
 {
-    ints sum = {0}, other = {0};
+#ifdef INTRINSIC
+    return INTRINSIC(fmadd_ps)(a, b, c);
+#else
+    return a * b + c;
+#endif
+}
+
+/* Adds up products of codes and rows. Without VNNI, bytes are first added in 16 bits, while those cannot overflow. */
+typedef struct { ints whole; shorts part; } tally;
+
+INLINE void add_step(int row_bits, int bits, tally *t, words codes, word x, int step, int count)
+{
     if (row_bits == 16) {
-        UNROLLED for (int s = 0; s < count; s += 2) {
-            sum = add_shorts(sum, codes[s], x[s] + (words){0});
-            other = add_shorts(other, codes[s + 1], x[s + 1] + (words){0});
-        }
-        return __builtin_convertvector(sum + other, floats);
+        t->whole = add_shorts(t->whole, codes, x + (words){0});
+        return;
     }
 #if defined INTRINSIC && !(defined __AVX512VNNI__ && LANES == 16)
     typedef long long whole VECTOR(4 * LANES);
-    int run = least(count, 128 >> bits); /* so many steps fit in 16 bits */
-    UNROLLED for (int first = 0; first < count; first += run) {
-        shorts part = {0};
-        UNROLLED for (int s = first; s < first + run; s++) {
-            part += (shorts)INTRINSIC(maddubs_epi16)((whole)codes[s], (whole)(x[s] + (words){0}));
-            PINNED(part);
-        }
-        sum += (ints)INTRINSIC(madd_epi16)((whole)part, (whole)(1 + (shorts){0}));
-    }
+    int run = least(count, 128 >> bits);
+    shorts twos = (shorts)INTRINSIC(maddubs_epi16)((whole)codes, (whole)(x + (words){0}));
+    if (step % run)
+        __asm__ volatile("vpaddw %1, %0, %0" : "+v"(t->part) : "v"(twos)); /* keeps the rows' steps in turns */
+    else
+        t->part = twos;
+    if (step % run == run - 1)
+        t->whole += (ints)INTRINSIC(madd_epi16)((whole)t->part, (whole)(1 + (shorts){0}));
 #else
-    UNROLLED for (int s = 0; s < count; s++)
-        sum = add_bytes(sum, codes[s], x[s] + (words){0});
+    t->whole = add_bytes(t->whole, codes, x + (words){0});
 #endif
-    return __builtin_convertvector(sum, floats);
 }
 
 /* Round one chunk of a row. At 16 bits a word takes inputs 0 and 2 of each four, and the next 1 and 3. */
@@ -248,49 +254,88 @@ INLINE void look_ahead(const void *codes, int64_t bytes)
 /* Some of a call's rows. `stride` is the words from one chunk of a row to the next. */
 typedef struct { const word *x; int64_t count, stride; } packed_rows;
 
-/* sums += rows by a panel of integer codes. The first four arguments must be constants. */
+/* The constants that a product is compiled for. */
+typedef struct { int row_bits, coding, bits, group; } layout;
+
+/* The codes that meet word `step` of a row. */
+INLINE words unpacked_at(layout l, const words *codes, int step)
+{
+    if (l.row_bits == 8)
+        return codes_at(l.coding, l.bits, codes, step);
+    words four = codes_at(l.coding, l.bits, codes, step / 2);
+    return step % 2 ? (words)((unsigned_shorts)four >> 8) : (words)(four & 0x00ff00ff);
+}
+
+typedef struct { floats scales[2][2], minimums[2][2]; } chunk_scaling; /* by group, and by half of the panel */
+
+/* sums += one chunk of a few rows, for `across` halves of the panel from `first` on. A sum is a long chain, so
+ * several go in turns. Without `unpacked`, each word of codes is unpacked as it is used.
+ */
+INLINE void add_chunk(
+    layout l, int height, int first, int across, const words *codes, const words unpacked[][16],
+    const chunk_scaling *s, const word *x, floats sums[][2])
+{
+    const int groups = CHUNK / l.group, count = l.row_bits / groups, size = row_words(l.row_bits);
+    floats totals[TOGETHER][2];
+    UNROLLED for (int i = 0; i < groups; i++) {
+        tally tallies[TOGETHER][2] = {0};
+        UNROLLED for (int step = 0, at = i * count; step < count; step++, at++)
+            UNROLLED for (int r = 0; r < height; r++)
+                UNROLLED for (int half = first; half < first + across; half++)
+                    add_step(l.row_bits, l.bits, &tallies[r][half],
+                             unpacked ? unpacked[half][at] : unpacked_at(l, codes + half, at), x[r * size + at],
+                             step, count);
+        UNROLLED for (int r = 0; r < height; r++)
+            UNROLLED for (int half = first; half < first + across; half++) {
+                floats sum = __builtin_convertvector(tallies[r][half].whole, floats);
+                floats scale = s->scales[i][half];
+                totals[r][half] = i ? fused(sum, scale, totals[r][half]) : (floats)(sum * scale);
+            }
+    }
+    UNROLLED for (int r = 0; r < height; r++) {
+        const row_facts facts = *(const row_facts *)(x + r * size + l.row_bits);
+        UNROLLED for (int half = first; half < first + across; half++) {
+            floats sum = sums[r][half];
+            UNROLLED for (int i = 0; i < groups; i++)
+                sum = fused(-s->minimums[i][half], splat(facts.sums[i]), sum);
+            sums[r][half] = fused(totals[r][half], splat(facts.scale), sum);
+        }
+    }
+}
+
+/* sums += rows by a panel of integer codes. `l` and `is_one_row` must be constants. */
 INLINE void multiply_integers(
-    int row_bits, int coding, int bits, int group, const grouping *given, const words *codes, int64_t panel,
-    int64_t chunks, packed_rows rows, floats sums[][2])
+    layout l, int is_one_row, const grouping *given, const words *codes, int64_t panel, int64_t chunks,
+    packed_rows rows, floats sums[][2])
 {
     const grouping g = *given;
-    const int groups = CHUNK / group, count = row_bits / groups;
-    const int across = LANES == 16 && row_bits == 8 ? 2 : 1; /* halves of the panel that fit in the registers */
+    const int across = LANES == 16 && l.row_bits == 8 ? 2 : 1; /* halves of the panel that fit in the registers */
+    const int size = row_words(l.row_bits);
+    floats lone[1][2] = {0};
     scaler s = scaler_at(&g, panel, chunks);
-    for (codes += panel * chunks * 2 * bits; chunks > 0; chunks--, codes += 2 * bits, rows.x += rows.stride) {
-        floats scales[2][2], minimums[2][2];
-        UNROLLED for (int i = 0; i < groups; i++)
-            next_group(&g, group, &s, scales[i], minimums[i]);
-        look_ahead(codes, 2 * bits * sizeof *codes);
+    for (codes += panel * chunks * 2 * l.bits; chunks > 0; chunks--, codes += 2 * l.bits, rows.x += rows.stride) {
+        chunk_scaling scaling;
+        UNROLLED for (int i = 0; i < CHUNK / l.group; i++)
+            next_group(&g, l.group, &s, scaling.scales[i], scaling.minimums[i]);
+        look_ahead(codes, 2 * l.bits * sizeof *codes);
+        if (is_one_row) {
+            add_chunk(l, 1, 0, 2, codes, NULL, &scaling, rows.x, lone);
+            continue;
+        }
         UNROLLED for (int first = 0; first < 2; first += across) {
             words unpacked[2][16];
             UNROLLED for (int half = first; half < first + across; half++)
-                UNROLLED for (int step = 0; step < 8; step++) {
-                    words four = codes_at(coding, bits, codes + half, step);
-                    if (row_bits == 8)
-                        unpacked[half][step] = four;
-                    else {
-                        unpacked[half][2 * step] = four & 0x00ff00ff;
-                        unpacked[half][2 * step + 1] = (words)((unsigned_shorts)four >> 8);
-                    }
-                }
-            const word *x = rows.x;
-            for (int64_t r = 0; r < rows.count; r++, x += row_words(row_bits)) {
-                const row_facts *facts = (const row_facts *)(x + row_bits);
-                floats results[2];
-                UNROLLED for (int half = first; half < first + across; half++) {
-                    floats total = dot(row_bits, bits, unpacked[half], x, count) * scales[0][half];
-                    if (groups == 2)
-                        total += dot(row_bits, bits, unpacked[half] + count, x + count, count) * scales[1][half];
-                    results[half] = sums[r][half] + total * facts->scale;
-                    UNROLLED for (int i = 0; i < groups; i++)
-                        results[half] -= minimums[i][half] * facts->sums[i];
-                }
-                UNROLLED for (int half = first; half < first + across; half++)
-                    sums[r][half] = results[half];
-            }
+                UNROLLED for (int step = 0; step < l.row_bits; step++)
+                    unpacked[half][step] = unpacked_at(l, codes + half, step);
+            int64_t r = 0;
+            for (; r + TOGETHER <= rows.count; r += TOGETHER)
+                add_chunk(l, TOGETHER, first, across, NULL, unpacked, &scaling, rows.x + r * size, sums + r);
+            for (; r < rows.count; r++)
+                add_chunk(l, 1, first, across, NULL, unpacked, &scaling, rows.x + r * size, sums + r);
         }
     }
+    if (is_one_row)
+        sums[0][0] = lone[0][0], sums[0][1] = lone[0][1];
 }
 
 /* The same for floating-point codes, eight inputs at a time. `bits` must be a constant. */
@@ -333,8 +378,13 @@ INLINE void multiply_floats(
 }
 
 #define FOR_LAYOUT(ROW_BITS, CODING, BITS, GROUP) \
-    if (g->row_bits == ROW_BITS && g->coding == CODING && g->bits == BITS && g->group == GROUP) \
-        multiply_integers(ROW_BITS, CODING, BITS, GROUP, g, codes, panel, chunks, rows, sums);
+    if (g->row_bits == ROW_BITS && g->coding == CODING && g->bits == BITS && g->group == GROUP) { \
+        const layout l = {ROW_BITS, CODING, BITS, GROUP}; \
+        if (rows.count == 1) \
+            multiply_integers(l, 1, g, codes, panel, chunks, rows, sums); \
+        else \
+            multiply_integers(l, 0, g, codes, panel, chunks, rows, sums); \
+    }
 
 /* sums = rows by a panel. kernels/packing.py lists the same layouts. */
 static void multiply_grouped(

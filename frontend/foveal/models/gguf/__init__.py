@@ -12,6 +12,7 @@ import msgspec
 from foveal.errors import StartError
 from foveal.models.gguf.choice import likeness, towers_for
 from foveal.models.gguf.decoders import FREQUENCIES, Config, architecture_of, decoder_config
+from foveal.models.gguf.fused import unfused
 from foveal.models.gguf.header import Header, read_header
 from foveal.models.gguf.towers import GEMMA3_ROW, describe_tower, tower_tensors, why_foreign
 from foveal.models.gguf.vocabulary import Vocabulary
@@ -26,8 +27,8 @@ Files = Mapping[str, bytes | Path]  # by name, a file's content or the path to l
 
 def describe_gguf(path: Path, mmproj: Path | None, with_tokenizer: bool = True) -> Files:
     """The files of a checkpoint's folder. Without `mmproj`, the tower is looked for beside the model."""
-    model = read_header(path)
-    architecture_of(model)
+    architecture_of(model := read_header(path))
+    model = unfused(model)
     tower = _named_tower(model, mmproj) if mmproj else _tower_beside(model, path)
 
     def describe() -> dict[str, bytes]:
