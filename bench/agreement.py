@@ -33,7 +33,7 @@ _EDGE, _END = "<fake_token_around_image>", "{question}<end_of_utterance>\nAssist
 _WHOLE = _EDGE + "<global-img>{image}" + _EDGE
 # A prompt, in the pieces that are tokenized apart. llama.cpp shows even a single tile twice.
 _USUAL = ["<|im_start|>User:" + _WHOLE + _END]
-_LLAMA_CPP = ["<|im_start|>User: ", _EDGE + "<row_1_col_1>{image}\n", "\n\n" + _WHOLE, _END]
+_LLAMA_CPP = ["<|im_start|>User: ", _EDGE + "<row_1_col_1>{image}", "\n\n" + _WHOLE, _END]
 
 
 @dataclass(frozen=True)
@@ -77,28 +77,27 @@ class Judge:
         folder = find_model(checkpoint)
         self._processor = library.AutoProcessor.from_pretrained(folder)
         self.model = library.AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
-        self._photos = photos
+        self._photos, self._image = photos, self.model.config.image_token_id
 
     def scores(self, servers: dict[str, list[Answer]]) -> dict[str, list[Tensor]]:
         """The log probabilities before each token of each answer."""
         scores: dict[str, list[Tensor]] = {name: [] for name in servers}
         for photo in self._photos:
             tile = self._processor.image_processor([[photo]], do_image_splitting=False, return_tensors="pt")
-            rows = self.model.get_image_features(tile["pixel_values"], return_dict=True).pooler_output
+            (rows,) = self.model.get_image_features(tile["pixel_values"], return_dict=True).pooler_output
             for question, (name, answers) in itertools.product(QUESTIONS, servers.items()):
                 answer, pieces = (
                     answers[len(scores[name])],
                     _LLAMA_CPP if name.startswith("llama") else _USUAL,
                 )
-                texts = [p.format(image="<image>" * rows.shape[1], question=question) for p in pieces]
+                texts = [p.format(image="<image>" * len(rows), question=question) for p in pieces]
                 prompt = torch.tensor([*itertools.chain(*self._processor.tokenizer(texts).input_ids)])
                 if answer.prompt_tokens != len(prompt):
                     raise SystemExit(f"{name}'s prompt has {answer.prompt_tokens} tokens, not {len(prompt)}")
-                out = self.model(
-                    torch.cat([prompt, answer.tokens[:-1]])[None],
-                    image_hidden_states=rows.expand("".join(pieces).count("{image}"), -1, -1),
-                    logits_to_keep=len(answer.tokens),
-                )
+                tokens = torch.cat([prompt, answer.tokens[:-1]])
+                embedded, places = self.model.get_input_embeddings()(tokens), prompt == self._image
+                embedded[: len(prompt)][places] = rows.repeat(int(places.sum()) // len(rows), 1)
+                out = self.model(inputs_embeds=embedded[None], logits_to_keep=len(answer.tokens))
                 scores[name].append(out.logits[0].log_softmax(1))
         return scores
 

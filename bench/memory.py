@@ -13,13 +13,14 @@ _INTERVAL = 0.5  # reading the mappings slows the server, so nothing is timed me
 
 
 class PeakMemory:
-    """Samples peak memory. `total` is everything, and `without_kv` leaves out only the KV cache's pages."""
+    """Samples peak memory. `total` is everything, and `without_kv` leaves out the KV cache and states."""
 
     def __init__(self, server: Server) -> None:
         self.total = self.without_kv = 0
         self._root = psutil.Process(server.pid)
         self._engine = psutil.Process(engine_pid(server.url))
         self._kv_bytes = int(re.findall(r"KV cache (\d+) MiB", server.log)[0]) * 2**20
+        self._kv_bytes += sum(map(int, re.findall(r"snapshots take (\d+) MiB", server.log)[:1])) * 2**20
         self._done = threading.Event()
         self._thread = threading.Thread(target=self._watch)
 
@@ -40,8 +41,8 @@ class PeakMemory:
     def _sample(self) -> None:
         processes = [self._root, *self._root.children(recursive=True)]
         total = sum(process.memory_full_info().pss for process in processes)
-        # The KV cache is the engine's largest mapping. The kernel may have merged neighbours into it,
-        # so whatever exceeds the cache's size is taken to be resident, and not cache.
+        # The KV cache and the states are the engine's largest mapping. The kernel may have merged neighbours
+        # into it, so whatever exceeds the cache's size is taken to be resident, and not cache.
         largest = max(self._engine.memory_maps(grouped=False), key=lambda mapping: mapping.size)
         kv = max(largest.pss - abs(largest.size - self._kv_bytes), 0)
         self.total, self.without_kv = max(self.total, total), max(self.without_kv, total - kv)
