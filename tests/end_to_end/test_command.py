@@ -89,7 +89,7 @@ def test_an_installed_foveal_serves_outside_the_checkout(tmp_path, tiny_vision, 
         reply = client.chat.completions.create(model="tiny", messages=messages, temperature=0, max_tokens=8)
         for name in ("", "playground/main.js", "playground/style.css", "openapi.json"):
             assert httpx.get(f"{server.url}/{name}").status_code == 200
-        assert ("native kernel over" in server.log.read_text()) == (load_kernel() is not None)
+        assert ("through the native kernel" in server.log.read_text()) == (load_kernel() is not None)
     assert reply.choices[0].message.content in oracle.chat(messages, 8).texts
 
 

@@ -105,6 +105,7 @@ def test_the_hub_s_refusals_say_what_to_do(site, tmp_path, monkeypatch, status, 
         handler.answer(b"", status, {"x-error-code": code, "content-length": 0})
 
     monkeypatch.setattr(BaseHTTPRequestHandler, "do_HEAD", head, raising=False)
+    site.url("/api/models/owner/model?expand=siblings&expand=gguf", b'{"id": "owner/model", "siblings": []}')
     said = refusal("serve", "owner/model", "--port", 0, env=hub_at(site.url(""), tmp_path))
     assert advice.format(hub=site.url("")) in said
 

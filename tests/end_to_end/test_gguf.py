@@ -65,7 +65,7 @@ async def test_a_quantised_checkpoint_keeps_its_tower_and_its_recurrent_layers_r
 
 
 async def test_options_uuids_the_store_and_a_restart_work_as_on_any_model(tmp_path):
-    file = save_gguf(tmp_path / "model", *family_model("qwen3_5"))
+    file = save_gguf(tmp_path / "model", *family_model("qwen3_vl"))
     oracle, options = Oracle(file.parent / "original"), {"max_pixels": 4096, "min_pixels": 1024}
     expected, folder = oracle.chat(CHAT, 3, True, **options), find_model(str(file))
     picture, question = CHAT[0]["content"]

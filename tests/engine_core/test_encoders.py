@@ -18,6 +18,7 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 from foveal_engine.kernels.device import Placement
 from foveal_engine.kernels.native import load_kernel
 from foveal_engine.models.configuration import choose_path
+from foveal_engine.models.files import open_files
 from foveal_engine.models.inputs import black, packed
 from foveal_engine.models.loader import load_model
 from foveal_engine.models.pausing import PausingEncoder
@@ -104,7 +105,8 @@ def theirs(folder, placement):
     """The units, and transformers' rows for each."""
     config = AutoConfig.from_pretrained(folder)
     tower = TOWERS[config.model_type](config)
-    encoder = PausingEncoder(load_modules(folder, config, tower, placement, False, False), tower, placement)
+    modules = load_modules(folder, open_files(folder), config, tower, placement, False, False)
+    encoder = PausingEncoder(modules, tower, placement)
     return (units := units_of(config)), [whole(encoder, unit)[0] for unit in units]
 
 
@@ -116,8 +118,7 @@ def ours(folder, placement):
 @pytest.fixture(params=["native", "torch"])
 def form(request, monkeypatch):
     if request.param == "torch":
-        for module in ("builder", "linear"):
-            monkeypatch.setattr(f"foveal_engine.layers.{module}.load_kernel", lambda: None)
+        monkeypatch.setattr("foveal_engine.layers.builder.load_kernel", lambda: None)
     elif load_kernel() is None:
         pytest.skip("no native kernel on this machine")
     else:

@@ -55,7 +55,7 @@ def test_weights_are_narrowed_only_when_no_value_is_rounded():
 @needs_kernel
 def test_without_a_compiler_another_path_serves_and_a_warning_says_why(monkeypatch, caplog):
     monkeypatch.setenv("CC", "no-such-compiler")
-    monkeypatch.setattr(linear, "load_kernel", native.load_kernel.__wrapped__)
+    monkeypatch.setattr("foveal_engine.layers.builder.load_kernel", native.load_kernel.__wrapped__)
     x, weight = torch.randn(3, 16), torch.randn(32, 16).bfloat16().float()
     torch.testing.assert_close(product(weight)(x), x @ weight.T)
     assert "needs a C compiler" in caplog.text

@@ -431,8 +431,7 @@ def test_an_int8_engine_loses_what_its_rounding_loses_and_no_more(tiny_vision):
 
 def test_an_engine_without_a_compiler_gives_the_same_answer(tiny_vision, monkeypatch):
     expected = first_logprobs(tiny_vision, dtype="float32")
-    for module in ("builder", "linear"):
-        monkeypatch.setattr(f"foveal_engine.layers.{module}.load_kernel", lambda: None)
+    monkeypatch.setattr("foveal_engine.layers.builder.load_kernel", lambda: None)
     torch.testing.assert_close(first_logprobs(tiny_vision, dtype="float32"), expected, atol=1e-4, rtol=0)
 
 

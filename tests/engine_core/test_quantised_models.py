@@ -103,14 +103,21 @@ def test_a_decoder_in_gguf_serves_text_without_its_tower(tmp_path, monkeypatch, 
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen3_5", "gemma4_moe"])
-def test_tensors_that_the_converter_fused_are_taken_apart(tmp_path, monkeypatch, name):
-    model = text_model(attention_bias=True) if name == "llama" else family_model(name)
-    file = save_gguf(tmp_path, *model, ["Q8_0"], change=fuse)
-    assert b"blk.0.attn_qkv" in file.read_bytes()
-    assert b"attn_v.bias" not in file.read_bytes()
-    for tower in tmp_path.glob("mmproj*"):
-        tower.unlink()
-    check(find_model(str(file)), tmp_path / "original", monkeypatch)
+def test_tensors_that_the_converter_fused_are_taken_apart(tmp_path, name):
+    def answer(folder, **options):
+        model = text_model(attention_bias=True) if name == "llama" else family_model(name)
+        file = save_gguf(folder, *model, ["Q8_0"], **options)
+        for tower in folder.glob("mmproj*"):
+            tower.unlink()
+        submit = Submit(tokens=PROMPT[0].tolist(), sampling=replace(GREEDY, max_tokens=4))
+        (events,) = run(engine_for(find_model(str(file))), submit)
+        return file.read_bytes(), [event.logprobs for event in events]
+
+    (apart, expected), (fused, found) = answer(tmp_path / "apart"), answer(tmp_path / "fused", change=fuse)
+    assert b"attn_q.weight" in apart
+    assert fused.count(b"attn_q.weight") < apart.count(b"attn_q.weight")
+    assert found == expected
+    assert all(found)
 
 
 @pytest.mark.parametrize("form", FORMATS)

@@ -97,6 +97,7 @@ def test_an_image_that_attends_both_ways_and_never_fits_in_memory_fails_without_
 
 def test_the_caches_leave_what_the_profile_measured_for_the_largest_unit(tiny, monkeypatch, caplog):
     asked = []
+    monkeypatch.setenv("FOVEAL_WEIGHT_CACHE_GB", "0")  # mapped weights are taken off the free memory
     monkeypatch.setattr(startup, "free_bytes", lambda device: 30 * 2**20)
     monkeypatch.setattr(startup, "encoder_peak", lambda model, device, rows: asked.append(rows) or 20 * 2**20)
     with caplog.at_level(logging.INFO):

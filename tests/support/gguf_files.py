@@ -14,7 +14,7 @@ import torch
 import transformers as hf
 
 from tests.support.checkpoints import DECODER, STRING_TEMPLATE, randomize, tiny_tokenizer
-from tests.support.families import KINDS, centre_norms, gemma4, model_class, tiles
+from tests.support.families import KINDS, centre_norms, gemma4, model_class, scale_logits, tiles
 from tests.support.gguf_blocks import ROUNDED, Type, quantised
 from tests.support.gguf_headers import ARCHITECTURES, decoder_values, tower_values, vocabulary_values
 
@@ -26,7 +26,10 @@ def text_model(model_type="llama", **settings):
     tokenizer = tiny_tokenizer()
     tokenizer.chat_template = STRING_TEMPLATE
     config = hf.AutoConfig.for_model(model_type, **DECODER | TEXT | settings, vocab_size=len(tokenizer))
-    return randomize(hf.AutoModelForCausalLM.from_config(config), exact_in_bf16=True), tokenizer
+    model = randomize(hf.AutoModelForCausalLM.from_config(config), exact_in_bf16=True)
+    if config.tie_word_embeddings:  # as a head, the embeddings make logits five times as large
+        scale_logits(model, 0.25)
+    return model, tokenizer
 
 
 def family_model(name):

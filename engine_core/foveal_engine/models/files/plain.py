@@ -28,7 +28,7 @@ class PlainFiles:
         self._mapped_bytes = 0
         for path in weight_files(folder):
             try:
-                with safe_open(path, "pt") as file:
+                with safe_open(path, "np") as file:  # torch would fail to map a file larger than the memory
                     for name in file.keys():  # noqa: SIM118
                         part = file.get_slice(name)
                         self.names[name] = path, tuple(part.get_shape()), part.get_dtype()
