@@ -159,7 +159,7 @@ def test_published_shapes_compile_within_the_shared_memory_and_registers_of_a_co
     tmp_path, monkeypatch, name, capability
 ):
     heads, shape, operators = PUBLISHED[name]
-    monkeypatch.setattr(check, "_expect", lambda *results: None)  # nothing runs
+    monkeypatch.setattr(check, "expect_close", lambda *results: None)  # nothing runs
     with compiled_for(capability, tmp_path) as binaries:
         assert checked_kernels(heads, shape, Placement(CPU.device, torch.bfloat16), True, operators)
     assert max(binary.metadata.shared for binary in binaries) <= 99 * 1024

@@ -7,7 +7,7 @@ from foveal_engine.kernels.cuda.tiles import LEAST_SIDE, tiles_for
 from foveal_engine.kernels.grouped import GroupedWeight, Layout
 
 # A tile's rows, its outputs, and the inputs of a round. Narrow tiles spread few rows over more processors.
-_NARROW, _WIDE = (LEAST_SIDE, 32, 64), (64, 64, 32)
+_NARROW, _WIDE = (LEAST_SIDE, 32, 64), (64, 64, 16)
 
 
 class TritonLinear:

@@ -32,7 +32,7 @@ def gather(
 @triton.jit(do_not_specialize=["experts", "rows"])
 def multiply(
     x: tl.tensor,  # [rows, inputs] with an activation, and [pairs, inputs] without
-    matrices: tuple[tl.tensor, ...],  # [experts, outputs, inputs]; with an activation, gates come first
+    matrices: tl.tuple,  # [experts, outputs, inputs]; with an activation, gates come first
     weights: tl.tensor,  # [pairs]
     out: tl.tensor,  # [pairs, outputs]
     members: tl.tensor,

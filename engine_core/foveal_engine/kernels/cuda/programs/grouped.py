@@ -13,7 +13,7 @@ _FIRST, _SECOND, _THIRD, _FOURTH = (
 
 @triton.jit
 def weights_at(
-    matrix: tuple[tl.tensor, ...],  # its values, or its codes, factors and steps
+    matrix: tl.tuple,  # its values, or its codes, factors and steps
     output: tl.tensor,  # [1, columns], int64
     depth: tl.tensor,  # [inputs, 1]
     mask: tl.tensor,
@@ -68,7 +68,7 @@ def _codes_at(row: tl.tensor, depth: tl.tensor, mask: tl.tensor, LAYOUT: tl.cons
 @triton.jit(do_not_specialize=["rows", "outputs"])
 def multiply(
     x: tl.tensor,  # [rows, inputs]
-    matrix: tuple[tl.tensor, ...],
+    matrix: tl.tuple,
     out: tl.tensor,  # [rows, outputs]
     rows: int,
     outputs: int,
