@@ -52,8 +52,7 @@ class PackedCache:
         self.mapped_bytes = 0
         if self._path:
             with contextlib.suppress(OSError, ValueError):  # absent or damaged
-                self._found, self._memory = _read(self._path)
-                self.mapped_bytes = len(self._memory)
+                self._found, self.mapped_bytes = _read(self._path)
 
     def kept(self, make: Callable[[], Packed | None]) -> Packed | None:
         """The next entry. Its tensors are contiguous, and must not be written to."""
@@ -64,16 +63,6 @@ class PackedCache:
         if self._path:
             self._made.append(packed)
         return packed
-
-    def read_sparsely(self, packed: Packed) -> None:
-        """Say that few of an entry's rows are read. On huge pages, each of those would bring in 2 MiB."""
-        if not self.mapped_bytes:
-            return
-        base = np.frombuffer(self._memory, np.uint8).ctypes.data
-        for tensor in packed.tensors.values():
-            start = (tensor.data_ptr() - base) // mmap.PAGESIZE * mmap.PAGESIZE
-            with contextlib.suppress(OSError):  # a system without huge pages
-                self._memory.madvise(mmap.MADV_NOHUGEPAGE, start, tensor.nbytes)
 
     def save(self) -> bool:
         """Write what was collected, if there is room. Returns whether it is now on disk."""
@@ -156,7 +145,7 @@ def _write(path: Path, pieces: Iterator[memoryview]) -> None:
         os.link(f"/proc/self/fd/{file.fileno()}", path.name, dst_dir_fd=folder)
 
 
-def _read(path: Path) -> tuple[Iterator[Packed | None], mmap.mmap]:
+def _read(path: Path) -> tuple[Iterator[Packed | None], int]:
     """Map a file and check all of it. Raises `ValueError` if it is damaged."""
     with path.open("rb") as file:
         if (stat := os.fstat(file.fileno())).st_uid != os.getuid() or stat.st_mode & 0o022:
@@ -181,7 +170,7 @@ def _read(path: Path) -> tuple[Iterator[Packed | None], mmap.mmap]:
         return whole[place.offset : place.offset + shape.numel() * dtype.itemsize].view(dtype).view(shape)
 
     entries = (e and Packed(e[0], {name: tensor(place) for name, place in e[1].items()}) for e in index)
-    return entries, memory
+    return entries, len(memory)
 
 
 def _sum(data: memoryview) -> int:

@@ -14,13 +14,11 @@ from foveal_engine.layers.weight import FloatWeight
 
 
 class Table:
-    """From a cache on disk, rows that no prompt uses take no memory."""
+    """From a cache on disk, rows that no prompt uses need not stay in memory."""
 
     def __init__(self, weight: Weight, cache: PackedCache | None) -> None:
         packed = cache.kept(lambda: _packed(weight)) if cache else _packed(weight)
         assert packed is not None, "every weight has this form"
-        if cache:
-            cache.read_sparsely(packed)
         self.weight: FloatWeight | GroupedWeight
         if facts := packed.facts:
             layout = Layout(**facts | {"coding": Coding(facts["coding"])})  # type: ignore[arg-type]
