@@ -7,9 +7,7 @@ does so on the CHECKPOINT's weights, and then on a quantised MODEL's own, where 
 """
 
 import argparse
-import base64
 import contextlib
-import io
 import itertools
 import os
 from collections.abc import Sequence
@@ -26,6 +24,7 @@ from serving import PORT, foveal_serve, peer_serve
 from torch import Tensor
 
 from foveal.models.download import find_model
+from foveal.tools.bench.pictures import image_part
 from foveal_engine.models.files import open_files
 
 _TOP = 20
@@ -49,10 +48,9 @@ def ask(url: str, photos: Sequence[Image.Image]) -> list[Answer]:
     extras = {"return_token_ids": True, "mm_processor_kwargs": {"do_image_splitting": False}}
     answers = []
     for photo in photos:
-        photo.save(file := io.BytesIO(), "png")
-        image = {"url": f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"}
+        image = image_part(photo, "png")
         for question in QUESTIONS:
-            parts = [{"type": "image_url", "image_url": image}, {"type": "text", "text": question}]
+            parts = [image, {"type": "text", "text": question}]
             reply = client.chat.completions.create(
                 **fields,
                 messages=[{"role": "user", "content": parts}],

@@ -56,7 +56,7 @@ def load_model(folder: Path, placement: Placement, impl: ModelImpl, trust_remote
     model = _load_tuned(path, files, placement, cache := PackedCache(key), tower, encoder)
     if not cache.save():
         return model
-    del model, cache  # from the file, engines share the weights, and a table's unused rows take no memory
+    del model, cache  # from the file, engines share the weights, and the system may drop unused rows
     return _load_tuned(path, files, placement, PackedCache(key), tower, encoder)
 
 

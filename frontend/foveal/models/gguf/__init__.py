@@ -11,7 +11,7 @@ import msgspec
 
 from foveal.errors import StartError
 from foveal.models.gguf.choice import likeness, towers_for
-from foveal.models.gguf.decoders import FREQUENCIES, Config, architecture_of, decoder_config
+from foveal.models.gguf.decoders import FREQUENCIES, Config, architecture_of, decoder_config, layer_count
 from foveal.models.gguf.fused import unfused
 from foveal.models.gguf.header import Header, read_header
 from foveal.models.gguf.towers import GEMMA3_ROW, describe_tower, tower_tensors, why_foreign
@@ -44,7 +44,7 @@ def describe_gguf(path: Path, mmproj: Path | None, with_tokenizer: bool = True) 
         msgspec.msgpack.encode((model, tower, with_tokenizer)),
     )
     small = cached_by_files(dict[str, bytes], code, describe, key)
-    layers = model.get(".block_count") - model.get(".nextn_predict_layers", 0)
+    layers = layer_count(model)
     tensors = {
         name: tensor
         for name, tensor in model.tensors.items()

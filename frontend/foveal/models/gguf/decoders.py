@@ -23,8 +23,7 @@ def decoder_config(model: Header) -> Config:
         "vocab_size": model.shape("token_embd.weight")[0],
         "hidden_size": width,
         "intermediate_size": model.get(".feed_forward_length", 0),
-        # Layers that predict further tokens come last, and are not read.
-        "num_hidden_layers": model.get(".block_count") - model.get(".nextn_predict_layers", 0),
+        "num_hidden_layers": layer_count(model),
         "num_attention_heads": heads,
         "num_key_value_heads": model.get(".attention.head_count_kv", heads),
         "head_dim": model.get(".attention.key_length", width // heads),
@@ -38,6 +37,11 @@ def decoder_config(model: Header) -> Config:
     if model.get(".attention.causal", True) is False or model.get(".pooling_type", 0):
         raise StartError(f"{model.path} is an embedding model, which generates no text")
     return config | architecture_of(model).settings(model, config)
+
+
+def layer_count(model: Header) -> int:
+    """Layers that predict further tokens come last, and are not read."""
+    return int(model.get(".block_count") - model.get(".nextn_predict_layers", 0))
 
 
 def decimal(value: float) -> float:

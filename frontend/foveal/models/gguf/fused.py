@@ -16,8 +16,9 @@ def unfused(model: Header) -> Header:
 
 
 def _parts(model: Header, name: str) -> Iterator[tuple[str, GgufTensor]]:
-    tensor, (*layer, kind, last) = model.tensors[name], ["", *name.split(".")]
-    prefix = ".".join(layer[1:])
+    tensor = model.tensors[name]
+    stem, _, last = name.rpartition(".")
+    prefix, _, kind = stem.rpartition(".")
 
     def inputs_of(other: str) -> int:
         found = model.tensors.get(f"{prefix}.{other}.weight")
