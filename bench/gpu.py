@@ -21,6 +21,7 @@ import torch
 import transformers
 import uvloop
 import zmq.asyncio
+from msgspec.structs import replace
 from torch import Tensor
 from verdicts import Target, judge
 
@@ -39,8 +40,17 @@ from foveal_shared.messages import Failed, Pixels, Span, Submit, Token, Unit
 from foveal_shared.sampling import SamplingParams
 from foveal_shared.wire import open_socket, pack_command, unpack_events
 
-VISION, TEXT = "SmolVLM2-2.2B", "8B decoder"
+VISION, TEXT, SMALL = "SmolVLM2-2.2B", "Llama 3 8B", "Qwen3.5-0.8B"
 HYBRID, MIXTURE = "Qwen3.5, 4 layers", "Gemma 4, 6 layers"
+# The defaults that each family publishes. Those of Qwen are Qwen3-VL's.
+QWEN = {"temperature": 0.7, "top_k": 20, "top_p": 0.8}
+SAMPLING: dict[str, dict[str, Any]] = {
+    VISION: {"temperature": 0},
+    TEXT: {"temperature": 0.6, "top_p": 0.9},
+    SMALL: QWEN,
+    HYBRID: QWEN,
+    MIXTURE: {"temperature": 1.0, "top_k": 64, "top_p": 0.95},
+}
 PROMPT = 32  # tokens of text
 TILES = 13  # of one photo
 STREAMS = 64
@@ -81,32 +91,42 @@ def shapes(tiny: bool) -> Scale:
         pad_token_id=None,
         tie_word_embeddings=False,
     )
-    configs = {VISION: vision, TEXT: decoder(layers(32, 4096, 14_336, 32), 4, 128_256), **with_experts(tiny)}
-    return Scale(configs, 4, 70, repeats=1) if tiny else Scale(configs, 256, 2000, repeats=3)
+    configs = {VISION: vision, TEXT: decoder(layers(32, 4096, 14_336, 32), 4, 128_256), **recent(tiny)}
+    return Scale(configs, 4, 70, repeats=1) if tiny else Scale(configs, 128, 2000, repeats=3)
 
 
-def with_experts(tiny: bool) -> dict[str, ModelConfig]:
-    """The first layers of Qwen3.5-35B-A3B and Gemma 4 26B-A4B. The others repeat their pattern."""
+def recent(tiny: bool) -> dict[str, ModelConfig]:
+    """Qwen3.5-0.8B's decoder, and the first layers of Qwen3.5-35B-A3B and Gemma 4 26B-A4B."""
 
     def size(published: int) -> int:
         return min(max(published // 128, 2) * 4, 32) if tiny else published
 
     usual = {"num_attention_heads": 16, "max_position_embeddings": 2048, "eos_token_id": None}
+    qwen = usual | {
+        "head_dim": size(256),
+        "num_key_value_heads": 2,
+        "linear_num_key_heads": 1 if tiny else 16,
+        "linear_key_head_dim": size(128),
+        "linear_value_head_dim": size(128),
+        "vocab_size": 256 if tiny else 248_320,
+    }
+    small = library.Qwen3_5TextConfig(
+        **qwen | {"num_attention_heads": 8},
+        num_hidden_layers=4 if tiny else 24,
+        hidden_size=size(1024),
+        intermediate_size=size(3584),
+        linear_num_value_heads=1 if tiny else 16,
+        tie_word_embeddings=True,
+    )
     hybrid = library.Qwen3_5MoeTextConfig(
-        **usual,
+        **qwen,
         num_hidden_layers=4,
         hidden_size=size(2048),
-        head_dim=size(256),
-        num_key_value_heads=2,
-        linear_num_key_heads=1 if tiny else 16,
         linear_num_value_heads=2 if tiny else 32,
-        linear_key_head_dim=size(128),
-        linear_value_head_dim=size(128),
         num_experts=size(256),
         num_experts_per_tok=8,
         moe_intermediate_size=size(512),
         shared_expert_intermediate_size=size(512),
-        vocab_size=256 if tiny else 248_320,
     )
     mixture = library.Gemma4TextConfig(
         **usual,
@@ -127,12 +147,12 @@ def with_experts(tiny: bool) -> dict[str, ModelConfig]:
         final_logit_softcapping=30.0,
         vocab_size=256 if tiny else 262_144,
     )
-    return {HYBRID: hybrid, MIXTURE: mixture}
+    return {SMALL: small, HYBRID: hybrid, MIXTURE: mixture}
 
 
 @dataclass(frozen=True)
 class Job:
-    """Greedy streams that start together. The tiles are those of the one stream, and open its prompt."""
+    """Streams that start together. The tiles are those of the one stream, and open its prompt."""
 
     prompts: Tensor  # [streams, tokens]
     tokens: int
@@ -157,11 +177,12 @@ def photo(config: ModelConfig) -> Job:
 class Generate:
     """transformers, with its default attention and cache. Its inputs are on the device before it starts."""
 
-    def __init__(self, config: ModelConfig, placement: Placement) -> None:
+    def __init__(self, config: ModelConfig, placement: Placement, sampling: dict[str, Any]) -> None:
         loader = "AutoModelForImageTextToText" if hasattr(config, "vision_config") else "AutoModelForCausalLM"
         with placement.device:
             self.model = getattr(library, loader).from_config(config, dtype=placement.dtype).eval()
         self._placement = placement
+        self._sampling = {"do_sample": True, "top_k": 0} | sampling if sampling["temperature"] else {}
 
     @property
     def step_bytes(self) -> int:
@@ -184,7 +205,7 @@ class Generate:
             inputs["pixel_values"] = (job.tiles[None] / 127.5 - 1).to(device, self._placement.dtype)
         check_device(device)
         start = time.perf_counter()
-        out = self.model.generate(**inputs, do_sample=False, use_cache=True, max_new_tokens=job.tokens).cpu()
+        out = self.model.generate(**inputs, **self._sampling, use_cache=True, max_new_tokens=job.tokens).cpu()
         assert out.shape[1] == prompts.shape[1] + job.tokens, "a stream ended early"
         return time.perf_counter() - start
 
@@ -192,9 +213,9 @@ class Generate:
 class Foveal:
     """The engine's own loop and thread, in this process. The loop runs while a job does."""
 
-    def __init__(self, folder: str, config: ModelConfig, placement: Placement) -> None:
+    def __init__(self, settings: EngineConfig, config: ModelConfig, sampling: dict[str, Any]) -> None:
         self._config, self._thread, self._loop = config, RunnerThread(), uvloop.new_event_loop()
-        settings = EngineConfig(model=folder, device=str(placement.device), max_num_seqs=STREAMS)
+        self._sampling = sampling
         self._engine = self._on_thread(start_engine, settings)
         self._context = zmq.asyncio.Context()
         self._socket, other_end = open_socket(self._context), open_socket(self._context)
@@ -218,9 +239,9 @@ class Foveal:
         pixels = self._pixels(job)
         units = tuple(tile.unit for tile in pixels)
         spans = tuple(Span(index * unit.rows, unit.rows, index) for index, unit in enumerate(units))
-        greedy = SamplingParams(temperature=0, seed=0, max_tokens=job.tokens)
+        sampling = SamplingParams(**self._sampling, seed=0, max_tokens=job.tokens)
         submits = [
-            Submit(tokens=prompt, sampling=greedy, units=units, spans=spans, pixels=pixels)
+            Submit(tokens=prompt, sampling=sampling, units=units, spans=spans, pixels=pixels)
             for prompt in job.prompts.tolist()
         ]
         start = time.perf_counter()
@@ -274,6 +295,7 @@ def workloads(side: Generate | Foveal, config: ModelConfig, scale: Scale) -> Ite
     for count in (1, STREAMS):
         seconds = typical(side.seconds, partial(streams, config, count, scale.tokens), scale)
         yield f"decode_{count}, tokens/s", count * scale.tokens / seconds
+    yield "first token, ms", 1000 * typical(side.seconds, partial(streams, config, 1, 1), scale)
     if hasattr(config, "vision_config"):
         yield "cold, ms", 1000 * typical(side.seconds, partial(photo, config), scale)
     else:
@@ -281,23 +303,30 @@ def workloads(side: Generate | Foveal, config: ModelConfig, scale: Scale) -> Ite
         yield "prefill, tokens/s", scale.long_prompt / seconds
 
 
-def measure(config: ModelConfig, placement: Placement, scale: Scale) -> dict[str, dict[str, float]]:
+def measure(name: str, placement: Placement, scale: Scale, bandwidth: float) -> dict[str, dict[str, float]]:
     """Each column's figures by workload. One side is on the device at a time."""
-    bandwidth = read_bandwidth(placement.device)
+    config, sampling = scale.configs[name], SAMPLING[name]
     with tempfile.TemporaryDirectory(prefix="foveal-gpu-") as folder:
-        peer = Generate(config, placement)
+        peer = Generate(config, placement, sampling)
         theirs = dict(workloads(peer, config, scale))
         limits = {"decode_1, tokens/s": bandwidth / peer.step_bytes}
         peer.model.save_pretrained(folder, max_shard_size="4GB")
         del peer
         gc.collect()
-        with closing(Foveal(folder, config, placement)) as engine:
+        settings = EngineConfig(model=folder, device=str(placement.device), max_num_seqs=STREAMS)
+        with closing(Foveal(settings, config, sampling)) as engine:
             ours = dict(workloads(engine, config, scale))
             if hasattr(config, "vision_config"):
                 flops = engine.flops_per_row * int((photo(config).prompts == IMAGE_TOKEN).sum())
                 seconds = typical(engine.encoder_seconds, partial(photo, config), scale)
                 ours["encoder, TFLOP/s"] = flops / seconds / 1e12
-    return {"Foveal": ours, "transformers": theirs, "limit": limits}
+        columns = {"Foveal": ours, "transformers": theirs, "limit": limits}
+        if name == TEXT:
+            del engine
+            gc.collect()
+            with closing(Foveal(replace(settings, quantization="int4"), config, sampling)) as engine:
+                columns["Foveal, int4"] = dict(workloads(engine, config, scale))
+    return columns
 
 
 def print_table(name: str, columns: dict[str, dict[str, float]]) -> None:
@@ -317,10 +346,12 @@ def main() -> None:
     placement, scale = choose_placement("cpu" if options.tiny else "cuda", "auto"), shapes(options.tiny)
     library.logging.disable_progress_bar()
     torch.manual_seed(0)
-    print(f"{placement}; torch {torch.__version__}, transformers {library.__version__}")
+    bandwidth = read_bandwidth(placement.device)
+    versions = f"torch {torch.__version__}, transformers {library.__version__}"
+    print(f"{placement}; {bandwidth / 1e9:.0f} GB/s; {versions}")
     tables = {}
-    for name, config in scale.configs.items():
-        tables[name] = measure(config, placement, scale)
+    for name in scale.configs:
+        tables[name] = measure(name, placement, scale, bandwidth)
         if name == VISION:
             tables[name]["limit"]["encoder, TFLOP/s"] = options.peak_tflops
         print_table(f"{name}, tiny" if options.tiny else name, tables[name])
@@ -334,7 +365,7 @@ def main() -> None:
     print()
     judge(
         [
-            target(TEXT, "decode_1, tokens/s", "limit", 0.7),
+            target(TEXT, "decode_1, tokens/s", "limit", 0.8),
             target(VISION, "encoder, TFLOP/s", "limit", 0.5),
             *(target(name, f"decode_{STREAMS}, tokens/s", "transformers", 5) for name in (VISION, TEXT)),
         ]

@@ -80,6 +80,7 @@ def start_engine(
     )
     if placement.device.type == "cuda":
         torch.cuda.set_device(placement.device)  # Triton and graphs launch on the thread's current device
+        torch.backends.cuda.enable_cudnn_sdp(False)  # it would build a plan for every new shape
     with room_for_the_weights(Path(config.model), placement):
         model = load_model(Path(config.model), placement, config.model_impl, config.trust_remote_code)
     store_keys = StoreKeys.of_model(file_hashes, placement) if config.store else None

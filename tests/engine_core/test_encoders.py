@@ -181,11 +181,28 @@ def test_a_shared_pass_reads_no_value_back_from_its_device(tiny, name, monkeypat
 
 @needs_cuda
 @pytest.mark.parametrize("name", TOWER_NAMES)
+def test_on_a_gpu_a_tower_in_bfloat16_is_as_near_to_float32_as_transformers_is(folder_of, name):
+    (units, exact), (_, rounded) = (theirs(folder_of(name), placement) for placement in (FLOAT32, BFLOAT16))
+    encoder, paths = ours(folder_of(name), Placement(torch.device("cuda"), torch.bfloat16))
+    exact, rows = torch.cat(exact), torch.cat(whole(encoder, *units)).cpu()
+    assert "layers of torch" not in paths
+    assert (rows - exact).norm() < 1.25 * (torch.cat(rounded) - exact).norm()
+
+
+@needs_cuda
+@pytest.mark.parametrize("name", TOWER_NAMES)
 def test_a_tower_gives_transformers_rows_on_a_gpu(folder_of, name):
     units, expected = theirs(folder_of(name), FLOAT32)
-    encoder, _ = ours(folder_of(name), Placement(torch.device("cuda"), torch.float32))
+    encoder, paths = ours(folder_of(name), Placement(torch.device("cuda"), torch.float32))
+    assert "layers of torch" not in paths
     for unit, wanted, shared in zip(units, expected, whole(encoder, *units), strict=True):
         assert max(worst_error(rows.cpu(), wanted) for rows in (shared, paused(encoder, unit, 7))) < 1e-4
+
+
+def test_transformers_modules_take_no_compiled_code_from_the_hub(tiny):
+    config = AutoConfig.from_pretrained(folder := tiny("qwen3_vl"))
+    tower = TOWERS[config.model_type](config)
+    assert not load_modules(folder, open_files(folder), config, tower, FLOAT32, True, False).use_kernels
 
 
 def test_the_stages_of_a_large_picture_take_equal_arithmetic(tiny, monkeypatch):

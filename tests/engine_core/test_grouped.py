@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from foveal_engine.kernels import native
 from foveal_engine.kernels.cuda import check_weights
-from foveal_engine.kernels.cuda.grouped import TritonLinear
+from foveal_engine.kernels.cuda.grouped import FEW_ROWS, MANY_ROWS, TritonLinear
 from foveal_engine.kernels.device import Placement
 from foveal_engine.kernels.grouped import Coding, GroupedWeight, Layout
 from foveal_engine.kernels.packing import pack_groups, row_bits
@@ -161,9 +161,11 @@ def test_a_stored_weight_gives_the_outputs_that_a_tensor_would(sizes, data):
 
 
 @pytest.mark.parametrize("kind", LAYOUTS)
-def test_tritons_product_reads_each_layout(kind):
+@pytest.mark.parametrize("rows", [FEW_ROWS, FEW_ROWS + 1, MANY_ROWS + 1])
+def test_tritons_product_reads_each_layout(kind, rows, monkeypatch):
+    monkeypatch.setattr("foveal_engine.kernels.cuda.grouped._MOST_WIDENED", 1)
     weight, bias = weight_in(kind, 20, 90), torch.randn(40)
-    x, bias = torch.randn(3, weight.inputs), bias[: weight.shape[0]]
+    x, bias = torch.randn(rows, weight.inputs), bias[: weight.shape[0]]
     with interpreted():
         got = TritonLinear(weight, bias)(x)
     torch.testing.assert_close(got, x @ weight.floats(torch.float32).T + bias, rtol=1e-4, atol=1e-4)
@@ -190,25 +192,32 @@ def test_the_checks_at_the_start_pass_right_kernels_and_refuse_a_wrong_one(monke
 
 @pytest.mark.long
 @pytest.mark.parametrize("capability", [75, 90])
-def test_tritons_products_compile_for_a_gpu_without_spills(tmp_path, capability):
+def test_tritons_products_compile_for_a_gpu_without_spills(tmp_path, monkeypatch, capability):
+    monkeypatch.setattr(
+        "foveal_engine.kernels.cuda.grouped.has_tensor_cores", lambda device: capability >= 80
+    )
     with compiled_for(capability, tmp_path) as binaries:
         for kind in ("Q4_K", "Q5_K", "Q6_K", "IQ4_XS", "E4M3"):
-            for rows in (1, 64):
+            for rows in (1, 16, 64, 200):
                 TritonLinear(weight_in(kind, 64, 1024))(torch.zeros(rows, 1024, dtype=torch.float16))
         _, *stacks = experts_in("int4", "Q8_0")
         chosen = torch.zeros(1, 2, dtype=torch.int64)
         check_weights.experts.mix(torch.zeros(1, 64).half(), chosen, chosen.float(), *stacks, "silu")
-    assert len(binaries) == 13
+    assert len(binaries) == (23 if capability >= 80 else 18)
     assert not any(spills(binary, tmp_path) for binary in binaries)
 
 
 @needs_cuda
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-def test_tritons_products_are_right_on_a_gpu(dtype):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("kind", LAYOUTS)
+def test_tritons_products_are_right_on_a_gpu(kind, dtype):
     placement = Placement(torch.device("cuda"), dtype)
-    for kind in LAYOUTS:
-        assert check_weights.checked_product(
-            weight_in(kind, 70, 700).to(placement.device), None, placement
-        ), kind
+    assert check_weights.checked_product(weight_in(kind, 70, 700).to(placement.device), None, placement)
+
+
+@needs_cuda
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+def test_tritons_quantised_experts_are_right_on_a_gpu(dtype):
+    placement = Placement(torch.device("cuda"), dtype)
     spec, *stacks = experts_in("int4", "Q8_0")
     assert check_weights.reads_experts(spec, *(stack.to(placement.device) for stack in stacks), placement)

@@ -8,8 +8,10 @@ from msgspec.structs import replace
 
 from foveal.models.download import find_model
 from foveal_engine.kernels.cuda.attention import TritonKernels
+from foveal_engine.kernels.cuda.copies import Download
 from foveal_engine.worker import graphs
 from foveal_engine.worker.options import RunnerOptions
+from foveal_engine.worker.sampler import Drawing
 from foveal_shared.constraints import Grammar, Speech
 from foveal_shared.messages import Abort, Pixels, Span, Submit, Unit, Vocabulary
 from foveal_shared.sampling import SamplingParams
@@ -95,17 +97,34 @@ async def test_a_failure_in_a_step_that_was_scheduled_ahead_ends_one_request(
     engine = engine_for(tiny_vision, AHEAD)
     run = engine.runner._pass.run
 
-    def faulty(chunks):
+    def faulty(chunks, tokens=None):
         rows = [row for row, chunk in enumerate(chunks) if (chunk.request_id, chunk.start) == ("sampled", 30)]
         if rows and fault == "raises":
             raise RuntimeError("broken")
-        outputs, spoilt = run(chunks), torch.tensor(rows, dtype=torch.int64)
+        outputs, spoilt = run(chunks, tokens), torch.tensor(rows, dtype=torch.int64)
         return outputs._replace(logits=outputs.logits.index_fill(0, spoilt, torch.nan))
 
     monkeypatch.setattr(engine.runner._pass, "run", faulty)
     got, _ = await answers(engine, submits)
     assert message in got["sampled"].pop()
     assert got == expected | {"sampled": expected["sampled"][: 31 - 17]}
+
+
+async def test_the_next_step_is_launched_before_the_host_waits_for_the_tokens(tiny_vision, monkeypatch):
+    engine, order = engine_for(tiny_vision, AHEAD), []
+    spy(monkeypatch, engine.runner._pass, "run", lambda chunks, tokens: order.append(chunks[0].start))
+    spy(monkeypatch, Download, "wait", lambda download: order.append("wait"))
+    await answers(engine, {"a": text(5, 4, temperature=1.0)})
+    assert order == [0, "wait", 5, 6, "wait", 7, "wait", "wait"]
+
+
+async def test_a_sampler_that_fails_between_two_steps_costs_no_token(tiny_vision, streams, monkeypatch):
+    submits, expected = streams
+    engine = engine_for(tiny_vision, AHEAD)
+    calls = spy(monkeypatch, Drawing, "__init__", lambda *given: 1 / (len(calls) % 8 not in (3, 4)))
+    got, _ = await answers(engine, {"sampled": submits["sampled"]})
+    assert got == {"sampled": expected["sampled"]}
+    assert len(calls) > 45
 
 
 @pytest.mark.parametrize("impl", ["auto", "transformers"])
@@ -117,7 +136,7 @@ async def test_like_units_share_a_tuned_pass_and_each_keeps_only_its_own_rows(ti
     got, _ = await answers(engine, submits)
     assert got == (await answers(engine_for(tiny_vision, PLAIN), submits))[0]
     assert [len(units) for units, *_ in passes] == ([4] if impl == "auto" else [1] * 4)
-    rows = [encode.entry.value for (batch,) in batches for encode in batch.encodes]
+    rows = [encode.entry.value for batch, *_ in batches for encode in batch.encodes]
     assert [value.untyped_storage().nbytes() for value in rows] == [value.nbytes for value in rows]
 
 
@@ -166,6 +185,20 @@ async def test_padded_graphs_give_the_plain_answers_and_touch_no_requests_block(
     assert got == (await answers(engine_for(narrow_model, PLAIN), SHORT))[0]
     assert (replays, stats.preemptions) == ([1, 4, 4, 2, 1, 1], 0)  # the first is the start's trial
     assert engine.runner.layers == 2 * 6
+
+
+async def test_short_prefills_replay_padded_graphs_and_long_ones_run_without(narrow_model, replays):
+    options = RunnerOptions(triton_attention=True, graph_rows=2, graph_tokens=32)
+    engine, plain = engine_for(narrow_model, options, max_num_seqs=2), engine_for(narrow_model, PLAIN)
+    for submits, sizes in [
+        ({"a": text(16, 1)}, [16]),
+        ({"a": text(9, 1), "b": text(4, 2), "c": text(20, 1)}, [16, 32]),  # the third joins one that decodes
+        ({"a": text(70, 1)}, []),
+        ({"a": text(70, 1)}, [16]),  # a hit leaves six tokens, whose context is split
+    ]:
+        replays.clear()
+        assert (await answers(engine, submits))[0] == (await answers(plain, submits))[0]
+        assert replays == sizes
 
 
 async def test_graphs_replay_sliding_layers_as_their_windows_move(tmp_path, replays):

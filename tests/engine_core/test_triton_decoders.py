@@ -16,13 +16,14 @@ from tests.support.pictures import noise, user
 
 NAMES = ["qwen3_5", "qwen3_5_moe", "qwen3_vl_moe", "gemma4", "gemma4_moe", "lfm2_vl", "glm_ocr"]
 QUICK = ["lfm2_vl"]
-GRAPHS = RunnerOptions(triton_attention=True, graph_rows=4, schedule_ahead=True)
+GRAPHS = RunnerOptions(triton_attention=True, graph_rows=4, graph_tokens=32, schedule_ahead=True)
 SETTINGS = {"kv_cache_mb": 16, "max_num_batched_tokens": 40}
 
 
 @pytest.fixture
 def replays(monkeypatch):
-    monkeypatch.setattr(builder, "load_kernel", lambda: None)  # torch's layers, as on a GPU
+    monkeypatch.setattr(builder, "load_kernel", lambda: None)
+    monkeypatch.setattr(builder, "_fuses", lambda placement: True)
     monkeypatch.setattr(states, "_COLUMNS", 32)  # the interpreter's time goes by the count of programs
     with graphs_on_the_cpu() as sizes:
         yield sizes
@@ -46,7 +47,7 @@ async def test_a_decoder_gives_transformers_answers_in_chunks_in_padded_graphs_a
     engine = engine_for(tiny(name), GRAPHS, **SETTINGS)
     for events, answer in zip(run(engine, *submits), expected, strict=True):
         assert_same(events, answer)
-    assert 4 in replays
+    assert {4, 32} <= set(replays)
     assert "will be slower" not in caplog.text
 
     passes, relays = spy(monkeypatch, engine.runner._pass, "run"), spy(monkeypatch, engine.runner, "relay")
@@ -74,6 +75,17 @@ def test_a_pictures_rows_see_one_another_only_in_gemma_4s_sliding_layers(tiny, r
     answer = Oracle(folder).chat([user(picture, "describe")], 2, ignore_eos=True)
     submit = replace(submit_with(picture, answer.prompt, folder), sampling=replace(GREEDY, max_tokens=2))
     assert_same(run(engine_for(folder, RunnerOptions(triton_attention=True), **SETTINGS), submit)[0], answer)
+    assert "will be slower" not in caplog.text
+
+
+@pytest.mark.long
+def test_a_graph_takes_a_pictures_three_axes_and_its_deep_rows(tiny, replays, caplog):
+    folder, picture = tiny("qwen3_vl"), noise(1, 70, 40)
+    answer = Oracle(folder).chat([user(picture, "describe")], 2, ignore_eos=True)
+    submit = replace(submit_with(picture, answer.prompt, folder), sampling=replace(GREEDY, max_tokens=2))
+    engine = engine_for(folder, GRAPHS, kv_cache_mb=16, max_num_batched_tokens=16)
+    assert_same(run(engine, submit)[0], answer)
+    assert replays.count(16) > len(answer.prompt) // 16
     assert "will be slower" not in caplog.text
 
 

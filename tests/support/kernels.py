@@ -48,7 +48,7 @@ def compiled_for(capability, folder):
     triton = pytest.importorskip("triton")
     from triton.backends.compiler import GPUTarget
 
-    from foveal_engine.kernels.cuda.programs import attention, experts, grouped, states
+    from foveal_engine.kernels.cuda.programs import attention, experts, grouped, rows, states, tower
 
     driver = SimpleNamespace(
         get_current_device=lambda: 0,
@@ -65,7 +65,7 @@ def compiled_for(capability, folder):
         patch.setenv("TRITON_CACHE_DIR", str(folder))
         patch.setattr(triton.runtime.driver, "_active", driver)
         patch.setattr(triton.JITFunction, "run", run)
-        for module in (attention, experts, grouped, states):
+        for module in (attention, experts, grouped, rows, states, tower):
             for kernel in vars(module).values():
                 if isinstance(kernel, triton.JITFunction):
                     patch.setattr(kernel, "device_caches", defaultdict(kernel.create_binder))

@@ -61,17 +61,13 @@ class _Run:
 
     def attend(self, query: Tensor, cache: Tensor, scale: float) -> Tensor:
         keys, values = cache.index_select(0, self.slots).transpose(0, 1).unsqueeze(1).chunk(2)
-        # Key heads are the batch, and each is broadcast over its group of query heads without a copy.
+        # Key heads are the batch, and each is broadcast over its group of query heads.
         query = query[self.rows].unflatten(1, (len(keys), -1)).permute(1, 2, 0, 3)
-        shape = (-1, query.shape[1], -1, -1)
-        out = scaled_dot_product_attention(
-            query,
-            keys.expand(shape),
-            values.expand(shape),
-            self.mask,
-            is_causal=self.mask is None,
-            scale=scale,
-        )
+        keys, values = (part.expand(-1, query.shape[1], -1, -1) for part in (keys, values))
+        if not query.is_cpu:  # CUDA's kernel misreads broadcast keys when a tile has a single query
+            keys, values = keys.contiguous(), values.contiguous()
+        is_causal = self.mask is None
+        out = scaled_dot_product_attention(query, keys, values, self.mask, is_causal=is_causal, scale=scale)
         return out.permute(2, 0, 1, 3).flatten(1)
 
 

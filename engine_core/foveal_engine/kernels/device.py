@@ -74,9 +74,14 @@ def choose_placement(
     return Placement(device, dtype, quantization)
 
 
+def has_tensor_cores(device: torch.device) -> bool:
+    """Whether it has those that Triton and bfloat16 need, as from Ampere on. The interpreter needs none."""
+    return device.type != "cuda" or torch.cuda.get_device_capability(device) >= (8, 0)
+
+
 def _fastest_dtype(device: torch.device) -> torch.dtype:
     if device.type == "cuda":
-        return torch.bfloat16 if torch.cuda.get_device_capability(device) >= (8, 0) else torch.float16
+        return torch.bfloat16 if has_tensor_cores(device) else torch.float16
     return torch.bfloat16 if cpu_has_bf16() else torch.float32
 
 

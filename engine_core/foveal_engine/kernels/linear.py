@@ -10,10 +10,10 @@ _MOST_WIDENED = 2**24  # weights at a time
 
 class TorchLinear:
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
-        self._weight, self._bias = weight, bias
+        self.weight, self.bias = weight, bias
 
     def __call__(self, x: Tensor) -> Tensor:
-        return torch.nn.functional.linear(x, self._weight, self._bias)
+        return torch.nn.functional.linear(x, self.weight, self.bias)
 
 
 class WideningLinear:

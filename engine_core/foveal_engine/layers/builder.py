@@ -3,7 +3,7 @@
 import contextlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import TypeVar, cast
 
@@ -18,8 +18,9 @@ from foveal_engine.kernels.packed_cache import PackedCache
 from foveal_engine.layers.base import Branch, ForwardContext, Layer, Operator, run_branch
 from foveal_engine.layers.clipped import Clipped
 from foveal_engine.layers.experts import Experts
+from foveal_engine.layers.fusion import Fuser
 from foveal_engine.layers.joins import Side
-from foveal_engine.layers.linear import Linear, Packer, Product, fastest_product
+from foveal_engine.layers.linear import FastLinear, Linear, Packer, Product, fastest_product
 from foveal_engine.layers.native import NativeLayer
 from foveal_engine.layers.stored import Weight, as_stored, loaded
 from foveal_engine.layers.table import Table
@@ -46,23 +47,10 @@ class TorchLayer:
     def __call__(self, hidden: Tensor, context: ForwardContext) -> None:
         context.hidden = hidden
         for branch in self._branches:
-            hidden += run_branch(branch, context)
+            if (result := run_branch(branch, context)) is not hidden:  # a fused branch has added it
+                hidden += result
         if self._scale != 1:
             hidden *= self._scale
-
-
-@dataclass(frozen=True)
-class _FastLinear:
-    """A linear map that has let go of its weight, which the product holds in its own layout."""
-
-    product: Product
-    outputs: int
-
-    def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
-        return self.product(x)
-
-    def width_after(self, width: int) -> int:
-        return self.outputs
 
 
 class LayerBuilder:
@@ -74,6 +62,7 @@ class LayerBuilder:
         self._in_bfloat16 = placement.dtype is torch.bfloat16 and cpu_has_bf16()
         self._packer = Packer(kernel, self._in_bfloat16, self._cache) if kernel else None
         self._is_native = _runs_natively(placement, bool(kernel))
+        self._fuser = Fuser(placement) if _fuses(placement) else None
         self._layers: Counter[str] = Counter()
         self._products: Counter[str] = Counter()
 
@@ -137,8 +126,12 @@ class LayerBuilder:
                 floats, flag = "bfloat16" if self._in_bfloat16 else "float32", self._placement.quantization
                 self._layers[f"native layers in {flag if flag in roundings else floats}"] += 1
                 return layer
+        branches = [_mapped(self._fast, branch) for branch in branches]
+        if self._fuser and (fused := self._fuser.layer(branches, width)):
+            self._layers["layers of fused operators"] += 1
+            return in_torch(fused)
         self._layers["layers of torch operators"] += 1
-        return in_torch([_mapped(self._fast, branch) for branch in branches])
+        return in_torch(branches)
 
     def _rounded(self, roundings: dict[str | None, Rounding], linear: Linear) -> Linear:
         if linear.exact or not (rounding := roundings.get(self._placement.quantization)):
@@ -147,7 +140,7 @@ class LayerBuilder:
 
     def _fast(self, operator: Operator) -> Operator:
         if isinstance(operator, Linear):
-            return _FastLinear(self.product(operator), operator.weight.shape[0])
+            return FastLinear(self.product(operator), operator.weight.shape[0])
         if isinstance(operator, Experts):
             return self._loaded(operator)
         return operator
@@ -216,6 +209,10 @@ def _fitting(name: str) -> Iterator[None]:
         yield
     except ValueError as error:
         raise ValueError(f"the tensors of {name} do not fit the configuration: {error}") from error
+
+
+def _fuses(placement: Placement) -> bool:
+    return placement.device.type == "cuda"
 
 
 def _runs_natively(placement: Placement, has_kernel: bool) -> bool:

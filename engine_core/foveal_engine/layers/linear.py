@@ -53,6 +53,20 @@ class Linear:
 
 
 @dataclass(frozen=True)
+class FastLinear:
+    """A linear map that has let go of its weight, which the product holds in its own layout."""
+
+    product: Product
+    outputs: int
+
+    def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
+        return self.product(x)
+
+    def width_after(self, width: int) -> int:
+        return self.outputs
+
+
+@dataclass(frozen=True)
 class Packer:
     """Lays weights out for a kernel. With `in_bfloat16`, a float weight's inputs are rounded to that too."""
 

@@ -1,7 +1,7 @@
 """The mixers that keep a state of fixed size for each request, in place of keys and values."""
 
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
@@ -108,7 +108,8 @@ class DeltaRule:
         """The RMS norms that bring a query to attention's scale, and a key to length one."""
         size = self.heads.key_size
         query, key = (torch.full((size,), gain, device=self.rates.device) for gain in (1 / size, size**-0.5))
-        return Norm(query, None, 1e-6 / size), Norm(key, None, 1e-6 / size)
+        like = partial(replace, self.norm, bias=None, eps=1e-6 / size)  # so they are fused if that one is
+        return like(weight=query), like(weight=key)
 
     def width_after(self, width: int) -> int:
         heads = self.heads

@@ -1,27 +1,28 @@
 """Turn a unit's pixels into an encoder's input, and make blank units for profiling."""
 
 import math
+from collections.abc import Sequence
 
 import safetensors.torch
 import torch
 from torch import Tensor
 
-from foveal_engine.kernels.cuda.copies import upload
+from foveal_engine.kernels.cuda.copies import upload, upload_bytes
 from foveal_engine.kernels.device import Placement
 from foveal_shared.keys import UnitKey
 from foveal_shared.messages import Pixels, Unit
 
 
-def upload_pixels(pixels: Pixels, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
-    """The pixels on the device, with their mean and deviation. As uint8 they take a quarter of the bytes."""
-    data = torch.frombuffer(bytearray(pixels.data), dtype=torch.uint8).view(pixels.shape)
-    mean, std = upload(torch.tensor([pixels.mean, pixels.std]), device)[..., None, None]
-    return upload(data, device), mean, std
+def upload_pixels(units: Sequence[Pixels], device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
+    """Stack units of one shape, mean and deviation on the device, and give those two. They stay uint8."""
+    first = units[0]
+    mean, std = upload(torch.tensor([first.mean, first.std]), device)[..., None, None]
+    return upload_bytes([pixels.data for pixels in units], device).view(len(units), *first.shape), mean, std
 
 
 def normalize(pixels: Pixels, placement: Placement) -> Tensor:
-    data, mean, std = upload_pixels(pixels, placement.device)
-    return data.float().sub_(mean).div_(std).to(placement.dtype)
+    data, mean, std = upload_pixels([pixels], placement.device)
+    return data[0].float().sub_(mean).div_(std).to(placement.dtype)
 
 
 def unpack(pixels: Pixels, placement: Placement) -> dict[str, Tensor]:

@@ -86,6 +86,7 @@ def load_modules(
             config=config,
             dtype=placement.dtype,
             use_safetensors=True,
+            use_kernels=False,  # they are compiled code from the hub
             output_loading_info=True,
             trust_remote_code=trust_remote_code,
         )

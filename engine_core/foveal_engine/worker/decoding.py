@@ -13,10 +13,11 @@ from foveal_engine.kernels.cuda.check import checked_kernels
 from foveal_engine.kernels.cuda.copies import upload
 from foveal_engine.kernels.device import Placement
 from foveal_engine.kernels.kv_cache import KVCache
+from foveal_engine.kernels.tables import rotary_positions
 from foveal_engine.models.base import Extras, Model
 from foveal_engine.models.decoder import TunedDecoder
 from foveal_engine.scheduler.batch import Chunk
-from foveal_engine.worker.graphs import DecodeGraphs
+from foveal_engine.worker.graphs import Graphs
 from foveal_engine.worker.options import RunnerOptions
 
 
@@ -48,22 +49,27 @@ class DecoderPass:
         self._attention = kernels.attention if kernels else PagedAttention
         padding = 1 if kernels and options.graph_rows else 0  # the graphs' idle rows write there
         self.cache = KVCache(shape, blocks + padding, placement, state_slots + padding)
-        self._graphs: DecodeGraphs | None = None
+        self._graphs: Graphs | None = None
         if kernels and options.graph_rows:
-            row_blocks = min(blocks, sum(group.most_blocks(model.context, 1) for group in shape.groups))
-            self._graphs = DecodeGraphs(model.decoder, kernels, self.cache, options.graph_rows, row_blocks)
+            self._graphs = Graphs(model, kernels, self.cache, options.graph_rows, options.graph_tokens)
 
     @torch.inference_mode()
-    def run(self, chunks: Sequence[Chunk]) -> Outputs:
-        if self._graphs and self._graphs.takes(chunks):
-            for _ in range(self.cache.shape.layers):  # a replay runs no Python between its layers
-                self._on_layer()
-            return Outputs(self._graphs.logits(chunks), {})
-        attention = self._attention(self.cache, chunks, self._on_layer, self._both_ways)
+    def run(self, chunks: Sequence[Chunk], tokens: Tensor | None = None) -> Outputs:
+        """`tokens`, on the device, take the place of the chunks' own."""
+        if tokens is None:
+            tokens = self._indices([token for chunk in chunks for token in chunk.tokens])
+        if self._graphs and self._graphs.decodes(chunks):
+            self._count_layers()
+            return Outputs(self._graphs.logits(chunks, tokens), {})
         firsts = list(accumulate((len(chunk.tokens) for chunk in chunks), initial=0))
         placed = list(zip(chunks, map(slice, firsts, firsts[1:]), strict=True))
-        hidden, extras = self._inputs(placed, attention.positions)
-        hidden = self._decoder.forward(hidden, attention, extras)
+        hidden, extras = self._inputs(placed, tokens)
+        if self._graphs and self._graphs.prefills(chunks):
+            self._count_layers()
+            hidden = self._graphs.forward(hidden, chunks, extras)
+        else:
+            attention = self._attention(self.cache, chunks, self._on_layer, self._both_ways)
+            hidden = self._decoder.forward(hidden, attention, extras)
         to_score = {
             chunk.request_id: hidden[rows][chunk.score.offset :][: len(chunk.score.tokens)]
             for chunk, rows in placed
@@ -74,22 +80,27 @@ class DecoderPass:
         logits = self._decoder.logits(hidden if len(last) == len(hidden) else hidden[self._indices(last)])
         return Outputs(logits if logits.dtype is torch.float32 else logits.float(), to_score)
 
-    def _inputs(self, placed: Sequence[tuple[Chunk, slice]], positions: Tensor) -> tuple[Tensor, Extras]:
+    def _count_layers(self) -> None:
+        """A graph runs no Python between its layers."""
+        for _ in range(self.cache.shape.layers):
+            self._on_layer()
+
+    def _inputs(self, placed: Sequence[tuple[Chunk, slice]], tokens: Tensor) -> tuple[Tensor, Extras]:
         """Embed the chunks' tokens, and lay in what their media adds."""
         chunks = [chunk for chunk, _ in placed]
-        tokens = self._indices([token for chunk in chunks for token in chunk.tokens])
         hidden = self._decoder.embed(tokens)
         deep = [torch.zeros_like(hidden) for _ in range(self._depth * any(chunk.feeds for chunk in chunks))]
-        axes = positions.repeat(3, 1) if any(chunk.axes is not None for chunk in chunks) else None
+        has_axes = any(chunk.axes is not None for chunk in chunks)
+        axes = torch.tensor(rotary_positions(chunks)).repeat(3, 1) if has_axes else None
         for chunk, rows in placed:
             for feed in chunk.feeds:
                 start, values = rows.start + feed.offset, feed.entry.value[feed.row : feed.row + feed.length]
                 for into, part in zip((hidden, *deep), values.chunk(1 + len(deep), 1), strict=True):
                     into[start : start + feed.length] = part
             if axes is not None and chunk.axes is not None:
-                axes[:, rows] = upload(torch.from_numpy(chunk.axes), self._device)
+                axes[:, rows] = torch.from_numpy(chunk.axes)
         contexts = [(rows, chunk.context.value) for chunk, rows in placed if chunk.context]
-        return hidden, Extras(axes, deep, contexts, tokens)
+        return hidden, Extras(None if axes is None else upload(axes, self._device), deep, contexts, tokens)
 
     def _indices(self, numbers: list[int]) -> Tensor:
         return upload(torch.from_numpy(np.array(numbers, np.int64)), self._device)

@@ -6,6 +6,8 @@ import signal
 import threading
 from dataclasses import replace
 
+from torch import Tensor
+
 from foveal_engine.scheduler.batch import Batch
 from foveal_engine.scheduler.cache.pool import blocks_for
 from foveal_engine.worker.runner import Runner, Step
@@ -19,7 +21,7 @@ _STATE_SLOTS = 24
 class FaultyRunner(Runner):
     """Segfaults or hangs in the step that would draw a token for a request with `fault` in `extra_args`."""
 
-    def launch(self, batch: Batch) -> Step:
+    def launch(self, batch: Batch, tokens: Tensor | None = None) -> Step:
         faults = [(c.draw.sampling.extra_args or {}).get("fault") for c in batch.chunks if c.draw]
         if "crash" in faults:
             faulthandler.disable()
@@ -27,7 +29,7 @@ class FaultyRunner(Runner):
             signal.raise_signal(signal.SIGSEGV)
         if "hang" in faults:
             threading.Event().wait()
-        return super().launch(batch)
+        return super().launch(batch, tokens)
 
 
 def tighten(sizes: Sizes, row_bytes: int, groups: int) -> Sizes:

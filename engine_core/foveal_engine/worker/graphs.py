@@ -1,6 +1,6 @@
-"""Replay decode steps as CUDA graphs: one launch, where Python would make several for each layer.
+"""Replay steps as CUDA graphs: one launch, where Python would make several for each layer.
 
-A graph reads and writes fixed addresses. A step therefore copies its tokens and tables into buffers that
+A graph reads and writes fixed addresses. A step therefore copies its inputs and tables into buffers that
 never move, and is padded to the next size that has a graph.
 """
 
@@ -8,90 +8,135 @@ import logging
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import zip_longest
 
 import torch
 from torch import Tensor
 
 from foveal_engine.kernels.cuda.attention import TritonAttention, TritonKernels
 from foveal_engine.kernels.cuda.copies import upload_into
-from foveal_engine.kernels.cuda.tables import TableSizes, lay_out
+from foveal_engine.kernels.cuda.tables import Tables, TableSizes, lay_out
 from foveal_engine.kernels.device import check_device
 from foveal_engine.kernels.kv_cache import KVCache
-from foveal_engine.models.base import Decoder, Extras
+from foveal_engine.models.base import Extras, Model
 from foveal_engine.scheduler.batch import Chunk
+from foveal_engine.scheduler.cache.pool import blocks_for
 
 logger = logging.getLogger(__name__)
 
 Pass = Callable[[], Tensor]
 
-_SIZES = (1, 2, 4, 8, *range(16, 257, 16))
+_DECODE_SIZES = (1, 2, 4, 8, *range(16, 257, 16))
+_PREFILL_SIZES = (16, 32, 64, 128, 192, 256, 384, 512)
+_MOST_CHUNKS = 64  # in a prefill's graph, whose kernels are launched for so many
 
 
-class DecodeGraphs:
-    """The cache's last block and its last state slot belong to no request: the padding rows write there."""
+class Graphs:
+    """A decode step's graph goes from tokens to logits. That of any other short step runs the layers alone.
+
+    The cache's last block and its last state slot belong to no request: the padding rows write there.
+    """
 
     def __init__(
-        self,
-        decoder: Decoder,
-        kernels: TritonKernels,
-        cache: KVCache,
-        most_rows: int,
-        row_blocks: int,
+        self, model: Model, kernels: TritonKernels, cache: KVCache, most_rows: int, most_tokens: int
     ) -> None:
-        """`row_blocks` is the most blocks that one request can hold."""
-        self._decoder, self._kernels, self._cache = decoder, kernels, cache
-        tables = [[cache.blocks - 1]] * len(cache.shape.groups)
-        self._padding = Chunk("", 0, [0], tables, saves=[(1, len(cache.states) - 1)])
-        self._device = cache.device
-        sizes = _SIZES[: bisect_left(_SIZES, most_rows) + 1]
-        rows = sizes[-1]
-        self._tokens = torch.zeros(rows, dtype=torch.int64, device=self._device)
-        self._numbers = self._tokens.new_zeros(self._sizes(rows).total(rows * row_blocks))
-        self._replays = self._capture_all(sizes)
+        self._decoder, self._both_ways = model.decoder, model.both_ways
+        self._kernels, self._cache, self._tile_tokens = kernels, cache, kernels.tile_tokens(cache.shape)
+        self._most_chunks = min(most_rows, _MOST_CHUNKS)
+        decodes = _DECODE_SIZES[: bisect_left(_DECODE_SIZES, most_rows) + 1]
+        prefills = [size for size in _PREFILL_SIZES if size <= most_tokens]
+        rows, longest = decodes[-1], max(prefills, default=1)
+        # Each chunk may read a whole context, since requests share blocks.
+        row_blocks = sum(group.most_blocks(model.context, longest) for group in cache.shape.groups)
+        sizes = self._decode_tables([], rows)[0], self._prefill_tables([], longest)[0]
+        numbers = max(size.total((rows + 1) * row_blocks + longest) for size in sizes)
+        self._numbers = torch.zeros(numbers, dtype=torch.int64, device=cache.device)
+        self._tokens = self._numbers.new_zeros(max(rows, longest))
+        self._axes = self._numbers.new_zeros(3, longest)
+        shape = 1 + (model.tower.depth if model.tower else 0), longest, model.text.hidden_size
+        self._rows = self._decoder.embed(self._tokens[:1]).new_zeros(shape)  # embeddings, then `Extras.deep`
+        self._decodes: dict[int, Pass] = {}
+        self._prefills: dict[int, Pass] = {}
+        try:
+            self._decodes, self._prefills = self._capture_all(decodes, prefills)
+        except Exception as error:
+            check_device(cache.device)
+            logger.warning("serving will be slower, without CUDA graphs: %r", error)
 
-    def takes(self, chunks: Sequence[Chunk]) -> bool:
-        return len(chunks) <= max(self._replays, default=0) and all(
+    def decodes(self, chunks: Sequence[Chunk]) -> bool:
+        return len(chunks) <= max(self._decodes, default=0) and all(
             len(chunk.tokens) == 1 and chunk.draw and not chunk.feeds for chunk in chunks
         )
 
-    def logits(self, chunks: Sequence[Chunk]) -> Tensor:
-        """Replay one step. The next call overwrites its logits."""
-        size = _SIZES[bisect_left(_SIZES, len(chunks))]
-        self._load(chunks, size)
-        return self._replays[size]()[: len(chunks)]
+    def prefills(self, chunks: Sequence[Chunk]) -> bool:
+        tokens = sum(len(chunk.tokens) for chunk in chunks)
+        return len(chunks) <= self._most_chunks and tokens <= max(self._prefills, default=0)
 
-    def _load(self, chunks: Sequence[Chunk], size: int) -> None:
-        padded = [*chunks, *[self._padding] * (size - len(chunks))]
-        upload_into(self._tokens, torch.tensor([chunk.tokens[0] for chunk in padded]))
-        upload_into(self._numbers, self._lay_out(padded)[1])
+    def logits(self, chunks: Sequence[Chunk], tokens: Tensor) -> Tensor:
+        """Replay a step that `decodes`. The next replay overwrites its logits."""
+        size = _DECODE_SIZES[bisect_left(_DECODE_SIZES, len(chunks))]
+        self._tokens[: len(chunks)] = tokens
+        upload_into(self._numbers, self._decode_tables(chunks, size)[1])
+        return self._decodes[size]()[: len(chunks)]
 
-    def _sizes(self, rows: int) -> TableSizes:
-        return self._lay_out([self._padding] * rows)[0]
+    def forward(self, hidden: Tensor, chunks: Sequence[Chunk], extras: Extras) -> Tensor:
+        """Replay the layers for a step that `prefills`. The next replay overwrites the result."""
+        assert extras.tokens is not None, "the runner passes them"
+        count, size = len(hidden), _PREFILL_SIZES[bisect_left(_PREFILL_SIZES, len(hidden))]
+        tables = self._load(*self._prefill_tables(chunks, size))
+        self._tokens[:count] = extras.tokens
+        self._axes[:, :count] = tables.positions[:count] if extras.axes is None else extras.axes
+        for buffer, rows in zip_longest(self._rows, (hidden, *extras.deep)):
+            buffer[:count] = 0 if rows is None else rows
+        return self._prefills[size]()[:count]
 
-    def _lay_out(self, chunks: Sequence[Chunk]) -> tuple[TableSizes, Tensor]:
-        return lay_out(chunks, self._cache.shape, [1] * len(self._cache.shape.groups))
+    def _decode_tables(self, chunks: Sequence[Chunk], size: int) -> tuple[TableSizes, Tensor]:
+        padding = [self._padding(1)] * (size - len(chunks)) if size > len(chunks) else []
+        return lay_out([*chunks, *padding], self._cache.shape, self._tile_tokens)
 
-    def _forward(self, size: int) -> Tensor:
-        """The step's experts and states are Triton's too, so nothing here reads a value on the host."""
-        tables = self._sizes(size).view(self._numbers)
-        attention = TritonAttention(self._kernels, self._cache, tables, lambda: None)
-        tokens = self._tokens[:size]
-        hidden = self._decoder.forward(self._decoder.embed(tokens), attention, Extras(tokens=tokens))
+    def _prefill_tables(self, chunks: Sequence[Chunk], size: int) -> tuple[TableSizes, Tensor]:
+        spare = size - sum(len(chunk.tokens) for chunk in chunks)
+        padded, room = [*chunks, self._padding(spare)] if spare else chunks, min(self._most_chunks + 1, size)
+        return lay_out(padded, self._cache.shape, self._tile_tokens, self._both_ways, room)
+
+    def _padding(self, tokens: int) -> Chunk:
+        cache = self._cache
+        tables = [[cache.blocks - 1] * blocks_for(tokens)] * len(cache.shape.groups)
+        return Chunk("", 0, [0] * tokens, tables, saves=[(tokens, len(cache.states) - 1)])
+
+    def _load(self, sizes: TableSizes, numbers: Tensor) -> Tables:
+        upload_into(self._numbers, numbers)
+        return sizes.view(self._numbers)
+
+    def _attention(self, tables: Tables) -> TritonAttention:
+        """The step's experts and states are Triton's too, so no layer reads a value on the host."""
+        return TritonAttention(self._kernels, self._cache, tables, lambda: None)
+
+    def _decode(self, tables: Tables) -> Tensor:
+        tokens = self._tokens[: len(tables.positions)]
+        hidden = self._decoder.embed(tokens)
+        hidden = self._decoder.forward(hidden, self._attention(tables), Extras(tokens=tokens))
         return self._decoder.logits(hidden).float()
 
+    def _prefill(self, tables: Tables) -> Tensor:
+        size = len(tables.positions)
+        hidden, *deep = self._rows[:, :size]
+        extras = Extras(self._axes[:, :size], deep, tokens=self._tokens[:size])
+        return self._decoder.forward(hidden.clone(), self._attention(tables), extras)
+
     @torch.inference_mode()
-    def _capture_all(self, sizes: Sequence[int]) -> dict[int, Pass]:
-        replays = {}
-        try:
-            recorder = Recorder(self._device)
-            for size in reversed(sizes):  # the smaller ones then fit in the memory of the first
-                self._load([], size)
-                replays[size] = recorder.capture(partial(self._forward, size))
-        except Exception as error:
-            check_device(self._device)
-            logger.warning("decoding will be slower, without CUDA graphs: %r", error)
-            return {}
-        return replays
+    def _capture_all(
+        self, decodes: Sequence[int], prefills: Sequence[int]
+    ) -> tuple[dict[int, Pass], dict[int, Pass]]:
+        """The largest come first, and the others then fit in their memory."""
+        capture = Recorder(self._cache.device).capture
+        return {
+            size: capture(partial(self._decode, self._load(*self._decode_tables([], size))))
+            for size in reversed(decodes)
+        }, {
+            size: capture(partial(self._prefill, self._load(*self._prefill_tables([], size))))
+            for size in reversed(prefills)
+        }
 
 
 class Recorder:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from foveal_engine.kernels.cuda.copies import download, upload
+from foveal_engine.kernels.cuda.copies import Download, upload
 from foveal_engine.scheduler.batch import Score
 from foveal_shared.messages import Logprobs
 
@@ -36,4 +36,4 @@ def score(head: Callable[[Tensor], Tensor], hidden: Tensor, wanted: Score) -> li
     pieces = zip(hidden.split(_ROWS_AT_ONCE), tokens.split(_ROWS_AT_ONCE), strict=True)
     measured = [measure(head(rows), targets, wanted.top) for rows, targets in pieces]
     joined = [torch.cat(parts) for parts in zip(*measured, strict=True)]
-    return unpack(download(joined), [wanted.top] * len(tokens))
+    return unpack(Download(joined).wait(), [wanted.top] * len(tokens))

@@ -3,22 +3,25 @@
 import logging
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from time import perf_counter
 
 import torch
+from torch import Tensor
 
+from foveal_engine.kernels.cuda.copies import upload
 from foveal_engine.kernels.device import Placement, check_device, is_out_of_memory
 from foveal_engine.models.base import Model
-from foveal_engine.scheduler.batch import Batch, Chunk, Encode, Result
+from foveal_engine.scheduler.batch import Batch, Chunk, Draw, Encode, Result, Sample
 from foveal_engine.worker.decoding import DecoderPass, Outputs
 from foveal_engine.worker.logprobs import score
 from foveal_engine.worker.options import RunnerOptions
-from foveal_engine.worker.sampler import sample
+from foveal_engine.worker.sampler import Drawing, sample
 
 logger = logging.getLogger(__name__)
 
 _NOT_FINITE = "the model's logits are not finite; try a wider --dtype"
+_WASTED = Sample(0)  # for the row of a request that failed in the step before
 
 
 @dataclass(slots=True)
@@ -49,12 +52,38 @@ class Runner:
         return self.finish(self.launch(batch))
 
     def relay(self, step: Step, ahead: Batch) -> tuple[Result, Step]:
-        """Finish a step, and at once launch the batch that was scheduled ahead of its tokens."""
-        result = self.finish(step)
-        return result, self.launch(ahead.after(result))
+        """Finish a step, and launch the batch that was scheduled ahead of its tokens.
 
-    def launch(self, batch: Batch) -> Step:
-        """Give the device its work, without waiting for it. The step before must be finished."""
+        The tokens pass on the device, so a GPU has that batch queued before the host learns them.
+        """
+        drawers = [chunk for chunk in step.chunks if chunk.draw]
+        if not (fed := self._feed(step, drawers, ahead)):
+            result = self.finish(step)
+            return result, self.launch(ahead.after(result))
+        (drawing, tokens), result = fed, step.result
+        following = self.launch(ahead, tokens)
+        _record(drawers, drawing.samples(), result)
+        result.decoder_seconds = perf_counter() - step.encoded_at
+        drawn = [result.samples.get(chunk.request_id, _WASTED).token for chunk in following.chunks]
+        following.chunks = [replace(c, tokens=(t,)) for c, t in zip(following.chunks, drawn, strict=True)]
+        return result, following
+
+    def _feed(self, step: Step, drawers: Sequence[Chunk], ahead: Batch) -> tuple[Drawing, Tensor] | None:
+        """Begin to draw a step's tokens, and pick those that go on. Failures are left to `finish`."""
+        if not step.outputs or step.outputs.logits is None:
+            return None
+        try:
+            drawing = Drawing(step.outputs.logits, _draws(drawers))
+            places = {chunk.request_id: row for row, chunk in enumerate(drawers)}
+            rows, tokens = [places[chunk.request_id] for chunk in ahead.chunks], drawing.tokens
+            if rows != list(range(len(tokens))):
+                tokens = tokens[upload(torch.tensor(rows), tokens.device)]
+        except Exception:
+            return None
+        return drawing, tokens
+
+    def launch(self, batch: Batch, tokens: Tensor | None = None) -> Step:
+        """Give the device its work, without waiting for it. `tokens` stand for the pending ones."""
         result, began = Result(), perf_counter()
         self._follow_threads()
         for encodes in self._groups(batch.encodes):
@@ -63,7 +92,7 @@ class Runner:
         result.encoder_seconds = encoded_at - began
         chunks = [c for c in batch.chunks if result.failed_entries.keys().isdisjoint(c.entries)]
         try:
-            return Step(chunks, result, encoded_at, self._pass.run(chunks) if chunks else None)
+            return Step(chunks, result, encoded_at, self._pass.run(chunks, tokens) if chunks else None)
         except Exception:  # `finish` finds the request that caused it
             check_device(self._placement.device)
             return Step(chunks, result, encoded_at)
@@ -150,17 +179,24 @@ class Runner:
         if outputs.logits is None:
             check_device(self._placement.device)  # it waits, so that steps do not pile up on a GPU
             return
-        draws = {chunk.request_id: chunk.draw for chunk in chunks if chunk.draw}
-        samples = sample(outputs.logits, list(draws.values()))
-        for (request_id, draw), drawn in zip(draws.items(), samples, strict=True):
-            if draw.processor and draw.processor.error:
-                result.stuck[request_id] = draw.processor.error
-            elif drawn:
-                result.samples[request_id] = drawn
-            else:
-                result.failed_requests[request_id] = _NOT_FINITE
+        drawers = [chunk for chunk in chunks if chunk.draw]
+        _record(drawers, sample(outputs.logits, _draws(drawers)), result)
 
-    def _head(self, hidden: torch.Tensor) -> torch.Tensor:
+    def _head(self, hidden: Tensor) -> Tensor:
         """Scoring a long chunk can take as long as its layers, so each piece counts as progress."""
         self._count_layer()
         return self.model.decoder.logits(hidden)
+
+
+def _draws(chunks: Sequence[Chunk]) -> list[Draw]:
+    return [chunk.draw for chunk in chunks if chunk.draw]
+
+
+def _record(drawers: Sequence[Chunk], samples: Sequence[Sample | None], result: Result) -> None:
+    for chunk, draw, drawn in zip(drawers, _draws(drawers), samples, strict=True):
+        if draw.processor and draw.processor.error:
+            result.stuck[chunk.request_id] = draw.processor.error
+        elif drawn:
+            result.samples[chunk.request_id] = drawn
+        else:
+            result.failed_requests[chunk.request_id] = _NOT_FINITE

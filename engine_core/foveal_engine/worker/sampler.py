@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import pad
 
-from foveal_engine.kernels.cuda.copies import download, upload
+from foveal_engine.kernels.cuda.copies import Download, upload
 from foveal_engine.scheduler.batch import Draw, Sample
 from foveal_engine.worker import logprobs
 from foveal_engine.worker.penalties import adjust, adjusts
@@ -25,28 +25,42 @@ _FEW = 512
 _BUCKET = 256  # token ids; see `_draw`
 
 
+class Drawing:
+    """Draws a token from each float32 row, without waiting for a GPU. The logits do not change."""
+
+    @torch.inference_mode()
+    def __init__(self, logits: Tensor, draws: Sequence[Draw]) -> None:
+        is_free = _are_plain(draws) and not any(draw.processor for draw in draws)
+        self.tokens = _argmax(logits) if is_free else _choose(logits, draws)  # on the logits' device
+        self._tops = {row: n for row, draw in enumerate(draws) if (n := draw.sampling.logprobs) is not None}
+        measured = []
+        if rows := list(self._tops):
+            top = max(self._tops.values())
+            measured = logprobs.measure(_rows(logits, rows), _rows(self.tokens, rows), top)
+        # A sum is finite only if every term is, and it takes one pass.
+        self._download = Download([self.tokens, logits.sum(1), *measured])
+
+    def samples(self) -> list[Sample | None]:
+        """Wait for the samples. A row that is not finite has none."""
+        tokens, totals, *measured = self._download.wait()
+        unpacked = logprobs.unpack(measured, list(self._tops.values())) if measured else ()
+        reports = dict(zip(self._tops, unpacked, strict=True))
+        return [
+            Sample(token, reports.get(row)) if math.isfinite(total) else None
+            for row, (token, total) in enumerate(zip(tokens.tolist(), totals.tolist(), strict=True))
+        ]
+
+
 @torch.inference_mode()
 def sample(logits: Tensor, draws: Sequence[Draw]) -> list[Sample | None]:
-    """Give a sample for each float32 row, or `None` if the row is not finite. The logits do not change.
-
-    Nothing before the download reads a value from a GPU, so a step waits for it once.
-    """
-    reported = [row for row, draw in enumerate(draws) if draw.sampling.logprobs is not None]
-    is_plain = all(_is_greedy(draw) and not adjusts(draw) for draw in draws)
-    if is_plain and logits.is_cpu and not reported:
+    """What a `Drawing` gives, by the fastest way."""
+    if logits.is_cpu and _are_plain(draws) and all(draw.sampling.logprobs is None for draw in draws):
         return [_likeliest(row, draw) for row, draw in zip(logits.numpy(), draws, strict=True)]
-    is_free = not any(draw.processor for draw in draws)
-    tokens = _argmax(logits) if is_plain and is_free else _choose(logits, draws)
-    tops, measured = [draws[row].sampling.logprobs or 0 for row in reported], []
-    if reported:
-        measured = logprobs.measure(_rows(logits, reported), _rows(tokens, reported), max(tops))
-    # A sum is finite only if every term is, and it takes one pass.
-    tokens, totals, *measured = download([tokens, logits.sum(1), *measured])
-    reports = dict(zip(reported, logprobs.unpack(measured, tops) if reported else (), strict=True))
-    return [
-        Sample(token, reports.get(row)) if math.isfinite(total) else None
-        for row, (token, total) in enumerate(zip(tokens.tolist(), totals.tolist(), strict=True))
-    ]
+    return Drawing(logits, draws).samples()
+
+
+def _are_plain(draws: Sequence[Draw]) -> bool:
+    return all(_is_greedy(draw) and not adjusts(draw) for draw in draws)
 
 
 def _likeliest(row: NDArray[np.float32], draw: Draw) -> Sample | None:

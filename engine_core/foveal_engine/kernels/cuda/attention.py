@@ -19,7 +19,8 @@ from foveal_engine.scheduler.cache.pool import BLOCK_TOKENS
 
 _MOST_ROWS, _MOST_SUMS = 64, 64 * 256  # of a tile, whose sums must fit the registers
 _MOST_KEYS, _KEY_BYTES = 64, 16 * 1024  # of a round, whose keys and values must fit shared memory
-_MOST_SPLITS = 64
+_MOST_SPLITS = 32
+_STAGES = 2
 _MERGED_COLUMNS = 128
 _PROGRAMS_PER_PROCESSOR = 2
 
@@ -53,35 +54,31 @@ class TritonKernels:
         query = query if query.stride(2) == 1 else query.contiguous()
         out, work = query.new_empty(query.shape), tables.groups[kind.group]
         (_, heads, size), kv_heads = query.shape, cache.shape[1] // 2
-        group, width = heads // kv_heads, side(size)
-
-        def launch(tiles: Tensor, into: Tensor, splits: int, rows: int) -> None:
-            self._programs.attend[len(tiles), kv_heads, splits](
-                *(query, cache, into, tiles, tables.blocks, tables.ends),
-                *(kind.window or NO_WINDOW, int(kind.causal)),
-                *(query.stride(0), query.stride(1), cache.stride(0), scale),
-                KV_HEADS=kv_heads,
-                GROUP=group,
-                HEAD_SIZE=size,
-                BLOCK_TOKENS=BLOCK_TOKENS,
-                WIDTH=width,
-                ROWS=rows,
-                KEYS=max(min(_KEY_BYTES // (width * self._itemsize), _MOST_KEYS), LEAST_SIDE),
-                SPLIT=into is not out,
-                num_stages=2,
-                num_warps=8 if width * rows > _MOST_SUMS // 2 else 4,
-            )
-
-        if len(work.runs):
-            launch(work.runs, out, 1, side(work.tile_tokens * group))
-        if singles := len(work.singles):
-            # Few streams would leave most of the GPU idle, so their contexts are split among programs.
-            splits = min(max(self._wanted_programs // (singles * kv_heads), 1), _MOST_SPLITS)
-            parts = query.new_empty((singles, heads, splits, size + 1), dtype=torch.float32)
-            launch(work.singles, parts, splits, side(group))
+        group, width, tiles = heads // kv_heads, side(size), len(work.tiles)
+        rows = side(work.tile_tokens * group)
+        # Few tiles would leave most of the GPU idle, so their contexts are split among programs.
+        wanted = max(self._wanted_programs // kv_heads, 1)
+        may_split = wanted >= 2 * (tiles if tables.is_full else 1)
+        parts = query.new_empty((may_split * wanted * work.tile_tokens, heads, size + 1), dtype=torch.float32)
+        self._programs.attend[kv_heads, max(tiles, wanted)](
+            *(query, cache, out, parts, work.tiles, work.used, tables.blocks, tables.ends),
+            *(wanted, kind.window or NO_WINDOW, int(kind.causal)),
+            *(query.stride(0), query.stride(1), cache.stride(0), scale),
+            KV_HEADS=kv_heads,
+            GROUP=group,
+            HEAD_SIZE=size,
+            BLOCK_TOKENS=BLOCK_TOKENS,
+            WIDTH=width,
+            ROWS=rows,
+            KEYS=max(min(_KEY_BYTES // (width * self._itemsize), _MOST_KEYS), LEAST_SIDE),
+            MOST_SPLITS=_MOST_SPLITS,
+            num_stages=_STAGES,
+            num_warps=8 if width * rows > _MOST_SUMS // 2 else 4,
+        )
+        if may_split:
             columns = min(width, _MERGED_COLUMNS)
-            self._programs.merge[singles, heads, tiles_for(size, columns)](
-                parts, out, work.singles, splits, HEAD_SIZE=size, COLUMNS=columns, MOST_SPLITS=_MOST_SPLITS
+            self._programs.merge[min(len(out), len(parts) // 2), heads, tiles_for(size, columns)](
+                parts, out, work.used, wanted, HEAD_SIZE=size, COLUMNS=columns, MOST_SPLITS=_MOST_SPLITS
             )
         return out.flatten(1)
 

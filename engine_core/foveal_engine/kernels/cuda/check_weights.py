@@ -9,8 +9,7 @@ from torch import Tensor
 
 from foveal_engine.kernels.cuda import experts
 from foveal_engine.kernels.cuda.check import expect_close
-from foveal_engine.kernels.cuda.grouped import TritonLinear
-from foveal_engine.kernels.cuda.tiles import LEAST_SIDE
+from foveal_engine.kernels.cuda.grouped import FEW_ROWS, MANY_ROWS, TritonLinear
 from foveal_engine.kernels.device import Placement, check_device
 from foveal_engine.kernels.grouped import GroupedWeight
 from foveal_engine.kernels.specs import ExpertsSpec, Stack
@@ -25,7 +24,7 @@ def checked_product(weight: GroupedWeight, bias: Tensor | None, placement: Place
 
     def compare() -> None:
         part = weight.outputs(slice(_OUTPUTS))
-        for rows in (3, LEAST_SIDE + 1):  # narrow tiles, and wide ones
+        for rows in (FEW_ROWS, FEW_ROWS + 1, MANY_ROWS, MANY_ROWS + 1):  # each way of multiplying
             x = _rows(rows, weight.inputs, placement)
             _expect("a quantised product", TritonLinear(part)(x), x.float() @ part.floats(torch.float32).T)
 

@@ -7,6 +7,7 @@ lends that buffer again only once the event has passed. None is kept here, so no
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,18 +16,32 @@ def upload(host: Tensor, device: torch.device) -> Tensor:
     return host if device.type == "cpu" else _staged(host, device).to(device, non_blocking=True)
 
 
+def upload_bytes(parts: Sequence[memoryview], device: torch.device) -> Tensor:
+    """Equally long parts, as the rows of a uint8 tensor."""
+    host = torch.empty(len(parts), parts[0].nbytes, dtype=torch.uint8, pin_memory=device.type == "cuda")
+    for row, part in zip(host.numpy(), parts, strict=True):
+        row[:] = np.frombuffer(part, np.uint8)
+    return host.to(device, non_blocking=True)
+
+
 def upload_into(buffer: Tensor, host: Tensor) -> None:
     """Overwrite the buffer's start, after the work that is queued already."""
     buffer[: len(host)].copy_(_staged(host, buffer.device), non_blocking=True)
 
 
-def download(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-    """The tensors of one device in main memory, after a single wait."""
-    if tensors[0].is_cpu:
-        return tensors
-    copies = [tensor.to("cpu", non_blocking=True) for tensor in tensors]
-    torch.cuda.current_stream(tensors[0].device).synchronize()
-    return copies
+class Download:
+    """Copies tensors of one device to main memory. Work that is queued after it does not delay them."""
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        self._copies, self._done = tensors, None
+        if not tensors[0].is_cpu:
+            self._copies = [tensor.to("cpu", non_blocking=True) for tensor in tensors]
+            self._done = torch.cuda.current_stream(tensors[0].device).record_event()
+
+    def wait(self) -> Sequence[Tensor]:
+        if self._done:
+            self._done.synchronize()
+        return self._copies
 
 
 def _staged(host: Tensor, device: torch.device) -> Tensor:

@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 
 from foveal_engine.kernels.cuda.grouped import arrays_of, in_order
+from foveal_engine.kernels.cuda.rows import ACTIVATIONS
 from foveal_engine.kernels.cuda.tiles import LEAST_SIDE, side, tiles_for
 from foveal_engine.kernels.specs import Stack
 
-ACTIVATIONS = ("silu", "gelu_pytorch_tanh")
 FEW_ROWS = LEAST_SIDE  # for each expert, on average
 
 # A tile's pairs, its outputs, and the bytes of inputs in a round. With few rows the time goes into reading
@@ -44,7 +44,7 @@ def mix(x: Tensor, chosen: Tensor, weights: Tensor, up: Stack, down: Stack, acti
             MOST_EXPERTS=max(side(experts), _MOST_EXPERTS),
             ROWS=tile_rows,
             COLUMNS=columns,
-            DEPTH=depth // (4 if layout else x.itemsize),
+            DEPTH=depth // x.itemsize,
         )
         return out
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -28,7 +29,7 @@ from foveal_shared.messages import Pixels
 _STAGE_FLOPS = 4e9  # a hundredth of a second on two cores
 _STEP = 96  # rows that are worth reading a matrix for
 _MOST_PATCHES = {"cpu": 3072, "cuda": 2**17}  # in one call of a layer; the supervisor waits for each
-_MOST_CELLS = {"cpu": _STEP, "cuda": 4096}  # in one call of a chain
+_MOST_CELLS = {"cpu": _STEP, "cuda": 2**14}  # in one call of a chain
 
 
 class Merger(NamedTuple):
@@ -40,7 +41,9 @@ class Merger(NamedTuple):
 
 @dataclass(frozen=True)
 class _Unit:
-    pixels: Pixels
+    """One unit, or several like ones that are embedded and merged together."""
+
+    pixels: list[Pixels]
     patches: Patches
     hidden: Tensor  # its own rows of the pass: the patches, and then any class row
     rows: Tensor  # [cells, mergers, the decoder's width]
@@ -106,7 +109,13 @@ class TunedEncoder:
         advance(begun.jobs, stop, progress)
         if stop < 1:
             return [begun]
-        return [self._finish(unit.pixels, unit.rows.flatten(1)) for unit in begun.units]
+        return [  # a cached entry must keep no other's memory
+            self._finish(pixels, rows.clone() if len(unit.pixels) > 1 else rows)
+            for unit in begun.units
+            for pixels, rows in zip(
+                unit.pixels, unit.rows.flatten(1).tensor_split(len(unit.pixels)), strict=True
+            )
+        ]
 
     def _finish(self, pixels: Pixels, rows: Tensor) -> Tensor:
         """Turn the rows of a unit's cells, line by line, into the unit's own."""
@@ -114,11 +123,14 @@ class TunedEncoder:
 
     def _begin(self, given: Sequence[Pixels]) -> _Pass:
         device, extra = self._placement.device, int(self._class_row is not None)
-        cut = [Patches(pixels, self._patching, device) for pixels in given]
+        alike = [list(run) for _, run in groupby(given, attrgetter("shape", "mean", "std"))]
+        if extra or self._patching.window:  # these belong to one unit
+            alike = [[pixels] for pixels in given]
+        cut = [Patches(run, self._patching, device) for run in alike]
         lengths = [len(patches) + extra for patches in cut]
         hidden = torch.empty(sum(lengths), self._width, dtype=self._dtype, device=device)
         units = []
-        for pixels, patches, part in zip(given, cut, hidden.split(lengths), strict=True):
+        for pixels, patches, part in zip(alike, cut, hidden.split(lengths), strict=True):
             shape = len(patches.order.cells), len(self._mergers), self._outputs
             units.append(_Unit(pixels, patches, part, hidden.new_empty(shape, dtype=self._placement.dtype)))
             if self._class_row is not None:

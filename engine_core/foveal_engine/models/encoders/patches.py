@@ -6,6 +6,7 @@ neighbours, and so are the cells of a window.
 
 import functools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -46,13 +47,13 @@ class PatchOrder(NamedTuple):
 
 
 class Patches:
-    """A unit's patches. They stay uint8 until they are read."""
+    """The patches of a unit, or of like units as if they were its tiles. They stay uint8 until read."""
 
-    def __init__(self, pixels: Pixels, patching: Patching, device: torch.device) -> None:
-        data, self._mean, self._std = upload_pixels(pixels, device)
+    def __init__(self, units: Sequence[Pixels], patching: Patching, device: torch.device) -> None:
+        data, self._mean, self._std = upload_pixels(units, device)
         size, (height, width) = patching.size, data.shape[-2:]
         # Several pictures are a patch's frames where it has any, and otherwise tiles.
-        pictures = data.view(*((1, -1) if patching.frames > 1 else (-1, 1)), 3, height, width)
+        pictures = data.view(*((len(units), -1) if patching.frames > 1 else (-1, 1)), 3, height, width)
         self.grid = _, lines, columns = PatchGrid(len(pictures), height // size, width // size)
         whole = pictures[..., : lines * size, : columns * size]
         cut = whole.unflatten(4, (columns, size)).unflatten(3, (lines, size))

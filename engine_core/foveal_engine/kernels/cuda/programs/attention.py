@@ -3,15 +3,20 @@
 import triton
 import triton.language as tl
 
+LOG2_E = tl.constexpr(1.4426950408889634)  # a GPU's own exponential has the base 2
 
-@triton.jit(do_not_specialize=["tiles", "blocks", "ends", "window", "causal"])
+
+@triton.jit(do_not_specialize=["tiles", "used", "blocks", "ends", "wanted", "window", "causal"])
 def attend(
     query: tl.tensor,  # [tokens, heads, head size]
     cache: tl.tensor,  # [slots, key heads then value heads, head size]
-    out: tl.tensor,  # [tokens, heads, head size]; if SPLIT, [tiles, heads, splits, head size + 1]
+    out: tl.tensor,  # [tokens, heads, head size]
+    parts: tl.tensor,  # [tokens, heads, splits, head size + 1]
     tiles: tl.tensor,
+    used: tl.tensor,
     blocks: tl.tensor,
     ends: tl.tensor,
+    wanted: int,  # programs for each key head
     window: int,
     causal: int,  # if not 0, no token sees a later one, whatever `ends` says
     token_stride: int,
@@ -25,14 +30,19 @@ def attend(
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
-    SPLIT: tl.constexpr,
+    MOST_SPLITS: tl.constexpr,
 ) -> None:
     """One tile, one key head and one split of the context, `KEYS` positions at a time.
 
-    A row is one query head of one token, so a key is read once for its whole group. With `SPLIT` a tile
-    has one token, and each split leaves its own result and the log of its weight for `merge`.
+    A row is one query head of one token, so a key is read once for its whole group. Where there are
+    several splits, each leaves its own result and the log of its weight for `merge`.
     """
-    tile, kv_head, split, splits = tl.program_id(0), tl.program_id(1), tl.program_id(2), tl.num_programs(2)
+    splits = _splits(used, wanted, MOST_SPLITS)
+    # A prompt's last tiles have the most keys, so they start first.
+    tile = tl.load(used).to(tl.int32) - 1 - tl.program_id(1) // splits
+    kv_head, split = tl.program_id(0), tl.program_id(1) % splits
+    if tile < 0:
+        return
     first_row = tl.load(tiles + 4 * tile)
     start = tl.load(tiles + 4 * tile + 1).to(tl.int32)
     end = tl.load(tiles + 4 * tile + 2).to(tl.int32)
@@ -67,12 +77,12 @@ def attend(
         values = tl.load(cells + KV_HEADS * HEAD_SIZE, mask=is_written, other=0.0)
 
         # Without "ieee", float32 operands would be rounded to TF32.
-        scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * scale
+        scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * (scale * LOG2_E)
         is_visible = (position[None, :] >= row_start[:, None]) & (position[None, :] < row_end[:, None])
         scores = tl.where(is_visible, scores, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
-        decay = tl.exp(peak - new_peak)
-        weights = tl.exp(scores - new_peak[:, None])
+        decay = tl.exp2(peak - new_peak)
+        weights = tl.exp2(scores - new_peak[:, None])
         weight = weight * decay + tl.sum(weights, 1)
         total = tl.dot(weights.to(values.dtype), values, total * decay[:, None], input_precision="ieee")
         peak = new_peak
@@ -80,33 +90,40 @@ def attend(
     # The peak's own key weighs 1. Only a split past the end has less, and `merge` gives that no weight.
     weight = tl.where(weight == 0.0, 1.0, weight)
     result = total / weight[:, None]
-    if SPLIT:
-        parts = out + ((tile * KV_HEADS * GROUP + head) * splits + split) * (HEAD_SIZE + 1)
-        tl.store(parts[:, None] + column, result, mask=is_cell)
-        tl.store(parts + HEAD_SIZE, peak + tl.log(weight), mask=is_row)
+    number = (first_row + token) * (KV_HEADS * GROUP) + head
+    if splits > 1:
+        part = parts + (number * splits + split) * (HEAD_SIZE + 1)
+        tl.store(part[:, None] + column, result, mask=is_cell)
+        tl.store(part + HEAD_SIZE, peak + tl.log2(weight), mask=is_row)
     else:
-        out_rows = out + ((first_row + token) * (KV_HEADS * GROUP) + head) * HEAD_SIZE
-        tl.store(out_rows[:, None] + column, result.to(out.dtype.element_ty), mask=is_cell)
+        tl.store(out + number[:, None] * HEAD_SIZE + column, result.to(out.dtype.element_ty), mask=is_cell)
 
 
-@triton.jit(do_not_specialize=["tiles", "splits"])
+@triton.jit
+def _splits(used: tl.tensor, wanted: int, MOST_SPLITS: tl.constexpr) -> tl.tensor:
+    return tl.minimum(tl.maximum(wanted // tl.load(used).to(tl.int32), 1), MOST_SPLITS)
+
+
+@triton.jit(do_not_specialize=["used", "wanted"])
 def merge(
-    parts: tl.tensor,  # [tiles, heads, splits, head size + 1]
+    parts: tl.tensor,  # [tokens, heads, splits, head size + 1]
     out: tl.tensor,  # [tokens, heads, head size]
-    tiles: tl.tensor,
-    splits: int,
+    used: tl.tensor,
+    wanted: int,
     HEAD_SIZE: tl.constexpr,
     COLUMNS: tl.constexpr,
     MOST_SPLITS: tl.constexpr,
 ) -> None:
     """Average the splits of some columns of one token's head by their weights."""
-    tile, head, heads = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
+    splits = _splits(used, wanted, MOST_SPLITS)
+    if splits == 1:
+        return
+    number = tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)
     split, column = tl.arange(0, MOST_SPLITS), tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)
-    splits_at = parts + ((tile * heads + head) * splits + split) * (HEAD_SIZE + 1)
+    splits_at = parts + (number * splits + split) * (HEAD_SIZE + 1)
     logs = tl.load(splits_at + HEAD_SIZE, mask=split < splits, other=float("-inf"))
     is_cell = (split[:, None] < splits) & (column[None, :] < HEAD_SIZE)
     results = tl.load(splits_at[:, None] + column[None, :], mask=is_cell, other=0.0)
-    weights = tl.exp(logs - tl.max(logs, 0))
+    weights = tl.exp2(logs - tl.max(logs, 0))
     result = tl.sum(results * weights[:, None], 0) / tl.sum(weights, 0)
-    cells = out + (tl.load(tiles + 4 * tile) * heads + head) * HEAD_SIZE + column
-    tl.store(cells, result.to(out.dtype.element_ty), mask=column < HEAD_SIZE)
+    tl.store(out + number * HEAD_SIZE + column, result.to(out.dtype.element_ty), mask=column < HEAD_SIZE)

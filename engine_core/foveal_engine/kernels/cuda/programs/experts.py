@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 
 from foveal_engine.kernels.cuda.programs.grouped import weights_at
+from foveal_engine.kernels.cuda.programs.rows import activated
 
 
 @triton.jit(do_not_specialize=["pairs", "rows"])
@@ -61,30 +62,28 @@ def multiply(
     if expert >= experts:
         return
     place = (tile - tl.sum(tl.where(is_before, tiles, 0), 0)) * ROWS + tl.arange(0, ROWS)[:, None]
-    column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
+    column, own = columns[None, :], tl.minimum(columns, OUTPUTS - 1)
     is_pair, is_column = place < tl.load(counts + expert), column < OUTPUTS
     pair = tl.load(members + expert * rows + place, mask=is_pair, other=0).to(tl.int64)
     if ACTIVATION is None:
-        inputs_at, output = x + pair * INPUTS, expert * OUTPUTS + column
+        inputs_at, output = x + pair * INPUTS, expert * OUTPUTS + own
     else:
-        inputs_at, output = x + pair // TOP * INPUTS, (2 * expert + 1) * OUTPUTS + column
+        inputs_at, output = x + pair // TOP * INPUTS, (2 * expert + 1) * OUTPUTS + own
 
     total = tl.full([ROWS, COLUMNS], 0.0, tl.float32)
     gate = tl.full([ROWS, COLUMNS], 0.0, tl.float32)
     for first in range(0, INPUTS, DEPTH):
         depth = first + tl.arange(0, DEPTH)
         inputs = tl.load(inputs_at + depth[None, :], mask=is_pair & (depth[None, :] < INPUTS), other=0.0)
-        is_cell = is_column & (depth[:, None] < INPUTS)
-        matrix = weights_at(matrices, output, depth[:, None], is_cell, INPUTS, LAYOUT)
-        total = tl.dot(inputs, matrix.to(inputs.dtype), total, input_precision="ieee")
+        matrix = weights_at(matrices, output, first, INPUTS, LAYOUT, DEPTH)
+        total = tl.dot(inputs, tl.trans(matrix.to(inputs.dtype)), total, input_precision="ieee")
         if ACTIVATION is not None:
-            matrix = weights_at(matrices, output - OUTPUTS, depth[:, None], is_cell, INPUTS, LAYOUT)
-            gate = tl.dot(inputs, matrix.to(inputs.dtype), gate, input_precision="ieee")
+            matrix = weights_at(matrices, output - OUTPUTS, first, INPUTS, LAYOUT, DEPTH)
+            gate = tl.dot(inputs, tl.trans(matrix.to(inputs.dtype)), gate, input_precision="ieee")
 
     if ACTIVATION is None:
         total *= tl.load(weights + pair, mask=is_pair, other=0.0)
-    elif ACTIVATION == "silu":
-        total *= gate / (1 + tl.exp(-gate))
-    else:  # GELU, where (1 + tanh z) / 2 is the sigmoid of 2z
-        total *= gate / (1 + tl.exp(-1.5957691216057308 * (gate + 0.044715 * gate * gate * gate)))
+    else:
+        total *= activated(gate, ACTIVATION)
     tl.store(out + pair * OUTPUTS + column, total.to(out.dtype.element_ty), mask=is_pair & is_column)

@@ -13,56 +13,102 @@ _FIRST, _SECOND, _THIRD, _FOURTH = (
 
 @triton.jit
 def weights_at(
-    matrix: tl.tuple,  # its values, or its codes, factors and steps
-    output: tl.tensor,  # [1, columns], int64
-    depth: tl.tensor,  # [inputs, 1]
-    mask: tl.tensor,
+    matrix: tl.tuple,  # its values, or its codes as int32, its factors and its steps
+    output: tl.tensor,  # [columns], int64
+    first: tl.tensor,  # input
     INPUTS: tl.constexpr,
     LAYOUT: tl.constexpr,  # `None` for a matrix of floats
+    DEPTH: tl.constexpr,
 ) -> tl.tensor:
-    """A tile of a weight, which is zero outside the mask."""
+    """A tile of a weight, `[columns, DEPTH]`. Past the last input it is finite."""
     if LAYOUT is None:
-        values = tl.load(matrix[0] + output * INPUTS + depth, mask=mask, other=0.0)
+        depth = first + tl.arange(0, DEPTH)[None, :]
+        values = tl.load(matrix[0] + output[:, None] * INPUTS + depth, mask=depth < INPUTS, other=0.0)
     else:
-        whole: tl.constexpr = (INPUTS + 31) // 32 * 32
-        parts: tl.constexpr = 2 if LAYOUT.has_minimums else 1
-        at = matrix[1] + (output * ((whole + LAYOUT.span - 1) // LAYOUT.span) + depth // LAYOUT.span) * parts
-        scale = tl.load(at, mask=mask, other=0.0).to(tl.float32)
-        if LAYOUT.has_steps:
-            step = matrix[2] + (output * (whole // LAYOUT.group) + depth // LAYOUT.group) * parts
-            scale *= tl.load(step, mask=mask, other=0).to(tl.float32)
-        codes = _codes_at(matrix[0] + output * (whole * LAYOUT.bits // 8), depth, mask, LAYOUT)
-        values = scale * (codes - LAYOUT.zero)
-        if LAYOUT.has_minimums:
-            minimum = tl.load(at + 1, mask=mask, other=0.0).to(tl.float32)
-            if LAYOUT.has_steps:
-                minimum *= tl.load(step + 1, mask=mask, other=0).to(tl.float32)
-            values -= minimum
+        values = _chunks_at(matrix, output, first, INPUTS, LAYOUT, DEPTH).reshape(output.shape[0], DEPTH)
     return values
 
 
 @triton.jit
-def _codes_at(row: tl.tensor, depth: tl.tensor, mask: tl.tensor, LAYOUT: tl.constexpr) -> tl.tensor:
+def _chunks_at(
+    matrix: tl.tuple,
+    outputs: tl.tensor,
+    first: tl.tensor,
+    INPUTS: tl.constexpr,
+    LAYOUT: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> tl.tensor:
+    """The same tile by output, chunk, half, word and byte, so that each word and scale is read once."""
+    CHUNKS: tl.constexpr = (INPUTS + 31) // 32
+    PARTS: tl.constexpr = 2 if LAYOUT.has_minimums else 1
+    output, half = outputs[:, None, None, None, None], tl.arange(0, 2)[None, None, :, None, None]
+    chunk = (first // 32 + tl.arange(0, DEPTH // 32))[None, :, None, None, None]
+    if CHUNKS * 32 % DEPTH:
+        chunk = tl.minimum(chunk, CHUNKS - 1)
+    place = chunk * 32 + half * 16 if LAYOUT.group < 32 else chunk * 32
+    factor = (
+        matrix[1] + (output * ((CHUNKS * 32 + LAYOUT.span - 1) // LAYOUT.span) + place // LAYOUT.span) * PARTS
+    )
+    scale = tl.load(factor).to(tl.float32)
+    minimum = tl.load(factor + 1).to(tl.float32) if LAYOUT.has_minimums else 0.0
+    if LAYOUT.has_steps:
+        step = matrix[2] + (output * (CHUNKS * 32 // LAYOUT.group) + place // LAYOUT.group) * PARTS
+        scale *= tl.load(step).to(tl.float32)
+        if LAYOUT.has_minimums:
+            minimum *= tl.load(step + 1).to(tl.float32)
+    return scale * _codes_at(matrix[0] + (output * CHUNKS + chunk) * LAYOUT.bits, half, LAYOUT) - minimum
+
+
+@triton.jit
+def _codes_at(words: tl.tensor, half: tl.tensor, LAYOUT: tl.constexpr) -> tl.tensor:
+    """The chunks' codes as floats, less the layout's zero."""
+    word, shift = tl.arange(0, 4)[None, None, None, :, None], 8 * tl.arange(0, 4)[None, None, None, None, :]
+    place = 0  # of a code's lowest bit
     if LAYOUT.bits == 8:
-        code = tl.load(row + depth, mask=mask, other=0).to(tl.int32)
+        code = tl.load(words + 4 * half + word) >> shift & 255
+    elif LAYOUT.bits == 4 and LAYOUT.coding == 0:  # one shift serves four codes
+        place = shift % 16 + 4 * half
+        code = tl.load(words + word) >> shift // 16 * 16 & 15 << place
     else:
-        chunk, place = row + depth // 32 * (4 * LAYOUT.bits), depth % 32
-        code = tl.load(chunk + place % 16, mask=mask, other=0).to(tl.int32) >> (place // 16 * 4) & 15
+        code = tl.load(words + word) >> (shift + 4 * half) & 15
         if LAYOUT.bits == 5:
-            tops = tl.load(chunk + 16 + place % 4, mask=mask, other=0).to(tl.int32)
-            code |= (tops >> (place // 4) & 1) << 4
+            code |= (tl.load(words + 4) >> (shift + 4 * half + word) & 1) << 4
         if LAYOUT.bits == 6:
-            tops = tl.load(chunk + 16 + place // 16 * 4 + place % 4, mask=mask, other=0).to(tl.int32)
-            code |= (tops >> (place % 16 // 4 * 2) & 3) << 4
+            code |= (tl.load(words + 4 + half) >> (shift + 2 * word) & 3) << 4
     if LAYOUT.coding == 1:  # levels
         four = tl.where(code < 8, tl.where(code < 4, _FIRST, _SECOND), tl.where(code < 12, _THIRD, _FOURTH))
         code = four >> (code % 4 * 8) & 255
     if LAYOUT.coding == 2:  # E4M3, by way of float16, since GPUs before Ada have no such type
         bits = ((code & 127) << 7 | (code & 128) << 8).to(tl.uint16)
         value = bits.to(tl.float16, bitcast=True).to(tl.float32) * 256
-    else:
-        value = code.to(tl.float32)
+    else:  # A conversion is slow, so the code joins a float in which its lowest bit is worth 1.
+        power = tl.full([1, 1, 1, 1, 1], 150, tl.int32) - place << 23
+        value = (code | power).to(tl.float32, bitcast=True) - (
+            power.to(tl.float32, bitcast=True) + LAYOUT.zero
+        )
     return value
+
+
+@triton.jit(do_not_specialize=["outputs"])
+def multiply_row(
+    x: tl.tensor,  # [rows, inputs]
+    matrix: tl.tuple,
+    out: tl.tensor,  # [rows, outputs]
+    outputs: int,
+    INPUTS: tl.constexpr,
+    LAYOUT: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> None:
+    """Some of one row's results, without tensor cores. The weights never leave the registers."""
+    row, column = tl.program_id(1), (tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)).to(tl.int64)
+    total = tl.full([COLUMNS, DEPTH // 32], 0.0, tl.float32)
+    for first in range(0, INPUTS, DEPTH):
+        depth = (first + tl.arange(0, DEPTH)).reshape(1, DEPTH // 32, 2, 4, 4)
+        inputs = tl.load(x + row * INPUTS + depth, mask=depth < INPUTS, other=0.0).to(tl.float32)
+        weights = _chunks_at(matrix, tl.minimum(column, outputs - 1), first, INPUTS, LAYOUT, DEPTH)
+        total += tl.sum(tl.sum(tl.sum(weights * inputs, 4), 3), 2)
+    tl.store(out + row * outputs + column, tl.sum(total, 1).to(out.dtype.element_ty), mask=column < outputs)
 
 
 @triton.jit(do_not_specialize=["rows", "outputs"])
@@ -80,15 +126,34 @@ def multiply(
 ) -> None:
     """One tile of a linear map's result."""
     row = (tl.program_id(1) * ROWS + tl.arange(0, ROWS)[:, None]).to(tl.int64)
-    column = (tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :]).to(tl.int64)
+    column = (tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)).to(tl.int64)
     total = tl.full([ROWS, COLUMNS], 0.0, tl.float32)
     for first in range(0, INPUTS, DEPTH):
-        depth = first + tl.arange(0, DEPTH)
-        is_input = (row < rows) & (depth[None, :] < INPUTS)
-        inputs = tl.load(x + row * INPUTS + depth[None, :], mask=is_input, other=0.0)
-        is_cell = (column < outputs) & (depth[:, None] < INPUTS)
-        weights = weights_at(matrix, column, depth[:, None], is_cell, INPUTS, LAYOUT)
-        total = tl.dot(inputs, weights.to(inputs.dtype), total, input_precision="ieee")
-    tl.store(
-        out + row * outputs + column, total.to(out.dtype.element_ty), mask=(row < rows) & (column < outputs)
+        depth = first + tl.arange(0, DEPTH)[None, :]
+        inputs = tl.load(x + row * INPUTS + depth, mask=(row < rows) & (depth < INPUTS), other=0.0)
+        weights = weights_at(matrix, tl.minimum(column, outputs - 1), first, INPUTS, LAYOUT, DEPTH)
+        total = tl.dot(inputs, tl.trans(weights.to(inputs.dtype)), total, input_precision="ieee")
+    is_cell = (row < rows) & (column[None, :] < outputs)
+    tl.store(out + row * outputs + column[None, :], total.to(out.dtype.element_ty), mask=is_cell)
+
+
+@triton.jit(do_not_specialize=["origin", "outputs"])
+def widen(
+    matrix: tl.tuple,
+    out: tl.tensor,  # [outputs from `origin` on, inputs]
+    origin: int,
+    outputs: int,
+    INPUTS: tl.constexpr,
+    LAYOUT: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> None:
+    """Write one tile of a weight as floats."""
+    first, column = (
+        tl.program_id(1) * DEPTH,
+        (tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)).to(tl.int64),
     )
+    weights = weights_at(matrix, origin + tl.minimum(column, outputs - 1), first, INPUTS, LAYOUT, DEPTH)
+    depth = first + tl.arange(0, DEPTH)[None, :]
+    is_cell = (column[:, None] < outputs) & (depth < INPUTS)
+    tl.store(out + column[:, None] * INPUTS + depth, weights.to(out.dtype.element_ty), mask=is_cell)

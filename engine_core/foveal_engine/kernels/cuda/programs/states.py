@@ -82,6 +82,8 @@ def delta_rule(
     is_row, is_column = row < KEY_SIZE, column < SIZE
     cells = states + (head * KEY_SIZE + row) * SIZE + column
     first, end = tl.load(firsts + chunk), tl.load(firsts + chunk + 1)
+    if first == end:  # a graph has room for more chunks than a step has
+        return
     source = tl.load(sources + first)
     memory = tl.load(cells + source * slot_stride, mask=is_row & is_column & (source >= 0), other=0.0)
 

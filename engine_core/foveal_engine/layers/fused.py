@@ -1,0 +1,67 @@
+"""The forms that operators take on a GPU, where each is one launch. `fusion.py` chooses them."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from foveal_engine.kernels.cuda import rows as kernels
+from foveal_engine.kernels.cuda.tower import attend_within
+from foveal_engine.layers.activation import Activation
+from foveal_engine.layers.attention import TowerAttention
+from foveal_engine.layers.base import ForwardContext
+from foveal_engine.layers.norm import Norm
+from foveal_engine.layers.rotary import Rotate
+
+
+class FusedNorm(Norm):
+    def __call__(self, x: Tensor, context: ForwardContext | None = None) -> Tensor:
+        return kernels.normalize(x, self.weight, self.bias, self.eps)
+
+
+class FusedGate(Activation):
+    def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
+        return kernels.gate(x, self.name)
+
+
+@dataclass(frozen=True)
+class FusedRotate(Rotate):
+    """It includes the norms of the heads, if they come just before."""
+
+    turn: kernels.Turn
+
+    def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
+        self.turn(x, *context.angles(self.rotary, x.dtype))
+        return x
+
+
+class FusedTowerAttention(TowerAttention):
+    def __call__(self, x: Tensor, context: ForwardContext, rows: slice | None = None) -> Tensor:
+        segments = tuple(self.segments(context))
+        return attend_within(x, self.heads.query, self.scale, segments, rows or slice(0, len(x)))
+
+
+@dataclass(frozen=True)
+class _Product:
+    turned: Tensor  # [inputs, outputs]
+
+    def width_after(self, width: int) -> int:
+        return self.turned.shape[1]
+
+
+@dataclass(frozen=True)
+class GeluProduct(_Product):
+    """A linear map, to whose results cuBLAS applies tanh GELU as it writes them."""
+
+    bias: Tensor
+
+    def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
+        return torch._addmm_activation(self.bias, x, self.turned, use_gelu=True)
+
+
+class AddingProduct(_Product):
+    """A branch's last linear map. It adds its results to the hidden state, and returns that."""
+
+    def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
+        assert context.hidden is not None, "a layer passes it"
+        return context.hidden.addmm_(x, self.turned)
