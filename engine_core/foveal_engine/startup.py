@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from foveal_engine.kernels.device import choose_placement, free_bytes
+from foveal_engine.kernels.device import choose_placement, free_bytes, set_up_gpu
 from foveal_engine.models.base import Model
 from foveal_engine.models.loader import load_model, warm_imports
 from foveal_engine.scheduler.cache.encoder import EncoderCache, Work
@@ -79,8 +79,7 @@ def start_engine(
         config.quantization,
     )
     if placement.device.type == "cuda":
-        torch.cuda.set_device(placement.device)  # Triton and graphs launch on the thread's current device
-        torch.backends.cuda.enable_cudnn_sdp(False)  # it would build a plan for every new shape
+        set_up_gpu(placement.device)
     with room_for_the_weights(Path(config.model), placement):
         model = load_model(Path(config.model), placement, config.model_impl, config.trust_remote_code)
     store_keys = StoreKeys.of_model(file_hashes, placement) if config.store else None

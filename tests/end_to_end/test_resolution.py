@@ -26,7 +26,7 @@ def oracle(tiny):
 
 @pytest.fixture(scope="module")
 async def roomy(tiny):
-    async with serving(tiny("qwen3_vl")) as server:
+    async with serving(tiny("qwen3_vl"), device="cpu") as server:
         yield server
 
 

@@ -105,7 +105,7 @@ async def test_other_weights_at_the_same_path_another_dtype_and_int8_never_hit(t
     assert [await reuse_under(), await reuse_under()] == [(False, False), (True, True)]
     assert await reuse_under(dtype="bfloat16") == (False, False)
     assert await reuse_under(dtype="float16") == (False, False)
-    assert await reuse_under(quantization="int8") == (False, False)
+    assert await reuse_under(quantization="int8", device="cpu") == (False, False)
     weights = safetensors.torch.load_file(file := folder / "model.safetensors")
     safetensors.torch.save_file({name: -tensor for name, tensor in weights.items()}, file, {"format": "pt"})
     assert await reuse_under(Oracle(folder).chat(messages, 4, True)) == (False, False)

@@ -109,16 +109,19 @@ def test_on_a_gpu_a_fused_operator_equals_its_torch_forms(name, dtype):
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
-def test_products_take_in_the_gelu_and_the_sum_that_follow_them(device):
+@pytest.mark.parametrize("rows", [1, 5])
+def test_products_take_in_the_gelu_and_the_sum_that_follow_them(device, rows, monkeypatch):
+    monkeypatch.setattr(kernels, "_CELLS", 16)
+
     def linear(outputs, inputs, has_bias):
         weight, bias = torch.randn(outputs, inputs) * inputs**-0.5, torch.randn(outputs)
         tensors = weight.half().to(device), bias.half().to(device) if has_bias else None
         return FastLinear(TorchLinear(*tensors), outputs)
 
     torch.manual_seed(0)
-    side = Times([norm(device, 16), linear(32, 16, False)])
-    plain = [[linear(32, 16, True), Activation("gelu_pytorch_tanh"), side, linear(16, 32, False)]]
-    expected = torch.randn(5, 16).half().to(device)
+    side = Times([norm(device, 16), linear(24, 16, True)])
+    plain = [[linear(24, 16, True), Activation("gelu_pytorch_tanh"), side, linear(16, 24, False)]]
+    expected = torch.randn(rows, 16).half().to(device)
     got = expected.clone()
     with interpreted() if device == "cpu" else nullcontext():
         fused = Fuser(Placement(torch.device(device), torch.float16)).layer(plain, 16)

@@ -3,8 +3,9 @@
 import pytest
 import torch
 from msgspec.structs import replace
+from torch.nn.functional import linear
 
-from foveal_engine.kernels.cuda import experts, states
+from foveal_engine.kernels.cuda import experts, rows, states
 from foveal_engine.layers import builder
 from foveal_engine.worker.options import RunnerOptions
 from foveal_shared.messages import Submit
@@ -24,7 +25,12 @@ SETTINGS = {"kv_cache_mb": 16, "max_num_batched_tokens": 40}
 def replays(monkeypatch):
     monkeypatch.setattr(builder, "load_kernel", lambda: None)
     monkeypatch.setattr(builder, "_fuses", lambda placement: True)
-    monkeypatch.setattr(states, "_COLUMNS", 32)  # the interpreter's time goes by the count of programs
+    # The interpreter's time goes by the count of programs, and one row's product has one for each result.
+    monkeypatch.setattr(states, "_COLUMNS", 32)
+    monkeypatch.setattr(states, "_FEW_COLUMNS", 32)
+    monkeypatch.setattr(
+        rows, "multiply_one", lambda x, weight, addend, out: out.copy_(linear(x, weight, addend))
+    )
     with graphs_on_the_cpu() as sizes:
         yield sizes
 
@@ -70,7 +76,8 @@ def test_padding_rows_write_to_no_state_slot_that_the_scheduler_lends(tiny, repl
 
 
 @pytest.mark.long
-def test_a_pictures_rows_see_one_another_only_in_gemma_4s_sliding_layers(tiny, replays, caplog):
+def test_a_pictures_rows_see_one_another_only_in_gemma_4s_sliding_layers(tiny, replays, monkeypatch, caplog):
+    monkeypatch.setattr(builder, "_fuses", lambda placement: False)  # the tower would take minutes
     folder, picture = tiny("gemma4_moe"), noise(1, 70, 40)
     answer = Oracle(folder).chat([user(picture, "describe")], 2, ignore_eos=True)
     submit = replace(submit_with(picture, answer.prompt, folder), sampling=replace(GREEDY, max_tokens=2))

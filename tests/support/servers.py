@@ -134,6 +134,8 @@ async def serving(folder, fault_hooks=False, new_fork_servers=False, **settings)
         return kind(**{key: settings.pop(key) for key in kind.__struct_fields__ if key in settings})
 
     settings = {"dtype": "float32", "shutdown_timeout": 0} | settings
+    if settings.get("engines", 1) > max(torch.cuda.device_count(), 1):  # each would need a GPU of its own
+        settings.setdefault("device", "cpu")
     media, server = take(MediaConfig), take(ServerConfig)
     config = EngineConfig(model=str(folder), **settings)
 

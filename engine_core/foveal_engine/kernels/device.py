@@ -74,6 +74,12 @@ def choose_placement(
     return Placement(device, dtype, quantization)
 
 
+def set_up_gpu(device: torch.device) -> None:
+    torch.cuda.set_device(device)  # Triton and graphs launch on the thread's current device
+    torch.backends.cuda.enable_cudnn_sdp(False)  # it would build a plan for every new shape
+    torch.backends.cudnn.allow_tf32 = False  # it would round a float32 convolution's inputs to 10 bits
+
+
 def has_tensor_cores(device: torch.device) -> bool:
     """Whether it has those that Triton and bfloat16 need, as from Ampere on. The interpreter needs none."""
     return device.type != "cuda" or torch.cuda.get_device_capability(device) >= (8, 0)

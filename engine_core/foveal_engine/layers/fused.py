@@ -42,26 +42,32 @@ class FusedTowerAttention(TowerAttention):
 
 
 @dataclass(frozen=True)
-class _Product:
-    turned: Tensor  # [inputs, outputs]
-
-    def width_after(self, width: int) -> int:
-        return self.turned.shape[1]
-
-
-@dataclass(frozen=True)
-class GeluProduct(_Product):
-    """A linear map, to whose results cuBLAS applies tanh GELU as it writes them."""
-
-    bias: Tensor
+class FusedProduct:
+    weight: Tensor  # [outputs, inputs], contiguous
+    bias: Tensor | None
 
     def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
-        return torch._addmm_activation(self.bias, x, self.turned, use_gelu=True)
+        if x.shape[0] > 1:
+            return torch.nn.functional.linear(x, self.weight, self.bias)
+        return kernels.multiply_one(x, self.weight, self.bias, x.new_empty((1, self.weight.shape[0])))
+
+    def width_after(self, width: int) -> int:
+        return self.weight.shape[0]
 
 
-class AddingProduct(_Product):
-    """A branch's last linear map. It adds its results to the hidden state, and returns that."""
+class GeluProduct(FusedProduct):
+    """cuBLAS applies tanh GELU to the results as it writes them."""
+
+    def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
+        assert self.bias is not None, "only a map with a bias takes this form"
+        return torch._addmm_activation(self.bias, x, self.weight.T, use_gelu=True)
+
+
+class AddingProduct(FusedProduct):
+    """A branch's last map, without a bias. It adds its results to the hidden state, and returns that."""
 
     def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
         assert context.hidden is not None, "a layer passes it"
-        return context.hidden.addmm_(x, self.turned)
+        if x.shape[0] > 1:
+            return context.hidden.addmm_(x, self.weight.T)
+        return kernels.multiply_one(x, self.weight, context.hidden, context.hidden)

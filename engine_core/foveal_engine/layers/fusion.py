@@ -19,6 +19,7 @@ from foveal_engine.layers.fused import (
     AddingProduct,
     FusedGate,
     FusedNorm,
+    FusedProduct,
     FusedRotate,
     FusedTowerAttention,
     GeluProduct,
@@ -31,7 +32,8 @@ from foveal_engine.layers.rotary import Rotate
 
 logger = logging.getLogger(__name__)
 
-_FEW, _SEGMENTS = (Segments(3, 1),), (Segments(5, 2), Segments(140, 1))
+# The rows on which an operator is compared, where three would not reach all of its kernel.
+_SEGMENTS = {FusedProduct: [Segments(1, 1)], FusedTowerAttention: [Segments(5, 2), Segments(140, 1)]}
 
 
 class Fuser:
@@ -74,10 +76,11 @@ class Fuser:
                 return 1, FusedRotate(rotate.heads, rotate.rotary, turn)
             case [Activation(name, gated=True), *_] if name in rows.ACTIVATIONS:
                 return 1, FusedGate(name, gated=True)
-            case [FastLinear(TorchLinear() as product), Activation("gelu_pytorch_tanh", gated=False), *_]:
-                # cuBLAS's tanh is too coarse for float32.
-                if product.bias is not None and product.weight.itemsize == 2:
-                    return 2, GeluProduct(product.weight.T, product.bias)
+            case [FastLinear(TorchLinear(weight=weight, bias=bias)), *others]:
+                is_gelu = bool(others) and others[0] == Activation("gelu_pytorch_tanh")
+                if is_gelu and bias is not None and weight.itemsize == 2:  # too coarse for float32
+                    return 2, GeluProduct(weight, bias)
+                return 1, FusedProduct(weight.contiguous(), None if bias is None else bias.contiguous())
             case [TowerAttention() as attention, *_] if attention.heads.size <= tower.MOST_SIZE:
                 if has_tensor_cores(self._placement.device):
                     return 1, FusedTowerAttention(**vars(attention))
@@ -89,7 +92,7 @@ class Fuser:
         return 1, operators[0]
 
     def _compare(self, fused: Operator, plain: Branch, width: int) -> None:
-        device, segments = self._placement.device, _SEGMENTS if isinstance(fused, TowerAttention) else _FEW
+        device, segments = self._placement.device, _SEGMENTS.get(type(fused), [Segments(3, 1)])
         count, generator = sum(length * number for length, number in segments), torch.Generator(device)
         x = torch.randn(count, width, generator=generator, device=device).to(self._placement.dtype)
         positions = torch.arange(3 * count, device=device).view(3, count)
@@ -118,6 +121,6 @@ def _turn(rotate: Rotate, norms: HeadNorm | None = None) -> rows.Turn | None:
 
 def _adding(branch: Branch) -> Branch:
     match branch:
-        case [_, *_, FastLinear(TorchLinear(bias=None) as product)]:
-            return [*branch[:-1], AddingProduct(product.weight.T)]
+        case [_, *_, FusedProduct(weight, None)]:
+            return [*branch[:-1], AddingProduct(weight, None)]
     return branch

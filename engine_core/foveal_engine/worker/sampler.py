@@ -166,6 +166,8 @@ def _noise(draws: Sequence[Draw], count: int) -> NDArray[np.float32]:
 
 def _largest(rows: Tensor, count: int) -> Tensor:
     """Each row's largest values, descending. On a CPU torch finds a few sooner, and NumPy many."""
+    if not rows.is_cpu and count == rows.shape[1]:
+        return rows.sort(descending=True).values
     if not rows.is_cpu or count <= _FEW:
         return rows.topk(count).values
     values = rows.numpy()

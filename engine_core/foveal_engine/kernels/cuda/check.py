@@ -53,7 +53,8 @@ def checked_kernels(
                 for rows in (3, experts.FEW_ROWS * few.count // few.top + 1):  # narrow tiles, and wide ones
                     compare_experts(few, placement, rows)
             else:
-                compare_states(kernels, spec, placement, _MIXED)
+                for step in (_MIXED, _LONG):
+                    compare_states(kernels, spec, placement, step)
     except Exception as error:
         check_device(placement.device)
         logger.warning("serving will be slower, without Triton's kernels and CUDA graphs: %r", error)

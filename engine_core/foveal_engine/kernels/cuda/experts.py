@@ -44,7 +44,7 @@ def mix(x: Tensor, chosen: Tensor, weights: Tensor, up: Stack, down: Stack, acti
             MOST_EXPERTS=max(side(experts), _MOST_EXPERTS),
             ROWS=tile_rows,
             COLUMNS=columns,
-            DEPTH=depth // x.itemsize,
+            DEPTH=depth // (4 if layout else x.itemsize),
         )
         return out
 

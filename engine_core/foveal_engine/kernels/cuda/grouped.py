@@ -1,5 +1,7 @@
 """Linear maps through the Triton kernels that read quantised weights."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -10,10 +12,11 @@ from foveal_engine.kernels.grouped import GroupedWeight, Layout
 FEW_ROWS, MANY_ROWS = 2, 128  # at most so many are multiplied one by one, and at most so many in tiles
 
 _ROW = {"COLUMNS": 8, "DEPTH": 1024}
-_NARROW = {"ROWS": LEAST_SIDE, "COLUMNS": 32, "DEPTH": 256}
-_WIDE = {"ROWS": 64, "COLUMNS": 32, "DEPTH": 128}
+_NARROW = {"ROWS": LEAST_SIDE, "COLUMNS": 64, "DEPTH": 128}
+_WIDE = _NARROW | {"ROWS": 64}
 _SMALL = {"ROWS": LEAST_SIDE, "COLUMNS": 32, "DEPTH": 32}  # without tensor cores, as in float32
 _WIDENING = {"COLUMNS": 8, "DEPTH": 512}
+_PROGRAMS, _MOST_SPLITS = 1024, 8  # the inputs are split until there are about so many programs
 _MOST_WIDENED = 2**27  # weights at a time
 
 
@@ -29,22 +32,36 @@ class TritonLinear:
         self._outputs, self._constants = weight.shape[0], {"INPUTS": weight.inputs, "LAYOUT": layout}
 
     def __call__(self, x: Tensor) -> Tensor:
-        x, rows, outputs = in_order(x, self._weight), x.shape[0], self._outputs
-        out = x.new_empty((rows, outputs))
-        if rows <= FEW_ROWS:
-            grid = tiles_for(outputs, _ROW["COLUMNS"]), rows
-            self._programs.multiply_row[grid](x, self._arrays, out, outputs, **self._constants, **_ROW)
-        elif rows <= MANY_ROWS:
-            large = _NARROW if rows <= 2 * LEAST_SIDE else _WIDE
-            tile = large if self._has_tensor_cores and x.itemsize == 2 else _SMALL
-            grid = tiles_for(outputs, tile["COLUMNS"]), tiles_for(rows, tile["ROWS"])
-            self._programs.multiply[grid](x, self._arrays, out, rows, outputs, **self._constants, **tile)
-        else:
-            step = max(_MOST_WIDENED // x.shape[1] // LEAST_SIDE, 1) * LEAST_SIDE
-            for origin in range(0, outputs, step):
-                part = out[:, origin : origin + step]
-                torch.mm(x, self._widened(origin, part.shape[1], x).T, out=part)
+        rows = x.shape[0]
+        way = self._by_rows if rows <= FEW_ROWS else self._by_tiles if rows <= MANY_ROWS else self._by_cublas
+        out = way(in_order(x, self._weight))
         return out if self._bias is None else out.add_(self._bias)
+
+    def _by_rows(self, x: Tensor) -> Tensor:
+        out = x.new_empty((x.shape[0], self._outputs))
+        grid = tiles_for(self._outputs, _ROW["COLUMNS"]), x.shape[0]
+        self._programs.multiply_row[grid](x, self._arrays, out, self._outputs, **self._constants, **_ROW)
+        return out
+
+    def _by_tiles(self, x: Tensor) -> Tensor:
+        (rows, inputs), outputs = x.shape, self._outputs
+        large = _NARROW if rows <= LEAST_SIDE else _WIDE
+        tile = large if self._has_tensor_cores and x.itemsize == 2 else _SMALL
+        grid = tiles_for(outputs, tile["COLUMNS"]), tiles_for(rows, tile["ROWS"])
+        splits = min(max(_PROGRAMS // math.prod(grid), 1), _MOST_SPLITS, tiles_for(inputs, tile["DEPTH"]))
+        parts = x.new_empty((splits, rows, outputs), dtype=torch.float32)
+        self._programs.multiply[*grid, splits](
+            x, self._arrays, parts, rows, outputs, **self._constants, **tile
+        )
+        return (parts.sum(0) if splits > 1 else parts[0]).to(x.dtype)
+
+    def _by_cublas(self, x: Tensor) -> Tensor:
+        out = x.new_empty((x.shape[0], self._outputs))
+        step = max(_MOST_WIDENED // x.shape[1] // LEAST_SIDE, 1) * LEAST_SIDE
+        for origin in range(0, self._outputs, step):
+            part = out[:, origin : origin + step]
+            torch.mm(x, self._widened(origin, part.shape[1], x).T, out=part)
+        return out
 
     def _widened(self, origin: int, outputs: int, like: Tensor) -> Tensor:
         wide = like.new_empty((outputs, like.shape[1]))

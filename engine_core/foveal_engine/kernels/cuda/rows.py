@@ -1,4 +1,4 @@
-"""Norms, rotary positions and gates through the Triton kernels, each in one launch."""
+"""Norms, rotary positions, gates and one row's products through the Triton kernels, each in one launch."""
 
 from dataclasses import dataclass
 
@@ -65,5 +65,16 @@ def gate(x: Tensor, activation: str) -> Tensor:
     out = x.new_empty((rows, width))
     programs.gate[rows, tiles_for(width, _CELLS)](
         x.contiguous(), out, WIDTH=width, ACTIVATION=activation, COLUMNS=_CELLS
+    )
+    return out
+
+
+def multiply_one(x: Tensor, weight: Tensor, addend: Tensor | None, out: Tensor) -> Tensor:
+    """Write a single row's linear map, plus the addend, to `out`. It reads the weight faster than cuBLAS."""
+    from foveal_engine.kernels.cuda.programs import rows as programs
+
+    outputs, inputs = weight.shape
+    programs.multiply_one[outputs,](
+        x.contiguous(), weight, addend, out, INPUTS=inputs, DEPTH=min(side(inputs), _CELLS), num_warps=2
     )
     return out

@@ -10,7 +10,10 @@ from foveal_engine.kernels.cuda.tiles import side, tiles_for
 from foveal_engine.kernels.kv_cache import KVCache
 
 _TOKENS, _CHANNELS = 8, 128  # of a convolution's tile
-_COLUMNS = 16  # of a head's state. One warp holds so many, and its sums then need no barrier.
+# Of a head's state. One warp holds so many, and its sums then need no barrier. A long chunk's time goes by
+# its tokens, each of which is quicker with fewer columns.
+_COLUMNS, _FEW_COLUMNS = 16, 4
+_LONG_CHUNK = 4
 
 
 class TritonStates:
@@ -39,7 +42,9 @@ class TritonStates:
     ) -> Tensor:
         (_, key_heads, key_size), (_, heads, size) = key.shape, value.shape
         tables, slots, out = self._tables, self._slots(state), value.new_empty(value.shape)
-        self._programs.delta_rule[tiles_for(size, _COLUMNS), heads, len(tables.firsts) - 1](
+        chunks = len(tables.firsts) - 1
+        columns = _FEW_COLUMNS if len(value) > _LONG_CHUNK * chunks else _COLUMNS
+        self._programs.delta_rule[tiles_for(size, columns), heads, chunks](
             *(part.contiguous() for part in (query, key, value, strength, log_decay)),
             *(out, slots, tables.firsts, tables.sources, tables.targets, slots.stride(0)),
             KEY_HEADS=key_heads,
@@ -47,7 +52,7 @@ class TritonStates:
             HEADS=heads,
             SIZE=size,
             ROWS=side(key_size),
-            COLUMNS=_COLUMNS,
+            COLUMNS=columns,
             num_warps=max(side(key_size) // 128, 1),
         )
         return out

@@ -10,8 +10,9 @@ from foveal_engine.kernels.cuda.tiles import LEAST_SIDE, side
 
 MOST_SIZE = 128  # of a head, whose tiles must fit shared memory
 
-# A tile's rows, the keys of a round, warps and stages. float32 is multiplied without tensor cores.
-_NARROW, _WIDE, _FLOAT32 = (128, 64, 8, 3), (128, 64, 8, 2), (32, 32, 4, 2)
+# By the columns of a head: a tile's rows, the keys of a round, and the rounds that are loaded ahead.
+_TILES = {64: (64, 64, 3), 80: (128, 64, 3), MOST_SIZE: (64, 64, 2)}
+_FLOAT32 = (32, 32, 2)  # it is multiplied without tensor cores
 
 
 def attend_within(
@@ -23,7 +24,8 @@ def attend_within(
     size = x.shape[1] // (3 * heads)
     main = max(side(size + 1) // 2, LEAST_SIDE)
     rest = side(size - main) if size > main else 0
-    tile_rows, keys, warps, stages = _FLOAT32 if x.itemsize > 2 else _NARROW if main + rest <= 80 else _WIDE
+    tile = next(tile for columns, tile in _TILES.items() if size <= columns)
+    tile_rows, keys, stages = tile if x.itemsize == 2 else _FLOAT32
     tiles = _tiles(segments, rows.start, rows.stop, tile_rows, x.device)
     out = x.new_empty((rows.stop - rows.start, heads * size))
     programs.attend_within[tiles.shape[0], heads](
@@ -34,7 +36,6 @@ def attend_within(
         REST=rest,
         ROWS=tile_rows,
         KEYS=keys,
-        num_warps=warps,
         num_stages=stages,
     )
     return out

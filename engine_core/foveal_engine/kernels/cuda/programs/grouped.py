@@ -104,10 +104,11 @@ def multiply_row(
     row, column = tl.program_id(1), (tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)).to(tl.int64)
     total = tl.full([COLUMNS, DEPTH // 32], 0.0, tl.float32)
     for first in range(0, INPUTS, DEPTH):
-        depth = (first + tl.arange(0, DEPTH)).reshape(1, DEPTH // 32, 2, 4, 4)
-        inputs = tl.load(x + row * INPUTS + depth, mask=depth < INPUTS, other=0.0).to(tl.float32)
+        depth = first + tl.arange(0, DEPTH)
+        inputs = tl.load(x + row * INPUTS + depth, mask=depth < INPUTS, other=0.0)
         weights = _chunks_at(matrix, tl.minimum(column, outputs - 1), first, INPUTS, LAYOUT, DEPTH)
-        total += tl.sum(tl.sum(tl.sum(weights * inputs, 4), 3), 2)
+        products = weights * inputs.reshape(1, DEPTH // 32, 2, 4, 4).to(tl.float32)
+        total += tl.sum(tl.sum(tl.sum(products, 4), 3), 2)
     tl.store(out + row * outputs + column, tl.sum(total, 1).to(out.dtype.element_ty), mask=column < outputs)
 
 
@@ -115,7 +116,7 @@ def multiply_row(
 def multiply(
     x: tl.tensor,  # [rows, inputs]
     matrix: tl.tuple,
-    out: tl.tensor,  # [rows, outputs]
+    out: tl.tensor,  # [splits, rows, outputs]
     rows: int,
     outputs: int,
     INPUTS: tl.constexpr,
@@ -124,17 +125,21 @@ def multiply(
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    """One tile of a linear map's result."""
-    row = (tl.program_id(1) * ROWS + tl.arange(0, ROWS)[:, None]).to(tl.int64)
+    """One tile of a linear map's result, over one split of the inputs.
+
+    The weights are the left factor, since a tensor core's tile is tall and the rows are few.
+    """
+    row, split = (tl.program_id(1) * ROWS + tl.arange(0, ROWS)).to(tl.int64), tl.program_id(2)
     column = (tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)).to(tl.int64)
-    total = tl.full([ROWS, COLUMNS], 0.0, tl.float32)
-    for first in range(0, INPUTS, DEPTH):
-        depth = first + tl.arange(0, DEPTH)[None, :]
-        inputs = tl.load(x + row * INPUTS + depth, mask=(row < rows) & (depth < INPUTS), other=0.0)
-        weights = weights_at(matrix, tl.minimum(column, outputs - 1), first, INPUTS, LAYOUT, DEPTH)
-        total = tl.dot(inputs, tl.trans(weights.to(inputs.dtype)), total, input_precision="ieee")
-    is_cell = (row < rows) & (column[None, :] < outputs)
-    tl.store(out + row * outputs + column[None, :], total.to(out.dtype.element_ty), mask=is_cell)
+    total = tl.full([COLUMNS, ROWS], 0.0, tl.float32)
+    for turn in range(split, (INPUTS + DEPTH - 1) // DEPTH, tl.num_programs(2)):
+        depth = turn * DEPTH + tl.arange(0, DEPTH)[None, :]
+        is_input = (row[:, None] < rows) & (depth < INPUTS)
+        inputs = tl.load(x + row[:, None] * INPUTS + depth, mask=is_input, other=0.0)
+        weights = weights_at(matrix, tl.minimum(column, outputs - 1), turn * DEPTH, INPUTS, LAYOUT, DEPTH)
+        total = tl.dot(weights.to(inputs.dtype), tl.trans(inputs), total, input_precision="ieee")
+    is_cell = (row[None, :] < rows) & (column[:, None] < outputs)
+    tl.store(out + (split * rows + row[None, :]) * outputs + column[:, None], total, mask=is_cell)
 
 
 @triton.jit(do_not_specialize=["origin", "outputs"])

@@ -106,3 +106,24 @@ def activated(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
     """SiLU, or else tanh GELU, in which (1 + tanh z) / 2 is the sigmoid of 2z."""
     logit = x if ACTIVATION == "silu" else 1.5957691216057308 * (x + 0.044715 * x * x * x)
     return x / (1 + tl.exp(-logit))
+
+
+@triton.jit
+def multiply_one(
+    x: tl.tensor,  # [inputs]
+    weight: tl.tensor,  # [outputs, inputs]
+    addend: tl.tensor,  # [outputs], or `None`; it may be `out`
+    out: tl.tensor,
+    INPUTS: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> None:
+    """One result of a linear map of a single row."""
+    output, total = tl.program_id(0).to(tl.int64), tl.full([DEPTH], 0.0, tl.float32)
+    for first in range(0, INPUTS, DEPTH):
+        depth = first + tl.arange(0, DEPTH)
+        weights = tl.load(weight + output * INPUTS + depth, mask=depth < INPUTS, other=0.0)
+        total += weights.to(tl.float32) * tl.load(x + depth, mask=depth < INPUTS, other=0.0).to(tl.float32)
+    result = tl.sum(total, 0)
+    if addend is not None:
+        result += tl.load(addend + output).to(tl.float32)
+    tl.store(out + output, result.to(out.dtype.element_ty))
