@@ -34,7 +34,7 @@ from foveal_engine.scheduler.cache.encoder import Entry
 from foveal_engine.startup import start_engine
 from foveal_engine.worker.rates import read_bandwidth
 from foveal_engine.worker.thread import RunnerThread
-from foveal_shared.config import EngineConfig
+from foveal_shared.config import EngineConfig, SpeculativeConfig
 from foveal_shared.keys import UnitKey
 from foveal_shared.messages import Failed, Pixels, Span, Submit, Token, Unit
 from foveal_shared.sampling import SamplingParams
@@ -55,6 +55,7 @@ PROMPT = 32  # tokens of text
 TILES = 13  # of one photo
 STREAMS = 64
 IMAGE_TOKEN = 0
+NO_DRAFTS = SpeculativeConfig(num_speculative_tokens=0)  # random weights repeat themselves
 H100_TFLOPS = 989  # dense bfloat16, SXM
 
 T = TypeVar("T")
@@ -314,6 +315,7 @@ def measure(name: str, placement: Placement, scale: Scale, bandwidth: float) -> 
         del peer
         gc.collect()
         settings = EngineConfig(model=folder, device=str(placement.device), max_num_seqs=STREAMS)
+        settings = replace(settings, speculative_config=NO_DRAFTS)
         with closing(Foveal(settings, config, sampling)) as engine:
             ours = dict(workloads(engine, config, scale))
             if hasattr(config, "vision_config"):

@@ -24,6 +24,8 @@ PORT = "{port}"  # in a peer's command
 _START_SECONDS, _STOP_SECONDS = 1800, 20  # the first start may download the model
 _POLL_SECONDS = 0.05
 _LOG_CHARACTERS = 2000
+# An answer that must run to a length soon repeats itself, which drafts would count as speed.
+_NO_DRAFTS = ("--speculative-config", '{"num_speculative_tokens": 0}')
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,8 @@ def foveal_serve(*flags: str, **variables: str) -> contextlib.AbstractContextMan
         found = re.search(r"serving .* at (http://\S+)\n", log)
         return found[1] if found else None
 
-    return _running([sys.executable, "-m", "foveal", "serve", "--port", "0", *flags], find_url, **variables)
+    command = [sys.executable, "-m", "foveal", "serve", "--port", "0", *_NO_DRAFTS, *flags]
+    return _running(command, find_url, **variables)
 
 
 def peer_serve(command: str) -> contextlib.AbstractContextManager[Server]:

@@ -24,6 +24,7 @@ from scaling import measure_scaling
 from schema import measure_schema
 from serving import Server, foveal_serve
 from sharing import measure_busy, measure_neighbours
+from speculation import measure_speculation
 from store import measure_store
 from verdicts import Target, judge
 from video import measure_video
@@ -37,7 +38,7 @@ from foveal.tools.bench.workloads import Workloads
 
 _ON_A_SERVER = (START, *WORKLOADS)
 _ON_FOVEAL = (*_ON_A_SERVER, OVERHEAD, "schema", "idle", "memory", "recovery")
-_PARTS = (*_ON_FOVEAL, INT8, "busy", "neighbours", "store", "scaling", "backends", "video")
+_PARTS = (*_ON_FOVEAL, INT8, "busy", "neighbours", "store", "speculation", "scaling", "backends", "video")
 
 
 def main() -> None:
@@ -93,6 +94,9 @@ def measure_foveal(ours: Figures, parts: Collection[str], flags: Sequence[str]) 
         if part in parts:
             with ours.noting_failure(part):
                 targets += run(flags)
+    if "speculation" in parts:
+        with ours.noting_failure("speculation"):
+            targets += measure_speculation(flags)
     if "scaling" in parts:
         with ours.noting_failure("scaling"):
             targets += measure_scaling()

@@ -20,7 +20,7 @@ from foveal_engine.scheduler.snapshots import regular_interval
 from foveal_engine.scheduler.validation import Validator
 from foveal_engine.store.naming import StoreKeys
 from foveal_engine.worker.memory import room_for_the_weights
-from foveal_engine.worker.options import RunnerOptions, choose_options
+from foveal_engine.worker.options import RunnerOptions, choose_options, choose_speculation
 from foveal_engine.worker.partition import take_partition
 from foveal_engine.worker.profile import encoder_peak, sizes_beside_encoder
 from foveal_engine.worker.runner import Runner
@@ -150,6 +150,7 @@ def start_engine(
         budget_beside_streams=budget_beside_streams(
             config, placement.device.type, torch.get_num_threads(), model.flops_per_token
         ),
+        speculation=choose_speculation(model, placement, config.speculative_config),
     )
     entries = EncoderCache(sizes.encoder_bytes, row_bytes, _encoder_work(model))
     validator = Validator(

@@ -11,9 +11,26 @@ Count = Annotated[int, Meta(ge=1, le=2**31)]
 Mebibytes = Annotated[float, Meta(ge=0, le=2**31)]
 Seconds = Annotated[float, Meta(ge=1, le=2**31)]
 
+MAX_DRAFTS = 63
 MAX_ENGINES = 256
 MAX_THREADS = 1024
 MAX_STORE_GB = 2**20
+
+
+class SpeculativeConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """vLLM's names. A match may have any length here, so its two bounds are only accepted."""
+
+    method: Literal["ngram", "draft_model", "mtp"] = "ngram"
+    model: str | None = None
+    num_speculative_tokens: Annotated[int, Meta(ge=0, le=MAX_DRAFTS)] = 15
+    prompt_lookup_min: Count | None = None
+    prompt_lookup_max: Count | None = None
+
+    def __post_init__(self) -> None:
+        if self.num_speculative_tokens and (self.method != "ngram" or self.model not in (None, "ngram")):
+            raise ValueError(
+                "a draft model or an MTP head is not supported; use the method ngram, and no model"
+            )
 
 
 class EngineConfig(Struct, frozen=True, kw_only=True):
@@ -32,6 +49,7 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
     max_num_seqs: Count = 64
     max_num_batched_tokens: Count | None = None
     enable_prefix_caching: bool = True
+    speculative_config: SpeculativeConfig = SpeculativeConfig()
     encoder_cache_mb: Mebibytes | None = None
     kv_cache_mb: Mebibytes | None = None
     engine_timeout: Seconds = 10

@@ -81,6 +81,7 @@ class Submit(Struct, frozen=True, tag=True, kw_only=True):
     spans: tuple[Span, ...] = ()
     pixels: tuple[Pixels, ...] = ()
     item_ends: tuple[int, ...] = ()  # the position after each item, where another prompt may part from this
+    prediction: tuple[int, ...] = ()  # what the answer is expected to resemble; drafts come from it
 
 
 class Supply(Struct, frozen=True, tag=True):
@@ -172,6 +173,8 @@ class Token(Struct, frozen=True, tag=True):
     handover: Handover | None = None  # with the first token of a split request
     work: Work | None = None  # with the first token of a submission
     prompt_logprobs: list[Logprobs] | None = None  # with a choice's first event, from the second token on
+    accepted_drafts: int = 0  # 1 if this token was a draft
+    rejected_drafts: int = 0  # of its step, if it is the last of that
 
 
 class Missing(Struct, frozen=True, tag=True):

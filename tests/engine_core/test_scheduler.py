@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from foveal_engine.scheduler.cache.groups import group_layers
+from foveal_engine.scheduler.speculation import Speculation
 from tests.support.simulation import (
     DECODE,
     ENCODE_ONLY,
@@ -78,6 +79,7 @@ machines = st.fixed_dictionaries(
         "state_slots": st.sampled_from([0, 0, 0, 4, 5, 7, 30]),
         "interval": st.sampled_from([2, 1000]),
         "whole_spans": st.sampled_from([False, False, True]),
+        "speculation": st.sampled_from([None, Speculation(3, 0.2), Speculation(20, 0.001)]),
     }
 )
 
@@ -111,6 +113,8 @@ def test_under_any_pressure_every_request_gets_its_right_answer_and_nothing_stay
 
     def add():
         index, submit = queue.pop(0)
+        nearly_right = tuple(token + (token % 7 == 0) for token in answers[str(index)] if token >= 0)
+        submit = replace(submit, prediction=nearly_right)
         # Fresh pixel objects: those of the example would outlive the request and count as held.
         simulation.add(str(index), replace(submit, pixels=tuple(pixels_of(p.unit) for p in submit.pixels)))
 

@@ -19,6 +19,7 @@ from foveal_engine.scheduler.cache.pool import BLOCK_TOKENS, NO_BLOCK
 from foveal_engine.scheduler.cache.states import StateCache
 from foveal_engine.scheduler.scheduler import Policy, Scheduler
 from foveal_engine.scheduler.transfers import Fetch, Lookup, Save, WriteRows
+from foveal_engine.worker.verifying import record
 from foveal_shared.messages import NO_TOKEN, Failed, Missing, Pixels, Span, Submit, Token, Unit
 from foveal_shared.sampling import SamplingParams
 
@@ -102,6 +103,7 @@ class Simulation:
         whole_spans=False,
         state_slots=0,
         interval=1000,
+        speculation=None,
     ):
         """`store` is a dict, and `windows` has one for each layer."""
         self.store, self.transfers = store, []
@@ -112,6 +114,7 @@ class Simulation:
             prefix_caching=prefix,
             whole_spans=whole_spans,
             has_store=store is not None,
+            speculation=speculation,
         )
         self.stages = stages
         self.entries = EncoderCache(cache_rows, 1, lambda rows: Work(stages, rows * row_cost))
@@ -272,9 +275,20 @@ class Simulation:
                 result.out_of_memory.add(chunk.request_id)
                 for _, slot in chunk.saves:
                     self.states[slot] = "spoiled"
+            elif chunk.drafts:
+                self._check_drafts(chunk, result)
             elif chunk.draw:
                 result.samples[chunk.request_id] = Sample(last % 1000)
         return result
+
+    def _check_drafts(self, chunk, result):
+        table = chunk.tables[0]
+        hashes = [self.states[slot] for _, slot in chunk.saves] or [
+            self.slots[table[p // BLOCK_TOKENS], p % BLOCK_TOKENS][2] for p in range(chunk.start, chunk.end)
+        ]
+        for kept, value in enumerate(hashes):
+            if not record(chunk, Sample(value % 1000), result, kept):
+                break
 
     def _recur(self, chunk, content, context):
         """Carry the chunk's state through its tokens, and give the last one."""

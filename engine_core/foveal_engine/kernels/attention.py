@@ -144,7 +144,11 @@ class PagedAttention:
         chunks, blocks, row = array("q"), array("q"), 0
         for chunk in self._chunks:
             first = append_blocks(blocks, chunk.tables[group], chunk, window)
-            chunks.extend((row, len(chunk.tokens), chunk.start, first))
+            if chunk.drafts:  # each attends as it would in a step of its own, so that it rounds alike
+                for place in range(len(chunk.tokens)):
+                    chunks.extend((row + place, 1, chunk.start + place, first))
+            else:
+                chunks.extend((row, len(chunk.tokens), chunk.start, first))
             row += len(chunk.tokens)
         if min(blocks) < 0 or max(blocks) >= self._cache.blocks:
             raise IndexError("a block lies outside the KV cache")
@@ -152,7 +156,7 @@ class PagedAttention:
             "q", visible_ends(self._chunks, both_ways=True) if self._both_ways and not causal else ()
         )
         addresses = (table.buffer_info()[0] if table else 0 for table in (chunks, blocks, ends))
-        step = (*addresses, len(self._chunks), self._dtype is torch.bfloat16, window or NO_WINDOW)
+        step = (*addresses, len(chunks) // 4, self._dtype is torch.bfloat16, window or NO_WINDOW)
         return array("q", (*step, self._cache.slot_stride)), chunks, blocks, ends
 
     def _plan(self, group: int, window: int | None, causal: bool) -> tuple[Tensor, list[_Run | _Singles]]:

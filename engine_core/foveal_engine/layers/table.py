@@ -27,7 +27,7 @@ class Table:
             self.weight = FloatWeight(**packed.tensors)
 
     def __call__(self, tokens: Tensor, dtype: torch.dtype) -> Tensor:
-        return self.weight.outputs(tokens).floats(dtype)
+        return self.weight.outputs(tokens).floats(dtype).contiguous()
 
 
 def _packed(stored: Weight) -> Packed:

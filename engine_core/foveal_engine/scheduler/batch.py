@@ -98,10 +98,19 @@ class Chunk:
     # After so many of its tokens, the pass writes the state to that slot. The counts rise, and the last is
     # that of all the tokens. The slots differ from `state` and from one another.
     saves: Sequence[tuple[int, int]] = ()
+    drafts: int = 0  # so many guesses follow its one known token, and a token is drawn in place of each
 
     @property
     def end(self) -> int:
         return self.start + len(self.tokens)
+
+    def each(self) -> list["Chunk"]:
+        """A chunk with drafts, as the steps of one token that it stands for."""
+        slots = [[(1, slot)] for _, slot in self.saves] or [[]] * len(self.tokens)
+        return [
+            replace(self, start=self.start + place, tokens=(token,), saves=saves, drafts=0)
+            for place, (token, saves) in enumerate(zip(self.tokens, slots, strict=True))
+        ]
 
     @property
     def entries(self) -> list[Entry]:
@@ -140,6 +149,7 @@ class Result:
     """What a step gave, by request id. Errors hold their message."""
 
     samples: dict[str, Sample] = field(default_factory=dict)
+    accepted: dict[str, list[Sample]] = field(default_factory=dict)  # the drafts that come before a sample
     scores: dict[str, list[Logprobs]] = field(default_factory=dict)
     failed_requests: dict[str, str] = field(default_factory=dict)
     failed_entries: dict[Entry, str] = field(default_factory=dict)

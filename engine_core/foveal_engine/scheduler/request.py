@@ -7,6 +7,7 @@ from typing import Any
 from foveal_engine.scheduler.batch import Draw, LogitsProcessor, Sample
 from foveal_engine.scheduler.cache.encoder import Entry, Rows
 from foveal_engine.scheduler.cache.pool import BLOCK_TOKENS, block_key
+from foveal_engine.scheduler.drafts import Drafter
 from foveal_engine.scheduler.positions import Positions
 from foveal_shared.constraints import Grammar
 from foveal_shared.keys import BlockKey
@@ -35,6 +36,7 @@ class Request:
         self.tokens = [*submit.tokens, *submit.generated]
         self.prompt_length = len(submit.tokens)
         self.draw = Draw(self.sampling, self.choice, self.tokens, self.prompt_length, processor)
+        self.drafter = Drafter(self.tokens, self.prompt_length, submit.prediction)
         self.kv_transfer_params = _transfer_params(submit.sampling, "kv_transfer_params")
         self.ec_transfer_params = _transfer_params(submit.sampling, "ec_transfer_params")
         # Only these three values are read. Anything else in the dicts is another engine's business.

@@ -7,6 +7,7 @@ With a store a request may also be in transfer. It keeps its slot and its blocks
 written, and no step runs it. Every transfer ends by a deadline.
 """
 
+import dataclasses
 import math
 from bisect import insort
 from collections import defaultdict
@@ -33,6 +34,7 @@ from foveal_engine.scheduler.fairness import (
 from foveal_engine.scheduler.prefill import Prefiller, chunk_of
 from foveal_engine.scheduler.prefix import Prefixes
 from foveal_engine.scheduler.request import Request
+from foveal_engine.scheduler.speculation import Drafts, Speculation
 from foveal_engine.scheduler.transfers import Fetch, Save, Transfer, Transfers, WriteRows
 from foveal_shared.messages import (
     NO_TOKEN,
@@ -61,6 +63,7 @@ class Policy:
     whole_spans: bool = False
     has_store: bool = False
     budget_beside_streams: int | None = None  # the most that prefills add to a step in which others decode
+    speculation: Speculation | None = None
 
 
 class Scheduler:
@@ -80,6 +83,7 @@ class Scheduler:
         self._waiting: list[Request] = []
         self._in_transfer: list[Request] = []
         self._in_batch: dict[str, Request] = {}
+        self._drafts: dict[Request, Drafts] = {}  # of the batch that is out
         self._batches_out = 0
         self._events: list[RequestEvent] = []
         self._arrivals = count()
@@ -189,7 +193,8 @@ class Scheduler:
         self._admit()
         credit = self._credit()
         active = [request for request in self._running if credit.get(request.owner, 1) >= 1]
-        batch = Batch(chunks=[chunk_of(r, len(r.tokens), []) for r in active if r.decoding])
+        self._drafts = self._with_room(self._plan_drafts(active))
+        batch = Batch(chunks=[self._decoding_chunk(request) for request in active if request.decoding])
         if credit:
             for request in active:
                 credit[request.owner] -= request.decoding
@@ -201,12 +206,14 @@ class Scheduler:
         """Decide the step after the batch that is out, if both only decode. Batches are completed in order.
 
         It is empty when there is anything else to decide: a prompt to prefill, a request to admit or to
-        preempt. A request that turns out to have ended wastes its row. That row writes to a block which no
-        other request can read yet, and whichever gets the block next runs in a later step.
+        preempt, or drafts. A request that turns out to have ended wastes its row. That row writes to a block
+        which no other request can read yet, and whichever gets the block next runs in a later step.
         """
         if not all(request.decoding and request.id in self._in_batch for request in self._running):
             return Batch()
         going_on = [request for request in self._running if request.tokens_to_draw > 1]
+        if self._drafts or self._plan_drafts(going_on):
+            return Batch()
         may_admit = len(going_on) < self._policy.max_num_seqs or self._steps >= self._review_at
         if may_admit and not all(request.asked for request in self._waiting):
             return Batch()
@@ -248,8 +255,46 @@ class Scheduler:
                 self.fail(request.id, result.failed_requests[request.id])
             elif request.id in result.stuck:
                 self.fail(request.id, result.stuck[request.id], request.constraint_field)
+            elif chunk.drafts:
+                self._advance_over_drafts(request, chunk, result)
             else:
-                self._advance(request, chunk, result)
+                if chunk.score:
+                    self._scores.add(request, result.scores[request.id])
+                self._advance(request, chunk, result.samples.get(request.id))
+
+    def _plan_drafts(self, requests: list[Request]) -> dict[Request, Drafts]:
+        """A prefill fills its step, so there are no drafts beside one."""
+        if self._policy.speculation and all(request.decoding for request in requests):
+            return self._policy.speculation.plan(requests, self._policy.step_budget)
+        return {}
+
+    def _with_room(self, planned: dict[Request, Drafts]) -> dict[Request, Drafts]:
+        """Shorten drafts to the blocks and the states' slots that are free. Nobody is preempted for them."""
+        slots = self._states.room_for_drafts(sum(len(drafts.tokens) for drafts in planned.values()))
+        for request, (tokens, _) in planned.items():
+            del tokens[slots:]
+            if not self._cache.allocate(request, request.computed + len(tokens)):
+                del tokens[-(request.computed + 1) % BLOCK_TOKENS :]
+            slots -= len(tokens)
+        return {request: drafts for request, drafts in planned.items() if drafts.tokens}
+
+    def _decoding_chunk(self, request: Request) -> Chunk:
+        chunk = chunk_of(request, len(request.tokens), [])
+        if drafts := self._drafts.get(request):
+            return dataclasses.replace(
+                chunk, tokens=[*chunk.tokens, *drafts.tokens], drafts=len(drafts.tokens)
+            )
+        return chunk
+
+    def _advance_over_drafts(self, request: Request, chunk: Chunk, result: Result) -> None:
+        """The keys and values of rejected drafts stay in the request's last blocks, until overwritten."""
+        accepted, steps = result.accepted.get(request.id, []), chunk.each()
+        counts = self._drafts[request].are_counted
+        for step, sample in zip(steps, accepted, strict=False):
+            self._advance(request, step, sample, accepted_drafts=int(counts))
+        last, rejected = steps[len(accepted)], chunk.drafts - len(accepted)
+        self._advance(request, last, result.samples[request.id], rejected_drafts=rejected * counts)
+        self._states.undo(request)
 
     def _send(self, batch: Batch) -> Batch:
         if self._states:
@@ -279,11 +324,9 @@ class Scheduler:
                     added = batch.encodes[encodes:], batch.chunks[chunks:]
                     credit[request.owner] -= self._prefiller.cost_of(*added)
 
-    def _advance(self, request: Request, chunk: Chunk, result: Result) -> None:
+    def _advance(self, request: Request, chunk: Chunk, sample: Sample | None, **counts: int) -> None:
         request.computed = chunk.end
         self._states.advance(request, chunk)
-        if chunk.score:
-            self._scores.add(request, result.scores[request.id])
         if self._policy.prefix_caching:
             self._cache.publish(request, range(chunk.start // BLOCK_TOKENS, chunk.end // BLOCK_TOKENS))
         if request.pinned or request.inputs:
@@ -292,7 +335,8 @@ class Scheduler:
             self._cache.slide(request)
             return
         self._generated += request.draws
-        token = request.take(result.samples[request.id] if request.draws else Sample(NO_TOKEN))
+        token = request.take(sample or Sample(NO_TOKEN))
+        token = replace(token, **counts) if counts else token
         if chunk.end == request.prompt_length and (save := self._transfers.save_for(request, token)):
             _move(request, self._running, self._in_transfer)
             self._transfers.send(save)

@@ -31,7 +31,7 @@ class Validator:
             )
         if submit.generated and len(submit.generated) >= max_tokens:
             raise ValueError(f"{len(submit.generated)} of {max_tokens} tokens are generated already")
-        for tokens in filter(None, (submit.tokens, submit.generated)):
+        for tokens in filter(None, (submit.tokens, submit.generated, submit.prediction)):
             if min(tokens) < 0 or max(tokens) >= self.vocab_size:
                 raise ValueError(f"the request has a token id outside 0 to {self.vocab_size - 1}")
         self._check_spans(submit)

@@ -24,7 +24,7 @@ from foveal_engine.worker.options import RunnerOptions
 class Outputs(NamedTuple):
     """What a pass leaves on the device. The next pass may overwrite it."""
 
-    logits: Tensor | None  # float32, a row for each chunk that draws a token
+    logits: Tensor | None  # float32, a row for each chunk that draws a token, and for each draft
     to_score: dict[str, Tensor]  # by request id, the decoder's rows at the positions that are to be scored
 
 
@@ -75,7 +75,8 @@ class DecoderPass:
             for chunk, rows in placed
             if chunk.score
         }
-        if not (last := [rows.stop - 1 for chunk, rows in placed if chunk.draw]):
+        last = [row for c, rows in placed if c.draw for row in range(rows.stop - 1 - c.drafts, rows.stop)]
+        if not last:
             return Outputs(None, to_score)
         logits = self._decoder.logits(hidden if len(last) == len(hidden) else hidden[self._indices(last)])
         return Outputs(logits if logits.dtype is torch.float32 else logits.float(), to_score)

@@ -13,7 +13,7 @@ from foveal_engine.scheduler.batch import Draw
 
 def adjusts(draw: Draw) -> bool:
     """Whether `adjust` changes any of this draw's scores."""
-    return bool(draw.sampling.logit_bias) or _has_penalty(draw) or _is_too_short(draw)
+    return bool(draw.sampling.logit_bias) or has_penalty(draw) or _is_too_short(draw)
 
 
 def adjust(scores: Tensor, draws: Sequence[Draw]) -> None:
@@ -28,7 +28,7 @@ def adjust(scores: Tensor, draws: Sequence[Draw]) -> None:
     if biases:
         indices, values = np.fromiter(biases, np.int64), np.fromiter(biases.values(), np.float32)
         cells.index_add_(0, _beside(indices, cells), _beside(values, cells))
-    if penalised := [(first, draw) for first, draw in rows if _has_penalty(draw)]:
+    if penalised := [(first, draw) for first, draw in rows if has_penalty(draw)]:
         _penalise(cells, penalised)
     stops = [
         first + token for first, draw in rows if _is_too_short(draw) for token in draw.sampling.stop_token_ids
@@ -56,7 +56,7 @@ def _penalise(cells: Tensor, rows: Sequence[tuple[int, Draw]]) -> None:
     cells.index_copy_(0, indices, torch.where(old > 0, old / factor, old * factor).sub_(deduction))
 
 
-def _has_penalty(draw: Draw) -> bool:
+def has_penalty(draw: Draw) -> bool:
     params = draw.sampling
     return params.repetition_penalty != 1 or bool(params.presence_penalty or params.frequency_penalty)
 

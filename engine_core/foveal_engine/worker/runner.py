@@ -12,15 +12,15 @@ from torch import Tensor
 from foveal_engine.kernels.cuda.copies import upload
 from foveal_engine.kernels.device import Placement, check_device, is_out_of_memory
 from foveal_engine.models.base import Model
-from foveal_engine.scheduler.batch import Batch, Chunk, Draw, Encode, Result, Sample
+from foveal_engine.scheduler.batch import Batch, Chunk, Encode, Result, Sample
 from foveal_engine.worker.decoding import DecoderPass, Outputs
 from foveal_engine.worker.logprobs import score
 from foveal_engine.worker.options import RunnerOptions
-from foveal_engine.worker.sampler import Drawing, sample
+from foveal_engine.worker.sampler import Drawing
+from foveal_engine.worker.verifying import NOT_FINITE, draw_tokens, record
 
 logger = logging.getLogger(__name__)
 
-_NOT_FINITE = "the model's logits are not finite; try a wider --dtype"
 _WASTED = Sample(0)  # for the row of a request that failed in the step before
 
 
@@ -62,7 +62,8 @@ class Runner:
             return result, self.launch(ahead.after(result))
         (drawing, tokens), result = fed, step.result
         following = self.launch(ahead, tokens)
-        _record(drawers, drawing.samples(), result)
+        for chunk, sample in zip(drawers, drawing.samples(), strict=True):
+            record(chunk, sample, result)
         result.decoder_seconds = perf_counter() - step.encoded_at
         drawn = [result.samples.get(chunk.request_id, _WASTED).token for chunk in following.chunks]
         following.chunks = [replace(c, tokens=(t,)) for c, t in zip(following.chunks, drawn, strict=True)]
@@ -73,7 +74,7 @@ class Runner:
         if not step.outputs or step.outputs.logits is None:
             return None
         try:
-            drawing = Drawing(step.outputs.logits, _draws(drawers))
+            drawing = Drawing(step.outputs.logits, [chunk.draw for chunk in drawers if chunk.draw])
             places = {chunk.request_id: row for row, chunk in enumerate(drawers)}
             rows, tokens = [places[chunk.request_id] for chunk in ahead.chunks], drawing.tokens
             if rows != list(range(len(tokens))):
@@ -114,7 +115,8 @@ class Runner:
                 del outputs
         check_device(self._placement.device)
         for chunk in step.chunks:
-            self._decode_alone(chunk, step.result)
+            if chunk.request_id not in step.result.samples:  # else an earlier round has drawn it a token
+                self._decode_alone(chunk, step.result)
 
     def _groups(self, encodes: Sequence[Encode]) -> list[list[Encode]]:
         """Group the units that are encoded whole. An entry's earlier stages stay before its later ones."""
@@ -161,6 +163,8 @@ class Runner:
             self._answer([chunk], self._pass.run([chunk]), result)
         except Exception as error:
             check_device(self._placement.device)
+            if chunk.request_id in result.samples:  # it failed only after a draft
+                return
             result.failed_requests[chunk.request_id] = f"the decoder failed: {error}"
             if is_out_of_memory(error):
                 logger.warning("out of memory for a chunk of %d tokens", len(chunk.tokens))
@@ -175,28 +179,13 @@ class Runner:
                 scores = score(self._head, outputs.to_score[chunk.request_id], chunk.score)
                 result.scores[chunk.request_id] = scores
                 if not all(math.isfinite(logprobs.chosen) for logprobs in scores):
-                    result.failed_requests[chunk.request_id] = _NOT_FINITE
+                    result.failed_requests[chunk.request_id] = NOT_FINITE
         if outputs.logits is None:
             check_device(self._placement.device)  # it waits, so that steps do not pile up on a GPU
             return
-        drawers = [chunk for chunk in chunks if chunk.draw]
-        _record(drawers, sample(outputs.logits, _draws(drawers)), result)
+        draw_tokens(outputs.logits, [chunk for chunk in chunks if chunk.draw], result)
 
     def _head(self, hidden: Tensor) -> Tensor:
         """Scoring a long chunk can take as long as its layers, so each piece counts as progress."""
         self._count_layer()
         return self.model.decoder.logits(hidden)
-
-
-def _draws(chunks: Sequence[Chunk]) -> list[Draw]:
-    return [chunk.draw for chunk in chunks if chunk.draw]
-
-
-def _record(drawers: Sequence[Chunk], samples: Sequence[Sample | None], result: Result) -> None:
-    for chunk, draw, drawn in zip(drawers, _draws(drawers), samples, strict=True):
-        if draw.processor and draw.processor.error:
-            result.stuck[chunk.request_id] = draw.processor.error
-        elif drawn:
-            result.samples[chunk.request_id] = drawn
-        else:
-            result.failed_requests[chunk.request_id] = _NOT_FINITE

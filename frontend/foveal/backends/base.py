@@ -22,6 +22,7 @@ class Choice(Struct, frozen=True):
     prompt: PreparedPrompt
     sampling: SamplingParams
     number: int
+    prediction: tuple[int, ...] = ()
 
 
 class TokenStream(ABC):

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, get_args
 
 from msgspec import convert
 
-from foveal.cli.values import json_object, within
+from foveal.cli.values import json_object, speculative_config, within
 from foveal.media.config import MediaConfig
 from foveal.server.config import ServerConfig
 from foveal_shared.config import (
@@ -78,6 +78,12 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
         "--enable-prefix-caching",
         action=argparse.BooleanOptionalAction,
         help="reuse KV between requests (on)",
+    )
+    add(
+        "--speculative-config",
+        type=speculative_config,
+        metavar="JSON",
+        help="'{\"num_speculative_tokens\": 0}' turns speculative decoding off (up to 15 drafts)",
     )
     add("--encoder-cache-mb", type=mebibytes, metavar="MB", help="0 turns reuse off (from the free memory)")
     add("--kv-cache-mb", type=mebibytes, metavar="MB", help="the KV cache's size (from the free memory)")

@@ -6,6 +6,10 @@ import re
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import msgspec
+
+from foveal_shared.config import SpeculativeConfig
+
 Number = TypeVar("Number", int, float)
 
 _HOST = re.compile(r"\*|([\w.-]+|\[[0-9a-fA-F:.]+\])(:\d+)?")
@@ -67,3 +71,10 @@ def json_object(text: str) -> dict[str, object]:
     if not isinstance(value, dict):
         raise argparse.ArgumentTypeError(f"{text!r} is not a JSON object")
     return value
+
+
+def speculative_config(text: str) -> SpeculativeConfig:
+    try:
+        return msgspec.convert(json_object(text), SpeculativeConfig)
+    except msgspec.ValidationError as error:
+        raise argparse.ArgumentTypeError(str(error)) from error

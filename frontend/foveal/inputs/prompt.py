@@ -28,6 +28,7 @@ class Prompt(Struct, frozen=True):
     param: str  # the request field that it came from
     add_special_tokens: bool | None = False  # None leaves it to the model
     cache_salt: str | None = None
+    prediction: str = ""  # what the answer is expected to resemble
     owner: bytes = b""  # the pipeline takes it from the request's reservation
 
     @property

@@ -35,18 +35,26 @@ class PromptTokensDetails(Struct, frozen=True):
     encoded_tokens: int | None  # None where a remote worker may have encoded some
 
 
+class CompletionTokensDetails(Struct, frozen=True):
+    """The drafts from the request's prediction. For a request without one, all its drafts."""
+
+    accepted_prediction_tokens: int
+    rejected_prediction_tokens: int
+
+
 class Usage(Struct, frozen=True):
     prompt_tokens: int
     completion_tokens: int
     total_tokens: int
     prompt_tokens_details: PromptTokensDetails
+    completion_tokens_details: CompletionTokensDetails
 
 
 class _ChoiceState:
     def __init__(self, choice: Choice, tokenizer: Tokenizer) -> None:
         self.choice = choice
         self.handover: Handover | None = None
-        self.generated = self.reasoned = self.cached = 0
+        self.generated = self.reasoned = self.cached = self.accepted = self.rejected = 0
         self.encoded: int | None = 0
         prompt, params = choice.prompt, choice.sampling
         hidden = hidden_tokens(tokenizer, params.skip_special_tokens, prompt.markup)
@@ -59,6 +67,8 @@ class _ChoiceState:
         self.handover = event.handover or self.handover
         is_token, scores = event.token != NO_TOKEN, None if self.generated else event.prompt_logprobs
         self.generated += is_token
+        self.accepted += event.accepted_drafts
+        self.rejected += event.rejected_drafts
         is_end = event.finish_reason == "stop" and not self.choice.sampling.include_stop_str_in_output
         hidden = is_end or not is_token
         text = self._stops.push(
@@ -131,4 +141,6 @@ class Generation:
             multimodal_tokens=dict(media),
             encoded_tokens=None if None in encoded else sum(filter(None, encoded)),
         )
-        return Usage(prompt, completion, prompt + completion, details)
+        accepted, rejected = sum(s.accepted for s in self._states), sum(s.rejected for s in self._states)
+        drafts = CompletionTokensDetails(accepted, rejected)
+        return Usage(prompt, completion, prompt + completion, details, drafts)

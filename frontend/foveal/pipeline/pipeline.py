@@ -37,6 +37,7 @@ T = TypeVar("T")
 _INLINE_CHARACTERS = 4096  # a longer prompt is tokenized off the event loop
 _MOST_COUNTED = 2**18  # counting stops at this many tokens, or at two contexts if that is more
 _MESSAGE_CHARACTERS = 64  # rendering a message costs as much as tokenizing this many
+_PREDICTION_CHARACTERS = 8  # are read of a prediction, for each token of the context
 # The memory of a choice as Python objects: for each token, and for each byte of its serialised parameters.
 _TOKEN_BYTES, _PARAMETER_BYTES = 48, 16
 
@@ -93,10 +94,12 @@ class Pipeline:
             constrained = replace(params, constraint=await self._constraint(params, prompt, prepared))
             fitted = self._fit(constrained, len(prepared.tokens), prompt, clip_max_tokens)
             packed = len(msgspec.msgpack.encode(fitted))
-            reservation.hold(params.n * (len(prepared.tokens) * _TOKEN_BYTES + packed * _PARAMETER_BYTES))
+            prediction = await self._tokens_of_prediction(prompt.prediction)
+            tokens = len(prepared.tokens) + len(prediction)
+            reservation.hold(params.n * (tokens * _TOKEN_BYTES + packed * _PARAMETER_BYTES))
             for item in prepared.items:
                 reservation.share(item.key, item.plan.pixel_bytes)
-            choices += [Choice(prepared, fitted, number) for number in range(params.n)]
+            choices += [Choice(prepared, fitted, number, prediction) for number in range(params.n)]
             if len(prompts) > 1:
                 await asyncio.sleep(0)  # a thousand prompts would hold up other streams
         with self._quarantined.refusing(choices):
@@ -153,6 +156,13 @@ class Pipeline:
             return lay_out(prompt, items, self.checkpoint, most)
         except TooLong:
             raise self._too_long(prompt, f"more than {most} tokens") from None
+
+    async def _tokens_of_prediction(self, text: str) -> tuple[int, ...]:
+        """It changes no answer, so its special tokens are parsed, and one that is too long is cut."""
+        if not (text := text[: self.backend.max_model_len * _PREDICTION_CHARACTERS]):
+            return ()
+        tokens = await self.threads.run(self.checkpoint.tokenizer.encode, text, cost=len(text))
+        return tuple(t for t in tokens[: self.backend.max_model_len] if t < self.backend.vocab_size)
 
     def check_ids(self, tokens: Sequence[int], param: str) -> None:
         last = self.backend.vocab_size - 1

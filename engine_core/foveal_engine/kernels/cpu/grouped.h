@@ -123,16 +123,6 @@ INLINE ints add_shorts(ints sum, words a, words b)
 #endif
 }
 
-/* a * b + c. It is spelled out so that every shape of loop rounds alike. */
-INLINE floats fused(floats a, floats b, floats c)
-{
-#ifdef INTRINSIC
-    return INTRINSIC(fmadd_ps)(a, b, c);
-#else
-    return a * b + c;
-#endif
-}
-
 /* Adds up products of codes and rows. Without VNNI, bytes are first added in 16 bits, while those cannot overflow. */
 typedef struct { ints whole; shorts part; } tally;
 

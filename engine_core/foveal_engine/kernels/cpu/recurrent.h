@@ -99,7 +99,7 @@ INLINE void follow_columns(const mixing *m, const segment *g, const segment *end
         UNROLLED for (int h = 0; h < 2; h++) {
             int64_t at = state_at + i * d.size + h * LANES;
             state[i][h] = g->source < 0 ? splat(0) : load(slot_of(m->states, g->source) + at, left - h * LANES);
-            known[h] += key[i] * state[i][h];
+            known[h] = fused(splat(key[i]), state[i][h], known[h]);
         }
     for (; g < end; g++) {
         for (int64_t row = g->row; row < g->row + g->count; row++) {
@@ -114,8 +114,8 @@ INLINE void follow_columns(const mixing *m, const segment *g, const segment *end
 #pragma GCC unroll 4
             for (int64_t i = 0; i < d.key_size; i++)
                 UNROLLED for (int h = 0; h < 2; h++) {
-                    floats now = state[i][h] = decay * state[i][h] + key[i] * change[h];
-                    out[h] += query[i] * now, known[h] += next[i] * now;
+                    floats now = state[i][h] = fused(splat(key[i]), change[h], decay * state[i][h]);
+                    out[h] = fused(splat(query[i]), now, out[h]), known[h] = fused(splat(next[i]), now, known[h]);
                 }
             UNROLLED for (int h = 0; h < 2; h++)
                 store(m->out + (row * d.heads + head) * d.size + column + h * LANES, out[h], left - h * LANES);

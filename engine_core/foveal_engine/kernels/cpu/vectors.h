@@ -43,6 +43,16 @@ INLINE floats choose(ints mask, floats yes, floats no)
     return (floats)((mask & (ints)yes) | (~mask & (ints)no));
 }
 
+/* a * b + c. It is spelled out so that every shape of loop rounds alike. */
+INLINE floats fused(floats a, floats b, floats c)
+{
+#ifdef INTRINSIC
+    return INTRINSIC(fmadd_ps)(a, b, c);
+#else
+    return a * b + c;
+#endif
+}
+
 /* A NaN in b comes through. */
 INLINE floats larger(floats a, floats b)
 {

@@ -75,11 +75,18 @@ class StateCache:
     def can_step_ahead(self, requests: int) -> bool:
         return not self or self._unclaimed >= requests
 
+    def room_for_drafts(self, wanted: int) -> int:
+        """How many of so many drafts can each save a state, which a rejection of the next goes back to."""
+        return min(wanted, self._unclaimed) if self else wanted
+
     def assign(self, request: Request, chunk: Chunk) -> Chunk:
         """Give a chunk its slots. Snapshots inside it are taken only while slots are unclaimed."""
         if (holding := self._holdings.get(request)) is None:
             return chunk
         state = holding.writing[-1] if holding.writing else holding.state
+        if chunk.drafts:
+            each = [(count, self._take(holding)) for count in range(1, len(chunk.tokens) + 1)]
+            return replace(chunk, state=state, saves=each)
         saves = {len(chunk.tokens): self._take(holding)}
         inside = range(chunk.start // BLOCK_TOKENS + 1, (chunk.end - 1) // BLOCK_TOKENS + 1)
         for place in self._wanted(request, holding, inside) if inside else ():

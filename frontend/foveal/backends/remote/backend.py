@@ -37,6 +37,7 @@ _LOCAL = (
     "kv_cache_mb",
     "max_num_batched_tokens",
     "enable_prefix_caching",
+    "speculative_config",
 )
 
 

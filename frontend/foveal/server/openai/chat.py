@@ -14,9 +14,19 @@ from foveal.outputs.logprobs import PromptLogprobs
 from foveal.server.exchange import Exchange
 from foveal.server.openai.common import Envelope, GenerationFields, ReplyChoice, Writer, check_choices
 from foveal.server.openai.messages import ChatFields, Messages, read_chat
-from foveal.server.reading.fields import Unsupported
+from foveal.server.reading.fields import Fields, Reader, Unsupported, read_as
 from foveal.server.reading.formats import read_format
 from foveal.server.writing import new_id
+
+
+class _PredictedText(Fields, frozen=True):
+    text: str
+    type: Literal["text"] = "text"
+
+
+class _Prediction(Fields, frozen=True):
+    content: str | list[Annotated[Any, read_as(_PredictedText)]]
+    type: Literal["content"] = "content"
 
 
 class ChatRequest(GenerationFields, frozen=True, kw_only=True):
@@ -29,12 +39,12 @@ class ChatRequest(GenerationFields, frozen=True, kw_only=True):
         "modalities": (["text"],),
         "web_search_options": (),
     }
-    ignored = GenerationFields.ignored | {"prediction"}
     aliases: ClassVar[Mapping[str, str]] = {**GenerationFields.aliases, "logprobs": "top_logprobs"}
 
     logprobs: bool = False
     top_logprobs: int | None = None
     include_reasoning: bool = True
+    prediction: Annotated[dict[str, Any], read_as(_Prediction)] | None = None
 
 
 class BatchFields(ChatFields, frozen=True, kw_only=True):
@@ -119,7 +129,17 @@ async def _answer(exchange: Exchange, body: ChatRequest, prompts: Sequence[Promp
     reader, defaults = exchange.reader, exchange.pipeline.checkpoint.sampling
     form = read_format(reader, body.response_format, "response_format")
     params = body.sampling(reader, defaults, form, logprobs=0 if body.logprobs else None)
+    if body.prediction is not None:
+        text = _read_prediction(reader, body.prediction)
+        prompts = [replace(prompt, prediction=text) for prompt in prompts]
     await _ChatWriter(exchange, body).respond(prompts, params)
+
+
+def _read_prediction(reader: Reader, given: dict[str, Any]) -> str:
+    if isinstance(content := reader.read(_Prediction, given, "prediction").content, str):
+        return content
+    parts = (reader.read(_PredictedText, part, f"prediction.content[{n}]") for n, part in enumerate(content))
+    return "".join(part.text for part in parts)
 
 
 class _ChatWriter(Writer):

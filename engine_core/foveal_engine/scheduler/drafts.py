@@ -1,0 +1,109 @@
+"""Guess a request's next tokens, by finding its last ones in its prediction or among its own.
+
+Tokens are kept as the characters of a string, so that a search is one call.
+"""
+
+from collections.abc import Iterator, Sequence
+from itertools import count
+from typing import NamedTuple
+
+# How often the next token agrees after a match of 0, 1, 2, 4, 8 and 16 tokens, until a request shows its own.
+_OWN, _PREDICTED = (0, 0, 0.25, 0.45, 0.65, 0.85), (0.6, 0.4, 0.65, 0.8, 0.9, 0.95)
+_PRIOR_TRIES = 4
+_LONGEST_MATCH = 16
+_MOST_UNSEEN = 64  # a follower that is further behind passes over the earlier tokens
+
+
+class Guess(NamedTuple):
+    token: int
+    chance: float  # that this token and all before it are right
+
+
+class _Follower:
+    """A place in a text at which the answer has been agreeing. It learns from every token, drafted or not."""
+
+    def __init__(self, priors: Sequence[float], place: int | None) -> None:
+        self._place, self._matched = place, 0
+        self._hits = [prior * _PRIOR_TRIES for prior in priors]
+        self._tries = [_PRIOR_TRIES] * len(priors)
+        self._least_match = next(2**level for level, prior in enumerate(priors[1:]) if prior)
+
+    def see(self, answer: str, end: int, text: str, stop: int) -> None:
+        """Take in the token before `end`. A match in `text` must end by `stop`."""
+        place = self._place
+        if place is not None and place < len(text):
+            level, is_hit = _level(self._matched), text[place] == answer[end - 1]
+            self._tries[level] += 1
+            self._hits[level] += is_hit
+            if is_hit:
+                self._place, self._matched = place + 1, self._matched + 1
+                return
+        self._place, self._matched, length = None, 0, self._least_match
+        while length <= min(end, _LONGEST_MATCH):
+            found = self._find(answer[end - length : end], text, stop)
+            if found < 0:
+                break
+            self._place, self._matched, length = found + length, length, 2 * length
+
+    def guesses(self, text: str, repeats: bool) -> Iterator[Guess]:
+        """With `repeats` the text goes on as the answer does, so its end begins again."""
+        if self._place is None or self._place >= len(text):
+            return
+        chance, left = 1.0, len(text) - self._place
+        for ahead in count() if repeats else range(left):
+            level = _level(self._matched + ahead)
+            chance *= self._hits[level] / self._tries[level]
+            yield Guess(ord(text[self._place + ahead % left]), chance)
+
+    def _find(self, tokens: str, text: str, stop: int) -> int:
+        return text.rfind(tokens, 0, stop)
+
+
+class _PredictionFollower(_Follower):
+    """An edit goes through its original in order, so a search begins where the last long match ended."""
+
+    _reached = 0
+
+    def see(self, answer: str, end: int, text: str, stop: int) -> None:
+        super().see(answer, end, text, stop)
+        if self._place is not None and self._matched >= _LONGEST_MATCH // 2:
+            self._reached = self._place
+
+    def _find(self, tokens: str, text: str, stop: int) -> int:
+        found = text.find(tokens, max(self._reached - len(tokens), 0), stop)
+        return found if found >= 0 else super()._find(tokens, text, stop)
+
+
+class Drafter:
+    """One request's guesses. It reads the request's own list of tokens."""
+
+    def __init__(self, tokens: Sequence[int], prompt_length: int, prediction: Sequence[int]) -> None:
+        self._tokens, self._text, self._seen = tokens, "", prompt_length
+        self._prediction = _as_text(prediction)
+        self._own, self._predicted = _Follower(_OWN, None), _PredictionFollower(_PREDICTED, 0)
+
+    def guesses(self) -> tuple[Iterator[Guess], bool]:
+        """The likelier continuation, and whether the usage counts it: with a prediction, only that does."""
+        self._catch_up()
+        predicted, own = (
+            next(self._predicted.guesses(self._prediction, False), None),
+            next(self._own.guesses(self._text, True), None),
+        )
+        if predicted and not (own and own.token != predicted.token and own.chance > predicted.chance):
+            return self._predicted.guesses(self._prediction, False), True
+        return self._own.guesses(self._text, True), not self._prediction
+
+    def _catch_up(self) -> None:
+        text = self._text = self._text + _as_text(self._tokens[len(self._text) :])
+        for end in range(max(self._seen, len(text) - _MOST_UNSEEN) + 1, len(text) + 1):
+            self._own.see(text, end, text, end - 1)
+            self._predicted.see(text, end, self._prediction, len(self._prediction))
+        self._seen = len(text)
+
+
+def _as_text(tokens: Sequence[int]) -> str:
+    return "".join(map(chr, tokens))
+
+
+def _level(matched: int) -> int:
+    return min(matched, _LONGEST_MATCH).bit_length()

@@ -1,0 +1,101 @@
+"""OpenAI's predicted outputs and `--speculative-config`, through the server, the SDK and the Python class."""
+
+import pytest
+
+from foveal import LLM, SamplingParams
+from foveal.errors import RequestError
+from tests.support.pictures import noise, user
+from tests.support.servers import refusal, serving, tokens_of
+
+CHAT = [user(noise(1, 40, 30), "describe")]
+# Each digit is one token, so the text of an answer gives its tokens back.
+DIGITS = {"structured_outputs": {"regex": "([0-9]{4},){12}"}, "temperature": 1.5, "seed": 3, "max_tokens": 80}
+
+
+def predicting(content):
+    return {"prediction": {"type": "content", "content": content}}
+
+
+def drafts_of(reply):
+    counts = reply.usage.completion_tokens_details
+    return counts.accepted_prediction_tokens, counts.rejected_prediction_tokens
+
+
+async def test_a_prediction_changes_no_token_under_a_grammar_and_the_usage_counts_its_drafts(server):
+    plain = await server.chat(CHAT, **DIGITS)
+    answer = plain.choices[0].message.content
+    parts = [{"type": "text", "text": part} for part in (answer[:25], answer[25:])]
+    exact = await server.chat(CHAT, **DIGITS, **predicting(parts))
+    edited = await server.chat(CHAT, **DIGITS, **predicting(answer[:30] + "no digit" + answer[35:]))
+    unlike = await server.chat(CHAT, **DIGITS, **predicting("<image><end_of_utterance>fox " * 20_000))
+    assert tokens_of(plain) == tokens_of(exact) == tokens_of(edited) == tokens_of(unlike)
+    assert drafts_of(exact)[0] > drafts_of(edited)[0] > 30
+    assert drafts_of(exact)[1] == 0 < drafts_of(edited)[1]
+    assert drafts_of(unlike) == (0, 0)
+    assert exact.usage.completion_tokens == plain.usage.completion_tokens
+
+
+async def test_a_stop_string_among_accepted_drafts_ends_the_answer_there(server):
+    answer = (await server.chat(CHAT, **DIGITS)).choices[0].message.content
+    reply = await server.chat(CHAT, **DIGITS, **predicting(answer), stop=answer[40:44])
+    assert reply.choices[0].message.content == answer[: answer.index(answer[40:44])]
+
+
+async def test_a_predicted_stream_goes_on_after_its_engine_is_killed(tiny_vision):
+    fields = DIGITS | {"structured_outputs": {"regex": "([0-9]{4},){400}"}, "max_tokens": 2100}
+    async with serving(tiny_vision, kv_cache_mb=16) as server:
+        answer, text = (await server.chat(CHAT, **fields)).choices[0].message.content, ""
+        options = {"stream": True, "stream_options": {"include_usage": True}}
+        async for event in await server.chat(CHAT, **fields, **options, **predicting(answer)):
+            text += "".join(choice.delta.content for choice in event.choices)
+            if len(text) == 50:
+                await server.kill_the_engine()
+        assert text == answer
+        assert 1700 < drafts_of(event)[0] < 2000
+        assert server.pipeline.metrics.registry.get_sample_value("foveal_interruptions_total") == 1
+
+
+@pytest.mark.parametrize(
+    ("prediction", "param"),
+    [
+        ("text", "prediction"),
+        ({"type": "content"}, "prediction.content"),
+        ({"type": "file", "content": "a"}, "prediction.type"),
+        ({"type": "content", "content": [{"type": "text", "text": 1}]}, "prediction.content[0].text"),
+    ],
+)
+async def test_a_bad_prediction_is_refused_by_its_field(server, prediction, param):
+    reply = await server.post(CHAT, prediction=prediction)
+    assert (reply.status_code, reply.json()["error"]["param"]) == (400, param)
+
+
+def test_zero_drafts_turn_speculation_off(tiny_vision):
+    repeating = SamplingParams(temperature=0, max_tokens=40, logit_bias={70: 100})
+    accepted = []
+    for config in ({"method": "ngram", "prompt_lookup_max": 4}, {"num_speculative_tokens": 0}):
+        with LLM(tiny_vision, kv_cache_mb=16, speculative_config=config) as llm:
+            (output,) = llm.generate("a", repeating)
+        assert [*output.outputs[0].token_ids] == [70] * 40
+        accepted.append(output.usage.completion_tokens_details.accepted_prediction_tokens)
+    assert accepted[0] > 20
+    assert accepted[1] == 0
+
+
+@pytest.mark.parametrize(
+    ("config", "said"),
+    [
+        ('{"method": "mtp"}', "an MTP head is not supported"),
+        ('{"model": "a/b"}', "a draft model or"),
+        ('{"num_speculative_tokens": -1}', "num_speculative_tokens"),
+        ('{"tokens": 3}', "unknown field `tokens`"),
+    ],
+)
+def test_the_flag_names_what_it_cannot_take(config, said):
+    message = refusal("serve", "--speculative-config", config)
+    assert "--speculative-config" in message
+    assert said in message
+
+
+def test_the_python_class_names_a_method_that_it_cannot_take(tiny_vision):
+    with pytest.raises(RequestError, match="speculative_config: a draft model"):
+        LLM(tiny_vision, speculative_config={"method": "draft_model", "model": "a/b"})
