@@ -55,7 +55,6 @@ PROMPT = 32  # tokens of text
 TILES = 13  # of one photo
 STREAMS = 64
 IMAGE_TOKEN = 0
-NO_DRAFTS = SpeculativeConfig(num_speculative_tokens=0)  # random weights repeat themselves
 H100_TFLOPS = 989  # dense bfloat16, SXM
 
 T = TypeVar("T")
@@ -158,10 +157,15 @@ class Job:
     prompts: Tensor  # [streams, tokens]
     tokens: int
     tiles: Tensor | None = None  # uint8, [tiles, channels, side, side]
+    repeats: bool = False  # its answer is one token over and over, so that every draft is right
 
 
 def streams(config: ModelConfig, count: int, tokens: int, prompt: int = PROMPT) -> Job:
     return Job(torch.randint(IMAGE_TOKEN + 1, config.get_text_config().vocab_size, (count, prompt)), tokens)
+
+
+def repetition(config: ModelConfig, tokens: int) -> Job:
+    return Job(streams(config, 1, tokens).prompts, tokens, repeats=True)
 
 
 def rows_of_a_tile(config: ModelConfig) -> int:
@@ -240,7 +244,8 @@ class Foveal:
         pixels = self._pixels(job)
         units = tuple(tile.unit for tile in pixels)
         spans = tuple(Span(index * unit.rows, unit.rows, index) for index, unit in enumerate(units))
-        sampling = SamplingParams(**self._sampling, seed=0, max_tokens=job.tokens)
+        bias = {1: 100.0} if job.repeats else None
+        sampling = SamplingParams(**self._sampling, logit_bias=bias, seed=0, max_tokens=job.tokens)
         submits = [
             Submit(tokens=prompt, sampling=sampling, units=units, spans=spans, pixels=pixels)
             for prompt in job.prompts.tolist()
@@ -315,13 +320,17 @@ def measure(name: str, placement: Placement, scale: Scale, bandwidth: float) -> 
         del peer
         gc.collect()
         settings = EngineConfig(model=folder, device=str(placement.device), max_num_seqs=STREAMS)
-        settings = replace(settings, speculative_config=NO_DRAFTS)
+        if not sampling["temperature"]:  # on random weights a greedy answer repeats itself
+            settings = replace(settings, speculative_config=SpeculativeConfig(num_speculative_tokens=0))
         with closing(Foveal(settings, config, sampling)) as engine:
             ours = dict(workloads(engine, config, scale))
             if hasattr(config, "vision_config"):
                 flops = engine.flops_per_row * int((photo(config).prompts == IMAGE_TOKEN).sum())
                 seconds = typical(engine.encoder_seconds, partial(photo, config), scale)
                 ours["encoder, TFLOP/s"] = flops / seconds / 1e12
+            else:
+                seconds = typical(engine.seconds, partial(repetition, config, scale.tokens), scale)
+                ours["drafted, tokens/s"] = scale.tokens / seconds
         columns = {"Foveal": ours, "transformers": theirs, "limit": limits}
         if name == TEXT:
             del engine

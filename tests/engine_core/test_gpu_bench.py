@@ -26,7 +26,7 @@ def test_the_tiny_mode_measures_both_sides_and_judges_no_target(bench, monkeypat
     rows = [(row.partition(",")[0], row[24:].split()) for table in tables for row in table[1:]]
     common = [("decode_1", 3), ("decode_64", 2), ("first token", 2)]
     vision, text = [*common, ("cold", 2), ("encoder", 2)], [*common, ("prefill", 2)]
-    with_int4 = [(name, cells + 1) for name, cells in text]
+    with_int4, text = ([*((name, cells + more) for name, cells in text), ("drafted", 1)] for more in (1, 0))
     assert [(name, len(cells)) for name, cells in rows] == vision + with_int4 + 3 * text
     assert all(float(cell) > 0 for _, cells in rows for cell in cells)
     assert [line.endswith("not measured") for line in targets] == [True] * 4

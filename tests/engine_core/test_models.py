@@ -277,3 +277,23 @@ def test_the_spare_starts_neither_cuda_nor_threads_which_a_fork_would_lose(tiny_
     command = [sys.executable, "-c", WARM_THEN_FORK, tiny_vision]
     printed = subprocess.check_output(command, env=os.environ | ENGINE_ENVIRONMENT, text=True)
     assert printed.split() == ["False", "True", "1", "0"]
+
+
+@pytest.mark.parametrize("name", ["qwen3_vl", "qwen3_5_moe", "gemma4"])
+def test_past_the_last_keys_and_values_only_a_prompts_last_row_is_computed(tiny, name):
+    tokens = list(range(50, 100))
+    answer = Oracle(tiny(name)).generate({"input_ids": torch.tensor([tokens])}, 2, ignore_eos=True)
+    engine, seen = engine_for(tiny(name), kv_cache_mb=16), []
+    decoder = engine.runner.model.decoder
+    decoder._layers[:] = [
+        lambda hidden, context, index=index, layer=layer: (
+            seen.append((index, len(hidden))),
+            layer(hidden, context),
+        )
+        for index, layer in enumerate(decoder._layers)
+    ]
+    assert_same(*run(engine, Submit(tokens=tokens, sampling=replace(GREEDY, max_tokens=2))), answer)
+    rows = [sum(count for index, count in seen if index == layer) for layer in range(len(decoder._layers))]
+    skipping = 1 + getattr(engine.runner.model.text, "num_kv_shared_layers", 0)
+    assert rows == [51] * (len(rows) - skipping) + [2] * skipping
+    assert (skipping > 1) == (name == "gemma4")

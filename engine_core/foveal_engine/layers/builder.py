@@ -70,7 +70,7 @@ class LayerBuilder:
         products = " and ".join(
             f"{count} matrices through {path}" for path, count in self._products.most_common()
         )
-        return ", ".join([*(f"{count} {path}" for path, count in self._layers.items()), products])
+        return ", ".join([*(f"{count} {path}" for path, count in (+self._layers).items()), products])
 
     @property
     def dtype(self) -> torch.dtype:
@@ -92,11 +92,16 @@ class LayerBuilder:
             self._rounded(_VOCABULARIES, Linear(weight)).weight, self._cache if self._packer else None
         )
 
-    def layer(self, name: str, width: int, branches: Sequence[Branch], scale: float = 1) -> Layer:
-        """Make a layer that adds each branch's result to the hidden state in turn, and then scales that."""
+    def layer(
+        self, name: str, width: int, branches: Sequence[Branch], scale: float = 1, is_counted: bool = True
+    ) -> Layer:
+        """Make a layer that adds each branch's result to the hidden state in turn, and then scales that.
+
+        Of a layer that is built in parts, one `is_counted` for the log.
+        """
         native: Callable[..., Layer] = partial(NativeLayer, scale=scale)
         in_torch: Callable[..., Layer] = partial(TorchLayer, scale=scale)
-        return self._fastest(name, width, branches, _DECODERS, native, in_torch)
+        return self._fastest(name, width, branches, _DECODERS, native, in_torch, is_counted)
 
     def tower_layer(self, name: str, width: int, branches: Sequence[Branch]) -> TowerLayer:
         """Make a layer whose first branch has a `TowerAttention`."""
@@ -117,6 +122,7 @@ class LayerBuilder:
         roundings: dict[str | None, Rounding],
         native: Callable[[Sequence[Branch], int, Packer], T],
         in_torch: Callable[[Sequence[Branch]], T],
+        is_counted: bool = True,
     ) -> T:
         _check_widths(name, width, branches)
         branches = [_mapped(partial(_on_linears, partial(self._rounded, roundings)), b) for b in branches]
@@ -124,13 +130,13 @@ class LayerBuilder:
             with contextlib.suppress(NoNativeForm):
                 layer = native(branches, width, self._packer)
                 floats, flag = "bfloat16" if self._in_bfloat16 else "float32", self._placement.quantization
-                self._layers[f"native layers in {flag if flag in roundings else floats}"] += 1
+                self._layers[f"native layers in {flag if flag in roundings else floats}"] += is_counted
                 return layer
         branches = [_mapped(self._fast, branch) for branch in branches]
         if self._fuser and (fused := self._fuser.layer(branches, width)):
-            self._layers["layers of fused operators"] += 1
+            self._layers["layers of fused operators"] += is_counted
             return in_torch(fused)
-        self._layers["layers of torch operators"] += 1
+        self._layers["layers of torch operators"] += is_counted
         return in_torch(branches)
 
     def _rounded(self, roundings: dict[str | None, Rounding], linear: Linear) -> Linear:

@@ -19,6 +19,14 @@ Module = Any
 
 
 @dataclass(frozen=True)
+class Wanted:
+    """The rows that logits are made of. The others need go no further than their last keys and values."""
+
+    rows: Tensor
+    attention: Callable[[], AttentionBackend]  # makes a step of those rows alone
+
+
+@dataclass(frozen=True)
 class Extras:
     """What a pass has in some families, besides its rows."""
 
@@ -26,6 +34,7 @@ class Extras:
     deep: Sequence[Tensor] = ()  # [tokens, hidden] each; added after the first layers
     contexts: Sequence[tuple[slice, Tensor]] = ()  # each chunk's rows, and what their cross-attention reads
     tokens: Tensor | None = None  # [tokens]; the ids, for a decoder that looks them up in each layer
+    wanted: Wanted | None = None  # only for a tuned decoder, which then gives just those rows
 
 
 NO_EXTRAS = Extras()

@@ -35,14 +35,19 @@ class TunedDecoder:
         self._table, self._head = _tables(weights, body, config)
         self._norm = norm(body, "norm")
         self._layers: list[Layer] = []
+        # The last layer that keeps anything is built in two parts, and only its mixer needs every row.
+        self._last_keeping = text.num_hidden_layers - getattr(text, "num_kv_shared_layers", 0) - 1
         self.flops_per_token = 0.0
         self.operator_specs: set[OperatorSpec] = set()  # at which a device's kernels are checked
         specs: list[KVSpec] = []
         states: list[int] = []
         for index in range(text.num_hidden_layers):
             tensors = body.under(f"layers.{index}")
-            branches = layer(tensors, index)
-            self._layers.append(tensors.layer(text.hidden_size, branches, self._layer_scale(tensors)))
+            branches, scale = layer(tensors, index), self._layer_scale(tensors)
+            if index == self._last_keeping:
+                self._last_mixer = tensors.layer(text.hidden_size, branches[:1], is_counted=False)
+            own = branches[1:] if index == self._last_keeping else branches
+            self._layers.append(tensors.layer(text.hidden_size, own, scale))
             for operator in _operators(branches):
                 self.flops_per_token += _flops(operator)
                 if isinstance(operator, Convolve | DeltaRule | Experts):
@@ -60,14 +65,23 @@ class TunedDecoder:
         return hidden if self._embedding_scale == 1 else hidden.mul_(self._embedding_scale)
 
     def forward(self, hidden: Tensor, attention: AttentionBackend, extras: Extras = NO_EXTRAS) -> Tensor:
-        context = ForwardContext(attention, attention.positions if extras.axes is None else extras.axes)
+        positions = attention.positions if extras.axes is None else extras.axes
+        context, deep = ForwardContext(attention, positions), extras.deep
         inputs = self._layer_inputs(hidden, extras.tokens)
         for index, layer in enumerate(self._layers):
+            if index == self._last_keeping:
+                self._last_mixer(hidden, context)
+                if wanted := extras.wanted:
+                    if not len(rows := wanted.rows):
+                        return hidden[:0]
+                    hidden, deep = hidden[rows], [part[rows] for part in deep]
+                    inputs = None if inputs is None else inputs.index_select(1, rows)
+                    context = ForwardContext(wanted.attention(), positions[..., rows])
             if inputs is not None:
                 context.layer_input = inputs[index]
             layer(hidden, context)
-            if index < len(extras.deep):
-                hidden += extras.deep[index]
+            if index < len(deep):
+                hidden += deep[index]
         return hidden
 
     def logits(self, hidden: Tensor) -> Tensor:

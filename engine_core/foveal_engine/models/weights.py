@@ -109,8 +109,10 @@ class Weights:
         """A linear map that is ready to run by itself, outside a layer."""
         return self.builder.product(self.linear(name))
 
-    def layer(self, width: int, branches: Sequence[Branch], scale: float = 1) -> Layer:
-        return self.builder.layer(self._prefix.removesuffix("."), width, branches, scale)
+    def layer(
+        self, width: int, branches: Sequence[Branch], scale: float = 1, is_counted: bool = True
+    ) -> Layer:
+        return self.builder.layer(self._prefix.removesuffix("."), width, branches, scale, is_counted)
 
     def tower_layer(self, width: int, branches: Sequence[Branch]) -> TowerLayer:
         return self.builder.tower_layer(self._prefix.removesuffix("."), width, branches)

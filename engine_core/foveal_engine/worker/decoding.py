@@ -1,6 +1,8 @@
 """One pass of the decoder over a batch's chunks, by the fastest way that works on the device."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -8,15 +10,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from foveal_engine.kernels.attention import PagedAttention
+from foveal_engine.kernels.attention import AttentionBackend, PagedAttention
 from foveal_engine.kernels.cuda.check import checked_kernels
 from foveal_engine.kernels.cuda.copies import upload
 from foveal_engine.kernels.device import Placement
 from foveal_engine.kernels.kv_cache import KVCache
 from foveal_engine.kernels.tables import rotary_positions
-from foveal_engine.models.base import Extras, Model
+from foveal_engine.models.base import Extras, Model, Wanted
 from foveal_engine.models.decoder import TunedDecoder
-from foveal_engine.scheduler.batch import Chunk
+from foveal_engine.scheduler.batch import NO_STATE, Chunk
 from foveal_engine.worker.graphs import Graphs
 from foveal_engine.worker.options import RunnerOptions
 
@@ -42,6 +44,7 @@ class DecoderPass:
     ) -> None:
         self._decoder, self._device, self._on_layer = model.decoder, placement.device, on_layer
         self._both_ways, self._depth = model.both_ways, model.tower.depth if model.tower else 0
+        self._skips_rows = isinstance(model.decoder, TunedDecoder)
         heads, shape, kernels = model.text.num_attention_heads, model.kv_shape, None
         if options.triton_attention:
             operators = model.decoder.operator_specs if isinstance(model.decoder, TunedDecoder) else ()
@@ -64,10 +67,13 @@ class DecoderPass:
         firsts = list(accumulate((len(chunk.tokens) for chunk in chunks), initial=0))
         placed = list(zip(chunks, map(slice, firsts, firsts[1:]), strict=True))
         hidden, extras = self._inputs(placed, tokens)
+        last = [row for c, rows in placed if c.draw for row in range(rows.stop - 1 - c.drafts, rows.stop)]
         if self._graphs and self._graphs.prefills(chunks):
             self._count_layers()
             hidden = self._graphs.forward(hidden, chunks, extras)
         else:
+            if self._skips_rows and len(last) < len(hidden) and not any(chunk.score for chunk in chunks):
+                extras = replace(extras, wanted=Wanted(self._indices(last), partial(self._of_ends, chunks)))
             attention = self._attention(self.cache, chunks, self._on_layer, self._both_ways)
             hidden = self._decoder.forward(hidden, attention, extras)
         to_score = {
@@ -75,11 +81,23 @@ class DecoderPass:
             for chunk, rows in placed
             if chunk.score
         }
-        last = [row for c, rows in placed if c.draw for row in range(rows.stop - 1 - c.drafts, rows.stop)]
         if not last:
             return Outputs(None, to_score)
         logits = self._decoder.logits(hidden if len(last) == len(hidden) else hidden[self._indices(last)])
         return Outputs(logits if logits.dtype is torch.float32 else logits.float(), to_score)
+
+    def _of_ends(self, chunks: Sequence[Chunk]) -> AttentionBackend:
+        """A step of the rows that draw a token, for the layers that only read the cache."""
+        ends = [
+            chunk
+            if chunk.drafts
+            else replace(
+                chunk, start=chunk.end - 1, tokens=chunk.tokens[-1:], feeds=(), saves=[(1, NO_STATE)]
+            )
+            for chunk in chunks
+            if chunk.draw
+        ]
+        return self._attention(self.cache, ends, self._on_layer)
 
     def _count_layers(self) -> None:
         """A graph runs no Python between its layers."""
