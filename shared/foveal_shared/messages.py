@@ -161,6 +161,14 @@ class Work(Struct, frozen=True, array_like=True):
     decoder_seconds: float
 
 
+class DraftCounts(Struct, frozen=True, array_like=True):
+    """A token was an accepted draft, or is the last of its step and stands in place of the rejected ones."""
+
+    accepted: int
+    rejected: int
+    are_predicted: bool  # they came from the request's prediction
+
+
 class Token(Struct, frozen=True, tag=True):
     """One generated token, with the request's counts so far."""
 
@@ -173,8 +181,7 @@ class Token(Struct, frozen=True, tag=True):
     handover: Handover | None = None  # with the first token of a split request
     work: Work | None = None  # with the first token of a submission
     prompt_logprobs: list[Logprobs] | None = None  # with a choice's first event, from the second token on
-    accepted_drafts: int = 0  # 1 if this token was a draft
-    rejected_drafts: int = 0  # of its step, if it is the last of that
+    drafts: DraftCounts | None = None
 
 
 class Missing(Struct, frozen=True, tag=True):

@@ -2,8 +2,9 @@
 
 import pytest
 
-from foveal import LLM, SamplingParams
+from foveal import LLM
 from foveal.errors import RequestError
+from foveal_shared.config import SpeculativeConfig
 from tests.support.pictures import noise, user
 from tests.support.servers import refusal, serving, tokens_of
 
@@ -69,16 +70,19 @@ async def test_a_bad_prediction_is_refused_by_its_field(server, prediction, para
     assert (reply.status_code, reply.json()["error"]["param"]) == (400, param)
 
 
-def test_zero_drafts_turn_speculation_off(tiny_vision):
-    repeating = SamplingParams(temperature=0, max_tokens=40, logit_bias={70: 100})
-    accepted = []
-    for config in ({"method": "ngram", "prompt_lookup_max": 4}, {"num_speculative_tokens": 0}):
-        with LLM(tiny_vision, kv_cache_mb=16, speculative_config=config) as llm:
-            (output,) = llm.generate("a", repeating)
-        assert [*output.outputs[0].token_ids] == [70] * 40
-        accepted.append(output.usage.completion_tokens_details.accepted_prediction_tokens)
-    assert accepted[0] > 20
-    assert accepted[1] == 0
+@pytest.mark.parametrize(
+    ("config", "speculates"),
+    [({"method": "ngram", "prompt_lookup_max": 4}, True), ({"num_speculative_tokens": 0}, False)],
+)
+async def test_an_answer_that_repeats_itself_is_drafted_unless_that_is_off(tiny_vision, config, speculates):
+    async with serving(tiny_vision, kv_cache_mb=16, speculative_config=SpeculativeConfig(**config)) as server:
+        reply = await server.chat(CHAT, 40, logit_bias={70: 100})
+        drafts, accepted = (
+            server.pipeline.metrics.registry.get_sample_value(f"foveal_spec_decode_num_{kind}_tokens_total")
+            for kind in ("draft", "accepted")
+        )
+    assert (tokens_of(reply), drafts_of(reply)) == ([70] * 40, (0, 0))
+    assert 20 < accepted == drafts if speculates else accepted == drafts == 0
 
 
 @pytest.mark.parametrize(

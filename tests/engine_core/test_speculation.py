@@ -49,7 +49,8 @@ def tokens_of(events):
 
 
 def counts_of(events):
-    return sum(event.accepted_drafts for event in events), sum(event.rejected_drafts for event in events)
+    counts = [event.drafts for event in events if event.drafts]
+    return sum(each.accepted for each in counts), sum(each.rejected for each in counts)
 
 
 def test_a_guess_continues_the_longest_match_in_the_prompt_or_the_answer():

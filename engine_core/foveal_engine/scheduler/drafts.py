@@ -83,7 +83,7 @@ class Drafter:
         self._own, self._predicted = _Follower(_OWN, None), _PredictionFollower(_PREDICTED, 0)
 
     def guesses(self) -> tuple[Iterator[Guess], bool]:
-        """The likelier continuation, and whether the usage counts it: with a prediction, only that does."""
+        """The likelier continuation, and whether it is from the prediction."""
         self._catch_up()
         predicted, own = (
             next(self._predicted.guesses(self._prediction, False), None),
@@ -91,7 +91,7 @@ class Drafter:
         )
         if predicted and not (own and own.token != predicted.token and own.chance > predicted.chance):
             return self._predicted.guesses(self._prediction, False), True
-        return self._own.guesses(self._text, True), not self._prediction
+        return self._own.guesses(self._text, True), False
 
     def _catch_up(self) -> None:
         text = self._text = self._text + _as_text(self._tokens[len(self._text) :])

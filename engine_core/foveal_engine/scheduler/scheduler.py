@@ -38,6 +38,7 @@ from foveal_engine.scheduler.speculation import Drafts, Speculation
 from foveal_engine.scheduler.transfers import Fetch, Save, Transfer, Transfers, WriteRows
 from foveal_shared.messages import (
     NO_TOKEN,
+    DraftCounts,
     Failed,
     Handover,
     Missing,
@@ -289,11 +290,11 @@ class Scheduler:
     def _advance_over_drafts(self, request: Request, chunk: Chunk, result: Result) -> None:
         """The keys and values of rejected drafts stay in the request's last blocks, until overwritten."""
         accepted, steps = result.accepted.get(request.id, []), chunk.each()
-        counts = self._drafts[request].are_counted
+        predicted = self._drafts[request].are_predicted
         for step, sample in zip(steps, accepted, strict=False):
-            self._advance(request, step, sample, accepted_drafts=int(counts))
-        last, rejected = steps[len(accepted)], chunk.drafts - len(accepted)
-        self._advance(request, last, result.samples[request.id], rejected_drafts=rejected * counts)
+            self._advance(request, step, sample, DraftCounts(1, 0, predicted))
+        rejected = DraftCounts(0, chunk.drafts - len(accepted), predicted)
+        self._advance(request, steps[len(accepted)], result.samples[request.id], rejected)
         self._states.undo(request)
 
     def _send(self, batch: Batch) -> Batch:
@@ -324,7 +325,9 @@ class Scheduler:
                     added = batch.encodes[encodes:], batch.chunks[chunks:]
                     credit[request.owner] -= self._prefiller.cost_of(*added)
 
-    def _advance(self, request: Request, chunk: Chunk, sample: Sample | None, **counts: int) -> None:
+    def _advance(
+        self, request: Request, chunk: Chunk, sample: Sample | None, drafts: DraftCounts | None = None
+    ) -> None:
         request.computed = chunk.end
         self._states.advance(request, chunk)
         if self._policy.prefix_caching:
@@ -336,7 +339,7 @@ class Scheduler:
             return
         self._generated += request.draws
         token = request.take(sample or Sample(NO_TOKEN))
-        token = replace(token, **counts) if counts else token
+        token = replace(token, drafts=drafts) if drafts else token
         if chunk.end == request.prompt_length and (save := self._transfers.save_for(request, token)):
             _move(request, self._running, self._in_transfer)
             self._transfers.send(save)

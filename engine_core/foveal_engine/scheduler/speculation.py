@@ -17,7 +17,7 @@ _LEAST_GAIN = 1.05
 
 class Drafts(NamedTuple):
     tokens: list[int]
-    are_counted: bool  # in the usage
+    are_predicted: bool  # they come from the request's prediction
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Speculation:
         time += self.extra_time
         for request in requests:
             most = min(self.most_drafts, request.tokens_to_draw - 1, budget, (request.most_work or 2**31) - 1)
-            guesses, are_counted = request.drafter.guesses()
+            guesses, are_predicted = request.drafter.guesses()
             drafts = []
             for token, chance in islice(guesses, max(most, 0)):
                 if chance / self.row_time <= tokens / time or token in request.sampling.stop_token_ids:
@@ -45,5 +45,5 @@ class Speculation:
                 drafts.append(token)
                 tokens, time = tokens + chance, time + self.row_time
             if drafts:
-                planned[request], budget = Drafts(drafts, are_counted), budget - len(drafts)
+                planned[request], budget = Drafts(drafts, are_predicted), budget - len(drafts)
         return planned if tokens / time >= _LEAST_GAIN * plain_rate else {}

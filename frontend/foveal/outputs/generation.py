@@ -36,7 +36,7 @@ class PromptTokensDetails(Struct, frozen=True):
 
 
 class CompletionTokensDetails(Struct, frozen=True):
-    """The drafts from the request's prediction. For a request without one, all its drafts."""
+    """The drafts that came from the request's prediction."""
 
     accepted_prediction_tokens: int
     rejected_prediction_tokens: int
@@ -67,8 +67,9 @@ class _ChoiceState:
         self.handover = event.handover or self.handover
         is_token, scores = event.token != NO_TOKEN, None if self.generated else event.prompt_logprobs
         self.generated += is_token
-        self.accepted += event.accepted_drafts
-        self.rejected += event.rejected_drafts
+        if event.drafts and event.drafts.are_predicted:
+            self.accepted += event.drafts.accepted
+            self.rejected += event.drafts.rejected
         is_end = event.finish_reason == "stop" and not self.choice.sampling.include_stop_str_in_output
         hidden = is_end or not is_token
         text = self._stops.push(

@@ -23,6 +23,9 @@ class Meter:
             self._metrics.inter_token.observe(now - self._last[index])
         self._last[index] = now
         self._metrics.generation_tokens.inc(is_token)
+        if token.drafts:
+            self._metrics.drafts.inc(token.drafts.accepted + token.drafts.rejected)
+            self._metrics.accepted_drafts.inc(token.drafts.accepted)
         self._trace.tokens["completion"] += is_token
 
     def _end_the_wait(self, token: Token) -> None:

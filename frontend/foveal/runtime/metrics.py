@@ -50,6 +50,8 @@ class Metrics(Collector):
         self.stages = make(Histogram, "stage_seconds", "A request's time in a stage.", stage=get_args(Stage))
         self.prompt_tokens = make(Counter, "prompt_tokens", "Tokens of the prompts that have run.")
         self.generation_tokens = make(Counter, "generation_tokens", "Tokens of answers.")
+        self.drafts = make(Counter, "spec_decode_num_draft_tokens", "Drafts that were checked.")
+        self.accepted_drafts = make(Counter, "spec_decode_num_accepted_tokens", "Those that were right.")
 
         self.queued_choices = make(Gauge, "queued_choices", "Open choices, of --max-num-queued-reqs.")
         self.queued_bytes = make(Gauge, "queued_bytes", "What open requests hold, of --max-queued-mb.")
