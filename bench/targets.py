@@ -1,7 +1,7 @@
 """`make bench`: measure Foveal and then each peer, one server at a time, and check the targets.
 
-$PEERS names the peers, as NAME=URL or NAME='COMMAND {port}'. Other arguments go to `foveal serve`. The exit
-status is 1 if a target is missed, or if a measurement of Foveal fails.
+$PEERS names the peers, as NAME=URL or NAME='COMMAND {port}'. Other arguments go to `foveal serve`, a model
+first. The exit status is 1 if a target is missed, or if a measurement of Foveal fails.
 """
 
 import argparse
@@ -28,9 +28,12 @@ from speculation import measure_speculation
 from store import measure_store
 from verdicts import Target, judge
 from video import measure_video
+from work import work_of
 
 from foveal.cli.bench import WORKLOADS
+from foveal.cli.model_flags import DEFAULT_MODEL
 from foveal.errors import BenchError
+from foveal.models.download import find_model
 from foveal.tools.bench import client
 from foveal.tools.bench.limits import limits, measure_rates
 from foveal.tools.bench.workload_run import format_rates
@@ -54,8 +57,9 @@ def main() -> None:
     bounds: dict[str, float] = {}
     if workloads:
         rates = measure_rates()
-        print(format_rates(rates))
-        bounds = limits(rates)
+        model = flags[0] if flags and not flags[0].startswith("-") else DEFAULT_MODEL
+        print(format_rates(rates, model))
+        bounds = limits(rates, work_of(find_model(model)))
     ours = Figures("Foveal", arguments.seconds)
     targets = measure_foveal(ours, parts, flags)
     peers = [Figures(name, arguments.seconds) for name in places if parts & set(_ON_A_SERVER)]

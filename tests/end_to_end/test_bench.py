@@ -13,12 +13,15 @@ from subprocess import PIPE
 import pytest
 
 from foveal.errors import BenchError
+from foveal.models.download import find_model
 from foveal.tools.bench import workload_run
 from foveal.tools.bench.client import Endpoint, Timing, connect
+from foveal.tools.bench.limits import SMOLVLM2_256M
 from foveal.tools.bench.open_loop import OpenLoop, Outcome, Planned, attempt
 from foveal.tools.bench.outputs import Outputs
 from foveal.tools.bench.workloads import Workloads
 from foveal_shared.rates import Rates
+from tests.support.checkpoints import SMOLVLM2
 from tests.support.pictures import shape
 from tests.support.servers import INTERRUPTIBLE_FOVEAL, eventually
 
@@ -276,3 +279,8 @@ def test_a_peer_that_does_not_start_is_noted_in_the_table(script):
     peers.measure_peer(peer := figures(name, 0), place, ["cold"])
     table = script("comparison").Comparison(figures("Foveal", 0), [peer], {}).table()
     assert "broken failed at start-up: the server did not start" in table
+
+
+def test_the_work_that_is_counted_from_a_checkpoints_shapes_is_the_documented_one(script):
+    counted = script("work").work_of(find_model(SMOLVLM2))
+    assert tuple(counted) == pytest.approx(tuple(SMOLVLM2_256M), rel=0.02)

@@ -1,17 +1,25 @@
-"""The best that this machine's hardware allows on each workload, for SmolVLM2-256M."""
+"""The best that this machine's hardware allows on each workload."""
 
 import subprocess
 import sys
+from typing import NamedTuple
 
 import msgspec
 
 from foveal.errors import BenchError
 from foveal_shared.rates import Rates
 
-_TILE_FLOP = 213e9
-_PREFILL_FLOP = 215e9  # of all 874 tokens
-_TILES = 13
-_DECODER_BYTES = 270e6  # at 16 bits
+
+class Work(NamedTuple):
+    """What a model must do for the workloads' photo, and for one token."""
+
+    encoder_flops: float
+    prefill_flops: float
+    units: int  # into which the photo is cut
+    step_bytes: float  # at 16 bits
+
+
+SMOLVLM2_256M = Work(13 * 213e9, 215e9, 13, 270e6)
 
 
 def measure_rates() -> Rates:
@@ -24,10 +32,12 @@ def measure_rates() -> Rates:
     return msgspec.json.decode(done.stdout, type=Rates)
 
 
-def limits(rates: Rates) -> dict[str, float]:
+def limits(rates: Rates, work: Work = SMOLVLM2_256M) -> dict[str, float]:
+    """A changed corner is in one tile and in the overview, or else in the photo's only unit."""
+    cold = (work.encoder_flops + work.prefill_flops) / rates.flops
     return {
-        "cold": (_TILES * _TILE_FLOP + _PREFILL_FLOP) / rates.flops,
-        "moved": _PREFILL_FLOP / rates.flops,
-        "screen": 2 * (_TILE_FLOP + _PREFILL_FLOP / _TILES) / rates.flops,
-        "decode_1": rates.bytes_per_second / _DECODER_BYTES,
+        "cold": cold,
+        "moved": work.prefill_flops / rates.flops,
+        "screen": cold * 2 / max(work.units, 2),
+        "decode_1": rates.bytes_per_second / work.step_bytes,
     }

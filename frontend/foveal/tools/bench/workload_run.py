@@ -86,12 +86,12 @@ def is_a_rate(workload: str) -> bool:
     return workload.startswith("decode")
 
 
-def format_rates(rates: Rates) -> str:
+def format_rates(rates: Rates, model: str = "SmolVLM2-256M") -> str:
     return (
         f"this machine: {rates.device}\n"
         f"its best: {rates.flops / 1e9:.0f} GFLOP/s, {rates.bytes_per_second / 1e9:.1f} GB/s"
         f" (its median read: {rates.usual_bytes_per_second / 1e9:.1f} GB/s)\n"
-        "limits hold for SmolVLM2-256M served on this machine"
+        f"limits hold for {model} served on this machine"
     )
 
 
