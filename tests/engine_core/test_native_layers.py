@@ -4,7 +4,8 @@ import itertools
 import math
 import os
 import shutil
-from dataclasses import astuple, replace
+from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -40,7 +41,7 @@ from foveal_engine.layers.linear import Packer
 from foveal_engine.layers.native import NativeLayer
 from foveal_engine.layers.rotary import PatchRotary
 from foveal_engine.layers.tower import NativeTowerLayer, TorchTowerLayer, TowerState
-from foveal_engine.layers.weight import FloatWeight, Int8Weight
+from foveal_engine.layers.weight import FloatWeight, Int8Weight, rotated
 from foveal_engine.scheduler.batch import Chunk, Feed
 from foveal_engine.scheduler.cache.pool import blocks_for
 from foveal_engine.startup import start_engine
@@ -130,7 +131,13 @@ def on_steps(values, top):
 
 
 def rounded_inputs(kernel, x):
-    return torch.cat([on_steps(group, top_step(kernel)) for group in x.split(64, -1)], -1)
+    steps = torch.cat([on_steps(group, top_step(kernel)) for group in rotated(x).split(64, -1)], -1)
+    return rotated(steps)
+
+
+def in_bytes(kernel, x, weight, bias):
+    """The product of the rounded operands. What rounding leaves in their filling counts too."""
+    return torch.nn.functional.linear(rounded_inputs(kernel, x), rotated(weight.values * weight.scales), bias)
 
 
 def both_layers(branches, width, kernel, format, classes=(NativeLayer, TorchLayer)):
@@ -142,8 +149,9 @@ def both_layers(branches, width, kernel, format, classes=(NativeLayer, TorchLaye
         )
 
     def rounding(operator):
-        is_linear = isinstance(operator, Linear)
-        return (lambda x, context: operator(rounded_inputs(kernel, x))) if is_linear else operator
+        if not isinstance(operator, Linear) or operator.exact:
+            return operator
+        return lambda x, context: in_bytes(kernel, x, operator.weight, operator.bias)
 
     def in_int8(operator):
         return builder._on_linears(
@@ -160,7 +168,8 @@ def native_linear(kernel, weight, bias, format):
     if format is not Arithmetic.BYTES:
         return NativeLinear(kernel, pack_tiles(weight.bfloat16(), kernel.lanes, format), bias)
     rounded = Int8Weight.nearest(FloatWeight(weight))
-    return NativeLinear(kernel, pack_tiles(rounded.values, kernel.lanes, format, scales=rounded.scales), bias)
+    packed = pack_tiles(rounded.values, kernel.lanes, format, scales=rounded.scales, inputs=rounded.inputs)
+    return NativeLinear(kernel, packed, bias)
 
 
 def assert_rows_close(ours, expected, before, format):
@@ -272,18 +281,31 @@ def test_the_narrow_formats_give_the_exact_product_of_their_rounded_operands(ker
     torch.manual_seed(0)
     x, weight, bias = torch.randn(rows, inputs), torch.randn(outputs, inputs), torch.randn(outputs)
     top = top_step(kernel)
-    whole = torch.randint(-top, top + 1, x.shape).index_fill(1, torch.arange(0, inputs, 64), top)
-    exact_x = whole * torch.rand(rows, 4).add(0.1).repeat_interleave(64, 1)[:, :inputs] / top
-    numbers, scales = astuple(Int8Weight.nearest(FloatWeight(weight)))
-    assert ((numbers * scales - weight).abs() <= weight.abs().amax(1, keepdim=True) / 253).all()
+    # Whole runs lie on the steps once they are rotated. So does a last one that holds a single value.
+    whole = torch.randint(-top, top + 1, (rows, 256)).index_fill(1, torch.arange(0, 256, 64), top)
+    exact_x = rotated(whole * torch.rand(rows, 4).add(0.1).repeat_interleave(64, 1) / top)[:, :inputs]
+    exact_x[:, inputs // 64 * 64 : -1] = 0
+    rounded, turned = Int8Weight.nearest(FloatWeight(weight)), rotated(weight)
+    assert (
+        (rounded.values * rounded.scales - turned).abs() <= turned.abs().amax(1, keepdim=True) / 253
+    ).all()
     for format, given_x, rounded_x, rounded_weight in [
         (Arithmetic.PAIRS, x, x.bfloat16(), weight.bfloat16()),
-        (Arithmetic.BYTES, exact_x, exact_x, numbers * scales),
+        (Arithmetic.BYTES, exact_x, exact_x, rounded.floats(torch.float32)),
     ]:
         layer = native_linear(kernel, weight, bias, format)
         exact = rounded_x.double() @ rounded_weight.double().T + bias
         torch.testing.assert_close(layer(given_x), exact.float(), atol=2e-5, rtol=1e-5)
         assert torch.equal(layer(given_x)[-1:], layer(given_x[-1:]))
+
+
+def test_in_int8_an_outlier_does_not_round_its_neighbours_away(kernel):
+    torch.manual_seed(0)
+    x, weight = torch.randn(9, 128), torch.randn(30, 128)
+    x[:, 5], weight[:, 5] = 2 * top_step(kernel), 0
+    exact, plain = x @ weight.T, torch.cat([on_steps(run, top_step(kernel)) for run in x.split(64, 1)], 1)
+    error = native_linear(kernel, weight, None, Arithmetic.BYTES)(x) - exact
+    assert error.norm() < (plain @ weight.T - exact).norm() / 2
 
 
 @each_format
@@ -405,14 +427,11 @@ def first_logprobs(folder, prompts=(list(range(50, 90)),), **options):
 
 @torch.no_grad()
 def transformers_logprobs_with_int8_rounding(folder):
-    def round_inputs(module, inputs):
-        return rounded_inputs(native.load_kernel(), inputs[0])
-
     model = transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
     for module in model.get_decoder().layers.modules():
         if isinstance(module, torch.nn.Linear):
-            module.weight.copy_(on_steps(module.weight, 127))
-            module.register_forward_pre_hook(round_inputs)
+            weight = Int8Weight.nearest(FloatWeight(module.weight))
+            module.forward = partial(in_bytes, native.load_kernel(), weight=weight, bias=module.bias)
     return model(torch.tensor(PROMPTS)).logits[:, -1].log_softmax(1).topk(20).values
 
 

@@ -39,9 +39,17 @@ class Packed(NamedTuple):
 
 
 def pack_tiles(
-    weight: Tensor, lanes: int, arithmetic: Arithmetic, gated: bool = False, scales: Tensor | None = None
+    weight: Tensor,
+    lanes: int,
+    arithmetic: Arithmetic,
+    gated: bool = False,
+    scales: Tensor | None = None,
+    inputs: int = 0,
 ) -> Packed:
-    """Pack int8 with `scales` for `BYTES`, and otherwise bfloat16. A `gated` weight begins with its gates."""
+    """Pack bfloat16, or for `BYTES` rotated int8 with its `scales` and its `inputs` before the rotation.
+
+    A `gated` weight begins with its gates.
+    """
     is_bytes = arithmetic is Arithmetic.BYTES
     if weight.dtype is not (torch.int8 if is_bytes else torch.bfloat16) or is_bytes == (scales is None):
         raise ValueError(f"a {weight.dtype} weight cannot be packed as {arithmetic.name}")
@@ -49,7 +57,8 @@ def pack_tiles(
     if scales is not None:
         weight, tensors["scales"] = weight.view(torch.uint8) ^ 128, panels(scales)  # each value plus 128
     tensors["weight"] = _in_order(panels(weight), arithmetic)
-    return Packed(_facts(weight.shape, arithmetic, gated), tensors)
+    shape = torch.Size((len(weight), inputs or weight.shape[1]))
+    return Packed(_facts(shape, arithmetic, gated), tensors)
 
 
 def pack_groups(weight: GroupedWeight, lanes: int, gated: bool = False) -> Packed:

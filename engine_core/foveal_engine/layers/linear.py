@@ -84,7 +84,7 @@ class Packer:
         if isinstance(weight, GroupedWeight):
             return pack_groups(weight, lanes, gated)
         if isinstance(weight, Int8Weight):
-            return pack_tiles(weight.values, lanes, Arithmetic.BYTES, gated, weight.scales)
+            return pack_tiles(weight.values, lanes, Arithmetic.BYTES, gated, weight.scales, weight.inputs)
         if (narrow := exactly(weight.values, torch.bfloat16)) is not None:
             arithmetic = Arithmetic.PAIRS if self.in_bfloat16 else Arithmetic.WIDENED
             return pack_tiles(narrow, lanes, arithmetic, gated)

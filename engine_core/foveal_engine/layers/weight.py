@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
 from typing import Self, cast
 
 import torch
@@ -31,25 +32,35 @@ class FloatWeight:
 
 @dataclass(frozen=True)
 class Int8Weight:
-    values: Tensor  # [outputs, inputs], from -127 to 127
+    """A weight whose inputs are `rotated`, as the native product rotates each row before it rounds that."""
+
+    values: Tensor  # [outputs, inputs in whole runs], from -127 to 127
     scales: Tensor  # [outputs, 1], float32
+    inputs: int
 
     @classmethod
     def nearest(cls, weight: "LoadedWeight") -> Self:
         """Round a weight so that each output's largest value becomes 127."""
-        wide = weight.floats(torch.float32)
+        wide = rotated(weight.floats(torch.float32))
         scales = (wide.abs().amax(1, keepdim=True) / 127).clamp_(min=torch.finfo(torch.float32).tiny)
-        return cls((wide / scales).round_().to(torch.int8), scales)
+        return cls((wide / scales).round_().to(torch.int8), scales, weight.shape[1])
 
     @property
     def shape(self) -> torch.Size:
-        return self.values.shape
+        return torch.Size((len(self.values), self.inputs))
 
     def floats(self, dtype: torch.dtype) -> Tensor:
-        return (self.values * self.scales).to(dtype)
+        return rotated(self.values * self.scales)[:, : self.inputs].to(dtype)
 
     def outputs(self, index: slice | Tensor) -> "Int8Weight":
-        return Int8Weight(self.values[index], self.scales[index])
+        return Int8Weight(self.values[index], self.scales[index], self.inputs)
+
+
+def rotated(rows: Tensor) -> Tensor:
+    """Fill rows up to whole runs of 64, and multiply each run by Hadamard's matrix. Twice undoes it."""
+    matrix = reduce(torch.kron, [rows.new_tensor([[1, 1], [1, -1]])] * 6) / 8
+    runs = pad(rows, (0, -rows.shape[-1] % len(matrix))).unflatten(-1, (-1, len(matrix)))
+    return (runs @ matrix).flatten(-2)
 
 
 LoadedWeight = FloatWeight | Int8Weight | GroupedWeight
@@ -88,7 +99,8 @@ def concatenated(parts: Sequence[LoadedWeight]) -> LoadedWeight:
         return FloatWeight(torch.cat([part.values for part in cast(Sequence[FloatWeight], parts)]))
     if all(isinstance(part, Int8Weight) for part in parts):
         rounded = cast(Sequence[Int8Weight], parts)
-        return Int8Weight(torch.cat([p.values for p in rounded]), torch.cat([p.scales for p in rounded]))
+        values, scales = torch.cat([p.values for p in rounded]), torch.cat([p.scales for p in rounded])
+        return Int8Weight(values, scales, rounded[0].inputs)
     grouped = [part for part in parts if isinstance(part, GroupedWeight)]
     if len(grouped) == len(parts) and all(_same_order(grouped[0].order, part.order) for part in grouped):
         if len({part.layout for part in grouped}) == 1:
@@ -102,7 +114,8 @@ def with_order(weight: LoadedWeight, order: Tensor) -> LoadedWeight:
     """Take a weight whose column `i` belongs to input `order[i]`."""
     if isinstance(weight, GroupedWeight):
         return replace(weight, order=order.int())
-    return replace(weight, values=weight.values[:, order.argsort()])
+    assert isinstance(weight, FloatWeight), "a weight is rounded to int8 after it is read"
+    return FloatWeight(weight.values[:, order.argsort()])
 
 
 def _same_order(first: Tensor | None, second: Tensor | None) -> bool:

@@ -101,12 +101,35 @@ INLINE ints add_bytes(ints sum, words columns, words row)
     return sum;
 }
 
-/* One chunk of a row as bytes, with a scale of its own so that an outlier coarsens only its neighbours. */
+/* Multiply a chunk of bytes' 64 values by Hadamard's matrix, which lengthens it 8 times. */
+INLINE void rotate_chunk(floats values[4 * STEPS / LANES])
+{
+    ints lane;
+    UNROLLED for (int l = 0; l < LANES; l++)
+        lane[l] = l;
+    UNROLLED for (int apart = 1; apart < LANES; apart *= 2) {
+        floats sign = choose((lane & apart) == 0, splat(1), splat(-1));
+        UNROLLED for (int i = 0; i < 4 * STEPS / LANES; i++)
+            values[i] = fused(values[i], sign, shuffled(values[i], lane ^ apart));
+    }
+    UNROLLED for (int apart = 1; apart < 4 * STEPS / LANES; apart *= 2)
+        UNROLLED for (int i = 0; i < 4 * STEPS / LANES; i++)
+            if (!(i & apart)) {
+                floats first = values[i], second = values[i + apart];
+                values[i] = first + second, values[i + apart] = first - second;
+            }
+}
+
+/* One chunk of a row as bytes, with a scale of its own. It is rotated first, as the weights were, so that
+ * an outlier is spread over the chunk and no longer sets that scale.
+ */
 INLINE group pack_bytes(const float *from, int64_t count, word *to)
 {
     floats values[4 * STEPS / LANES], top = {0}, poison = {0}, sum = {0};
-    UNROLLED for (int i = 0; i < 4 * STEPS / LANES; i++) {
+    UNROLLED for (int i = 0; i < 4 * STEPS / LANES; i++)
         values[i] = load(from + i * LANES, count - i * LANES);
+    rotate_chunk(values);
+    UNROLLED for (int i = 0; i < 4 * STEPS / LANES; i++) {
         top = larger(top, (floats)((words)values[i] & 0x7fffffff));
         poison += values[i] * 0; /* a byte cannot hold a NaN, so the scale does */
     }
@@ -121,7 +144,7 @@ INLINE group pack_bytes(const float *from, int64_t count, word *to)
         *(words *)(to + v * LANES) = bytes;
     }
     float total = sum_of(sum + poison);
-    return total == total ? (group){scale, -128 * (int32_t)total} : (group){total, 0};
+    return total == total ? (group){scale / 8, -128 * (int32_t)total} : (group){total, 0};
 }
 
 /* Write `count` floats as row `row` of a tile of `height` rows. */

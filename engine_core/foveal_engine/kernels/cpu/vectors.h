@@ -53,6 +53,20 @@ INLINE floats fused(floats a, floats b, floats c)
 #endif
 }
 
+INLINE floats shuffled(floats v, ints from)
+{
+#if defined INTRINSIC && LANES == 16
+    return _mm512_permutexvar_ps((__m512i)from, v);
+#elif defined INTRINSIC
+    return _mm256_permutevar8x32_ps(v, (__m256i)from);
+#else
+    floats taken;
+    for (int l = 0; l < LANES; l++)
+        taken[l] = v[from[l]];
+    return taken;
+#endif
+}
+
 /* A NaN in b comes through. */
 INLINE floats larger(floats a, floats b)
 {
