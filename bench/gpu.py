@@ -351,6 +351,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tiny", action="store_true", help="try the command with tiny models on the CPU")
     parser.add_argument("--peak-tflops", type=float, default=H100_TFLOPS, help="default: an H100 SXM's")
+    parser.add_argument("--only", nargs="+", choices=SAMPLING, default=SAMPLING, help="of the shapes (all)")
     options = parser.parse_args()
     if not (options.tiny or torch.cuda.is_available()):
         parser.error("torch finds no CUDA device; --tiny tries the command on the CPU")
@@ -361,7 +362,7 @@ def main() -> None:
     versions = f"torch {torch.__version__}, transformers {library.__version__}"
     print(f"{placement}; {bandwidth / 1e9:.0f} GB/s; {versions}")
     tables = {}
-    for name in scale.configs:
+    for name in options.only:
         tables[name] = measure(name, placement, scale, bandwidth)
         if name == VISION:
             tables[name]["limit"]["encoder, TFLOP/s"] = options.peak_tflops
@@ -369,9 +370,9 @@ def main() -> None:
         gc.collect()
 
     def target(name: str, workload: str, column: str, bound: float) -> Target:
-        ratio = tables[name]["Foveal"][workload] / tables[name][column][workload]
-        label = f"{name}: {workload.partition(',')[0]} / {column}"
-        return label, None if options.tiny else ratio, "at least", bound
+        table = None if options.tiny else tables.get(name)
+        ratio = table["Foveal"][workload] / table[column][workload] if table else None
+        return f"{name}: {workload.partition(',')[0]} / {column}", ratio, "at least", bound
 
     print()
     judge(
