@@ -7,7 +7,6 @@ With a store a request may also be in transfer. It keeps its slot and its blocks
 written, and no step runs it. Every transfer ends by a deadline.
 """
 
-import dataclasses
 import math
 from bisect import insort
 from collections import defaultdict
@@ -31,10 +30,10 @@ from foveal_engine.scheduler.fairness import (
     to_preempt_for,
     to_take_states_from,
 )
-from foveal_engine.scheduler.prefill import Prefiller, chunk_of
+from foveal_engine.scheduler.prefill import Prefiller
 from foveal_engine.scheduler.prefix import Prefixes
 from foveal_engine.scheduler.request import Request
-from foveal_engine.scheduler.speculation import Drafts, Speculation
+from foveal_engine.scheduler.speculation import Drafts, Speculation, decoding_chunk, with_room
 from foveal_engine.scheduler.transfers import Fetch, Save, Transfer, Transfers, WriteRows
 from foveal_shared.messages import (
     NO_TOKEN,
@@ -194,8 +193,8 @@ class Scheduler:
         self._admit()
         credit = self._credit()
         active = [request for request in self._running if credit.get(request.owner, 1) >= 1]
-        self._drafts = self._with_room(self._plan_drafts(active))
-        batch = Batch(chunks=[self._decoding_chunk(request) for request in active if request.decoding])
+        self._drafts = with_room(self._plan_drafts(active), self._cache)
+        batch = Batch(chunks=[decoding_chunk(r, self._drafts.get(r)) for r in active if r.decoding])
         if credit:
             for request in active:
                 credit[request.owner] -= request.decoding
@@ -268,24 +267,6 @@ class Scheduler:
         if self._policy.speculation and all(request.decoding for request in requests):
             return self._policy.speculation.plan(requests, self._policy.step_budget)
         return {}
-
-    def _with_room(self, planned: dict[Request, Drafts]) -> dict[Request, Drafts]:
-        """Shorten drafts to the blocks and the states' slots that are free. Nobody is preempted for them."""
-        slots = self._states.room_for_drafts(sum(len(drafts.tokens) for drafts in planned.values()))
-        for request, (tokens, _) in planned.items():
-            del tokens[slots:]
-            if not self._cache.allocate(request, request.computed + len(tokens)):
-                del tokens[-(request.computed + 1) % BLOCK_TOKENS :]
-            slots -= len(tokens)
-        return {request: drafts for request, drafts in planned.items() if drafts.tokens}
-
-    def _decoding_chunk(self, request: Request) -> Chunk:
-        chunk = chunk_of(request, len(request.tokens), [])
-        if drafts := self._drafts.get(request):
-            return dataclasses.replace(
-                chunk, tokens=[*chunk.tokens, *drafts.tokens], drafts=len(drafts.tokens)
-            )
-        return chunk
 
     def _advance_over_drafts(self, request: Request, chunk: Chunk, result: Result) -> None:
         """The keys and values of rejected drafts stay in the request's last blocks, until overwritten."""

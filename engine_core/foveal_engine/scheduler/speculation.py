@@ -5,10 +5,14 @@ model and no measurement, so a request that runs alone always takes the same ste
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import NamedTuple
 
+from foveal_engine.scheduler.batch import Chunk
+from foveal_engine.scheduler.cache.manager import KVCacheManager
+from foveal_engine.scheduler.cache.pool import BLOCK_TOKENS
+from foveal_engine.scheduler.prefill import chunk_of
 from foveal_engine.scheduler.request import Request
 
 _MOST_STREAMS = 16  # with more, a step has no room for drafts, and none is looked for
@@ -47,3 +51,21 @@ class Speculation:
             if drafts:
                 planned[request], budget = Drafts(drafts, are_predicted), budget - len(drafts)
         return planned if tokens / time >= _LEAST_GAIN * plain_rate else {}
+
+
+def with_room(planned: dict[Request, Drafts], cache: KVCacheManager) -> dict[Request, Drafts]:
+    """Shorten drafts to the blocks and the states' slots that are free. Nobody is preempted for them."""
+    slots = cache.states.room_for_drafts(sum(len(drafts.tokens) for drafts in planned.values()))
+    for request, (tokens, _) in planned.items():
+        del tokens[slots:]
+        if not cache.allocate(request, request.computed + len(tokens)):
+            del tokens[-(request.computed + 1) % BLOCK_TOKENS :]  # what its last block holds
+        slots -= len(tokens)
+    return {request: drafts for request, drafts in planned.items() if drafts.tokens}
+
+
+def decoding_chunk(request: Request, drafts: Drafts | None) -> Chunk:
+    chunk = chunk_of(request, len(request.tokens), [])
+    return (
+        replace(chunk, tokens=[*chunk.tokens, *drafts.tokens], drafts=len(drafts.tokens)) if drafts else chunk
+    )
