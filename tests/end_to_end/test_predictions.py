@@ -43,7 +43,7 @@ async def test_a_stop_string_among_accepted_drafts_ends_the_answer_there(server)
 
 
 async def test_a_predicted_stream_goes_on_after_its_engine_is_killed(tiny_vision):
-    fields = DIGITS | {"structured_outputs": {"regex": "([0-9]{4},){400}"}, "max_tokens": 2100}
+    fields = DIGITS | {"structured_outputs": {"regex": "([0-9]{4},){700}"}, "max_tokens": 3600}
     async with serving(tiny_vision, kv_cache_mb=16) as server:
         answer, text = (await server.chat(CHAT, **fields)).choices[0].message.content, ""
         options = {"stream": True, "stream_options": {"include_usage": True}}
@@ -52,7 +52,7 @@ async def test_a_predicted_stream_goes_on_after_its_engine_is_killed(tiny_vision
             if len(text) == 50:
                 await server.kill_the_engine()
         assert text == answer
-        assert 1700 < drafts_of(event)[0] < 2000
+        assert 3000 < drafts_of(event)[0] < 3500
         assert server.pipeline.metrics.registry.get_sample_value("foveal_interruptions_total") == 1
 
 

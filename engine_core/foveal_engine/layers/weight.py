@@ -59,7 +59,7 @@ class Int8Weight:
 def rotated(rows: Tensor) -> Tensor:
     """Fill rows up to whole runs of 64, and multiply each run by Hadamard's matrix. Twice undoes it."""
     matrix = reduce(torch.kron, [rows.new_tensor([[1, 1], [1, -1]])] * 6) / 8
-    runs = pad(rows, (0, -rows.shape[-1] % len(matrix))).unflatten(-1, (-1, len(matrix)))
+    runs: Tensor = pad(rows, (0, -rows.shape[-1] % len(matrix))).unflatten(-1, (-1, len(matrix)))
     return (runs @ matrix).flatten(-2)
 
 
