@@ -18,6 +18,7 @@ from pathlib import Path
 import httpx
 import psutil
 
+from foveal.cli.model_flags import DEFAULT_MODEL
 from foveal.errors import BenchError
 
 PORT = "{port}"  # in a peer's command
@@ -34,6 +35,11 @@ class Server:
     pid: int
     log: str
     start_seconds: float  # until a one-token chat is answered, which includes any lazy warm-up
+
+
+def split_model(flags: Sequence[str]) -> tuple[str, Sequence[str]]:
+    """The model that these arguments of `foveal serve` begin with, or else the default, and the rest."""
+    return (flags[0], flags[1:]) if flags and not flags[0].startswith("-") else (DEFAULT_MODEL, flags)
 
 
 def foveal_serve(*flags: str, **variables: str) -> contextlib.AbstractContextManager[Server]:

@@ -3,8 +3,6 @@
 A rate leaves out the wait for the first token. Both servers must give the same text.
 """
 
-import base64
-import io
 import json
 import time
 from collections.abc import Iterator, Sequence
@@ -15,10 +13,11 @@ from typing import Any
 
 import httpx
 from PIL import Image, ImageDraw, ImageFont
-from serving import foveal_serve
+from serving import foveal_serve, split_model
 from verdicts import Target
 
 from foveal.errors import BenchError
+from foveal.tools.bench.pictures import image_part
 
 Body = dict[str, Any]
 
@@ -37,7 +36,7 @@ _TIDES += [("Saltby", "07:05", "3.6 m"), ("Westwall", "07:31", "4.4 m"), ("Gullr
 
 def measure_speculation(flags: Sequence[str]) -> list[Target]:
     """It serves models of its own, so of the flags it passes on only those after the model."""
-    flags = flags[1:] if flags and not flags[0].startswith("-") else flags
+    _, flags = split_model(flags)
     with _servers(_EDITOR, flags) as servers:
         copy = _chat(f"Repeat this text exactly:\n\n{_REPORT}", 100, temperature=0)
         copy["messages"].append({"role": "assistant", "content": "The harbour"})
@@ -51,9 +50,8 @@ def measure_speculation(flags: Sequence[str]) -> list[Target]:
         ]
         alone, together = _gain("a story", servers, stories[:1]), _gain("16 stories", servers, stories)
     with _servers(_READER, flags) as servers:
-        page = [{"type": "image_url", "image_url": {"url": _page()}}]
-        question = [{"type": "text", "text": "Convert this page to docling."}]
-        reading = _gain("a page", servers, [_chat(page + question, 400, temperature=0, ignore_eos=False)])
+        parts = [image_part(_page(), "png"), {"type": "text", "text": "Convert this page to docling."}]
+        reading = _gain("a page", servers, [_chat(parts, 400, temperature=0, ignore_eos=False)])
     return [
         ("speed of an edit with its prediction", edit, "at least", 3),
         ("speed of a page with drafts from its answer", reading, "at least", 1.25),
@@ -104,8 +102,8 @@ def _ask(url: str, body: Body) -> tuple[float, str]:
     return (len(times) - 1) / (times[-1] - times[0]), text
 
 
-def _page() -> str:
-    """A heading, a paragraph and a table, as a data URL."""
+def _page() -> Image.Image:
+    """A heading, a paragraph and a table."""
     page, font = Image.new("RGB", (1024, 1024), "white"), ImageFont.load_default(22)
     draw, words = ImageDraw.Draw(page), _REPORT.split()
     draw.text((80, 60), "Notice to mariners", "black", ImageFont.load_default(40))
@@ -116,5 +114,4 @@ def _page() -> str:
             left, top = 80 + 260 * column, 480 + 50 * row
             draw.rectangle((left, top, left + 260, top + 50), outline="black")
             draw.text((left + 12, top + 12), cell, "black", font)
-    page.save(file := io.BytesIO(), "PNG")
-    return "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
+    return page

@@ -22,7 +22,7 @@ from peers import measure_peer, read_peers
 from recovery import measure_pause
 from scaling import measure_scaling
 from schema import measure_schema
-from serving import Server, foveal_serve
+from serving import Server, foveal_serve, split_model
 from sharing import measure_busy, measure_neighbours
 from speculation import measure_speculation
 from store import measure_store
@@ -31,7 +31,6 @@ from video import measure_video
 from work import work_of
 
 from foveal.cli.bench import WORKLOADS
-from foveal.cli.model_flags import DEFAULT_MODEL
 from foveal.errors import BenchError
 from foveal.models.download import find_model
 from foveal.tools.bench import client
@@ -57,7 +56,7 @@ def main() -> None:
     bounds: dict[str, float] = {}
     if workloads:
         rates = measure_rates()
-        model = flags[0] if flags and not flags[0].startswith("-") else DEFAULT_MODEL
+        model, _ = split_model(flags)
         print(format_rates(rates, model))
         bounds = limits(rates, work_of(find_model(model)))
     ours = Figures("Foveal", arguments.seconds)

@@ -24,7 +24,7 @@ from foveal_engine.layers.base import ForwardContext, Segments, run_branch
 from foveal_engine.layers.builder import TorchLayer
 from foveal_engine.layers.fusion import Fuser
 from foveal_engine.layers.linear import FastLinear
-from tests.support.kernels import compiled_for, interpreted, needs_cuda, spills
+from tests.support.kernels import compiled_for, interpreted, needs_cuda, on_each_device, spills
 
 CPU = Placement(torch.device("cpu"), torch.float32)
 ROPE = SimpleNamespace(rope_parameters={"rope_type": "default", "rope_theta": 100.0})
@@ -108,7 +108,7 @@ def test_on_a_gpu_a_fused_operator_equals_its_torch_forms(name, dtype):
     compare((SMALL | PUBLISHED)[name], Placement(torch.device("cuda"), dtype), LONG_SEGMENTS)
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
+@on_each_device
 @pytest.mark.parametrize("rows", [1, 5])
 def test_products_take_in_the_gelu_and_the_sum_that_follow_them(device, rows, monkeypatch):
     monkeypatch.setattr(kernels, "_CELLS", 16)

@@ -15,11 +15,10 @@ from foveal.backends.local.process import ENGINE_ENVIRONMENT
 from foveal_shared.messages import Failed, Submit
 from tests.support.checkpoints import CONTEXT, GEMMA, TILE, save_text_model, save_vision_model
 from tests.support.engines import GREEDY, assert_same, engine_for, run, submit_with, with_one_unit
+from tests.support.kernels import on_each_device
 from tests.support.oracle import Oracle
 from tests.support.pictures import noise, user
 
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
-on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
 on_each_path = pytest.mark.parametrize("impl", ["auto", "transformers"])
 
 LLAMA3_ROPE = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}

@@ -16,7 +16,7 @@ from foveal_shared.messages import Failed, Submit
 from foveal_shared.sampling import SamplingParams
 from tests.support import loops
 from tests.support.engines import GREEDY, assert_same, engine_for, run, submit_with
-from tests.support.kernels import graphs_on_the_cpu, needs_cuda
+from tests.support.kernels import graphs_on_the_cpu, on_each_device
 from tests.support.oracle import Oracle
 from tests.support.pictures import noise, user
 
@@ -26,7 +26,6 @@ SAMPLINGS = {
     "sampled": {"temperature": 1.2, "top_p": 0.9, "top_k": 30},
     "penalised": {"temperature": 0.7, "frequency_penalty": 1.5, "repetition_penalty": 1.3, "min_tokens": 20},
 }
-on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
 
 
 def guessed(prompt, answer, prediction=(), count=4):

@@ -17,6 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from foveal_engine.worker import graphs
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
+on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
 
 
 @contextmanager

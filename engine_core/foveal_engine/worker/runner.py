@@ -9,7 +9,7 @@ from time import perf_counter
 import torch
 from torch import Tensor
 
-from foveal_engine.kernels.cuda.copies import upload
+from foveal_engine.kernels.cuda.copies import rows_of
 from foveal_engine.kernels.device import Placement, check_device, is_out_of_memory
 from foveal_engine.models.base import Model
 from foveal_engine.scheduler.batch import Batch, Chunk, Encode, Result, Sample
@@ -76,9 +76,7 @@ class Runner:
         try:
             drawing = Drawing(step.outputs.logits, [chunk.draw for chunk in drawers if chunk.draw])
             places = {chunk.request_id: row for row, chunk in enumerate(drawers)}
-            rows, tokens = [places[chunk.request_id] for chunk in ahead.chunks], drawing.tokens
-            if rows != list(range(len(tokens))):
-                tokens = tokens[upload(torch.tensor(rows), tokens.device)]
+            tokens = rows_of(drawing.tokens, [places[chunk.request_id] for chunk in ahead.chunks])
         except Exception:
             return None
         return drawing, tokens

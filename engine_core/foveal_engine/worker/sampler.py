@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import pad
 
-from foveal_engine.kernels.cuda.copies import Download, upload
+from foveal_engine.kernels.cuda.copies import Download, rows_of, upload
 from foveal_engine.scheduler.batch import Draw, Sample
 from foveal_engine.worker import logprobs
 from foveal_engine.worker.penalties import adjust, adjusts
@@ -36,7 +36,7 @@ class Drawing:
         measured = []
         if rows := list(self._tops):
             top = max(self._tops.values())
-            measured = logprobs.measure(_rows(logits, rows), _rows(self.tokens, rows), top)
+            measured = logprobs.measure(rows_of(logits, rows), rows_of(self.tokens, rows), top)
         # A sum is finite only if every term is, and it takes one pass.
         self._download = Download([self.tokens, logits.sum(1), *measured])
 
@@ -183,10 +183,6 @@ def _argmax(rows: Tensor) -> Tensor:
 
 def _is_greedy(draw: Draw) -> bool:
     return draw.sampling.temperature < _GREEDY_BELOW
-
-
-def _rows(tensor: Tensor, rows: Sequence[int]) -> Tensor:
-    return tensor if len(rows) == len(tensor) else tensor[_column(rows, tensor)[:, 0]]
 
 
 def _column(values: Sequence[float], beside: Tensor, dtype: torch.dtype = torch.int64) -> Tensor:

@@ -4,10 +4,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import accumulate
 
-import torch
 from torch import Tensor
 
-from foveal_engine.kernels.cuda.copies import upload
+from foveal_engine.kernels.cuda.copies import rows_of
 from foveal_engine.scheduler.batch import Chunk, Draw, Result, Sample
 from foveal_engine.worker.penalties import has_penalty
 from foveal_engine.worker.sampler import sample
@@ -29,7 +28,7 @@ def draw_tokens(logits: Tensor, chunks: Sequence[Chunk], result: Result) -> None
             for chunk, first, start in going
             for kept in range(start, (start if logits.is_cpu or _has_state(chunk) else chunk.drafts) + 1)
         ]
-        wanted = _rows(logits, [first + kept for _, first, kept in rows])
+        wanted = rows_of(logits, [first + kept for _, first, kept in rows])
         samples = sample(wanted, [_draw_after(chunk, kept) for chunk, _, kept in rows])
         due = {first: start for _, first, start in going}
         for (chunk, first, kept), drawn in zip(rows, samples, strict=True):
@@ -64,9 +63,3 @@ def _draw_after(chunk: Chunk, kept: int) -> Draw:
 
 def _has_state(chunk: Chunk) -> bool:
     return bool(chunk.drafts and chunk.draw and (chunk.draw.processor or has_penalty(chunk.draw)))
-
-
-def _rows(logits: Tensor, rows: Sequence[int]) -> Tensor:
-    if rows[-1] - rows[0] + 1 == len(rows):
-        return logits[rows[0] : rows[-1] + 1]
-    return logits[upload(torch.tensor(rows), logits.device)]

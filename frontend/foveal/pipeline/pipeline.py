@@ -85,6 +85,10 @@ class Pipeline:
         check_sampling(params, self.backend.vocab_size)
         reservation.reserve_choices(len(prompts) * params.n)
         choices = []
+        # A batch's conversations share one prediction.
+        predictions = {
+            text: await self._tokens_of_prediction(text) for text in {p.prediction for p in prompts}
+        }
         for prompt in prompts:
             self._refuse_unless_transcribing(prompt)
             if prompt.cache_salt is not None and not self.backend.takes_tenants:
@@ -94,7 +98,7 @@ class Pipeline:
             constrained = replace(params, constraint=await self._constraint(params, prompt, prepared))
             fitted = self._fit(constrained, len(prepared.tokens), prompt, clip_max_tokens)
             packed = len(msgspec.msgpack.encode(fitted))
-            prediction = await self._tokens_of_prediction(prompt.prediction)
+            prediction = predictions[prompt.prediction]
             tokens = len(prepared.tokens) + len(prediction)
             reservation.hold(params.n * (tokens * _TOKEN_BYTES + packed * _PARAMETER_BYTES))
             for item in prepared.items:

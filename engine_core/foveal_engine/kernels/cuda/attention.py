@@ -20,7 +20,6 @@ from foveal_engine.scheduler.cache.pool import BLOCK_TOKENS
 _MOST_ROWS, _MOST_SUMS = 64, 64 * 256  # of a tile, whose sums must fit the registers
 _MOST_KEYS, _KEY_BYTES = 64, 16 * 1024  # of a round, whose keys and values must fit shared memory
 _MOST_SPLITS = 32
-_STAGES = 2
 _MERGED_COLUMNS = 128
 _PROGRAMS_PER_PROCESSOR = 2
 
@@ -72,7 +71,7 @@ class TritonKernels:
             ROWS=rows,
             KEYS=max(min(_KEY_BYTES // (width * self._itemsize), _MOST_KEYS), LEAST_SIDE),
             MOST_SPLITS=_MOST_SPLITS,
-            num_stages=_STAGES,
+            num_stages=2,
             num_warps=8 if width * rows > _MOST_SUMS // 2 else 4,
         )
         if may_split:

@@ -29,6 +29,14 @@ def upload_into(buffer: Tensor, host: Tensor) -> None:
     buffer[: len(host)].copy_(_staged(host, buffer.device), non_blocking=True)
 
 
+def rows_of(tensor: Tensor, rows: list[int]) -> Tensor:
+    """Pick some rows without waiting for a GPU. Consecutive ones are a view, and need no upload."""
+    start, stop = rows[0], rows[0] + len(rows)
+    if rows != list(range(start, stop)):
+        return tensor[upload(torch.tensor(rows), tensor.device)]
+    return tensor if len(rows) == len(tensor) else tensor[start:stop]
+
+
 class Download:
     """Copies tensors of one device to main memory. Work that is queued after it does not delay them."""
 
