@@ -20,7 +20,7 @@ from foveal.models.download import find_model
 from foveal_engine.kernels.attention import PagedAttention
 from foveal_engine.kernels.device import Placement, choose_placement
 from foveal_engine.kernels.kv_cache import KVCache
-from foveal_engine.models.base import Model
+from foveal_engine.models.base import Extras, Model
 from foveal_engine.models.loader import load_model
 from foveal_engine.scheduler.batch import Chunk
 from foveal_shared.keys import UnitKey
@@ -85,7 +85,8 @@ def decode(model: Model, placement: Placement, rows: Tensor, answer: Answer) -> 
     logits, start = [], 0
     for end in range(prompt, len(tokens) + 1):
         attention = PagedAttention(cache, [Chunk("", start, tokens[start:end].tolist(), tables)])
-        logits.append(model.decoder.logits(model.decoder.forward(hidden[start:end], attention)[-1:]))
+        extras = Extras(media=None if start or not hidden.is_cpu else answer.is_image)
+        logits.append(model.decoder.logits(model.decoder.forward(hidden[start:end], attention, extras)[-1:]))
         start = end
     return torch.cat(logits).float().cpu()
 

@@ -28,10 +28,9 @@ def work_of(folder: Path) -> Work:
         for spec in model.kv_shape.attention
         for seen in range(1, tokens + 1)
     )
-    weights = model.flops_per_token / 2 + model.text.vocab_size * model.text.hidden_size
     return Work(
         encoder_flops=sum(map(model.encoder.flops, unit_rows)) if model.encoder else 0,
         prefill_flops=tokens * model.flops_per_token + attention,
         units=len(unit_rows),
-        step_bytes=2 * weights,
+        step_bytes=2 * model.weights_per_token,
     )

@@ -10,6 +10,7 @@ import torch
 
 from foveal_engine.kernels.device import choose_placement, free_bytes, set_up_gpu
 from foveal_engine.models.base import Model
+from foveal_engine.models.drafting import load_drafter
 from foveal_engine.models.loader import load_model, warm_imports
 from foveal_engine.scheduler.cache.encoder import EncoderCache, Work
 from foveal_engine.scheduler.cache.manager import KVCacheManager
@@ -19,6 +20,7 @@ from foveal_engine.scheduler.scheduler import Policy, Scheduler
 from foveal_engine.scheduler.snapshots import regular_interval
 from foveal_engine.scheduler.validation import Validator
 from foveal_engine.store.naming import StoreKeys
+from foveal_engine.worker.drafting import ModelDrafter
 from foveal_engine.worker.memory import room_for_the_weights
 from foveal_engine.worker.options import RunnerOptions, choose_options, choose_speculation
 from foveal_engine.worker.partition import take_partition
@@ -82,6 +84,11 @@ def start_engine(
         set_up_gpu(placement.device)
     with room_for_the_weights(Path(config.model), placement):
         model = load_model(Path(config.model), placement, config.model_impl, config.trust_remote_code)
+        draft_model = load_drafter(config.speculative_config, model, Path(config.model), placement)
+    options, drafter = options or choose_options(model, placement, config.max_num_seqs), None
+    if draft_model:  # before the caches are sized, since it has one of its own
+        drafter = ModelDrafter(draft_model, model, placement, options)
+        logger.info("drafts: %s", draft_model.path)
     store_keys = StoreKeys.of_model(file_hashes, placement) if config.store else None
     logger.info("%s; %s", placement, model.path)
 
@@ -106,7 +113,7 @@ def start_engine(
         budgets,
         unit_rows if model.attends else config.max_model_len or model.context,
         lambda rows: encoder_peak(model, placement.device, rows),
-        lambda: free_bytes(placement.device) - model.mapped_bytes,
+        lambda: free_bytes(placement.device) - sum(m.mapped_bytes for m in (model, draft_model) if m),
         choose,
     )
     make_runner = Runner
@@ -150,7 +157,7 @@ def start_engine(
         budget_beside_streams=budget_beside_streams(
             config, placement.device.type, torch.get_num_threads(), model.flops_per_token
         ),
-        speculation=choose_speculation(model, placement, config.speculative_config),
+        speculation=choose_speculation(model, draft_model, placement, config.speculative_config),
     )
     entries = EncoderCache(sizes.encoder_bytes, row_bytes, _encoder_work(model))
     validator = Validator(
@@ -162,8 +169,7 @@ def start_engine(
     states = StateCache(sizes.state_slots, regular_interval(state_bytes, block_bytes), policy.prefix_caching)
     cache = KVCacheManager(groups, sizes.blocks, sizes.step_budget + whole_span, states)
     scheduler = Scheduler(policy, cache, entries)
-    options = options or choose_options(model, placement, config.max_num_seqs)
-    runner = make_runner(model, placement, sizes.blocks, options, sizes.state_slots)
+    runner = make_runner(model, placement, sizes.blocks, options, sizes.state_slots, drafter)
     try_model(runner, Path(config.model), placement)
     state_mb, encoder_mb = sizes.state_slots * state_bytes / MIB, sizes.encoder_bytes / MIB
     ready = Ready(

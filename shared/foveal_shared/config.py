@@ -20,17 +20,28 @@ MAX_STORE_GB = 2**20
 class SpeculativeConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """vLLM's names. A match may have any length here, so its two bounds are only accepted."""
 
-    method: Literal["ngram", "draft_model", "mtp"] = "ngram"
+    method: Literal["ngram", "draft_model", "mtp", "qwen3_5_mtp", "qwen3_next_mtp", "glm_ocr_mtp"] | None = (
+        None
+    )
     model: str | None = None
     num_speculative_tokens: Annotated[int, Meta(ge=0, le=MAX_DRAFTS)] = 15
     prompt_lookup_min: Count | None = None
     prompt_lookup_max: Count | None = None
 
     def __post_init__(self) -> None:
-        if self.num_speculative_tokens and (self.method != "ngram" or self.model not in (None, "ngram")):
-            raise ValueError(
-                "a draft model or an MTP head is not supported; use the method ngram, and no model"
-            )
+        names_a_model = self.model not in (None, "ngram")
+        if self.method == "draft_model" and not (names_a_model and self.model):
+            raise ValueError("the method draft_model needs a model")
+        if names_a_model and self.method not in (None, "draft_model"):
+            raise ValueError(f"the method {self.method} takes no model; leave one of the two out")
+
+    @property
+    def draft_model(self) -> str | None:
+        return self.model if self.num_speculative_tokens and self.model != "ngram" else None
+
+    @property
+    def uses_mtp(self) -> bool:
+        return bool(self.num_speculative_tokens and self.method and self.method.endswith("mtp"))
 
 
 class EngineConfig(Struct, frozen=True, kw_only=True):

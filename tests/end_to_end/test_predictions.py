@@ -88,8 +88,9 @@ async def test_an_answer_that_repeats_itself_is_drafted_unless_that_is_off(tiny_
 @pytest.mark.parametrize(
     ("config", "said"),
     [
-        ('{"method": "mtp"}', "an MTP head is not supported"),
-        ('{"model": "a/b"}', "a draft model or"),
+        ('{"method": "eagle"}', "'eagle'"),
+        ('{"method": "draft_model"}', "needs a model"),
+        ('{"method": "mtp", "model": "a/b"}', "takes no model"),
         ('{"num_speculative_tokens": -1}', "num_speculative_tokens"),
         ('{"tokens": 3}', "unknown field `tokens`"),
     ],
@@ -101,5 +102,5 @@ def test_the_flag_names_what_it_cannot_take(config, said):
 
 
 def test_the_python_class_names_a_method_that_it_cannot_take(tiny_vision):
-    with pytest.raises(RequestError, match="speculative_config: a draft model"):
-        LLM(tiny_vision, speculative_config={"method": "draft_model", "model": "a/b"})
+    with pytest.raises(RequestError, match="speculative_config: the method draft_model needs a model"):
+        LLM(tiny_vision, speculative_config={"method": "draft_model"})

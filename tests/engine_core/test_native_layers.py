@@ -42,6 +42,7 @@ from foveal_engine.layers.native import NativeLayer
 from foveal_engine.layers.rotary import PatchRotary
 from foveal_engine.layers.tower import NativeTowerLayer, TorchTowerLayer, TowerState
 from foveal_engine.layers.weight import FloatWeight, Int8Weight, rotated
+from foveal_engine.models.base import Extras
 from foveal_engine.scheduler.batch import Chunk, Feed
 from foveal_engine.scheduler.cache.pool import blocks_for
 from foveal_engine.startup import start_engine
@@ -130,14 +131,20 @@ def on_steps(values, top):
     return (values / step).round() * step
 
 
-def rounded_inputs(kernel, x):
-    steps = torch.cat([on_steps(group, top_step(kernel)) for group in rotated(x).split(64, -1)], -1)
-    return rotated(steps)
+def rounded_inputs(kernel, x, terms=1):
+    runs, steps = rotated(x).unflatten(-1, (-1, 64)), 0
+    for _ in range(terms):
+        steps = steps + on_steps(runs - steps, top_step(kernel)).nan_to_num()
+    return rotated(steps.flatten(-2))
 
 
-def in_bytes(kernel, x, weight, bias):
+def steps_of(weight):
+    return weight.values * weight.scales.repeat_interleave(64, 1)
+
+
+def in_bytes(kernel, x, weight, bias, is_text=False):
     """The product of the rounded operands. What rounding leaves in their filling counts too."""
-    return torch.nn.functional.linear(rounded_inputs(kernel, x), rotated(weight.values * weight.scales), bias)
+    return torch.nn.functional.linear(rounded_inputs(kernel, x, 1 + is_text), rotated(steps_of(weight)), bias)
 
 
 def both_layers(branches, width, kernel, format, classes=(NativeLayer, TorchLayer)):
@@ -151,7 +158,7 @@ def both_layers(branches, width, kernel, format, classes=(NativeLayer, TorchLaye
     def rounding(operator):
         if not isinstance(operator, Linear) or operator.exact:
             return operator
-        return lambda x, context: in_bytes(kernel, x, operator.weight, operator.bias)
+        return lambda x, context: in_bytes(kernel, x, operator.weight, operator.bias, ours is NativeLayer)
 
     def in_int8(operator):
         return builder._on_linears(
@@ -159,7 +166,7 @@ def both_layers(branches, width, kernel, format, classes=(NativeLayer, TorchLaye
         )
 
     branches = [builder._mapped(in_int8, branch) for branch in branches]
-    return ours(branches, width, Packer(kernel, False, PackedCache())), in_torch(
+    return ours(branches, width, Packer(kernel, False, PackedCache(), True)), in_torch(
         [builder._mapped(rounding, b) for b in branches]
     )
 
@@ -202,6 +209,52 @@ def test_a_tower_s_layer_equals_the_torch_one_wherever_it_is_cut(kernel, format,
     ours, in_torch = both_layers(branches, width, kernel, format, (NativeTowerLayer, TorchTowerLayer))
     assert torch.equal(run(ours, cuts), run(ours))
     assert_rows_close(run(ours), run(in_torch, cuts), before, format)
+
+
+@pytest.mark.parametrize(("length", "size"), [(1, 64), (63, 64), (333, 64), (130, 128)])
+def test_attention_in_bytes_is_close_with_biased_keys_and_a_sink(kernel, length, size):
+    torch.manual_seed(0)
+    heads, width = Heads(2, 2, size), 6 * size
+    qkv = torch.randn(length, 3, 2, size)
+    qkv[:, 0, :, 0], qkv[-1, 1, :, 0] = 3, 15  # the last key gets about as much weight as all others together
+    qkv[:, 1] += 30 * torch.randn(2, size)
+    before = qkv.flatten(1).bfloat16().float()
+    keep, place = (Linear(FloatWeight(torch.eye(width, inputs))) for inputs in (width, 2 * size))
+    branches = [[keep, TowerAttention(heads, size**-0.5), place]]
+
+    def run(layer, cuts=()):
+        state = TowerState(before.clone(), ForwardContext(segments=[Segments(length, 1)]))
+        for half in (layer.first_half, layer.second_half):
+            for ends in itertools.pairwise(sorted({0, length, *cuts})):
+                half(state, slice(*ends))
+        return state.hidden - before
+
+    ours = NativeTowerLayer(branches, width, Packer(kernel, False, PackedCache(), attends_in_bytes=True))
+    added, expected = run(ours), run(TorchTowerLayer(branches))
+    assert torch.equal(run(ours, [length // 5, length // 2]), added)
+    assert (length > 1) * 1e-3 <= (added - expected).norm() / expected.norm() < 0.03
+
+
+@pytest.mark.parametrize("rows", [2, 7, 71, 150])
+def test_in_int8_only_the_rows_of_media_are_rounded_once_whatever_their_neighbours(kernel, rows):
+    torch.manual_seed(0)
+    maps = (
+        replace(m, weight=Int8Weight.nearest(m.weight))
+        for m in (random_linear(90, 70), random_linear(70, 90))
+    )
+    branches = [[random_norm(70), *maps]]
+    layer = NativeLayer(branches, 70, Packer(kernel, False, PackedCache()))
+    before, media = torch.randn(rows, 70), torch.tensor([0 < row <= 0.7 * rows for row in range(rows)])
+
+    def run(rows):
+        layer(hidden := before[rows].clone(), ForwardContext(media=media[rows]))
+        return hidden
+
+    ours = run(slice(None))
+    assert torch.equal(ours, torch.cat([run(slice(row, row + 1)) for row in range(rows)]))
+    TorchLayer(branches)(unrounded := before.clone(), ForwardContext())
+    errors = (ours - unrounded).abs().amax(1)
+    assert 10 * errors[~media].max() < errors[media].min() <= errors.max() < 0.2
 
 
 def test_a_tower_s_segments_must_hold_its_rows():
@@ -286,9 +339,8 @@ def test_the_narrow_formats_give_the_exact_product_of_their_rounded_operands(ker
     exact_x = rotated(whole * torch.rand(rows, 4).add(0.1).repeat_interleave(64, 1) / top)[:, :inputs]
     exact_x[:, inputs // 64 * 64 : -1] = 0
     rounded, turned = Int8Weight.nearest(FloatWeight(weight)), rotated(weight)
-    assert (
-        (rounded.values * rounded.scales - turned).abs() <= turned.abs().amax(1, keepdim=True) / 253
-    ).all()
+    error, size = (part.abs().view(outputs, -1, 64).amax(2) for part in (steps_of(rounded) - turned, turned))
+    assert (error <= size / 253).all()
     for format, given_x, rounded_x, rounded_weight in [
         (Arithmetic.PAIRS, x, x.bfloat16(), weight.bfloat16()),
         (Arithmetic.BYTES, exact_x, exact_x, rounded.floats(torch.float32)),
@@ -426,24 +478,34 @@ def first_logprobs(folder, prompts=(list(range(50, 90)),), **options):
 
 
 @torch.no_grad()
-def transformers_logprobs_with_int8_rounding(folder):
+def transformers_logprobs_with_int8_rounding(folder, is_text):
     model = transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
     for module in model.get_decoder().layers.modules():
         if isinstance(module, torch.nn.Linear):
             weight = Int8Weight.nearest(FloatWeight(module.weight))
-            module.forward = partial(in_bytes, native.load_kernel(), weight=weight, bias=module.bias)
+            module.forward = partial(
+                in_bytes, native.load_kernel(), weight=weight, bias=module.bias, is_text=is_text
+            )
     return model(torch.tensor(PROMPTS)).logits[:, -1].log_softmax(1).topk(20).values
 
 
-def test_an_int8_engine_loses_what_its_rounding_loses_and_no_more(tiny_vision):
+@pytest.mark.parametrize("is_text", [False, True], ids=["as media", "as text"])
+def test_an_int8_engine_loses_what_its_rounding_loses_and_no_more(tiny_vision, monkeypatch, is_text):
+    def as_media(axes, deep, contexts, tokens, media):
+        return Extras(axes, deep, contexts, tokens, torch.ones(len(tokens), dtype=torch.bool))
+
+    if not is_text:
+        monkeypatch.setattr("foveal_engine.worker.decoding.Extras", as_media)
     exact = first_logprobs(tiny_vision, PROMPTS, dtype="float32")
-    expected = transformers_logprobs_with_int8_rounding(tiny_vision)
+    expected = transformers_logprobs_with_int8_rounding(tiny_vision, is_text)
     wide, narrow = (
         first_logprobs(tiny_vision, PROMPTS, dtype=dtype, quantization="int8")
         for dtype in ("float32", "bfloat16")
     )
     # A value between two steps may go either way: seldom in float32, and often after a 16-bit KV cache.
-    assert (wide - expected).abs().amax(1).median() < 1e-4
+    # A text row's second term has steps so fine that some value nearly always does.
+    assert is_text or (wide - expected).abs().amax(1).median() < 1e-4
+    assert (wide - expected).abs().amax(1).median() < 0.02 * (expected - exact).abs().amax(1).median()
     for rounded in (wide, narrow):
         assert 0.5 < (rounded - exact).norm() / (expected - exact).norm() < 1.5
 

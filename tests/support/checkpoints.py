@@ -139,10 +139,14 @@ def vision_processor(family="SmolVLM", rows=ROWS, **image_options):
     )
 
 
-def save_text_model(folder, model_type="llama", exact_in_bf16=True, shard_size="1GB", **settings):
+def save_text_model(
+    folder, model_type="llama", exact_in_bf16=True, shard_size="1GB", padded_to=0, **settings
+):
     tokenizer = tiny_tokenizer()
     tokenizer.chat_template = STRING_TEMPLATE
-    config = transformers.AutoConfig.for_model(model_type, **DECODER | settings, vocab_size=len(tokenizer))
+    config = transformers.AutoConfig.for_model(
+        model_type, **DECODER | settings, vocab_size=padded_to or len(tokenizer)
+    )
     model = randomize(transformers.AutoModelForCausalLM.from_config(config), exact_in_bf16)
     model.save_pretrained(folder, max_shard_size=shard_size)
     tokenizer.save_pretrained(folder)

@@ -28,6 +28,7 @@ class ForwardContext:
     segments: Sequence[Segments] = ()  # a tower's: one for each picture or tile
     windows: Sequence[Segments] = ()  # for those of its layers that attend in windows
     layer_input: Tensor | None = None  # `[rows, width]`, for a layer that has an input of its own
+    media: Tensor | None = None  # `[rows]`, bool; which of a decoder's rows are no text, if any
     hidden: Tensor | None = None  # where the running branch began
     checked: dict[object, Any] = field(default_factory=dict)  # what native layers have verified already
     _angles: dict[object, Angles] = field(default_factory=dict)

@@ -60,7 +60,8 @@ class LayerBuilder:
         self._placement, self._cache = placement, cache or PackedCache()
         kernel = load_kernel() if placement.device.type == "cpu" else None
         self._in_bfloat16 = placement.dtype is torch.bfloat16 and cpu_has_bf16()
-        self._packer = Packer(kernel, self._in_bfloat16, self._cache) if kernel else None
+        in_bytes = placement.quantization == "int8"
+        self._packer = Packer(kernel, self._in_bfloat16, self._cache, in_bytes) if kernel else None
         self._is_native = _runs_natively(placement, bool(kernel))
         self._fuser = Fuser(placement) if _fuses(placement) else None
         self._layers: Counter[str] = Counter()

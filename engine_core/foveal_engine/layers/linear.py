@@ -73,6 +73,7 @@ class Packer:
     kernel: Kernel
     in_bfloat16: bool
     cache: PackedCache
+    attends_in_bytes: bool = False  # in a tower, where its heads are whole runs of them
 
     def pack(self, linear: Linear, gated: bool = False) -> NativeLinear | None:
         """`None` if packing would round the weight."""

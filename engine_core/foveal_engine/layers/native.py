@@ -29,7 +29,7 @@ class NativeLayer:
         layer, backend = self._layer, context.attention
         if (key := (id(hidden), self._width, layer.rotary)) not in context.checked:
             context.checked[key] = self._checked_addresses(hidden, context)
-        _, rows, address, cos, sin = context.checked[key]
+        _, rows, address, cos, sin, media = context.checked[key]
         step = cache = states = layer_input = None
         if attention := layer.attention:
             assert isinstance(backend, PagedAttention), "on a CPU there is no other"
@@ -40,24 +40,25 @@ class NativeLayer:
         if layer.input_width:
             assert context.layer_input is not None, "a decoder with such layers passes it"
             layer_input = address_of(context.layer_input, rows, layer.input_width)
-        others = cos, sin, step, cache, states, layer_input
+        others = cos, sin, step, cache, states, layer_input, media
         check(self._kernel.run_layer(self._address, address, rows, *others, self._threads))
 
     def _checked_addresses(
         self, hidden: Tensor, context: ForwardContext
-    ) -> tuple[Tensor, int, int, int, int]:
-        """Returns the hidden state, which keeps its id in use, its rows, and three addresses."""
+    ) -> tuple[Tensor, int, int, int, int, int]:
+        """Returns the hidden state, which keeps its id in use, its rows, and four addresses."""
         rows, cos, sin = len(hidden), 0, 0
         if rotary := self._layer.rotary:
             cos, sin = (
                 address_of(part, rows, 1, rotary.size) for part in context.angles(rotary, torch.float32)
             )
-        return hidden, rows, address_of(hidden, rows, self._width), cos, sin
+        media = 0 if context.media is None else address_of(context.media, rows, dtype=torch.bool)
+        return hidden, rows, address_of(hidden, rows, self._width), cos, sin, media
 
 
-def address_of(tensor: Tensor, *shape: int) -> int:
-    if tensor.shape != shape or tensor.dtype is not torch.float32 or not tensor.is_contiguous():
+def address_of(tensor: Tensor, *shape: int, dtype: torch.dtype = torch.float32) -> int:
+    if tensor.shape != shape or tensor.dtype is not dtype or not tensor.is_contiguous():
         raise ValueError(
-            f"the layer takes contiguous float32 of shape {shape}, not {tensor.dtype} {tuple(tensor.shape)}"
+            f"the layer takes contiguous {dtype} of shape {shape}, not {tensor.dtype} {tuple(tensor.shape)}"
         )
     return tensor.data_ptr()

@@ -51,6 +51,7 @@ from foveal_engine.layers.clipped import Bounds
 from foveal_engine.layers.joins import Side
 from foveal_engine.layers.linear import Packer
 from foveal_engine.layers.recurrent import StateSlice
+from foveal_engine.layers.weight import RUN
 
 T = TypeVar("T")
 
@@ -210,7 +211,10 @@ class Translation:
                 attend = instruction(Kind.ATTEND_CACHED, operator.scale, Place.ATTENDED)
                 return [attend] if shared else [instruction(Kind.REMEMBER), attend]
             case TowerAttention():
-                return [instruction(Kind.ATTEND_ALL, operator.scale, Place.ATTENDED)]
+                attend = instruction(Kind.ATTEND_ALL, operator.scale, Place.ATTENDED)
+                if self._packer.attends_in_bytes and not heads.size % RUN:
+                    attend.arithmetic = Arithmetic.BYTES
+                return [attend]
         raise NoNativeForm  # a call has one set of angles, and one layer of the cache
 
     def _experts(self, experts: Experts) -> ExpertsData:

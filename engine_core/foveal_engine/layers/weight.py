@@ -11,6 +11,7 @@ from torch.nn.functional import pad
 
 from foveal_engine.kernels.grouped import CHUNK, Coding, GroupedWeight, Layout
 
+RUN = 64  # the inputs that are rotated together, and share a scale in int8
 _SPAN = 256
 _REFITS = 2
 
@@ -35,29 +36,29 @@ class Int8Weight:
     """A weight whose inputs are `rotated`, as the native product rotates each row before it rounds that."""
 
     values: Tensor  # [outputs, inputs in whole runs], from -127 to 127
-    scales: Tensor  # [outputs, 1], float32
+    scales: Tensor  # [outputs, runs], float32
     inputs: int
 
     @classmethod
     def nearest(cls, weight: "LoadedWeight") -> Self:
-        """Round a weight so that each output's largest value becomes 127."""
-        wide = rotated(weight.floats(torch.float32))
-        scales = (wide.abs().amax(1, keepdim=True) / 127).clamp_(min=torch.finfo(torch.float32).tiny)
-        return cls((wide / scales).round_().to(torch.int8), scales, weight.shape[1])
+        """Round a weight so that each run's largest value becomes 127."""
+        wide = rotated(weight.floats(torch.float32)).unflatten(1, (-1, RUN))
+        scales = (wide.abs().amax(2) / 127).clamp_(min=torch.finfo(torch.float32).tiny)
+        return cls((wide / scales[..., None]).round_().to(torch.int8).flatten(1), scales, weight.shape[1])
 
     @property
     def shape(self) -> torch.Size:
         return torch.Size((len(self.values), self.inputs))
 
     def floats(self, dtype: torch.dtype) -> Tensor:
-        return rotated(self.values * self.scales)[:, : self.inputs].to(dtype)
+        return rotated(self.values * self.scales.repeat_interleave(RUN, 1))[:, : self.inputs].to(dtype)
 
     def outputs(self, index: slice | Tensor) -> "Int8Weight":
         return Int8Weight(self.values[index], self.scales[index], self.inputs)
 
 
 def rotated(rows: Tensor) -> Tensor:
-    """Fill rows up to whole runs of 64, and multiply each run by Hadamard's matrix. Twice undoes it."""
+    """Fill rows up to whole runs, and multiply each run by Hadamard's matrix. Twice undoes it."""
     matrix = reduce(torch.kron, [rows.new_tensor([[1, 1], [1, -1]])] * 6) / 8
     runs: Tensor = pad(rows, (0, -rows.shape[-1] % len(matrix))).unflatten(-1, (-1, len(matrix)))
     return (runs @ matrix).flatten(-2)

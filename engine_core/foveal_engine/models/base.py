@@ -34,6 +34,7 @@ class Extras:
     deep: Sequence[Tensor] = ()  # [tokens, hidden] each; added after the first layers
     contexts: Sequence[tuple[slice, Tensor]] = ()  # each chunk's rows, and what their cross-attention reads
     tokens: Tensor | None = None  # [tokens]; the ids, for a decoder that looks them up in each layer
+    media: Tensor | None = None  # [tokens], bool; on a CPU, the rows that media were laid into
     wanted: Wanted | None = None  # only for a tuned decoder, which then gives just those rows
 
 
@@ -122,6 +123,7 @@ class Model:
     path: str  # for the log
     context: int  # the most tokens that a request may have
     mapped_bytes: int = 0  # of weights in mapped files, which the system counts as free memory
+    is_quantised: bool = False  # in its files, or as it was loaded
 
     @property
     def kv_shape(self) -> KVShape:
@@ -149,6 +151,11 @@ class Model:
     @property
     def flops_per_token(self) -> float:
         return self.decoder.flops_per_token
+
+    @property
+    def weights_per_token(self) -> float:
+        """How many weights a decode step reads, with the output head's."""
+        return self.flops_per_token / 2 + int(self.text.vocab_size * self.text.hidden_size)
 
 
 def heads_of(text: ModelConfig) -> Heads:

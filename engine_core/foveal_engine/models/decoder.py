@@ -15,6 +15,9 @@ from foveal_engine.layers.table import Table
 from foveal_engine.models.base import NO_EXTRAS, Extras, ModelConfig, heads_of
 from foveal_engine.models.weights import Weights
 
+LayerOf = Callable[[Weights, int], Sequence[Branch]]
+NormOf = Callable[[Weights, str], Norm]
+
 
 class TunedDecoder:
     """`layer` gives the branches of the layer with some index, from that layer's tensors.
@@ -26,23 +29,25 @@ class TunedDecoder:
         self,
         weights: Weights,
         config: ModelConfig,
-        layer: Callable[[Weights, int], Sequence[Branch]],
-        norm: Callable[[Weights, str], Norm],
+        layer: LayerOf,
+        norm: NormOf,
         embedding_scale: float = 1,
     ) -> None:
         text, body = config.get_text_config(), weights.holding("embed_tokens.weight")
         self._dtype, self._embedding_scale = weights.builder.dtype, embedding_scale
         self._table, self._head = _tables(weights, body, config)
         self._norm = norm(body, "norm")
+        self._build(text, [body.under(f"layers.{index}") for index in range(text.num_hidden_layers)], layer)
+
+    def _build(self, text: ModelConfig, layers: Sequence[Weights], layer: LayerOf) -> None:
         self._layers: list[Layer] = []
         # The last layer that keeps anything is built in two parts, and only its mixer needs every row.
-        self._last_keeping = text.num_hidden_layers - getattr(text, "num_kv_shared_layers", 0) - 1
+        self._last_keeping = len(layers) - getattr(text, "num_kv_shared_layers", 0) - 1
         self.flops_per_token = 0.0
         self.operator_specs: set[OperatorSpec] = set()  # at which a device's kernels are checked
         specs: list[KVSpec] = []
         states: list[int] = []
-        for index in range(text.num_hidden_layers):
-            tensors = body.under(f"layers.{index}")
+        for index, tensors in enumerate(layers):
             branches, scale = layer(tensors, index), self._layer_scale(tensors)
             if index == self._last_keeping:
                 self._last_mixer = tensors.layer(text.hidden_size, branches[:1], is_counted=False)
@@ -66,7 +71,7 @@ class TunedDecoder:
 
     def forward(self, hidden: Tensor, attention: AttentionBackend, extras: Extras = NO_EXTRAS) -> Tensor:
         positions = attention.positions if extras.axes is None else extras.axes
-        context, deep = ForwardContext(attention, positions), extras.deep
+        context, deep = ForwardContext(attention, positions, media=extras.media), extras.deep
         inputs = self._layer_inputs(hidden, extras.tokens)
         for index, layer in enumerate(self._layers):
             if index == self._last_keeping:
@@ -76,13 +81,18 @@ class TunedDecoder:
                         return hidden[:0]
                     hidden, deep = hidden[rows], [part[rows] for part in deep]
                     inputs = None if inputs is None else inputs.index_select(1, rows)
-                    context = ForwardContext(wanted.attention(), positions[..., rows])
+                    media = None if extras.media is None else extras.media[rows]
+                    context = ForwardContext(wanted.attention(), positions[..., rows], media=media)
             if inputs is not None:
                 context.layer_input = inputs[index]
             layer(hidden, context)
             if index < len(deep):
                 hidden += deep[index]
         return hidden
+
+    def normalized(self, hidden: Tensor) -> Tensor:
+        """Some of the rows that `forward` gave, as the output head reads them."""
+        return self._norm(hidden)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self._head(self._norm(hidden))

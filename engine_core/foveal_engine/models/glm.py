@@ -8,7 +8,8 @@ from foveal_engine.layers.activation import ACTIVATIONS
 from foveal_engine.layers.base import Branch
 from foveal_engine.layers.rotary import axes_in_runs
 from foveal_engine.models.base import ModelConfig, heads_of
-from foveal_engine.models.decoder import TunedDecoder, turned_size
+from foveal_engine.models.decoder import LayerOf, NormOf, TunedDecoder, turned_size
+from foveal_engine.models.mtp import MTPHead
 from foveal_engine.models.weights import Weights
 
 
@@ -18,6 +19,25 @@ def fits(text: ModelConfig) -> bool:
 
 
 def load(weights: Weights, config: ModelConfig) -> TunedDecoder:
+    return TunedDecoder(weights, config, *_parts(weights, config))
+
+
+def load_mtp(decoder: TunedDecoder, weights: Weights, config: ModelConfig) -> MTPHead:
+    """The files hold it as one more layer."""
+    return MTPHead(
+        decoder,
+        weights,
+        config.get_text_config(),
+        *_parts(weights, config),
+        embedding_norm="enorm",
+        hidden_norm="hnorm",
+        projection="eh_proj",
+        block=None,
+        last_norm="shared_head.norm",
+    )
+
+
+def _parts(weights: Weights, config: ModelConfig) -> tuple[LayerOf, NormOf]:
     text = config.get_text_config()
     heads = heads_of(text)
     rule = None if text is config else lambda sections, count: axes_in_runs(sections or (8, 12, 12), count)
@@ -44,4 +64,4 @@ def load(weights: Weights, config: ModelConfig) -> TunedDecoder:
         ]
         return [attention, mlp]
 
-    return TunedDecoder(weights, config, layer, norm)
+    return layer, norm

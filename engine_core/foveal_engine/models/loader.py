@@ -1,6 +1,7 @@
 """Put a model together from a decoder and an encoder, each on the tuned or on the reference path."""
 
 import copy
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 
@@ -52,7 +53,27 @@ def load_model(folder: Path, placement: Placement, impl: ModelImpl, trust_remote
             _check_once(folder, modules, tower, placement)
         name = "reference path" + (", generic family" if path.generic else "")
         return Model(text, ReferenceDecoder(modules), encoder, tower, name, path.context)
+    return _load_packed(path, files, placement, _packed_key(folder, placement), tower, encoder)
+
+
+def load_decoder(folder: Path, placement: Placement) -> Model:
+    """Load a model without its tower. `--quantization` passes over one that is quantised already."""
+    path, files = replace(choose_path(folder, "auto", False), encoder=None), open_files(folder)
+    if not path.decoder:
+        raise ValueError(f"this {path.config.model_type} model is not on the tuned path")
+    placement = replace(placement, quantization=None) if files.is_quantised else placement
     key = _packed_key(folder, placement)
+    return _load_packed(path, files, placement, key and digest(key, b"decoder"), None, None)
+
+
+def _load_packed(
+    path: ModelPath,
+    files: TensorFiles,
+    placement: Placement,
+    key: bytes | None,
+    tower: Tower | None,
+    encoder: Encoder | None,
+) -> Model:
     model = _load_tuned(path, files, placement, cache := PackedCache(key), tower, encoder)
     if not cache.save():
         return model
@@ -77,9 +98,8 @@ def _load_tuned(
         pictures = path.encoder.load(weights, path.config)
         encoder = HearingEncoder(tower, pictures, encoder) if tower and encoder else pictures
     name = f"{name}, {weights.builder}" + (", mapped from the cache on disk" if cache.mapped_bytes else "")
-    return Model(
-        path.config.get_text_config(), decoder, encoder, tower, name, path.context, cache.mapped_bytes
-    )
+    text, is_quantised = path.config.get_text_config(), bool(weights.placement.quantization)
+    return Model(text, decoder, encoder, tower, name, path.context, cache.mapped_bytes, is_quantised)
 
 
 def _packed_key(folder: Path, placement: Placement) -> bytes | None:

@@ -11,8 +11,9 @@ from foveal_engine.layers.base import Branch
 from foveal_engine.layers.recurrent import DeltaHeads, StateLayout
 from foveal_engine.layers.rotary import axes_by_turns
 from foveal_engine.models.base import ModelConfig, heads_of
-from foveal_engine.models.decoder import TunedDecoder, turned_size
+from foveal_engine.models.decoder import LayerOf, NormOf, TunedDecoder, turned_size
 from foveal_engine.models.feed_forward import mixture, mlp
+from foveal_engine.models.mtp import MTPHead
 from foveal_engine.models.weights import Weights
 
 
@@ -22,7 +23,27 @@ def fits(text: ModelConfig) -> bool:
 
 
 def load(weights: Weights, config: ModelConfig) -> TunedDecoder:
-    text, layout = config.get_text_config(), StateLayout()
+    text = config.get_text_config()
+    return TunedDecoder(weights, config, *_parts(weights, text, text.layer_types))
+
+
+def load_mtp(decoder: TunedDecoder, weights: Weights, config: ModelConfig) -> MTPHead:
+    text = config.get_text_config()
+    return MTPHead(
+        decoder,
+        weights,
+        text,
+        *_parts(weights, text, ["full_attention"]),
+        embedding_norm="pre_fc_norm_embedding",
+        hidden_norm="pre_fc_norm_hidden",
+        projection="fc",
+        block="layers.0",
+        last_norm="norm",
+    )
+
+
+def _parts(weights: Weights, text: ModelConfig, kinds: list[str]) -> tuple[LayerOf, NormOf]:
+    layout = StateLayout()
     heads, device = heads_of(text), weights.placement.device
     rotary = Rotary(
         text,
@@ -62,14 +83,14 @@ def load(weights: Weights, config: ModelConfig) -> TunedDecoder:
             joined.outputs(~is_gate),
             HeadNorm(heads, norm(tensors, "q_norm"), norm(tensors, "k_norm")),
             Rotate(heads, rotary),
-            Attention(heads, text.layer_types[:index].count("full_attention"), heads.size**-0.5),
+            Attention(heads, kinds[:index].count("full_attention"), heads.size**-0.5),
             Times([before, joined.outputs(is_gate), Activation("sigmoid")]),
             tensors.linear("o_proj"),
         ]
 
     def layer(tensors: Weights, index: int) -> list[Branch]:
         first, second = norm(tensors, "input_layernorm"), norm(tensors, "post_attention_layernorm")
-        if text.layer_types[index] == "linear_attention":
+        if kinds[index] == "linear_attention":
             mixer = delta_net(first, tensors.under("linear_attn"))
         else:
             mixer = attention(first, tensors.under("self_attn"), index)
@@ -77,4 +98,4 @@ def load(weights: Weights, config: ModelConfig) -> TunedDecoder:
             return [mixer, mixture(tensors.under("mlp"), second, text)]
         return [mixer, [second, *mlp(tensors.under("mlp"), "silu")]]
 
-    return TunedDecoder(weights, config, layer, norm)
+    return layer, norm

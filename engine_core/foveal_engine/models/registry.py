@@ -6,11 +6,13 @@ from typing import Generic, NamedTuple, TypeVar
 
 from foveal_engine.models import gemma3, gemma4, glm, lfm2, llama, qwen3_5
 from foveal_engine.models.base import Decoder, Encoder, ModelConfig
+from foveal_engine.models.decoder import TunedDecoder
 from foveal_engine.models.encoders import gemma3 as gemma3_tower
 from foveal_engine.models.encoders import gemma4 as gemma4_tower
 from foveal_engine.models.encoders import glm as glm_tower
 from foveal_engine.models.encoders import internvl, llava, paddleocr, qwen, siglip, smolvlm
 from foveal_engine.models.encoders import lfm2 as lfm2_tower
+from foveal_engine.models.mtp import MTPHead
 from foveal_engine.models.weights import Weights
 
 T = TypeVar("T")
@@ -31,6 +33,11 @@ TUNED_DECODERS: dict[str, Tuned[Decoder]] = {
     **dict.fromkeys(("glm4", "glm4v_text", "glm_ocr_text"), Tuned(glm.fits, glm.load)),
     "lfm2": Tuned(lfm2.fits, lfm2.load),
     **dict.fromkeys(("qwen3_5_text", "qwen3_5_moe_text"), Tuned(qwen3_5.fits, qwen3_5.load)),
+}
+
+MTP_HEADS: dict[str, Callable[[TunedDecoder, Weights, ModelConfig], MTPHead]] = {
+    "glm_ocr_text": glm.load_mtp,
+    **dict.fromkeys(("qwen3_5_text", "qwen3_5_moe_text"), qwen3_5.load_mtp),
 }
 
 # By the model's type. `fits` takes the whole configuration.

@@ -10,7 +10,8 @@ from foveal_engine.scheduler.token_counts import TokenCounts
 from foveal_shared.messages import Logprobs
 from foveal_shared.sampling import SamplingParams
 
-PENDING = -1  # in a batch that is scheduled ahead: the token that the step before it will draw
+# A token that is not known yet: what the step before will draw, or among drafts what a model will guess.
+PENDING = -1
 NO_STATE = -1  # in place of a slot: the recurrent state before the first token, which is all zeros
 
 
@@ -63,6 +64,7 @@ class Draw:
     prompt_length: int
     processor: LogitsProcessor | None = None
     counts: TokenCounts = field(default_factory=TokenCounts)
+    text_start: int = 0  # where the last media end
 
     @property
     def generated(self) -> int:
@@ -103,6 +105,15 @@ class Chunk:
     @property
     def end(self) -> int:
         return self.start + len(self.tokens)
+
+    @property
+    def lacks_drafts(self) -> bool:
+        return bool(self.drafts) and self.tokens[1] == PENDING
+
+    def with_drafts(self, drafts: Sequence[int]) -> "Chunk":
+        """The chunk with these drafts. Once it has its slots, they may be fewer than before, but no more."""
+        saves = self.saves[: 1 + len(drafts)]
+        return replace(self, tokens=[self.tokens[0], *drafts], saves=saves, drafts=len(drafts))
 
     def each(self) -> list["Chunk"]:
         """A chunk with drafts, as the steps of one token that it stands for."""
@@ -150,6 +161,7 @@ class Result:
 
     samples: dict[str, Sample] = field(default_factory=dict)
     accepted: dict[str, list[Sample]] = field(default_factory=dict)  # the drafts that come before a sample
+    drafted: dict[str, int] = field(default_factory=dict)  # how many were checked, where a model makes drafts
     scores: dict[str, list[Logprobs]] = field(default_factory=dict)
     failed_requests: dict[str, str] = field(default_factory=dict)
     failed_entries: dict[Entry, str] = field(default_factory=dict)

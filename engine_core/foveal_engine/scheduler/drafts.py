@@ -1,17 +1,22 @@
 """Guess a request's next tokens, by finding its last ones in its prediction or among its own.
 
-Tokens are kept as the characters of a string, so that a search is one call.
+A model's guesses are made in the runner, and here only their chance is kept.
+Tokens are held as the characters of a string, so that a search is one call.
 """
 
 from collections.abc import Iterator, Sequence
 from itertools import count
 from typing import NamedTuple
 
+from foveal_engine.scheduler.batch import PENDING
+
 # How often the next token agrees after a match of 0, 1, 2, 4, 8 and 16 tokens, until a request shows its own.
 _OWN, _PREDICTED = (0, 0, 0.25, 0.45, 0.65, 0.85), (0.6, 0.4, 0.65, 0.8, 0.9, 0.95)
 _PRIOR_TRIES = 4
 _LONGEST_MATCH = 16
 _MOST_UNSEEN = 64  # a follower that is further behind passes over the earlier tokens
+_MODEL_HITS, _MODEL_TRIES = 6.4, 8  # a model's record, until a request shows its own
+_FIRST_RETRY = 128  # at this length of the answer, and at each double of it, a model's misses are forgiven
 
 
 class Guess(NamedTuple):
@@ -81,6 +86,8 @@ class Drafter:
         self._tokens, self._text, self._seen = tokens, "", prompt_length
         self._prediction = _as_text(prediction)
         self._own, self._predicted = _Follower(_OWN, None), _PredictionFollower(_PREDICTED, 0)
+        self._prompt_length, self._retry_at = prompt_length, _FIRST_RETRY
+        self._model_hits, self._model_tries = _MODEL_HITS, _MODEL_TRIES
 
     def guesses(self) -> tuple[Iterator[Guess], bool]:
         """The likelier continuation, and whether it is from the prediction."""
@@ -92,6 +99,18 @@ class Drafter:
         if predicted and not (own and own.token != predicted.token and own.chance > predicted.chance):
             return self._predicted.guesses(self._prediction, False), True
         return self._own.guesses(self._text, True), False
+
+    def model_guesses(self) -> Iterator[Guess]:
+        """A model shows its chance only while it drafts, so one that has been dropped is tried again."""
+        if (length := len(self._tokens) - self._prompt_length) >= self._retry_at:
+            self._retry_at = 2 * length
+            if self._model_hits / self._model_tries < _MODEL_HITS / _MODEL_TRIES:
+                self._model_hits, self._model_tries = _MODEL_HITS, _MODEL_TRIES
+        return (Guess(PENDING, (self._model_hits / self._model_tries) ** ahead) for ahead in count(1))
+
+    def count_model_drafts(self, accepted: int, asked: int) -> None:
+        self._model_hits += accepted
+        self._model_tries += min(accepted + 1, asked)
 
     def _catch_up(self) -> None:
         text = self._text = self._text + _as_text(self._tokens[len(self._text) :])

@@ -35,7 +35,10 @@ class Request:
         self.positions = Positions(submit.spans)
         self.tokens = [*submit.tokens, *submit.generated]
         self.prompt_length = len(submit.tokens)
-        self.draw = Draw(self.sampling, self.choice, self.tokens, self.prompt_length, processor)
+        text_start = submit.spans[-1].end if submit.spans else 0
+        self.draw = Draw(
+            self.sampling, self.choice, self.tokens, self.prompt_length, processor, text_start=text_start
+        )
         self.drafter = Drafter(self.tokens, self.prompt_length, submit.prediction)
         self.kv_transfer_params = _transfer_params(submit.sampling, "kv_transfer_params")
         self.ec_transfer_params = _transfer_params(submit.sampling, "ec_transfer_params")

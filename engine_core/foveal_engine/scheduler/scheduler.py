@@ -271,10 +271,12 @@ class Scheduler:
     def _advance_over_drafts(self, request: Request, chunk: Chunk, result: Result) -> None:
         """The keys and values of rejected drafts stay in the request's last blocks, until overwritten."""
         accepted, steps = result.accepted.get(request.id, []), chunk.each()
-        predicted = self._drafts[request].are_predicted
+        predicted, drafted = self._drafts[request].are_predicted, result.drafted.get(request.id, chunk.drafts)
+        if chunk.lacks_drafts:
+            request.drafter.count_model_drafts(len(accepted), chunk.drafts)
         for step, sample in zip(steps, accepted, strict=False):
             self._advance(request, step, sample, DraftCounts(1, 0, predicted))
-        rejected = DraftCounts(0, chunk.drafts - len(accepted), predicted)
+        rejected = DraftCounts(0, drafted - len(accepted), predicted)
         self._advance(request, steps[len(accepted)], result.samples[request.id], rejected)
         self._states.undo(request)
 

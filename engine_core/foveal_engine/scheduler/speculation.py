@@ -4,18 +4,20 @@ A draft is added while it raises the tokens that the step is expected to give fo
 model and no measurement, so a request that runs alone always takes the same steps.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
 from itertools import islice
 from typing import NamedTuple
 
 from foveal_engine.scheduler.batch import Chunk
 from foveal_engine.scheduler.cache.manager import KVCacheManager
 from foveal_engine.scheduler.cache.pool import BLOCK_TOKENS
+from foveal_engine.scheduler.drafts import Guess
 from foveal_engine.scheduler.prefill import chunk_of
 from foveal_engine.scheduler.request import Request
 
 _MOST_STREAMS = 16  # with more, a step has no room for drafts, and none is looked for
+MOST_MODEL_STREAMS = 8  # with more, a model makes none
 _LEAST_GAIN = 1.05
 
 
@@ -31,6 +33,7 @@ class Speculation:
     most_drafts: int  # of one request
     row_time: float  # what each further row adds
     extra_time: float = 0  # what any drafts add, where they keep steps from being scheduled ahead
+    draft_time: float | None = None  # a step of the draft model or the MTP head, if there is one
 
     def plan(self, requests: Sequence[Request], budget: int) -> dict[Request, Drafts]:
         """The drafts of these decoding requests, in a step of at most `budget` tokens."""
@@ -38,19 +41,47 @@ class Speculation:
             return {}
         tokens, time = float(len(requests)), 1 + self.row_time * (len(requests) - 1)
         plain_rate, planned, budget = tokens / time, {}, budget - len(requests)
+        # Streams share a model's steps.
+        has_model = self.draft_time is not None and len(requests) <= MOST_MODEL_STREAMS
+        model_time = self.row_time + (self.draft_time or 0) / plain_rate
         time += self.extra_time
         for request in requests:
             most = min(self.most_drafts, request.tokens_to_draw - 1, budget, (request.most_work or 2**31) - 1)
-            guesses, are_predicted = request.drafter.guesses()
-            drafts = []
-            for token, chance in islice(guesses, max(most, 0)):
-                if chance / self.row_time <= tokens / time or token in request.sampling.stop_token_ids:
-                    break
-                drafts.append(token)
-                tokens, time = tokens + chance, time + self.row_time
+            sources = [(*request.drafter.guesses(), self.row_time)]
+            if has_model:
+                sources.append((request.drafter.model_guesses(), False, model_time))
+            stops = request.sampling.stop_token_ids
+            options = [
+                (_extended(tokens, time, islice(guesses, max(most, 0)), each, stops), are_predicted)
+                for guesses, are_predicted, each in sources
+            ]
+            (drafts, tokens, time), are_predicted = max(options, key=lambda option: option[0].rate)
             if drafts:
                 planned[request], budget = Drafts(drafts, are_predicted), budget - len(drafts)
         return planned if tokens / time >= _LEAST_GAIN * plain_rate else {}
+
+
+class _Step(NamedTuple):
+    drafts: list[int]
+    tokens: float  # that it is expected to give
+    time: float
+
+    @property
+    def rate(self) -> float:
+        return self.tokens / self.time
+
+
+def _extended(
+    tokens: float, time: float, guesses: Iterable[Guess], each: float, stops: Collection[int]
+) -> _Step:
+    """Add guesses, which take `each` of time, to a step for as long as they raise its rate."""
+    drafts = []
+    for token, chance in guesses:
+        if chance / each <= tokens / time or token in stops:
+            break
+        drafts.append(token)
+        tokens, time = tokens + chance, time + each
+    return _Step(drafts, tokens, time)
 
 
 def with_room(planned: dict[Request, Drafts], cache: KVCacheManager) -> dict[Request, Drafts]:
@@ -66,6 +97,4 @@ def with_room(planned: dict[Request, Drafts], cache: KVCacheManager) -> dict[Req
 
 def decoding_chunk(request: Request, drafts: Drafts | None) -> Chunk:
     chunk = chunk_of(request, len(request.tokens), [])
-    return (
-        replace(chunk, tokens=[*chunk.tokens, *drafts.tokens], drafts=len(drafts.tokens)) if drafts else chunk
-    )
+    return chunk.with_drafts(drafts.tokens) if drafts else chunk

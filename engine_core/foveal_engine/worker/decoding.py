@@ -28,10 +28,11 @@ class Outputs(NamedTuple):
 
     logits: Tensor | None  # float32, a row for each chunk that draws a token, and for each draft
     to_score: dict[str, Tensor]  # by request id, the decoder's rows at the positions that are to be scored
+    hidden: Tensor | None = None  # all the decoder's rows, if they are asked for
 
 
 class DecoderPass:
-    """Runs the decoder, and owns the KV cache's memory."""
+    """Runs the decoder, and owns the KV cache's memory. A step of up to `whole_chunks` gives all its rows."""
 
     def __init__(
         self,
@@ -41,10 +42,11 @@ class DecoderPass:
         options: RunnerOptions,
         on_layer: Callable[[], None],
         state_slots: int = 0,
+        whole_chunks: int = 0,
     ) -> None:
         self._decoder, self._device, self._on_layer = model.decoder, placement.device, on_layer
         self._both_ways, self._depth = model.both_ways, model.tower.depth if model.tower else 0
-        self._skips_rows = isinstance(model.decoder, TunedDecoder)
+        self._skips_rows, self._whole_chunks = isinstance(model.decoder, TunedDecoder), whole_chunks
         heads, shape, kernels = model.text.num_attention_heads, model.kv_shape, None
         if options.triton_attention:
             operators = model.decoder.operator_specs if isinstance(model.decoder, TunedDecoder) else ()
@@ -57,22 +59,28 @@ class DecoderPass:
             self._graphs = Graphs(model, kernels, self.cache, options.graph_rows, options.graph_tokens)
 
     @torch.inference_mode()
-    def run(self, chunks: Sequence[Chunk], tokens: Tensor | None = None) -> Outputs:
-        """`tokens`, on the device, take the place of the chunks' own."""
+    def run(
+        self, chunks: Sequence[Chunk], tokens: Tensor | None = None, embeddings: Tensor | None = None
+    ) -> Outputs:
+        """`tokens`, on the device, take the place of the chunks' own. `embeddings` are for a whole step."""
+        is_whole = len(chunks) <= self._whole_chunks
         if tokens is None:
             tokens = self._indices([token for chunk in chunks for token in chunk.tokens])
-        if self._graphs and self._graphs.decodes(chunks):
+        if self._graphs and self._graphs.decodes(chunks) and not is_whole:
             self._count_layers()
             return Outputs(self._graphs.logits(chunks, tokens), {})
         firsts = list(accumulate((len(chunk.tokens) for chunk in chunks), initial=0))
         placed = list(zip(chunks, map(slice, firsts, firsts[1:]), strict=True))
-        hidden, extras = self._inputs(placed, tokens)
+        hidden, extras = (
+            self._inputs(placed, tokens) if embeddings is None else (embeddings, Extras(tokens=tokens))
+        )
         last = [row for c, rows in placed if c.draw for row in range(rows.stop - 1 - c.drafts, rows.stop)]
         if self._graphs and self._graphs.prefills(chunks):
             self._count_layers()
             hidden = self._graphs.forward(hidden, chunks, extras)
         else:
-            if self._skips_rows and len(last) < len(hidden) and not any(chunk.score for chunk in chunks):
+            needs_all = is_whole or any(chunk.score for chunk in chunks)
+            if self._skips_rows and len(last) < len(hidden) and not needs_all:
                 extras = replace(extras, wanted=Wanted(self._indices(last), partial(self._of_ends, chunks)))
             attention = self._attention(self.cache, chunks, self._on_layer, self._both_ways)
             hidden = self._decoder.forward(hidden, attention, extras)
@@ -81,10 +89,11 @@ class DecoderPass:
             for chunk, rows in placed
             if chunk.score
         }
+        whole = hidden if is_whole else None
         if not last:
-            return Outputs(None, to_score)
+            return Outputs(None, to_score, whole)
         logits = self._decoder.logits(hidden if len(last) == len(hidden) else hidden[self._indices(last)])
-        return Outputs(logits if logits.dtype is torch.float32 else logits.float(), to_score)
+        return Outputs(logits if logits.dtype is torch.float32 else logits.float(), to_score, whole)
 
     def _of_ends(self, chunks: Sequence[Chunk]) -> AttentionBackend:
         """A step of the rows that draw a token, for the layers that only read the cache."""
@@ -108,7 +117,9 @@ class DecoderPass:
         """Embed the chunks' tokens, and lay in what their media adds."""
         chunks = [chunk for chunk, _ in placed]
         hidden = self._decoder.embed(tokens)
-        deep = [torch.zeros_like(hidden) for _ in range(self._depth * any(chunk.feeds for chunk in chunks))]
+        has_feeds = any(chunk.feeds for chunk in chunks)
+        deep = [torch.zeros_like(hidden) for _ in range(self._depth * has_feeds)]
+        media = torch.zeros(len(hidden), dtype=torch.bool) if has_feeds and hidden.is_cpu else None
         has_axes = any(chunk.axes is not None for chunk in chunks)
         axes = torch.tensor(rotary_positions(chunks)).repeat(3, 1) if has_axes else None
         for chunk, rows in placed:
@@ -116,10 +127,14 @@ class DecoderPass:
                 start, values = rows.start + feed.offset, feed.entry.value[feed.row : feed.row + feed.length]
                 for into, part in zip((hidden, *deep), values.chunk(1 + len(deep), 1), strict=True):
                     into[start : start + feed.length] = part
+                if media is not None:
+                    media[start : start + feed.length] = True
             if axes is not None and chunk.axes is not None:
                 axes[:, rows] = torch.from_numpy(chunk.axes)
         contexts = [(rows, chunk.context.value) for chunk, rows in placed if chunk.context]
-        return hidden, Extras(None if axes is None else upload(axes, self._device), deep, contexts, tokens)
+        return hidden, Extras(
+            None if axes is None else upload(axes, self._device), deep, contexts, tokens, media
+        )
 
     def _indices(self, numbers: list[int]) -> Tensor:
         return upload(torch.from_numpy(np.array(numbers, np.int64)), self._device)

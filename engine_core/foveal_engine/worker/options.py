@@ -9,6 +9,7 @@ from foveal_engine.scheduler.speculation import Speculation
 from foveal_shared.config import SpeculativeConfig
 
 _GRAPH_TOKENS = 512  # with more, a GPU takes longer over a layer than Python takes to launch it
+_DRAFT_OVERHEAD = 0.03  # of a step: a guess's tables and its draw
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,11 +37,17 @@ def choose_options(model: Model, placement: Placement, max_num_seqs: int) -> Run
     )
 
 
-def choose_speculation(model: Model, placement: Placement, config: SpeculativeConfig) -> Speculation | None:
+def choose_speculation(
+    model: Model, drafter: Model | None, placement: Placement, config: SpeculativeConfig
+) -> Speculation | None:
     """One stream's step waits for its weights, so the fewer bytes those have, the more another row adds."""
-    if not config.num_speculative_tokens or model.attends:
+    if not (most := config.num_speculative_tokens) or model.attends:
         return None
-    is_quantised = placement.quantization is not None
+    draft_time = drafter and _read_time(drafter) / _read_time(model) + _DRAFT_OVERHEAD
     if placement.device.type == "cuda":
-        return Speculation(config.num_speculative_tokens, 0.02, extra_time=1.5 if is_quantised else 0.4)
-    return Speculation(config.num_speculative_tokens, 0.4 if is_quantised else 0.2)
+        return Speculation(most, 0.02, 1.5 if model.is_quantised else 0.4, draft_time)
+    return Speculation(most, 0.4 if model.is_quantised else 0.2, 0, draft_time)
+
+
+def _read_time(model: Model) -> float:
+    return model.weights_per_token * (0.5 if model.is_quantised else 1)

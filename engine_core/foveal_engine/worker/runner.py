@@ -14,6 +14,7 @@ from foveal_engine.kernels.device import Placement, check_device, is_out_of_memo
 from foveal_engine.models.base import Model
 from foveal_engine.scheduler.batch import Batch, Chunk, Encode, Result, Sample
 from foveal_engine.worker.decoding import DecoderPass, Outputs
+from foveal_engine.worker.drafting import ModelDrafter
 from foveal_engine.worker.logprobs import score
 from foveal_engine.worker.options import RunnerOptions
 from foveal_engine.worker.sampler import Drawing
@@ -38,14 +39,21 @@ class Runner:
     """Runs batches. A call raises only when the device is lost. That ends the engine."""
 
     def __init__(
-        self, model: Model, placement: Placement, blocks: int, options: RunnerOptions, state_slots: int = 0
+        self,
+        model: Model,
+        placement: Placement,
+        blocks: int,
+        options: RunnerOptions,
+        state_slots: int = 0,
+        drafter: ModelDrafter | None = None,
     ) -> None:
         self.layers = 0  # run so far; the supervisor's sign of progress inside a long step
         self.threads = self._threads_in_use = torch.get_num_threads()  # it may be set from any thread
         self.model = model
         self._placement = placement
         self._batches_units = options.batch_units and bool(model.encoder and model.encoder.shares_passes)
-        self._pass = DecoderPass(model, placement, blocks, options, self._count_layer, state_slots)
+        self._drafter, seen = drafter, drafter.most_chunks_seen if drafter else 0
+        self._pass = DecoderPass(model, placement, blocks, options, self._count_layer, state_slots, seen)
         self.cache = self._pass.cache
 
     def run(self, batch: Batch) -> Result:
@@ -90,8 +98,11 @@ class Runner:
         encoded_at = perf_counter()
         result.encoder_seconds = encoded_at - began
         chunks = [c for c in batch.chunks if result.failed_entries.keys().isdisjoint(c.entries)]
+        if self._drafter:
+            chunks = self._drafter.fill(chunks)
+            result.drafted = {chunk.request_id: chunk.drafts for chunk in chunks}
         try:
-            return Step(chunks, result, encoded_at, self._pass.run(chunks, tokens) if chunks else None)
+            return Step(chunks, result, encoded_at, self._decode(chunks, tokens) if chunks else None)
         except Exception:  # `finish` finds the request that caused it
             check_device(self._placement.device)
             return Step(chunks, result, encoded_at)
@@ -156,9 +167,15 @@ class Runner:
             torch.set_num_threads(threads)
             self._threads_in_use = threads
 
+    def _decode(self, chunks: Sequence[Chunk], tokens: Tensor | None = None) -> Outputs:
+        outputs = self._pass.run(chunks, tokens)
+        if self._drafter and outputs.hidden is not None:
+            self._drafter.see(chunks, outputs.hidden)
+        return outputs
+
     def _decode_alone(self, chunk: Chunk, result: Result) -> None:
         try:
-            self._answer([chunk], self._pass.run([chunk]), result)
+            self._answer([chunk], self._decode([chunk]), result)
         except Exception as error:
             check_device(self._placement.device)
             if chunk.request_id in result.samples:  # it failed only after a draft

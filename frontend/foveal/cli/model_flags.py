@@ -83,7 +83,7 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
         "--speculative-config",
         type=speculative_config,
         metavar="JSON",
-        help="'{\"num_speculative_tokens\": 0}' turns speculative decoding off (up to 15 drafts)",
+        help="a draft model, an MTP head, or '{\"num_speculative_tokens\": 0}' for no drafts (15, by lookup)",
     )
     add("--encoder-cache-mb", type=mebibytes, metavar="MB", help="0 turns reuse off (from the free memory)")
     add("--kv-cache-mb", type=mebibytes, metavar="MB", help="the KV cache's size (from the free memory)")
@@ -154,12 +154,11 @@ def early_fork_server(arguments: argparse.Namespace) -> Iterator["ForkServer"]:
 
 def read_configs(arguments: argparse.Namespace) -> tuple[EngineConfig, MediaConfig, ServerConfig]:
     """Build the configurations from the flags, downloading the model if needed."""
-    from foveal.models.download import find_model
+    from foveal.models.download import with_models_found
 
     given = _given(arguments)
-    parts = arguments.mmproj, arguments.tokenizer
-    given["model"] = str(find_model(arguments.model, arguments.trust_remote_code, "backend" in given, *parts))
-    return convert(given, EngineConfig), convert(given, MediaConfig), convert(given, ServerConfig)
+    config = with_models_found(convert(given, EngineConfig))
+    return config, convert(given, MediaConfig), convert(given, ServerConfig)
 
 
 def _given(arguments: argparse.Namespace) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from foveal.errors import EngineError
 from foveal.llm.params import read_params
 from foveal.llm.settings import read_settings
-from foveal.models.download import find_model
+from foveal.models.download import with_models_found
 from foveal.pipeline.pipeline import Pipeline
 from foveal.pipeline.startup import start_pipeline
 from foveal.runtime.admission import Admission
@@ -31,9 +31,7 @@ class BackgroundPipeline:
     def __init__(self, reader: Reader, settings: dict[str, Any]) -> None:
         config, self._media, seed = read_settings(reader, settings)
         # On the caller's thread, so that Ctrl-C can stop a download.
-        parts = config.mmproj, config.tokenizer
-        folder = find_model(config.model, config.trust_remote_code, bool(config.backend), *parts)
-        self.config = replace(config, model=str(folder))
+        self.config = with_models_found(config)
         self.started: concurrent.futures.Future[Pipeline] = concurrent.futures.Future()
         self.started.set_running_or_notify_cancel()  # a waiter that is cancelled does not cancel it
         self._seeds = None if seed is None else random.Random(seed)

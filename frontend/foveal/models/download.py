@@ -6,10 +6,13 @@ import shutil
 import tempfile
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from foveal.errors import StartError
 from foveal.models.gguf import Files, describe_gguf
 from foveal.models.gguf.choice import choose_model, is_gguf
 from foveal.models.hub import CODE_FILES, SMALL_FILES, download, download_small_files
+from foveal_shared.config import EngineConfig
 from foveal_shared.weights import GGUF_INDEX, INDEX, SINGLE, weight_files
 
 _OF_THE_WEIGHTS = (
@@ -18,6 +21,19 @@ _OF_THE_WEIGHTS = (
     GGUF_INDEX,
     "adapter_config.json",
 )  # `--tokenizer` brings none of these
+
+
+def with_models_found(config: EngineConfig) -> EngineConfig:
+    """Put folders in place of the names of the model and of its draft model."""
+    parts = config.mmproj, config.tokenizer
+    folder = find_model(config.model, config.trust_remote_code, bool(config.backend), *parts)
+    speculation = config.speculative_config
+    if speculation.draft_model and not config.backend:
+        try:
+            speculation = replace(speculation, model=str(find_model(speculation.draft_model)))
+        except StartError as error:
+            raise StartError(f"--speculative-config: {error}") from error
+    return replace(config, model=str(folder), speculative_config=speculation)
 
 
 def find_model(

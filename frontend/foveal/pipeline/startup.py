@@ -26,6 +26,7 @@ from foveal.media.uuids.cache import UuidCache
 from foveal.media.uuids.stored import StoredUuids
 from foveal.media.workers.pool import MediaWorkers
 from foveal.models.checkpoint import load_checkpoint
+from foveal.models.draft import check_draft_model
 from foveal.models.families.detect import choose_family
 from foveal.pipeline.frame_budget import lower_video_budget
 from foveal.pipeline.pipeline import Pipeline
@@ -80,6 +81,9 @@ async def start_pipeline(
         family = await asyncio.to_thread(choose_family, source, remote)
         if not remote:
             files = stack.enter_context(closing(await asyncio.to_thread(ModelFiles, folder, trusted, cores)))
+            if draft := config.speculative_config.draft_model:
+                held = await asyncio.to_thread(ModelFiles, Path(draft), False, cores)
+                files.draft = stack.enter_context(closing(held))
         workers = MediaWorkers(preload=(family.preload, source) if family else None, threads=config.threads)
         await stack.enter_async_context(workers)
         if family:
@@ -90,6 +94,8 @@ async def start_pipeline(
         if remote:
             backend: Backend = RemoteBackend(config, checkpoint, metrics)
         else:
+            if files.draft:
+                await asyncio.to_thread(check_draft_model, files.draft.folder, checkpoint.tokenizer)
             budgets = await asyncio.to_thread(derive_budgets, planners, options)
             allowed = tuple(replace(b, may_shrink=m == "video") for m, b in budgets.items() if limits.of(m))
             vocabulary = Vocabulary(checkpoint.tokenizer.as_json(), checkpoint.eos_tokens)

@@ -81,9 +81,21 @@ static __attribute__((noinline)) void multiply_span_tile(
     int format, const word *x, const words *panel, int64_t chunks, floats sums[][2])
 {
     if (format == PAIRS)
-        multiply_tile(PAIRS, HEIGHT, HEIGHT, x, panel, chunks, (lookahead){0}, sums);
+        multiply_tile(PAIRS, HEIGHT, HEIGHT, x, panel, NULL, chunks, (lookahead){0}, sums);
     else
-        multiply_tile(FLOATS, HEIGHT, HEIGHT, x, panel, chunks, (lookahead){0}, sums);
+        multiply_tile(FLOATS, HEIGHT, HEIGHT, x, panel, NULL, chunks, (lookahead){0}, sums);
+}
+
+/* Divide a panel's sums by its weights' totals, and give each of its queries its own. */
+INLINE void write_panel(int64_t size, floats out[][2], const floats total[2], float *const to[], int64_t lanes)
+{
+    floats inverse[2] = {1 / total[0], 1 / total[1]};
+    for (int64_t i = 0; i < size; i++)
+        out[i][0] *= inverse[0], out[i][1] *= inverse[1];
+    for (int lane = 0; lane < lanes; lane++)
+#pragma GCC unroll 8
+        for (int64_t i = 0; i < size; i++)
+            to[lane][i] = ((const float *)out)[i * PANEL + lane];
 }
 
 /* One panel of queries. Those of a token that share the key head `head` are neighbours. */
@@ -152,13 +164,7 @@ INLINE void attend_panel(int format, const sequence *s, int64_t head, int64_t fi
         }
     }
 
-    floats inverse[2] = {1 / total[0], 1 / total[1]};
-    for (int64_t i = 0; i < h.size; i++)
-        out[i][0] *= inverse[0], out[i][1] *= inverse[1];
-    for (int lane = 0; lane < lanes; lane++)
-#pragma GCC unroll 8
-        for (int64_t i = 0; i < h.size; i++)
-            to[lane][i] = ((const float *)out)[i * PANEL + lane];
+    write_panel(h.size, out, total, to, lanes);
 }
 
 typedef struct {

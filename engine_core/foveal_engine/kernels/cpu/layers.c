@@ -57,6 +57,7 @@ typedef struct {
     const step *step;
     char *cache;
     const step_states *states;
+    refinement refinement;
     float *scratch;
     int parts; /* of a decoding token's context. Their number decides the sums' order, so no load changes it */
 } pass;
@@ -67,7 +68,8 @@ static void multiply_rows(const void *job, int threads, int64_t first, int64_t r
 {
     const product *p = job;
     const matrix *m = p->matrix;
-    project(threads, m, NULL, (finish){0}, p->x + first * m->inputs, rows, p->out + first * m->outputs, scratch);
+    project(threads, m, NULL, (finish){0}, (refinement){0}, p->x + first * m->inputs, rows,
+            p->out + first * m->outputs, scratch);
 }
 
 int linear(const matrix *m, const float *x, float *out, int64_t rows, int threads)
@@ -167,6 +169,8 @@ static void run_block_of_rows(const void *job, int threads, int64_t row, int64_t
     const pass *whole = job;
     pass p = *whole;
     p.row = row;
+    if (p.refinement.except)
+        p.refinement.except += row;
     for (int place = FIRST; place < PLACES; place++)
         p.places[place] = scratch, scratch += threads * packed_floats(p.program->widths[place]);
     for (; p.first < whole->end; p.first = p.end) {
@@ -174,7 +178,7 @@ static void run_block_of_rows(const void *job, int threads, int64_t row, int64_t
         p.end = in + 1;
         if (in->kind == PROJECT) {
             float *out = row_at(&p, in->target, in->outputs, 0) + in->first;
-            project(threads, &in->matrix, in->norm.weight ? &in->norm : NULL, in->finish,
+            project(threads, &in->matrix, in->norm.weight ? &in->norm : NULL, in->finish, p.refinement,
                     row_at(&p, in->source, in->inputs, 0), rows, out, scratch);
             continue;
         }
@@ -244,14 +248,16 @@ INLINE int64_t block_floats(const program *l)
     return packed_floats(l->widest_input) + packed_floats(l->widths[FIRST]) + packed_floats(l->widths[SECOND]);
 }
 
-/* hidden is [rows][width], and cos and sin are [rows][values that turn]. What no instruction reads may be NULL. */
+/* hidden is [rows][width], and cos and sin are [rows][values that turn]. What no instruction reads may be NULL.
+ * `media` marks the rows that are no text, if any. Rounding those matters little, so they are not refined.
+ */
 int run_layer(
     const program *l, float *hidden, int64_t rows, const float *cos, const float *sin, const step *s,
-    char *cache, const step_states *states, float *layer_input, int threads)
+    char *cache, const step_states *states, float *layer_input, const uint8_t *media, int threads)
 {
     const instruction *end = l->instructions + l->count;
     pass p = {l, l->instructions, .places = {hidden, layer_input}, .rows = rows, .cos = cos, .sin = sin,
-              .step = s, .cache = cache, .states = states, .parts = least(threads, MOST_PARTS)};
+              .step = s, .cache = cache, .states = states, .refinement = {1, media}, .parts = least(threads, MOST_PARTS)};
 
     /* Attention and the blocks of rows take turns with the scratch. */
     int64_t each = block_floats(l);

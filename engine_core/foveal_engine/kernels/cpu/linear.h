@@ -5,7 +5,8 @@
 
 typedef struct {
     const words *weight;        /* panels, as tile.h or grouped.h lays them out */
-    const float *bias, *scales; /* [panels][PANEL], or NULL; only BYTES has scales */
+    const float *bias;          /* [panels][PANEL], or NULL */
+    const floats *scales;       /* for BYTES, [panels][chunks][PANEL] */
     int64_t format, inputs, outputs, panels;
     grouping grouping;
 } matrix;
@@ -27,8 +28,16 @@ typedef struct {
     const float *bounds; /* if not NULL, the least and the most of an input, and then of a product */
 } finish;
 
+/* Which rows meet a matrix of BYTES as two terms of bytes, the second for what the first misses. */
+typedef struct {
+    int is_on;
+    const uint8_t *except; /* for each row, or NULL */
+} refinement;
+
+INLINE int terms_of(refinement r, int64_t row) { return 1 + (r.is_on && !(r.except && r.except[row])); }
+
 /* The floats that BLOCK_ROWS packed rows can take, in any format. */
-INLINE int64_t packed_floats(int64_t inputs) { return BLOCK_ROWS * (pieces(inputs, STEPS) + 1) * STEPS; }
+INLINE int64_t packed_floats(int64_t inputs) { return BLOCK_ROWS * (pieces(inputs, STEPS) + 2) * STEPS; }
 
 static void normalize(const norm *n, const float *x, int64_t count, float *out)
 {
@@ -53,12 +62,13 @@ static void normalize(const norm *n, const float *x, int64_t count, float *out)
 #define ROWS_CASE(n) \
     case n: \
         if (n <= TILE) \
-            multiply_tile(format, n, TILE, x, panel, chunks, ahead, sums); \
+            multiply_tile(format, n, TILE, x, panel, scales, chunks, ahead, sums); \
         break;
 
 #define FOR_FORMAT(name, constant) \
     static __attribute__((noinline)) void name( \
-        int rows, const word *x, const words *panel, int64_t chunks, lookahead ahead, floats sums[][2]) \
+        int rows, const word *x, const words *panel, const floats *scales, int64_t chunks, lookahead ahead, \
+        floats sums[][2]) \
     { \
         const int format = constant; \
         switch (rows) { \
@@ -92,14 +102,12 @@ INLINE void put(float *to, floats values, int64_t count, int join)
 static void finish_tile(const matrix *m, finish f, int64_t panel, int rows, floats sums[][2], float *out)
 {
     int64_t column = panel * (f.gated ? LANES : PANEL), left = m->outputs - column;
-    floats scales[2] = {splat(1), splat(1)}, bias[2] = {0};
+    floats bias[2] = {0};
     if (m->bias)
         memcpy(bias, m->bias + panel * PANEL, sizeof bias);
-    if (m->scales)
-        memcpy(scales, m->scales + panel * PANEL, sizeof scales);
     out += column;
     for (int r = 0; r < rows; r++, out += m->outputs + f.gap) {
-        floats low = sums[r][0] * scales[0] + bias[0], high = sums[r][1] * scales[1] + bias[1];
+        floats low = sums[r][0] + bias[0], high = sums[r][1] + bias[1];
         if (f.bounds)
             low = within(low, f.bounds + 2), high = within(high, f.bounds + 2);
         low = activate(f.activation, low);
@@ -119,6 +127,8 @@ typedef struct {
     float *out;
     word *packed;
     int64_t rows, tiles, height;
+    refinement refinement;
+    int terms; /* the packed rows that a row takes. If any needs two, the others' second is zero */
 } projection;
 
 static void pack_input(const void *job, int64_t r, int thread)
@@ -126,7 +136,8 @@ static void pack_input(const void *job, int64_t r, int thread)
     const projection *p = job;
     const matrix *m = p->matrix;
     const float *row = p->x + r * m->inputs;
-    word *tile = p->packed + r / p->height * chunks_for(m->format, m->inputs) * chunk_words(m->format, TILE);
+    int64_t place = r * p->terms;
+    word *tile = p->packed + place / p->height * chunks_for(m->format, m->inputs) * chunk_words(m->format, TILE);
     float normal[p->norm || p->finish.bounds ? m->inputs : 1];
     if (p->norm)
         normalize(p->norm, row, m->inputs, normal), row = normal;
@@ -138,7 +149,7 @@ static void pack_input(const void *job, int64_t r, int thread)
     if (m->format == GROUPED)
         pack_grouped_row(&m->grouping, row, m->inputs, p->packed, p->rows, r);
     else if (m->format == BYTES)
-        pack_row(BYTES, row, m->inputs, tile, TILE, r % p->height);
+        pack_bytes(row, m->inputs, tile, TILE, place % p->height, terms_of(p->refinement, r));
     else if (m->format == PAIRS)
         pack_row(PAIRS, row, m->inputs, tile, TILE, r % p->height);
     else
@@ -157,12 +168,15 @@ static void multiply_panel(const void *job, int64_t index, int thread)
     const words *panel = m->weight + index * steps * step_vectors(m->format);
     /* Several tiles fetch the next panel between them, so that memory is read at an even rate. */
     const char *next = (const char *)panel + (p.tiles > 1 ? steps * step_bytes : AHEAD_BYTES);
-    for (int64_t i = 0; i * p.height < p.rows; i++) {
+    const floats *scales = m->format == BYTES ? m->scales + 2 * index * chunks : NULL;
+    for (int64_t i = 0, row = 0; row < p.rows; i++, row += p.height / p.terms) {
         floats sums[TILE][2] __attribute__((aligned(64)));
-        int count = least(p.rows - i * p.height, p.height);
+        int count = least(p.rows - row, p.height / p.terms);
         lookahead ahead = {next + i * steps * pace, pace};
-        multiply(count, p.packed + i * tile_words, panel, chunks, ahead, sums);
-        finish_tile(m, p.finish, index, count, sums, p.out + i * p.height * (m->outputs + p.finish.gap));
+        multiply(count * p.terms, p.packed + i * tile_words, panel, scales, chunks, ahead, sums);
+        for (int r = 0; p.terms == 2 && r < count; r++)
+            sums[r][0] = sums[2 * r][0] + sums[2 * r + 1][0], sums[r][1] = sums[2 * r][1] + sums[2 * r + 1][1];
+        finish_tile(m, p.finish, index, count, sums, p.out + row * (m->outputs + p.finish.gap));
     }
 }
 
@@ -181,11 +195,17 @@ static void multiply_grouped_panel(const void *job, int64_t index, int thread)
 
 /* out = f(norm(x) * weight^T + bias). x is [rows][inputs], out is [rows][outputs], n may be NULL. */
 static void project(
-    int threads, const matrix *m, const norm *n, finish f, const float *x, int64_t rows, float *out,
-    float *scratch)
+    int threads, const matrix *m, const norm *n, finish f, refinement r, const float *x, int64_t rows,
+    float *out, float *scratch)
 {
-    int64_t tiles = most(pieces(rows, TILE), 1), height = pieces(rows, tiles); /* 16 rows are 8 and 8 */
-    projection p = {m, n, f, x, out, (word *)scratch, rows, tiles, height};
+    int64_t refined = 0;
+    for (int64_t row = 0; m->format == BYTES && row < rows; row++)
+        refined += terms_of(r, row) - 1;
+    int terms = 1 + (refined > 0);
+    int64_t tiles = most(pieces(rows * terms, TILE), 1), height = pieces(rows, tiles) * terms; /* 16 are 8 and 8 */
+    if (refined && refined < rows)
+        memset(scratch, 0, 4 * tiles * chunks_for(BYTES, m->inputs) * chunk_words(BYTES, TILE));
+    projection p = {m, n, f, x, out, (word *)scratch, rows, tiles, height, r, terms};
     share(threads, pack_input, &p, rows);
     share(threads, m->format == GROUPED ? multiply_grouped_panel : multiply_panel, &p, m->panels);
 }

@@ -120,15 +120,10 @@ INLINE void rotate_chunk(floats values[4 * STEPS / LANES])
             }
 }
 
-/* One chunk of a row as bytes, with a scale of its own. It is rotated first, as the weights were, so that
- * an outlier is spread over the chunk and no longer sets that scale.
- */
-INLINE group pack_bytes(const float *from, int64_t count, word *to)
+/* Write one chunk as bytes, with a scale of its own. What they miss is left in `values`. */
+INLINE group round_to_bytes(floats values[4 * STEPS / LANES], word *to)
 {
-    floats values[4 * STEPS / LANES], top = {0}, poison = {0}, sum = {0};
-    UNROLLED for (int i = 0; i < 4 * STEPS / LANES; i++)
-        values[i] = load(from + i * LANES, count - i * LANES);
-    rotate_chunk(values);
+    floats top = {0}, poison = {0}, sum = {0};
     UNROLLED for (int i = 0; i < 4 * STEPS / LANES; i++) {
         top = larger(top, (floats)((words)values[i] & 0x7fffffff));
         poison += values[i] * 0; /* a byte cannot hold a NaN, so the scale does */
@@ -137,29 +132,44 @@ INLINE group pack_bytes(const float *from, int64_t count, word *to)
     UNROLLED for (int v = 0; v < STEPS / LANES; v++) {
         words bytes = {0};
         UNROLLED for (int part = 0; part < 4; part++) {
-            floats shifted = values[part * STEPS / LANES + v] * inverse + ROUNDER;
+            floats *value = values + part * STEPS / LANES + v, shifted = *value * inverse + ROUNDER;
             bytes |= ((words)shifted & 255) << 8 * part;
             sum += shifted - ROUNDER;
+            *value = fused(ROUNDER - shifted, splat(scale), *value);
         }
         *(words *)(to + v * LANES) = bytes;
     }
     float total = sum_of(sum + poison);
-    return total == total ? (group){scale / 8, -128 * (int32_t)total} : (group){total, 0};
+    return total == total ? (group){scale, -128 * (int32_t)total} : (group){total, 0};
 }
 
-/* Write `count` floats as row `row` of a tile of `height` rows. */
+/* Write `count` floats as bytes, in row `row` of a tile of `height` rows. With 2 `terms`, the next row takes
+ * what those miss. A chunk is rotated first, as the weights were, so that an outlier is spread over it and no
+ * longer sets its scale.
+ */
+INLINE void pack_bytes(const float *from, int64_t count, word *tile, int height, int row, int terms)
+{
+    for (; count > 0; count -= 4 * STEPS, from += 4 * STEPS, tile += chunk_words(BYTES, height)) {
+        floats values[4 * STEPS / LANES];
+        UNROLLED for (int i = 0; i < 4 * STEPS / LANES; i++)
+            values[i] = load(from + i * LANES, count - i * LANES);
+        rotate_chunk(values);
+        for (int r = row; r < row + terms; r++) {
+            group rounding = round_to_bytes(values, tile + r * STEPS);
+            ((group *)(tile + height * STEPS))[r] = (group){rounding.scale / 8, rounding.offset};
+        }
+    }
+}
+
+/* The same for the other formats. */
 INLINE void pack_row(int format, const float *from, int64_t count, word *tile, int height, int row)
 {
     for (int inputs = STEPS * inputs_in_word(format); count > 0; count -= inputs, from += inputs) {
-        word *to = tile + row * STEPS;
-        if (format == BYTES)
-            ((group *)(tile + height * STEPS))[row] = pack_bytes(from, count, to);
-        else
-            UNROLLED for (int i = 0; i < STEPS; i += LANES) {
-                floats first = load(from + i, count - i);
-                *(words *)(to + i) =
-                    format == PAIRS ? paired(first, load(from + STEPS + i, count - STEPS - i)) : (words)first;
-            }
+        UNROLLED for (int i = 0; i < STEPS; i += LANES) {
+            floats first = load(from + i, count - i);
+            *(words *)(tile + row * STEPS + i) =
+                format == PAIRS ? paired(first, load(from + STEPS + i, count - STEPS - i)) : (words)first;
+        }
         tile += chunk_words(format, height);
     }
 }
@@ -177,7 +187,8 @@ INLINE void look(int format, lookahead *ahead)
 }
 
 INLINE void add_chunk_of_bytes(
-    int rows, int height, const word *x, const words *panel, lookahead *ahead, floats sums[][2])
+    int rows, int height, const word *x, const words *panel, const floats *scales, lookahead *ahead,
+    floats sums[][2])
 {
     const group *groups = (const group *)(x + height * STEPS);
     ints low[TILE], high[TILE];
@@ -194,20 +205,25 @@ INLINE void add_chunk_of_bytes(
     UNROLLED for (int r = 0; r < rows; r++) {
         PINNED(low[r]);
         PINNED(high[r]);
-        sums[r][0] += __builtin_convertvector(low[r], floats) * groups[r].scale;
-        sums[r][1] += __builtin_convertvector(high[r], floats) * groups[r].scale;
+        floats first = __builtin_convertvector(low[r], floats), second = __builtin_convertvector(high[r], floats);
+        if (scales)
+            first *= scales[0], second *= scales[1];
+        sums[r][0] = fused(first, splat(groups[r].scale), sums[r][0]);
+        sums[r][1] = fused(second, splat(groups[r].scale), sums[r][1]);
     }
 }
 
-/* sums = the first `rows` rows of a tile by a panel. The first three arguments must be constants. */
+/* sums = the first `rows` rows of a tile by a panel. The first three arguments must be constants.
+ * A panel of BYTES may have `scales`, [chunks][PANEL].
+ */
 INLINE void multiply_tile(
-    int format, int rows, int height, const word *x, const words *panel, int64_t chunks, lookahead ahead,
-    floats sums[][2])
+    int format, int rows, int height, const word *x, const words *panel, const floats *scales, int64_t chunks,
+    lookahead ahead, floats sums[][2])
 {
     if (format == BYTES) {
         memset(sums, 0, rows * sizeof *sums);
-        for (; chunks > 0; chunks--, x += chunk_words(format, height), panel += 2 * STEPS)
-            add_chunk_of_bytes(rows, height, x, panel, &ahead, sums);
+        for (int64_t i = 0; i < chunks; i++, x += chunk_words(format, height), panel += 2 * STEPS)
+            add_chunk_of_bytes(rows, height, x, panel, scales ? scales + 2 * i : NULL, &ahead, sums);
         return;
     }
     floats low[TILE], high[TILE];

@@ -4,6 +4,7 @@
  * takes rows through attention and the rest of the layer. layers.c includes this file at its end.
  */
 #pragma once
+#include "attend_bytes.h"
 
 /* Consecutive segments of one length. A row sees the rows of its own segment. */
 typedef struct { int64_t length, count; } segments;
@@ -16,9 +17,16 @@ static const instruction *attention_in(const program *l)
     return in;
 }
 
+INLINE int64_t keys_in_span(const instruction *in) { return in->arithmetic == BYTES ? BYTE_SPAN : SPAN; }
+
+INLINE int64_t words_in_span(const instruction *in)
+{
+    return in->arithmetic == BYTES ? byte_span_words(in->heads.size) : span_words(in->arithmetic, in->heads.size);
+}
+
 INLINE int64_t packed_words(const instruction *in, int64_t length)
 {
-    return in->heads.kv_heads * pieces(length, SPAN) * span_words(in->arithmetic, in->heads.size);
+    return in->heads.kv_heads * pieces(length, keys_in_span(in)) * words_in_span(in);
 }
 
 INLINE int64_t projected_floats(const instruction *in, const segments *runs, int64_t count)
@@ -44,7 +52,8 @@ typedef struct { attention attention; int64_t first; } later_spans;
 static void pack_later_span(const void *job, int64_t index, int thread)
 {
     const later_spans *later = job;
-    pack_one_span(&later->attention, later->first + index, thread);
+    __auto_type pack = later->attention.format == BYTES ? pack_byte_span : pack_one_span;
+    pack(&later->attention, later->first + index, thread);
 }
 
 /* For rows `from` up to `to` of one segment: attend into `out`, or without it pack the spans that they complete. */
@@ -54,11 +63,12 @@ static void visit_segment(
     head_shape h = in->heads;
     context memory = {(char *)(qkv + h.heads * h.size), qkv_width(h), 0, NULL};
     sequence s = {h, memory, qkv + from * qkv_width(h), out, to - from, .end = length, .window = length};
-    int64_t spans = pieces(length, SPAN), panels = pieces(s.count * (h.heads / h.kv_heads), PANEL);
-    int64_t first = from / SPAN, end = to < length ? to / SPAN : spans;
-    attention a = {in->arithmetic, &s, packed, spans, panels, span_words(in->arithmetic, h.size)};
+    int64_t span = keys_in_span(in), spans = pieces(length, span);
+    int64_t panels = pieces(s.count * (h.heads / h.kv_heads), PANEL);
+    int64_t first = from / span, end = to < length ? to / span : spans;
+    attention a = {in->arithmetic, &s, packed, spans, panels, words_in_span(in)};
     if (out)
-        share(threads, attend_one_panel, &a, h.kv_heads * panels);
+        share(threads, a.format == BYTES ? attend_byte_panel : attend_one_panel, &a, h.kv_heads * panels);
     else
         share(threads, pack_later_span, &(later_spans){a, h.kv_heads * first}, h.kv_heads * (end - first));
 }

@@ -33,6 +33,7 @@ class ModelFiles:
     def __init__(self, folder: Path, trust_remote_code: bool, cores: int) -> None:
         """Open the files, or raise `StartError`. The weights are hashed in the background."""
         self.folder = folder
+        self.draft: ModelFiles | None = None  # a draft model's; they change no answer, so are not verified
         self._code = sorted(path.name for path in folder.glob(CODE_FILES)) if trust_remote_code else []
         small = [p for pattern in (*SMALL_FILES, *self._code) for p in folder.glob(pattern) if p.is_file()]
         with ExitStack() as stack:

@@ -144,7 +144,11 @@ async def spawn_engine(
         socket.bind(f"ipc://{path}")
         view = path.with_suffix(".model") / (files.folder.name or "model")
         await asyncio.to_thread(files.link_into, view)
-        order = replace(launch, config=replace(launch.config, model=str(view)), socket_path=str(path))
+        config = replace(launch.config, model=str(view))
+        if files.draft:
+            await asyncio.to_thread(files.draft.link_into, draft := path.with_suffix(".draft"))
+            config = replace(config, speculative_config=replace(config.speculative_config, model=str(draft)))
+        order = replace(launch, config=config, socket_path=str(path))
         child = await fork_server.fork(order)
         engine = EngineProcess(child, EngineSocket(socket), launch.config, view)
         try:
