@@ -96,7 +96,13 @@ async def test_chunked_answers_equal_transformers_cold_and_after_prefix_and_enco
     assert cold[0].encoded_tokens == cold[0].multimodal_tokens["image"]
 
     for case, hit in zip(cases, await check(served, cases), strict=True):
-        assert (hit.cached_tokens, hit.encoded_tokens) == ((len(case.expected.prompt) - 1) // 16 * 16, 0)
+        prompt = case.expected.prompt
+        blocks = (len(prompt) - 1) // 16 * 16
+        row_ends = [
+            end for end in range(blocks + 1, len(prompt)) if prompt[end - 2] == prompt[end - 1] != prompt[end]
+        ]
+        assert hit.cached_tokens in (blocks, *row_ends)
+        assert hit.encoded_tokens == 0
 
     hits = await check(served, family.cases("Another opening, which moves every position. "))
     assert {hit.encoded_tokens for hit in hits} == {0}

@@ -1,10 +1,13 @@
 """OpenAI's predicted outputs and `--speculative-config`, through the server, the SDK and the Python class."""
 
+import shutil
+
 import pytest
 
 from foveal import LLM
-from foveal.errors import RequestError
+from foveal.errors import RequestError, StartError
 from foveal_shared.config import SpeculativeConfig
+from tests.support.checkpoints import SMOLVLM2, save_text_model
 from tests.support.pictures import noise, user
 from tests.support.servers import refusal, serving, tokens_of
 
@@ -54,6 +57,30 @@ async def test_a_predicted_stream_goes_on_after_its_engine_is_killed(tiny_vision
         assert text == answer
         assert 3000 < drafts_of(event)[0] < 3500
         assert server.pipeline.metrics.registry.get_sample_value("foveal_interruptions_total") == 1
+
+
+async def test_a_draft_model_that_is_deleted_drafts_on_after_a_kill(tiny_vision, tmp_path):
+    def drafts():
+        return drafting.pipeline.metrics.registry.get_sample_value(
+            "foveal_spec_decode_num_draft_tokens_total"
+        )
+
+    larger = save_text_model(tmp_path / "larger", num_hidden_layers=24)
+    config = SpeculativeConfig(model=str(shutil.copytree(tiny_vision, tmp_path / "draft")))
+    fields, chat = {"temperature": 2, "seed": 1, "max_tokens": 6}, [user("describe")]
+    async with serving(larger, kv_cache_mb=16, speculative_config=config) as drafting:
+        before = await drafting.chat(chat, **fields)
+        assert (at_first := drafts()) > 0
+        shutil.rmtree(config.model)
+        await drafting.kill_the_engine()
+        assert tokens_of(await drafting.chat(chat, **fields)) == tokens_of(before)
+        assert drafts() == 2 * at_first
+
+
+def test_a_draft_model_with_another_tokenizer_or_no_files_stops_the_start(tiny_vision, tmp_path):
+    for model, said in ((SMOLVLM2, "has another tokenizer"), (str(tmp_path / "absent"), "absent")):
+        with pytest.raises(StartError, match=f"--speculative-config: .*{said}"):
+            LLM(tiny_vision, speculative_config={"model": model})
 
 
 @pytest.mark.parametrize(

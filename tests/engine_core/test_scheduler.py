@@ -248,6 +248,36 @@ def test_a_unit_evicted_after_admission_is_asked_for_and_no_work_is_repeated():
     assert simulation.tokens["second"] == right_answer(submit)
 
 
+@pytest.mark.parametrize("windows", [(None,), (None, 8, 8)], ids=str)
+def test_a_new_question_computes_none_of_a_picture_s_last_rows_again(windows):
+    simulation = Simulation(cache_rows=0, windows=windows)
+    simulation.add("first", submission([5], A, [1] * 20, with_pixels=True))
+    simulation.drain()
+    others = {
+        "new question": submission([5], A, [2] * 3),
+        "ends with it": submission([5], A),
+        "other picture": submission([5], unit("a", 19), [1] * 20),
+        "other tenant": submission([5], A, [2] * 3, tenant=b"other"),
+    }
+    for name, submit in others.items():
+        simulation.add(name, submit)
+        simulation.drain()
+        assert simulation.tokens[name] == right_answer(submit)
+    assert [simulation.finished[name].cached_tokens for name in others] == [21, 16, 0, 0]
+    assert "new question" not in {ask.request_id for ask in simulation.asks}
+
+
+def test_a_request_that_fills_the_cache_borrows_no_block():
+    simulation = Simulation(blocks=3)
+    for name, submit in {"first": submission(A, [1] * 13), "second": submission(A, [2] * 20)}.items():
+        simulation.add(name, submit)
+        simulation.drain()
+    assert (simulation.tokens["second"], simulation.finished["second"].cached_tokens) == (
+        right_answer(submit),
+        16,
+    )
+
+
 def test_identical_prompts_in_flight_are_prefilled_once():
     simulation = Simulation(budget=1000)
     for choice in "abc":

@@ -256,6 +256,8 @@ class Simulation:
         for chunk in batch.chunks:
             if any(entry in result.failed_entries for entry in chunk.entries):
                 continue
+            for source, target in chunk.copies:
+                self.slots |= zip(_slots_of(target), map(self.slots.get, _slots_of(source)), strict=True)
             content = list(chunk.tokens)
             context, stages = chunk.context.value if chunk.context else (None, self.stages)
             assert stages == self.stages

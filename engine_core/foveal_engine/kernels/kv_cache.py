@@ -130,5 +130,9 @@ class KVCache:
         tables = [range(group * each, (group + 1) * each) for group in range(len(shape.groups))]
         return cls(shape, len(tables) * each, placement, state_slots), tables
 
+    def copy_block(self, source: int, target: int) -> None:
+        blocks = self.memory.unflatten(1, (-1, BLOCK_TOKENS))
+        blocks[:, target] = blocks[:, source]
+
     def __getitem__(self, layer: int) -> Tensor:
         return self._layers[layer]

@@ -100,6 +100,7 @@ class Chunk:
     # After so many of its tokens, the pass writes the state to that slot. The counts rise, and the last is
     # that of all the tokens. The slots differ from `state` and from one another.
     saves: Sequence[tuple[int, int]] = ()
+    copies: Sequence[tuple[int, int]] = ()  # blocks to copy before the pass, from and to
     drafts: int = 0  # so many guesses follow its one known token, and a token is drawn in place of each
 
     @property

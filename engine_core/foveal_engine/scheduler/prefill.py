@@ -16,7 +16,8 @@ def chunk_of(request: Request, end: int, feeds: list[Feed]) -> Chunk:
     shift, axes = request.positions.between(start, end)
     score = _score(request, end) if request.lacks_scores else None
     tokens = request.tokens[start:end]
-    return Chunk(request.id, start, tokens, request.tables, feeds, draw, shift, axes, request.context, score)
+    parts = feeds, draw, shift, axes, request.context, score
+    return Chunk(request.id, start, tokens, request.tables, *parts, copies=request.copies)
 
 
 def _score(request: Request, end: int) -> Score | None:

@@ -10,13 +10,20 @@ from foveal_engine.scheduler.request import Request
 
 
 class Prefixes:
-    """Every count here is in blocks, from the prompt's start."""
+    """A hit is a count of blocks, from the prompt's start."""
 
     def __init__(self, cache: KVCacheManager, scores: ScoreCache, prefix_caching: bool) -> None:
         self._cache, self._scores, self._prefix_caching = cache, scores, prefix_caching
 
     def hit(self, request: Request) -> int:
         return self._cache.find(request, self._reusable(request))
+
+    def start(self, request: Request, hit: int) -> int:
+        """The first position to compute. It lies past the hit where that spares the last rows of media."""
+        if request.tables:
+            return request.computed
+        may_skip = self._prefix_caching and not (request.only_encodes or request.lacks_scores)
+        return hit * BLOCK_TOKENS + (self._cache.rest_of_media(request, hit) if may_skip else 0)
 
     def lacking(self, request: Request) -> range:
         """The blocks after the hit that the request could skip too, if they were cached."""

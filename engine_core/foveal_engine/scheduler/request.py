@@ -2,6 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Iterator
+from itertools import takewhile
 from typing import Any
 
 from foveal_engine.scheduler.batch import Draw, LogitsProcessor, Sample
@@ -56,6 +57,9 @@ class Request:
         self.scores: list[Logprobs] = []  # of the prompt's tokens, from the second on
         self.tables: list[list[int]] = []  # its blocks for each group of layers; empty while it holds none
         self.held_blocks = 0
+        self.copies: list[
+            tuple[int, int]
+        ] = []  # from and to; it holds the first until its next chunk has run
         self.pinned: dict[Unit, Entry] = {}
         self.context: Entry | None = None  # that of `context_unit`, once it is pinned and encoded
         self.inputs: dict[Unit, Pixels | Rows] = {}
@@ -143,17 +147,25 @@ class Request:
         """
         while len(self._block_keys) <= index:
             start = len(self._block_keys) * BLOCK_TOKENS
-            parent = self._block_keys[-1] if self._block_keys else b"tenant:" + self.tenant
-            self._block_keys.append(
-                block_key(parent, self.tokens[start : start + BLOCK_TOKENS], self._media_in_block(start))
-            )
+            self._block_keys.append(self.key_up_to(start + BLOCK_TOKENS))
         return self._block_keys[index]
 
-    def _media_in_block(self, start: int) -> Iterator[bytes]:
+    def key_up_to(self, end: int) -> BlockKey:
+        """The key of the block that has the position before `end`, as far as that position."""
+        index = (end - 1) // BLOCK_TOKENS
+        parent, start = self.block_key(index - 1) if index else b"tenant:" + self.tenant, index * BLOCK_TOKENS
+        return block_key(parent, self.tokens[start:end], self._media_between(start, end))
+
+    def media_ends(self, index: int) -> list[int]:
+        """Where spans end inside a block."""
+        ends = (span.end for span in self.spans_from(index * BLOCK_TOKENS))
+        return list(takewhile(lambda end: end < (index + 1) * BLOCK_TOKENS, ends))
+
+    def _media_between(self, start: int, end: int) -> Iterator[bytes]:
         if self.context_unit:
             yield self.context_unit.key
         for span in self.spans_from(start):
-            if span.start >= start + BLOCK_TOKENS:
+            if span.start >= end:
                 break
             yield self.units[span.unit].key
             grid = (span.grid.columns, span.grid.time, span.grid.continues) if span.grid else ()

@@ -313,6 +313,8 @@ class Scheduler:
     ) -> None:
         request.computed = chunk.end
         self._states.advance(request, chunk)
+        if chunk.copies:
+            self._cache.end_copies(request)
         if self._policy.prefix_caching:
             self._cache.publish(request, range(chunk.start // BLOCK_TOKENS, chunk.end // BLOCK_TOKENS))
         if request.pinned or request.inputs:
@@ -392,7 +394,7 @@ class Scheduler:
             others = self._running + self._in_transfer
             if not request.tables and self._prefixes.follows_another(request, hit, others):
                 continue
-            start = request.computed + hit * BLOCK_TOKENS
+            start = self._prefixes.start(request, hit)
             needed = request.units_from(start)
             fetch = self._transfers.fetch_for(request, hit, self._exchange.unencoded(request, needed))
             if not fetch and (absent := self._exchange.absent(request, needed)):

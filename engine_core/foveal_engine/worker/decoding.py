@@ -64,6 +64,9 @@ class DecoderPass:
     ) -> Outputs:
         """`tokens`, on the device, take the place of the chunks' own. `embeddings` are for a whole step."""
         is_whole = len(chunks) <= self._whole_chunks
+        for chunk in chunks:
+            for source, target in chunk.copies:
+                self.cache.copy_block(source, target)
         if tokens is None:
             tokens = self._indices([token for chunk in chunks for token in chunk.tokens])
         if self._graphs and self._graphs.decodes(chunks) and not is_whole:

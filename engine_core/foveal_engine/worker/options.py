@@ -43,7 +43,7 @@ def choose_speculation(
     """One stream's step waits for its weights, so the fewer bytes those have, the more another row adds."""
     if not (most := config.num_speculative_tokens) or model.attends:
         return None
-    draft_time = drafter and _read_time(drafter) / _read_time(model) + _DRAFT_OVERHEAD
+    draft_time = _read_time(drafter) / _read_time(model) + _DRAFT_OVERHEAD if drafter else None
     if placement.device.type == "cuda":
         return Speculation(most, 0.02, 1.5 if model.is_quantised else 0.4, draft_time)
     return Speculation(most, 0.4 if model.is_quantised else 0.2, 0, draft_time)

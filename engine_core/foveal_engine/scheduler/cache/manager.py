@@ -30,6 +30,19 @@ class KVCacheManager:
         has_snapshot = partial(self.states.has_snapshot, request) if self.states else None
         return self.longest_hit(partial(self._is_cached, request), limit, has_snapshot)
 
+    def rest_of_media(self, request: Request, hit: int) -> int:
+        """How many positions after a hit can be skipped too, up to the end of media in the next block.
+
+        They are copied from a cached block that begins alike. A recurrent state has no snapshot there.
+        """
+        if self.states or not (ends := request.media_ends(hit)):
+            return 0
+        length = len(request.tokens)
+        if sum(group.most_blocks(length, self._longest_chunk) + 1 for group in self.groups) > self.pool.size:
+            return 0  # even alone, it could not hold both blocks
+        found = (end for end in reversed(ends) if end < length and self._blocks_up_to(request, end))
+        return next(found, 0) % BLOCK_TOKENS
+
     def longest_hit(
         self,
         is_cached: Callable[[int, int], bool],
@@ -66,13 +79,18 @@ class KVCacheManager:
     def allocate(self, request: Request, position: int, hit: int = 0) -> bool:
         """Give the request what is `wanted`, or nothing if there are too few blocks or states' slots.
 
-        A request that holds none yet also gets its `hit`, which `find` has just given.
+        A request that holds none yet also gets its `hit`, which `find` has just given. A position in
+        the block after it is one that `rest_of_media` has given.
         """
         if not self.states.has_room_for(request):
             return False
         wanted = self.wanted(request, position, hit)
         tables = request.tables or self._tables_of_hit(request, position, hit)
         shared = [] if request.tables else [block for table in tables for block in table if block != NO_BLOCK]
+        sources = (
+            [] if request.tables or not position % BLOCK_TOKENS else self._blocks_up_to(request, position)
+        )
+        shared += sources
         if (new := self.pool.take(sum(map(len, wanted)), shared)) is None:
             return False
         if self.states and not request.tables:
@@ -81,6 +99,8 @@ class KVCacheManager:
         blocks = iter(new)
         for table, indices in zip(tables, wanted, strict=True):
             table.extend(islice(blocks, len(indices)))
+        if sources:
+            request.copies = [(source, table[hit]) for source, table in zip(sources, tables, strict=True)]
         request.tables = tables
         request.held_blocks += len(shared) + len(new)
         return True
@@ -88,9 +108,17 @@ class KVCacheManager:
     def publish(self, request: Request, indices: Iterable[int]) -> None:
         """Let other requests find these blocks, whose every position is computed."""
         for index in indices:
+            parts = [] if self.states else list(map(request.key_up_to, request.media_ends(index)))
             for number, table in enumerate(request.tables):
                 if table[index] != NO_BLOCK:
-                    self.pool.publish(table[index], (number, request.block_key(index)))
+                    self.pool.publish(table[index], key := (number, request.block_key(index)))
+                    for part in parts:
+                        self.pool.alias(key, (number, part))
+
+    def end_copies(self, request: Request) -> None:
+        self.pool.release(source for source, _ in request.copies)
+        request.held_blocks -= len(request.copies)
+        request.copies = []
 
     def slide(self, request: Request) -> None:
         """Give back the blocks that have left the request's windows. They stay cached until evicted."""
@@ -106,12 +134,19 @@ class KVCacheManager:
     def release(self, request: Request) -> None:
         """Give back all the request's blocks, the last first: a prefix then outlasts its continuations."""
         self.states.release(request)
+        self.end_copies(request)
         columns = list(zip_longest(*request.tables, fillvalue=NO_BLOCK))
         self.pool.release(block for column in reversed(columns) for block in column if block != NO_BLOCK)
         request.tables, request.held_blocks = [], 0  # a new list: a batch that is out may read the old one
 
     def _is_cached(self, request: Request, group: int, block: int) -> bool:
         return (group, request.block_key(block)) in self.pool
+
+    def _blocks_up_to(self, request: Request, end: int) -> list[int]:
+        """For each group, a cached block that agrees with the request's up to `end`. None if one lacks it."""
+        part = request.key_up_to(end)
+        keys = [(number, part) for number in range(len(self.groups))]
+        return [self.pool[key] for key in keys] if all(key in self.pool for key in keys) else []
 
     def _tables_of_hit(self, request: Request, position: int, hit: int) -> list[list[int]]:
         tables = []

@@ -31,6 +31,7 @@ class BlockPool:
         self._holders: dict[int, int] = {}
         self._block_of: dict[Hashable, int] = {}
         self._key_of: dict[int, Hashable] = {}
+        self._aliases: dict[int, list[Hashable]] = {}
 
     def __contains__(self, key: Hashable) -> bool:
         return key in self._block_of
@@ -64,10 +65,17 @@ class BlockPool:
             self._block_of[key] = block
             self._key_of[block] = key
 
+    def alias(self, key: Hashable, other: Hashable) -> None:
+        """Let the block of this key be found by another too, unless that has a block already."""
+        if other not in self._block_of:
+            block = self._block_of[other] = self._block_of[key]
+            self._aliases.setdefault(block, []).append(other)
+
     def forget(self, key: Hashable) -> None:
         """Make the block of this key blank, if it is cached and nobody holds it."""
         if (block := self._block_of.get(key, NO_BLOCK)) in self._idle:
-            del self._idle[block], self._block_of[key], self._key_of[block]
+            del self._idle[block]
+            self._unpublish(block)
             self._blank.append(block)
 
     def release(self, blocks: Iterable[int]) -> None:
@@ -84,6 +92,10 @@ class BlockPool:
 
     def _evict(self) -> int:
         block, _ = self._idle.popitem(last=False)
-        del self._block_of[self._key_of.pop(block)]
+        self._unpublish(block)
         self.evicted += 1
         return block
+
+    def _unpublish(self, block: int) -> None:
+        for key in (self._key_of.pop(block), *self._aliases.pop(block, ())):
+            del self._block_of[key]
