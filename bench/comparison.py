@@ -1,10 +1,10 @@
 """Compare Foveal's figures with the machine's limits and with its peers: the table and the speed targets."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from figures import START, Figures
-from verdicts import Side, Target
+from verdicts import Bound, Target
 
 from foveal.cli.bench import WORKLOADS
 from foveal.tools.bench.workload_run import is_a_rate
@@ -16,16 +16,17 @@ INT8, OVERHEAD = "cold_int8", "overhead"
 class Comparison:
     ours: Figures
     peers: Sequence[Figures]
-    limits: Mapping[str, float]
+    limit: Figures
+    int8: Figures | None = None
 
     def table(self) -> str:
-        servers = [self.ours, *self.peers]
-        rows = [["workload", "unit", "limit", *(server.name for server in servers)]]
-        for name in (*WORKLOADS, START, INT8, OVERHEAD):
+        servers = [self.limit, self.ours, *filter(None, [self.int8]), *self.peers]
+        rows = [["workload", "unit", *(server.name for server in servers)]]
+        for name in (*WORKLOADS, START, OVERHEAD):
             cells = ["failed" if name in s.failures else _cell(s.medians.get(name)) for s in servers]
             if any(cells):
                 unit = "tokens/s" if is_a_rate(name) else "s"
-                rows.append([name, unit, _cell(self.limits.get(name)), *cells])
+                rows.append([name, unit, *cells])
         width = max(len(cell) for row in rows for cell in row[2:]) + 3
         lines = [
             f"{name:<15}{unit:<9}" + "".join(c.rjust(width) for c in cells) for name, unit, *cells in rows
@@ -33,40 +34,53 @@ class Comparison:
         lines += [f"{s.name} failed at {name}: {why}" for s in servers for name, why in s.failures.items()]
         return "\n".join(line.rstrip() for line in lines)
 
-    def targets(self, has_vnni: bool) -> list[Target]:
-        return [
-            self._to_limit("cold", "at most", 1.35),
-            self.to_peers("cold", "under", 1),
-            self._to_cold(INT8, 0.7 if has_vnni else 0.8),
+    def targets(self, has_vnni: bool, is_default: bool) -> list[Target]:
+        """Those that rest on its tiles and on its size are only for the default model."""
+        int8 = self.int8.ratios.get("cold") if self.int8 else None
+        shared: list[Target] = [
+            (f"{INT8} / cold", int8 and 1 / int8, "at most", 0.6 if has_vnni else 0.8),
             self.to_peers("followup", "at most", 0.5),
+            self._to_cold("stall", 1 / 25),
+            self.to_peers(START, "at most", 0.25, only="vllm"),
+        ]
+        if not is_default:
+            return [
+                self.to_limit("cold", "at most", 1.25),
+                self.to_peers("cold", "at most", 0.8),
+                self.to_peers("decode_1", "above", 1),
+                self.to_peers("decode_8", "at least", 1.3),
+                *shared,
+            ]
+        return [
+            self.to_limit("cold", "at most", 1.35),
+            self.to_peers("cold", "under", 1),
             self._to_cold("followup", 1 / 80),
             self.to_peers("followup_12mp", "at most", 0.5),
             self._to_cold("followup_12mp", 1 / 80),
             self._to_cold("moved", 0.1),
             self.to_peers("moved", "under", 1),
             self._to_cold("screen", 0.22),
-            self._to_cold("stall", 1 / 25),
-            self._to_limit("decode_1", "at least", 0.7),
+            self.to_limit("decode_1", "at least", 0.7),
             self.to_peers("decode_1", "above", 1, only="llama"),
             self.to_peers("decode_16", "at least", 1.2),
-            self.to_peers(START, "at most", 0.25, only="vllm"),
             ("overhead of a cached text request, ms", self._over(OVERHEAD, 1e-3), "under", 3),
+            *shared,
         ]
 
-    def _to_limit(self, name: str, side: Side, bound: float) -> Target:
-        return f"{name} / its limit", self._over(name, self.limits.get(name)), side, bound
+    def to_limit(self, name: str, side: Bound, bound: float) -> Target:
+        return f"{name} / its limit", self.limit.ratios.get(name), side, bound
+
+    def to_peers(self, name: str, side: Bound, bound: float, only: str = "") -> Target:
+        """A target against the peer that Foveal does worst beside, of those whose name starts with `only`."""
+        rivals = [peer for peer in self.peers if name in peer.ratios and peer.name.lower().startswith(only)]
+        if not rivals:
+            return f"{name} / {only or 'the best peer'}", None, side, bound
+        best = (min if is_a_rate(name) else max)(rivals, key=lambda peer: peer.ratios[name])
+        label = best.name if only else f"the best peer, {best.name}"
+        return f"{name} / {label}", best.ratios[name], side, bound
 
     def _to_cold(self, name: str, bound: float) -> Target:
         return f"{name} / cold", self._over(name, self.ours.medians.get("cold")), "at most", bound
-
-    def to_peers(self, name: str, side: Side, bound: float, only: str = "") -> Target:
-        """A target against the best peer that has this figure, and whose name starts with `only`."""
-        rivals = [peer for peer in self.peers if name in peer.medians and peer.name.lower().startswith(only)]
-        if not rivals:
-            return f"{name} / {only or 'the best peer'}", None, side, bound
-        best = (max if is_a_rate(name) else min)(rivals, key=lambda peer: peer.medians[name])
-        label = best.name if only else f"the best peer, {best.name}"
-        return f"{name} / {label}", self._over(name, best.medians[name]), side, bound
 
     def _over(self, name: str, other: float | None) -> float | None:
         return self.ours.medians[name] / other if other and name in self.ours.medians else None

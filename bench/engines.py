@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from statistics import median
 
 import httpx
-from figures import Figures
+from figures import Figures, Side, take_turns
 from recovery import engine_pid, pause_after_a_kill
 from serving import foveal_serve
 
@@ -15,9 +15,9 @@ _WORKLOADS = ("cold", "decode_1", "decode_16")
 
 def compare_engines(flags: Sequence[str] = ()) -> None:
     for count in (1, 2):
-        figures, pauses = Figures(f"--engines {count}", seconds=30), []
+        figures, pauses = Figures(f"--engines {count}"), []
         with foveal_serve(*flags, "--engines", str(count)) as server:
-            figures.measure(server.url, _WORKLOADS)
+            take_turns(Side(figures, server.url, _WORKLOADS), [], seconds=30)
             for _ in range(3):
                 while len(httpx.get(f"{server.url}/health").json()["engines"]) < count:
                     time.sleep(0.1)

@@ -1,9 +1,10 @@
-"""Measure one server. A workload that fails is recorded, and the others are still measured."""
+"""Take samples of several servers in turns. A workload that fails is noted, and the others go on."""
 
+import asyncio
 import contextlib
 import sys
 import time
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from statistics import median
 
@@ -13,25 +14,30 @@ import uvloop
 
 from foveal.errors import BenchError
 from foveal.tools.bench.client import Endpoint, connect
+from foveal.tools.bench.limits import Work, limits, measure_rates
 from foveal.tools.bench.workload_run import is_a_rate
 from foveal.tools.bench.workloads import Workloads
 
 START = "start-up"
 _REPEATS = 3
 _MORE_REPEATS = {"followup": 9, "followup_12mp": 9, "decode_1": 5}  # short, so noisy and cheap to repeat
+_PAUSE_SECONDS = 0.2  # before a turn, in which the threads of the side before stop spinning
+
+Sampler = Callable[[str], Awaitable[float]]
 
 
 @dataclass
 class Figures:
     name: str
-    seconds: float  # a workload is not repeated once it has taken this long
-    medians: dict[str, float] = field(default_factory=dict)
+    samples: dict[str, list[float]] = field(default_factory=dict)
+    ratios: dict[str, float] = field(
+        default_factory=dict
+    )  # Foveal's figure over this one's: the turns' median
     failures: dict[str, str] = field(default_factory=dict)
 
-    def measure(self, url: str, workloads: Sequence[str]) -> None:
-        if workloads:
-            with self.noting_failure("every workload"):
-                uvloop.run(self._measure(url, workloads))
+    @property
+    def medians(self) -> dict[str, float]:
+        return {name: median(samples) for name, samples in self.samples.items()}
 
     @contextlib.contextmanager
     def noting_failure(self, name: str) -> Iterator[None]:
@@ -40,20 +46,70 @@ class Figures:
         except (BenchError, aiohttp.ClientError, httpx.HTTPError) as error:
             self.failures[name] = str(error) or type(error).__name__
 
-    async def _measure(self, url: str, names: Sequence[str]) -> None:
-        async with connect(Endpoint(url)) as client:
-            workloads = Workloads(client)
-            await workloads.warm_up(with_photo=not all(map(is_a_rate, names)))
-            for name in names:
-                with self.noting_failure(name):
-                    await workloads.prepare(name)
-                    samples = await self._sample(getattr(workloads, name), _MORE_REPEATS.get(name, _REPEATS))
-                    self.medians[name] = median(samples)
-                    print(f"{self.name}, {name}:", *(f"{value:.4g}" for value in samples), file=sys.stderr)
 
-    async def _sample(self, workload: Callable[[], Awaitable[float]], repeats: int) -> list[float]:
-        deadline = time.perf_counter() + self.seconds
-        samples = [await workload()]
-        while len(samples) < repeats and time.perf_counter() < deadline:
-            samples.append(await workload())
-        return samples
+@dataclass(frozen=True)
+class Side:
+    """One of those that take turns: the server at a URL, or the machine's limit for some work."""
+
+    figures: Figures
+    source: str | Work
+    workloads: Collection[str]
+
+    @contextlib.asynccontextmanager
+    async def sampler(self) -> AsyncIterator[Sampler]:
+        source = self.source
+
+        async def sample(name: str) -> float:
+            if isinstance(source, Work):
+                return limits(await asyncio.to_thread(measure_rates), source)[name]
+            await workloads.prepare(name)
+            return float(await getattr(workloads, name)())
+
+        if isinstance(source, Work):
+            yield sample
+            return
+        async with connect(Endpoint(source)) as client:
+            workloads = Workloads(client)
+            await workloads.warm_up(with_photo=not all(map(is_a_rate, self.workloads)))
+            yield sample
+
+
+def take_turns(ours: Side, others: Sequence[Side], seconds: float) -> None:
+    """Measure our workloads. None is repeated once it has taken so many seconds for each side."""
+
+    async def run() -> None:
+        async with contextlib.AsyncExitStack() as stack:
+            samplers = []
+            for side in (side for side in (ours, *others) if side.workloads):
+                with side.figures.noting_failure("every workload"):
+                    samplers.append((side, await stack.enter_async_context(side.sampler())))
+            for name in ours.workloads:
+                taking_part = [(side.figures, sample) for side, sample in samplers if name in side.workloads]
+                _record(name, ours.figures, await _samples(name, taking_part, seconds))
+
+    uvloop.run(run())
+
+
+async def _samples(
+    name: str, sides: Sequence[tuple[Figures, Sampler]], seconds: float
+) -> list[tuple[Figures, list[float]]]:
+    found: list[list[float]] = [[] for _ in sides]
+    deadline = time.perf_counter() + seconds * len(sides)
+    for _ in range(_MORE_REPEATS.get(name, _REPEATS)):
+        for (figures, sample), values in zip(sides, found, strict=True):
+            if name not in figures.failures:
+                await asyncio.sleep(_PAUSE_SECONDS)
+                with figures.noting_failure(name):
+                    values.append(await sample(name))
+        if time.perf_counter() > deadline:
+            break
+    return [(f, values) for (f, _), values in zip(sides, found, strict=True) if name not in f.failures]
+
+
+def _record(name: str, ours: Figures, found: Sequence[tuple[Figures, list[float]]]) -> None:
+    our_values = next((values for figures, values in found if figures is ours), None)
+    for figures, values in found:
+        print(f"{figures.name}, {name}:", *(f"{value:.4g}" for value in values), file=sys.stderr)
+        figures.samples.setdefault(name, []).extend(values)
+        if our_values and figures is not ours:
+            figures.ratios[name] = median(a / b for a, b in zip(our_values, values, strict=True))

@@ -1,9 +1,10 @@
 """The servers that Foveal is compared with: `NAME=URL` for one that runs, or `NAME='COMMAND {port}'`."""
 
+import contextlib
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping
 
-from figures import START, Figures
+from figures import START, Figures, Side, take_turns
 from serving import PORT, peer_serve
 
 from foveal.errors import BenchError
@@ -28,11 +29,14 @@ def read_peers(text: str) -> dict[str, str]:
     return peers
 
 
-def measure_peer(figures: Figures, place: str, workloads: Sequence[str]) -> None:
-    """Measure a peer. One that is given as a command is started, timed, measured and stopped."""
-    if place.startswith(_SCHEMES):
-        figures.measure(place, workloads)
-        return
-    with figures.noting_failure(START), peer_serve(place) as server:
-        figures.medians[START] = server.start_seconds
-        figures.measure(server.url, workloads)
+def measure_peers(ours: Side, places: Mapping[str, str], seconds: float) -> list[Figures]:
+    """One peer after another takes turns with Foveal. One that is a command runs only for that time."""
+    peers = [Figures(name) for name in places]
+    for peer, place in zip(peers, places.values(), strict=True):
+        with peer.noting_failure(START), contextlib.ExitStack() as stack:
+            if not place.startswith(_SCHEMES):
+                server = stack.enter_context(peer_serve(place))
+                place, peer.samples[START] = server.url, [server.start_seconds]
+                peer.ratios[START] = ours.figures.medians[START] / server.start_seconds
+            take_turns(ours, [Side(peer, place, ours.workloads)], seconds)
+    return peers

@@ -9,9 +9,9 @@ import sys
 
 import uvloop
 from comparison import Comparison
-from figures import START, Figures
+from figures import START, Figures, Side, take_turns
 from memory import PeakMemory
-from peers import measure_peer, read_peers
+from peers import measure_peers, read_peers
 from recovery import measure_pause
 from serving import foveal_serve
 from verdicts import Target, judge
@@ -19,6 +19,7 @@ from verdicts import Target, judge
 from foveal.errors import BenchError
 from foveal.models.download import find_model
 from foveal.tools.bench import client
+from foveal.tools.bench.limits import Work
 from foveal.tools.bench.workloads import Workloads
 from foveal_shared.weights import weight_files
 
@@ -41,23 +42,24 @@ def main() -> None:
     arguments, flags = parser.parse_known_args()
     with foveal_serve(arguments.file, *flags) as server:
         print(f"the first start: {server.start_seconds:.1f} s")
-    ours = Figures("Foveal", arguments.seconds)
+    ours, limit, files = Figures("Foveal"), Figures("limit"), weight_files(find_model(arguments.file))
+    places, size = read_peers(os.environ.get("PEERS", "")), sum(path.stat().st_size for path in files)
+    work = Work(0, 0, 0, step_bytes=sum(path.stat().st_size for path in files if "mmproj" not in path.name))
     with foveal_serve(arguments.file, *flags) as server:
-        ours.medians[START] = server.start_seconds
+        ours.samples[START] = [server.start_seconds]
         with PeakMemory(server) as peak:
             uvloop.run(take_in_a_photo(server.url))
-        ours.measure(server.url, _WORKLOADS)
+        take_turns(Side(ours, server.url, ["decode_1"]), [Side(limit, work, ["decode_1"])], arguments.seconds)
+        peers = measure_peers(Side(ours, server.url, _WORKLOADS), places, arguments.seconds)
+        take_turns(
+            Side(ours, server.url, [n for n in _WORKLOADS if n not in ours.samples]), [], arguments.seconds
+        )
         pause = measure_pause(server.url, repeats=3)
-    size = sum(path.stat().st_size for path in weight_files(find_model(arguments.file)))
     print(f"files: {size / 1e9:.2f} GB; peak PSS: {peak.without_kv / 1e9:.2f} GB without the KV cache")
-
-    places = read_peers(os.environ.get("PEERS", ""))
-    peers = [Figures(name, arguments.seconds) for name in places]
-    for peer in peers:
-        measure_peer(peer, places[peer.name], _WORKLOADS)
-    comparison = Comparison(ours, peers, {})
+    comparison = Comparison(ours, peers, limit)
     print(f"\n{comparison.table()}\n")
     targets: list[Target] = [
+        comparison.to_limit("decode_1", "at least", 0.8),
         comparison.to_peers("decode_1", "at least", 1.1, only="llama"),
         comparison.to_peers("decode_8", "at least", 1.3, only="llama"),
         comparison.to_peers("cold", "at most", 0.5, only="llama"),

@@ -7,7 +7,7 @@ size gets a new server. Memory is the rise in the frontend's and the engine's pe
 import random
 import tempfile
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -28,22 +28,26 @@ from foveal.tools.bench.pictures import image_part
 Parts = list[dict[str, object]]
 Scenario = Callable[[Client, int], Awaitable[dict[str, float]]]  # seconds, by what was timed
 
-_FACTOR = 10
-_NOISE = 1.25  # the allowance for noise, when growth equals that of the work
+FACTOR = 10
+NOISE = 1.25  # the allowance for noise, when growth equals that of the work
 _STREAMS, _CONTEXT, _IMAGES = 25, 1600, 80
 _WIDTH, _TILE, _REPEATS = 128, 32, 3
-_MEMORY = "memory"
+MEMORY = "memory"
 
 
 async def streams(server: Client, count: int) -> dict[str, float]:
-    return {"time": await _seconds(lambda: gather_in_order(server.ask(_words(16), 48) for _ in range(count)))}
+    return {
+        "time": await _seconds(
+            lambda: gather_in_order(server.ask(random_words(16), 48) for _ in range(count))
+        )
+    }
 
 
 async def context(server: Client, tokens: int) -> dict[str, float]:
-    known = _words(tokens)
+    known = random_words(tokens)
     await server.ask(known)
     return {
-        "a new prompt": await _seconds(lambda: server.ask(_words(tokens))),
+        "a new prompt": await _seconds(lambda: server.ask(random_words(tokens))),
         "32 tokens after a cached one": await _seconds(lambda: server.ask(known, 32)),
     }
 
@@ -68,36 +72,36 @@ def measure_scaling() -> list[Target]:
         ("context", context, _CONTEXT),
         ("cached images", cached_images, _IMAGES),
     ]
-    work = {"a new prompt": _prefill_flop(_FACTOR * _CONTEXT) / _prefill_flop(_CONTEXT), "one of them": 1}
+    work = {"a new prompt": _prefill_flop(FACTOR * _CONTEXT) / _prefill_flop(_CONTEXT), "one of them": 1}
     targets: list[Target] = []
     with tempfile.TemporaryDirectory() as model:
         _save_tiny_model(model)
+        flags = model, "--max-num-seqs", str(FACTOR * _STREAMS), "--kv-cache-mb", "256"
         for name, scenario, size in scenarios:
-            small, large = (_measure(model, scenario, n) for n in (size, _FACTOR * size))
+            small, large = (measure_on_a_new_server(flags, scenario, n) for n in (size, FACTOR * size))
             for what in small:
-                unit, times = "MB" if what == _MEMORY else "s", work.get(what, _FACTOR)
+                unit, times = "MB" if what == MEMORY else "s", work.get(what, FACTOR)
                 print(
-                    f"{name} from {size} to {_FACTOR * size}, {what}: {small[what]:.3g} to "
+                    f"{name} from {size} to {FACTOR * size}, {what}: {small[what]:.3g} to "
                     f"{large[what]:.3g} {unit}, for {times:.3g} times the work"
                 )
                 targets.append(
-                    (f"{name}, {what} / work", large[what] / small[what] / times, "at most", _NOISE)
+                    (f"{name}, {what} / work", large[what] / small[what] / times, "at most", NOISE)
                 )
     return targets
 
 
-def _measure(model: str, scenario: Scenario, size: int) -> dict[str, float]:
+def measure_on_a_new_server(flags: Sequence[str], scenario: Scenario, size: int) -> dict[str, float]:
     async def run(url: str, pids: list[int]) -> dict[str, float]:
         async with client.connect(client.Endpoint(url)) as server:
             await server.ask([_picture()], 4)
             for pid in pids:
                 _reset_peak(pid)
             before = sum(map(_peak_mb, pids))
-            return await scenario(server, size) | {_MEMORY: sum(map(_peak_mb, pids)) - before}
+            return await scenario(server, size) | {MEMORY: sum(map(_peak_mb, pids)) - before}
 
-    flags = "--max-num-seqs", str(_FACTOR * _STREAMS), "--kv-cache-mb", "256"
     # By default malloc keeps freed blocks of up to 32 MB, in which the small size's memory would hide.
-    with foveal_serve(model, *flags, MALLOC_MMAP_THRESHOLD_=str(2**20)) as server:
+    with foveal_serve(*flags, MALLOC_MMAP_THRESHOLD_=str(2**20)) as server:
         return uvloop.run(run(server.url, [server.pid, engine_pid(server.url)]))
 
 
@@ -118,7 +122,7 @@ async def _seconds(work: Callable[[], Awaitable[object]]) -> float:
     return median(times)
 
 
-def _words(count: int) -> Parts:
+def random_words(count: int) -> Parts:
     """A prompt of random one-token words, so that no two prompts share a block."""
     words = random.choices(["red", "green", "blue", "house", "field", "sun", "door", "roof"], k=count)
     return [{"type": "text", "text": " ".join(words)}]

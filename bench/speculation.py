@@ -1,11 +1,13 @@
 """What speculative decoding gains and costs: two servers, with and without it, are asked in turns.
 
 A rate leaves out the wait for the first token. Both servers must give the same text.
+`python bench/speculation.py PAGE...` measures only the reading of these pictures.
 """
 
 import json
+import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from statistics import median
@@ -14,14 +16,16 @@ from typing import Any
 import httpx
 from PIL import Image, ImageDraw, ImageFont
 from serving import foveal_serve, split_model
-from verdicts import Target
+from verdicts import Target, judge
 
+from foveal.cli.model_flags import DEFAULT_MODEL
 from foveal.errors import BenchError
-from foveal.tools.bench.pictures import image_part
+from foveal.tools.bench.pictures import image_part, new_photo
 
 Body = dict[str, Any]
 
 _EDITOR, _READER = "HuggingFaceTB/SmolLM2-135M-Instruct", "ibm-granite/granite-docling-258M"
+_LARGER = "HuggingFaceTB/SmolVLM2-500M-Video-Instruct"
 _ROUNDS = 7
 _REPORT = (
     "The harbour opens at seven, when the first ferry leaves for the northern islands. Fishing boats unload "
@@ -49,10 +53,13 @@ def measure_speculation(flags: Sequence[str]) -> list[Target]:
             _chat(f"Tell a story about lighthouse number {n}.", 64, temperature=1, seed=n) for n in range(16)
         ]
         alone, together = _gain("a story", servers, stories[:1]), _gain("16 stories", servers, stories)
-    with _servers(_READER, flags) as servers:
-        parts = [image_part(_page(), "png"), {"type": "text", "text": "Convert this page to docling."}]
-        reading = _gain("a page", servers, [_chat(parts, 400, temperature=0, ignore_eos=False)])
+    (reading,) = _reading_gains({"a page": _page()}, flags, _ROUNDS)
+    with _servers(_LARGER, flags, json.dumps({"model": DEFAULT_MODEL})) as servers:
+        parts = [image_part(new_photo()), {"type": "text", "text": "Describe this image in detail."}]
+        one_tile = {"mm_processor_kwargs": {"do_image_splitting": False}}
+        drafted = _gain("a draft model", servers, [_chat(parts, 96, temperature=0, **one_tile)])
     return [
+        ("decoding lost to a draft model", 1 - drafted, "under", 0.03),
         ("speed of an edit with its prediction", edit, "at least", 3),
         ("speed of a page with drafts from its answer", reading, "at least", 1.25),
         ("decoding lost to speculation, 1 story", 1 - alone, "under", 0.03),
@@ -60,9 +67,21 @@ def measure_speculation(flags: Sequence[str]) -> list[Target]:
     ]
 
 
+def _reading_gains(pages: Mapping[str, Image.Image], flags: Sequence[str], rounds: int) -> list[float]:
+    def chat(page: Image.Image) -> Body:
+        parts = [image_part(page, "png"), {"type": "text", "text": "Convert this page to docling."}]
+        return _chat(parts, 400, temperature=0, ignore_eos=False)
+
+    with _servers(_READER, flags) as servers:
+        return [_gain(name, servers, [chat(page)], rounds) for name, page in pages.items()]
+
+
 @contextmanager
-def _servers(model: str, flags: Sequence[str]) -> Iterator[tuple[str, str]]:
-    with foveal_serve(model, *flags, "--speculative-config", "{}") as on, foveal_serve(model, *flags) as off:
+def _servers(model: str, flags: Sequence[str], config: str = "{}") -> Iterator[tuple[str, str]]:
+    with (
+        foveal_serve(model, *flags, "--speculative-config", config) as on,
+        foveal_serve(model, *flags) as off,
+    ):
         yield on.url, off.url
 
 
@@ -74,13 +93,13 @@ def _chat(content: object, tokens: int, **fields: object) -> Body:
     } | fields
 
 
-def _gain(name: str, servers: Sequence[str], bodies: Sequence[Body]) -> float:
+def _gain(name: str, servers: Sequence[str], bodies: Sequence[Body], count: int = _ROUNDS) -> float:
     def rate(url: str) -> tuple[float, tuple[str, ...]]:
         with ThreadPoolExecutor(len(bodies)) as pool:
             rates, texts = zip(*pool.map(lambda body: _ask(url, body), bodies), strict=True)
         return sum(rates), texts
 
-    rounds = [[rate(url) for url in servers] for _ in range(1 + _ROUNDS)][1:]
+    rounds = [[rate(url) for url in servers] for _ in range(1 + count)][1:]
     if any(on[1] != off[1] for on, off in rounds):
         raise BenchError(f"the text of {name} differs with speculation")
     with_it, without = (median(pair[side][0] for pair in rounds) for side in (0, 1))
@@ -115,3 +134,10 @@ def _page() -> Image.Image:
             draw.rectangle((left, top, left + 260, top + 50), outline="black")
             draw.text((left + 12, top + 12), cell, "black", font)
     return page
+
+
+if __name__ == "__main__":
+    gains = _reading_gains({name: Image.open(name).convert("RGB") for name in sys.argv[1:]}, (), rounds=3)
+    judge(
+        (f"speed of {name}", gain, "at least", 1.25) for name, gain in zip(sys.argv[1:], gains, strict=True)
+    )

@@ -1,24 +1,26 @@
-"""`make bench`: measure Foveal and then each peer, one server at a time, and check the targets.
+"""`make bench`: measure Foveal in turns with the machine's limits and with each peer, and check the targets.
 
 $PEERS names the peers, as NAME=URL or NAME='COMMAND {port}'. Other arguments go to `foveal serve`, a model
 first. The exit status is 1 if a target is missed, or if a measurement of Foveal fails.
 """
 
 import argparse
+import contextlib
 import os
 import signal
 import sys
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
 import uvloop
 from backends import measure_backends
 from comparison import INT8, OVERHEAD, Comparison
-from figures import START, Figures
+from figures import START, Figures, Side, take_turns
+from growth import measure_growth
 from idle import measure_idle
 from memory import PeakMemory
 from overhead import measure_overhead
-from peers import measure_peer, read_peers
+from peers import measure_peers, read_peers
 from recovery import measure_pause
 from scaling import measure_scaling
 from schema import measure_schema
@@ -28,9 +30,10 @@ from speculation import measure_speculation
 from store import measure_store
 from verdicts import Target, judge
 from video import measure_video
-from work import work_of
+from work import Shapes
 
 from foveal.cli.bench import WORKLOADS
+from foveal.cli.model_flags import DEFAULT_MODEL
 from foveal.errors import BenchError
 from foveal.models.download import find_model
 from foveal.tools.bench import client
@@ -39,8 +42,15 @@ from foveal.tools.bench.workload_run import format_rates
 from foveal.tools.bench.workloads import Workloads
 
 _ON_A_SERVER = (START, *WORKLOADS)
-_ON_FOVEAL = (*_ON_A_SERVER, OVERHEAD, "schema", "idle", "memory", "recovery")
-_PARTS = (*_ON_FOVEAL, INT8, "busy", "neighbours", "store", "speculation", "scaling", "backends", "video")
+_ON_FOVEAL = (*_ON_A_SERVER, INT8, OVERHEAD, "schema", "idle", "memory", "recovery")
+_WITH_FLAGS = {
+    "busy": measure_busy,
+    "neighbours": measure_neighbours,
+    "store": measure_store,
+    "speculation": measure_speculation,
+    "growth": measure_growth,
+}
+_PARTS = (*_ON_FOVEAL, *_WITH_FLAGS, "scaling", "backends", "video")
 
 
 def main() -> None:
@@ -48,58 +58,81 @@ def main() -> None:
     add = parser.add_argument
     add("--only", nargs="+", choices=_PARTS, default=_PARTS, metavar="PART", help="of: %(choices)s (all)")
     add("--skip", nargs="+", choices=_PARTS, default=(), metavar="PART", help="parts to leave out")
-    add("--seconds", type=float, default=30, help="a workload is not repeated after this long (%(default)s)")
+    add(
+        "--seconds",
+        type=float,
+        default=30,
+        help="a workload is not repeated after so long a side (%(default)s)",
+    )
     arguments, flags = parser.parse_known_args()
     parts, places = set(arguments.only) - set(arguments.skip), read_peers(os.environ.get("PEERS", ""))
-    workloads = [name for name in WORKLOADS if name in parts]
-
-    bounds: dict[str, float] = {}
-    if workloads:
-        rates = measure_rates()
-        model, _ = split_model(flags)
-        print(format_rates(rates, model))
-        bounds = limits(rates, work_of(find_model(model)))
-    ours = Figures("Foveal", arguments.seconds)
-    targets = measure_foveal(ours, parts, flags)
-    peers = [Figures(name, arguments.seconds) for name in places if parts & set(_ON_A_SERVER)]
-    for peer in peers:
-        measure_peer(peer, places[peer.name], workloads)
-
-    comparison = Comparison(ours, peers, bounds)
-    print(f"\n{comparison.table()}\n")
-    has_vnni = "vnni" in Path("/proc/cpuinfo").read_text()
-    judge(comparison.targets(has_vnni) + targets, failed=bool(ours.failures))
-
-
-def measure_foveal(ours: Figures, parts: Collection[str], flags: Sequence[str]) -> list[Target]:
-    """Fills in the figures of the table, and returns the targets of the other parts."""
-    targets: list[Target] = []
-    if any(part in parts for part in _ON_FOVEAL):
+    comparison, targets = Comparison(ours := Figures("Foveal"), [], Figures("limit")), list[Target]()
+    if parts & set(_ON_FOVEAL):
         with foveal_serve(*flags):  # fills the disk caches for the start that is timed
             pass
         with foveal_serve(*flags) as server:
-            ours.medians[START] = server.start_seconds
-            ours.measure(server.url, [name for name in WORKLOADS if name in parts])
-            if OVERHEAD in parts:
-                with ours.noting_failure(OVERHEAD):
-                    ours.medians[OVERHEAD] = measure_overhead(server.url)
-            if "schema" in parts:
-                with ours.noting_failure("schema"):
-                    targets += measure_schema(server.url)
-            for part, measure in (("idle", idle), ("memory", memory), ("recovery", recovery)):
-                if part in parts:
-                    with ours.noting_failure(part):
-                        targets.append(measure(server))
-    if INT8 in parts:
-        with ours.noting_failure(INT8):
-            ours.medians[INT8] = cold_in_int8(flags, ours.seconds)
-    for part, run in (("busy", measure_busy), ("neighbours", measure_neighbours), ("store", measure_store)):
+            ours.samples[START] = [server.start_seconds]
+            places = places if parts & set(_ON_A_SERVER) else {}
+            comparison = compare(ours, server, parts, flags, places, arguments.seconds)
+            targets += measure_on(server, ours, parts)
+    targets += measure_apart(ours, parts, flags)
+    print(f"\n{comparison.table()}\n")
+    has_vnni, is_default = "vnni" in Path("/proc/cpuinfo").read_text(), split_model(flags)[0] == DEFAULT_MODEL
+    failed = bool(ours.failures or (comparison.int8 and comparison.int8.failures))
+    judge(comparison.targets(has_vnni, is_default) + targets, failed)
+
+
+def compare(
+    ours: Figures,
+    server: Server,
+    parts: Collection[str],
+    flags: Sequence[str],
+    places: Mapping[str, str],
+    seconds: float,
+) -> Comparison:
+    """The limits and int8 take their turns first, so that no peer's memory is in use beside them."""
+    workloads, limit = [name for name in WORKLOADS if name in parts], Figures("limit")
+    int8 = Figures("int8") if INT8 in parts else None
+    limited = [name for name in ("cold", "decode_1") if name in parts or (int8 and name == "cold")]
+    with contextlib.ExitStack() as stack:
+        others = []
+        if workloads or int8:
+            print(format_rates(rates := measure_rates(), model := split_model(flags)[0]))
+            work = Shapes(find_model(model)).work()
+            limit.samples = {n: [value] for n, value in limits(rates, work).items() if n in workloads}
+            others.append(Side(limit, work, limited))
+        if int8:
+            with int8.noting_failure(START):
+                rounded = stack.enter_context(foveal_serve(*flags, "--quantization", "int8"))
+                others.append(Side(int8, rounded.url, limited))
+        take_turns(Side(ours, server.url, limited), others, seconds)
+    peers = measure_peers(Side(ours, server.url, workloads), places, seconds)
+    take_turns(Side(ours, server.url, [name for name in workloads if name not in ours.samples]), [], seconds)
+    return Comparison(ours, peers, limit, int8)
+
+
+def measure_on(server: Server, ours: Figures, parts: Collection[str]) -> list[Target]:
+    targets: list[Target] = []
+    if OVERHEAD in parts:
+        with ours.noting_failure(OVERHEAD):
+            ours.samples[OVERHEAD] = [measure_overhead(server.url)]
+    if "schema" in parts:
+        with ours.noting_failure("schema"):
+            targets += measure_schema(server.url)
+    for part, measure in (("idle", idle), ("memory", memory), ("recovery", recovery)):
+        if part in parts:
+            with ours.noting_failure(part):
+                targets.append(measure(server))
+    return targets
+
+
+def measure_apart(ours: Figures, parts: Collection[str], flags: Sequence[str]) -> list[Target]:
+    """Run the parts that start servers of their own."""
+    targets: list[Target] = []
+    for part, run in _WITH_FLAGS.items():
         if part in parts:
             with ours.noting_failure(part):
                 targets += run(flags)
-    if "speculation" in parts:
-        with ours.noting_failure("speculation"):
-            targets += measure_speculation(flags)
     if "scaling" in parts:
         with ours.noting_failure("scaling"):
             targets += measure_scaling()
@@ -132,15 +165,6 @@ def recovery(server: Server) -> Target:
     pause = measure_pause(server.url, repeats=3)
     print(f"a text stream's pause after a kill: {pause:.2f} s")
     return "pause after a kill / start-up", pause / server.start_seconds, "at most", 1 / 3
-
-
-def cold_in_int8(flags: Sequence[str], seconds: float) -> float:
-    int8 = Figures("Foveal, int8", seconds)
-    with foveal_serve(*flags, "--quantization", "int8") as server:
-        int8.measure(server.url, ["cold"])
-    if int8.failures:
-        raise BenchError(*int8.failures.values())
-    return int8.medians["cold"]
 
 
 if __name__ == "__main__":

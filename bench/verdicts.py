@@ -5,8 +5,8 @@ import sys
 from collections.abc import Iterable
 from typing import Literal, NoReturn
 
-Side = Literal["at most", "at least", "under", "above"]
-Target = tuple[str, float | None, Side, float]  # name, figure if it was measured, side, bound
+Bound = Literal["at most", "at least", "under", "above"]
+Target = tuple[str, float | None, Bound, float]  # name, figure if it was measured, side, bound
 
 _HOLDS = {"at most": operator.le, "at least": operator.ge, "under": operator.lt, "above": operator.gt}
 

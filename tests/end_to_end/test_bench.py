@@ -1,6 +1,7 @@
 """The benchmark's client, its workloads, its runs under load, and the verdicts of `make bench`."""
 
 import asyncio
+import contextlib
 import importlib
 import itertools
 import json
@@ -254,13 +255,15 @@ async def test_a_stall_is_the_longest_silence_within_any_stream_while_the_photo_
 
 def test_each_figure_is_held_to_the_peer_that_its_target_names(script, capsys):
     figures = script("figures").Figures
-    ours = figures("Foveal", 0, {"cold": 10, "decode_1": 60, "decode_16": 220, "start-up": 5})
-    vllm = figures("vLLM", 0, {"cold": 20, "decode_1": 90, "decode_16": 100, "start-up": 50})
-    llama = figures("llama.cpp", 0, {"cold": 40, "decode_1": 50, "decode_16": 200, "start-up": 1})
-    comparison = script("comparison").Comparison(ours, [vllm, llama], {"cold": 8})
-    targets = comparison.targets(has_vnni=True)
+    vllm = figures("vLLM", {}, {"cold": 0.5, "decode_1": 0.6, "decode_16": 2.2, "start-up": 0.1})
+    llama = figures("llama.cpp", {}, {"cold": 0.25, "decode_1": 1.2, "decode_16": 1.1, "start-up": 5})
+    limit, int8 = figures("limit", {}, {"cold": 1.25}), figures("int8", {}, {"cold": 2})
+    comparison = script("comparison").Comparison(figures("Foveal"), [vllm, llama], limit, int8)
+    assert ("decode_1 / the best peer, vLLM", 0.6, "above", 1) in comparison.targets(True, is_default=False)
+    targets = comparison.targets(has_vnni=True, is_default=True)
     assert {name: value for name, value, *_ in targets if value} == {
         "cold / its limit": 1.25,
+        "cold_int8 / cold": 0.5,
         "cold / the best peer, vLLM": 0.5,
         "decode_1 / llama.cpp": 1.2,
         "decode_16 / the best peer, llama.cpp": 1.1,
@@ -273,14 +276,38 @@ def test_each_figure_is_held_to_the_peer_that_its_target_names(script, capsys):
     ]
 
 
+def test_samples_are_taken_in_turns_so_that_a_slow_spell_moves_no_ratio(script, monkeypatch):
+    module, slowness, order = script("figures"), iter([1, 1, 1, 9, 9, 9, 3, 1]), []
+
+    @contextlib.asynccontextmanager
+    async def sampler(side):
+        async def sample(name):
+            order.append(side.figures.name)
+            if order.count("broken") == 2 and side.source is None:
+                raise BenchError("gone")
+            return (side.source or 1) * next(slowness, 1)
+
+        yield sample
+
+    monkeypatch.setattr(module.Side, "sampler", sampler)
+    monkeypatch.setattr(module, "_PAUSE_SECONDS", 0)
+    sources = {"ours": 1, "peer": 2, "broken": None}
+    ours, peer, broken = (module.Side(module.Figures(name), by, ["cold"]) for name, by in sources.items())
+    module.take_turns(ours, [peer, broken], 60)
+    assert order == [*sources, *sources, "ours", "peer"]
+    assert (ours.figures.samples, peer.figures.samples) == ({"cold": [1, 9, 9]}, {"cold": [2, 18, 6]})
+    assert peer.figures.ratios == {"cold": 0.5}
+    assert (broken.figures.failures, broken.figures.ratios) == ({"cold": "gone"}, {})
+
+
 def test_a_peer_that_does_not_start_is_noted_in_the_table(script):
-    peers, figures = script("peers"), script("figures").Figures
-    ((name, place),) = peers.read_peers("broken='false {port}'").items()
-    peers.measure_peer(peer := figures(name, 0), place, ["cold"])
-    table = script("comparison").Comparison(figures("Foveal", 0), [peer], {}).table()
+    peers, figures = script("peers"), script("figures")
+    ours = figures.Side(figures.Figures("Foveal"), "", ["cold"])
+    measured = peers.measure_peers(ours, peers.read_peers("broken='false {port}'"), 0)
+    table = script("comparison").Comparison(ours.figures, measured, figures.Figures("limit")).table()
     assert "broken failed at start-up: the server did not start" in table
 
 
 def test_the_work_that_is_counted_from_a_checkpoints_shapes_is_the_documented_one(script):
-    counted = script("work").work_of(find_model(SMOLVLM2))
+    counted = script("work").Shapes(find_model(SMOLVLM2)).work()
     assert tuple(counted) == pytest.approx(tuple(SMOLVLM2_256M), rel=0.02)
