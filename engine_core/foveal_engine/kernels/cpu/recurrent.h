@@ -84,6 +84,11 @@ static void convolve(int threads, const convolution *c, const step_states *s, fl
     share(threads, convolve_strip, &(mixing){c, s, x, NULL, width}, s->chunk_count * pieces(c->channels, STRIP));
 }
 
+INLINE floats change_for(floats value, floats known, float decay, float strength)
+{
+    return fused(splat(-decay), known, value) * strength;
+}
+
 /* Two vectors of a head's columns, from `column` on. They are independent of the others, and stay in the
  * first-level cache for the whole chunk. One pass over them applies a token, and reads for the next.
  */
@@ -108,7 +113,7 @@ INLINE void follow_columns(const mixing *m, const segment *g, const segment *end
             float strength = x[gate_at], decay = x[gate_at + d.heads];
             floats change[2], out[2] = {0};
             UNROLLED for (int h = 0; h < 2; h++) {
-                change[h] = (load(x + value_at + h * LANES, left - h * LANES) - decay * known[h]) * strength;
+                change[h] = change_for(load(x + value_at + h * LANES, left - h * LANES), known[h], decay, strength);
                 known[h] = splat(0);
             }
 #pragma GCC unroll 4
@@ -127,6 +132,36 @@ INLINE void follow_columns(const mixing *m, const segment *g, const segment *end
     }
 }
 
+/* The same sums for a chunk of one token. That waits for memory, so it goes through the state in order. */
+INLINE void follow_one_token(const mixing *m, const segment *g, int64_t head)
+{
+    const delta_rule d = *(const delta_rule *)m->mixer;
+    int64_t keys = d.key_heads * d.key_size, vectors = d.size / LANES, at = d.offset + head * d.key_size * d.size;
+    const float *x = m->x + g->row * m->width, *query = x + head / (d.heads / d.key_heads) * d.key_size;
+    const float *key = query + keys, *gate = x + 2 * keys + d.heads * d.size + head;
+    const floats *values = (const floats *)(x + 2 * keys + head * d.size);
+    const floats *before = (const floats *)(slot_of(m->states, g->source) + at);
+    float *after = slot_of(m->states, g->target) + at, strength = gate[0], decay = gate[d.heads];
+    floats change[vectors], out[vectors];
+    memset(change, 0, sizeof change);
+    memset(out, 0, sizeof out);
+    for (int64_t i = 0; i < d.key_size; i++) {
+        prefetch(before + (i + 8) * vectors, sizeof out);
+        for (int64_t v = 0; v < vectors; v++)
+            change[v] = fused(splat(key[i]), before[i * vectors + v], change[v]);
+    }
+    for (int64_t v = 0; v < vectors; v++)
+        change[v] = change_for(values[v], change[v], decay, strength);
+    for (int64_t i = 0; i < d.key_size; i++)
+        for (int64_t v = 0; v < vectors; v++) {
+            floats now = fused(splat(key[i]), change[v], decay * before[i * vectors + v]);
+            out[v] = fused(splat(query[i]), now, out[v]);
+            stream(after + i * d.size + v * LANES, now);
+        }
+    end_streams();
+    memcpy(m->out + (g->row * d.heads + head) * d.size, out, sizeof out);
+}
+
 static void follow_head(const void *job, int64_t index, int thread)
 {
     const mixing *m = job;
@@ -135,14 +170,16 @@ static void follow_head(const void *job, int64_t index, int thread)
     int64_t head = index % d->heads, floats = d->key_size * d->size;
     const segment *g = s->segments + s->firsts[index / d->heads];
     const segment *end = s->segments + s->firsts[index / d->heads + 1];
-    if (g->source >= 0)
-        prefetch(slot_of(s, g->source) + d->offset + head * floats, 4 * floats);
-    prefetch(slot_of(s, g->target) + d->offset + head * floats, 4 * floats);
     for (int64_t row = g->row; row < end[-1].row + end[-1].count; row++) {
         float *gate = m->x + (row + 1) * m->width - 2 * d->heads + head, step = gate[d->heads] + d->bias[head];
         gate[0] = 1 / (1 + expf(-gate[0]));
         gate[d->heads] = expf(d->rates[head] * (step > 20 ? step : log1pf(expf(step))));
     }
+    if (end == g + 1 && g->count == 1 && g->source >= 0 && d->size % LANES == 0)
+        return follow_one_token(m, g, head);
+    if (g->source >= 0)
+        prefetch(slot_of(s, g->source) + d->offset + head * floats, 4 * floats);
+    prefetch(slot_of(s, g->target) + d->offset + head * floats, 4 * floats);
     for (int64_t column = 0; column < d->size; column += 2 * LANES)
         follow_columns(m, g, end, head, column);
 }

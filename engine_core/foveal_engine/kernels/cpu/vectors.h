@@ -122,6 +122,24 @@ INLINE void store(float *to, floats v, int64_t count)
         memcpy(to, &(floats[]){v}, 4 * most(count, 0));
 }
 
+/* Store past the caches, which spares reading the line first. Other threads see it after `end_streams`. */
+INLINE void stream(float *to, floats v)
+{
+#ifdef INTRINSIC
+    if ((uintptr_t)to % sizeof v == 0)
+        INTRINSIC(stream_ps)(to, v);
+    else
+#endif
+        *(floats *)to = v;
+}
+
+INLINE void end_streams(void)
+{
+#ifdef INTRINSIC
+    _mm_sfence();
+#endif
+}
+
 /* The nearest bfloat16, in the high half of each word. The low half is left over. */
 INLINE words rounded(floats v) { return (words)v + 0x7fff + ((words)v >> 16 & 1); }
 INLINE floats low_half(words w) { return (floats)(w << 16); }
