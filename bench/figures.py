@@ -10,6 +10,7 @@ from statistics import median
 
 import aiohttp
 import httpx
+import psutil
 import uvloop
 
 from foveal.errors import BenchError
@@ -21,7 +22,7 @@ from foveal.tools.bench.workloads import Workloads
 START = "start-up"
 _REPEATS = 3
 _MORE_REPEATS = {"followup": 9, "followup_12mp": 9, "decode_1": 5}  # short, so noisy and cheap to repeat
-_PAUSE_SECONDS = 0.2  # before a turn, in which the threads of the side before stop spinning
+_QUIET_SECONDS, _QUIET_PERCENT, _MOST_WAITS = 0.5, 15, 20
 
 Sampler = Callable[[str], Awaitable[float]]
 
@@ -98,12 +99,20 @@ async def _samples(
     for _ in range(_MORE_REPEATS.get(name, _REPEATS)):
         for (figures, sample), values in zip(sides, found, strict=True):
             if name not in figures.failures:
-                await asyncio.sleep(_PAUSE_SECONDS)
+                await asyncio.to_thread(_wait_for_quiet)
                 with figures.noting_failure(name):
                     values.append(await sample(name))
         if time.perf_counter() > deadline:
             break
     return [(f, values) for (f, _), values in zip(sides, found, strict=True) if name not in f.failures]
+
+
+def _wait_for_quiet() -> None:
+    """A server's threads spin after its answer, vLLM's for a second, which would slow the next side."""
+    for _ in range(_MOST_WAITS):
+        if max(psutil.cpu_percent(_QUIET_SECONDS, percpu=True)) < _QUIET_PERCENT:
+            return
+    print("the machine is not idle, so this sample may be slow", file=sys.stderr)
 
 
 def _record(name: str, ours: Figures, found: Sequence[tuple[Figures, list[float]]]) -> None:

@@ -290,7 +290,7 @@ def test_samples_are_taken_in_turns_so_that_a_slow_spell_moves_no_ratio(script, 
         yield sample
 
     monkeypatch.setattr(module.Side, "sampler", sampler)
-    monkeypatch.setattr(module, "_PAUSE_SECONDS", 0)
+    monkeypatch.setattr(module, "_wait_for_quiet", lambda: None)
     sources = {"ours": 1, "peer": 2, "broken": None}
     ours, peer, broken = (module.Side(module.Figures(name), by, ["cold"]) for name, by in sources.items())
     module.take_turns(ours, [peer, broken], 60)
