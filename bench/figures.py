@@ -6,6 +6,7 @@ import sys
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from statistics import median
 
 import aiohttp
@@ -31,9 +32,8 @@ Sampler = Callable[[str], Awaitable[float]]
 class Figures:
     name: str
     samples: dict[str, list[float]] = field(default_factory=dict)
-    ratios: dict[str, float] = field(
-        default_factory=dict
-    )  # Foveal's figure over this one's: the turns' median
+    # Foveal's figure over this one's, as the median of their turns.
+    ratios: dict[str, float] = field(default_factory=dict)
     failures: dict[str, str] = field(default_factory=dict)
 
     @property
@@ -58,21 +58,22 @@ class Side:
 
     @contextlib.asynccontextmanager
     async def sampler(self) -> AsyncIterator[Sampler]:
-        source = self.source
-
-        async def sample(name: str) -> float:
-            if isinstance(source, Work):
-                return limits(await asyncio.to_thread(measure_rates), source)[name]
-            await workloads.prepare(name)
-            return float(await getattr(workloads, name)())
-
-        if isinstance(source, Work):
-            yield sample
+        if isinstance(source := self.source, Work):
+            yield partial(_sample_limit, source)
             return
         async with connect(Endpoint(source)) as client:
             workloads = Workloads(client)
             await workloads.warm_up(with_photo=not all(map(is_a_rate, self.workloads)))
-            yield sample
+            yield partial(_sample_server, workloads)
+
+
+async def _sample_limit(work: Work, name: str) -> float:
+    return limits(await asyncio.to_thread(measure_rates), work)[name]
+
+
+async def _sample_server(workloads: Workloads, name: str) -> float:
+    await workloads.prepare(name)
+    return float(await getattr(workloads, name)())
 
 
 def take_turns(ours: Side, others: Sequence[Side], seconds: float) -> None:

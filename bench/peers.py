@@ -3,6 +3,7 @@
 import contextlib
 import shlex
 from collections.abc import Mapping
+from dataclasses import replace
 
 from figures import START, Figures, Side, take_turns
 from serving import PORT, peer_serve
@@ -30,7 +31,10 @@ def read_peers(text: str) -> dict[str, str]:
 
 
 def measure_peers(ours: Side, places: Mapping[str, str], seconds: float) -> list[Figures]:
-    """One peer after another takes turns with Foveal. One that is a command runs only for that time."""
+    """One peer after another takes turns with Foveal. One that is a command runs only for that time.
+
+    Foveal then runs alone whatever it still has no sample of.
+    """
     peers = [Figures(name) for name in places]
     for peer, place in zip(peers, places.values(), strict=True):
         with peer.noting_failure(START), contextlib.ExitStack() as stack:
@@ -39,4 +43,6 @@ def measure_peers(ours: Side, places: Mapping[str, str], seconds: float) -> list
                 place, peer.samples[START] = server.url, [server.start_seconds]
                 peer.ratios[START] = ours.figures.medians[START] / server.start_seconds
             take_turns(ours, [Side(peer, place, ours.workloads)], seconds)
+    rest = [name for name in ours.workloads if name not in ours.figures.samples]
+    take_turns(replace(ours, workloads=rest), [], seconds)
     return peers

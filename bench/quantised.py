@@ -51,9 +51,6 @@ def main() -> None:
             uvloop.run(take_in_a_photo(server.url))
         take_turns(Side(ours, server.url, ["decode_1"]), [Side(limit, work, ["decode_1"])], arguments.seconds)
         peers = measure_peers(Side(ours, server.url, _WORKLOADS), places, arguments.seconds)
-        take_turns(
-            Side(ours, server.url, [n for n in _WORKLOADS if n not in ours.samples]), [], arguments.seconds
-        )
         pause = measure_pause(server.url, repeats=3)
     print(f"files: {size / 1e9:.2f} GB; peak PSS: {peak.without_kv / 1e9:.2f} GB without the KV cache")
     comparison = Comparison(ours, peers, limit)

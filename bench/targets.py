@@ -107,7 +107,6 @@ def compare(
                 others.append(Side(int8, rounded.url, limited))
         take_turns(Side(ours, server.url, limited), others, seconds)
     peers = measure_peers(Side(ours, server.url, workloads), places, seconds)
-    take_turns(Side(ours, server.url, [name for name in workloads if name not in ours.samples]), [], seconds)
     return Comparison(ours, peers, limit, int8)
 
 

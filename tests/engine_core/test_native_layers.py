@@ -179,6 +179,15 @@ def native_linear(kernel, weight, bias, format):
     return NativeLinear(kernel, packed, bias)
 
 
+def through_tower(layer, before, context, cuts):
+    """Each half takes the rows in pieces, which end at the cuts."""
+    state = TowerState(before.clone(), context)
+    for half in (layer.first_half, layer.second_half):
+        for ends in itertools.pairwise(sorted({0, len(before), *cuts})):
+            half(state, slice(*ends))
+    return state.hidden
+
+
 def assert_rows_close(ours, expected, before, format):
     assert ((ours - expected).norm(dim=-1) <= ERRORS[format] * (expected - before).norm(dim=-1)).all()
 
@@ -200,11 +209,8 @@ def test_a_tower_s_layer_equals_the_torch_one_wherever_it_is_cut(kernel, format,
     before, positions = torch.randn(rows, width) + 1, torch.randint(40, (2, rows))
 
     def run(layer, cuts=()):
-        state = TowerState(before.clone(), ForwardContext(positions=positions, segments=segments))
-        for half in (layer.first_half, layer.second_half):
-            for ends in itertools.pairwise(sorted({0, rows, *(int(cut * rows) for cut in cuts)})):
-                half(state, slice(*ends))
-        return state.hidden
+        context = ForwardContext(positions=positions, segments=segments)
+        return through_tower(layer, before, context, [int(cut * rows) for cut in cuts])
 
     ours, in_torch = both_layers(branches, width, kernel, format, (NativeTowerLayer, TorchTowerLayer))
     assert torch.equal(run(ours, cuts), run(ours))
@@ -223,11 +229,7 @@ def test_attention_in_bytes_is_close_with_biased_keys_and_a_sink(kernel, length,
     branches = [[keep, TowerAttention(heads, size**-0.5), place]]
 
     def run(layer, cuts=()):
-        state = TowerState(before.clone(), ForwardContext(segments=[Segments(length, 1)]))
-        for half in (layer.first_half, layer.second_half):
-            for ends in itertools.pairwise(sorted({0, length, *cuts})):
-                half(state, slice(*ends))
-        return state.hidden - before
+        return through_tower(layer, before, ForwardContext(segments=[Segments(length, 1)]), cuts) - before
 
     ours = NativeTowerLayer(branches, width, Packer(kernel, False, PackedCache(), attends_in_bytes=True))
     added, expected = run(ours), run(TorchTowerLayer(branches))

@@ -55,10 +55,8 @@ def pack_tiles(
         raise ValueError(f"a {weight.dtype} weight cannot be packed as {arithmetic.name}")
     panels, tensors = partial(in_panels, lanes=lanes, gated=gated), {}
     if scales is not None:
-        weight, tensors["scales"] = (
-            weight.view(torch.uint8) ^ 128,
-            panels(scales).permute(0, 3, 1, 2),
-        )  # each value plus 128
+        weight = weight.view(torch.uint8) ^ 128  # each value plus 128
+        tensors["scales"] = panels(scales).permute(0, 3, 1, 2)
     tensors["weight"] = _in_order(panels(weight), arithmetic)
     shape = torch.Size((len(weight), inputs or weight.shape[1]))
     return Packed(_facts(shape, arithmetic, gated), tensors)

@@ -82,7 +82,7 @@ async def start_pipeline(
         if not remote:
             files = stack.enter_context(closing(await asyncio.to_thread(ModelFiles, folder, trusted, cores)))
             if draft := config.speculative_config.draft_model:
-                held = await asyncio.to_thread(ModelFiles, Path(draft), False, cores)
+                held = await asyncio.to_thread(ModelFiles, Path(draft), False, cores, is_hashed=False)
                 files.draft = stack.enter_context(closing(held))
         workers = MediaWorkers(preload=(family.preload, source) if family else None, threads=config.threads)
         await stack.enter_async_context(workers)

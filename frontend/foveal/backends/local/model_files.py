@@ -30,8 +30,8 @@ class WeightsChanged(Exception):
 
 
 class ModelFiles:
-    def __init__(self, folder: Path, trust_remote_code: bool, cores: int) -> None:
-        """Open the files, or raise `StartError`. The weights are hashed in the background."""
+    def __init__(self, folder: Path, trust_remote_code: bool, cores: int, is_hashed: bool = True) -> None:
+        """Open the files, or raise `StartError`. Hashing, for `verify`, runs in the background."""
         self.folder = folder
         self.draft: ModelFiles | None = None  # a draft model's; they change no answer, so are not verified
         self._code = sorted(path.name for path in folder.glob(CODE_FILES)) if trust_remote_code else []
@@ -49,8 +49,9 @@ class ModelFiles:
                 raise StartError(str(error)) from error
             self._open = stack.pop_all()
         self._threads = ThreadPoolExecutor(min(cores, _MOST_HASHERS), "hash")
-        self._hashed = self._stamps(), self._hash()  # the files' sizes and times, and their hashes then
-        self._first = self._hashed[1]
+        stamps = self._stamps()
+        self._first = self._hash() if is_hashed else []
+        self._hashed = stamps, self._first  # the files' sizes and times, and their hashes then
 
     def close(self) -> None:
         self._open.close()
