@@ -13,7 +13,7 @@ import numpy as np
 from PIL import Image
 
 from foveal.cli.model_flags import DEFAULT_MODEL
-from foveal.media.options import OptionResolver
+from foveal.media.resolver import OptionResolver
 from foveal.media.workers import video
 from foveal.models.checkpoint import load_checkpoint
 from foveal.models.download import find_model

@@ -3,7 +3,7 @@
 import io
 from pathlib import Path
 
-from foveal.media.options import OptionResolver
+from foveal.media.resolver import OptionResolver
 from foveal.media.workers.image import probe
 from foveal.models.checkpoint import load_checkpoint
 from foveal.tools.bench.limits import Work

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from foveal.llm.blocking import LLM
-    from foveal.llm.params import SamplingParams, StructuredOutputsParams
+    from foveal.llm.params import RepetitionDetectionParams, SamplingParams, StructuredOutputsParams
     from foveal.llm.streaming import AsyncLLM
 else:
 
@@ -17,6 +17,7 @@ else:
         modules = {
             "LLM": "blocking",
             "AsyncLLM": "streaming",
+            "RepetitionDetectionParams": "params",
             "SamplingParams": "params",
             "StructuredOutputsParams": "params",
         }
@@ -25,4 +26,4 @@ else:
         return getattr(importlib.import_module(f"foveal.llm.{modules[name]}"), name)
 
 
-__all__ = ["LLM", "AsyncLLM", "SamplingParams", "StructuredOutputsParams"]
+__all__ = ["LLM", "AsyncLLM", "RepetitionDetectionParams", "SamplingParams", "StructuredOutputsParams"]

@@ -11,7 +11,7 @@ from msgspec import Struct
 from foveal_shared.keys import UnitKey
 from foveal_shared.sampling import SamplingParams
 
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "repetition"]  # the frontend gives the last
 EntryKind = Literal["rows", "block", "state", "name", "media"]  # in the store
 Direction = Literal["read", "write"]
 Fault = Literal["damaged", "unfinished", "refused", "unreachable"]
@@ -182,6 +182,7 @@ class Token(Struct, frozen=True, tag=True):
     work: Work | None = None  # with the first token of a submission
     prompt_logprobs: list[Logprobs] | None = None  # with a choice's first event, from the second token on
     drafts: DraftCounts | None = None
+    aligned_rows: list[int] | None = None  # the answer to `SamplingParams.alignment`
 
 
 class Missing(Struct, frozen=True, tag=True):

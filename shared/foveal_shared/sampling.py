@@ -9,9 +9,26 @@ from foveal_shared.constraints import Constraint, ids_in
 
 MAX_CHOICES = 128
 MAX_LOGPROBS = 20
+MAX_PATTERN_TOKENS = 4096
 MAX_STOPS = 64
 MAX_STOP_CHARS = 1024
 TRANSFER_KEYS = ("kv_transfer_params", "ec_transfer_params")  # reserved in `extra_args`
+
+
+class RepetitionDetection(Struct, frozen=True):
+    """vLLM's rule: an answer ends at `min_count` copies in a row of a pattern of tokens. Size 0 is off."""
+
+    max_pattern_size: int = 0
+    min_pattern_size: int = 0
+    min_count: int = 0
+
+
+class Alignment(Struct, frozen=True):
+    """Asks a model with cross-attention at which row of its unit each of the prompt's last tokens begins."""
+
+    first: int  # the position of the first such token
+    rows: int  # how many of the unit's rows hold sound
+    heads: tuple[tuple[int, int], ...]  # the layer and the head of each whose attention follows the speech
 
 
 class SamplingParams(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -36,8 +53,10 @@ class SamplingParams(Struct, frozen=True, kw_only=True, omit_defaults=True):
     prompt_logprobs: int | None = None
     skip_special_tokens: bool | None = None  # None leaves out only the markers of turns, padding and media
     include_stop_str_in_output: bool = False
+    repetition_detection: RepetitionDetection | None = None  # the frontend applies it, like `stop`
     extra_args: dict[str, Any] | None = None
     constraint: Constraint | None = None
+    alignment: Alignment | None = None
 
 
 class SamplingError(ValueError):
@@ -50,11 +69,10 @@ class SamplingError(ValueError):
 
 
 _INT64 = 2**63 - 1
-_SMALLEST = math.ulp(0.0)
 _RANGES: dict[str, tuple[float, float, str]] = {
     "n": (1, MAX_CHOICES, f"from 1 to {MAX_CHOICES}"),
     "temperature": (0, 100, "from 0 to 100"),
-    "top_p": (_SMALLEST, 1, "above 0 and at most 1"),
+    "top_p": (0, 1, "from 0 to 1"),
     "top_k": (-1, _INT64, "a count of tokens, or 0 or -1 for all of them"),
     "min_p": (0, 1, "from 0 to 1"),
     "presence_penalty": (-2, 2, "from -2 to 2"),
@@ -80,6 +98,13 @@ def check_sampling(params: SamplingParams, vocab_size: int) -> None:
         )
     if len(params.stop) > MAX_STOPS or not all(0 < len(stop) <= MAX_STOP_CHARS for stop in params.stop):
         raise SamplingError("stop", f"takes at most {MAX_STOPS} strings of 1 to {MAX_STOP_CHARS} characters")
+    if rule := params.repetition_detection:
+        if not 0 <= rule.min_pattern_size <= rule.max_pattern_size <= MAX_PATTERN_TOKENS:
+            problem = f"needs 0 <= min_pattern_size <= max_pattern_size <= {MAX_PATTERN_TOKENS}"
+            raise SamplingError("repetition_detection", problem)
+        if not (2 if rule.max_pattern_size else 0) <= rule.min_count < 2**31:
+            problem = f"needs a min_count from 2 to {2**31 - 1}, but has {rule.min_count}"
+            raise SamplingError("repetition_detection", problem)
     biases = params.logit_bias or {}
     named = {
         "stop_token_ids": params.stop_token_ids,

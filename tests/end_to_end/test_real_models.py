@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageDraw, ImageFont
 
-from foveal.media.options import OptionResolver
+from foveal.media.resolver import OptionResolver
 from foveal.models.download import find_model
 from tests.support.checkpoints import DOCLING, SMOLLM2, SMOLVLM, SMOLVLM2, SMOLVLM2_500M, with_image_options
 from tests.support.clips import film, video

@@ -7,7 +7,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from foveal.media.content import Clip, Size
-from foveal.media.options import OptionResolver
+from foveal.media.resolver import OptionResolver
 from foveal.models.checkpoint import load_checkpoint
 from foveal.pipeline.frame_budget import lower_video_budget
 from foveal_engine import startup

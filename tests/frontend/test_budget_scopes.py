@@ -5,7 +5,7 @@ import logging
 
 import pytest
 
-from foveal.media.options import OptionResolver
+from foveal.media.resolver import OptionResolver
 from foveal.models.checkpoint import load_checkpoint
 from foveal.pipeline.planning import derive_budgets
 from foveal_shared.config import Budget

@@ -9,7 +9,7 @@ from PIL import Image
 
 from foveal.errors import RequestError
 from foveal.media.content import Size
-from foveal.media.options import OptionResolver
+from foveal.media.resolver import OptionResolver
 from foveal.models.checkpoint import load_checkpoint
 
 LEVELS = ["server flat", "server scoped", "request flat", "request scoped", "part flat", "part scoped"]

@@ -17,7 +17,7 @@ from transformers.video_utils import VideoMetadata
 
 from foveal.media.content import Clip, Size
 from foveal.media.item import MediaError
-from foveal.media.options import OptionResolver
+from foveal.media.resolver import OptionResolver
 from foveal.models.checkpoint import load_checkpoint
 from tests.support.families import FAMILIES, OTHERS
 from tests.support.families.parts import edges

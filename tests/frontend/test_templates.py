@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from foveal.inputs.template import ChatTemplate
-from foveal.media.options import OptionResolver
+from foveal.media.resolver import OptionResolver
 from foveal.server.openai.messages import ChatFields, read_chat
 from foveal.server.reading.fields import Reader
 from tests.support.call_formats import verbatim

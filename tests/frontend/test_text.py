@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from foveal.inputs.conversation import Conversation, Message
 from foveal.inputs.template import ChatTemplate
 from foveal.inputs.tokenizer import Tokenizer
-from foveal.media.options import OptionResolver
+from foveal.media.resolver import OptionResolver
 from foveal.outputs.text import Detokenizer, StopStrings
 from foveal.server.openai.messages import ChatFields, read_chat
 from foveal.server.reading.fields import Reader

@@ -14,7 +14,7 @@ from transformers.video_utils import VideoMetadata
 from foveal.errors import RequestError
 from foveal.media.content import Clip, Size, Sound
 from foveal.media.item import MediaError
-from foveal.media.options import OptionResolver
+from foveal.media.resolver import OptionResolver
 from foveal.models.checkpoint import load_checkpoint
 from foveal_shared.config import Budget
 from tests.support.sounds import RATE, melody

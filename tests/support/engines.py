@@ -5,7 +5,7 @@ from collections import defaultdict
 import torch
 from msgspec.structs import replace
 
-from foveal.media.options import OptionResolver
+from foveal.media.resolver import OptionResolver
 from foveal.media.workers import image, main
 from foveal.media.workers.jobs import Decode
 from foveal.models.checkpoint import load_checkpoint

@@ -3,7 +3,7 @@
 The encoder's last stage projects its rows to each decoder layer's keys and values, and the cache keeps those.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -39,7 +39,7 @@ def load_whisper(folder: Path, config: ModelConfig, placement: Placement, impl: 
         num_attention_heads=config.decoder_attention_heads,
     )
     weights = Weights.open(folder, placement)
-    decoder, encoder = _Decoder(weights, config), _Encoder(weights, config)
+    decoder, encoder = WhisperDecoder(weights, config), _Encoder(weights, config)
     return Model(
         text,
         decoder,
@@ -95,15 +95,16 @@ class _Layer:
         hidden += self._down(gelu(self._up(self._mlp_norm(hidden))))
 
 
-def _attend(query: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+def _attend(query: Tensor, keys: Tensor, values: Tensor, is_causal: bool = False) -> Tensor:
     """`[heads, rows, head size]` in, `[rows, width]` out."""
-    out: Tensor = scaled_dot_product_attention(query[None], keys[None], values[None])[0]
+    out: Tensor = scaled_dot_product_attention(query[None], keys[None], values[None], is_causal=is_causal)[0]
     return out.transpose(0, 1).flatten(1)
 
 
 class _EncoderLayer(_Layer):
     def __call__(self, hidden: Tensor) -> None:
-        hidden += self._out(_attend(*self._heads_of(hidden).transpose(0, 1).chunk(3)).to(hidden.dtype))
+        query, keys, values = self._heads_of(hidden).transpose(0, 1).chunk(3)
+        hidden += self._out(_attend(query, keys, values).to(hidden.dtype))
         self._mlp(hidden)
 
 
@@ -122,12 +123,27 @@ class _DecoderLayer(_Layer):
         contexts: Sequence[tuple[slice, Tensor]],
     ) -> None:
         query, keys_and_values = self._heads_of(hidden).tensor_split([self._heads], 1)
-        hidden += self._out(attention(index, query, keys_and_values, query.shape[2] ** -0.5).to(hidden.dtype))
-        query = self._cross_query(self._cross_norm(hidden)).to(self._attention_dtype)
+        attended = attention(index, query, keys_and_values, query.shape[2] ** -0.5)
+        self._after_attention(index, hidden, attended, contexts)
+
+    def without_cache(self, index: int, hidden: Tensor, context: Tensor) -> Tensor:
+        """Run over one whole prompt. Returns the cross-attention's queries."""
+        query, keys, values = self._heads_of(hidden).transpose(0, 1).chunk(3)
+        attended = _attend(query, keys, values, is_causal=True)
+        return self._after_attention(index, hidden, attended, [(slice(None), context)])
+
+    def _after_attention(
+        self, index: int, hidden: Tensor, attended: Tensor, contexts: Sequence[tuple[slice, Tensor]]
+    ) -> Tensor:
+        hidden += self._out(attended.to(hidden.dtype))
+        query: Tensor = self._cross_query(self._cross_norm(hidden)).to(self._attention_dtype)
         query = query.unflatten(1, (self._heads, -1)).transpose(0, 1)
-        heard = torch.cat([_attend(query[:, rows], *context[index]) for rows, context in contexts])
+        heard = torch.cat(
+            [_attend(query[:, rows], context[index, 0], context[index, 1]) for rows, context in contexts]
+        )
         hidden += self._cross_out(heard.to(hidden.dtype))
         self._mlp(hidden)
+        return query
 
 
 class _Encoder:
@@ -185,7 +201,7 @@ class _Encoder:
         return torch.stack([kv.unflatten(1, (2, self._decoder_heads, -1)).movedim(0, 2) for kv in layers])
 
 
-class _Decoder:
+class WhisperDecoder:
     def __init__(self, weights: Weights, config: ModelConfig) -> None:
         name, heads = "model.decoder", config.decoder_attention_heads
         self.kv_shape = KVShape.uniform((None,) * config.decoder_layers, heads, config.d_model // heads)
@@ -214,6 +230,17 @@ class _Decoder:
         for index, layer in enumerate(self._layers):
             layer(index, hidden, attention, extras.contexts)
         return hidden
+
+    def cross_attention(
+        self, tokens: Tensor, context: Tensor, heads: Sequence[tuple[int, int]]
+    ) -> Iterator[Tensor]:
+        """Yield the weights of these heads, layer by layer, as `[heads, tokens, rows]`."""
+        hidden = self.embed(tokens) + self._positions[: len(tokens)]
+        for index in range(max(layer for layer, _ in heads) + 1):
+            query = self._layers[index].without_cache(index, hidden, context)
+            if chosen := [head for layer, head in heads if layer == index]:
+                scores = query[chosen].float() @ context[index, 0, chosen].float().mT
+                yield (scores * query.shape[2] ** -0.5).softmax(2)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self._head(self._norm(hidden))

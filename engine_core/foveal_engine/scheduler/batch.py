@@ -8,7 +8,7 @@ from foveal_engine.scheduler.cache.encoder import Entry
 from foveal_engine.scheduler.positions import Axes
 from foveal_engine.scheduler.token_counts import TokenCounts
 from foveal_shared.messages import Logprobs
-from foveal_shared.sampling import SamplingParams
+from foveal_shared.sampling import Alignment, SamplingParams
 
 # A token that is not known yet: what the step before will draw, or among drafts what a model will guess.
 PENDING = -1
@@ -81,6 +81,14 @@ class Score:
 
 
 @dataclass(frozen=True, slots=True)
+class Align:
+    """Asks where a whole prompt's tokens lie in its chunk's `context`."""
+
+    tokens: Sequence[int]
+    alignment: Alignment
+
+
+@dataclass(frozen=True, slots=True)
 class Chunk:
     """Consecutive positions of one request, and what it wants back: a token after the last, or scores."""
 
@@ -101,6 +109,7 @@ class Chunk:
     # that of all the tokens. The slots differ from `state` and from one another.
     saves: Sequence[tuple[int, int]] = ()
     copies: Sequence[tuple[int, int]] = ()  # blocks to copy before the pass, from and to
+    align: Align | None = None
     drafts: int = 0  # so many guesses follow its one known token, and a token is drawn in place of each
 
     @property
@@ -154,6 +163,7 @@ class Batch:
 class Sample:
     token: int
     logprobs: Logprobs | None = None
+    aligned_rows: list[int] | None = None
 
 
 @dataclass(slots=True)

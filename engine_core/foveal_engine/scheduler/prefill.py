@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from foveal_engine.scheduler.batch import Batch, Chunk, Encode, Feed, Score
+from foveal_engine.scheduler.batch import Align, Batch, Chunk, Encode, Feed, Score
 from foveal_engine.scheduler.cache.encoder import EncoderCache, Entry
 from foveal_engine.scheduler.request import Request
 from foveal_shared.messages import Unit
@@ -17,7 +17,9 @@ def chunk_of(request: Request, end: int, feeds: list[Feed]) -> Chunk:
     score = _score(request, end) if request.lacks_scores else None
     tokens = request.tokens[start:end]
     parts = feeds, draw, shift, axes, request.context, score
-    return Chunk(request.id, start, tokens, request.tables, *parts, copies=request.copies)
+    alignment = request.sampling.alignment
+    align = Align(request.tokens, alignment) if alignment and end == len(request.tokens) else None
+    return Chunk(request.id, start, tokens, request.tables, *parts, copies=request.copies, align=align)
 
 
 def _score(request: Request, end: int) -> Score | None:

@@ -181,9 +181,8 @@ class Request:
         reason, cached = self._finish_reason(sample.token), self.cached_tokens or 0
         scores = self.scores if is_first and self.wants_scores else None
         counts = cached, self.encoded_tokens
-        return Token(
-            self.id, sample.token, sample.logprobs, reason, *counts, work=work, prompt_logprobs=scores
-        )
+        rest: dict[str, Any] = {"work": work, "prompt_logprobs": scores, "aligned_rows": sample.aligned_rows}
+        return Token(self.id, sample.token, sample.logprobs, reason, *counts, **rest)
 
     def _finish_reason(self, token: int) -> FinishReason | None:
         if self.only_encodes or token in self.sampling.stop_token_ids:

@@ -35,6 +35,15 @@ class Validator:
             if min(tokens) < 0 or max(tokens) >= self.vocab_size:
                 raise ValueError(f"the request has a token id outside 0 to {self.vocab_size - 1}")
         self._check_spans(submit)
+        if (aligned := submit.sampling.alignment) and not (
+            self.attends
+            and not max_tokens
+            and 0 <= aligned.first < length
+            and 0 < aligned.rows <= submit.units[0].rows
+        ):
+            raise ValueError(
+                "an alignment needs cross-attention, max_tokens at 0, and tokens and rows that exist"
+            )
         self.check_pixels(submit.pixels)
 
     def check_pixels(self, sent: Sequence[Pixels]) -> None:

@@ -13,12 +13,14 @@ from foveal_engine.kernels.cuda.copies import rows_of
 from foveal_engine.kernels.device import Placement, check_device, is_out_of_memory
 from foveal_engine.models.base import Model
 from foveal_engine.scheduler.batch import Batch, Chunk, Encode, Result, Sample
+from foveal_engine.worker.alignment import align
 from foveal_engine.worker.decoding import DecoderPass, Outputs
 from foveal_engine.worker.drafting import ModelDrafter
 from foveal_engine.worker.logprobs import score
 from foveal_engine.worker.options import RunnerOptions
 from foveal_engine.worker.sampler import Drawing
 from foveal_engine.worker.verifying import NOT_FINITE, draw_tokens, record
+from foveal_shared.messages import NO_TOKEN
 
 logger = logging.getLogger(__name__)
 
@@ -188,13 +190,16 @@ class Runner:
                 logger.exception("a request could not be decoded")
 
     def _answer(self, chunks: Sequence[Chunk], outputs: Outputs, result: Result) -> None:
-        """Give each chunk the scores and the token that it asks for."""
+        """Give each chunk the scores, the alignment and the token that it asks for."""
         for chunk in chunks:
             if chunk.score:
                 scores = score(self._head, outputs.to_score[chunk.request_id], chunk.score)
                 result.scores[chunk.request_id] = scores
                 if not all(math.isfinite(logprobs.chosen) for logprobs in scores):
                     result.failed_requests[chunk.request_id] = NOT_FINITE
+            if chunk.align and chunk.context:
+                rows = align(self.model.decoder, chunk.align, chunk.context.value, self._count_layer)
+                result.samples[chunk.request_id] = Sample(NO_TOKEN, aligned_rows=rows)
         if outputs.logits is None:
             check_device(self._placement.device)  # it waits, so that steps do not pile up on a GPU
             return

@@ -66,6 +66,7 @@ class Backend(ABC):
     vocab_size: int  # set once it is ready
     takes_tenants = True  # it keeps tenants' caches apart, or the operator allows sharing
     takes_resized_images = True  # false if a remote worker gets files, and resizes them itself
+    takes_drafts = False  # whether a choice's `prediction` is of any use
     is_on_cpu = False  # set once it is ready; no remote worker names its device
     most_frame_rows: int | None = None  # set once it is ready, if a GPU cannot take the video budget
     _refusal: str | None = None  # why it has stopped

@@ -13,8 +13,8 @@ from foveal_shared.logs import configure_logging
 
 _COMMANDS = {
     "serve": (serve, "serve a model over HTTP, with a playground for the browser"),
-    "chat": (chat, "ask about an image, a clip or a sound"),
-    "run-batch": (run_batch, "answer a file of requests"),
+    "chat": (chat, "ask about an image, a document, a clip or a sound"),
+    "run-batch": (run_batch, "answer a file of requests, or one question about many files"),
     "bench": (bench, "measure an OpenAI-compatible server"),
     "drill": (drill, "break a server on purpose"),
 }

@@ -17,7 +17,7 @@ def add_to(parser: argparse.ArgumentParser) -> None:
         "words",
         nargs="*",
         metavar="FILE|QUESTION",
-        help="images, clips, sounds or their URLs, then a question",
+        help="images, documents, clips, sounds or their URLs, then a question",
     )
     add("-i", "--interactive", action="store_true", help="go on after the answer, as without a question")
     add(
@@ -26,6 +26,7 @@ def add_to(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="fewer pixels give a faster answer: try 262144 (the model's)",
     )
+    add("--pages", metavar="PAGES", help="of a document, such as 1-3,7 (all)")
     add("--mm-processor-kwargs", type=json_object, metavar="JSON", help="any other processor options")
     add("--system-prompt", metavar="TEXT", help="(none)")
     add("--max-tokens", type=count, metavar="N", help="the most tokens in an answer (1024)")
@@ -59,9 +60,8 @@ def run(arguments: argparse.Namespace) -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     attachments, question = split_arguments(arguments.words)
     key = arguments.api_key or next(iter(os.environ.get(KEY_VARIABLE, "").split()), None)
-    options = (arguments.mm_processor_kwargs or {}) | (
-        {"max_pixels": arguments.max_pixels} if arguments.max_pixels else {}
-    )
+    stated = {name: value for name in ("max_pixels", "pages") if (value := getattr(arguments, name))}
+    options = (arguments.mm_processor_kwargs or {}) | stated
     fields = {name: getattr(arguments, name) for name in ("temperature", "frequency_penalty", "max_tokens")}
     settings = {
         name: value for name, value in vars(arguments).items() if name in EngineConfig.__struct_fields__

@@ -8,6 +8,7 @@ from msgspec import Struct
 from foveal.media.item import MediaPart
 
 Part = str | MediaPart
+CUSTOM_ARGUMENT = "input"
 
 
 class Message(Struct, frozen=True):
@@ -21,10 +22,22 @@ class Tool(Struct, frozen=True):
     function: dict[str, Any]  # `name`, and optionally `description` and `parameters`
     param: str  # the request field that holds its schema, for errors
     strict: bool = False
+    relaxed: dict[str, Any] | None = None  # what can be enforced of its schema, if it is not strict
+    namespace: str | None = None
+    is_custom: bool = False  # the caller takes `CUSTOM_ARGUMENT` alone, as free text
 
     @property
     def name(self) -> str:
         return str(self.function["name"])
+
+    @property
+    def bare_name(self) -> str:
+        return self.name.removeprefix(qualified(self.namespace, ""))
+
+
+def qualified(namespace: str | None, name: str) -> str:
+    """The name by which the model knows a tool."""
+    return f"{namespace}__{name}" if namespace else name
 
 
 class Tools(Struct, frozen=True):

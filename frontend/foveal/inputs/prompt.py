@@ -1,12 +1,13 @@
 """A prompt before and after the pipeline has prepared it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from msgspec import Struct
 
 from foveal.inputs.conversation import Conversation
 from foveal.inputs.markup import Markup
+from foveal.media.content import Content
 from foveal.media.item import MediaPart
 from foveal.media.units import Item
 from foveal_shared.keys import digest
@@ -30,6 +31,7 @@ class Prompt(Struct, frozen=True):
     cache_salt: str | None = None
     prediction: str = ""  # what the answer is expected to resemble
     owner: bytes = b""  # the pipeline takes it from the request's reservation
+    pages_param: str | None = None  # the option that chooses its documents' pages, once they are opened
 
     @property
     def media(self) -> Sequence[MediaPart]:
@@ -84,6 +86,8 @@ class PreparedPrompt(Struct, frozen=True):
     param: str
     text: str | None  # with placeholders, and escaped; None if the prompt came as ids
     markup: Markup
+    contents: Mapping[str, Content] = {}  # what each media part was read as, by its path
+    warnings: tuple[str, ...] = ()  # of what the model does not get, or gets less of
 
     @property
     def unexpanded(self) -> list[int]:

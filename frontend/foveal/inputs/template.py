@@ -97,6 +97,13 @@ class ChatTemplate:
         follows_result = conversation.add_generation_prompt and messages[-1].role == "tool"
         return text + self._missing_opening(text, variables) if follows_result else text
 
+    def markers_around(self, placeholder: str) -> tuple[str, str]:
+        """What the template writes before and after each image's placeholder."""
+        image = MediaPart("image", None, "", None)
+        pieces = self._probe_message("user", "usual", _as_list((image, image, "Q1"))).split(placeholder)
+        closing = pieces[-1].partition("Q1")[0]
+        return (pieces[1].removeprefix(closing), closing) if len(pieces) == 3 else ("", "")
+
     def check(self) -> None:
         """Raise an exception if the template cannot render a single user message."""
         if "Q0" not in self._render([self._message(_USER)], add_generation_prompt=True):

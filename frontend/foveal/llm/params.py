@@ -35,6 +35,15 @@ class StructuredOutputsParams:
     json_object: bool | None = None
 
 
+@dataclass
+class RepetitionDetectionParams:
+    """An answer ends at `min_count` copies in a row of a pattern of so many tokens."""
+
+    max_pattern_size: int = 0
+    min_pattern_size: int = 0
+    min_count: int = 0
+
+
 @dataclass(init=False)
 class SamplingParams:
     """How tokens are chosen, and when an answer ends. `max_tokens=None` allows the rest of the context.
@@ -63,6 +72,7 @@ class SamplingParams:
     include_stop_str_in_output: bool = False
     extra_args: dict[str, Any] | None = None
     structured_outputs: StructuredOutputsParams | dict[str, Any] | None = None
+    repetition_detection: RepetitionDetectionParams | dict[str, Any] | None = None
 
     def __init__(self, **given: Any) -> None:
         values = {field.name: given.get(field.name, field.default) for field in fields(self)}
@@ -81,8 +91,8 @@ def read_params(reader: Reader, params: object, defaults: sampling.SamplingParam
 
 
 def _read(reader: Reader, given: dict[str, Any]) -> sampling.SamplingParams:
-    if isinstance(structured := given.get("structured_outputs"), StructuredOutputsParams):
-        given = given | {"structured_outputs": vars(structured)}
+    nested = StructuredOutputsParams | RepetitionDetectionParams
+    given = {name: vars(value) if isinstance(value, nested) else value for name, value in given.items()}
     read = reader.read(_Fields, {name: plain(value) for name, value in given.items()})
     params = read.sampling(reader, sampling.SamplingParams())
     sampling.check_sampling(params, vocab_size=sys.maxsize)  # the pipeline checks ids against the model

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Mapping
 from numbers import Real
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, get_args
+from typing import Annotated, Any, ClassVar
 
 from msgspec import Meta
 
@@ -12,8 +12,8 @@ from foveal.errors import bad_request, quoted
 from foveal.inputs.prompt import Prompt, Raw
 from foveal.llm.arguments import plain
 from foveal.media.content import Clip
-from foveal.media.item import MAX_SECONDS, MediaPart, Modality, check_uuid
-from foveal.media.options import OptionResolver
+from foveal.media.item import MAX_SECONDS, Kind, MediaPart, check_uuid, modality_of
+from foveal.media.resolver import OptionResolver
 from foveal.media.sources.objects import Samples, is_array, is_image
 from foveal.media.sources.reader import Frames, scheme_of
 from foveal.server.reading.fields import Fields, Reader, Unsupported
@@ -67,42 +67,39 @@ def read_prompt(reader: Reader, options: OptionResolver, value: object, param: s
     parts = []
     for name, entry in data.items():
         path = f"{param}.multi_modal_data.{name}"
-        modality: Modality | None = next((known for known in get_args(Modality) if known == name), None)
-        if modality is None:
-            raise bad_request(
-                path, f"is not a modality that can be read; give {', '.join(get_args(Modality))}"
-            )
-        for index, (item, uuid) in enumerate(_pair(modality, entry, uuids.get(name), param)):
+        kind = next((known for known in _READERS if known == name), None)
+        if kind is None:
+            raise bad_request(path, f"is not a modality that can be read; give {', '.join(_READERS)}")
+        for index, (item, uuid) in enumerate(_pair(kind, entry, uuids.get(name), param)):
             place = f"{path}[{index}]"
             if item is None and uuid is None:
                 raise bad_request(place, "is None and has no uuid; give one or the other")
-            source = _READERS[modality](reader, item, place)
-            parts.append(options.settle(MediaPart(modality, source, place, None, uuid), levels))
+            source, modality = _READERS[kind](reader, item, place), modality_of(kind)
+            part = MediaPart(modality, source, place, None, uuid, is_document=kind == "document")
+            parts.append(options.settle(part, levels))
     return Prompt(Raw(content, tuple(parts)), param, add_special_tokens=True, cache_salt=given.cache_salt)
 
 
-def _pair(modality: Modality, data: Any, uuids: object, param: str) -> list[tuple[object, str | None]]:
+def _pair(kind: Kind, data: Any, uuids: object, param: str) -> list[tuple[object, str | None]]:
     """Pair each item with its uuid. If either list is `None`, all its entries are taken as `None`."""
-    path = f"{param}.multi_modal_uuids.{modality}"
+    path = f"{param}.multi_modal_uuids.{kind}"
     names = list(uuids) if isinstance(uuids, list | tuple) else [uuids]
-    items = [None] * len(names) if data is None else _items(modality, data)
+    items = [None] * len(names) if data is None else _items(kind, data)
     names = [None] * len(items) if uuids is None else names
     if len(names) != len(items):
-        raise bad_request(
-            path, f"has {len(names)} entries, but multi_modal_data has {len(items)} {modality}s"
-        )
+        raise bad_request(path, f"has {len(names)} entries, but multi_modal_data has {len(items)} {kind}s")
     return [(items[index], check_uuid(name, f"{path}[{index}]")) for index, name in enumerate(names)]
 
 
-def _items(modality: Modality, data: Any) -> list[object]:
-    if modality == "audio":
+def _items(kind: Kind, data: Any) -> list[object]:
+    if kind == "audio":
         is_one = not isinstance(data, list | tuple) or _has_rate(data) or (data and isinstance(data[0], Real))
         return [data] if is_one else list(data)
     if is_array(data):
-        return list(data) if data.ndim == (4 if modality == "image" else 5) else [data]
+        return list(data) if data.ndim == (5 if kind == "video" else 4) else [data]
     if not isinstance(data, list | tuple):
         return [data]
-    is_one_clip = modality == "video" and (_has_metadata(data) or any(map(is_image, data)))
+    is_one_clip = kind == "video" and (_has_metadata(data) or any(map(is_image, data)))
     return [data] if is_one_clip else list(data)
 
 
@@ -166,8 +163,9 @@ def _sound(reader: Reader, item: Any, param: str) -> object:
     return Samples(values, int(rate))
 
 
-_READERS: dict[Modality, Callable[[Reader, Any, str], object]] = {
+_READERS: dict[Kind, Callable[[Reader, Any, str], object]] = {
     "image": lambda reader, item, param: _source(item),
     "video": _clip,
     "audio": _sound,
+    "document": lambda reader, item, param: _source(item),
 }

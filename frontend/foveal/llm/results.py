@@ -9,7 +9,6 @@ from foveal.inputs.tokenizer import Tokenizer
 from foveal.outputs.generation import TokenOutput, Usage
 from foveal.outputs.logprobs import Logprob, PromptLogprobs, by_token
 from foveal.pipeline.pipeline import Pipeline
-from foveal.pipeline.resolution import warnings_of
 from foveal_shared.messages import NO_TOKEN
 from foveal_shared.sampling import SamplingParams
 
@@ -39,7 +38,7 @@ class RequestOutput:
     kv_transfer_params: dict[str, Any] | None = None
     ec_transfer_params: dict[str, Any] | None = None
     prompt_logprobs: PromptLogprobs | None = None
-    warnings: list[str] = field(default_factory=list)  # one for each image that was lowered
+    warnings: list[str] = field(default_factory=list)  # such as for an image that was lowered
 
 
 def aborted(output: RequestOutput) -> RequestOutput:
@@ -70,10 +69,10 @@ async def answer(
         return RequestOutput(request_id, text, tokens, outputs, finished, cached, usage, **rest)
 
     with pipeline.admission.reserve() as reservation:
-        async with pipeline.generate(reservation, [prompt], params, clip_max_tokens=True) as generation:
+        async with pipeline.generate(reservation, [prompt], params) as generation:
             prepared = generation.choices[0].prompt
             text, tokens = prepared.text and tokenizer.unescape(prepared.text), list(prepared.tokens)
-            warnings = warnings_of([prepared])
+            warnings = list(prepared.warnings)
             async for output in generation:
                 if scores is None and output.prompt_logprobs is not None:
                     entries = by_token(tokenizer, tokens[1:], output.prompt_logprobs)

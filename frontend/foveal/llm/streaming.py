@@ -16,7 +16,7 @@ from foveal.llm.background import BackgroundPipeline
 from foveal.llm.params import SamplingParams
 from foveal.llm.prompts import read_prompt
 from foveal.llm.results import RequestOutput, aborted, answer
-from foveal.media.options import OptionResolver
+from foveal.media.resolver import OptionResolver
 from foveal.pipeline.pipeline import Pipeline
 from foveal.server.openai.messages import ChatFields, read_chat
 from foveal.server.reading.fields import Reader

@@ -3,7 +3,7 @@
 import io
 import math
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO, ClassVar, Literal, NamedTuple
 from weakref import WeakSet
 
 import msgspec
@@ -36,6 +36,7 @@ class Clip(Struct, frozen=True, tag=True, kw_only=True):
     duration: float | None = None
     total: int | None = None
     size: Size | None = None  # of the first frame, if the planner needs it
+    has_sound: bool = False
 
 
 class Sound(Struct, frozen=True, tag=True):
@@ -45,7 +46,34 @@ class Sound(Struct, frozen=True, tag=True):
         return math.ceil(round(self.seconds * rate, 3))
 
 
-Header = Size | Clip | Sound  # what a planner needs to know of an item
+class Animation(Struct, frozen=True, tag=True):
+    """A file of several frames that was sent as an image."""
+
+    warning: ClassVar[str] = "has several frames, and the model sees one; to show it all, send it as a video"
+
+    size: Size
+
+
+class Document(Struct, frozen=True, tag=True):
+    """A PDF, a file of scanned pages, or a plain text, which has no pages."""
+
+    format: Literal["pdf", "image", "text"]
+    pages: tuple[tuple[float, float] | None, ...]  # height and width, in a PDF's points; None if damaged
+    warning: str | None = None  # it follows the part's name
+
+    @property
+    def has_text(self) -> bool:
+        """Whether its format can hold any."""
+        return self.format != "image"
+
+
+class Page(Struct, frozen=True):
+    index: int
+    size: Size | None = None  # what a PDF's page is drawn at
+    has_dpi: bool = False  # if not, it is drawn at whatever size its plan begins with
+
+
+Header = Size | Clip | Sound | Animation | Document  # a planner is given one of the first three
 
 
 class Raster(Struct, frozen=True):

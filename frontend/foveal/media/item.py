@@ -1,7 +1,7 @@
 """An item as the caller gave it, its plan, and the limits and errors of media."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Literal, Protocol
 
 import numpy as np
@@ -9,9 +9,11 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 from foveal.errors import bad_request, quoted
+from foveal.media.content import Page
 from foveal_shared.messages import Pixels, Span
 
 Modality = Literal["image", "video", "audio"]
+Kind = Modality | Literal["document"]  # what a file was sent as
 NOUNS: dict[Modality, str] = {"image": "images", "video": "video", "audio": "sound"}
 
 # The limits of one item.
@@ -19,6 +21,7 @@ MAX_UNITS = 1024
 MAX_ROWS = 2**21
 MAX_PIXELS = 200_000_000  # in a picture
 MAX_SECONDS = 7 * 24 * 3600
+MAX_PAGES = 20_000  # in a file, whichever of them are chosen
 _MAX_UUID = 1024
 
 
@@ -35,6 +38,17 @@ class MediaPart(Struct, frozen=True):
     is_soundtrack: bool = False  # if so, it has no placeholder, and follows its video
     stated: Mapping[str, str] = {}  # each given option's path; empty if they equal the model's defaults
     has_budget: bool = False  # whether the server, the request or the part bounds its size
+    is_document: bool = False  # it was sent as one; its modality is that of its pages
+    document_options: object = None  # of any image, since its file may turn out to have pages
+    page: Page | None = None  # if it is one page of its source
+
+    @property
+    def page_index(self) -> int | None:
+        return self.page.index if self.page else None
+
+    @property
+    def kind(self) -> Kind:
+        return "document" if self.is_document else self.modality
 
 
 class Transform(Protocol):
@@ -79,6 +93,10 @@ class MediaError(ValueError):
     """The item cannot be used. The message completes a sentence that starts with the part's name."""
 
 
+def modality_of(kind: Kind) -> Modality:
+    return "image" if kind == "document" else kind
+
+
 def check_uuid(uuid: object, param: str) -> str | None:
     if uuid is None or (isinstance(uuid, str) and 0 < len(uuid) <= _MAX_UUID):
         return uuid
@@ -92,6 +110,11 @@ def check_pixels(width: int, height: int) -> None:
         raise MediaError(f"is {width}x{height}, above the limit of {MAX_PIXELS} pixels")
 
 
+def check_pages(count: int) -> None:
+    if count > MAX_PAGES:
+        raise MediaError(f"is above the limit of {MAX_PAGES} pages; split it")
+
+
 @contextmanager
 def blamed_on(param: str) -> Iterator[None]:
     try:
@@ -100,9 +123,17 @@ def blamed_on(param: str) -> Iterator[None]:
         raise bad_request(param, str(error)) from error
 
 
+def in_frame(number: int) -> AbstractContextManager[None]:
+    return _within(f"frame {number}")
+
+
+def in_page(index: int | None) -> AbstractContextManager[None]:
+    return nullcontext() if index is None else _within(f"page {index + 1}")
+
+
 @contextmanager
-def in_frame(number: int) -> Iterator[None]:
+def _within(place: str) -> Iterator[None]:
     try:
         yield
     except MediaError as error:
-        raise MediaError(f"frame {number} {error}") from error
+        raise MediaError(f"{place} {error}") from error

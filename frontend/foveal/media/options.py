@@ -1,30 +1,15 @@
-"""Check the processor options that a server, a request and a part give, and merge them for each item."""
+"""What a processor option is, and those that every family takes."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
-from typing import Annotated, Any, Literal, NamedTuple, Protocol, TypeVar
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
 from msgspec import Meta
-from msgspec.structs import replace
 
-from foveal.errors import RequestError, bad_request, quoted
-from foveal.media.item import MAX_UNITS, NOUNS, MediaPart, Modality
+from foveal.media.item import MAX_UNITS
 
 LOW_DETAIL_PIXELS = 262_144
 SOUNDTRACK_KEY = "load_audio_from_video"  # transformers' name; here it is on by default
-
-_SCOPES: dict[str, Modality] = {"images_kwargs": "image", "videos_kwargs": "video", "audio_kwargs": "audio"}
-# Each row lists the ways to say one thing. A level that uses one discards the others from weaker levels.
-_SPELLINGS = (
-    ({"max_pixels"}, {"size.longest_edge"}, {"size.height", "size.width"}),
-    ({"max_pixels"}, {"max_patches", "max_soft_tokens", "max_tiles", "max_image_tokens"}),
-    ({"min_pixels"}, {"size.shortest_edge"}),
-    ({"fps"}, {"num_frames"}),
-)
-_BUDGETS = set[str]().union(*_SPELLINGS[0])
-# vLLM's loaders read these, and they would change the answer.
-_UNSUPPORTED_IO = ("image.rgba_background_color", "video.duration", "video.frames_indices")
 
 
 class Key(NamedTuple):
@@ -61,169 +46,6 @@ SAMPLING_KEYS = {
     "num_frames": count_up_to(MAX_UNITS),
 }
 
-Level = dict[Modality, dict[str, Stated]]
-Options_co = TypeVar("Options_co", covariant=True)
-
-
-class TakesOptions(Protocol[Options_co]):
-    @property
-    def keys(self) -> Mapping[str, Key]: ...
-
-    def resolve(self, stated: Mapping[str, Stated]) -> Options_co:
-        """Apply the options that callers gave to the model's defaults."""
-
-
-class OptionResolver:
-    """The options that a model knows, by modality, with those that the server was started with."""
-
-    def __init__(
-        self, modalities: Mapping[Modality, TakesOptions[object]], kwargs: object, media_io: object
-    ) -> None:
-        self.unknown: list[str] = []  # the paths of the server's options that the model does not know
-        self._modalities = modalities
-        self._server = self.read(kwargs, "mm_processor_kwargs", self.unknown, media_io=media_io)
-        self._usual: dict[Modality, object] = {}
-        for modality, planner in modalities.items():
-            self.resolve(modality, [], "mm_processor_kwargs")
-            with suppress(
-                RequestError
-            ):  # a checkpoint's defaults may be valid only with the server's options
-                self._usual[modality] = planner.resolve({})
-
-    def read(
-        self,
-        kwargs: object,
-        param: str,
-        unknown: list[str],
-        only: Modality | None = None,
-        media_io: object = None,
-    ) -> list[Level]:
-        """Read one `mm_processor_kwargs` as two levels, flat then scoped. Unknown keys go to `unknown`."""
-        flat: Level = {}
-        scoped: Level = {}
-        reached = [modality for modality in self._modalities if only in (None, modality)]
-        self._read_media_io(flat, media_io, param.replace("mm_processor", "media_io"), unknown)
-        for name, value in _entries(kwargs, param):
-            path = f"{param}.{name}"
-            if name == "audio_kwargs" and "audio" not in self._modalities:
-                if list(_entries(value, path)):
-                    raise bad_request(path, "cannot be honoured: this model takes no sound")
-            elif name in _SCOPES:
-                modalities = [modality for modality in reached if modality == _SCOPES[name]]
-                for inner, stated in _entries(value, path):
-                    self._state(scoped, modalities, inner, Stated(stated, f"{path}.{inner}"), unknown)
-            else:
-                keys = {modality: self._modalities[modality].keys.get(name) for modality in reached}
-                modalities = [modality for modality, key in keys.items() if not (key and key.scoped_only)]
-                self._state(flat, modalities, name, Stated(value, path), unknown)
-        return [flat, scoped]
-
-    def stated_by_server(self, modality: Modality) -> dict[str, Stated]:
-        return self._merge(modality, [], "mm_processor_kwargs")
-
-    def add_server_level(self, level: Level) -> None:
-        """Add options that are stronger than the server's flags, and weaker than any request's."""
-        self._server = [*self._server, level]
-
-    def read_detail(self, modality: Modality, detail: object, param: str) -> Level:
-        """Read OpenAI's `detail`, which is given beside a URL."""
-        level: Level = {}
-        if detail is not None and modality in self._modalities:
-            self._state(level, [modality], "detail", Stated(detail, param), [])
-        return level
-
-    def resolve(self, modality: Modality, levels: Sequence[Level], param: str) -> object:
-        """Merge the options of the item at `param`. `levels` run from weakest to strongest."""
-        merged = self._merge(modality, levels, param)
-        return self._modalities[modality].resolve(merged)
-
-    def settle(self, part: MediaPart, levels: Sequence[Level]) -> MediaPart:
-        """Return the part with its merged options."""
-        merged, planner = self._merge(part.modality, levels, part.param), self._modalities[part.modality]
-        if part.modality == "video" and "audio" in self._modalities:
-            is_heard = values_of(merged).get(SOUNDTRACK_KEY, True)
-            part = replace(
-                part, sound_options=self.resolve("audio", levels, part.param) if is_heard else None
-            )
-        options = planner.resolve(merged)
-        is_usual = options == self._usual.get(part.modality)
-        stated = {} if is_usual else {name: option.param for name, option in merged.items()}
-        has_budget = not _BUDGETS.isdisjoint(merged) or values_of(merged).get("do_resize") is False
-        return replace(part, options=options, stated=stated, has_budget=has_budget)
-
-    def _merge(self, modality: Modality, levels: Sequence[Level], param: str) -> dict[str, Stated]:
-        if modality not in self._modalities:
-            *others, last = "text", *(NOUNS[known] for known in self._modalities)
-            reads = f"{', '.join(others)} and {last}" if others else last
-            raise RequestError(f"{param}: this model reads only {reads}", param)
-        merged: dict[str, Stated] = {}
-        for level in (*self._server, *levels):
-            stated = level.get(modality, {})
-            for spellings in _SPELLINGS:
-                used = [names for names in spellings if not names.isdisjoint(stated)]
-                dropped = {name for names in spellings if used and names not in used for name in names}
-                merged = {name: value for name, value in merged.items() if name not in dropped}
-            merged |= stated
-        return merged
-
-    def _read_media_io(self, level: Level, media_io: object, param: str, unknown: list[str]) -> None:
-        video: list[Modality] = ["video"] if "video" in self._modalities else []
-        for modality, kwargs in _entries(media_io, param):
-            for name, value in _entries(kwargs, f"{param}.{modality}"):
-                path = f"{param}.{modality}.{name}"
-                if f"{modality}.{name}" in _UNSUPPORTED_IO:
-                    raise bad_request(path, "is not supported; leave it out")
-                if modality != "video" or name not in SAMPLING_KEYS:
-                    unknown.append(path)
-                elif _plain(value) != -1:  # vLLM's way to leave the choice to the processor
-                    self._state(level, video, name, Stated(value, path), unknown)
-
-    def _state(
-        self, level: Level, modalities: Sequence[Modality], name: str, stated: Stated, unknown: list[str]
-    ) -> None:
-        tables = {modality: self._modalities[modality].keys for modality in modalities}
-        if any(known.startswith(f"{name}.") for keys in tables.values() for known in keys):
-            for inner, value in _entries(*stated):
-                nested = Stated(value, f"{stated.param}.{inner}")
-                self._state(level, modalities, f"{name}.{inner}", nested, unknown)
-            return
-        if not any(name in keys for keys in tables.values()):
-            unknown.append(stated.param)
-        for modality, keys in tables.items():
-            if name in keys:
-                value, options = _checked(keys[name], stated), level.setdefault(modality, {})
-                if name != "detail":
-                    options[name] = Stated(value, stated.param)
-                elif value == "low":
-                    options.setdefault("max_pixels", Stated(LOW_DETAIL_PIXELS, stated.param))
-
 
 def values_of(stated: Mapping[str, Stated]) -> dict[str, Any]:
     return {name: value for name, (value, _) in stated.items()}
-
-
-def _entries(value: object, param: str) -> Iterator[tuple[str, object]]:
-    """List an object's entries. A `null`, for the object or for an entry, counts as not given."""
-    if value is None:
-        return
-    if not isinstance(value, Mapping):
-        raise bad_request(param, f"must be an object, but is {quoted(value)}")
-    yield from ((str(name), entry) for name, entry in value.items() if entry is not None)
-
-
-def _checked(key: Key, stated: Stated) -> object:
-    value = _plain(stated.value)
-    try:
-        # Not a union type: msgspec crashes the process on a bounded number or a tuple of fixed length.
-        if key.per_channel and isinstance(value, list | tuple) and len(value) == 3:
-            return tuple(msgspec.convert(_plain(entry), key.type) for entry in value)
-        return msgspec.convert(value, key.type)
-    except msgspec.ValidationError:
-        raise bad_request(stated.param, f"must be {key.wanted}, but is {quoted(stated.value)}") from None
-
-
-def _plain(value: Any) -> object:
-    """Convert numpy's numbers and Pillow's constants to Python's, and `1e6` to an integer."""
-    value = value.tolist() if hasattr(value, "tolist") else value
-    whole = isinstance(value, int | float) and not isinstance(value, bool) and value % 1 == 0
-    return int(value) if whole else value

@@ -1,22 +1,33 @@
 """Read media, and run jobs on it in the media workers. Equal jobs that run at one time are run once.
 
-It caches only what no engine can make stale: a file's header, and the keys of a picture's tiles. A repeated
-image therefore costs one hash. Only the engine knows whether a unit is in the encoder cache.
+It caches only what no engine can make stale: a file's header, a page's text, and the keys of a picture's
+tiles. A repeated image therefore costs one hash. Only the engine knows what is in the encoder cache.
 """
 
 import asyncio
-from collections.abc import Hashable
+import sys
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 from cachetools import LRUCache
 from msgspec.structs import replace
 
-from foveal.media.content import Content, FrameList, Header, MediaFile, Size, Sound, UuidEntry
-from foveal.media.item import MediaPart, in_frame
+from foveal.media.content import (
+    Animation,
+    Content,
+    Document,
+    FrameList,
+    Header,
+    MediaFile,
+    Size,
+    Sound,
+    UuidEntry,
+)
+from foveal.media.item import MediaError, MediaPart, in_frame
 from foveal.media.sources.reader import SourceReader
 from foveal.media.transforms.processor import Measured, Question
 from foveal.media.uuids.cache import UuidCache
-from foveal.media.workers.jobs import CheckPlain, Job, Measure, Probe, ProbeSoundtrack
+from foveal.media.workers.jobs import CheckPlain, Job, Measure, Probe, ProbeSoundtrack, ReadText
 from foveal.media.workers.pool import MediaWorkers, OnAnswer
 from foveal.runtime.admission import MIB, Reservation
 from foveal.runtime.lru import Lru
@@ -26,6 +37,7 @@ from foveal_shared.messages import Unit
 # A picture's keys save work only while an engine holds its units, which take over a hundred times the bytes.
 _CACHE_SHARE, _LEAST_CACHE_MB, _MOST_CACHE_MB = 1 / 128, 1, 32
 _HEADER_BYTES, _PICTURE_BYTES, _KEY_BYTES = 1024, 400, 150  # as Python objects, roughly
+_PAGES_A_JOB = 32
 _MOST_MEASURES, _MOST_CHECKS = 256, 4096
 
 
@@ -36,7 +48,10 @@ class MediaProcessor:
         """`cache_mb` is the size of the engines' caches, which sets the size of those here."""
         capacity = min(max(int(cache_mb * _CACHE_SHARE), _LEAST_CACHE_MB), _MOST_CACHE_MB) * MIB
         self.workers, self._reader, self.uuids = workers, reader, uuids
-        self._headers: Lru[tuple[bytes, str, bytes], Header] = Lru(capacity, lambda _: _HEADER_BYTES)
+        self._headers: Lru[tuple[bytes, str, bytes], Header] = Lru(capacity, _header_bytes)
+        self._texts: Lru[tuple[bytes, bytes, int | None], str] = Lru(
+            capacity, lambda t: _PICTURE_BYTES + sys.getsizeof(t)
+        )
         self.tile_keys: Lru[bytes, tuple[Unit, ...]] = Lru(
             capacity, lambda keys: _PICTURE_BYTES + _KEY_BYTES * len(keys)
         )
@@ -55,7 +70,7 @@ class MediaProcessor:
             return content
 
         async def load(kept: UuidEntry | None) -> UuidEntry:
-            entry = await self._reader.read(part.source, part.modality, tenant, slots, kept)
+            entry = await self._reader.read(part.source, part.kind, tenant, slots, kept)
             await self._header(claim(entry.content), probe, tenant, is_new=True)  # a bad file gets no uuid
             return entry
 
@@ -82,6 +97,30 @@ class MediaProcessor:
             self._headers.put(key, sound := Sound(measured.seconds))
         return sound
 
+    async def texts(
+        self, file: MediaFile, pages: Sequence[int] | None, tenant: bytes, most: int
+    ) -> list[str]:
+        """Read these pages' text layers, or a text file. It stops soon after `most` characters in all."""
+        if pages is None:
+            return await self._cached_texts(file, [None], tenant, most)
+        texts: list[str] = []
+        for first in range(0, len(pages), _PAGES_A_JOB):
+            if sum(map(len, texts)) <= most:
+                texts += await self._cached_texts(file, pages[first : first + _PAGES_A_JOB], tenant, most)
+        return texts
+
+    async def _cached_texts(
+        self, file: MediaFile, pages: Sequence[int | None], tenant: bytes, most: int
+    ) -> list[str]:
+        texts = {page: self._texts.peek((tenant, file.key, page)) for page in pages}
+        if new := [page for page, text in texts.items() if text is None]:
+            job = ReadText(tuple(page for page in new if page is not None) or None, most + 1)
+            for page, text in zip(new, await self.run((tenant, file.key, job), job, file), strict=True):
+                texts[page] = text
+                if len(text) <= most:  # it is whole
+                    self._texts.put((tenant, file.key, page), text)
+        return [text or "" for text in texts.values()]
+
     async def is_plain(self, image: MediaFile, tenant: bytes) -> bool:
         """Whether it is a JPEG or PNG to which no orientation, transparency or colour profile applies."""
         if image.raster:
@@ -96,13 +135,20 @@ class MediaProcessor:
             sizes = []
             for number, frame in enumerate(content.frames):
                 with in_frame(number):
-                    sizes.append(await self._header(frame, Probe("image"), tenant, is_new))
+                    still = await self._header(frame, Probe("image"), tenant, is_new)
+                    if isinstance(still, Document):
+                        raise MediaError("is a document, but must be one picture")
+                sizes.append(still.size if isinstance(still, Animation) else still)
             return replace(content.clip, size=sizes[0])
         if raster := content.raster:
             is_sideways = raster.orientation >= 5
             return Size(raster.width, raster.height) if is_sideways else Size(raster.height, raster.width)
-        key = tenant, probe.modality, content.key
+        key = tenant, probe.kind, content.key
         if (header := self._headers.get(key) if is_new else self._headers.peek(key)) is None:
             (header,) = await self.run(key, probe, content)
             self._headers.put(key, header)
         return header
+
+
+def _header_bytes(header: Header) -> int:
+    return _HEADER_BYTES + (_KEY_BYTES * len(header.pages) if isinstance(header, Document) else 0)

@@ -5,14 +5,13 @@ A transform makes tiles of each picture. Usually a tile is a unit, but Qwen's un
 
 import asyncio
 from collections.abc import Callable, Collection, Sequence
-from contextlib import nullcontext
 from typing import cast
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from foveal.media.content import MediaFile
-from foveal.media.item import MediaError, MediaPart, Plan, blamed_on, in_frame
+from foveal.media.content import MediaFile, Page
+from foveal.media.item import MediaError, MediaPart, Plan, blamed_on, in_frame, in_page
 from foveal.media.processor import MediaProcessor
 from foveal.media.transforms import AnyTransform
 from foveal.media.workers.jobs import Decode, Tiles
@@ -27,6 +26,7 @@ class Picture(Struct, frozen=True):
     key: bytes
     file: MediaFile
     frame: int | None = None  # its number, if `file` is a video
+    page: Page | None = None
 
 
 class Item(Struct, frozen=True):
@@ -79,9 +79,11 @@ class Item(Struct, frozen=True):
             pictures = [self.pictures[index] for index in group]
             file, frames = pictures[0].file, tuple(p.frame for p in pictures if p.frame is not None)
             transform, key = cast(AnyTransform, self.plan.transform), tuple(p.key for p in pictures)
-            job = Decode(transform, self.plan.tile_rows, self.tenant, frames or None, file.raster)
+            job = Decode(
+                transform, self.plan.tile_rows, self.tenant, frames or None, file.raster, pictures[0].page
+            )
             is_in_a_list = self.part.modality == "video" and not frames
-            with in_frame(self.plan.frames[group[0]]) if is_in_a_list else nullcontext():
+            with in_frame(self.plan.frames[group[0]]) if is_in_a_list else in_page(self.part.page_index):
                 return await self.processor.run(key, job, file, lambda n, tiles: on_picture(group[n], tiles))
 
         groups = [indices] if indices and self.pictures[0].frame is not None else [[n] for n in indices]

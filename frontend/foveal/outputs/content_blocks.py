@@ -63,5 +63,5 @@ class ContentBlocks:
             yield "open", self.all[-1]
         block = self.all[-1]
         stopped_in_call = bool(self.last.stop_reason) and block.kind == "call" and parsed(block.text) is None
-        block.is_cut_off = self.last.finish_reason == "length" or stopped_in_call
+        block.is_cut_off = self.last.finish_reason != "stop" or stopped_in_call
         yield "close", block

@@ -11,6 +11,7 @@ from foveal.backends.base import Choice, TokenStream
 from foveal.inputs.tokenizer import Tokenizer
 from foveal.outputs.meter import Meter
 from foveal.outputs.parser import Delta, OutputParser
+from foveal.outputs.repetition import LoopDetector
 from foveal.outputs.text import AnswerStops, Detokenizer, hidden_tokens
 from foveal_shared.messages import NO_TOKEN, FinishReason, Handover, Logprobs, Token
 
@@ -27,6 +28,7 @@ class TokenOutput(Struct, frozen=True):
     deltas: list[Delta]  # `text` without its markup; they lag further while a tag may be unfinished
     calls: int  # how many tool calls the choice has made so far
     prompt_logprobs: list[Logprobs] | None  # with a choice's first output, from the prompt's second token on
+    aligned_rows: list[int] | None = None
 
 
 class PromptTokensDetails(Struct, frozen=True):
@@ -61,6 +63,8 @@ class _ChoiceState:
         self._text = Detokenizer(tokenizer, prompt.tokens, hidden)
         self._parser = OutputParser(prompt.markup)
         self._stops = AnswerStops(params.stop, params.include_stop_str_in_output, prompt.markup)
+        rule = params.repetition_detection
+        self._loops = LoopDetector(rule) if rule and rule.max_pattern_size else None
 
     def take(self, index: int, event: Token) -> TokenOutput:
         self.cached, self.encoded = event.cached_tokens, event.encoded_tokens
@@ -72,17 +76,30 @@ class _ChoiceState:
             self.rejected += event.drafts.rejected
         is_end = event.finish_reason == "stop" and not self.choice.sampling.include_stop_str_in_output
         hidden = is_end or not is_token
+        reason, min_tokens = event.finish_reason, self.choice.sampling.min_tokens
+        if self._loops and not reason and self._loops.push(event.token) and self.generated >= min_tokens:
+            reason = "repetition"
         text = self._stops.push(
             "" if hidden else self._text.push(event.token),
-            last=event.finish_reason is not None,
-            may_stop=self.generated > self.choice.sampling.min_tokens,
+            last=reason is not None,
+            may_stop=self.generated > min_tokens,
         )
-        reason = "stop" if self._stops.found else event.finish_reason
+        is_cut_off = reason in ("length", "repetition") or bool(self._stops.found)
+        reason = "stop" if self._stops.found else reason
         parser, was_reasoning = self._parser, self._parser.is_reasoning
-        deltas = parser.push(text, reason is not None, cut_off=reason == "length" or bool(self._stops.found))
+        deltas = parser.push(text, reason is not None, cut_off=is_cut_off)
         self.reasoned += is_token and (was_reasoning or parser.is_reasoning)
         return TokenOutput(
-            index, event.token, text, event.logprobs, reason, self._stops.found, deltas, parser.calls, scores
+            index,
+            event.token,
+            text,
+            event.logprobs,
+            reason,
+            self._stops.found,
+            deltas,
+            parser.calls,
+            scores,
+            event.aligned_rows,
         )
 
 
@@ -97,7 +114,7 @@ class Generation:
     async def __aiter__(self) -> AsyncIterator[TokenOutput]:
         async for index, event in self._stream.tokens():
             output = self._states[index].take(index, event)
-            if output.stop_reason:
+            if output.finish_reason != event.finish_reason:
                 self._stream.abort(index)
             yield output
             self._meter.note(index, self.choices[index], event)  # once the token is on its way

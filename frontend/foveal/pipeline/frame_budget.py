@@ -5,7 +5,8 @@ from bisect import bisect_right
 
 from foveal.errors import RequestError
 from foveal.media.item import MAX_PIXELS, MediaError
-from foveal.media.options import Level, OptionResolver, Stated
+from foveal.media.options import Stated
+from foveal.media.resolver import Level, OptionResolver
 from foveal.models.families.base import Planners
 
 logger = logging.getLogger(__name__)

@@ -15,28 +15,28 @@ from foveal.inputs.conversation import Conversation, least_characters
 from foveal.inputs.grammars.chat import ChatGrammar
 from foveal.inputs.grammars.check import GrammarCheck
 from foveal.inputs.prompt import PreparedPrompt, Prompt, Raw
-from foveal.media.content import Content, Header
-from foveal.media.item import MediaPart
-from foveal.media.options import OptionResolver
+from foveal.media.item import MAX_ROWS
 from foveal.media.processor import MediaProcessor
+from foveal.media.resolver import OptionResolver
 from foveal.models.checkpoint import Checkpoint
 from foveal.outputs.generation import Generation
 from foveal.outputs.meter import Meter
-from foveal.pipeline.planning import ItemLimits, MediaPlanner
-from foveal.pipeline.rendering import TooLong, lay_out
+from foveal.pipeline.documents import DocumentOpener, text_layers
+from foveal.pipeline.planning import Identified, ItemLimits, MediaPlanner
+from foveal.pipeline.rendering import TooLong, lay_out, without_surrogates
 from foveal.pipeline.resolution import CPU_PIXELS, PixelLimit
-from foveal.pipeline.soundtracks import with_soundtracks
+from foveal.pipeline.soundtracks import unheard, with_soundtracks
 from foveal.runtime.admission import Admission, Reservation
 from foveal.runtime.metrics import Metrics
 from foveal_shared.constraints import Constraint, Grammar
 from foveal_shared.fairness import FairThreads
-from foveal_shared.sampling import SamplingError, SamplingParams, check_sampling
+from foveal_shared.sampling import SamplingParams, check_sampling
 
 T = TypeVar("T")
 
 _INLINE_CHARACTERS = 4096  # a longer prompt is tokenized off the event loop
 _MOST_COUNTED = 2**18  # counting stops at this many tokens, or at two contexts if that is more
-_MESSAGE_CHARACTERS = 64  # rendering a message costs as much as tokenizing this many
+_MESSAGE_CHARACTERS = 64  # rendering a message or an item costs as much as tokenizing this many
 _PREDICTION_CHARACTERS = 8  # are read of a prediction, for each token of the context
 # The memory of a choice as Python objects: for each token, and for each byte of its serialised parameters.
 _TOKEN_BYTES, _PARAMETER_BYTES = 48, 16
@@ -65,22 +65,21 @@ class Pipeline:
         self.threads = threads
         self._quarantined = QuarantinedRequests()
         self._item_limits = item_limits
+        self._hears = bool(
+            checkpoint.family and "audio" in checkpoint.family.planners and item_limits.of("audio")
+        )
         self._grammar_check = grammar_check
         invites_thought = checkpoint.template is not None and checkpoint.template.mentions_thinking
         self._chat_grammar = ChatGrammar(checkpoint.tokenizer.added_tokens, invites_thought)
 
     @asynccontextmanager
     async def generate(
-        self,
-        reservation: Reservation,
-        prompts: Sequence[Prompt],
-        params: SamplingParams,
-        clip_max_tokens: bool = False,
+        self, reservation: Reservation, prompts: Sequence[Prompt], params: SamplingParams
     ) -> AsyncIterator[Generation]:
         """Start `params.n` choices of each prompt. Leaving the block aborts those that are unfinished.
 
         A bad request raises `RequestError` or `SamplingError` on entry, while a route can still answer with a
-        status. A `max_tokens` that does not fit is such an error, unless `clip_max_tokens` is set.
+        status. A `max_tokens` that does not fit is cut to the room that is left.
         """
         check_sampling(params, self.backend.vocab_size)
         reservation.reserve_choices(len(prompts) * params.n)
@@ -96,9 +95,9 @@ class Pipeline:
                 raise bad_request("cache_salt", f"{problem}, or serve with --share-worker-caches")
             prepared = await self.prepare(reservation, prompt, to_run=True)
             constrained = replace(params, constraint=await self._constraint(params, prompt, prepared))
-            fitted = self._fit(constrained, len(prepared.tokens), prompt, clip_max_tokens)
+            fitted = self._fit(constrained, len(prepared.tokens), prompt)
             packed = len(msgspec.msgpack.encode(fitted))
-            prediction = predictions[prompt.prediction]
+            prediction = predictions[prompt.prediction] + await self._tokens_of_pages(prepared)
             tokens = len(prepared.tokens) + len(prediction)
             reservation.hold(params.n * (tokens * _TOKEN_BYTES + packed * _PARAMETER_BYTES))
             for item in prepared.items:
@@ -117,17 +116,27 @@ class Pipeline:
         if isinstance(prompt.content, Conversation):
             self._refuse_unless_transcribing(prompt)
         self.check_ids(prompt.ids or [], prompt.param)
-        if (length := prompt.length) > self.backend.max_model_len * self.checkpoint.tokenizer.longest_token:
+        most_characters = self.backend.max_model_len * self.checkpoint.tokenizer.longest_token
+        if (length := prompt.length) > most_characters:
             raise self._too_long(prompt, f"{length} {'tokens' if prompt.ids else 'characters'}")
-        parts = self.planner.adjust_for_counts(prompt.media)
-        self._item_limits.check(parts, prompt.param)
+        self._item_limits.check(parts := prompt.media, prompt.param)
         if len(parts) >= self.backend.max_model_len:
             raise self._too_long(prompt, f"{len(parts)} items")
-        identified = await self.planner.identify(parts, prompt.tenant, reservation) if parts else []
+        found = await self.planner.identify(parts, prompt.tenant, reservation) if parts else []
+        opener = DocumentOpener(self.media, self.checkpoint, self._item_limits.of("image"), most_characters)
+        try:
+            prompt = replace(await opener.open(prompt, found), pages_param=opener.pages_param)
+        except TooLong:
+            prompt = replace(prompt, pages_param=opener.pages_param)
+            raise self._too_long(prompt, f"more than {most_characters} characters") from None
         reservation.trace.enter("prompt")
-        media = [(part, *found) for part, found in zip(parts, identified, strict=True)]
-        if self._item_limits.of("audio"):
+        reservation.hold(prompt.length - length if parts else 0)
+        self._item_limits.check(prompt.media, prompt.param)
+        media, warnings = self.planner.adjust_for_counts(opener.media), opener.warnings
+        if self._hears:
             media = await with_soundtracks(media, self.media, prompt.tenant)
+        else:
+            warnings += unheard(media)
         headers = [(part, header) for part, _, header in media]
         cap = CPU_PIXELS if self.backend.is_on_cpu else None
         limit = PixelLimit(self.planner, headers, cap, self.backend.max_model_len)
@@ -135,25 +144,23 @@ class Pipeline:
         prepared = await self._lay_out(prompt, media, limit, to_run)
         if await limit.fit(len(prepared.tokens)):
             prepared = await self._lay_out(prompt, media, limit, to_run)
-        return prepared
+        warnings += (f"{item.part.param} {item.plan.lowered}" for item in prepared.items if item.plan.lowered)
+        contents = {part.param: content for part, content, _ in found}
+        return replace(prepared, contents=contents, warnings=tuple(dict.fromkeys(warnings)))
 
     async def _lay_out(
-        self,
-        prompt: Prompt,
-        media: Sequence[tuple[MediaPart, Content, Header]],
-        limit: PixelLimit,
-        to_run: bool,
+        self, prompt: Prompt, media: Sequence[Identified], limit: PixelLimit, to_run: bool
     ) -> PreparedPrompt:
         most_counted = max(_MOST_COUNTED, 2 * self.backend.max_model_len)
         items, media_tokens, tenant = [], 0, prompt.tenant
         for part, content, header in media:
             items.append(self.planner.item(part, content, await limit.plan(part, header), tenant))
             media_tokens += len(items[-1].plan.tokens)
-            if media_tokens > most_counted:
+            if media_tokens > max(most_counted, MAX_ROWS if part.page and not to_run else 0):
                 raise self._too_long(prompt, f"{media_tokens} tokens or more")
         most = self.backend.max_model_len if to_run else most_counted
         messages = len(prompt.content.messages) if isinstance(prompt.content, Conversation) else 0
-        work = prompt.length + messages * _MESSAGE_CHARACTERS
+        work = prompt.length + (messages + len(items)) * _MESSAGE_CHARACTERS
         try:
             if work > _INLINE_CHARACTERS:
                 return await self.threads.run(lay_out, prompt, items, self.checkpoint, most, cost=work)
@@ -161,11 +168,20 @@ class Pipeline:
         except TooLong:
             raise self._too_long(prompt, f"more than {most} tokens") from None
 
+    async def _tokens_of_pages(self, prepared: PreparedPrompt) -> tuple[int, ...]:
+        """A model that reads a page out mostly copies its text layer, so that is a source of drafts."""
+        if not self.backend.takes_drafts:
+            return ()
+        most = self.backend.max_model_len * _PREDICTION_CHARACTERS
+        return await self._tokens_of_prediction(await text_layers(prepared.items, self.media, most))
+
     async def _tokens_of_prediction(self, text: str) -> tuple[int, ...]:
         """It changes no answer, so its special tokens are parsed, and one that is too long is cut."""
         if not (text := text[: self.backend.max_model_len * _PREDICTION_CHARACTERS]):
             return ()
-        tokens = await self.threads.run(self.checkpoint.tokenizer.encode, text, cost=len(text))
+        tokens = await self.threads.run(
+            self.checkpoint.tokenizer.encode, without_surrogates(text), cost=len(text)
+        )
         return tuple(t for t in tokens[: self.backend.max_model_len] if t < self.backend.vocab_size)
 
     def check_ids(self, tokens: Sequence[int], param: str) -> None:
@@ -200,25 +216,21 @@ class Pipeline:
         return await build(self._chat_grammar.of, answer) if chat else params.constraint
 
     def _too_long(self, prompt: Prompt, size: str) -> RequestError:
+        """Clients know this error by Anthropic's words in it, or by OpenAI's."""
+        advice = f"; choose fewer pages with {prompt.pages_param}" if prompt.pages_param else ""
         return RequestError(
-            f"{prompt.param}: the prompt is too long at {size}; the model's maximum context length is "
-            f"{self.backend.max_model_len} tokens, the answer included",
-            prompt.param,
+            f"{prompt.param}: the prompt is too long at {size}. This model's maximum context length is "
+            f"{self.backend.max_model_len} tokens, the answer included{advice}",
+            prompt.pages_param or prompt.param,
         )
 
-    def _fit(self, params: SamplingParams, length: int, prompt: Prompt, clip: bool) -> SamplingParams:
+    def _fit(self, params: SamplingParams, length: int, prompt: Prompt) -> SamplingParams:
         """Fill in `max_tokens` and the stop tokens, for a prompt of this length."""
         room, param = self.backend.max_model_len - length, prompt.param
         if not length:
             raise bad_request(param, "is empty")
         if room < (params.max_tokens != 0):
             raise self._too_long(prompt, f"{length} tokens")
-        if params.max_tokens is not None and params.max_tokens > room and not clip:
-            problem = (
-                f"is {params.max_tokens}, but {param} has {length} tokens and the model's maximum context "
-                f"length is {self.backend.max_model_len} tokens; ask for at most {room}"
-            )
-            raise SamplingError("max_tokens", problem)
         # Nothing may follow a complete answer, so under a constraint the end token always ends it.
         eos = () if params.ignore_eos and not params.constraint else self.checkpoint.eos_tokens
         stops = tuple({*params.stop_token_ids, *eos})

@@ -4,16 +4,19 @@ import asyncio
 import logging
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import NamedTuple, cast
 
 import msgspec
 from msgspec.structs import replace
 
 from foveal.errors import StartError, bad_request, quoted
-from foveal.media.content import Content, FrameList, Header
-from foveal.media.item import MAX_ROWS, NOUNS, MediaError, MediaPart, Modality, Plan, blamed_on
-from foveal.media.options import OptionResolver
+from foveal.media.content import Content, FrameList, Header, Size
+from foveal.media.item import MAX_ROWS, NOUNS, MediaError, MediaPart, Modality, Plan, blamed_on, in_page
 from foveal.media.processor import MediaProcessor
+from foveal.media.resolver import OptionResolver
+from foveal.media.transforms.processor import Processing
+from foveal.media.transforms.tiling import Tiling
+from foveal.media.transforms.views import Views
 from foveal.media.units import Item, Picture
 from foveal.media.workers.jobs import Probe
 from foveal.models.families.base import Family, Planners
@@ -25,8 +28,15 @@ from foveal_shared.keys import ItemKey, digest
 
 logger = logging.getLogger(__name__)
 
+_KINDS = (*NOUNS, "document")
 _FETCHES_AT_ONCE = 32  # for one request
 _DEFAULT_LIMIT = 1024  # of items of one modality in a prompt
+
+
+class Identified(NamedTuple):
+    part: MediaPart
+    content: Content
+    header: Header
 
 
 class MediaPlanner:
@@ -34,27 +44,35 @@ class MediaPlanner:
         self._processor, self._lowers_images = processor, lowers_images
         self._planners = family.planners if family else {}
 
-    def adjust_for_counts(self, parts: Sequence[MediaPart]) -> list[MediaPart]:
+    def adjust_for_counts(self, media: Sequence[Identified]) -> list[Identified]:
         """Adjust the options of one prompt's parts. Some families give an item less when there are many."""
-        counts = Counter(part.modality for part in parts)
-        options = (self._planners[p.modality].for_item_count(p.options, counts[p.modality]) for p in parts)
-        return [replace(part, options=adjusted) for part, adjusted in zip(parts, options, strict=True)]
+        counts = Counter(found.part.modality for found in media)
+
+        def adjusted(part: MediaPart) -> MediaPart:
+            planner = self._planners[part.modality]
+            return replace(part, options=planner.for_item_count(part.options, counts[part.modality]))
+
+        return [found._replace(part=adjusted(found.part)) for found in media]
 
     async def identify(
         self, parts: Iterable[MediaPart], tenant: bytes, reservation: Reservation
-    ) -> list[tuple[Content, Any]]:
-        """Read a request's parts, all at once. Returns the content and the header of each."""
+    ) -> list[Identified]:
+        """Read a request's parts and their headers, all at once."""
         reservation.trace.enter("identify")
         slots = asyncio.Semaphore(_FETCHES_AT_ONCE)
 
-        async def identify(part: MediaPart) -> tuple[Content, Any]:
-            planner = self._planners[part.modality]
+        async def identify(part: MediaPart) -> Identified:
+            planner = self._planners.get(part.modality)  # a model that reads only text takes documents too
             with blamed_on(part.param):
-                probe = Probe(part.modality, planner.needs_frame_size)
+                probe = Probe(part.kind, bool(planner and planner.needs_frame_size))
                 content, header = await self._processor.read(part, probe, tenant, reservation, slots)
-                if question := planner.question(header, part.options):
+                if (
+                    planner
+                    and isinstance(header, Size)
+                    and (question := planner.question(header, part.options))
+                ):
                     await self._processor.measure(question)  # beside the others; `plan` finds it cached
-                return content, header
+                return Identified(part, content, header)
 
         return await gather_in_order(map(identify, parts))
 
@@ -68,17 +86,21 @@ class MediaPlanner:
         planner, options = self._planners[part.modality], part.options
         if most_pixels and isinstance(planner, OwnResolution):
             options = planner.within(options, most_pixels)
-        with blamed_on(part.param):
+        with blamed_on(part.param), in_page(part.page_index):
             question = planner.question(header, options)
             return planner.plan(await self._processor.measure(question) if question else header, options)
 
     def item(self, part: MediaPart, content: Content, plan: Plan, tenant: bytes) -> Item:
         scope = digest(tenant, msgspec.msgpack.encode(plan.transform))
+        if (page := part.page) and page.size and not page.has_dpi:
+            transform = cast(Processing | Tiling | Views, plan.transform)
+            page = replace(page, size=transform.source_size(page.size))
+            part = replace(part, page=page)
         pictures = []
         for number in plan.frames:
             file = content.frames[number] if isinstance(content, FrameList) else content
             frame = number if file is content and part.modality == "video" else None
-            pictures.append(Picture(digest(scope, file.key, repr(frame).encode()), file, frame))
+            pictures.append(Picture(digest(scope, file.key, repr(page or frame).encode()), file, frame, page))
         key = ItemKey(digest(*(picture.key for picture in pictures)))
         # A data URL is as large as its content, so the content replaces it.
         return Item(replace(part, source=content), key, tenant, tuple(pictures), plan, self._processor)
@@ -92,8 +114,8 @@ class ItemLimits:
         self._limits: dict[str, int] = {}
         for modality, value in (given or {}).items():
             limit = value.get("count", _DEFAULT_LIMIT) if isinstance(value, Mapping) else value
-            if modality not in NOUNS:
-                raise StartError(f"limit_mm_per_prompt has {quoted(modality)}; use {', '.join(NOUNS)}")
+            if modality not in _KINDS:
+                raise StartError(f"limit_mm_per_prompt has {quoted(modality)}; use {', '.join(_KINDS)}")
             if type(limit) is not int or limit < 0:
                 raise StartError(f"limit_mm_per_prompt.{modality} must be a count, but is {quoted(limit)}")
             self._limits[modality] = limit
@@ -102,10 +124,10 @@ class ItemLimits:
         return self._limits.get(modality, _DEFAULT_LIMIT)
 
     def check(self, parts: Iterable[MediaPart], param: str) -> None:
-        for modality, count in Counter(part.modality for part in parts).items():
-            if count > (limit := self.of(modality)):
+        for kind, count in Counter(part.modality if part.page else part.kind for part in parts).items():
+            if count > (limit := self.of(kind)):
                 raise bad_request(
-                    param, f"has {count} {modality}s, above the limit of {limit} (--limit-mm-per-prompt)"
+                    param, f"has {count} {kind}s, above the limit of {limit} (--limit-mm-per-prompt)"
                 )
 
 

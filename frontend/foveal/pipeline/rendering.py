@@ -23,6 +23,11 @@ class TooLong(Exception):
     """The prompt's text has more tokens than were allowed. The rest of it was not tokenized."""
 
 
+def without_surrogates(text: str) -> str:
+    """Replace each half of a character, as a Python caller may have cut one, with U+FFFD."""
+    return text if text.isascii() else _SURROGATE.sub("\ufffd", text)
+
+
 def lay_out(
     prompt: Prompt, items: Sequence[Item], checkpoint: Checkpoint, most_tokens: int
 ) -> PreparedPrompt:
@@ -31,9 +36,7 @@ def lay_out(
     if family and family.has_cross_attention:  # its item has no placeholder, and its prompt is complete
         family, prompt = None, replace(prompt, add_special_tokens=False)
     if tokens is None:
-        marked = text = _render(prompt, checkpoint)
-        if not text.isascii() and _SURROGATE.search(text):  # only a Python caller can send one
-            raise bad_request(prompt.param, "has a lone surrogate, which is not a character")
+        marked = text = without_surrogates(_render(prompt, checkpoint))
         if tokenizer.surely_exceeds(text, most_tokens):
             raise TooLong
         if family and prompt.content.media is not None:

@@ -7,14 +7,13 @@ depends on the prompt and the server, and never on `max_tokens`, so a count befo
 
 import asyncio
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from foveal.inputs.prompt import PreparedPrompt
 from foveal.media.content import Header
 from foveal.media.item import MediaPart, Plan
-from foveal.media.options import OptionResolver
+from foveal.media.resolver import OptionResolver
 from foveal.models.families.base import Planners
 from foveal.models.families.resolution import OwnResolution
 from foveal.pipeline.planning import MediaPlanner
@@ -24,6 +23,7 @@ logger = logging.getLogger(__name__)
 CPU_PIXELS = 2_097_152
 # The limits to try, falling. They are few, so an image seldom changes, and stays cached, as its chat grows.
 _STEPS = [quarters * 2**power for power in range(24, 11, -1) for quarters in (6, 4)]
+_LEAST_PAGE_PIXELS = 2**19  # about 72 dpi; pages that do not fit at this size would be unreadable
 _ANSWER_SHARE, _MOST_ANSWER_TOKENS = 1 / 4, 8192  # of what the rest of the prompt leaves
 
 
@@ -33,11 +33,6 @@ def log_cpu_cap(planners: Planners, options: OptionResolver) -> None:
         part = options.settle(MediaPart("image", None, "mm_processor_kwargs", None), [])
         if not part.has_budget and planner.within(part.options, CPU_PIXELS) != part.options:
             logger.info("on a CPU an image stops at %d pixels, unless max_pixels is set", CPU_PIXELS)
-
-
-def warnings_of(prompts: Iterable[PreparedPrompt]) -> list[str]:
-    """Name each image that was lowered."""
-    return [f"{i.part.param} {i.plan.lowered}" for prompt in prompts for i in prompt.items if i.plan.lowered]
 
 
 class PixelLimit:
@@ -54,6 +49,7 @@ class PixelLimit:
         self._planner, self._context = planner, context
         self._images = [(part, header) for part, header in parts if planner.may_lower(part)]
         self._counts: dict[int | None, int] = {}
+        self._plans: dict[tuple[str, Header, int | None], Plan] = {}  # a document's pages share a few
 
     async def fit(self, prompt_tokens: int | None = None) -> bool:
         """Take the largest limit at which the prompt fits, or else the smallest. Returns whether it fell.
@@ -78,10 +74,10 @@ class PixelLimit:
 
     async def plan(self, part: MediaPart, header: Header) -> Plan:
         """Plan any part of the prompt, within the limit if that applies to it."""
-        usual = await self._planner.plan(part, header)
+        usual = await self._within(part, header, None)
         if self.pixels is None or not self._planner.may_lower(part):
             return usual
-        plan = await self._planner.plan(part, header, self.pixels)
+        plan = await self._within(part, header, self.pixels)
         before, after = sum(usual.unit_rows), sum(plan.unit_rows)
         if after >= before:
             return usual
@@ -91,8 +87,15 @@ class PixelLimit:
         advice = "set max_pixels to choose its size"
         return replace(plan, lowered=f"was lowered from {before} to {after} tokens, {cause}; {advice}")
 
+    async def _within(self, part: MediaPart, header: Header, pixels: int | None) -> Plan:
+        if part.page is None:
+            return await self._planner.plan(part, header, pixels)
+        if (key := (part.param, header, pixels and max(pixels, _LEAST_PAGE_PIXELS))) not in self._plans:
+            self._plans[key] = await self._planner.plan(part, *key[1:])
+        return self._plans[key]
+
     async def _count(self, pixels: int | None) -> int:
         if pixels not in self._counts:
-            plans = (self._planner.plan(part, header, pixels) for part, header in self._images)
+            plans = (self._within(part, header, pixels) for part, header in self._images)
             self._counts[pixels] = sum([len((await plan).tokens) for plan in plans])
         return self._counts[pixels]

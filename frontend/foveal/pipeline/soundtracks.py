@@ -2,13 +2,12 @@
 
 from collections.abc import Sequence
 
-from foveal.media.content import Content, Header, MediaFile
+from foveal.media.content import Clip, MediaFile
 from foveal.media.item import MediaPart, blamed_on
 from foveal.media.processor import MediaProcessor
+from foveal.pipeline.planning import Identified
 
 _LEAST_SECONDS = 0.02  # a shorter track gives no token
-
-Identified = tuple[MediaPart, Content, Header]
 
 
 async def with_soundtracks(
@@ -17,11 +16,17 @@ async def with_soundtracks(
     """Add the sound of each video that has some, and is to be heard."""
     heard = []
     for part, content, header in media:
-        heard.append((part, content, header))
+        heard.append(Identified(part, content, header))
         if part.sound_options is not None and isinstance(content, MediaFile):
             with blamed_on(part.param):
                 sound = await processor.soundtrack(content, tenant)
             if sound.seconds >= _LEAST_SECONDS:
                 track = MediaPart("audio", content, part.param, part.sound_options, is_soundtrack=True)
-                heard.append((track, content, sound))
+                heard.append(Identified(track, content, sound))
     return heard
+
+
+def unheard(media: Sequence[Identified]) -> list[str]:
+    """Warn of each video that has sound, for a model that cannot hear."""
+    parts = (part for part, _, header in media if isinstance(header, Clip) and header.has_sound)
+    return [f"{part.param} has sound, which this model does not hear" for part in parts]

@@ -18,8 +18,8 @@ from foveal.backends.remote.address import read_addresses
 from foveal.errors import StartError, quoted
 from foveal.inputs.grammars.check import GrammarCheck
 from foveal.media.config import MediaConfig
-from foveal.media.options import OptionResolver
 from foveal.media.processor import MediaProcessor
+from foveal.media.resolver import OptionResolver
 from foveal.media.sources.reader import SourceReader
 from foveal.media.transforms.processor import ModelSource
 from foveal.media.uuids.cache import UuidCache

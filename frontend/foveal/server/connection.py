@@ -7,9 +7,9 @@ from typing import Any
 
 import msgspec
 import psutil
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from foveal.errors import RequestError
+from foveal.server.upgrades import DeclinesUpgrades
 from foveal.server.writing import error_body
 
 MAX_HEAD_BYTES = 2**16
@@ -42,7 +42,7 @@ class Connections:
         self._open.pop(connection, None)
 
 
-class Connection(HttpToolsProtocol):
+class Connection(DeclinesUpgrades):
     _head_bytes = 0  # received since the last complete headers or chunk of a body
     _idle_checks = _unsent = 0
 

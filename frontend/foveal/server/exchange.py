@@ -16,9 +16,9 @@ from starlette.types import Receive, Scope, Send
 
 from foveal.errors import EngineError, Overloaded, RequestError, bad_request, quoted
 from foveal.inputs.prompt import PreparedPrompt, Prompt
+from foveal.models.families.whisper import Whisper
 from foveal.outputs.generation import Generation
 from foveal.pipeline.pipeline import Pipeline
-from foveal.pipeline.resolution import warnings_of
 from foveal.runtime.admission import MIB, Reservation
 from foveal.runtime.tasks import first_of
 from foveal.server.middleware import HUNG_UP, OWNER, RECORD, Record
@@ -34,6 +34,11 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 KEEP_ALIVE_SECONDS = 5
+_TRANSCRIBERS = (
+    "whisper-1",
+    "gpt-4o-transcribe",
+    "gpt-4o-mini-transcribe",
+)  # names that clients have built in
 _INLINE_BYTES = 2**15
 _TRIM_BYTES, _TRIM_DELAY_SECONDS = 2**25, 0.5
 _EVENT_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
@@ -47,6 +52,7 @@ class Exchange:
     reservation: Reservation
     body: Any
     body_bytes = 0
+    _idle: Callable[[], object]
 
     def __init__(self, pipeline: Pipeline, model_name: str, request: Request, send: Send) -> None:
         self.pipeline, self.model_name, self.request = pipeline, model_name, request
@@ -89,20 +95,29 @@ class Exchange:
     async def prepare(self, prompt: Prompt) -> PreparedPrompt:
         """Call `Pipeline.prepare`, and add the prompt's warnings to the reply's."""
         prepared = await self.pipeline.prepare(self.reservation, prompt)
-        self.reader.notes += warnings_of([prepared])
+        self.reader.notes += prepared.warnings
         return prepared
 
     @asynccontextmanager
-    async def generate(
-        self, prompts: Sequence[Prompt], params: SamplingParams, clip_max_tokens: bool = False
-    ) -> AsyncIterator[Generation]:
-        """Call `Pipeline.generate`, and add the prompts' warnings to the reply's."""
-        async with self.pipeline.generate(self.reservation, prompts, params, clip_max_tokens) as generation:
-            self.reader.notes += warnings_of(c.prompt for c in generation.choices if c.number == 0)
+    async def generate(self, prompts: Sequence[Prompt], params: SamplingParams) -> AsyncIterator[Generation]:
+        """Call `Pipeline.generate`, and add its warnings to the reply's."""
+        async with self.pipeline.generate(self.reservation, prompts, params) as generation:
+            for choice in (choice for choice in generation.choices if choice.number == 0):
+                self.reader.notes += choice.prompt.warnings
+                if params.max_tokens not in (None, room := choice.sampling.max_tokens):
+                    name, context = (
+                        self.reader.aliases.get("max_tokens", "max_tokens"),
+                        self.pipeline.backend.max_model_len,
+                    )
+                    cause = f"which is what {choice.prompt.param} leaves of the context of {context} tokens"
+                    self.reader.notes.append(
+                        f"{name} was lowered from {params.max_tokens} to {room}, {cause}"
+                    )
             yield generation
 
     def check_model(self, name: str | None) -> None:
-        if name not in (None, "", self.model_name):
+        transcribes = isinstance(self.pipeline.checkpoint.family, Whisper)
+        if name not in (None, "", self.model_name, *_TRANSCRIBERS * transcribes):
             message = f"model {quoted(name)} does not exist here; this server has {self.model_name!r}"
             raise RequestError(message, "model", 404)
 
@@ -113,14 +128,19 @@ class Exchange:
         await self._respond(Response(data, status, media_type=media_type))
 
     async def begin_events(
-        self, named: bool = False, failure: Callable[[Failure], object] | None = None
+        self,
+        idle: Callable[[], object],
+        named: bool = False,
+        failure: Callable[[Failure], object] | None = None,
     ) -> None:
         """Start a stream. `named` events are named by their `type`, and their stream ends without `[DONE]`.
 
-        `failure` makes the event for an error, in a protocol where that is not the usual error body.
+        `idle` makes an event that says nothing. `failure` makes the event for an error, in a protocol where
+        that is not the usual error body.
         """
         await self._send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
-        self._streaming, self._named, self._failure = True, named, failure or self._failure
+        self._idle, self._failure = idle, failure or self._failure
+        self._streaming, self._named = True, named
 
     async def event(self, content: Any) -> None:
         name = f"event: {content.type}\n".encode() if self._named else b""
@@ -131,12 +151,12 @@ class Exchange:
         await self._send({"type": "http.response.body", "body": b"" if self._named else b"data: [DONE]\n\n"})
 
     async def keep_alive(self) -> NoReturn:
-        """Send comments while a stream waits in the queue or for a restart, so that proxies keep it open."""
+        """Keep a waiting stream open. It takes events, since some clients' idle timers ignore comments."""
         while True:
             self._silent = True
             await asyncio.sleep(KEEP_ALIVE_SECONDS)
             if self._streaming and self._silent:
-                await self._write(b": keep-alive\n\n")
+                await self.event(self._idle())
 
     async def fail(self, error: Failure) -> None:
         if self._streaming:

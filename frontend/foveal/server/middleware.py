@@ -43,7 +43,7 @@ class AccessLog:
         self._app, self._routes, self._metrics, self._logs = app, routes, metrics, logs
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        route = next((r.path for r in self._routes if r.path_regex.fullmatch(scope["path"])), None)
+        route = next((r.path_format for r in self._routes if r.path_regex.fullmatch(scope["path"])), None)
         record = scope[RECORD] = Record(_id_for(scope), route)
 
         def send_with_headers(message: Message) -> Awaitable[None]:

@@ -28,6 +28,7 @@ def describe(routes: Sequence[ApiRoute], open_paths: Collection[str] | None) -> 
     for route in routes:
         needs_key = open_paths is not None and route.path not in open_paths
         security: Json = {"security": [{name: []} for name in _KEYS]} if needs_key else {}
+        route = route._replace(path=route.path.replace(":path}", "}"))
         paths[route.path] = {m.lower(): _operation(route, m, components) | security for m in route.methods}
     about = "A serving engine for models that read images, video and sound."
     return {
@@ -63,10 +64,9 @@ def _operation(route: ApiRoute, method: str, components: Json) -> Json:
             bodies |= {"multipart/form-data": {"schema": with_file}, "audio/*": {"schema": _FILE}}
         operation["requestBody"] = {"required": True, "content": bodies}
     elif "{id}" in route.path:
-        operation["parameters"] = [
-            {"name": "id", "in": "path", "required": True, "schema": _TEXT},
-            {"name": "cache_salt", "in": "query", "schema": _TEXT},
-        ]
+        operation["parameters"] = [{"name": "id", "in": "path", "required": True, "schema": _TEXT}]
+        if "DELETE" in route.methods:  # what can be deleted belongs to a tenant
+            operation["parameters"].append({"name": "cache_salt", "in": "query", "schema": _TEXT})
     return operation
 
 

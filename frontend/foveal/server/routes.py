@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
-from msgspec import Struct, convert
+from msgspec import convert
 from prometheus_client.exposition import choose_encoder
 
 from foveal.errors import RequestError
@@ -37,7 +37,7 @@ class ApiRoute(NamedTuple):
     methods: Sequence[str] = ("POST",)
 
 
-class ModelCard(Struct, tag_field="object", tag="model"):
+class ModelCard(Reply, tag_field="object", tag="model"):
     id: str
     created: int
     owned_by: str
@@ -94,6 +94,7 @@ def make_routes(responses: Responses) -> list[ApiRoute]:
         ApiRoute("/tokenize", tokenize, "Count a prompt's tokens", [(ChatCount,), (TextCount,)], [Count]),
         ApiRoute("/detokenize", detokenize, "Turn token ids into text", [(Tokens,)], [Text]),
         ApiRoute("/v1/models", models, "Name the model", [], [Models], methods=["GET"]),
+        ApiRoute("/v1/models/{id:path}", models, "One model", [], [ModelCard], methods=["GET"]),
         ApiRoute("/health", _health, "200 while an engine can serve", [], [Health], methods=["GET"]),
         ApiRoute("/ping", _health, "SageMaker's name for /health", [], [Health], methods=["GET", "POST"]),
         ApiRoute("/metrics", _metrics, "Metrics in Prometheus's format", [], [], methods=["GET"]),
@@ -103,7 +104,8 @@ def make_routes(responses: Responses) -> list[ApiRoute]:
 
 async def _models(started: int, exchange: Exchange) -> None:
     card = ModelCard(exchange.model_name, started, "foveal", exchange.pipeline.backend.max_model_len)
-    await exchange.reply(Models([card]))
+    exchange.check_model(name := exchange.request.path_params.get("id"))
+    await exchange.reply(card if name else Models([card]))
 
 
 async def _health(exchange: Exchange) -> None:

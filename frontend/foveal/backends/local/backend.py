@@ -47,6 +47,7 @@ class LocalBackend(Backend):
         self.restarts = 0
         self.interrupted = 0  # streams that were in flight when an engine was lost
         self._vocabulary, self._metrics, self._on_note = vocabulary, metrics, on_note
+        self.takes_drafts = bool(launch.config.speculative_config.num_speculative_tokens)
         self._folder = launch.config.model
         self._has_store = launch.config.store is not None
         self._names = map(str, count())

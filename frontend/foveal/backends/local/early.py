@@ -1,4 +1,4 @@
-"""Have the engine encode a clip's first units while its other frames are still being decoded.
+"""Have the engine encode the first units of a clip or a document while the others are still being decoded.
 
 A `Submit` names all its units by their pixels, so it must wait for the last frame. Meanwhile the finished
 units go in requests that only encode, and the real request then finds them in the encoder cache.

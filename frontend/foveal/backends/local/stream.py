@@ -61,14 +61,15 @@ class Stream(TokenStream):
         return len(self._unfinished)
 
     def should_encode_early(self) -> bool:
-        """Whether it is one prompt with a clip to decode, whose KV does not come from another server."""
+        """Whether it is one prompt with a clip or pages to decode, whose KV is not from another server."""
         first, last = self._choices[0], self._choices[-1]
         transfer = (first.sampling.extra_args or {}).get("kv_transfer_params")
         if first.prompt is not last.prompt or (
             isinstance(transfer, dict) and transfer.get("do_remote_prefill")
         ):
             return False
-        return any(len(item.pictures) > 1 and None in item.known_units() for item in self._items.values())
+        new = [i for i in self._items.values() if (i.part.page or i.pictures[1:]) and None in i.known_units()]
+        return sum(len(item.pictures) for item in new) > 1
 
     async def make_units(self) -> None:
         """Decode the new pictures. If the stream is on an engine already, that encodes them as they come."""
@@ -76,7 +77,17 @@ class Stream(TokenStream):
             tenant = self._choices[0].prompt.tenant
             self._early = EarlyEncoding(self.engine, self._ids, tenant, self._owner, self._group)
         on_early = self._early.add if self._early else None
-        made = await gather_in_order(item.make_units(on_early) for item in self._items.values())
+        pending = set(self._items)
+
+        async def make(item: Item) -> tuple[tuple[Unit, ...], list[Pixels]]:
+            units, item_pixels = await item.make_units(on_early)
+            pending.remove(item.key)
+            if on_early and pending and item.part.page:
+                for pixels in item_pixels:
+                    on_early(pixels)
+            return units, item_pixels
+
+        made = await gather_in_order(map(make, self._items.values()))
         self._units = {key: units for key, (units, _) in zip(self._items, made, strict=True)}
         self._pixels = {pixels.unit: pixels for _, item_pixels in made for pixels in item_pixels}
         if self._early:

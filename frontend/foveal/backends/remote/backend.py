@@ -25,7 +25,7 @@ from foveal_shared.sampling import SamplingError
 logger = logging.getLogger(__name__)
 
 _CACHE_MB = 1024
-_HEADER_SECONDS = 5  # after that a stream needs its headers, to send keep-alive comments
+_HEADER_SECONDS = 5  # after that a stream needs its headers, to send keep-alives
 _USUAL_CONTEXT = 8192  # where neither the workers nor the configuration state one
 # The flags that only a local engine reads.
 _LOCAL = (

@@ -30,11 +30,11 @@ class Pictures:
 
     async def file(self, image: Item) -> bytes:
         """The image's file, if a remote worker would see in it what a viewer shows. Else a PNG of that."""
-        file = image.pictures[0].file
+        file, page = image.pictures[0].file, image.part.page
         with blamed_on(image.part.param):
-            if await image.processor.is_plain(file, image.tenant):
+            if page is None and await image.processor.is_plain(file, image.tenant):
                 return bytes(file.view())
-        picture = Picture(digest(b"png", image.tenant, file.key), file)
+        picture = Picture(digest(b"png", image.tenant, file.key, repr(page).encode()), file, page=page)
         plan = replace(image.plan, transform=Png(), unit_rows=(0,))
         (png,) = (await self.tiles(replace(image, pictures=(picture,), plan=plan))).tiles
         return bytes(png.data)

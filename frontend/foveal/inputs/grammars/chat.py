@@ -27,7 +27,7 @@ def _is_enforced(tools: Tools, tool: Tool) -> bool:
 def _schema(tools: Tools, tool: Tool) -> dict[str, Any]:
     """The schema that a tool's arguments are held to."""
     given = tool.function.get("parameters", _NO_ARGUMENTS) if _is_enforced(tools, tool) else {}
-    return {**given, "type": "object"}
+    return {**(given if tool.relaxed is None else tool.relaxed), "type": "object"}
 
 
 def _json_arguments(tools: Tools | None) -> dict[str, Grammar]:

@@ -16,7 +16,7 @@ from foveal.media.item import MAX_UNITS, MediaError, in_frame
 _HEADER = re.compile(r"\s*data:([^,]{0,65536}),", re.IGNORECASE)
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
 _TRAILING = ", \r\n"
-_MAX_FRAMES = 4 * MAX_UNITS
+MAX_FRAMES = 4 * MAX_UNITS
 _CHUNK = 2**18  # characters, in whole groups of four
 
 
@@ -37,8 +37,8 @@ def read_data_url(url: str, may_be_frames: bool = False) -> bytes | list[bytes]:
         return _joined(unquote_to_bytes(chunk.encode(errors="replace")) for chunk in _chunks(url, start, end))
     if not (may_be_frames and (kind == "video/jpeg" or url.find(",", start) >= 0)):
         return read_base64(url, start, end)
-    if (count := sum(chunk.count(",") for chunk in _chunks(url, start, end)) + 1) > _MAX_FRAMES:
-        raise MediaError(f"has {count} frames, above the limit of {_MAX_FRAMES}")
+    if (count := sum(chunk.count(",") for chunk in _chunks(url, start, end)) + 1) > MAX_FRAMES:
+        raise MediaError(f"has {count} frames, above the limit of {MAX_FRAMES}")
     while end > start and url[end - 1] in _TRAILING:
         tail = url[max(start, end - _CHUNK) : end]
         end -= len(tail) - len(tail.rstrip(_TRAILING))

@@ -12,7 +12,7 @@ from msgspec import Struct
 from foveal.errors import quoted
 from foveal.media.config import MediaConfig
 from foveal.media.content import Clip, Content, FrameList, MediaFile, UuidEntry, hashed
-from foveal.media.item import MediaError, Modality, in_frame
+from foveal.media.item import Kind, MediaError, in_frame
 from foveal.media.sources.data_urls import Base64, read_base64, read_data_url
 from foveal.media.sources.fetch import HostRules, ReadLimit, fetch
 from foveal.media.sources.files import allowed_folder, path_of, read_file, status_of
@@ -23,7 +23,8 @@ from foveal_shared.client import current_client
 from foveal_shared.fairness import FairThreads
 from foveal_shared.keys import digest
 
-READ_LIMITS: dict[Modality, ReadLimit] = {
+READ_LIMITS: dict[Kind, ReadLimit] = {
+    "document": ReadLimit(2**29, 60),
     "image": ReadLimit(2**27, 20),
     "video": ReadLimit(2**30, 120),
     "audio": ReadLimit(2**28, 40),
@@ -71,7 +72,7 @@ class SourceReader:
     async def read(
         self,
         source: object,
-        modality: Modality,
+        kind: Kind,
         tenant: bytes,
         slots: asyncio.Semaphore,
         kept: UuidEntry | None,
@@ -89,10 +90,10 @@ class SourceReader:
             return UuidEntry(None, FrameList(tuple(frames), source.clip))
         if isinstance(source, str | Path) and address_of(source):
             async with slots:
-                return await self._read_address(source, READ_LIMITS[modality], tenant, kept)
-        if modality == "image" and isinstance(source, str) and len(source) <= _INLINE_CHARACTERS:
-            return UuidEntry(None, _read_inline(source, modality, copy))
-        return UuidEntry(None, await self._threads.run(_read_inline, source, modality, copy))
+                return await self._read_address(source, READ_LIMITS[kind], tenant, kept)
+        if kind == "image" and isinstance(source, str) and len(source) <= _INLINE_CHARACTERS:
+            return UuidEntry(None, _read_inline(source, kind, copy))
+        return UuidEntry(None, await self._threads.run(_read_inline, source, kind, copy))
 
     async def _read_frames(
         self, frames: object, tenant: bytes, slots: asyncio.Semaphore, copies: Iterator[MediaFile | None]
@@ -139,7 +140,7 @@ class SourceReader:
             return await self._threads.run(hashed, await fetch(url, self._hosts, limit, reservation))
 
 
-def _read_inline(source: object, modality: Modality, copy: Content | None) -> Content:
+def _read_inline(source: object, kind: Kind, copy: Content | None) -> Content:
     if isinstance(source, bytes | bytearray | memoryview):
         return hashed(bytes(source), copy)
     if isinstance(source, Base64):
@@ -148,7 +149,7 @@ def _read_inline(source: object, modality: Modality, copy: Content | None) -> Co
         return hashed(source.as_wav(), copy)
     if not isinstance(source, str):
         return hashed(copy_image(source), copy)
-    data = read_data_url(source, may_be_frames=modality == "video")
+    data = read_data_url(source, may_be_frames=kind == "video")
     if isinstance(data, bytes):
         return hashed(data, copy)
     return FrameList(tuple(map(hashed, data, _frames_of(copy))), Clip(frames=len(data), sampled=True))

@@ -43,6 +43,10 @@ class Processing(Struct, frozen=True, tag=True):
     kwargs: bytes  # the image processor's, as JSON; a processor may change the dict that it is given
     shrunk: Size | None = None  # what the picture is resized to first
 
+    def source_size(self, size: Size) -> Size:
+        """The size at which to draw a page that was planned at this one."""
+        return self.shrunk or size
+
     def apply(self, image: NDArray[np.uint8]) -> list[NDArray[np.uint8]]:
         import safetensors.torch
 

@@ -39,6 +39,11 @@ class Tiling(Struct, frozen=True, tag=True, kw_only=True):
             tiling, across = replace(self, size=across * self.tile), across - 1
         return tiling
 
+    def source_size(self, size: Size) -> Size:
+        """The size at which to draw a page that was planned at this one."""
+        scaled = self._scaled(size)
+        return scaled if self.grid(scaled) == self.grid(size) else size
+
     def apply(self, image: NDArray[np.uint8]) -> list[NDArray[np.uint8]]:
         size, tile = Size(*image.shape[1:]), self.tile
         scaled = self._scaled(size)

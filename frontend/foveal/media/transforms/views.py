@@ -74,6 +74,13 @@ class Views(Struct, frozen=True, tag=True, kw_only=True):
         """The bytes of one picture's tiles."""
         return sum(3 * size.height * size.width for size in (_size_after(view[-1]) for view in self.views))
 
+    def source_size(self, size: Size) -> Size:
+        """The size at which to draw a page that was planned at this one. A crop counts the planned pixels."""
+        firsts = [view[0] for view in self.views if view and isinstance(view[0], Size)]
+        if len(firsts) < len(self.views):
+            return size
+        return Size(max(first.height for first in firsts), max(first.width for first in firsts))
+
     def apply(self, image: NDArray[np.uint8]) -> list[NDArray[np.uint8]]:
         tiles = []
         for number, view in enumerate(self.views):

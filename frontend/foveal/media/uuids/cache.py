@@ -53,7 +53,7 @@ class UuidCache:
         """Return a part's content. Given data replaces the uuid's, but its own URL is not fetched again."""
         if part.uuid is None:
             return (await load(None)).content
-        uuid, address = ScopedUuid(tenant, part.modality, part.uuid), address_of(part.source)
+        uuid, address = ScopedUuid(tenant, part.kind, part.uuid), address_of(part.source)
         entry = await self._look_up(uuid, has_data=part.source is not None and address is None)
         latest = self._pending[uuid][-1] if uuid in self._pending else entry
         is_known = latest and (part.source is None or (is_remote(part.source) and address == latest.address))
@@ -61,8 +61,8 @@ class UuidCache:
             self.use.count(True)
         elif part.source is None:
             self.use.count(False)
-            problem = f"has only the uuid {quoted(part.uuid, 300)}, which names no {part.modality} here"
-            raise MediaCacheMiss(f"{part.param} {problem}; send the {part.modality} with it", part.param)
+            problem = f"has only the uuid {quoted(part.uuid, 300)}, which names no {part.kind} here"
+            raise MediaCacheMiss(f"{part.param} {problem}; send the {part.kind} with it", part.param)
         else:
             latest = _PendingLoad(address, partial(self._load, load, entry))
             self._pending.setdefault(uuid, []).append(latest)
@@ -71,7 +71,7 @@ class UuidCache:
     def forget(self, part: MediaPart, tenant: bytes) -> None:
         """Forget a uuid whose media proved damaged, so that its URL is fetched again."""
         if part.uuid is not None:
-            self._bind(uuid := ScopedUuid(tenant, part.modality, part.uuid), None)
+            self._bind(uuid := ScopedUuid(tenant, part.kind, part.uuid), None)
             if self._stored:
                 self._stored.delete(uuid)
 

@@ -16,7 +16,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from foveal.media.content import Clip, Content, FrameList, MediaFile, Raster, UuidEntry
-from foveal.media.item import Modality
+from foveal.media.item import Kind
 from foveal.media.uuids.peers import Peers
 from foveal_shared.keys import digest
 from foveal_shared.messages import StoreFault
@@ -28,7 +28,7 @@ _RETRY_SECONDS = 0.5
 
 class ScopedUuid(NamedTuple):
     tenant: bytes
-    modality: Modality
+    kind: Kind
     text: str
 
 
@@ -200,7 +200,7 @@ class StoredUuids:
 
 
 def _key_of(uuid: ScopedUuid) -> bytes:
-    return digest(b"name", uuid.tenant, uuid.modality.encode(), uuid.text.encode(errors="surrogatepass"))
+    return digest(b"name", uuid.tenant, uuid.kind.encode(), uuid.text.encode(errors="surrogatepass"))
 
 
 def _media_key(uuid: ScopedUuid, content_key: bytes) -> bytes:

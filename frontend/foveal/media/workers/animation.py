@@ -9,10 +9,9 @@ from PIL import Image, ImageSequence
 
 from foveal.media.content import Clip, FileData
 from foveal.media.display import read_orientation
-from foveal.media.workers.image import opened, shown
+from foveal.media.workers import image as still
+from foveal.media.workers.image import ANIMATED, opened, shown
 from foveal.media.workers.video import Timeline
-
-_ANIMATED = ("GIF", "PNG", "WEBP", "AVIF")  # the other formats' further pictures are pages or previews
 
 
 def probe(data: FileData) -> Clip:
@@ -24,18 +23,23 @@ def probe(data: FileData) -> Clip:
 def decode(data: FileData, frames: Sequence[int]) -> Iterator[NDArray[np.uint8]]:
     with opened(data) as image:
         timeline = _timeline(image)
+    if timeline.clip.frames == 1:
+        yield from (still.decode(data) for _ in frames)
+        return
     with opened(data) as image:
+        space = still.colour_space(image, data)
         for frame in frames:
-            if image.format in _ANIMATED:
-                image.seek(timeline.shown_at(frame))
+            image.seek(timeline.shown_at(frame))
             image.load()
-            yield shown(image, read_orientation(image))
+            yield shown(image, read_orientation(image), space)
 
 
 def _timeline(image: Image.Image) -> Timeline:
     """Decode every frame, since only then does Pillow tell how long it is shown."""
+    if image.format not in ANIMATED:
+        return Timeline([0], 0.1)
     durations = []
-    for frame in ImageSequence.Iterator(image) if image.format in _ANIMATED else [image]:
+    for frame in ImageSequence.Iterator(image):
         frame.load()
         milliseconds = frame.info.get("duration") or 0
         durations.append(milliseconds if milliseconds > 10 else 100)  # as browsers play them

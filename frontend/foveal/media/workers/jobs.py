@@ -2,8 +2,8 @@
 
 from msgspec import Struct
 
-from foveal.media.content import Header, Raster
-from foveal.media.item import Modality
+from foveal.media.content import Header, Page, Raster
+from foveal.media.item import Kind
 from foveal.media.transforms import AnyTransform
 from foveal.media.transforms.processor import Measured, Question
 from foveal_shared.messages import Pixels
@@ -12,7 +12,7 @@ from foveal_shared.messages import Pixels
 class Probe(Struct, frozen=True, tag=True):
     """Read the file's `Header`."""
 
-    modality: Modality
+    kind: Kind
     with_frame_size: bool = False  # this decodes the first frame, since only frames state their rotation
 
 
@@ -38,6 +38,14 @@ class Decode(Struct, frozen=True, tag=True):
     tenant: bytes  # it goes into every key
     frames: tuple[int, ...] | None = None  # of a video file
     raster: Raster | None = None  # if the file holds raw pixels
+    page: Page | None = None
+
+
+class ReadText(Struct, frozen=True, tag=True):
+    """Read the text layers of a PDF's pages, each as an answer, or else a text file."""
+
+    pages: tuple[int, ...] | None
+    most_characters: int
 
 
 class Refused(Struct, frozen=True, tag=True):
@@ -45,5 +53,11 @@ class Refused(Struct, frozen=True, tag=True):
 
 
 Tiles = tuple[Pixels, ...]  # what a transform makes of one picture
-Job = Probe | ProbeSoundtrack | CheckPlain | Measure | Decode
-Answer = Header | bool | Measured | Tiles | Refused
+Job = Probe | ProbeSoundtrack | CheckPlain | Measure | Decode | ReadText
+Answer = Header | bool | str | Measured | Tiles | Refused
+
+
+def count_answers(job: Job) -> int:
+    return len(
+        (job.frames if isinstance(job, Decode) else job.pages if isinstance(job, ReadText) else ()) or [0]
+    )

@@ -3,7 +3,8 @@
 import contextlib
 import os
 import socket
-from collections.abc import Iterator
+import warnings
+from collections.abc import Callable, Iterator
 from itertools import islice
 from pathlib import Path
 from types import ModuleType
@@ -16,13 +17,13 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 from PIL import Image
 
-from foveal.media.content import FileData, Header, Raster, Size, open_bytes
-from foveal.media.item import MAX_PIXELS, MediaError
+from foveal.media.content import Document, FileData, Header, Page, Raster, Size, open_bytes
+from foveal.media.item import MAX_PIXELS, Kind, MediaError
 from foveal.media.transforms import Preload
 from foveal.media.transforms.mel_windows import MelWindows
 from foveal.media.transforms.processor import ModelSource, load_processor
 from foveal.media.transforms.spectrum import Spectrum, Waveform, extractor_class
-from foveal.media.workers import animation, image, sound, video
+from foveal.media.workers import animation, document, image, pdf, sound, video
 from foveal.media.workers.jobs import (
     Answer,
     CheckPlain,
@@ -31,13 +32,21 @@ from foveal.media.workers.jobs import (
     Measure,
     Probe,
     ProbeSoundtrack,
+    ReadText,
     Refused,
     Tiles,
+    count_answers,
 )
 from foveal.media.workers.pool import PRELOAD_VARIABLE
 from foveal_shared.forks import MemoryFile, Packet, receive, send, serve_forks
 from foveal_shared.keys import UnitKey, digest
 from foveal_shared.messages import Pixels, Unit
+
+_PROBES: dict[Kind, Callable[[FileData], Header]] = {
+    "image": document.probe_image,
+    "document": document.probe,
+    "audio": sound.probe,
+}
 
 
 def main() -> NoReturn:
@@ -51,6 +60,7 @@ def main() -> NoReturn:
                 load_processor(source)
     Image.init()
     Image.MAX_IMAGE_PIXELS = MAX_PIXELS
+    warnings.filterwarnings("ignore", module="PIL")  # about a caller's file, and not for the log
     serve_forks(object, _work)
 
 
@@ -64,7 +74,9 @@ def _work(link: socket.socket, _: object) -> NoReturn:
 def _answer(link: socket.socket, packet: Packet) -> None:
     file = MemoryFile(packet.descriptors[0]) if packet.descriptors else None
     try:
-        for answer in run(packet.decode(Job), b"" if file is None else file.path):
+        job = packet.decode(Job)
+        # The job is not resumed after its last answer, when an error would be taken for the next job's.
+        for answer in islice(run(job, b"" if file is None else file.path), count_answers(job)):
             send(link, answer)
     except MediaError as error:
         send(link, Refused(str(error)))
@@ -79,6 +91,8 @@ def run(job: Job, data: FileData) -> Iterator[Answer]:
             yield sound.probe_soundtrack(data)
         case CheckPlain():
             yield image.is_plain(data)
+        case ReadText():
+            yield from document.read_texts(job, data)
         case Measure():
             yield job.question.answer()
         case Decode(transform=MelWindows() | Spectrum() | Waveform() as transform):
@@ -86,25 +100,28 @@ def run(job: Job, data: FileData) -> Iterator[Answer]:
         case Decode(raster=Raster() as raster):
             with open_bytes(data) as file:
                 yield _transform(job, image.decode(replace(raster, pixels=file.read())).transpose(2, 0, 1))
-        case Decode(frames=None):
-            yield _transform(job, image.decode(data).transpose(2, 0, 1))
+        case Decode(page=Page(index=index, size=Size() as size)):
+            yield _transform(job, pdf.render(data, index, size).transpose(2, 0, 1))
+        case Decode(frames=None, page=page):
+            yield _transform(job, image.decode(data, page.index if page else 0).transpose(2, 0, 1))
         case Decode(frames=tuple(frames)):
-            # The reader is not resumed after the last frame, when an error would be taken for the next job's.
-            for frame in islice(clip_reader(data).decode(data, frames), len(frames)):
+            for frame in clip_reader(data).decode(data, frames):
                 yield _transform(job, frame.transpose(2, 0, 1))
 
 
 def clip_reader(data: FileData) -> ModuleType:
     try:
-        image.probe(data)
+        header = image.probe(data)
     except image.NotAnImage:
         return video
+    if isinstance(header, Document):
+        raise MediaError(f"has {len(header.pages)} pages; send it as an image or a file")
     return animation
 
 
 def _probe(job: Probe, data: FileData) -> Header:
-    if job.modality != "video":
-        return image.probe(data) if job.modality == "image" else sound.probe(data)
+    if job.kind != "video":
+        return _PROBES[job.kind](data)
     reader = clip_reader(data)
     clip: Header = reader.probe(data)
     if not job.with_frame_size:

@@ -12,7 +12,7 @@ from foveal.media.content import MediaFile
 from foveal.media.item import MediaError
 from foveal.media.transforms import Preload
 from foveal.media.transforms.processor import ModelSource
-from foveal.media.workers.jobs import Answer, Decode, Job, Refused
+from foveal.media.workers.jobs import Answer, Decode, Job, Refused, count_answers
 from foveal.runtime.fork_server import Child, ForkError, ForkServer
 from foveal.runtime.tasks import abandon
 from foveal_shared.cores import usable_cores
@@ -71,7 +71,7 @@ class MediaWorkers:
     async def run(
         self, job: Job, file: MediaFile | None = None, on_answer: OnAnswer | None = None
     ) -> list[Any]:
-        """Run a job and return its answers: one for each frame of a video, or else one. Raises `MediaError`.
+        """Run a job and return its answers: one for each frame or page, or else one. Raises `MediaError`.
 
         `on_answer` gets each answer as it arrives, and again if the job is retried. If the caller is
         cancelled, a video stops, and any other job runs to its end so that its worker can be kept.
@@ -114,8 +114,8 @@ class MediaWorkers:
     ) -> list[Answer]:
         send(worker.link, job, *([] if file is None else [file.descriptor]))
         answers: list[Answer] = []
-        for index in range(len(job.frames) if isinstance(job, Decode) and job.frames else 1):
-            async with asyncio.timeout(self._deadline):  # each frame has the whole deadline
+        for index in range(count_answers(job)):
+            async with asyncio.timeout(self._deadline):  # each frame or page has the whole deadline
                 answers.append(answer := await worker.receive(Answer))
             if isinstance(answer, Refused):
                 break

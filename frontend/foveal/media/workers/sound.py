@@ -12,12 +12,15 @@ from numpy.typing import NDArray
 from foveal.media.content import FileData, Sound
 from foveal.media.item import MediaError
 from foveal.media.options import SOUNDTRACK_KEY
-from foveal.media.workers.image import describe
-from foveal.media.workers.video import open_container
+from foveal.media.workers.containers import open_container
+from foveal.media.workers.kinds import describe
 
 _MAX_SECONDS = 3600
 _LOUDEST = 2**16  # full scale is 1, though some programs write the values of 16-bit integers as floats
-_CONTAINERS = "wav,w64,mp3,flac,ogg,mov,matroska,aac,aiff,caf,au,amr,asf,avi,flv,mpegts,mpeg,mxf,dv"
+_CONTAINERS = (
+    "wav,w64,mp3,flac,ogg,mov,matroska,aac,loas,aiff,caf,au,amr,asf,avi,flv,mpegts,mpeg,mxf,dv,"
+    "ac3,eac3,dts,truehd,wv,ape,tta,nistsphere"
+)
 
 
 def probe(data: FileData) -> Sound:

@@ -5,31 +5,31 @@ the packets, which costs little beside decoding, and only those that a wanted fr
 """
 
 import math
-import struct
 from bisect import bisect_right
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import islice
+from typing import cast
 
 import av
 import numpy as np
 from av.container import InputContainer
 from av.stream import Disposition
-from av.video.reformatter import ColorPrimaries, ColorTrc, VideoReformatter
+from msgspec.structs import replace
 from numpy.typing import NDArray
-from PIL import Image
 
-from foveal.media.content import Clip, FileData, open_bytes
-from foveal.media.display import orientation_of_matrix
+from foveal.media.content import Clip, FileData
 from foveal.media.item import MAX_PIXELS, MAX_SECONDS, MediaError, check_pixels
-from foveal.media.workers.image import describe, shown
+from foveal.media.workers.containers import open_container
+from foveal.media.workers.kinds import describe
+from foveal.media.workers.screen import Screen
 
 _LEAST_UNEVEN_RATE = 10
 _CONTAINERS = "mov,matroska,avi,flv,mpegts,mpeg,ogg,asf,mxf,dv,ivf,yuv4mpegpipe,h264,hevc,m4v,mpegvideo,obu"
 _DEFAULT_RATE = 25
-_HDR = (ColorTrc.SMPTE2084, ColorTrc.ARIB_STD_B67)
+_ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}  # FFmpeg's own drop the alpha plane
 
 
 class Timeline:
@@ -64,30 +64,18 @@ class _Index:
 
 
 def probe(data: FileData) -> Clip:
-    return _walk(data).timeline.clip
+    with _opened(data) as (container, _):
+        has_sound = bool(container.streams.audio)
+    return replace(_walk(data).timeline.clip, has_sound=has_sound)
 
 
 def decode(data: FileData, frames: Sequence[int]) -> Iterator[NDArray[np.uint8]]:
     """Decode the frames with these ascending numbers, upright and in sRGB."""
-    index, reformatter = _walk(data), VideoReformatter()
+    index = _walk(data)
     with _opened(data) as (container, stream):
-        player = _Player(container, stream, index)
+        player, screen = _Player(container, stream, index), Screen(stream)
         for frame in frames:
-            yield _shown(player.advance(index.timeline.shown_at(frame)), reformatter)
-
-
-@contextmanager
-def open_container(data: FileData, formats: str, **options: str) -> Iterator[InputContainer | None]:
-    """Open a file that is in one of these formats, or else give `None`.
-
-    No other format and no protocol is allowed, since some of FFmpeg's readers open the URLs in a playlist.
-    """
-    options |= {"format_whitelist": formats, "protocol_whitelist": "none"}
-    with open_bytes(data) as file, ExitStack() as stack:
-        container = None
-        with suppress(av.FFmpegError, OSError, ValueError):
-            container = stack.enter_context(av.open(file, "r", options=options, metadata_errors="ignore"))
-        yield container
+            yield screen.show(player.advance(index.timeline.shown_at(frame)))
 
 
 @contextmanager
@@ -151,6 +139,9 @@ class _Player:
 
     def __init__(self, container: InputContainer, stream: av.VideoStream, index: _Index) -> None:
         self._codec, self._index = stream.codec_context, index
+        has_alpha = "1" in (stream.metadata.get("alpha_mode"), stream.metadata.get("ALPHA_MODE"))
+        if has_alpha and (name := _ALPHA_DECODERS.get(self._codec.name)):
+            self._codec = cast(av.VideoCodecContext, av.CodecContext.create(name, "r"))
         self._codec.thread_count = 1  # the media workers run side by side, and beside the engine
         self._packets = _packets(container, stream)
         self._taken = self._seen = 0  # packets, and frames
@@ -193,18 +184,3 @@ class _Player:
             self._codec.skip_frame = "NONREF" if packet.pts is not None and packet.pts < stamp else "DEFAULT"
         with suppress(av.InvalidDataError):  # players go on past a damaged packet
             self._ready += self._codec.decode(packet)
-
-
-def _shown(frame: av.VideoFrame, reformatter: VideoReformatter) -> NDArray[np.uint8]:
-    hdr = frame.color_trc in _HDR
-    converted = reformatter.reformat(
-        frame,
-        format="rgba" if any(part.is_alpha for part in frame.format.components) else "rgb24",
-        dst_color_trc=ColorTrc.IEC61966_2_1 if hdr else None,
-        dst_color_primaries=ColorPrimaries.BT709 if hdr else None,
-        threads=1,
-    )
-    orientation = 1
-    if matrix := frame.side_data.get("DISPLAYMATRIX"):
-        orientation = orientation_of_matrix(*struct.unpack_from("2i4x2i", bytes(matrix)))
-    return shown(Image.fromarray(converted.to_ndarray()), orientation)

@@ -1,6 +1,7 @@
 """Whisper: a window of audio is one unit. The decoder reads it by cross-attention, not from the prompt."""
 
 from collections.abc import Mapping
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +36,7 @@ class Markers(Struct, frozen=True, kw_only=True):
     languages: tuple[Language, ...]  # none in an English-only model, whose prompt names no task either
     rules: Speech
     rows: int  # encoder rows in a window; a timestamp is an index into them
+    alignment_heads: tuple[tuple[int, int], ...]  # the layer and head of each that follows the speech
 
 
 class _Windows(Sounds):
@@ -66,6 +68,8 @@ class Whisper(Family):
         known = {code: name for code, name in LANGUAGES.items() if f"<|{code}|>" in vocabulary}
         multilingual = stated.get("is_multilingual", config.vocab_size >= _MULTILINGUAL_TOKENS)
         languages = [Language(code, name, vocabulary[f"<|{code}|>"]) for code, name in known.items()]
+        layers = range(config.decoder_layers // 2, config.decoder_layers)
+        upper_half = product(layers, range(config.decoder_attention_heads))  # OpenAI's default
         markers = Markers(
             start=config.decoder_start_token_id,
             previous=vocabulary["<|startofprev|>"],
@@ -80,6 +84,9 @@ class Whisper(Family):
                 latest_start=stated.get("max_initial_timestamp_index"),
             ),
             rows=config.max_source_positions,
+            alignment_heads=tuple(
+                (layer, head) for layer, head in stated.get("alignment_heads") or upper_half
+            ),
         )
         return Settings(
             {}, {"extractor": extractor_values(processor), "markers": msgspec.to_builtins(markers)}

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from foveal.errors import bad_request, quoted
 from foveal.inputs.prompt import Prompt, Raw, tenant_of
-from foveal.media.content import MediaFile
+from foveal.media.content import MediaFile, Sound
 from foveal.media.item import MediaPart, blamed_on
 from foveal.media.sources.objects import Samples
 from foveal.media.transforms.spectrum import Waveform
@@ -23,10 +23,11 @@ from foveal.models.families.whisper import Language, Whisper
 from foveal.outputs.generation import Generation, TokenOutput
 from foveal.pipeline.pipeline import Pipeline
 from foveal.pipeline.speech.pauses import Pauses
-from foveal.pipeline.speech.transcript import Segment, Transcript, split_window
+from foveal.pipeline.speech.transcript import Segment, Transcript, Word, split_window
+from foveal.pipeline.speech.words import split_words
 from foveal.runtime.admission import Reservation
 from foveal_shared.constraints import OneOf
-from foveal_shared.sampling import SamplingParams, check_sampling
+from foveal_shared.sampling import Alignment, SamplingParams, check_sampling
 
 _LEAST_SECONDS = 0.2  # a shorter remainder holds no word, and Whisper would invent one
 # OpenAI's thresholds. Text that compresses better is a loop, and is tried again at these temperatures.
@@ -44,11 +45,13 @@ class Transcription(Struct, frozen=True, kw_only=True):
     cache_salt: str | None
     timed: bool  # whether segments are wanted
     scored: bool  # whether each segment needs its `no_speech_prob`
+    with_words: bool  # whether each word needs its times
 
 
 class _Attempt(Struct, frozen=True):
     """One attempt to transcribe a window."""
 
+    prompt: list[int]
     outputs: list[TokenOutput]
     temperature: float
     avg_logprob: float
@@ -105,8 +108,9 @@ class Transcriber:
     async def _open(self) -> tuple[MediaPart, NDArray[np.float32]]:
         part = self._request.sound
         tenant = tenant_of(self._reservation.owner, self._request.cache_salt)
-        ((content, facts),) = await self._pipeline.planner.identify([part], tenant, self._reservation)
+        ((_, content, facts),) = await self._pipeline.planner.identify([part], tenant, self._reservation)
         assert isinstance(content, MediaFile)
+        assert isinstance(facts, Sound)
         self._transcript.seconds, length = facts.seconds, facts.samples_at(self._rate)
         self._reservation.hold(4 * length)
         with blamed_on(part.param):
@@ -157,7 +161,9 @@ class Transcriber:
         transcript.sound_tokens += markers.rows
         text = self._words([output.token for output in outputs]).encode()
         avg_logprob = fmean(output.logprobs.chosen for output in outputs if output.logprobs)
-        return _Attempt(outputs, params.temperature, avg_logprob, len(text) / len(zlib.compress(text)))
+        return _Attempt(
+            tokens, outputs, params.temperature, avg_logprob, len(text) / len(zlib.compress(text))
+        )
 
     async def _no_speech_prob(self, sound: MediaPart) -> float:
         """Ask the model for the probability that the window has no speech."""
@@ -194,8 +200,30 @@ class Transcriber:
                         no_speech_prob=silence,
                     )
                 )
+        if self._request.with_words and text.strip():
+            rows, place = [*await self._align(sound, attempt.prompt, tokens, ticks), ticks], 0
+            for segment in segments:
+                places = [
+                    place + n for n, token in enumerate(segment.tokens) if token < self._markers.rules.end
+                ]
+                code = self._language.code if self._language else None
+                for word, span in split_words([tokens[n] for n in places], self._tokenizer.token_bytes, code):
+                    # A token's attention is on what follows it, so its row is where it ends.
+                    first, last = places[span[0]], places[span[-1]]
+                    begins = max(rows[first - 1] if first else 0, segment.start)
+                    transcript.words.append(Word(word, seconds(begins), seconds(max(rows[last], begins))))
+                place += len(segment.tokens)
         await self._add_text(text)
         return min(covered, ticks)
+
+    async def _align(self, sound: MediaPart, prompt: list[int], tokens: list[int], ticks: int) -> list[int]:
+        """Ask the model for the tick of each of a window's tokens."""
+        alignment = Alignment(len(prompt), ticks, self._markers.alignment_heads)
+        params = SamplingParams(max_tokens=0, alignment=alignment, extra_args=self._request.params.extra_args)
+        async with self._generating(sound, [*prompt, *tokens], params) as generation:
+            (output,) = [output async for output in generation]
+        assert output.aligned_rows is not None
+        return output.aligned_rows
 
     async def _likeliest(self, sound: MediaPart, tokens: list[int], among: tuple[int, ...]) -> TokenOutput:
         """Ask the model for the likeliest of these tokens, with its probability."""
@@ -211,9 +239,7 @@ class Transcriber:
     ) -> AsyncIterator[Generation]:
         prompt = Prompt(Raw(tokens, (sound,)), "prompt", cache_salt=self._request.cache_salt)
         with self._reservation.temporary_claims():
-            async with self._pipeline.generate(
-                self._reservation, [prompt], params, clip_max_tokens=True
-            ) as generation:
+            async with self._pipeline.generate(self._reservation, [prompt], params) as generation:
                 await self._emit("")
                 yield generation
         self._transcript.encoded_tokens += generation.usage.prompt_tokens_details.encoded_tokens or 0

@@ -23,12 +23,19 @@ class Segment(Struct, frozen=True, kw_only=True):
     no_speech_prob: float
 
 
+class Word(Struct, frozen=True):
+    word: str
+    start: float
+    end: float
+
+
 @dataclass
 class Transcript:
     seconds: float = 0
     language: str = "english"
     text: str = ""
     segments: list[Segment] = field(default_factory=list)
+    words: list[Word] = field(default_factory=list)
     # Sums over the windows. Only `encoded_tokens` includes the requests that detect a language or silence.
     prompt_tokens: int = 0
     completion_tokens: int = 0

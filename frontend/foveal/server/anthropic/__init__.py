@@ -14,8 +14,7 @@ async def messages(exchange: Exchange) -> None:
     pipeline = exchange.pipeline
     body, prompt, params = await exchange.run(read_request, exchange.reader, pipeline, exchange.body)
     exchange.check_model(body.model)
-    # As with Anthropic, `max_tokens` may exceed the room that is left. Agents always send a large one.
-    async with exchange.generate([prompt], params, clip_max_tokens=True) as generation:
+    async with exchange.generate([prompt], params) as generation:
         writer = MessageWriter(exchange, generation, params.max_tokens)
         await (writer.stream() if body.stream else writer.whole())
 

@@ -45,6 +45,7 @@ class AnthropicMessage(GenerationReply, tag="message"):
     usage: MessageUsage
     stop_reason: str | None
     stop_sequence: str | None
+    finish_reason: Literal["repetition"] | None = None
 
 
 class Event(GenerationReply):
@@ -72,7 +73,7 @@ class MessageWriter:
 
     async def stream(self) -> None:
         exchange = self._exchange
-        await exchange.begin_events(named=True)
+        await exchange.begin_events(lambda: Event("ping"), named=True)
         async for change, block in self._blocks:
             if change == "open" and not block.index:  # only now are the cached tokens known
                 start = Event("message_start", message=self._empty(), warnings=exchange.reader.warnings)
@@ -93,6 +94,8 @@ class MessageWriter:
         if last.finish_reason == "length":
             reached_max_tokens = self._generation.usage.completion_tokens == self._max_tokens
             reason = "max_tokens" if reached_max_tokens else "model_context_window_exceeded"
+        elif last.finish_reason == "repetition":  # the protocol's one reason for an answer that was cut off
+            return {"stop_reason": "max_tokens", "stop_sequence": None, "finish_reason": "repetition"}
         elif any(block.kind == "call" and block.arguments is not None for block in self._blocks.all):
             reason = "tool_use"
         else:

@@ -9,17 +9,19 @@ from msgspec.structs import replace
 
 from foveal.errors import RequestError, bad_request
 from foveal.media.item import MediaPart, check_uuid
-from foveal.media.options import OptionResolver
+from foveal.media.resolver import OptionResolver
 from foveal.models.families.whisper import Whisper
 from foveal.outputs.generation import PromptTokensDetails
 from foveal.pipeline.speech.transcriber import Transcriber, Transcription
-from foveal.pipeline.speech.transcript import Segment, Transcript
+from foveal.pipeline.speech.transcript import Segment, Transcript, Word
 from foveal.server.exchange import Exchange
 from foveal.server.reading.fields import Reader, Unsupported
-from foveal.server.reading.parts import ProcessorOptions
+from foveal.server.reading.media_parts import ProcessorOptions
 from foveal.server.reading.sampling_fields import ONE_PLAIN_CHOICE, RouteFields
 from foveal.server.writing import Json, Reply, new_id
 from foveal_shared.sampling import SamplingError
+
+_Granularity = Literal["segment", "word"]
 
 
 class AudioRequest(RouteFields, frozen=True, kw_only=True):
@@ -30,9 +32,9 @@ class AudioRequest(RouteFields, frozen=True, kw_only=True):
         "known_speaker_names": ([],),
         "known_speaker_references": ([],),
         "languages": ([],),
+        "repetition_detection": (),
         "stop": ([],),
         "structured_outputs": (),
-        "timestamp_granularities": ([], ["segment"], "segment"),
         "to_language": ("en",),
     }
     ignored = frozenset({"stream_continuous_usage_stats", "stream_include_usage", "user"})
@@ -43,6 +45,7 @@ class AudioRequest(RouteFields, frozen=True, kw_only=True):
     language: str | None = None
     prompt: str = ""
     response_format: Literal["json", "text", "verbose_json", "srt", "vtt"] = "json"
+    timestamp_granularities: _Granularity | tuple[_Granularity, ...] = ()
     cache_salt: str | None = None
     mm_processor_kwargs: ProcessorOptions = None
 
@@ -81,6 +84,7 @@ class AudioReply(Reply):
     language: str | None = None
     duration: float | None = None
     segments: list[Segment] | None = None
+    words: list[Word] | None = None
 
 
 class AudioEvent(Reply):
@@ -110,6 +114,10 @@ async def transcribe(exchange: Exchange, task: str = "transcribe") -> None:
     timed = body.response_format not in ("json", "text")
     if body.stream and timed:
         raise bad_request("stream", f"needs response_format to be json or text, not {body.response_format}")
+    if (with_words := "word" in body.timestamp_granularities) and body.response_format != "verbose_json":
+        raise bad_request(
+            "timestamp_granularities", "has word, which needs response_format to be verbose_json"
+        )
     job = Transcription(
         sound=body.sound(reader, pipeline.options),
         task=task,
@@ -119,6 +127,7 @@ async def transcribe(exchange: Exchange, task: str = "transcribe") -> None:
         cache_salt=body.cache_salt,
         timed=timed,
         scored=body.response_format == "verbose_json",
+        with_words=with_words,
     )
     events = _Events(exchange, task)
     on_text = events.add if body.stream else None
@@ -134,7 +143,9 @@ async def transcribe(exchange: Exchange, task: str = "transcribe") -> None:
     else:
         usage = DurationUsage(math.ceil(transcript.seconds), _details(transcript))
         verbose = (task, transcript.language, transcript.seconds, transcript.segments) if timed else ()
-        await exchange.reply(AudioReply(transcript.text, usage, *verbose, warnings=reader.warnings))
+        words = transcript.words if with_words else None
+        reply = AudioReply(transcript.text, usage, *verbose, warnings=reader.warnings)
+        await exchange.reply(replace(reply, words=words))
 
 
 def _details(transcript: Transcript) -> PromptTokensDetails:
@@ -151,7 +162,9 @@ class _Events:
     async def add(self, text: str) -> None:
         if not self._begun:
             self._begun = True
-            await self._exchange.begin_events()
+            await self._exchange.begin_events(
+                lambda: self._event("transcript.text.delta", "", None, delta="")
+            )
         if text:
             await self._send("transcript.text.delta", text, None, delta=text)
 
@@ -163,5 +176,8 @@ class _Events:
 
     async def _send(self, kind: str, content: str, finish_reason: str | None, **fields: Any) -> None:
         warnings, self._warnings = self._warnings, None
+        await self._exchange.event(self._event(kind, content, finish_reason, **fields, warnings=warnings))
+
+    def _event(self, kind: str, content: str, finish_reason: str | None, **fields: Any) -> AudioEvent:
         choices = [{"delta": {"content": content}, "finish_reason": finish_reason}]
-        await self._exchange.event(AudioEvent(kind, *self._envelope, choices, **fields, warnings=warnings))
+        return AudioEvent(kind, *self._envelope, choices, **fields)

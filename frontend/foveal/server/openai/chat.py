@@ -8,11 +8,13 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from foveal.errors import RequestError, bad_request
+from foveal.inputs.conversation import Tool
 from foveal.inputs.prompt import Prompt
 from foveal.outputs.generation import TokenOutput
 from foveal.outputs.logprobs import PromptLogprobs
 from foveal.server.exchange import Exchange
 from foveal.server.openai.common import Envelope, GenerationFields, ReplyChoice, Writer, check_choices
+from foveal.server.openai.custom_calls import custom_input, tools_of
 from foveal.server.openai.messages import ChatFields, Messages, read_chat
 from foveal.server.reading.fields import Fields, Reader, Unsupported, read_as
 from foveal.server.reading.formats import read_format
@@ -56,13 +58,19 @@ class Function(Struct, omit_defaults=True):
     name: str | None = None
 
 
+class Custom(Struct):
+    name: str
+    input: str
+
+
 class ToolCall(Struct, omit_defaults=True):
     """A tool call. In a stream, the events after its first have only `index` and more arguments."""
 
-    function: Function
+    function: Function | None = None
     index: int | None = None
     id: str | None = None
-    type: Literal["function"] | None = None
+    type: Literal["function", "custom"] | None = None
+    custom: Custom | None = None  # a stream sends such a call when it is whole
 
 
 class ChatMessage(Struct, omit_defaults=True):
@@ -132,7 +140,7 @@ async def _answer(exchange: Exchange, body: ChatRequest, prompts: Sequence[Promp
     if body.prediction is not None:
         text = _read_prediction(reader, body.prediction)
         prompts = [replace(prompt, prediction=text) for prompt in prompts]
-    await _ChatWriter(exchange, body).respond(prompts, params)
+    await _ChatWriter(exchange, body, tools_of(prompts[0])).respond(prompts, params)
 
 
 def _read_prediction(reader: Reader, given: dict[str, Any]) -> str:
@@ -143,11 +151,12 @@ def _read_prediction(reader: Reader, given: dict[str, Any]) -> str:
 
 
 class _ChatWriter(Writer):
-    def __init__(self, exchange: Exchange, body: ChatRequest) -> None:
+    def __init__(self, exchange: Exchange, body: ChatRequest, tools: Mapping[str, Tool]) -> None:
         super().__init__(exchange, body, ChatChunk if body.stream else ChatCompletion, new_id("chatcmpl-"))
         self._streams, self._with_reasoning = body.stream, body.include_reasoning
         self._calls: dict[int, int] = {}  # how many each choice has made so far
-        self._opened = 0
+        self._opened, self._tools = 0, tools
+        self._held: dict[int, ToolCall] = {}  # each choice's unfinished call of a custom tool
 
     def write(self, outputs: Sequence[TokenOutput], common: dict[str, Any]) -> ChatChoice:
         if not self._calls:  # nothing is written yet, and all choices have the same prompt
@@ -159,6 +168,9 @@ class _ChatWriter(Writer):
         ]
         common["delta" if self._streams else "message"] = self._message(outputs)
         return ChatChoice(ChatLogprobs(entries) if entries else None, **common)
+
+    def idle(self, common: dict[str, Any]) -> ChatChoice:
+        return ChatChoice(None, delta=ChatMessage(""), **common)
 
     def openings(self, index: int) -> list[ChatChoice]:
         """Open the earlier choices that have no token yet. OpenAI's client needs them to appear in order."""
@@ -176,7 +188,7 @@ class _ChatWriter(Writer):
         index = outputs[0].index
         is_first, count = index not in self._calls, self._calls.get(index, 0)
         texts = {"text": "", "reasoning": ""}
-        calls: list[ToolCall] = []
+        calls = [self._held.pop(index)] if index in self._held else []
         for output in outputs:
             for delta in output.deltas:
                 if delta.kind == "call":
@@ -184,14 +196,27 @@ class _ChatWriter(Writer):
                     calls.append(ToolCall(Function("", delta.text), number, new_id("call_"), "function"))
                 elif delta.kind == "arguments":
                     calls = calls or [ToolCall(Function(""), count - 1)]
+                    assert calls[-1].function is not None
                     calls[-1].function.arguments += delta.text
                 else:
                     texts[delta.kind] += delta.text
         self._calls[index] = count
+        if calls and not outputs[-1].finish_reason and self._is_custom(calls[-1]):
+            self._held[index] = calls.pop()
+        calls = [_as_custom(call) if self._is_custom(call) else call for call in calls]
         content = texts["text"] or (None if calls else "")
         reasoning = (self._with_reasoning and texts["reasoning"]) or None
         return ChatMessage(content, "assistant" if is_first else None, reasoning, reasoning, calls or None)
 
+    def _is_custom(self, call: ToolCall) -> bool:
+        return bool(call.function and call.function.name and self._tools[call.function.name].is_custom)
+
     def _entry(self, token: int, logprob: float, top: list[TokenLogprob] | None = None) -> TokenLogprob:
         data = self.tokenizer.token_bytes(token)
         return TokenLogprob(data.decode(errors="replace"), logprob, list(data), top)
+
+
+def _as_custom(call: ToolCall) -> ToolCall:
+    assert call.function is not None
+    custom = Custom(call.function.name or "", custom_input(call.function.arguments))
+    return replace(call, function=None, type="custom", custom=custom)

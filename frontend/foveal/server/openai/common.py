@@ -50,7 +50,7 @@ class GenerationFields(RouteFields, frozen=True, kw_only=True):
 
 class ReplyChoice(Struct, kw_only=True, omit_defaults=True):
     index: int
-    finish_reason: Literal["stop", "length", "tool_calls"] | None
+    finish_reason: Literal["stop", "length", "repetition", "tool_calls"] | None
     stop_reason: str | None
     token_ids: list[int] | None = None
 
@@ -62,6 +62,7 @@ class Envelope(GenerationReply, tag_field="object"):
     choices: Sequence[ReplyChoice]
     usage: Usage | None = None
     prompt_token_ids: list[int] | None = None
+    keep_alive: bool = False  # if so, the event has no token
 
 
 def check_choices(prompts: int, n: int, param: str) -> None:
@@ -85,6 +86,10 @@ class Writer(ABC):
     @abstractmethod
     def write(self, outputs: Sequence[TokenOutput], common: dict[str, Any]) -> ReplyChoice:
         """Write a choice's next tokens. `common` are the fields of `ReplyChoice`."""
+
+    @abstractmethod
+    def idle(self, common: dict[str, Any]) -> ReplyChoice:
+        """A choice's event that adds nothing. Many programs read `choices[0]` of every event."""
 
     def openings(self, index: int) -> Sequence[ReplyChoice]:
         """The events that a stream must send before one of this choice."""
@@ -124,12 +129,25 @@ class Writer(ABC):
         await self._exchange.reply(self._envelope(choices, with_usage=True))
 
     async def _stream(self, options: _StreamOptions) -> None:
-        exchange = self._exchange
-        await exchange.begin_events()
+        exchange, body, unfinished = self._exchange, self._body, set(range(len(self.generation.choices)))
+
+        def idle() -> Envelope:
+            common: dict[str, Any] = {
+                "finish_reason": None,
+                "stop_reason": None,
+                "token_ids": [] if body.return_token_ids else None,
+            }
+            choices = [self.idle(common | {"index": min(unfinished)})] if unfinished else []
+            usage = self.generation.usage if options.continuous_usage_stats else None
+            return self._kind(self._id, self._created, exchange.model_name, choices, usage, keep_alive=True)
+
+        await exchange.begin_events(idle)
         async for output in self.generation:
             choice = await self._choice([output])
             for opening in self.openings(output.index):
                 await exchange.event(self._envelope([opening], options.continuous_usage_stats))
+            if output.finish_reason:
+                unfinished.remove(output.index)
             await exchange.event(self._envelope([choice], options.continuous_usage_stats))
         if options.include_usage:
             await exchange.event(self._envelope([], with_usage=True))

@@ -106,6 +106,9 @@ class _CompletionWriter(Writer):
             text, logprobs if logprobs.tokens else None, self.prompt_logprobs(first), **common
         )
 
+    def idle(self, common: dict[str, Any]) -> CompletionChoice:
+        return CompletionChoice("", None, **common)
+
     def _echo(self, first: TokenOutput, logprobs: CompletionLogprobs) -> str:
         """Return the prompt's text. If the request has `logprobs`, also add the prompt's tokens to them."""
         prompt = self._prompts[first.index // (self._request.n or 1)]

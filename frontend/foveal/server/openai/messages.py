@@ -3,12 +3,14 @@
 from typing import Annotated, Any, ClassVar
 
 from foveal.errors import bad_request
-from foveal.inputs.conversation import Conversation, Message
+from foveal.inputs.conversation import CUSTOM_ARGUMENT, Conversation, Message
 from foveal.inputs.prompt import Prompt
-from foveal.media.options import OptionResolver
+from foveal.media.resolver import OptionResolver
 from foveal.server.reading.fields import Fields, Reader, Unsupported, read_as
 from foveal.server.reading.parts import Content, PartReader, PromptFields, read_role
 from foveal.server.reading.tools import NestedTool, read_openai_tools
+
+_PART_TYPES = "text, image_url, file, video_url, audio_url or input_audio"
 
 
 class _Function(Fields, frozen=True):
@@ -18,10 +20,16 @@ class _Function(Fields, frozen=True):
     arguments: str | dict[str, Any] = "{}"
 
 
+class _Custom(Fields, frozen=True):
+    name: str
+    input: str = ""
+
+
 class _ToolCall(Fields, frozen=True):
     ignored = frozenset({"index", "type"})
 
-    function: Annotated[dict[str, Any], read_as(_Function)]
+    function: Annotated[dict[str, Any], read_as(_Function)] | None = None
+    custom: Annotated[dict[str, Any], read_as(_Custom)] | None = None
     id: str = ""
 
 
@@ -61,7 +69,7 @@ def read_chat(reader: Reader, options: OptionResolver, chat: ChatFields, param: 
     if chat.continue_final_message and chat.add_generation_prompt:
         raise bad_request("continue_final_message", "needs add_generation_prompt to be false")
     tools = read_openai_tools(reader, chat.tools, chat.tool_choice, chat.parallel_tool_calls, nested=True)
-    parts = PartReader(reader, options, chat)
+    parts = PartReader(reader, options, chat, _PART_TYPES)
     messages = tuple(_message(reader, parts, value, f"{param}[{n}]") for n, value in enumerate(chat.messages))
     new_turn = chat.add_generation_prompt is not False and not chat.continue_final_message
     conversation = Conversation(messages, new_turn, chat.continue_final_message, tools)
@@ -75,8 +83,14 @@ def _message(reader: Reader, parts: PartReader, value: object, path: str) -> Mes
         raise bad_request(f"{path}.content", "is required")
     content, calls = parts.parts(message.content, f"{path}.content"), []
     for number, given in enumerate(message.tool_calls or ()):
-        call = reader.read(_ToolCall, given, f"{path}.tool_calls[{number}]")
-        function = reader.read(_Function, call.function, f"{path}.tool_calls[{number}].function")
+        call = reader.read(_ToolCall, given, place := f"{path}.tool_calls[{number}]")
+        if call.custom is not None:
+            custom = reader.read(_Custom, call.custom, f"{place}.custom")
+            function = _Function(custom.name, {CUSTOM_ARGUMENT: custom.input})
+        elif call.function is not None:
+            function = reader.read(_Function, call.function, f"{place}.function")
+        else:
+            raise bad_request(f"{place}.function", "is required")
         calls.append(parts.call(call.id, function.name, function.arguments))
     extras = {
         "name": message.name,

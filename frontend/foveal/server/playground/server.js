@@ -55,7 +55,7 @@ async function* eventsOf(reply) {
       if (line === "data: [DONE]") return;
       const event = JSON.parse(line.slice(6));
       if (event.error) throw new Refusal(event.error, event.error.code);
-      yield event;
+      if (!event.keep_alive) yield event;
     }
   }
 }

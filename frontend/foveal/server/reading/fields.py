@@ -43,7 +43,8 @@ def has_field(body: Any, name: str) -> bool:
 
 def schema_of(*kinds: type[Fields]) -> dict[str, Any]:
     """Return the JSON schema of an object whose fields are split among these structs."""
-    fields = [f for kind in kinds for f in msgspec.structs.fields(kind) if f.name not in _NOT_IN_JSON]
+    every = (f for kind in kinds for f in msgspec.structs.fields(kind))
+    fields = [f for f in every if not (f.name in _NOT_IN_JSON and f.type is Any)]
     # Keys in JSON are strings, also where they stand for numbers.
     types = {f.name: dict[str, float] | None if f.type == dict[int, float] | None else f.type for f in fields}
     properties = {name: msgspec.json.schema(kind) for name, kind in types.items()}

@@ -5,6 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal
 import msgspec
 
 from foveal.errors import bad_request
+from foveal.inputs.grammars.relaxing import relaxed
 from foveal.inputs.grammars.rules import of_choice, of_pattern, of_schema
 from foveal.server.reading.fields import Fields, Reader, Unsupported, read_as
 from foveal.server.reading.json_body import JsonLimits
@@ -12,9 +13,10 @@ from foveal_shared.constraints import Grammar
 
 
 class _Schema(Fields, frozen=True, kw_only=True):
-    ignored = frozenset({"description", "name", "strict"})  # the answer always keeps to the schema
+    ignored = frozenset({"description", "name"})
 
     schema: dict[str, Any] | None = None
+    strict: bool = False
 
 
 class _ResponseFormat(_Schema, frozen=True, kw_only=True):
@@ -46,15 +48,28 @@ def read_format(reader: Reader, value: object, param: str) -> Grammar | None:
     """Read a response format. A chat has the schema under `json_schema`, other protocols beside `type`."""
     if value is None or (given := reader.read(_ResponseFormat, value, param)).type == "text":
         return None
-    if given.type == "json_object":
+    inner = (
+        given
+        if given.json_schema is None
+        else reader.read(_Schema, given.json_schema, f"{param}.json_schema")
+    )
+    if inner.schema is None and given.type == "json_object":
         return of_schema({"type": "object"}, param)
-    schema = given.schema
-    if given.json_schema is not None:
-        param = f"{param}.json_schema"
-        schema = reader.read(_Schema, given.json_schema, param).schema
-    if schema is None:
+    param += ".json_schema" * (inner is not given)
+    if inner.schema is None:
         raise bad_request(param, "has no schema")
-    return of_schema(schema, f"{param}.schema")
+    param = f"{param}.schema"
+    return of_schema(inner.schema if inner.strict else enforceable(reader, inner.schema, param), param)
+
+
+def enforceable(reader: Reader, schema: dict[str, Any], param: str) -> dict[str, Any]:
+    """Return what can be enforced of a schema that is not strict, and warn of the rest."""
+    of_schema(schema, param)  # it refuses one that is too large to walk
+    loosened: dict[str, None] = {}
+    rest: dict[str, Any] = relaxed(schema, loosened)
+    if loosened:
+        reader.notes.append(f"{param} is enforced, but not all that it says with {', '.join(loosened)}")
+    return rest
 
 
 def read_structured_outputs(reader: Reader, value: object) -> Grammar | None:
@@ -70,7 +85,8 @@ def read_structured_outputs(reader: Reader, value: object) -> Grammar | None:
         return of_choice(given.choice, f"{param}.choice")
     if given.json is None:
         return of_schema({"type": "object"}, param)
-    return of_schema(_as_object(given.json, f"{param}.json"), f"{param}.json")
+    param = f"{param}.json"
+    return of_schema(enforceable(reader, _as_object(given.json, param), param), param)
 
 
 def _as_object(schema: str | dict[str, Any], param: str) -> dict[str, Any]:

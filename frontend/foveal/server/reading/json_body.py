@@ -65,6 +65,9 @@ class JsonLimits:
 
 _WHOLE_BYTES = 2**20  # a body up to this size is parsed in one call
 _LONGEST_CHARACTER = 12  # as a pair of escapes
+_HIGH, _LOW = rb"\\u[dD][89abAB][0-9a-fA-F]{2}", rb"\\u[dD][c-fC-F][0-9a-fA-F]{2}"  # the halves of a pair
+_LONE = re.compile(rb"%b(?!%b)|%b(?<!%b%b)" % (_HIGH, _LOW, _LOW, _HIGH, _LOW))
+_SURELY_LONE = re.compile(rb"(?:%b)(?=.{6})" % _LONE.pattern, re.DOTALL)  # in a string that goes on
 _NEXT_SIGN = re.compile(rb"\s*+(.)", re.DOTALL)
 
 
@@ -94,7 +97,7 @@ class JsonBody:
             self._add(b" ", is_last=True)
         text = memoryview(self._data)[len(BOM_UTF8) * self._data.startswith(BOM_UTF8) :]
         try:
-            return msgspec.json.Decoder(float_hook=self._number if self._strings else None).decode(text)
+            return decode_json(text, float_hook=self._number if self._strings else None)
         except (msgspec.DecodeError, UnicodeError) as error:
             raise _not_json(error) from error
         finally:
@@ -125,7 +128,9 @@ class JsonBody:
         """Decode more of the open string. Returns what follows its end."""
         quote = _without_escapes(chunk).find(b'"') if b'"' in chunk else -1
         is_closed = quote >= 0
-        end = quote if is_closed else len(chunk)
+        text_bytes, following = (chunk[:quote], chunk[quote + 1 :]) if is_closed else (chunk, b"")
+        chunk = _mended(text_bytes, _LONE if is_closed else _SURELY_LONE)
+        end = len(chunk)
         for cut in range(end, end - 1 if is_closed else max(end - _LONGEST_CHARACTER, -1), -1):
             try:
                 more = msgspec.json.decode(b'"%b"' % chunk[:cut])
@@ -138,9 +143,24 @@ class JsonBody:
         text += more  # in place, as long as nothing else refers to it
         if is_closed:
             self._closed, self._undecoded = text, b""
-            return chunk[quote + 1 :]
+            return following
         self._open, self._undecoded = text, chunk[cut:]
         return b""
+
+
+def decode_json(text: bytes | memoryview, **options: Any) -> Any:
+    """Parse JSON. Half a character, as cutting a string in JavaScript may leave, becomes U+FFFD."""
+    decoder = msgspec.json.Decoder(**options)
+    try:
+        return decoder.decode(text)
+    except msgspec.DecodeError:
+        return decoder.decode(_mended(bytes(text), _LONE))
+
+
+def _mended(text: bytes, lone: re.Pattern[bytes]) -> bytes:
+    if b"\\" not in text or not (rb"\ud" in text or rb"\uD" in text):
+        return text
+    return lone.sub(rb"\\ufffd", text.replace(b"\\\\", rb"\u005c"))  # so that each backslash begins an escape
 
 
 def _without_escapes(chunk: bytes) -> bytes:

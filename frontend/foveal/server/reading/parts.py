@@ -1,39 +1,38 @@
 """What every chat protocol shares: the fields that shape a prompt, and the parts of a message."""
 
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, Literal
 
-import msgspec
 from msgspec.structs import replace
 
-from foveal.errors import bad_request, quoted
-from foveal.inputs.conversation import Conversation, Part
+from foveal.errors import RequestError, bad_request, quoted
+from foveal.inputs.conversation import Conversation, Message, Part
 from foveal.inputs.prompt import Prompt
 from foveal.inputs.template import RESERVED_VARIABLES
-from foveal.media.item import MediaPart, Modality, check_uuid
-from foveal.media.options import Level, OptionResolver
-from foveal.media.sources.data_urls import Base64
-from foveal.media.sources.reader import scheme_of
-from foveal.server.reading.fields import Fields, Reader, Unsupported, read_as
-from foveal.server.reading.json_body import JsonLimits
+from foveal.media.item import MediaPart, check_uuid, modality_of
+from foveal.media.resolver import OptionResolver
+from foveal.server.reading.fields import Fields, Reader, read_as
+from foveal.server.reading.json_body import JsonLimits, decode_json
+from foveal.server.reading.media_parts import (
+    SHAPES,
+    FilePart,
+    Given,
+    MediaExtensions,
+    PlainPart,
+    ProcessorOptions,
+    UrlPart,
+)
 
 # Templates print the role unescaped, so it must be one of these values and never the caller's text.
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
 # A part's type, and the field that holds its content.
 _TEXT_FIELDS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
-_MEDIA_FIELDS: dict[str, tuple[Modality, str]] = {
-    "image_url": ("image", "image_url"),
-    "input_image": ("image", "image_url"),
-    "image_pil": ("image", "image_pil"),  # from Python
-    "video_url": ("video", "video_url"),
-    "audio_url": ("audio", "audio_url"),
-    "input_audio": ("audio", "input_audio"),
-}
 ANY_EFFORT = "auto"  # thinking is on, at no stated level
 
-_BUDGET = "The media budget: max_pixels, fps, num_frames, or a key of the model's processor, such as size."
-ProcessorOptions = Annotated[Any, msgspec.Meta(description=_BUDGET, extra_json_schema={"type": "object"})]
+# Claude Code puts a line before its system prompt that differs in each request.
+_BILLING_LINE = re.compile(r"\s*x-anthropic-billing-header:.*\n*")
 
 
 class PromptFields(Fields, frozen=True, kw_only=True):
@@ -51,55 +50,32 @@ class PromptFields(Fields, frozen=True, kw_only=True):
         thinking: dict[str, object] = {} if effort is None else {"enable_thinking": effort != "none"}
         if effort not in (None, "none", ANY_EFFORT):
             thinking["reasoning_effort"] = effort
+        messages = (*_without_billing(chat.messages[0]), *chat.messages[1:]) or chat.messages
         return Prompt(
-            replace(chat, variables=thinking | given), param, self.add_special_tokens, self.cache_salt
+            replace(chat, messages=messages, variables=thinking | given),
+            param,
+            self.add_special_tokens,
+            self.cache_salt,
         )
 
 
+def _without_billing(first: Message) -> list[Message]:
+    text = first.parts[0] if first.role == "system" and first.parts else None
+    if not (isinstance(text, str) and (line := _BILLING_LINE.match(text))):
+        return [first]
+    parts = tuple(filter(None, (text[line.end() :], *first.parts[1:])))
+    return [replace(first, parts=parts)] if parts else []
+
+
 class _TextPart(Fields, frozen=True):
-    ignored = frozenset({"annotations", "logprobs", "parsed", "prompt_cache_breakpoint"})
+    ignored = frozenset({"annotations", "cache_control", "logprobs", "parsed", "prompt_cache_breakpoint"})
 
     type: Literal["text", "input_text", "output_text", "refusal"] | None = None
     text: str | None = None
     refusal: str | None = None
 
 
-class _Url(Fields, frozen=True):
-    url: str | None = None
-    detail: Any = None
-
-
-class _InlineSound(Fields, frozen=True):
-    ignored = frozenset({"format"})  # the format is read from the data
-
-    data: str | None = None
-
-
-class MediaExtensions(Fields, frozen=True):
-    """The fields that Foveal adds to a media part, in every protocol."""
-
-    uuid: Any = None
-    mm_processor_kwargs: ProcessorOptions = None
-
-
-_MediaType = Literal["image_url", "input_image", "image_pil", "video_url", "audio_url", "input_audio"]
-_Source = str | Annotated[dict[str, Any], read_as(_Url)] | None
-
-
-class _MediaPart(MediaExtensions, frozen=True):
-    unsupported: ClassVar[Unsupported] = {"file_id": ()}
-    ignored = frozenset({"prompt_cache_breakpoint"})
-
-    type: _MediaType | None = None
-    image_url: _Source = None
-    video_url: _Source = None
-    audio_url: _Source = None
-    input_audio: Annotated[dict[str, Any], read_as(_InlineSound)] | None = None
-    image_pil: Any = None
-    detail: Any = None
-
-
-Content = str | list[Annotated[Any, read_as(_TextPart, _MediaPart)]]
+Content = str | list[Annotated[Any, read_as(_TextPart, UrlPart, FilePart, PlainPart)]]
 
 
 def read_role(role: str, param: str) -> str:
@@ -111,8 +87,11 @@ def read_role(role: str, param: str) -> str:
 class PartReader:
     """Reads the contents of one request's messages, and applies its media options to them."""
 
-    def __init__(self, reader: Reader, options: OptionResolver, fields: PromptFields) -> None:
-        self._reader, self._options = reader, options
+    def __init__(
+        self, reader: Reader, options: OptionResolver, fields: PromptFields, part_types: str
+    ) -> None:
+        """`part_types` lists those of the request's protocol, for errors."""
+        self._reader, self._options, self._part_types = reader, options, part_types
         self._levels = options.read(
             fields.mm_processor_kwargs, "mm_processor_kwargs", reader.unknown, media_io=fields.media_io_kwargs
         )
@@ -123,21 +102,20 @@ class PartReader:
         listed = [content or ""] if content is None or isinstance(content, str) else content
         return tuple(self._part(part, f"{path}[{index}]") for index, part in enumerate(listed))
 
-    def media(
-        self,
-        modality: Modality,
-        source: object,
-        param: str,
-        fields: MediaExtensions,
-        path: str,
-        details: Sequence[Level] = (),
-    ) -> MediaPart:
-        """Build the media part at `path`. `param` is the path of its `source`."""
+    def media(self, given: Given, fields: MediaExtensions | FilePart, path: str) -> MediaPart:
+        """Build the media part at `path`."""
+        if given.source is None and fields.uuid is None:
+            raise bad_request(given.required, "is required, unless the part has a uuid")
+        modality, unknown = modality_of(given.kind), self._reader.unknown
+        beside = self._options.read_beside(modality, given.options, unknown)
         levels = self._options.read(
-            fields.mm_processor_kwargs, f"{path}.mm_processor_kwargs", self._reader.unknown, only=modality
+            fields.mm_processor_kwargs, f"{path}.mm_processor_kwargs", unknown, only=modality
         )
-        uuid = check_uuid(fields.uuid, f"{path}.uuid")
-        return self.with_options(MediaPart(modality, source, param, None, uuid, (*details, *levels)))
+        uuid, stated = check_uuid(fields.uuid, f"{path}.uuid"), (beside, *levels)
+        part = MediaPart(
+            modality, given.source, given.param, None, uuid, stated, is_document=given.kind == "document"
+        )
+        return self.with_options(part)
 
     def with_options(self, part: MediaPart) -> MediaPart:
         """Apply the request's options to a part. Those of the part itself win."""
@@ -148,44 +126,25 @@ class PartReader:
         if isinstance(arguments, str):
             with suppress(ValueError, RecursionError):  # it then stays text, as it does past a limit
                 self._arguments.feed_text(arguments)
-                arguments = msgspec.json.decode(arguments or "{}")
+                arguments = decode_json(arguments.encode(errors="replace") or b"{}")
         return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
 
     def _part(self, value: object, path: str) -> Part:
         if isinstance(value, str):
             return value
         kind = _type_of(value)
-        if isinstance(kind, str) and kind in _MEDIA_FIELDS:
-            return self._media(self._reader.read(_MediaPart, value, path), *_MEDIA_FIELDS[kind], path)
+        if isinstance(kind, str) and kind in SHAPES:
+            part = self._reader.read(SHAPES[kind], value, path)
+            return self.media(part.given(self._reader, kind, path), part, path)
         if not (isinstance(kind, str) and kind in _TEXT_FIELDS):
-            kinds = "text, image_url, video_url, audio_url or input_audio"
-            raise bad_request(f"{path}.type", f"is {quoted(kind)}, but must be {kinds}")
+            raise self.wrong_type(kind, path)
         text: str | None = getattr(self._reader.read(_TextPart, value, path), _TEXT_FIELDS[kind])
         if text is None:
             raise bad_request(f"{path}.{_TEXT_FIELDS[kind]}", "is required")
         return text
 
-    def _media(self, part: _MediaPart, modality: Modality, field: str, path: str) -> MediaPart:
-        source, param = getattr(part, field), f"{path}.{field}"
-        levels = [self._options.read_detail(modality, part.detail, f"{path}.detail")]
-        for other in {name for _, name in _MEDIA_FIELDS.values()} - {field}:
-            if getattr(part, other) is not None:
-                raise bad_request(
-                    f"{path}.{other}", f"does not belong in this part, whose type takes {field}"
-                )
-        if field == "input_audio" and source is not None:
-            data, required = self._reader.read(_InlineSound, source, param).data, f"{param}.data"
-            source = data if not data or scheme_of(data) == "data" else Base64(data)
-        elif isinstance(source, dict):
-            url = self._reader.read(_Url, source, param)
-            levels.append(self._options.read_detail(modality, url.detail, f"{param}.detail"))
-            source, required = url.url, f"{param}.url"
-        else:
-            required = param
-        source = None if isinstance(source, str) and not source else source
-        if source is None and part.uuid is None:
-            raise bad_request(required, "is required, unless the part has a uuid")
-        return self.media(modality, source, param, part, path, levels)
+    def wrong_type(self, kind: object, path: str) -> RequestError:
+        return bad_request(f"{path}.type", f"is {quoted(kind)}, but must be {self._part_types}")
 
 
 def _type_of(part: object) -> object:
@@ -194,4 +153,4 @@ def _type_of(part: object) -> object:
         return "text"  # reading it as text then raises the right error
     if part.get("type") is not None:
         return part["type"]
-    return next((kind for kind in (*_MEDIA_FIELDS, *_TEXT_FIELDS) if kind in part), None)
+    return next((kind for kind in (*SHAPES, *_TEXT_FIELDS) if kind in part), None)

@@ -4,15 +4,21 @@ from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar
 
 import msgspec
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
 from foveal.errors import bad_request, quoted
-from foveal.server.reading.fields import Fields, Reader, Unsupported
+from foveal.server.reading.fields import Fields, Reader, Unsupported, read_as
 from foveal.server.reading.formats import StructuredOutputs, read_structured_outputs
 from foveal_shared.constraints import Grammar
-from foveal_shared.sampling import TRANSFER_KEYS, SamplingParams
+from foveal_shared.sampling import TRANSFER_KEYS, RepetitionDetection, SamplingParams
 
 _Object = Annotated[Any, msgspec.Meta(extra_json_schema={"type": "object"})]  # `_as_dict` checks it
+
+
+class _RepetitionDetection(Fields, frozen=True):
+    max_pattern_size: int = 0
+    min_pattern_size: int = 0
+    min_count: int = 0
 
 
 class SamplingFields(Fields, frozen=True, kw_only=True):
@@ -25,7 +31,6 @@ class SamplingFields(Fields, frozen=True, kw_only=True):
         "length_penalty": (1,),
         "logits_processors": ([],),
         "logprob_token_ids": ([],),
-        "repetition_detection": (),
         "spaces_between_special_tokens": (True,),
         "thinking_token_budget": (-1,),
         "truncate_prompt_tokens": (),
@@ -50,6 +55,7 @@ class SamplingFields(Fields, frozen=True, kw_only=True):
     ignore_eos: bool | None = None
     skip_special_tokens: bool | None = None
     include_stop_str_in_output: bool | None = None
+    repetition_detection: Annotated[dict[str, Any], read_as(_RepetitionDetection)] | None = None
     structured_outputs: StructuredOutputs | None = None
 
     def sampling(
@@ -62,6 +68,9 @@ class SamplingFields(Fields, frozen=True, kw_only=True):
         given = {name: getattr(self, name, None) for name in SamplingParams.__struct_fields__}
         stop = tuple(filter(None, [self.stop] if isinstance(self.stop, str) else self.stop))
         given |= {"constraint": structured or form, "stop": stop, **overrides}
+        if self.repetition_detection is not None:
+            rule = reader.read(_RepetitionDetection, self.repetition_detection, "repetition_detection")
+            given["repetition_detection"] = RepetitionDetection(*astuple(rule))
         return replace(defaults, **{name: value for name, value in given.items() if value is not None})
 
 

@@ -1,1 +1,1 @@
-"""Answer a file of requests in OpenAI's batch format, through the server's own routes."""
+"""`foveal run-batch`: answer a file of requests, or one question about many files."""

@@ -1,10 +1,7 @@
 """Write the output file. Each result is appended as it comes, so an interrupted run can resume from it."""
 
-import fcntl
 import os
-import shutil
 import stat
-import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -14,6 +11,7 @@ import msgspec
 from msgspec import Struct
 
 from foveal.errors import BatchError
+from foveal.tools.batch.output import lock, replacing, writing
 from foveal.tools.batch.requests import ID_PREFIX, Requests
 
 _START = b'{"id":"' + ID_PREFIX.encode()
@@ -57,7 +55,7 @@ class Results:
         return request_id in self._offsets
 
     def add(self, result: Result) -> None:
-        with _writing(self._path):
+        with writing(self._path):
             self._file.write(line := msgspec.json.encode(result) + b"\n")
             self._file.flush()
         self._offsets[result.id], self._end = self._end, self._end + len(line)
@@ -71,22 +69,13 @@ class Results:
             return
         if not all(request_id in self._offsets for request_id in self._ids):
             raise BatchError("the input changed during the run; run the command again")
-        path = self._path.resolve()
-        with _writing(path), tempfile.TemporaryDirectory(prefix=f".{path.name}.", dir=path.parent) as folder:
-            with (sorted_path := Path(folder, path.name)).open("wb") as ordered:
-                for request_id in self._ids:
-                    self._file.seek(self._offsets[request_id])
-                    ordered.write(self._file.readline())
-                ordered.flush()
-                os.fsync(ordered.fileno())
-            shutil.copymode(path, sorted_path)
-            sorted_path.replace(path)
+        with replacing(self._path) as ordered:
+            for request_id in self._ids:
+                self._file.seek(self._offsets[request_id])
+                ordered.write(self._file.readline())
 
     def _resume(self) -> None:
-        try:
-            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError as error:
-            raise BatchError(f"another run is writing {self._path}") from error
+        lock(self._file, self._path)
         self._file.seek(0)
         wanted = set(self._ids)
         for number, line in enumerate(self._file, 1):
@@ -113,17 +102,9 @@ def _read(line: bytes) -> Result | None:
 
 
 @contextmanager
-def _writing(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise BatchError(f"cannot write {path}: {error.strerror}") from error
-
-
-@contextmanager
 def open_results(path: Path, requests: Requests) -> Iterator[Results]:
     with ExitStack() as stack:
-        with _writing(path):
+        with writing(path):
             file = path.open("a+b" if path.is_file() or not path.exists() else "ab")
             stack.callback(_close, file)
             if os.path.samestat(os.fstat(file.fileno()), requests.stat):

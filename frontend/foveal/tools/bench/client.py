@@ -121,7 +121,7 @@ def _record_event(data: bytes, timing: Timing) -> None:
     try:
         if usage := event.get("usage"):
             timing.usage, timing.tokens = usage, int(usage.get("completion_tokens") or 0)
-        for choice in event.get("choices") or ():
+        for choice in () if event.get("keep_alive") else event.get("choices") or ():
             delta, ending = choice.get("delta") or {}, choice.get("finish_reason")
             has_output = any(map(delta.get, _OUTPUT))
             # Some servers announce the role before they have computed anything. That is not a token.

@@ -1,7 +1,6 @@
 """Separate the files on a command line from the question, and turn each into a message part."""
 
 import base64
-import mimetypes
 import os
 import re
 from collections.abc import Sequence
@@ -11,16 +10,10 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from foveal.errors import ChatError, quoted
+from foveal.tools.suffixes import kind_by_suffix
 
 _URL = re.compile(r"https?://\S+", re.IGNORECASE)
 _PATH = re.compile(r"\S*/\S*|\S+\.[a-zA-Z]\w{1,4}")
-_KINDS = ("image", "video", "audio")
-# Suffixes that `mimetypes` does not know on some systems.
-_SUFFIXES = {
-    "image": (".avif", ".heic", ".heif", ".jp2", ".webp"),
-    "video": (".flv", ".m2ts", ".m4v", ".mkv", ".mxf", ".ogv", ".ts", ".wmv"),
-    "audio": (".amr", ".caf", ".flac", ".m4a", ".ogg", ".wma"),
-}
 
 
 @dataclass(frozen=True)
@@ -46,29 +39,34 @@ def split_arguments(words: Sequence[str]) -> tuple[list[Attachment], str]:
 
 
 def attach(name: str) -> Attachment:
-    """Read a file, or wrap a URL. An unknown type is sent as an image, and the server checks it."""
-    field = f"{_kind_of(name) or 'image'}_url"
+    """Read a file, or wrap a URL. The server tells what one of an unknown type is."""
+    kind = _kind_of(name) or ("image" if _URL.fullmatch(name) else "document")
     if _URL.fullmatch(name):
-        return Attachment(name, {"type": field, field: {"url": name}})
+        return Attachment(name, _part(kind, name))
     try:
         data = Path(os.path.expanduser(name)).read_bytes()
     except OSError as error:
         raise ChatError(f"cannot read {quoted(name, 300)}: {error.strerror}") from error
-    url = f"data:;base64,{base64.b64encode(data).decode()}"
-    return Attachment(name, {"type": field, field: {"url": url}})
+    return Attachment(name, _part(kind, f"data:;base64,{base64.b64encode(data).decode()}"))
+
+
+def _part(kind: str, url: str) -> dict[str, Any]:
+    if kind == "document":
+        return {"type": "file", "file": {"file_data": url}}
+    return {"type": f"{kind}_url", f"{kind}_url": {"url": url}}
 
 
 def _names_media(word: str) -> bool:
     path = os.path.expanduser(word)
     is_a_path = os.path.isfile(path) or (os.sep in word and os.path.exists(path))
-    return bool(_URL.fullmatch(word) or is_a_path or _kind_of(word))
+    is_named = _kind_of(word) not in (None, "document") or word.lower().endswith(
+        ".pdf"
+    )  # "Node.js" is a word
+    return bool(_URL.fullmatch(word) or is_a_path or is_named)
 
 
 def _kind_of(name: str) -> str | None:
     try:
-        suffix = os.path.splitext(urlsplit(name).path if _URL.fullmatch(name) else name)[1].lower()
+        return kind_by_suffix(urlsplit(name).path if _URL.fullmatch(name) else name)
     except ValueError:  # the server says what is wrong with the URL
         return None
-    listed = next((kind for kind, suffixes in _SUFFIXES.items() if suffix in suffixes), None)
-    guessed = (mimetypes.guess_type(f"file{suffix}")[0] or "").partition("/")[0]
-    return listed or (guessed if guessed in _KINDS else None)

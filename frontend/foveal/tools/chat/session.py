@@ -95,7 +95,8 @@ class Session:
                         return
                     if "error" in (event := json.loads(line)):
                         raise ChatError(_printable(event["error"]["message"]))
-                    yield event
+                    if not event.get("keep_alive"):
+                        yield event
         raise ChatError("the server closed the connection before the answer had ended")
 
 

@@ -32,7 +32,7 @@ class Tally:
 async def ask(
     http: httpx.AsyncClient, body: Body, timeout_s: float, on_token: Callable[[], None] = lambda: None
 ) -> Answer:
-    """Stream one answer. The timeout is for each token, since keep-alive comments defeat a read timeout."""
+    """Stream one answer. The timeout is for each token, since keep-alives defeat a read timeout."""
     route = "/v1/chat/completions" if "messages" in body else "/v1/completions"
     body = body | {"stream": True, "ignore_eos": True, "return_token_ids": True}
     answer: Answer = []
@@ -43,8 +43,8 @@ async def ask(
             async for line in response.aiter_lines():
                 if line == "data: [DONE]":
                     return answer
-                if line.startswith("data:"):
-                    answer.append(_read_event(msgspec.json.decode(line[5:])))
+                if line.startswith("data:") and "keep_alive" not in (event := msgspec.json.decode(line[5:])):
+                    answer.append(_read_event(event))
                     deadline.reschedule(asyncio.get_running_loop().time() + timeout_s)
                     on_token()
     except TimeoutError:

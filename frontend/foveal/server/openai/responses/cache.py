@@ -1,20 +1,20 @@
 """Keep finished responses with their conversations, so that `previous_response_id` can continue them."""
 
 from collections import Counter, OrderedDict, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import msgspec
 from msgspec.structs import replace
 
 from foveal.errors import RequestError, quoted
-from foveal.inputs.conversation import Conversation, Message
+from foveal.inputs.conversation import Conversation, Message, least_characters
 from foveal.inputs.prompt import tenant_of
-from foveal.media.content import FrameList, MediaFile
+from foveal.media.content import Content, FrameList, MediaFile
 from foveal.media.item import MediaPart
-from foveal.media.units import Item
+from foveal.runtime.admission import Reservation
 from foveal.runtime.metrics import CacheUse
-from foveal.server.openai.responses.reply import Response
+from foveal.server.openai.responses.reply import Response, response_id_of
 
 _PART_BYTES = 1024  # the objects around a message or one of its parts
 _CHARACTER_BYTES = 4
@@ -26,9 +26,8 @@ class Entry(NamedTuple):
     size: int
 
 
-def history_of(messages: Sequence[Message], items: Sequence[Item]) -> list[Message]:
+def history_of(messages: Sequence[Message], contents: Mapping[str, Content]) -> list[Message]:
     """Replace each media part's source with its content, so that no URL or uuid can change it later."""
-    contents = {item.part.param: item.part.source for item in items}
 
     def settled(part: str | MediaPart) -> str | MediaPart:
         return part if isinstance(part, str) else replace(part, source=contents[part.param], uuid=None)
@@ -62,15 +61,38 @@ class ResponseCache:
         entries, key = self._entries[owner], (tenant_of(owner, salt), name)
         self.use.count(key in entries)
         if key not in entries:
-            problem = (
-                "which is unknown or has been evicted (--response-cache-mb); send the whole conversation"
-            )
-            raise RequestError(f"{param} names the response {quoted(name)}, {problem}", param, 404)
+            raise _unknown(param, f"the response {quoted(name)}")
         entries.move_to_end(key)
         return entries[key]
 
+    def item_finder(
+        self, owner: bytes, salt: str | None, reservation: Reservation
+    ) -> Callable[[str, str], object]:
+        """Return a function from an output item's id, and the path of that, to the item."""
+        items: dict[str, tuple[object, int]] = {}
+        searched: set[str] = set()
+
+        def find(item_id: str, param: str) -> object:
+            entries, name = self._entries[owner], response_id_of(item_id)
+            if name not in searched and (tenant_of(owner, salt), name) in entries:
+                searched.add(name)
+                output = msgspec.json.decode(self.find(owner, salt, name, param).response)["output"]
+                items.update({item["id"]: (item, least_characters(item)) for item in output})
+            if item_id not in items:
+                raise _unknown(param, f"the item {quoted(item_id)}")
+            item, size = items[item_id]
+            reservation.hold(size)
+            return item
+
+        return find
+
     def remove(self, owner: bytes, salt: str | None, name: str) -> None:
         self._bytes[owner] -= self._entries[owner].pop((tenant_of(owner, salt), name)).size
+
+
+def _unknown(param: str, what: str) -> RequestError:
+    problem = "which is unknown or has been evicted (--response-cache-mb); send the whole conversation"
+    return RequestError(f"{param} names {what}, {problem}", param, 404)
 
 
 def _size_of(messages: Sequence[Message]) -> int:

@@ -1,15 +1,17 @@
 """Write a response, whole or as its stream of typed events."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from itertools import count
 from typing import Any, Literal
 
 from msgspec import Struct
 
+from foveal.inputs.conversation import Tool
 from foveal.outputs.content_blocks import Change, ContentBlock, ContentBlocks
 from foveal.outputs.generation import Generation, PromptTokensDetails
 from foveal.server.exchange import Exchange
+from foveal.server.openai.custom_calls import custom_input
 from foveal.server.openai.responses.request import InputFields, ResponsesRequest
 from foveal.server.writing import ENTRY_BYTES, ErrorDetail, Failure, GenerationReply, Json, Reply, new_id
 from foveal_shared.sampling import SamplingParams
@@ -42,10 +44,21 @@ class ReasoningItem(OutputItem, tag="reasoning"):
     summary: tuple[Json, ...] = ()
 
 
-class FunctionCallItem(OutputItem, tag="function_call"):
+class FunctionCallItem(OutputItem, tag="function_call", omit_defaults=True):
     call_id: str
     name: str
     arguments: str
+    namespace: str | None = None
+
+
+class CustomCallItem(OutputItem, tag="custom_tool_call", omit_defaults=True):
+    call_id: str
+    name: str
+    input: str
+    namespace: str | None = None
+
+
+AnyItem = MessageItem | ReasoningItem | FunctionCallItem | CustomCallItem
 
 
 class ResponseUsage(Struct):
@@ -64,7 +77,7 @@ class Response(GenerationReply, tag_field="object", tag="response"):
     status: Status
     error: None
     incomplete_details: dict[str, str] | None
-    output: list[MessageItem | ReasoningItem | FunctionCallItem]
+    output: list[AnyItem]
     usage: ResponseUsage | None
     # The rest repeat the request.
     instructions: str | None
@@ -102,6 +115,7 @@ class Event(Reply):
     text: str | None = None
     name: str | None = None
     arguments: str | None = None
+    input: str | None = None
     logprobs: list[Json] | None = None
 
 
@@ -134,7 +148,7 @@ def new_response(model: str, body: ResponsesRequest, given: InputFields, params:
         temperature=params.temperature,
         text={"format": body.text.get("format") or {"type": "text"}},
         tool_choice=given.tool_choice,
-        tools=[tool | {"type": "function"} for tool in given.tools],
+        tools=[tool | {"type": tool.get("type") or "function"} for tool in given.tools],
         top_p=params.top_p,
         truncation="disabled",
     )
@@ -148,9 +162,11 @@ class ResponseWriter:
         exchange: Exchange,
         generation: Generation,
         response: Response,
+        tools: Mapping[str, Tool],
         store: Callable[[Response], bool],
     ) -> None:
         self._exchange, self._generation, self._response, self._store = exchange, generation, response, store
+        self._tools = tools
         self._blocks, self._numbers, self._id = ContentBlocks(generation), count(), response.id.split("_")[1]
 
     async def whole(self) -> None:
@@ -162,7 +178,9 @@ class ResponseWriter:
 
     async def stream(self) -> None:
         exchange, response = self._exchange, self._response
-        await exchange.begin_events(named=True, failure=self._failure)
+        await exchange.begin_events(
+            lambda: self._event("in_progress", response=response), named=True, failure=self._failure
+        )
         await exchange.event(self._event("created", response=response, warnings=exchange.reader.warnings))
         await exchange.event(self._event("in_progress", response=response))
         async for change, block in self._blocks:
@@ -175,8 +193,11 @@ class ResponseWriter:
     def _finish(self) -> None:
         response, usage = self._response, self._generation.usage
         response.status = "completed"
-        if self._blocks.last.finish_reason == "length":
-            response.status, response.incomplete_details = "incomplete", {"reason": "max_output_tokens"}
+        if (reason := self._blocks.last.finish_reason) != "stop":
+            details = {"reason": "max_output_tokens"} | (
+                {"cause": "repetition"} if reason == "repetition" else {}
+            )
+            response.status, response.incomplete_details = "incomplete", details
         response.output = [self._item(block, done=True) for block in self._blocks.all]
         response.usage = ResponseUsage(
             usage.prompt_tokens,
@@ -193,11 +214,17 @@ class ResponseWriter:
     def _item_id(self, block: ContentBlock, prefix: str | None = None) -> str:
         return f"{prefix or _ID_PREFIXES[block.kind]}_{self._id}{block.index}"
 
-    def _item(self, block: ContentBlock, done: bool) -> MessageItem | ReasoningItem | FunctionCallItem:
+    def _item(self, block: ContentBlock, done: bool) -> AnyItem:
         status: Status = "in_progress" if not done else "incomplete" if block.is_cut_off else "completed"
         item_id = self._item_id(block)
         if block.kind == "call":
-            return FunctionCallItem(item_id, status, self._item_id(block, "call"), block.name, block.text)
+            tool = self._tools[block.name]
+            kind, text = (
+                (CustomCallItem, custom_input(block.text))
+                if tool.is_custom
+                else (FunctionCallItem, block.text)
+            )
+            return kind(item_id, status, self._item_id(block, "call"), tool.bare_name, text, tool.namespace)
         return (MessageItem if block.kind == "text" else ReasoningItem)(
             item_id, status, [_part(block)] * done
         )
@@ -207,15 +234,21 @@ class ResponseWriter:
         content_index = None if is_call else 0
         place = {"item_id": self._item_id(block), "output_index": block.index, "content_index": content_index}
         logprobs: list[Json] | None = [] if block.kind == "text" else None
+        is_custom = is_call and self._tools[block.name].is_custom  # its text is sent when it is whole
         if change == "grow":
-            yield self._event(f"{name}.delta", **place, delta=block.deltas[-1], logprobs=logprobs)
+            if not is_custom:
+                yield self._event(f"{name}.delta", **place, delta=block.deltas[-1], logprobs=logprobs)
         elif change == "open":
             yield self._event("output_item.added", output_index=block.index, item=self._item(block, False))
             if not is_call:
                 yield self._event("content_part.added", **place, part=_part(block))
         else:
-            if is_call:
-                yield self._event(f"{name}.done", **place, name=block.name, arguments=block.text)
+            if is_custom:
+                yield self._event("custom_tool_call_input.delta", **place, delta=custom_input(block.text))
+                yield self._event("custom_tool_call_input.done", **place, input=custom_input(block.text))
+            elif is_call:
+                tool = self._tools[block.name]
+                yield self._event(f"{name}.done", **place, name=tool.bare_name, arguments=block.text)
             else:
                 yield self._event(f"{name}.done", **place, text=block.text, logprobs=logprobs)
                 yield self._event("content_part.done", **place, part=_part(block))
@@ -226,6 +259,11 @@ class ResponseWriter:
 
     def _event(self, kind: str, /, **fields: Any) -> Event:
         return Event(f"response.{kind}", next(self._numbers), **fields)
+
+
+def response_id_of(item_id: str) -> str:
+    """An item's id is its kind, the hexadecimal digits of its response's id, and its index."""
+    return "resp_" + item_id.partition("_")[2][: len(new_id(""))]
 
 
 def _part(block: ContentBlock) -> OutputPart:

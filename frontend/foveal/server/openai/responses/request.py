@@ -1,6 +1,6 @@
 """Read a request for a response into a `Prompt` and `SamplingParams`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import count
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -8,7 +8,7 @@ from msgspec import field
 from msgspec.structs import replace
 
 from foveal.errors import bad_request, quoted
-from foveal.inputs.conversation import Conversation, Message, Part
+from foveal.inputs.conversation import CUSTOM_ARGUMENT, Conversation, Message, Part, qualified
 from foveal.inputs.prompt import Prompt
 from foveal.server.openai.common import HINTS
 from foveal.server.reading.fields import Fields, Reader, Unsupported, read_as
@@ -18,7 +18,11 @@ from foveal.server.reading.sampling_fields import ONE_PLAIN_CHOICE, RouteFields
 from foveal.server.reading.tools import FlatTool, read_openai_tools
 from foveal_shared.sampling import SamplingParams
 
-_ITEM_FIELDS = frozenset({"id", "status"})
+PART_TYPES = "input_text, input_image, input_file, input_audio or output_text"
+
+_ITEM_FIELDS = frozenset({"async", "caller", "id", "status"})
+_ITEM_TYPES = "message, function_call, function_call_output, custom_tool_call, custom_tool_call_output"
+_HOSTED_CALLS = ("code_interpreter_call", "file_search_call", "image_generation_call", "web_search_call")
 
 
 class ResponsesRequest(RouteFields, frozen=True, kw_only=True):
@@ -72,18 +76,25 @@ class _Message(Fields, frozen=True):
 class _Call(Fields, frozen=True):
     ignored = _ITEM_FIELDS | {"parsed_arguments"}
 
-    type: Literal["function_call"]
+    type: Literal["function_call", "custom_tool_call"]
     call_id: str
     name: str
+    namespace: str | None = None
     arguments: str = "{}"
+    input: str = ""  # a custom tool's
 
 
 class _CallOutput(Fields, frozen=True):
-    ignored = _ITEM_FIELDS | {"name"}
+    ignored = _ITEM_FIELDS | {"name", "namespace"}
 
-    type: Literal["function_call_output"]
+    type: Literal["function_call_output", "custom_tool_call_output"]
     call_id: str
     output: Content
+
+
+class _Reference(Fields, frozen=True):
+    id: str
+    type: Literal["item_reference"] = "item_reference"
 
 
 class _Thought(Fields, frozen=True):
@@ -102,13 +113,28 @@ class _ThoughtText(Fields, frozen=True):
 class InputFields(PromptFields, frozen=True, kw_only=True):
     """The fields that shape the prompt."""
 
-    input: str | tuple[Annotated[Any, read_as(_Message, _Call, _CallOutput, _Thought)], ...] = ()
+    input: str | tuple[Annotated[Any, read_as(_Message, _Call, _CallOutput, _Thought, _Reference)], ...] = ()
     instructions: str | None = None
     previous_response_id: str | None = None
     tools: tuple[FlatTool, ...] = ()
     tool_choice: str | dict[str, Any] = "auto"
     parallel_tool_calls: bool = True
     reasoning: dict[str, Any] | None = None
+
+
+def with_stored_items(
+    reader: Reader, items: str | Sequence[object], find: Callable[[str, str], object]
+) -> str | Sequence[object]:
+    """Replace each reference to an item. `find` takes its id, and the path of that."""
+
+    def resolved(item: object, path: str) -> object:
+        if isinstance(item, dict) and (item.get("type") == "item_reference" or item.keys() == {"id"}):
+            return find(reader.read(_Reference, item, path).id, f"{path}.id")
+        return item
+
+    return (
+        items if isinstance(items, str) else [resolved(item, f"input[{n}]") for n, item in enumerate(items)]
+    )
 
 
 def read_prompt(reader: Reader, given: InputFields, messages: Sequence[Message]) -> Prompt:
@@ -154,12 +180,13 @@ class ItemReader:
                 self.messages.append(
                     Message(role, self._parts.parts(message.content, f"{path}.content"), extras)
                 )
-            case "function_call":
+            case "function_call" | "custom_tool_call":
                 call, turn = read(_Call, item, path), self._reopen()
-                new_call = self._parts.call(call.call_id, call.name, call.arguments)
+                arguments = call.arguments if call.type == "function_call" else {CUSTOM_ARGUMENT: call.input}
+                new_call = self._parts.call(call.call_id, qualified(call.namespace, call.name), arguments)
                 calls = [*turn.extras.get("tool_calls", ()), new_call]
                 self.messages.append(replace(turn, extras=turn.extras | {"tool_calls": calls}))
-            case "function_call_output":
+            case "function_call_output" | "custom_tool_call_output":
                 result = read(_CallOutput, item, path)
                 parts = self._parts.parts(result.output, f"{path}.output")
                 self.messages.append(Message("tool", parts, {"tool_call_id": result.call_id}))
@@ -167,8 +194,12 @@ class ItemReader:
                 content = enumerate(read(_Thought, item, path).content)
                 text = "".join(read(_ThoughtText, part, f"{path}.content[{n}]").text for n, part in content)
                 self.messages.append(Message("assistant", (), {"reasoning_content": text}))
+            case hosted if hosted in _HOSTED_CALLS:
+                self._reader.notes.append(
+                    f"{path} was left out, since this server has no tool for a {hosted}"
+                )
             case other:
-                kinds = "message, function_call, function_call_output or reasoning"
+                kinds = f"{_ITEM_TYPES}, reasoning or item_reference"
                 raise bad_request(f"{path}.type", f"is {quoted(other)}, but must be {kinds}")
 
     def _has_said_nothing(self) -> bool:
