@@ -24,7 +24,7 @@ from foveal.tools.bench.pictures import image_part, new_photo
 
 Body = dict[str, Any]
 
-_EDITOR, _READER = "HuggingFaceTB/SmolLM2-135M-Instruct", "ibm-granite/granite-docling-258M"
+_EDITOR, READER = "HuggingFaceTB/SmolLM2-135M-Instruct", "ibm-granite/granite-docling-258M"
 _LARGER = "HuggingFaceTB/SmolVLM2-500M-Video-Instruct"
 _ROUNDS = 7
 _REPORT = (
@@ -41,23 +41,24 @@ _TIDES += [("Saltby", "07:05", "3.6 m"), ("Westwall", "07:31", "4.4 m"), ("Gullr
 def measure_speculation(flags: Sequence[str]) -> list[Target]:
     """It serves models of its own, so of the flags it passes on only those after the model."""
     _, flags = split_model(flags)
-    with _servers(_EDITOR, flags) as servers:
-        copy = _chat(f"Repeat this text exactly:\n\n{_REPORT}", 100, temperature=0)
+    with with_and_without(_EDITOR, flags) as servers:
+        copy = chat_body(f"Repeat this text exactly:\n\n{_REPORT}", 100, temperature=0)
         copy["messages"].append({"role": "assistant", "content": "The harbour"})
         copy |= {"continue_final_message": True, "add_generation_prompt": False}
-        _, answer = _ask(servers[1], copy)
+        _, answer = ask(servers[1], copy)
         words = answer.split(" ")
         original = " ".join("quiet" if place % 25 == 24 else word for place, word in enumerate(words))
         edit = _gain("an edit", servers, [copy | {"prediction": {"type": "content", "content": original}}])
         stories = [
-            _chat(f"Tell a story about lighthouse number {n}.", 64, temperature=1, seed=n) for n in range(16)
+            chat_body(f"Tell a story about lighthouse number {n}.", 64, temperature=1, seed=n)
+            for n in range(16)
         ]
         alone, together = _gain("a story", servers, stories[:1]), _gain("16 stories", servers, stories)
     (reading,) = _reading_gains({"a page": _page()}, flags, _ROUNDS)
-    with _servers(_LARGER, flags, json.dumps({"model": DEFAULT_MODEL})) as servers:
+    with with_and_without(_LARGER, flags, json.dumps({"model": DEFAULT_MODEL})) as servers:
         parts = [image_part(new_photo()), {"type": "text", "text": "Describe this image in detail."}]
         one_tile = {"mm_processor_kwargs": {"do_image_splitting": False}}
-        drafted = _gain("a draft model", servers, [_chat(parts, 96, temperature=0, **one_tile)])
+        drafted = _gain("a draft model", servers, [chat_body(parts, 96, temperature=0, **one_tile)])
     return [
         ("decoding lost to a draft model", 1 - drafted, "under", 0.03),
         ("speed of an edit with its prediction", edit, "at least", 3),
@@ -70,14 +71,14 @@ def measure_speculation(flags: Sequence[str]) -> list[Target]:
 def _reading_gains(pages: Mapping[str, Image.Image], flags: Sequence[str], rounds: int) -> list[float]:
     def chat(page: Image.Image) -> Body:
         parts = [image_part(page, "png"), {"type": "text", "text": "Convert this page to docling."}]
-        return _chat(parts, 400, temperature=0, ignore_eos=False)
+        return chat_body(parts, 400, temperature=0, ignore_eos=False)
 
-    with _servers(_READER, flags) as servers:
+    with with_and_without(READER, flags) as servers:
         return [_gain(name, servers, [chat(page)], rounds) for name, page in pages.items()]
 
 
 @contextmanager
-def _servers(model: str, flags: Sequence[str], config: str = "{}") -> Iterator[tuple[str, str]]:
+def with_and_without(model: str, flags: Sequence[str], config: str = "{}") -> Iterator[tuple[str, str]]:
     with (
         foveal_serve(model, *flags, "--speculative-config", config) as on,
         foveal_serve(model, *flags) as off,
@@ -85,7 +86,7 @@ def _servers(model: str, flags: Sequence[str], config: str = "{}") -> Iterator[t
         yield on.url, off.url
 
 
-def _chat(content: object, tokens: int, **fields: object) -> Body:
+def chat_body(content: object, tokens: int, **fields: object) -> Body:
     return {
         "messages": [{"role": "user", "content": content}],
         "max_tokens": tokens,
@@ -96,7 +97,7 @@ def _chat(content: object, tokens: int, **fields: object) -> Body:
 def _gain(name: str, servers: Sequence[str], bodies: Sequence[Body], count: int = _ROUNDS) -> float:
     def rate(url: str) -> tuple[float, tuple[str, ...]]:
         with ThreadPoolExecutor(len(bodies)) as pool:
-            rates, texts = zip(*pool.map(lambda body: _ask(url, body), bodies), strict=True)
+            rates, texts = zip(*pool.map(lambda body: ask(url, body), bodies), strict=True)
         return sum(rates), texts
 
     rounds = [[rate(url) for url in servers] for _ in range(1 + count)][1:]
@@ -107,7 +108,7 @@ def _gain(name: str, servers: Sequence[str], bodies: Sequence[Body], count: int 
     return median(on[0] / off[0] for on, off in rounds)
 
 
-def _ask(url: str, body: Body) -> tuple[float, str]:
+def ask(url: str, body: Body) -> tuple[float, str]:
     times, text = [], ""
     with httpx.stream(
         "POST", f"{url}/v1/chat/completions", json=body | {"stream": True}, timeout=600, trust_env=False

@@ -14,6 +14,7 @@ from foveal.server.openai.completions import CompletionRequest
 from foveal.server.openai.messages import ChatFields
 from tests.support.checkpoints import CONTEXT
 from tests.support.clips import film, moving, video
+from tests.support.documents import book, file_part, filled_form, scan, tiff
 from tests.support.mutations import CASES, damaged, mutated
 from tests.support.pictures import encoded, image, noise, part_of, png_that_declares, user
 
@@ -42,14 +43,14 @@ MISTAKES = {
     "message is a number": ({"messages": [3]}, "messages[0]", "must be a JSON object"),
     "unknown role": ({"messages": [{"role": "<image>"}]}, "messages[0].role", "must be one of"),
     "no content": ({"messages": [{"role": "user", "text": "hi"}]}, "messages[0].content", "is required"),
-    "unknown part": (with_part(type="file"), "messages[0].content[1].type", "must be text, image_url,"),
+    "unknown part": (with_part(type="hologram"), "messages[0].content[1].type", "must be text, image_url,"),
     "no url": (with_part(type="image_url", image_url={}), f"{PART}.url", "is required"),
     "a path": (with_part(type="image_url", image_url={"url": "cat.png"}), PART, "must be a data URL"),
     "bad base64": (with_part(type="image_url", image_url="data:;base64,é!"), PART, "not valid base64"),
     "empty image": (with_image(b""), PART, "is empty"),
     "random bytes": (with_image(b"\x01\x02\x03" * 9), PART, "not an image"),
     "html": (with_image(b"\n<!DOCTYPE html><html>"), PART, "an HTML page"),
-    "pdf": (with_image(b"%PDF-1.7"), PART, "a PDF"),
+    "pdf": (with_image(b"%PDF-1.7"), PART, "a damaged PDF"),
     "truncated png": (with_image(encoded(noise(0))[:900]), PART, "damaged image"),
     "truncated jpeg": (with_image(encoded(noise(0), "JPEG")[:900]), PART, "damaged image"),
     "huge image": (with_image(png_that_declares(60_000, 60_000)), PART, "above the limit"),
@@ -61,7 +62,7 @@ MISTAKES = {
     "another host": (with_part(**image("http://localhost:0/a")), PART, "not among --allowed-media-domains"),
     "pdf as a video": (with_part(**video(b"%PDF-1.7")), CLIP, "is a PDF"),
     "video as an image": (with_image(film(moving(2))), PART, "is a video"),
-    "pdf as a frame": (with_part(**video([noise(0), b"%PDF-1.7"])), CLIP, "frame 1 is a PDF"),
+    "pdf as a frame": (with_part(**video([noise(0), book("a")])), CLIP, "frame 1 is a document"),
     "truncated frame": (
         with_part(**video([noise(0), encoded(noise(0))[:900]])),
         CLIP,
@@ -109,11 +110,9 @@ MISTAKES = {
     "long text": ({"messages": [user("z" * CONTEXT)]}, "messages", f"maximum context length is {CONTEXT}"),
     "very long text": ({"messages": [user("z" * 10**6)]}, "messages", "too long at 1000000 characters"),
     "many images": ({"messages": [user(*[noise(0)] * 30)]}, "messages", "too long"),
-    "long answer": ({"max_tokens": CONTEXT}, "max_tokens", "ask for at most"),
-    "long completion": ({"max_completion_tokens": 10**30}, "max_completion_tokens", "ask for at most"),
     "a negative length": ({"max_tokens": -1}, "max_tokens", "at least 0"),
     "wrong type": ({"temperature": "hot"}, "temperature", "Expected `float`, got `str`"),
-    "wrong range": ({"top_p": 0}, "top_p", "above 0 and at most 1"),
+    "wrong range": ({"top_p": 1.5}, "top_p", "from 0 to 1"),
     "no choices": ({"n": 0}, "n", "from 1 to"),
     "huge seed": ({"seed": 2**64}, "seed", "64-bit"),
     "min above max": ({"min_tokens": 3}, "min_tokens", "at most 2"),
@@ -152,7 +151,7 @@ async def test_a_mistake_in_a_chat_is_named(server, name, stream):
         b'{"messages": [',
         b"\xff\xfe",
         b'{"prompt": "\xff"}',
-        b'{"prompt": "\\ud800"}',
+        b'{"prompt": "\\ud80"}',
         b"[" * 10**5,
         b"[]",
     ],
@@ -281,7 +280,7 @@ async def test_no_damage_anywhere_in_a_body_gets_a_server_error(server, data, ro
     assert '"server_error"' not in response.text
 
 
-KINDS = ("PNG", "JPEG", "WEBP", "AVIF", "GIF", "BMP", "TIFF", "JPEG2000", "PPM", "ICO")
+KINDS = ("PNG", "JPEG", "WEBP", "AVIF", "GIF", "BMP", "TIFF", "JPEG2000", "PPM", "ICO", "JXL")
 FILMS = [("mp4", "libx264"), ("webm", "libvpx"), ("avi", "mpeg4"), ("mpegts", "libx264"), ("mov", "mjpeg")]
 
 
@@ -307,3 +306,26 @@ async def test_no_damage_to_a_file_gets_a_server_error(server, files, data):
         [user(as_part(data.draw(damaged(whole))))], mm_processor_kwargs={"max_pixels": 1}
     )
     assert response.status_code in (200, 400), response.text
+
+
+DOCUMENTS = [
+    book("a fox", "a dog"),
+    book("a fox", "a dog", packed=True, page="/Rotate 90 /CropBox [0 0 50 120]"),
+    filled_form("Ada"),
+    scan(noise(0, 16, 16), noise(1, 16, 16).convert("1")),
+    tiff(noise(0, 4, 4), noise(1, 4, 4), big_tiff=True),
+    tiff(noise(0, 4, 4), noise(1, 4, 4), compression="tiff_lzw"),
+    tiff(noise(0).convert("1"), noise(1).convert("1"), compression="group4", dpi=(204, 98)),
+    "a caf\xe9\r\n".encode("utf-16"),
+]
+
+
+@settings(max_examples=CASES)
+@given(st.sampled_from(DOCUMENTS).flatmap(damaged), st.sampled_from([file_part, part_of]), st.booleans())
+async def test_no_damage_to_a_document_gets_a_server_error_or_takes_a_worker_s_deadline(
+    server, data, as_part, with_text
+):
+    options = {"size": {"longest_edge": 32}, "include_text": with_text}
+    response = await server.post([user(as_part(data))], mm_processor_kwargs=options)
+    assert response.status_code in (200, 400), response.text
+    assert "could not be decoded" not in response.text

@@ -90,7 +90,9 @@ async def test_errors_name_the_file_the_key_or_the_server(tiny_vision, folder):
     async with serving(tiny_vision, api_key=["key"], max_model_len=200) as server:
         here, keyed = ["--url", f"{server.url}/v1"], os.environ | {"FOVEAL_API_KEY": "key other"}
         assert "needs an API key; give --api-key" in await refusal("hello", "--port", port_of(server))
-        assert "'notes.png' is a PDF" in await refusal("clip.mp4", "notes.png", "What?", *here, env=keyed)
+        assert "'notes.png' is a damaged PDF" in await refusal(
+            "clip.mp4", "notes.png", "What?", *here, env=keyed
+        )
         assert "no question" in await refusal("clip.mp4", *here, env=keyed)
         assert "not UTF-8" in await refusal("caf\udce9", *here, env=keyed)
         status, _, err = await chat("clip.mp4", "What?", *here, env=keyed)  # the default length gives way
@@ -142,7 +144,7 @@ async def test_at_a_terminal_a_mistake_or_ctrl_c_costs_one_line_and_the_model_ca
         process = await asyncio.create_subprocess_exec(*command, stdin=theirs, stdout=theirs, stderr=theirs)
         try:
             await asyncio.to_thread(typing, b"", b"> $")
-            await asyncio.to_thread(typing, b"What?\n", b"'notes.png' is a PDF.*> $")
+            await asyncio.to_thread(typing, b"What?\n", b"'notes.png' is a damaged PDF.*> $")
             assert "a]0;b\u2028c".encode() in await asyncio.to_thread(typing, b"What?\n", b"c and")
             process.send_signal(signal.SIGINT)
             await asyncio.to_thread(typing, b"", rb"\[stopped\].*> $")

@@ -16,6 +16,7 @@ from foveal.runtime.metrics import Metrics
 from foveal.server.openai.responses import Responses
 from foveal.server.routes import make_routes
 from tests.support.checkpoints import SMOLVLM2
+from tests.support.documents import book
 from tests.support.pictures import noise
 from tests.support.servers import FOVEAL, foveal_serve
 from tests.support.sounds import melody, recording
@@ -51,6 +52,9 @@ def served(tmp_path_factory, tiny_vision):
     for seed, name in enumerate(("photo.jpg", "before.jpg", "after.jpg", "photos/a.jpg")):
         (folder / name).parent.mkdir(exist_ok=True)
         noise(seed).save(folder / name)
+    (folder / "paper.pdf").write_bytes(book("one", "two", "three"))
+    (folder / "scans").mkdir()
+    (folder / "scans" / "a.pdf").write_bytes(book("one"))
     (folder / "talk.m4a").write_bytes(recording(melody(), container="mp4", codec="aac"))
     (folder / "in.jsonl").write_text(blocks("docs/protocols.md", "json")[0])
     with foveal_serve(folder, tiny_vision, "--served-model-name", SMOLVLM2) as server:
@@ -134,7 +138,7 @@ def test_every_flag_is_on_its_command_s_page(command):
 
 def test_every_route_and_every_metric_is_described(served):
     for route in make_routes(Responses(0, Metrics())):
-        assert f"{route.path}`" in PAGES["docs/serving.md"] + PAGES["docs/protocols.md"]
+        assert f"{route.path.replace(':path', '')}`" in PAGES["docs/serving.md"] + PAGES["docs/protocols.md"]
     page, text = PAGES["docs/observability.md"], httpx.get(f"{served.url}/metrics").text
     series = {name for name in re.findall(r"# TYPE foveal_(\w+)", text) if not name.endswith("_created")}
     rows = re.findall(r"^\| (.*) \| (?:counter|gauge|histogram) \|", page, re.MULTILINE)

@@ -71,7 +71,7 @@ def test_flags_and_words_come_in_any_order():
     assert read_arguments(["chat", "a.jpg", "--max-tokens=3", "-5 or not?"]).words == ["a.jpg", "-5 or not?"]
     assert read_arguments(["chat", "--", "--what"]).words == ["--what"]
     assert read_arguments(["serve", "--api-key", "a", "b", "--port", "1", "model"]).model == "model"
-    assert read_arguments(["run-batch", "-iin", "-o", "out"]).input_file.name == "in"
+    assert read_arguments(["run-batch", "-iin", "-o", "out"]).input_file[0].name == "in"
 
 
 def test_a_port_that_is_taken_is_reported_before_anything_loads():

@@ -88,7 +88,7 @@ async def test_each_end_has_its_reason_and_half_a_stop_sequence_is_delivered(ser
     [
         ({"messages": []}, "messages"),
         ({"messages": [turn("tool", "a")]}, "messages[0].role"),
-        ({"messages": [user({"type": "document"})]}, "messages[0].content[0].type"),
+        ({"messages": [user({"type": "hologram"})]}, "messages[0].content[0].type"),
         (
             {"messages": [user({"type": "image", "source": {"type": "base64"}})]},
             "messages[0].content[0].source.data",
@@ -97,7 +97,7 @@ async def test_each_end_has_its_reason_and_half_a_stop_sequence_is_delivered(ser
             {"messages": [user({"type": "image", "source": {"type": "base64", "data": "JVBERg=="}})]},
             "messages[0].content[0].source",
         ),
-        ({"tools": [{"type": "bash_20250124", "name": "bash"}]}, "tools[0].type"),
+        ({"tools": [{"type": "function", "name": "bash"}]}, "tools[0].type"),
         ({"tool_choice": {"type": "tool", "name": "a"}}, "tool_choice.name"),
         ({"stop_sequences": [""]}, "stop_sequences"),
         ({"model": "another"}, "model"),

@@ -51,7 +51,14 @@ def check_reply(described, reply, path, status=200):
 
 def test_it_is_valid_and_has_every_route(described):
     openapi_spec_validator.validate(described)
-    assert set(described["paths"]) == {*BODIES, *SOUNDS, *PLAIN, "/metrics", "/v1/responses/{id}"}
+    assert set(described["paths"]) == {
+        *BODIES,
+        *SOUNDS,
+        *PLAIN,
+        "/metrics",
+        "/v1/responses/{id}",
+        "/v1/models/{id}",
+    }
 
 
 @pytest.mark.parametrize("path", BODIES)

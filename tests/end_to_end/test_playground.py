@@ -168,7 +168,7 @@ async def test_markup_stays_text_and_an_answer_streams_and_stops(browser, tiny_v
         await page.set_input_files(
             "#files", [file(MARKUP, encoded(noise(3))), file(f"{MARKUP}.png", b"%PDF-1.4")]
         )
-        await expect(page.get_by_role("alert")).to_contain_text(f"{MARKUP}.png is a PDF")
+        await expect(page.get_by_role("alert")).to_contain_text(f"{MARKUP}.png is a damaged PDF")
         await expect(page.locator("#attached figcaption")).to_have_text([MARKUP])
         await page.get_by_label("Message").fill(MARKUP)
         await page.get_by_role("button", name="Send").click()

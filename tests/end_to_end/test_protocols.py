@@ -95,28 +95,29 @@ async def test_a_url_that_fails_is_a_400_that_names_it(server, site, route):
     assert (reply.status_code, url in reply.json()["error"]["message"]) == (400, True)
 
 
-async def test_streams_of_every_protocol_hear_comments_and_go_on_when_the_engine_dies(
+async def test_streams_of_every_protocol_hear_keep_alives_and_go_on_when_the_engine_dies(
     tiny_vision, monkeypatch
 ):
     monkeypatch.setattr(exchange, "KEEP_ALIVE_SECONDS", 0.002)
 
     async def read(route, kill):
         body = question(route, noise(73)) | {"stream": True, "max_tokens": 300, "ignore_eos": True}
-        deltas, comments = [], 0
+        deltas, waits = [], 0
         async with server.http.stream("POST", route, json=body) as stream:
             async for line in stream.aiter_lines():
-                comments += line == ": keep-alive" and not kill
-                if line.startswith("data: {") and "delta" in line:
+                if any(sign in line for sign in ('"keep_alive"', '"ping"', '"response.in_progress"')):
+                    waits += bool(deltas) and not kill
+                elif line.startswith("data: {") and "delta" in line:
                     event = json.loads(line[6:])
                     deltas.append(event["choices"][0]["delta"] if "choices" in event else event.get("delta"))
                     if kill:
                         kill = await server.kill_the_engine()
-        return deltas, comments
+        return deltas, waits
 
     async with serving(tiny_vision) as server:
         for restarts, route in enumerate([BATCH, RESPONSES, MESSAGES, INVOCATIONS], 1):
-            (expected, _), (deltas, comments) = await read(route, False), await read(route, True)
-            assert (deltas, comments > 0, server.pipeline.backend.interrupted) == (expected, True, restarts)
+            (expected, _), (deltas, waits) = await read(route, False), await read(route, True)
+            assert (deltas, waits > 0, server.pipeline.backend.interrupted) == (expected, True, restarts)
 
 
 async def test_a_batch_gives_each_conversation_its_own_answer(server):

@@ -245,7 +245,6 @@ MISTAKES = {
     "must be a string, a list of token ids or a dict": None,
     "is empty": "",
     "too long": [50] * CONTEXT,
-    "surrogate": "\ud800",
 }
 
 

@@ -165,18 +165,22 @@ async def test_a_constrained_stream_outlives_the_engine_and_preemption(tiny_visi
             jsonschema.validate(json.loads(text), schema)
 
 
+def strictly(schema):
+    return {"response_format": {"type": "json_schema", "json_schema": {"schema": schema, "strict": True}}}
+
+
 SLOW = "".join(rf"(?i:[\p{{Any}}--{n}])" for n in range(20000))
 CHAIN = {str(n): {"items": {"$ref": f"#/$defs/{n + 1}"}} for n in range(15000)}  # it overflows the stack
 SCHEMA_PARAM = "response_format.json_schema.schema"
 MISTAKES = {
     "type": (in_the_form({"type": "colour"}), SCHEMA_PARAM, "colour"),
     "keyword": (
-        in_the_form({"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}),
+        strictly({"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}),
         SCHEMA_PARAM,
         "uniqueItems",
     ),
-    "overlap": (in_the_form({"oneOf": [{"type": "number"}, {"type": "integer"}]}), SCHEMA_PARAM, "oneOf"),
-    "unknown format": (in_the_form({"type": "string", "format": "colour"}), SCHEMA_PARAM, "format"),
+    "overlap": (strictly({"oneOf": [{"type": "number"}, {"type": "integer"}]}), SCHEMA_PARAM, "oneOf"),
+    "unknown format": (strictly({"type": "string", "format": "colour"}), SCHEMA_PARAM, "format"),
     "impossible": (in_the_form({"type": "integer", "minimum": 2, "maximum": 1}), SCHEMA_PARAM, "minimum"),
     "endless": (in_the_form({"$ref": "#"}), SCHEMA_PARAM, "no text satisfies it"),
     "dangling": (in_the_form({"$ref": "#/$defs/a"}), SCHEMA_PARAM, "cannot be compiled"),

@@ -320,7 +320,7 @@ async def test_the_model_sees_an_image_inside_a_tool_result_on_each_protocol(tin
 @pytest.mark.parametrize(
     ("fields", "param"),
     [
-        ({"tools": [{"type": "custom"}]}, "tools[0].type"),
+        ({"tools": [{"type": "hologram"}]}, "tools[0].type"),
         ({"tools": for_chat({})}, "tools[0].function.name"),
         ({"tools": for_chat(CLOCK, CLOCK)}, "tools"),
         (

@@ -248,7 +248,7 @@ def test_llm_takes_whisper_s_own_prompt_and_its_scores_are_those_of_transformers
 MISTAKES = {
     "language": ({"language": "elvish"}, "language", "must be one of af"),
     "format": ({"response_format": "docx"}, "response_format", "docx.*json, text"),
-    "words": ({"timestamp_granularities": ["word"]}, "timestamp_granularities", "not supported"),
+    "words": ({"timestamp_granularities": ["word"]}, "timestamp_granularities", "verbose_json"),
     "streamed subtitles": ({"stream": True, "response_format": "srt"}, "stream", "json or text"),
     "temperature": ({"temperature": -1, "stream": True}, "temperature", "from 0"),
     "limit": ({"extra_body": {"max_completion_tokens": 0}}, "max_completion_tokens", "at least 1"),
@@ -323,3 +323,46 @@ async def test_a_window_that_loops_is_tried_again(whisper, listener):
     ]
     assert 0 < len(texts[0]) <= 2.4 * len(zlib.compress(texts[0]))
     assert texts[0] == texts[1]
+
+
+async def timed_words(server, samples):
+    fields = {"response_format": "verbose_json", "timestamp_granularities": ["word"]}
+    return await transcribe(server, recording(samples), **fields)
+
+
+@pytest.mark.parametrize("text", [SENTENCES[1], f"{SENTENCES[0]} {START}"])
+async def test_words_have_the_times_of_transformers(whisper, listener, text):
+    samples = spoken(text)[: len(spoken(text)) // 320 * 320]
+    features = listener.processor(
+        samples, sampling_rate=RATE, return_tensors="pt", return_attention_mask=True
+    )
+    out = listener.model.generate(
+        **features, return_timestamps=True, return_token_timestamps=True, return_segments=True
+    )
+    listener.model.set_attn_implementation("sdpa")
+    heard = [{"tokens": out["sequences"], "token_timestamps": out["token_timestamps"]}]
+    _, found = listener.processor.tokenizer._decode_asr(
+        heard, return_timestamps="word", return_language=False, time_precision=0.02
+    )
+    reply = await timed_words(whisper, samples)
+    assert len(reply.words) == len(text.split())
+    assert [(w.word, w.start, w.end) for w in reply.words] == [
+        (c["text"].strip(), *c["timestamp"]) for c in found["chunks"]
+    ]
+
+
+async def test_words_after_a_pause_and_in_later_windows_have_their_true_times(whisper):
+    first, last = spoken(START), spoken(MIDDLE)
+    reply = await timed_words(whisper, np.concatenate([first, np.zeros(40 * RATE, np.float32), last]))
+    assert " ".join(word.word for word in reply.words) == reply.text
+    alone, offset = (await timed_words(whisper, last)).words, 40 + len(first) / RATE
+    assert [word.end - offset for word in reply.words[-len(alone) : -1]] == pytest.approx(
+        [w.end for w in alone[:-1]], abs=0.15
+    )
+    assert all(a.start <= a.end <= b.start for a, b in pairwise(reply.words))
+    assert reply.words[len(START.split()) - 1].end <= len(first) / RATE + 0.5
+
+
+async def test_openai_s_names_of_models_are_taken(whisper):
+    reply = await whisper.strict.audio.transcriptions.create(model="whisper-1", file=recording(spoken(START)))
+    assert words(reply.text) == words(START)

@@ -162,3 +162,20 @@ def test_logits_that_are_not_finite_after_a_draft_end_the_answer_where_they_woul
     assert tokens_of(events) == expected[: 31 - len(submit.tokens)]
     assert isinstance(failure, Failed)
     assert "not finite" in failure.message
+
+
+def test_a_form_goes_on_past_a_value_that_differs():
+    assert guessed([1], [5, 6, 7, 100, 8, 9, 20, 5, 6, 7, 101], count=2) == [8, 9]
+
+
+def test_a_reading_is_found_again_just_after_where_it_left_the_text():
+    page = [30, 31, *range(10, 20), 30, 40, 41]
+    assert guessed([1], [*range(10, 20), 98, 99, 40], page, count=1) == [41]
+    assert guessed([1], [*range(10, 20), 98, 99, 31], [*page, 31, 50], count=1) == [50]
+
+
+def test_a_guess_is_trusted_by_the_record_of_its_tokens():
+    answer = [token for value in range(100, 120) for token in (5, 6, 7, value, 8)]
+    guesses, _ = Drafter([1, *answer, 5], 1, ()).guesses()
+    _, tag, value = islice(guesses, 3)
+    assert tag.chance > 0.9 > 0.2 > value.chance

@@ -208,7 +208,7 @@ async def test_a_stream_that_waits_in_a_workers_queue_is_kept_alive(tiny_vision,
         server.http.stream("POST", "/v1/chat/completions", json=body) as reply,
     ):
         lines = reply.aiter_lines()
-        assert await anext(lines) == ": keep-alive"
+        assert '"keep_alive":true' in await anext(lines)
         worker.release.set()
         assert "data: [DONE]" in [line async for line in lines]
 

@@ -74,7 +74,7 @@ def fork_server_of(server):
     return psutil.Process(server.pipeline.backend.pids[0]).parent()
 
 
-async def test_until_an_engine_is_back_health_is_503_and_requests_wait_and_hear_comments(
+async def test_until_an_engine_is_back_health_is_503_and_requests_wait_and_hear_keep_alives(
     fragile, oracle, monkeypatch
 ):
     monkeypatch.setattr("foveal.server.exchange.KEEP_ALIVE_SECONDS", 0.05)
@@ -87,7 +87,7 @@ async def test_until_an_engine_is_back_health_is_503_and_requests_wait_and_hear_
         fragile.chat([user(noise(2))]), fragile.post([user("a")], stream=True)
     )
     assert tokens_of(whole) == oracle.chat([user(noise(2))], 8).tokens
-    assert streamed.text.startswith(": keep-alive\n\n")
+    assert '"keep_alive":true' in streamed.text.splitlines()[0]
     assert streamed.text.endswith("data: [DONE]\n\n")
     assert (await fragile.http.get("/health")).status_code == 200
 

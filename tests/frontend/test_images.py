@@ -9,7 +9,7 @@ import pytest
 import torch
 from PIL import Image, ImageCms, ImageFile, ImageOps
 
-from foveal.media.content import Size, hashed
+from foveal.media.content import Animation, Size, hashed
 from foveal.media.item import MediaError
 from foveal.media.sources.objects import copy_frames, copy_image
 from foveal.media.workers import image
@@ -117,7 +117,7 @@ COLOURS = {
 def test_a_picture_has_the_colour_that_a_person_sees(name):
     data, colour = COLOURS[name]
     pixels = image.decode(data)
-    assert image.probe(data) == Size(8, 8)
+    assert image.probe(data) == (Animation(Size(8, 8)) if name == "animation" else Size(8, 8))
     assert pixels[4, 4].tolist() == pytest.approx(colour, abs=1)
     assert np.array_equal(image.decode(copy_image(Image.open(io.BytesIO(data)))), pixels)
 

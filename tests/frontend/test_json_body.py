@@ -56,3 +56,13 @@ def test_no_call_of_the_parser_gets_the_whole_of_a_long_string():
         body.feed(piece)
     assert len(body._data) < 100
     assert body.value() == {"url": "a" * 100_000}
+
+
+@given(
+    st.lists(st.sampled_from(["a", "\\", '"', "u", "🙂", "\ud83c", "\udf89"]), max_size=12).map("".join),
+    st.integers(1, 30),
+)
+def test_half_a_character_is_replaced_wherever_the_body_is_cut(text, step):
+    text += "\\ud83c"
+    expected = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    assert parse(json.dumps({text: [text]}).encode(), step) == {expected: [expected]}

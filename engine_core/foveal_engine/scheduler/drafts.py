@@ -4,6 +4,7 @@ A model's guesses are made in the runner, and here only their chance is kept.
 Tokens are held as the characters of a string, so that a search is one call.
 """
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import count
 from typing import NamedTuple
@@ -12,11 +13,14 @@ from foveal_engine.scheduler.batch import PENDING
 
 # How often the next token agrees after a match of 0, 1, 2, 4, 8 and 16 tokens, until a request shows its own.
 _OWN, _PREDICTED = (0, 0, 0.25, 0.45, 0.65, 0.85), (0.6, 0.4, 0.65, 0.8, 0.9, 0.95)
-_PRIOR_TRIES = 4
-_LONGEST_MATCH = 16
+_PRIOR_TRIES, _TOKEN_TRIES = 4, 2  # how many tries a prior counts as, for a length and for a token
+_LONGEST_MATCH, _SURE_MATCH = 16, 8
+_NEAR_TOKENS, _NEAR_MATCH = 4, 4  # a token so near the last match of this length counts as such a match
 _MOST_UNSEEN = 64  # a follower that is further behind passes over the earlier tokens
 _MODEL_HITS, _MODEL_TRIES = 6.4, 8  # a model's record, until a request shows its own
 _FIRST_RETRY = 128  # at this length of the answer, and at each double of it, a model's misses are forgiven
+
+_TokenKey = tuple[bool, bool, str]
 
 
 class Guess(NamedTuple):
@@ -25,30 +29,39 @@ class Guess(NamedTuple):
 
 
 class _Follower:
-    """A place in a text at which the answer has been agreeing. It learns from every token, drafted or not."""
+    """A place in a text at which the answer has been agreeing. It learns from every token, drafted or not.
+
+    A guess's chance starts from the record of matches of its length. That is refined by the record of guesses
+    after the same token, and of the same token: in markup the tags are sure, and the numbers in them are not.
+    """
 
     def __init__(self, priors: Sequence[float], place: int | None) -> None:
         self._place, self._matched = place, 0
         self._hits = [prior * _PRIOR_TRIES for prior in priors]
         self._tries = [_PRIOR_TRIES] * len(priors)
+        self._token_hits, self._token_tries = Counter[_TokenKey](), Counter[_TokenKey]()
         self._least_match = next(2**level for level, prior in enumerate(priors[1:]) if prior)
 
-    def see(self, answer: str, end: int, text: str, stop: int) -> None:
-        """Take in the token before `end`. A match in `text` must end by `stop`."""
+    def see(self, answer: str, end: int, text: str, stop: int) -> bool:
+        """Take in the token before `end`, and say whether it was the guess. A match must end by `stop`."""
         place = self._place
         if place is not None and place < len(text):
             level, is_hit = _level(self._matched), text[place] == answer[end - 1]
             self._tries[level] += 1
             self._hits[level] += is_hit
+            for key in _token_keys(text, place, self._matched):
+                self._token_tries[key] += 1
+                self._token_hits[key] += is_hit
             if is_hit:
                 self._place, self._matched = place + 1, self._matched + 1
-                return
+                return True
         self._place, self._matched, length = None, 0, self._least_match
         while length <= min(end, _LONGEST_MATCH):
             found = self._find(answer[end - length : end], text, stop)
             if found < 0:
                 break
             self._place, self._matched, length = found + length, length, 2 * length
+        return False
 
     def guesses(self, text: str, repeats: bool) -> Iterator[Guess]:
         """With `repeats` the text goes on as the answer does, so its end begins again."""
@@ -56,23 +69,45 @@ class _Follower:
             return
         chance, left = 1.0, len(text) - self._place
         for ahead in count() if repeats else range(left):
-            level = _level(self._matched + ahead)
-            chance *= self._hits[level] / self._tries[level]
-            yield Guess(ord(text[self._place + ahead % left]), chance)
+            level, place = _level(self._matched + ahead), self._place + ahead % left
+            share = self._hits[level] / self._tries[level]
+            for key in _token_keys(text, place, self._matched + ahead):
+                share = (self._token_hits[key] + _TOKEN_TRIES * share) / (
+                    self._token_tries[key] + _TOKEN_TRIES
+                )
+            chance *= share
+            yield Guess(ord(text[place]), chance)
 
     def _find(self, tokens: str, text: str, stop: int) -> int:
         return text.rfind(tokens, 0, stop)
 
 
+class _OwnFollower(_Follower):
+    """Markup and tables repeat a form with other values, so a match goes on past one token that differs."""
+
+    _has_just_missed = False
+
+    def see(self, answer: str, end: int, text: str, stop: int) -> bool:
+        place, may_go_on = self._place, not self._has_just_missed
+        self._has_just_missed = not super().see(answer, end, text, stop)
+        if self._has_just_missed and may_go_on and place is not None and self._matched < _SURE_MATCH:
+            self._place, self._matched = place + 1, self._least_match
+        return not self._has_just_missed
+
+
 class _PredictionFollower(_Follower):
-    """An edit goes through its original in order, so a search begins where the last long match ended."""
+    """An edit or a reading goes through its text in order, so a search begins where the last match ended."""
 
     _reached = 0
 
-    def see(self, answer: str, end: int, text: str, stop: int) -> None:
-        super().see(answer, end, text, stop)
-        if self._place is not None and self._matched >= _LONGEST_MATCH // 2:
-            self._reached = self._place
+    def see(self, answer: str, end: int, text: str, stop: int) -> bool:
+        if is_hit := super().see(answer, end, text, stop):
+            self._reached = (self._place or 0) if self._matched >= _NEAR_MATCH else self._reached
+        elif self._matched < _NEAR_MATCH:
+            found = text.find(answer[end - 1], self._reached, self._reached + _NEAR_TOKENS)
+            if found >= 0:
+                self._place, self._matched = found + 1, _NEAR_MATCH
+        return is_hit
 
     def _find(self, tokens: str, text: str, stop: int) -> int:
         found = text.find(tokens, max(self._reached - len(tokens), 0), stop)
@@ -85,7 +120,7 @@ class Drafter:
     def __init__(self, tokens: Sequence[int], prompt_length: int, prediction: Sequence[int]) -> None:
         self._tokens, self._text, self._seen = tokens, "", prompt_length
         self._prediction = _as_text(prediction)
-        self._own, self._predicted = _Follower(_OWN, None), _PredictionFollower(_PREDICTED, 0)
+        self._own, self._predicted = _OwnFollower(_OWN, None), _PredictionFollower(_PREDICTED, 0)
         self._prompt_length, self._retry_at = prompt_length, _FIRST_RETRY
         self._model_hits, self._model_tries = _MODEL_HITS, _MODEL_TRIES
 
@@ -122,6 +157,11 @@ class Drafter:
 
 def _as_text(tokens: Sequence[int]) -> str:
     return "".join(map(chr, tokens))
+
+
+def _token_keys(text: str, place: int, matched: int) -> tuple[_TokenKey, _TokenKey]:
+    """The token before a guess, and the guess. A match of one token is mostly chance, so it counts apart."""
+    return (False, matched > 1, text[place - 1 : place]), (True, matched > 1, text[place])
 
 
 def _level(matched: int) -> int:

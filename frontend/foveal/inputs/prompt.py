@@ -88,6 +88,7 @@ class PreparedPrompt(Struct, frozen=True):
     markup: Markup
     contents: Mapping[str, Content] = {}  # what each media part was read as, by its path
     warnings: tuple[str, ...] = ()  # of what the model does not get, or gets less of
+    pages_param: str | None = None
 
     @property
     def unexpanded(self) -> list[int]:

@@ -19,6 +19,8 @@ from foveal.models.checkpoint import Checkpoint
 from foveal.pipeline.planning import Identified
 from foveal.pipeline.rendering import TooLong
 
+_PLAIN_QUOTES = str.maketrans("\u2018\u2019\u201c\u201d", "''\"\"")  # as models write them
+
 
 class DocumentOpener:
     """Opens the documents of one prompt."""
@@ -143,7 +145,7 @@ async def text_layers(items: Sequence[Item], processor: MediaProcessor, most_cha
         with suppress(MediaError):  # a draft changes no answer
             left = most_characters - sum(map(len, texts))
             texts += await processor.texts(first.pictures[0].file, indices, first.tenant, left)
-    return " ".join(" ".join(texts).split())
+    return " ".join(" ".join(texts).translate(_PLAIN_QUOTES).split())
 
 
 def _page(

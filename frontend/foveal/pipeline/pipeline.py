@@ -95,7 +95,7 @@ class Pipeline:
                 raise bad_request("cache_salt", f"{problem}, or serve with --share-worker-caches")
             prepared = await self.prepare(reservation, prompt, to_run=True)
             constrained = replace(params, constraint=await self._constraint(params, prompt, prepared))
-            fitted = self._fit(constrained, len(prepared.tokens), prompt)
+            fitted = self._fit(constrained, prepared)
             packed = len(msgspec.msgpack.encode(fitted))
             prediction = predictions[prompt.prediction] + await self._tokens_of_pages(prepared)
             tokens = len(prepared.tokens) + len(prediction)
@@ -146,7 +146,8 @@ class Pipeline:
             prepared = await self._lay_out(prompt, media, limit, to_run)
         warnings += (f"{item.part.param} {item.plan.lowered}" for item in prepared.items if item.plan.lowered)
         contents = {part.param: content for part, content, _ in found}
-        return replace(prepared, contents=contents, warnings=tuple(dict.fromkeys(warnings)))
+        distinct = tuple(dict.fromkeys(warnings))
+        return replace(prepared, contents=contents, warnings=distinct, pages_param=prompt.pages_param)
 
     async def _lay_out(
         self, prompt: Prompt, media: Sequence[Identified], limit: PixelLimit, to_run: bool
@@ -215,7 +216,7 @@ class Pipeline:
             await self._grammar_check.check([answer, *schemas] if answer else schemas, prepared.tenant)
         return await build(self._chat_grammar.of, answer) if chat else params.constraint
 
-    def _too_long(self, prompt: Prompt, size: str) -> RequestError:
+    def _too_long(self, prompt: Prompt | PreparedPrompt, size: str) -> RequestError:
         """Clients know this error by Anthropic's words in it, or by OpenAI's."""
         advice = f"; choose fewer pages with {prompt.pages_param}" if prompt.pages_param else ""
         return RequestError(
@@ -224,9 +225,10 @@ class Pipeline:
             prompt.pages_param or prompt.param,
         )
 
-    def _fit(self, params: SamplingParams, length: int, prompt: Prompt) -> SamplingParams:
-        """Fill in `max_tokens` and the stop tokens, for a prompt of this length."""
-        room, param = self.backend.max_model_len - length, prompt.param
+    def _fit(self, params: SamplingParams, prompt: PreparedPrompt) -> SamplingParams:
+        """Fill in `max_tokens` and the stop tokens."""
+        length, param = len(prompt.tokens), prompt.param
+        room = self.backend.max_model_len - length
         if not length:
             raise bad_request(param, "is empty")
         if room < (params.max_tokens != 0):

@@ -15,12 +15,13 @@ from foveal.media.workers.kinds import describe, start_of
 
 _SNIFFED_CHARACTERS = 4096
 _BINARY = re.compile("[\x00-\x06\x0e-\x19\x1c-\x1f]")
+_PDF = re.compile(rb"(\xef\xbb\xbf)?\s*%PDF-")  # a simple one is all text
 _WANTED = "send a PDF, a TIFF or plain text in UTF-8"
 
 
 def probe(data: FileData) -> Document:
     """Read the header of a file that was sent as a document. Any image is one of a single page."""
-    if not start_of(data).lstrip().startswith(b"%PDF-") and _is_text(data):
+    if not _PDF.match(start_of(data)) and _is_text(data):
         return Document("text", ())
     try:
         header = probe_image(data)

@@ -118,7 +118,7 @@ def _explained(data: FileData) -> Iterator[None]:
         raise
     except UnidentifiedImageError as error:
         kind = describe(data) or "not an image in a format that can be read"
-        if tiff.is_tiff(data) and any(tiff.size_of(tags) for _, tags in tiff.pages(data)):
+        if tiff.is_tiff(data) and tiff.is_whole(data):
             kind = "a TIFF whose kind of samples or compression cannot be read"
         raise NotAnImage(f"is {kind}; send one of {', '.join(_FORMATS)}") from error
     except Image.DecompressionBombError as error:

@@ -86,4 +86,4 @@ def _explained() -> Iterator[None]:
     except pdfium.PdfiumError as error:
         if error.err_code in _ENCRYPTED:
             raise MediaError("is an encrypted PDF; remove its password, and send it again") from error
-        raise MediaError(f"is a damaged PDF: {error}") from error
+        raise MediaError("is a damaged PDF") from error

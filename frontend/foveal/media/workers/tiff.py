@@ -1,5 +1,6 @@
 """List a TIFF's pages from its tags alone. This runs in the media workers."""
 
+import os
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
@@ -37,6 +38,19 @@ def size_of(tags: ImageFileDirectory_v2) -> Size | None:
         if 1 + _SQUARE_WITHIN < max(tall, 1 / tall) <= _MOST_STRETCH and tall > 0:
             width, height = round(width * max(1 / tall, 1)), round(height * max(tall, 1))
     return Size(width, height) if tags.get(Tag.Orientation) in (5, 6, 7, 8) else Size(height, width)
+
+
+def is_whole(data: FileData) -> bool:
+    """Whether each page has a size, and pixels that end within the file."""
+    with open_bytes(data) as file, suppress(Exception):  # a damaged tag can be of any type
+        length, found = file.seek(0, os.SEEK_END), [tags for _, tags in pages(data)]
+        ends = (
+            (tags.get(Tag.StripOffsets) or tags[Tag.TileOffsets])[-1]
+            + (tags.get(Tag.StripByteCounts) or tags[Tag.TileByteCounts])[-1]
+            for tags in found
+        )
+        return max(ends) <= length and all(map(size_of, found))
+    return False
 
 
 def _directories(data: FileData) -> Iterator[ImageFileDirectory_v2]:

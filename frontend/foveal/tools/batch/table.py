@@ -75,9 +75,11 @@ class Table:
         self._journal.truncate(sum(len(line) + 1 for line in lines) if written else 0)
         self._journal.write(b"" if written else question.encode() + b"\n")
         self._journal.flush()
+        shown = set(whole)
         for row in earlier:
             file = self._files.get(row.path)
-            if file is None or (row.stamp == file.stamp and not row.error):
+            is_shown = self._form.encode(row).removesuffix(self._form.ending) in shown
+            if is_shown if file is None else row.stamp == file.stamp and not row.error:
                 self._rows[row.path][row.page] = row
         self.sort()
 
