@@ -15,6 +15,7 @@ from foveal.server.server import bind
 from foveal.tools.chat.files import split_arguments
 from tests.support.checkpoints import TILE
 from tests.support.clips import film, moving
+from tests.support.documents import book, drawn
 from tests.support.payloads import fronting
 from tests.support.pictures import noise, turn, user
 from tests.support.servers import FOVEAL, INTERRUPTIBLE_FOVEAL, serving
@@ -155,3 +156,21 @@ async def test_at_a_terminal_a_mistake_or_ctrl_c_costs_one_line_and_the_model_ca
                 process.kill()
             os.close(ours), os.close(theirs)
     assert len(worker.requests[0].mm_inputs.mm_hashes) == 1
+
+
+async def test_a_pdf_s_chosen_pages_and_a_text_are_asked_about(server, oracle, folder):
+    (folder / "paper.pdf").write_bytes(paper := book("one", "two", "three"))
+    (folder / "notes").write_text("a fox")
+    flags = (
+        "--pages",
+        "2",
+        "--mm-processor-kwargs",
+        '{"dpi": 72}',
+        "--max-tokens",
+        8,
+        "--port",
+        port_of(server),
+    )
+    _, out, _ = await chat("paper.pdf", "notes", "What?", *flags)
+    assert out in map(shown, oracle.chat([user(drawn(paper, 1), "a fox\nWhat?")], 8).texts)
+    assert split_arguments(["What", "is", "Node.js"]) == ([], "What is Node.js")

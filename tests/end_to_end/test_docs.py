@@ -15,8 +15,8 @@ from foveal.cli import parser_of, read_arguments
 from foveal.runtime.metrics import Metrics
 from foveal.server.openai.responses import Responses
 from foveal.server.routes import make_routes
-from tests.support.checkpoints import SMOLVLM2
-from tests.support.documents import book
+from tests.support.checkpoints import DOCLING, SMOLVLM2
+from tests.support.documents import book, pdf, written
 from tests.support.pictures import noise
 from tests.support.servers import FOVEAL, foveal_serve
 from tests.support.sounds import melody, recording
@@ -26,6 +26,7 @@ PAGES = {
     str(path.relative_to(ROOT)): path.read_text()
     for path in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 }
+DOCUMENTS = "docs/documents.md"  # its example needs the real model
 PAGE_OF = {"serve": "serving", "chat": "chat", "bench": "bench", "drill": "faults"}
 # Commands that set up a machine, start other programs or measure for minutes.
 NOT_RUN = re.compile(
@@ -61,7 +62,7 @@ def served(tmp_path_factory, tiny_vision):
         yield server
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")])
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python") and page != DOCUMENTS])
 def test_the_python_examples_run(page, served, tiny_vision, monkeypatch, capsys):
     monkeypatch.chdir(served.log.parent)
     names = {}
@@ -98,6 +99,23 @@ async def test_the_commands_run(page, served, shared_whisper, tiny_vision):
         assert done.returncode == 0, (command, done.stderr)
     if page == "docs/protocols.md":
         assert json.loads((served.log.parent / "out.jsonl").read_text())["response"]["status_code"] == 200
+
+
+@pytest.mark.long
+def test_the_recipe_for_docling_turns_a_pdf_into_markdown(tmp_path, monkeypatch, capsys):
+    lines = [
+        "Harbour Report",
+        "Nine boats came in on Monday.",
+        "Ferry Times",
+        "The first one leaves at seven.",
+    ]
+    pages = (f"{written(lines[n], 34, 40, 440)} {written(lines[n + 1], 20, 40, 370)}" for n in (0, 2))
+    (tmp_path / "paper.pdf").write_bytes(pdf(*pages, box=(512, 512)))
+    monkeypatch.chdir(tmp_path)
+    with foveal_serve(tmp_path, DOCLING, "--mm-processor-kwargs", '{"max_pixels": 1048576}') as server:
+        (code,) = blocks(DOCUMENTS, "python")
+        exec(code.replace("http://127.0.0.1:8000", server.url), {})
+    assert [line.lstrip("# ") for line in capsys.readouterr().out.splitlines() if line] == lines
 
 
 def test_the_json_examples_are_json():

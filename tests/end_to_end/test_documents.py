@@ -2,11 +2,13 @@
 
 import asyncio
 import base64
+import io
 import re
 from itertools import count
 from pathlib import Path
 
 import pytest
+from PIL import Image
 
 from foveal import LLM, SamplingParams
 from foveal.media.workers.jobs import Decode
@@ -77,8 +79,8 @@ async def test_each_page_is_an_image_in_order(server, oracle):
     for part in (file_part(PAPER), part_of(PAPER)):
         await agrees(server, [user(part, "what?")], expected, mm_processor_kwargs={"dpi": 100})
     pages = [noise(70), noise(71, 30, 50).convert("1").convert("RGB")]
-    expected = oracle.chat([user(*pages, "what?")], 8, ignore_eos=True)
-    for part in (file_part(tiff(*pages)), part_of(tiff(*pages))):
+    data, expected = tiff(*pages), oracle.chat([user(*pages, "what?")], 8, ignore_eos=True)
+    for part in (file_part(data), part_of(data)):
         await agrees(server, [user(part, "what?")], expected)
 
 
@@ -150,6 +152,54 @@ async def test_a_url_bare_base64_and_an_image_in_a_file_part_are_read(server, si
     assert await tokens(server, file_part(encoded(noise(0)))) == await tokens(server, noise(0))
     refused = await server.post([user({"type": "file", "file": {"file_id": "file-1"}})])
     assert error_of(refused)["param"] == "messages[0].content[0].file.file_id"
+
+
+ENCODED = base64.b64encode(PAPER).decode()
+URL, ASK = f"data:application/pdf;base64,{ENCODED}", {"type": "text", "text": "what?"}
+FILE = {"type": "file", "file": {"filename": "a.pdf", "file_data": URL}}
+# What each client was seen to send for a PDF, without its model and its content's text.
+CLIENTS = {
+    "langchain": (CHAT, {"messages": [user(FILE, ASK)], "stream": False, "max_completion_tokens": 2}),
+    "langchain, responses": (
+        RESPONSES,
+        {
+            "input": [
+                user({"type": "input_file"} | FILE["file"], ASK | {"type": "input_text"})
+                | {"type": "message"}
+            ],
+            "max_output_tokens": 2,
+        },
+    ),
+    "langchain and litellm, anthropic": (
+        MESSAGES,
+        {"messages": [user(file_part(PAPER, MESSAGES), ASK)], "max_tokens": 2},
+    ),
+    "litellm": (CHAT, {"messages": [user(FILE, ASK)], "temperature": 0, "max_tokens": 2}),
+    "llm": (
+        CHAT,
+        {
+            "messages": [user(ASK, FILE)],
+            "stream": True,
+            "stream_options": {"include_usage": True},
+            "max_tokens": 2,
+        },
+    ),
+}
+
+
+@pytest.mark.parametrize("client", CLIENTS)
+async def test_a_client_s_request_for_a_pdf_is_answered_without_a_warning(server, client):
+    route, body = CLIENTS[client]
+    text = (await server.http.post(route, json=body)).raise_for_status().text
+    assert f'"multimodal_tokens":{{"image":{3 * await server_rows(server, PAPER)}}}' in text
+    assert "warnings" not in text
+
+
+async def test_the_request_of_docling_s_preset_is_answered(server):
+    preset = {"temperature": 0.0, "max_tokens": 8192, "stop": ["</doctag>", "<|end_of_text|>"]}
+    ends_at_once = {"logit_bias": {server.pipeline.checkpoint.eos_tokens[0]: 100}}
+    reply = await server.post([user(drawn(PAPER), "Convert this page to docling.")], **preset, **ends_at_once)
+    assert reply.json()["choices"][0]["finish_reason"] == "stop"
 
 
 async def test_plain_text_is_text(server):
@@ -325,11 +375,19 @@ async def test_what_the_model_does_not_get_is_named_in_a_warning(server):
 
 
 @pytest.mark.parametrize("kind", ["vllm", "trtllm"])
-async def test_a_remote_worker_gets_each_page(tiny_vision, oracle, kind):
-    expected = oracle.chat([user(*(drawn(PAPER, n) for n in range(3)), "what?")], 4, ignore_eos=True)
-    async with fronting(tiny_vision, kind) as (server, _):
-        reply = await server.chat([user(file_part(PAPER), "what?")], 4, ignore_eos=True, **AS_DRAWN)
-    assert (reply.prompt_token_ids, tokens_of(reply)) == (expected.prompt, expected.tokens)
+async def test_a_remote_worker_gets_each_page_as_it_gets_its_picture(tiny_vision, kind):
+    async with fronting(tiny_vision, kind) as (server, worker):
+        await server.chat([user(file_part(PAPER))], 1, **AS_DRAWN)
+        await server.chat([user(*(drawn(PAPER, n) for n in range(3)))], 1)
+    pages, pictures = worker.requests
+    assert worker.ids(pages) == worker.ids(pictures)
+    if kind == "vllm":
+        assert pages.mm_inputs.pixel_values == pictures.mm_inputs.pixel_values
+    else:
+        files = pages.multimodal_input.image_data
+        assert [Image.open(io.BytesIO(file)).tobytes() for file in files] == [
+            drawn(PAPER, n).tobytes() for n in range(3)
+        ]
 
 
 @pytest.mark.parametrize("name", ["smolvlm", "qwen3_vl"])

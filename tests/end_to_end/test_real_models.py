@@ -9,8 +9,10 @@ from PIL import Image, ImageDraw, ImageFont
 
 from foveal.media.resolver import OptionResolver
 from foveal.models.download import find_model
+from foveal_shared.config import SpeculativeConfig
 from tests.support.checkpoints import DOCLING, SMOLLM2, SMOLVLM, SMOLVLM2, SMOLVLM2_500M, with_image_options
 from tests.support.clips import film, video
+from tests.support.documents import drawn, file_part, pdf, written
 from tests.support.oracle import Oracle, sampled
 from tests.support.pictures import image, photos, shape, turn, user
 from tests.support.servers import details, serving, tokens_of
@@ -177,6 +179,21 @@ async def test_granite_docling_reads_a_page_as_transformers_does(tmp_path):
     assert (reply.prompt_token_ids, tokens_of(reply)) == (expected.prompt, expected.tokens)
     assert words in reply.choices[0].message.content
     assert "<doctag>" in reply.choices[0].message.content
+
+
+@pytest.mark.long
+async def test_granite_docling_reads_a_pdf_as_transformers_does_with_drafts_from_its_text(tmp_path):
+    words = "The harbour opens at seven, when\nthe first ferry leaves for the islands."
+    data, question = pdf(written(words, 20, 40, 440), box=(512, 512)), "Convert this page to docling."
+    folder = with_image_options(DOCLING, tmp_path, size={"longest_edge": 1024})
+    expected = Oracle(folder).chat([user(drawn(data, dpi=144), question)], 48)
+    for drafts, least in ((15, 8), (0, 0)):
+        async with serving(
+            folder, speculative_config=SpeculativeConfig(num_speculative_tokens=drafts)
+        ) as server:
+            reply = await server.chat([user(file_part(data), question)], 48)
+        assert (reply.prompt_token_ids, tokens_of(reply)) == (expected.prompt, expected.tokens)
+        assert least <= reply.usage.completion_tokens_details.accepted_prediction_tokens <= 48 * drafts
 
 
 async def test_a_text_model_matches_and_answers_rightly():

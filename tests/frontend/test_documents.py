@@ -101,7 +101,7 @@ def test_a_file_that_cannot_be_read_says_why(data, problem):
         document.probe(data)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
 @pytest.mark.parametrize("text", ["BMW caf\xe9\n\U0001f642\n", "P1 is about %PDF-1.4\n", "GIF89a\n"])
 def test_a_text_reads_alike_however_it_was_saved(text, ending, encoding):

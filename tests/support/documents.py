@@ -81,7 +81,7 @@ def scan(*pictures):
 
 def file_part(data, route=None, **fields):
     """A document in the shape of a route's protocol, from its bytes or `None`."""
-    text = data and base64.b64encode(data).decode()
+    text = None if data is None else base64.b64encode(data).decode()
     if route == MESSAGES:
         source = text and {"type": "base64", "media_type": "application/pdf", "data": text}
         return {"type": "document", "source": source} | fields
