@@ -222,6 +222,21 @@ async def test_plain_text_is_text(server):
     )
 
 
+async def test_a_url_gives_text_only_under_a_text_s_name(server, site, media_folder):
+    for name in ("notes.TXT", "id_rsa"):
+        (media_folder / name).write_text("a fox")
+
+    def part(url, **fields):
+        return {"type": "file", "file": {"file_url": url}} | fields
+
+    for url in ((media_folder / "notes.TXT").as_uri(), site.url("/notes.md?v=2", b"a fox")):
+        assert await tokens(server, part(url)) == await tokens(server, "a fox")
+    for url in ((media_folder / "id_rsa").as_uri() + "#.txt", site.url("/settings?a.txt", b"a fox")):
+        refused = await server.post([user(part(url, uuid="secret"))], "/tokenize")
+        assert "its URL must end in one of .txt" in error_of(refused)["message"]
+        assert error_of(await server.post([user(part(None, uuid="secret"))]))["type"] == "media_cache_miss"
+
+
 async def test_include_text_puts_each_page_s_text_after_it(server):
     pages = [
         part for n in (0, 2) for part in (drawn(PAPER, n), f"{('first', 'second', 'third')[n]} page\n\n")

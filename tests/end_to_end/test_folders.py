@@ -161,6 +161,13 @@ def test_an_output_that_was_edited_or_is_another_file_is_left_alone(table, scans
         assert output.read_bytes() == data
 
 
+def test_a_run_that_answered_nothing_does_not_hold_up_another_question(table, scans):
+    with open_table(scans.parent / "out", Csv(["total"]), list_files([scans], ()), "a mistake"):
+        pass
+    with table() as second:
+        assert second.rows == []
+
+
 def test_linked_folders_are_followed_once(scans):
     (scans / "more" / "a").write_text("a")
     (scans / "more" / "up").symlink_to(scans)

@@ -4,9 +4,11 @@ import io
 import struct
 from fractions import Fraction
 
+import imagecodecs
 import numpy as np
 import pillow_heif
 import pytest
+import tifffile
 from PIL import Image, ImageOps, PngImagePlugin
 
 from foveal.media.content import Animation, Size
@@ -75,6 +77,16 @@ def test_an_anamorphic_clip_has_the_shape_that_it_is_shown_in(container, codec):
     assert first_frame(data).shape == (576, 1024, 3)
 
 
+def test_a_clip_is_cropped_to_its_clean_aperture():
+    whole = film(
+        [np.asarray(noise(0, 64, 48))], "mov", "rawvideo", prepare=lambda s: setattr(s, "pix_fmt", "uyvy422")
+    )
+    start = whole.index(b"clap") + 4
+    cropped = whole[:start] + struct.pack(">8i", 40, 1, 60, 2, -4, 1, 3, 1) + whole[start + 32 :]
+    assert first_frame(whole).shape == (48, 64, 3)
+    assert np.array_equal(first_frame(cropped), first_frame(whole)[12:42, 8:48])
+
+
 @pytest.mark.parametrize("is_interlaced", [False, True])
 def test_an_interlaced_clip_is_not_combed(is_interlaced):
     fields = np.zeros((64, 64, 3), np.uint8)
@@ -121,42 +133,47 @@ def test_an_avif_whose_alpha_has_no_size_is_read():
     assert np.abs(image.decode(bytes(data)) - image.decode(whole).astype(int)).max() <= 3
 
 
-def raw_tiff(values, order="<", sample_format=3):
-    """Pillow writes no colour in floats."""
-    height, width, channels = values.shape
-    data, bits = values.astype(values.dtype.newbyteorder(order)).tobytes(), values.itemsize * 8
-    lists = struct.pack(f"{order}{2 * channels}H", *[bits] * channels, *[sample_format] * channels)
-    start = 8 + len(lists)
-    numbers = {
-        256: width,
-        257: height,
-        259: 1,
-        262: 2,
-        273: start,
-        277: channels,
-        278: height,
-        279: len(data),
-    }
-    tags = [(tag, 4, 1, value) for tag, value in numbers.items()]
-    tags += [(258, 3, channels, 8), (339, 3, channels, 8 + 2 * channels)]
-    directory = b"".join(struct.pack(f"{order}HHII", *tag) for tag in sorted(tags))
-    head = {"<": b"II", ">": b"MM"}[order] + struct.pack(f"{order}HI", 42, start + len(data))
-    return head + lists + data + struct.pack(f"{order}H", len(tags)) + directory + bytes(4)
+def saved(values, **options):
+    tifffile.imwrite(file := io.BytesIO(), values, **{"photometric": "rgb"} | options)
+    return file.getvalue()
 
 
 @pytest.mark.parametrize(
-    ("order", "white", "channels"), [("<", 1, 3), (">", 1, 3), ("<", 255, 3), ("<", 1, 4)]
+    "options",
+    [
+        {},
+        {"byteorder": ">"},
+        {"tile": (16, 16)},
+        {"compression": "lzw"},
+        {"compression": "zlib", "predictor": True},
+    ],
+    ids=str,
 )
-def test_a_tiff_with_colour_in_floats_is_read(order, white, channels):
-    picture = noise(0, 13, 7)
-    values = np.asarray(picture.convert("RGBA"), np.float32)[..., :channels] * white / 255
-    assert image.probe(raw_tiff(values, order)) == Size(7, 13)
-    assert np.array_equal(image.decode(raw_tiff(values, order)), picture)
+@pytest.mark.parametrize(("kind", "white"), [("f2", 1), ("f4", 1), ("f4", 255), ("f8", 1)])
+def test_a_tiff_with_colour_in_floats_is_read(kind, white, options):
+    data = saved((np.asarray(noise(0)) / 255 * white).astype(kind), **options)
+    assert image.probe(data) == Size(30, 40)
+    assert np.array_equal(image.decode(data), noise(0))
+
+
+def test_such_a_tiff_may_have_planes_pages_an_orientation_and_alpha():
+    values = np.asarray(noise(0), np.float32) / 255
+    assert np.array_equal(image.decode(saved(np.moveaxis(values, 2, 0), planarconfig="separate")), noise(0))
+    assert np.array_equal(image.decode(saved(np.stack([0 * values, values])), 1), noise(0))
+    assert np.array_equal(image.decode(saved(values, extratags=[(274, "H", 1, 6)])), np.rot90(noise(0), -1))
+    for alpha, red in (("unassalpha", 1), ("assocalpha", 0.5)):
+        pixels = image.decode(saved(np.full((4, 4, 4), (red, 0, 0, 0.5), np.float32), extrasamples=[alpha]))
+        assert pixels[0, 0].tolist() == pytest.approx([255, 127, 127], abs=1)
 
 
 def test_a_sound_tiff_that_cannot_be_read_is_not_called_damaged():
     with pytest.raises(MediaError, match="a TIFF whose kind of samples or compression cannot be read"):
-        image.probe(raw_tiff(np.zeros((4, 4, 3), np.int64), sample_format=2))
+        image.probe(saved(np.zeros((4, 4, 7), np.float32), photometric="minisblack", planarconfig="contig"))
+
+
+def test_a_jpeg_xl_in_16_bits_is_read():
+    data = imagecodecs.jpegxl_encode(np.asarray(noise(0), np.uint16) * 257, lossless=True, transfer=13)
+    assert np.array_equal(image.decode(bytes(data)), noise(0))
 
 
 @pytest.mark.parametrize("boxed", [False, True])

@@ -24,7 +24,7 @@ from foveal.media.content import (
     UuidEntry,
 )
 from foveal.media.item import MediaError, MediaPart, in_frame
-from foveal.media.sources.reader import SourceReader
+from foveal.media.sources.reader import SourceReader, check_text_source
 from foveal.media.transforms.processor import Measured, Question
 from foveal.media.uuids.cache import UuidCache
 from foveal.media.workers.jobs import CheckPlain, Job, Measure, Probe, ProbeSoundtrack, ReadText
@@ -70,8 +70,11 @@ class MediaProcessor:
             return content
 
         async def load(kept: UuidEntry | None) -> UuidEntry:
+            """A file that is refused here gets no uuid."""
             entry = await self._reader.read(part.source, part.kind, tenant, slots, kept)
-            await self._header(claim(entry.content), probe, tenant, is_new=True)  # a bad file gets no uuid
+            header = await self._header(claim(entry.content), probe, tenant, is_new=True)
+            if isinstance(header, Document) and header.format == "text" and entry.address:
+                check_text_source(part.source)
             return entry
 
         content = claim(await self.uuids.resolve(part, tenant, load))

@@ -32,7 +32,8 @@ class DocumentOpener:
         self.media: list[Identified] = []
         self.warnings: list[str] = []
         self.pages_param: str | None = None  # the option that would shorten the prompt, if any would
-        self._processor, self._checkpoint, self._characters_left = processor, checkpoint, most_characters
+        self.characters = 0  # of the text that was added
+        self._processor, self._checkpoint, self._most_characters = processor, checkpoint, most_characters
         self._sees = bool(most_images and checkpoint.family and "image" in checkpoint.family.planners)
         self._most_pages, self._pages = most_images if self._sees else MAX_PAGES, 0
 
@@ -97,9 +98,9 @@ class DocumentOpener:
         return parts
 
     async def _texts(self, file: MediaFile, pages: Sequence[int] | None, tenant: bytes) -> list[str]:
-        texts = await self._processor.texts(file, pages, tenant, self._characters_left)
-        self._characters_left -= sum(map(len, texts))
-        if self._characters_left < 0:
+        texts = await self._processor.texts(file, pages, tenant, self._most_characters - self.characters)
+        self.characters += sum(map(len, texts))
+        if self.characters > self._most_characters:
             raise TooLong
         return texts
 

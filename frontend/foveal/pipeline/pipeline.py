@@ -130,7 +130,8 @@ class Pipeline:
             prompt = replace(prompt, pages_param=opener.pages_param)
             raise self._too_long(prompt, f"more than {most_characters} characters") from None
         reservation.trace.enter("prompt")
-        reservation.hold(prompt.length - length if parts else 0)
+        if opener.characters:
+            reservation.hold(opener.characters)
         self._item_limits.check(prompt.media, prompt.param)
         media, warnings = self.planner.adjust_for_counts(opener.media), opener.warnings
         if self._hears:

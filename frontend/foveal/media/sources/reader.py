@@ -31,6 +31,7 @@ READ_LIMITS: dict[Kind, ReadLimit] = {
 }
 
 _SCHEME = re.compile(r"\s*(data|https?|file):", re.IGNORECASE)
+_TEXT_SUFFIXES = (".txt", ".md", ".csv")
 _MAX_URL = 2**16
 _INLINE_CHARACTERS = 2**19  # a longer data URL is read on a thread, and so is a list of frames
 
@@ -60,6 +61,15 @@ def address_of(source: object) -> bytes | None:
     if len(source) > _MAX_URL:
         raise MediaError(f"must be a data URL or one of at most {_MAX_URL} characters: {quoted(source)}")
     return digest(b"url", source.encode(errors="surrogatepass"))
+
+
+def check_text_source(source: object) -> None:
+    """A folder or a host that was opened for its media also has keys and settings, which are text too."""
+    if isinstance(source, str) and not re.split("[?#]", source.strip())[0].lower().endswith(_TEXT_SUFFIXES):
+        names = ", ".join(_TEXT_SUFFIXES)
+        raise MediaError(
+            f"is text, such as a web page, so its URL must end in one of {names}; or send its data"
+        )
 
 
 class SourceReader:

@@ -1,15 +1,17 @@
-"""Read what Pillow does not tell of an image's header. This runs in the media workers."""
+"""Read what Pillow and PyAV do not tell of a file's header. This runs in the media workers."""
 
 import os
 import re
-from collections.abc import Iterator
+import struct
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 
 from foveal.media.colours import ColourSpace
 from foveal.media.content import FileData, Size, open_bytes
 from foveal.media.workers.kinds import start_of
 
-_HEAD_BYTES = 2**16
+_HEAD_BYTES, _INDEX_BYTES = 2**16, 2**24
+_APERTURE = re.compile(rb"\0\0\0\x28clap(.{32})", re.DOTALL)
 _AVIF_COLOURS = re.compile(rb"\0\0\0\x13colrnclx\0(.)\0(.)", re.DOTALL)
 _PROFILE_COLOURS = re.compile(rb"cicp\0\0\0\0(.)([\x10\x12])", re.DOTALL)
 _JXL_START, _JXL_BOXES = b"\xff\x0a", b"\0\0\0\x0cJXL "
@@ -48,7 +50,9 @@ def profile_colours(profile: bytes) -> ColourSpace | None:
 def jxl_size(data: FileData) -> Size | None:
     """The stored size of a JPEG XL, or `None` for another file. Its decoder would first make the pixels."""
     if start_of(data, 8) == _JXL_BOXES:
-        stream = b"".join(_jxl_parts(data))
+        stream = b"".join(
+            body[4 * (name == b"jxlp") :] for name, body in _boxes(data, (b"jxlc", b"jxlp"), 20)
+        )
     elif not (stream := start_of(data, 16)).startswith(_JXL_START):
         return None
     bits = int.from_bytes(stream[2:16], "little")
@@ -66,13 +70,24 @@ def jxl_size(data: FileData) -> Size | None:
     return Size(height, height * ratio[0] // ratio[1] if ratio else side())
 
 
-def _jxl_parts(data: FileData) -> Iterator[bytes]:
-    """The first bytes of each box that holds a part of the picture."""
-    with open_bytes(data) as file, suppress(OSError, OverflowError):
+def clean_aperture(data: FileData, width: int, height: int) -> tuple[int, int, int, int] | None:
+    """The box to which an MP4 or a MOV crops its first track's frames of this size."""
+    for _, body in _boxes(data, (b"moov",), _INDEX_BYTES):
+        if found := _APERTURE.search(body):
+            numbers = struct.unpack(">8i", found[1])
+            wide, high, right, down = (a / (b or 1) for a, b in zip(numbers[::2], numbers[1::2], strict=True))
+            left, top = round((width - wide) / 2 + right), round((height - high) / 2 + down)
+            if 0 <= left < left + round(wide) <= width and 0 <= top < top + round(high) <= height:
+                return left, top, left + round(wide), top + round(high)
+    return None
+
+
+def _boxes(data: FileData, names: Collection[bytes], most_bytes: int) -> Iterator[tuple[bytes, bytes]]:
+    """The name and the first bytes of each such box at the top of an ISO media file."""
+    with open_bytes(data) as file, suppress(OSError, OverflowError, ValueError):
         while len(head := file.read(8)) == 8:
             start, length = file.tell() - 8, int.from_bytes(head[:4])
             length = int.from_bytes(file.read(8)) if length == 1 else length or 2**62
-            if head[4:] in (b"jxlc", b"jxlp"):
-                file.seek(4 * (head[4:] == b"jxlp"), os.SEEK_CUR)
-                yield file.read(max(min(start + length - file.tell(), 16), 0))
+            if head[4:] in names:
+                yield head[4:], file.read(max(min(start + length - file.tell(), most_bytes), 0))
             file.seek(start + max(length, 8))

@@ -1,7 +1,7 @@
 """Read an image's size, or its pixels as a person would see them. This runs in the media workers."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 
 import numpy as np
 import pillow_heif
@@ -88,9 +88,7 @@ def opened(data: FileData, number: int = 0) -> Iterator[Image.Image]:
             if number:
                 image.seek(number)
         except (UnidentifiedImageError, SyntaxError, RuntimeError):
-            image = None
-            with suppress(Exception):  # Pillow's error says more
-                image = rare_images.decode(data, number)
+            image = rare_images.decode(data, number)
             if image is None:
                 raise
         check_pixels(image.width, image.height)

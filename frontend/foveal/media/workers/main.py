@@ -1,6 +1,7 @@
 """The fork server of the media workers, and the loop in which a worker answers jobs."""
 
 import contextlib
+import logging
 import os
 import socket
 import warnings
@@ -61,6 +62,8 @@ def main() -> NoReturn:
     Image.init()
     Image.MAX_IMAGE_PIXELS = MAX_PIXELS
     warnings.filterwarnings("ignore", module="PIL")  # about a caller's file, and not for the log
+    for library in ("pypdfium2", "tifffile"):
+        logging.getLogger(library).setLevel(logging.CRITICAL)
     serve_forks(object, _work)
 
 

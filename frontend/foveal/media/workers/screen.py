@@ -7,18 +7,23 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from foveal.media.colours import ColourSpace
+from foveal.media.content import FileData
 from foveal.media.item import check_pixels
 from foveal.media.workers.containers import orientation_of, profile_of
+from foveal.media.workers.headers import clean_aperture
 from foveal.media.workers.image import shown
 
 
 class Screen:
-    def __init__(self, stream: av.VideoStream) -> None:
+    def __init__(self, stream: av.VideoStream, data: FileData) -> None:
         self._reformatter, codec = VideoReformatter(), stream.codec_context
         self._pixel_aspect = stream.sample_aspect_ratio or codec.sample_aspect_ratio or 1
+        self._stored = stream.width, stream.height
+        is_first = "mov" in stream.container.format.name and stream is stream.container.streams.video[0]
+        self._aperture = clean_aperture(data, *self._stored) if is_first else None
 
     def show(self, frame: av.VideoFrame) -> NDArray[np.uint8]:
-        """Return the frame upright and in sRGB, with square pixels and one field."""
+        """Return the frame cropped, upright and in sRGB, with square pixels and one field."""
         space, width = ColourSpace(frame.color_primaries, frame.color_trc), frame.width * self._pixel_aspect
         check_pixels(round(width), frame.height)
         converted = self._reformatter.reformat(
@@ -28,6 +33,11 @@ class Screen:
             threads=1,
         )
         image = Image.fromarray(converted.to_ndarray())
+        if self._aperture and (frame.width, frame.height) == self._stored:
+            left, top, right, bottom = self._aperture
+            image = image.crop(
+                (round(left * self._pixel_aspect), top, round(right * self._pixel_aspect), bottom)
+            )
         image.info["icc_profile"] = profile_of(frame)
         return shown(image, orientation_of(frame), None if space.is_like_srgb else space)
 

@@ -73,7 +73,7 @@ def decode(data: FileData, frames: Sequence[int]) -> Iterator[NDArray[np.uint8]]
     """Decode the frames with these ascending numbers, upright and in sRGB."""
     index = _walk(data)
     with _opened(data) as (container, stream):
-        player, screen = _Player(container, stream, index), Screen(stream)
+        player, screen = _Player(container, stream, index), Screen(stream, data)
         for frame in frames:
             yield screen.show(player.advance(index.timeline.shown_at(frame)))
 

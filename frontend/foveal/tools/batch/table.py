@@ -4,6 +4,7 @@ A row does not say which question it answers, or in what state its file was. So 
 the output, with the question's hash and then each row.
 """
 
+import codecs
 import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -59,7 +60,10 @@ class Table:
         assert self._journal is not None
         written = self._path.read_bytes() if self._path.exists() else b""
         self._journal.seek(0)
-        *lines, _ = self._journal.read().split(b"\n") if written else [question.encode(), b""]
+        *lines, _ = self._journal.read().split(b"\n")
+        if len(lines) == 1 and written.startswith(codecs.BOM_UTF8) and written.count(b"\r\n") == 1:
+            written = b""  # the header of a run that could not start
+        lines = lines if written else [question.encode()]
         try:
             earlier = [msgspec.json.decode(line, type=Row) for line in lines[1:]]
         except ValueError:
