@@ -171,9 +171,13 @@ def test_a_sound_tiff_that_cannot_be_read_is_not_called_damaged():
         image.probe(saved(np.zeros((4, 4, 7), np.float32), photometric="minisblack", planarconfig="contig"))
 
 
-def test_a_jpeg_xl_in_16_bits_is_read():
-    data = imagecodecs.jpegxl_encode(np.asarray(noise(0), np.uint16) * 257, lossless=True, transfer=13)
-    assert np.array_equal(image.decode(bytes(data)), noise(0))
+def test_a_jpeg_xl_may_be_lossy_or_hold_linear_light_in_16_bits():
+    lossy = image.decode(encoded(Image.new("RGB", (32, 32), (200, 100, 50)), "JXL"))
+    assert lossy[16, 16].tolist() == pytest.approx([200, 100, 50], abs=2)
+    half = imagecodecs.jpegxl_encode(np.full((8, 8, 3), 2**15, np.uint16), lossless=True)
+    assert image.decode(bytes(half))[4, 4].tolist() == pytest.approx(
+        [188] * 3, abs=1
+    )  # half the light, in sRGB
 
 
 @pytest.mark.parametrize("boxed", [False, True])
