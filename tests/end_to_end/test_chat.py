@@ -173,4 +173,5 @@ async def test_a_pdf_s_chosen_pages_and_a_text_are_asked_about(server, oracle, f
     )
     _, out, _ = await chat("paper.pdf", "notes", "What?", *flags)
     assert out in map(shown, oracle.chat([user(drawn(paper, 1), "a fox\nWhat?")], 8).texts)
+    assert "--pages names page 4" in (await chat("paper.pdf", "What?", *flags, "--pages", 4))[2]
     assert split_arguments(["What", "is", "Node.js"]) == ([], "What is Node.js")

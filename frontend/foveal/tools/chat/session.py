@@ -106,6 +106,7 @@ def _refusal(reply: httpx.Response, turn: int, attachments: Sequence[Attachment]
         message = _printable(json.loads(reply.read())["error"]["message"])
     except (ValueError, LookupError, TypeError):
         return ChatError(f"the server answered with status {reply.status_code}")
+    message = message.replace("mm_processor_kwargs.pages", "--pages")
     if (place := _PART.match(message)) and int(place[1]) == turn and int(place[2]) < len(attachments):
         attachment = attachments[int(place[2])]
         return BadFile(quoted(attachment.name, 300) + message[place.end() :], attachment)
