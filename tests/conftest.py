@@ -4,6 +4,7 @@ import tempfile
 
 import pytest
 from hypothesis import HealthCheck, settings
+from hypothesis.internal.conjecture import providers
 
 from foveal.models.download import find_model
 from tests.support.checkpoints import WHISPER, save_vision_model
@@ -15,6 +16,8 @@ from tests.support.stores import MEDIA, empty_store
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")
+# Hypothesis also draws the literals of every imported module, so any edit would change every test's examples.
+providers._get_local_constants = lambda: providers._local_constants
 
 
 def pytest_configure(config):

@@ -4,7 +4,7 @@ import itertools
 import math
 import os
 import shutil
-from dataclasses import replace
+from dataclasses import fields, replace
 from functools import partial
 from types import SimpleNamespace
 
@@ -271,9 +271,19 @@ def run_steps(layer, shape, steps, dtype, window=None, both_ways=False):
     cache = KVCache(KVShape.uniform((window,), *shape[3:]), 120, replace(CPU, dtype=dtype))
     cache[0].fill_(torch.nan)
     for chunks, hidden in steps:
-        attention, hidden = PagedAttention(cache, chunks, both_ways=both_ways), hidden.clone()
+        attention = PagedAttention(cache, chunks, both_ways=both_ways)
+        hidden = hidden.to(torch.promote_types(dtype, hidden.dtype), copy=True)
         layer(hidden, ForwardContext(attention, attention.positions))
         yield hidden
+
+
+def in_float64(value):
+    """Copy an operator, with its tensors widened."""
+    if isinstance(value, Linear | FloatWeight | Norm | HeadNorm):
+        return replace(
+            value, **{field.name: in_float64(getattr(value, field.name)) for field in fields(value)}
+        )
+    return value.double() if isinstance(value, torch.Tensor) else value
 
 
 def assert_steps_close(branches, shape, steps, kernel, format, **masking):
@@ -281,7 +291,10 @@ def assert_steps_close(branches, shape, steps, kernel, format, **masking):
     dtype = torch.bfloat16 if format is Arithmetic.PAIRS else torch.float32
     native_layer, torch_layer = both_layers(branches, shape[0], kernel, format)
     ours = run_steps(native_layer, shape, steps, dtype, **masking)
-    expected = run_steps(torch_layer, shape, steps, torch.float32, **masking)
+    exact = torch.float32
+    if format is Arithmetic.WIDENED:  # in float32, torch's own rounding would be as large as the kernel's
+        torch_layer, exact = TorchLayer([list(map(in_float64, branch)) for branch in branches]), torch.float64
+    expected = run_steps(torch_layer, shape, steps, exact, **masking)
     for our_rows, expected_rows, (_, before) in zip(ours, expected, steps, strict=True):
         assert_rows_close(our_rows, expected_rows, before, format)
 
