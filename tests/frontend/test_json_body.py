@@ -42,7 +42,8 @@ def test_what_is_no_json_is_refused(value, step, place, insert):
     data = json.dumps(value).encode()
     data = data[: place % len(data)] + insert + data[place % len(data) + 1 :]
     try:
-        expected = msgspec.json.decode(data)
+        whole = json.dumps(json.loads(data.decode()), ensure_ascii=False)  # it takes half a character
+        expected = msgspec.json.decode(whole.encode("utf-16", "surrogatepass").decode("utf-16", "replace"))
     except ValueError:
         with pytest.raises(RequestError, match="JSON"):
             parse(data, step)
