@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support.protocols import CHAT, MESSAGES, RESPONSES, prompt_tokens
-from tests.support.servers import serving
+from tests.support.servers import record_prompts, serving
 from tests.support.thinker import save_reciter
 
 ASK = [{"role": "user", "content": "fix it"}]
@@ -37,11 +37,7 @@ async def agent(tmp_path_factory):
 
 @pytest.fixture
 def prompts(agent, monkeypatch):
-    seen, run = [], agent.pipeline.backend.open
-    monkeypatch.setattr(
-        agent.pipeline.backend, "open", lambda *given: seen.append(given[0][0].prompt.text) or run(*given)
-    )
-    return seen
+    return record_prompts(agent, monkeypatch, lambda prompt: prompt.text)
 
 
 async def test_a_response_calls_them_in_their_own_shapes_and_takes_those_back(agent, prompts):

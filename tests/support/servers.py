@@ -239,3 +239,12 @@ def details(reply):
 
 def tokens_of(reply):
     return reply.choices[0].token_ids
+
+
+def record_prompts(running, monkeypatch, read):
+    """Return a list that gains what `read` takes from each request's first prompt."""
+    seen, run = [], running.pipeline.backend.open
+    monkeypatch.setattr(
+        running.pipeline.backend, "open", lambda *given: seen.append(read(given[0][0].prompt)) or run(*given)
+    )
+    return seen

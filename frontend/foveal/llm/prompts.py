@@ -17,9 +17,10 @@ from foveal.media.resolver import OptionResolver
 from foveal.media.sources.objects import Samples, is_array, is_image
 from foveal.media.sources.reader import Frames, scheme_of
 from foveal.server.reading.fields import Fields, Reader, Unsupported
+from foveal.server.reading.media_parts import USUAL_RATE
 
 _FILES = (str, os.PathLike, bytes, bytearray, memoryview)
-_LEAST_RATE, _USUAL_RATE, _MOST_RATE = 1000, 16_000, 768_000
+_LEAST_RATE, _MOST_RATE = 1000, 768_000
 
 
 class _Prompt(Fields, frozen=True):
@@ -155,7 +156,7 @@ def _clip(reader: Reader, item: Any, param: str) -> object:
 def _sound(reader: Reader, item: Any, param: str) -> object:
     if item is None or isinstance(item, _FILES):
         return _source(item)
-    values, rate = item if _has_rate(item) else (item, _USUAL_RATE)
+    values, rate = item if _has_rate(item) else (item, USUAL_RATE)
     if not (_LEAST_RATE <= rate <= _MOST_RATE and rate % 1 == 0):
         raise bad_request(
             f"{param}[1]", f"must be a rate from {_LEAST_RATE} to {_MOST_RATE} Hz, but is {quoted(rate)}"

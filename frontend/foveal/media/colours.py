@@ -33,9 +33,7 @@ class ColourSpace(NamedTuple):
         return self.primaries not in _WIDE_PRIMARIES and self.transfer not in (_LINEAR, _PQ, _HLG)
 
     def to_srgb(self, image: Image.Image) -> Image.Image:
-        """Convert a picture, and keep its alpha."""
-        if self.is_like_srgb:
-            return image
+        """Convert a picture in a space that is not like sRGB, and keep its alpha."""
         return image.convert("RGBA" if image.has_transparency_data else "RGB").filter(_table(self))
 
 

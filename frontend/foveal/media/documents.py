@@ -9,7 +9,6 @@ from msgspec import Meta, Struct
 
 from foveal.errors import bad_request, quoted
 from foveal.media.content import Size
-from foveal.media.item import check_pixels
 from foveal.media.options import FLAG, Key, Stated, values_of
 
 PAGES_PARAM = "mm_processor_kwargs.pages"
@@ -37,13 +36,11 @@ class DocumentOptions(Struct, frozen=True):
         return indices
 
     def size_of(self, height: float, width: float) -> Size:
-        """The pixels of a PDF's page that has this many points. Raises `MediaError`."""
+        """The pixels of a PDF's page that has this many points."""
         scale = (self.dpi or _FULL_DPI) / _POINTS_AN_INCH
         if self.dpi is None:
             scale = min(scale, math.sqrt(_FULL_PIXELS / (height * width)))
-        size = Size(math.ceil(height * scale), math.ceil(width * scale))
-        check_pixels(size.width, size.height)
-        return size
+        return Size(math.ceil(height * scale), math.ceil(width * scale))
 
 
 class Documents:

@@ -32,7 +32,7 @@ _OPTIONS = {
 }
 _OPTIONS |= {"nframes": "num_frames", "sample_fps": "fps"}
 _HINTS = frozenset({"cache_control", "prompt_cache_breakpoint"})
-_USUAL_RATE = 16_000
+USUAL_RATE = 16_000  # of samples that come without one
 
 
 class Given(NamedTuple):
@@ -194,7 +194,7 @@ def _plain_source(kind: Kind, content: Any, param: str) -> object:
     if isinstance(content, int | float | dict) or (isinstance(content, list) and kind != "video"):
         raise bad_request(param, f"must be a URL, but is {quoted(content)}")
     if kind == "audio" and is_array(content):
-        return Samples(content, _USUAL_RATE)
+        return Samples(content, USUAL_RATE)
     if kind != "video" or not (isinstance(content, list | tuple) or getattr(content, "ndim", 0) == 4):
         return _located(content)
     if not 0 < len(content) <= MAX_FRAMES:
