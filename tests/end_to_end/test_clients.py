@@ -5,7 +5,9 @@ import json
 import re
 from pathlib import Path
 
+import httpx
 import numpy as np
+import psutil
 import pytest
 
 from foveal import LLM, SamplingParams
@@ -111,33 +113,48 @@ async def test_an_item_reference_is_the_stored_item_of_its_own_tenant(server):
 
 
 async def test_a_waiting_stream_has_events_that_each_sdk_takes(server, monkeypatch):
-    monkeypatch.setattr(exchange, "KEEP_ALIVE_SECONDS", 0.001)
-    text, fields = "the lazy dog " * 300, {"model": "model", "max_tokens": 3, "temperature": 0}
+    monkeypatch.setattr(exchange, "KEEP_ALIVE_SECONDS", 0.01)
+    engine = psutil.Process(server.pipeline.backend.pids[0])
+    fields = {"model": "model", "extra_body": {"ignore_eos": True}}
 
-    def cold():
-        return {"extra_body": {"cache_salt": np.random.default_rng().bytes(8).hex(), "ignore_eos": True}}
+    async def after_a_wait(stream, read, count):
+        """Keep the engine stopped until `count` events have come. Return all events, and the stream."""
+        events = []
+        engine.suspend()
+        try:
+            async with asyncio.timeout(20), stream as opened:
+                async for event in read(opened):
+                    events.append(event)
+                    if len(events) == count:
+                        engine.resume()
+                return events, opened
+        finally:
+            engine.resume()
 
-    whole = await server.strict.chat.completions.create(messages=[user(text)], **fields, **cold())
-    async with server.strict.chat.completions.stream(messages=[user(text)], **fields, **cold()) as stream:
-        chunks = [event.chunk async for event in stream if event.type == "chunk"]
-        message = stream.current_completion_snapshot.choices[0].message
+    chat = {"messages": HELLO, "max_tokens": 3, "temperature": 0} | fields
+    whole = (await server.strict.chat.completions.create(**chat)).choices[0].message
+    events, stream = await after_a_wait(server.strict.chat.completions.stream(**chat), aiter, 1)
+    chunks = [event.chunk for event in events if event.type == "chunk"]
+    message = stream.current_completion_snapshot.choices[0].message
     assert chunks[0].keep_alive
-    assert "".join(chunk.choices[0].delta.content for chunk in chunks) == whole.choices[0].message.content
-    assert (message.role, message.content) == ("assistant", whole.choices[0].message.content)
+    assert "".join(chunk.choices[0].delta.content for chunk in chunks) == whole.content
+    assert (message.role, message.content) == ("assistant", whole.content)
 
-    async with server.strict.responses.stream(
-        model="model", input=text, max_output_tokens=3, **cold()
-    ) as stream:
-        events = [event async for event in stream]
-    assert [event.type for event in events].count("response.in_progress") > 1
+    stream = server.strict.responses.stream(input="hello", max_output_tokens=3, **fields)
+    events, _ = await after_a_wait(stream, aiter, 3)
+    assert [event.type for event in events[:3]] == ["response.created", *["response.in_progress"] * 2]
     assert [event.sequence_number for event in events] == list(range(len(events)))
 
-    body = {"messages": [user(text)], "max_tokens": 3, "stream": True} | cold()["extra_body"]
-    assert (await server.http.post(MESSAGES, json=body)).text.startswith('event: ping\ndata: {"type":"ping"}')
-    async with server.anthropic.messages.stream(
-        model="model", messages=[user(text)], max_tokens=3, **cold()
-    ) as stream:
-        assert (await stream.get_final_message()).usage.output_tokens == 3
+    # Anthropic's SDK drops pings unseen, so they are read from the wire, and the wait is given a length.
+    body = {"messages": HELLO, "max_tokens": 3, "stream": True}
+    lines, _ = await after_a_wait(
+        server.http.stream("POST", MESSAGES, json=body), httpx.Response.aiter_lines, 2
+    )
+    assert lines[:2] == ["event: ping", 'data: {"type":"ping"}']
+    asyncio.get_running_loop().call_later(0.2, engine.resume)
+    stream = server.anthropic.messages.stream(messages=HELLO, max_tokens=3, **fields)
+    _, stream = await after_a_wait(stream, aiter, 1)
+    assert stream.current_message_snapshot.usage.output_tokens == 3
 
 
 async def test_half_a_character_becomes_the_replacement_character(server):
