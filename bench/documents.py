@@ -29,9 +29,8 @@ _TEN_FIT = {"size": {"longest_edge": 1024}}  # five tiles a page, in a context o
 def measure_drafts(pages: pypdfium2.PdfDocument) -> list[Target]:
     """Both servers must give the same text. A rate leaves out the wait for the first token."""
     question = [_part(pages), {"type": "text", "text": "Convert this page to docling."}]
-    seconds, tokens = [0.0, 0.0], 0
+    seconds, tokens, steps = [0.0, 0.0], 0, 0
     with with_and_without(READER, ()) as servers:
-        before = _counts(servers[0])
         for number in range(1, len(pages) + 1):
             body = chat_body(question, _MOST_TOKENS, temperature=0, ignore_eos=False)
             body |= {"mm_processor_kwargs": {"pages": number}}
@@ -41,13 +40,13 @@ def measure_drafts(pages: pypdfium2.PdfDocument) -> list[Target]:
                 raise BenchError(f"the text of page {number} differs with drafts")
             generated, accepted = (now - then for now, then in zip(_counts(servers[0]), start, strict=True))
             tokens, seconds = tokens + generated, [seconds[0] + generated / on, seconds[1] + generated / off]
+            steps += generated - accepted
             rates = f"{on:.1f} tokens/s with drafts and {off:.1f} without"
             print(
                 f"page {number}: {generated} tokens, {generated / (generated - accepted):.2f} a step, {rates}"
             )
-        accepted = _counts(servers[0])[1] - before[1]
     return [
-        ("tokens a step, with the text layer's drafts", tokens / (tokens - accepted), "at least", 2),
+        ("tokens a step, with the text layer's drafts", tokens / steps, "at least", 2),
         ("decoding rate of pages, over that without drafts", seconds[1] / seconds[0], "at least", 1.6),
     ]
 

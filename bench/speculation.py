@@ -116,9 +116,9 @@ def ask(url: str, body: Body) -> tuple[float, str]:
         if reply.is_error:
             raise BenchError(f"the server answers {reply.status_code}: {reply.read()[:500]!r}")
         for line in reply.iter_lines():
-            if line.startswith("data: {") and "keep_alive" not in json.loads(line[6:]):
+            if line.startswith("data: {") and "keep_alive" not in (event := json.loads(line[6:])):
                 times.append(time.perf_counter())
-                text += json.loads(line[6:])["choices"][0]["delta"]["content"]
+                text += event["choices"][0]["delta"]["content"]
     return (len(times) - 1) / (times[-1] - times[0]), text
 
 

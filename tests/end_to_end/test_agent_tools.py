@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support.protocols import CHAT, MESSAGES, RESPONSES, prompt_tokens
-from tests.support.servers import record_prompts, serving
+from tests.support.servers import record_choices, serving
 from tests.support.thinker import save_reciter
 
 ASK = [{"role": "user", "content": "fix it"}]
@@ -37,7 +37,7 @@ async def agent(tmp_path_factory):
 
 @pytest.fixture
 def prompts(agent, monkeypatch):
-    return record_prompts(agent, monkeypatch, lambda prompt: prompt.text)
+    return record_choices(agent, monkeypatch, lambda choice: choice.prompt.text)
 
 
 async def test_a_response_calls_them_in_their_own_shapes_and_takes_those_back(agent, prompts):

@@ -6,7 +6,7 @@ import pytest
 import transformers
 
 from tests.support.call_formats import FORECAST, SPEAKERS
-from tests.support.servers import record_prompts, serving
+from tests.support.servers import record_choices, serving
 from tests.support.thinker import CLOCK, THOUGHT
 
 ASK = [{"role": "user", "content": "weather?"}]
@@ -32,7 +32,7 @@ async def speaker(request, tmp_path_factory):
 @pytest.fixture
 def prompts(speaker, monkeypatch):
     """The tokens of each prompt that is run. Only a chat's reply can return them."""
-    return record_prompts(speaker, monkeypatch, lambda prompt: prompt.tokens)
+    return record_choices(speaker, monkeypatch, lambda choice: choice.prompt.tokens)
 
 
 async def test_a_chat_gets_the_thought_and_the_call_and_sends_them_back(speaker, prompts):

@@ -22,10 +22,6 @@ HELLO = [user("hello")]
 OFFER = b"Connection: Upgrade, HTTP2-Settings\r\nUpgrade: h2c\r\nHTTP2-Settings: AAEAAEAAAAIAAAAA\r\n"
 
 
-async def tokens(server, *parts, **fields):
-    return (await server.post([user(*parts)], "/tokenize", **fields)).raise_for_status().json()["tokens"]
-
-
 @pytest.mark.parametrize("step", [1, 50, 10_000])
 async def test_requests_that_offer_an_upgrade_are_answered_on_one_connection(server, step):
     body, start = b'{"prompt": "a fox"}', b"POST /tokenize HTTP/1.1\r\nHost: localhost\r\n"
@@ -244,17 +240,15 @@ async def test_the_parts_of_transformers_and_qwen_are_read(server, media_folder,
             0,
         )
     small = {"type": "image", "image": data_url(data), "max_pixels": 1}
-    assert await tokens(server, small) == await tokens(
-        server, image(noise(5), mm_processor_kwargs={"max_pixels": 1})
+    assert await server.tokens(small) == await server.tokens(
+        image(noise(5), mm_processor_kwargs={"max_pixels": 1})
     )
     listed = {"type": "video", "video": [data_url(encoded(frame)) for frame in frames], "fps": 0.5}
-    assert await tokens(server, listed) == await tokens(
-        server, video(frames, mm_processor_kwargs={"fps": 0.5})
-    )
-    assert await tokens(server, listed) != await tokens(server, video(frames))
+    assert await server.tokens(listed) == await server.tokens(video(frames, mm_processor_kwargs={"fps": 0.5}))
+    assert await server.tokens(listed) != await server.tokens(video(frames))
     filmed = {"type": "video", "video": data_url(clip), "nframes": 3}
-    assert await tokens(server, filmed) == await tokens(
-        server, video(clip, mm_processor_kwargs={"num_frames": 3})
+    assert await server.tokens(filmed) == await server.tokens(
+        video(clip, mm_processor_kwargs={"num_frames": 3})
     )
 
 

@@ -19,7 +19,7 @@ from tests.support.oracle import Oracle
 from tests.support.payloads import fronting
 from tests.support.pictures import encoded, image, noise, part_of, user
 from tests.support.protocols import CHAT, MESSAGES, RESPONSES, prompt_tokens, reuse
-from tests.support.servers import agrees, details, serving, tokens_of
+from tests.support.servers import agrees, details, record_choices, serving, tokens_of
 from tests.support.sounds import melody
 
 PAPER = book("first page", "second page", "third page")
@@ -52,8 +52,7 @@ def body_for(route, *parts, in_result=False):
 
 
 async def tokens(server, *parts, **options):
-    reply = await server.post([user(*parts)], "/tokenize", mm_processor_kwargs=options)
-    return reply.raise_for_status().json()["tokens"]
+    return await server.tokens(*parts, mm_processor_kwargs=options)
 
 
 def error_of(reply):
@@ -366,19 +365,13 @@ async def test_a_stored_response_keeps_its_documents(server):
 
 
 async def test_the_text_layer_is_the_draft(server, monkeypatch):
-    seen, run = [], server.pipeline.backend.open
-    monkeypatch.setattr(
-        server.pipeline.backend, "open", lambda *given: seen.append(given[0][0]) or run(*given)
-    )
+    drafts = record_choices(server, monkeypatch, lambda choice: choice.prediction)
     await server.chat(
         [user(file_part(book("the quick\nbrown fox", "skipped", "jumps")))],
         1,
         mm_processor_kwargs={"pages": "1,3"},
     )
-    assert (
-        server.pipeline.checkpoint.tokenizer.decode(list(seen[0].prediction), False)
-        == "the quick brown fox jumps"
-    )
+    assert server.pipeline.checkpoint.tokenizer.decode(list(drafts[0]), False) == "the quick brown fox jumps"
 
 
 async def test_what_the_model_does_not_get_is_named_in_a_warning(server):

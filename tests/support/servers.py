@@ -28,6 +28,7 @@ from foveal.runtime.fork_server import ForkServer
 from foveal.server.config import ServerConfig
 from foveal.server.server import bind, listening
 from foveal_shared.config import EngineConfig
+from tests.support.pictures import user
 
 FOVEAL = str(Path(sys.executable).with_name("foveal"))
 # The tests may be a shell's background job, which ignores Ctrl-C and hands that on.
@@ -70,6 +71,10 @@ class Server:
 
     async def count(self, messages, **fields):
         return (await self.post(messages, "/tokenize", **fields)).raise_for_status().json()["count"]
+
+    async def tokens(self, *parts, **fields):
+        """The prompt of one user's message with these parts."""
+        return (await self.post([user(*parts)], "/tokenize", **fields)).raise_for_status().json()["tokens"]
 
     async def stats(self):
         return await self.pipeline.backend.stats()
@@ -241,10 +246,10 @@ def tokens_of(reply):
     return reply.choices[0].token_ids
 
 
-def record_prompts(running, monkeypatch, read):
-    """Return a list that gains what `read` takes from each request's first prompt."""
+def record_choices(running, monkeypatch, read):
+    """Return a list that gains what `read` takes from each request's first choice."""
     seen, run = [], running.pipeline.backend.open
     monkeypatch.setattr(
-        running.pipeline.backend, "open", lambda *given: seen.append(read(given[0][0].prompt)) or run(*given)
+        running.pipeline.backend, "open", lambda *given: seen.append(read(given[0][0])) or run(*given)
     )
     return seen

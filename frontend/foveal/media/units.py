@@ -10,7 +10,7 @@ from typing import cast
 from msgspec import Struct
 from msgspec.structs import replace
 
-from foveal.media.content import MediaFile, Page
+from foveal.media.content import MediaFile
 from foveal.media.item import MediaError, MediaPart, Plan, blamed_on, in_frame, in_page
 from foveal.media.processor import MediaProcessor
 from foveal.media.transforms import AnyTransform
@@ -26,7 +26,6 @@ class Picture(Struct, frozen=True):
     key: bytes
     file: MediaFile
     frame: int | None = None  # its number, if `file` is a video
-    page: Page | None = None
 
 
 class Item(Struct, frozen=True):
@@ -80,7 +79,7 @@ class Item(Struct, frozen=True):
             file, frames = pictures[0].file, tuple(p.frame for p in pictures if p.frame is not None)
             transform, key = cast(AnyTransform, self.plan.transform), tuple(p.key for p in pictures)
             job = Decode(
-                transform, self.plan.tile_rows, self.tenant, frames or None, file.raster, pictures[0].page
+                transform, self.plan.tile_rows, self.tenant, frames or None, file.raster, self.part.page
             )
             is_in_a_list = self.part.modality == "video" and not frames
             with in_frame(self.plan.frames[group[0]]) if is_in_a_list else in_page(self.part.page_index):

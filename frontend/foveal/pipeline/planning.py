@@ -100,7 +100,7 @@ class MediaPlanner:
         for number in plan.frames:
             file = content.frames[number] if isinstance(content, FrameList) else content
             frame = number if file is content and part.modality == "video" else None
-            pictures.append(Picture(digest(scope, file.key, repr(page or frame).encode()), file, frame, page))
+            pictures.append(Picture(digest(scope, file.key, repr(page or frame).encode()), file, frame))
         key = ItemKey(digest(*(picture.key for picture in pictures)))
         # A data URL is as large as its content, so the content replaces it.
         return Item(replace(part, source=content), key, tenant, tuple(pictures), plan, self._processor)

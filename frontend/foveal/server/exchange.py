@@ -16,7 +16,6 @@ from starlette.types import Receive, Scope, Send
 
 from foveal.errors import EngineError, Overloaded, RequestError, bad_request, quoted
 from foveal.inputs.prompt import PreparedPrompt, Prompt
-from foveal.models.families.whisper import Whisper
 from foveal.outputs.generation import Generation
 from foveal.pipeline.pipeline import Pipeline
 from foveal.runtime.admission import MIB, Reservation
@@ -34,11 +33,6 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 KEEP_ALIVE_SECONDS = 5
-_TRANSCRIBERS = (
-    "whisper-1",
-    "gpt-4o-transcribe",
-    "gpt-4o-mini-transcribe",
-)  # names that clients have built in
 _INLINE_BYTES = 2**15
 _TRIM_BYTES, _TRIM_DELAY_SECONDS = 2**25, 0.5
 _EVENT_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
@@ -116,8 +110,8 @@ class Exchange:
             yield generation
 
     def check_model(self, name: str | None) -> None:
-        transcribes = isinstance(self.pipeline.checkpoint.family, Whisper)
-        if name not in (None, "", self.model_name, *_TRANSCRIBERS * transcribes):
+        family = self.pipeline.checkpoint.family
+        if name not in (None, "", self.model_name, *(family.aliases if family else ())):
             message = f"model {quoted(name)} does not exist here; this server has {self.model_name!r}"
             raise RequestError(message, "model", 404)
 

@@ -34,7 +34,7 @@ class Pictures:
         with blamed_on(image.part.param):
             if page is None and await image.processor.is_plain(file, image.tenant):
                 return bytes(file.view())
-        picture = Picture(digest(b"png", image.tenant, file.key, repr(page).encode()), file, page=page)
+        picture = Picture(digest(b"png", image.tenant, file.key, repr(page).encode()), file)
         plan = replace(image.plan, transform=Png(), unit_rows=(0,))
         (png,) = (await self.tiles(replace(image, pictures=(picture,), plan=plan))).tiles
         return bytes(png.data)

@@ -61,12 +61,12 @@ class _Index:
     timeline: Timeline
     stamps: list[int] | None  # ascending timestamps of the shown frames; None if the file's are of no use
     keyframes: list[tuple[int, int]]  # timestamp and packet number, ascending
+    has_sound: bool
 
 
 def probe(data: FileData) -> Clip:
-    with _opened(data) as (container, _):
-        has_sound = bool(container.streams.audio)
-    return replace(_walk(data).timeline.clip, has_sound=has_sound)
+    index = _walk(data)
+    return replace(index.timeline.clip, has_sound=index.has_sound)
 
 
 def decode(data: FileData, frames: Sequence[int]) -> Iterator[NDArray[np.uint8]]:
@@ -114,6 +114,7 @@ def _packets(container: InputContainer, stream: av.VideoStream) -> Iterator["av.
 
 def _walk(data: FileData) -> _Index:
     with _opened(data) as (container, stream):
+        has_sound = bool(container.streams.audio)
         packets = [(p.pts, p.duration, p.is_keyframe, p.is_discard) for p in _packets(container, stream)]
         rates = [float(rate) for rate in (stream.average_rate, stream.guessed_rate) if rate and rate > 0]
         tick = float(stream.time_base or 0)
@@ -126,12 +127,13 @@ def _walk(data: FileData) -> _Index:
         raise MediaError("is a video without frames")
     stays = {pts: length for pts, length, _, hidden in packets if pts is not None and not hidden}
     if reordered or not tick or len(stays) < count:
-        return _Index(Timeline([number * stay for number in range(count)], stay, rates), None, [])
+        return _Index(Timeline([number * stay for number in range(count)], stay, rates), None, [], has_sound)
     keyframes = sorted((pts, n) for n, (pts, _, key, _) in enumerate(packets) if key and pts is not None)
     # What is shown before the first keyframe needs packets that are not there.
     stamps = sorted(pts for pts in stays if not keyframes or pts >= keyframes[0][0]) or sorted(stays)
     last = max(stays[stamps[-1]] or 0, 0) * tick or stay
-    return _Index(Timeline([(pts - stamps[0]) * tick for pts in stamps], last, rates), stamps, keyframes)
+    timeline = Timeline([(pts - stamps[0]) * tick for pts in stamps], last, rates)
+    return _Index(timeline, stamps, keyframes, has_sound)
 
 
 class _Player:

@@ -64,6 +64,7 @@ class Family(ABC):
     uses_remote_code = False  # whether --trust-remote-code may replace transformers' classes
     adds_special_tokens = True  # whether its processor has the tokenizer add them to a prompt
     preload: Preload = None
+    aliases: tuple[str, ...] = ()  # names for such a model that clients have built in
 
     def __init__(self, settings: Settings, tokenizer: Tokenizer, source: ModelSource) -> None:
         self.placeholders = settings.placeholders

@@ -54,6 +54,7 @@ class _Windows(Sounds):
 class Whisper(Family):
     has_cross_attention = True
     preload = "feature_extractor"
+    aliases = ("whisper-1", "gpt-4o-transcribe", "gpt-4o-mini-transcribe")
     extractor: Extractor
     markers: Markers
 

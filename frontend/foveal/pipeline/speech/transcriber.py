@@ -201,7 +201,7 @@ class Transcriber:
                     )
                 )
         if self._request.with_words and text.strip():
-            rows, place = [*await self._align(sound, attempt.prompt, tokens, ticks), ticks], 0
+            rows, place = await self._align(sound, attempt.prompt, tokens, ticks), 0
             for segment in segments:
                 places = [
                     place + n for n, token in enumerate(segment.tokens) if token < self._markers.rules.end

@@ -244,8 +244,9 @@ class ResponseWriter:
                 yield self._event("content_part.added", **place, part=_part(block))
         else:
             if is_custom:
-                yield self._event("custom_tool_call_input.delta", **place, delta=custom_input(block.text))
-                yield self._event("custom_tool_call_input.done", **place, input=custom_input(block.text))
+                text = custom_input(block.text)
+                yield self._event("custom_tool_call_input.delta", **place, delta=text)
+                yield self._event("custom_tool_call_input.done", **place, input=text)
             elif is_call:
                 tool = self._tools[block.name]
                 yield self._event(f"{name}.done", **place, name=tool.bare_name, arguments=block.text)
