@@ -13,6 +13,25 @@
 /* The keys' tiles, and as many words of values' tiles. */
 INLINE int64_t byte_span_words(int64_t size) { return 2 * size / BYTE_HEIGHT * BYTE_TILE_WORDS; }
 
+/* Write LANES dimensions of a span's values as rows of tiles. Weights have no sign, so these have no offset. */
+INLINE void pack_byte_values(const floats *values, int64_t stride, word *tiles)
+{
+    floats top = {0}, poison = {0};
+    for (int k = 0; k < BYTE_SPAN; k++)
+        top = larger(top, magnitude(values[k * stride])), poison += values[k * stride] * 0;
+    floats scale = top / BYTE_RANGE + poison, inverse = choose(scale > 1e-30f, 1 / scale, splat(0));
+    words steps[STEPS] = {0};
+    UNROLLED for (int part = 0; part < 4; part++)
+        for (int s = 0; s < STEPS; s++)
+            steps[s] |= ((words)(values[(part * STEPS + s) * stride] * inverse + ROUNDER) & 255) << 8 * part;
+    for (int l = 0; l < LANES; l++) {
+        word *tile = tiles + l / BYTE_HEIGHT * BYTE_TILE_WORDS;
+        UNROLLED for (int s = 0; s < STEPS; s++)
+            tile[l % BYTE_HEIGHT * STEPS + s] = steps[s][l];
+        ((group *)(tile + BYTE_HEIGHT * STEPS))[l % BYTE_HEIGHT] = (group){scale[l], 0};
+    }
+}
+
 /* What all keys have in common moves no weight, so the first span's mean is taken from them before rounding. */
 static void pack_byte_span(const void *job, int64_t index, int thread)
 {
@@ -21,27 +40,25 @@ static void pack_byte_span(const void *job, int64_t index, int thread)
     int64_t size = s->shape.size, head = index % s->shape.kv_heads, span = index / s->shape.kv_heads;
     int64_t first = span * BYTE_SPAN, averaged = least(BYTE_SPAN, s->end), vectors = size / LANES;
     word *to = a->packed + (head * a->spans + span) * a->each;
-    floats mean[vectors], key[vectors], turned[size][BYTE_SPAN / LANES];
+    floats mean[vectors], key[vectors], values[BYTE_SPAN][vectors];
     memset(mean, 0, sizeof mean);
-    memset(turned, 0, sizeof turned);
+    memset(values, 0, sizeof values);
     memset(to, 0, 2 * a->each);
     for (int64_t k = 0; k < averaged; k++)
         for (int64_t v = 0; v < vectors; v++)
             mean[v] += ((const floats *)slot_at(s->memory, k))[head * vectors + v] * (1.0f / averaged);
-    for (int64_t k = 0; k < least(BYTE_SPAN, s->end - first); k++) {
-        const float *own = (const float *)slot_at(s->memory, first + k) + head * size;
+    for (int64_t k = 0, apart = s->shape.kv_heads * vectors; k < least(BYTE_SPAN, s->end - first); k++) {
+        const floats *given = (const floats *)slot_at(s->memory, first + k) + head * vectors;
+        const floats *later = (const floats *)slot_at(s->memory, first + k + 6) + head * vectors;
+        prefetch(later, sizeof key);
+        prefetch(later + apart, sizeof key);
         for (int64_t v = 0; v < vectors; v++)
-            key[v] = ((const floats *)own)[v] - mean[v];
+            key[v] = given[v] - mean[v], values[k][v] = given[apart + v];
         word *tile = to + k / BYTE_HEIGHT * chunks_for(BYTES, size) * BYTE_TILE_WORDS;
         pack_bytes((const float *)key, size, tile, BYTE_HEIGHT, k % BYTE_HEIGHT, 1);
-        for (int64_t i = 0; i < size; i++)
-            ((float *)turned[i])[k] = own[s->shape.kv_heads * size + i];
     }
-    for (int64_t i = 0; i < size; i++) { /* weights have no sign, so these have no offset */
-        word *tile = to + a->each / 2 + i / BYTE_HEIGHT * BYTE_TILE_WORDS;
-        group rounding = round_to_bytes(turned[i], tile + i % BYTE_HEIGHT * STEPS);
-        ((group *)(tile + BYTE_HEIGHT * STEPS))[i % BYTE_HEIGHT] = (group){rounding.scale, 0};
-    }
+    for (int64_t v = 0; v < vectors; v++)
+        pack_byte_values(values[0] + v, vectors, to + a->each / 2 + v * LANES / BYTE_HEIGHT * BYTE_TILE_WORDS);
 }
 
 /* Write a query as column `lane` of a panel, and give its scale. */
@@ -52,7 +69,7 @@ INLINE float pack_query(const float *from, int64_t size, word panel[][PANEL], in
     for (int64_t v = 0; v < size / LANES; v += 4 * STEPS / LANES)
         rotate_chunk(values + v);
     for (int64_t v = 0; v < size / LANES; v++)
-        top = larger(top, (floats)((words)values[v] & 0x7fffffff));
+        top = larger(top, magnitude(values[v]));
     float scale = largest_of(top) / 127, inverse = scale > 1e-30f ? 1 / scale : 0;
     for (int64_t step = 0; step < size / 4; step += LANES) {
         const floats *chunk = values + (step / STEPS * 4 * STEPS + step % STEPS) / LANES;
@@ -68,28 +85,51 @@ INLINE float pack_query(const float *from, int64_t size, word panel[][PANEL], in
 /* Turn a span's scores into bytes. Returns the highest score, which has 255, and gives their sum. */
 INLINE floats weigh_in_bytes(floats scores[][2], int half, floats scale, words weights[][2], floats *sum)
 {
-    floats even = scores[0][half], odd = scores[1][half];
-    for (int k = 2; k < BYTE_SPAN; k += 2)
-        even = larger(even, scores[k][half]), odd = larger(odd, scores[k + 1][half]);
-    floats highest = larger(even, odd);
+    floats highest = highest_score(scores, half, BYTE_SPAN, scores[0][half]);
     ints total = {0};
     for (int step = 0; step < STEPS; step++) {
         words bytes = {0};
         UNROLLED for (int part = 0; part < 4; part++) {
-            floats weight = power_of_two((scores[part * STEPS + step][half] - highest) * scale);
-            ints byte = __builtin_convertvector(weight * 255 + 0.5f, ints);
-            bytes |= (words)byte << 8 * part, total += byte;
+            floats weight = rough_power_of_two((scores[part * STEPS + step][half] - highest) * scale);
+            words byte = (words)(weight * 255 + 0x1p23f); /* the sum's other bits lie in its top byte */
+            bytes |= byte << 8 * part & (part ? ~0u : 255);
         }
-        weights[step][half] = bytes;
+        weights[step][half] = bytes, total = add_bytes(total, bytes, 0x01010101 + (words){0});
     }
     *sum = __builtin_convertvector(total, floats);
     return highest * scale;
 }
 
-static __attribute__((noinline)) void multiply_byte_tile(
-    const word *x, const words *panel, int64_t chunks, floats sums[][2])
+/* A tile by one chunk of a panel, with the tile's scales. */
+INLINE void multiply_byte_tile(const word *x, const words *panel, floats sums[][2])
 {
-    multiply_tile(BYTES, BYTE_HEIGHT, BYTE_HEIGHT, x, panel, NULL, chunks, (lookahead){0}, sums);
+    const group *groups = (const group *)(x + BYTE_HEIGHT * STEPS);
+    multiply_chunk(BYTE_HEIGHT, x, groups, panel, &(lookahead){0}, sums);
+    UNROLLED for (int r = 0; r < BYTE_HEIGHT; r++)
+        sums[r][0] *= groups[r].scale, sums[r][1] *= groups[r].scale;
+}
+
+static __attribute__((noinline)) void score_byte_keys(
+    const word *keys, const words *queries, int adds, floats scores[][2])
+{
+    floats sums[BYTE_HEIGHT][2];
+    multiply_byte_tile(keys, queries, sums);
+    UNROLLED for (int r = 0; adds && r < BYTE_HEIGHT; r++)
+        sums[r][0] += scores[r][0], sums[r][1] += scores[r][1];
+    UNROLLED for (int r = 0; r < BYTE_HEIGHT; r++)
+        scores[r][0] = sums[r][0], scores[r][1] = sums[r][1];
+}
+
+static __attribute__((noinline)) void add_byte_values(
+    const word *values, const words *weights, const floats shrink[2], const floats gain[2], floats out[][2])
+{
+    floats sums[BYTE_HEIGHT][2];
+    multiply_byte_tile(values, weights, sums);
+    UNROLLED for (int half = 0; half < 2; half++) {
+        floats before = shrink[half], now = gain[half];
+        UNROLLED for (int r = 0; r < BYTE_HEIGHT; r++)
+            out[r][half] = out[r][half] * before + sums[r][half] * now;
+    }
 }
 
 static void attend_byte_panel(const void *job, int64_t index, int thread)
@@ -114,8 +154,9 @@ static void attend_byte_panel(const void *job, int64_t index, int thread)
     memset(out, 0, sizeof out);
     const word *packed = a->packed + head * a->spans * a->each;
     for (int64_t left = s->end; left > 0; left -= BYTE_SPAN) {
-        for (int k = 0; k < BYTE_SPAN; k += BYTE_HEIGHT, packed += chunks * BYTE_TILE_WORDS)
-            multiply_byte_tile(packed, (const words *)queries, chunks, scores + k);
+        for (int k = 0; k < BYTE_SPAN; k += BYTE_HEIGHT)
+            for (int64_t i = 0; i < chunks; i++, packed += BYTE_TILE_WORDS)
+                score_byte_keys(packed, (const words *)queries[i * STEPS], i, scores + k);
         for (int64_t k = left; k < BYTE_SPAN; k++)
             scores[k][0] = scores[k][1] = splat(-__builtin_inff());
         for (int half = 0; half < 2; half++) {
@@ -124,14 +165,8 @@ static void attend_byte_panel(const void *job, int64_t index, int thread)
             shrink[half] = power_of_two(top[half] - highest), gain[half] = power_of_two(own - highest);
             top[half] = highest, total[half] = total[half] * shrink[half] + sum * gain[half];
         }
-        for (int64_t i = 0; i < h.size; i += BYTE_HEIGHT, packed += BYTE_TILE_WORDS) {
-            floats sums[BYTE_HEIGHT][2];
-            multiply_byte_tile(packed, (const words *)weights, 1, sums);
-            UNROLLED for (int r = 0; r < BYTE_HEIGHT; r++) {
-                out[i + r][0] = out[i + r][0] * shrink[0] + sums[r][0] * gain[0];
-                out[i + r][1] = out[i + r][1] * shrink[1] + sums[r][1] * gain[1];
-            }
-        }
+        for (int64_t i = 0; i < h.size; i += BYTE_HEIGHT, packed += BYTE_TILE_WORDS)
+            add_byte_values(packed, (const words *)weights, shrink, gain, out + i);
     }
     write_panel(h.size, out, total, to, lanes);
 }

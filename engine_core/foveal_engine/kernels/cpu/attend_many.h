@@ -62,28 +62,54 @@ INLINE void pack_span(int format, const sequence *s, int64_t head, int64_t first
         pack_row(format, turned[i], SPAN, to + i / HEIGHT * value_tile_words(format), HEIGHT, i % HEIGHT);
 }
 
-/* Turn a span's scores into weights, and give the factor by which earlier sums shrink. */
-INLINE floats weigh(floats scores[][2], int half, int64_t keys, floats *top, floats *total)
+/* The highest of `start` and of one half's scores. `keys` is a multiple of four. */
+INLINE floats highest_score(floats scores[][2], int half, int64_t keys, floats start)
 {
-    floats even = *top, odd = *top, sum = {0};
-    for (int64_t k = 0; k < keys; k += 2)
-        even = larger(even, scores[k][half]), odd = larger(odd, scores[k + 1][half]);
-    floats highest = larger(even, odd), shrink = power_of_two(*top - highest);
+    floats tops[4] = {start, start, start, start};
+    for (int64_t k = 0; k < keys; k += 4)
+        UNROLLED for (int i = 0; i < 4; i++)
+            tops[i] = larger(tops[i], scores[k + i][half]);
+    return larger(larger(tops[0], tops[1]), larger(tops[2], tops[3]));
+}
+
+/* Turn a span's scores into a panel of weights, in place, and give the factor by which earlier sums shrink. */
+INLINE floats weigh(int format, floats scores[][2], int half, int64_t keys, floats *top, floats *total)
+{
+    floats highest = highest_score(scores, half, keys, *top), shrink = power_of_two(*top - highest), sum = {0};
 #pragma GCC unroll 4
-    for (int64_t k = 0; k < keys; k++)
-        sum += scores[k][half] = power_of_two(scores[k][half] - highest);
+    for (int64_t step = 0; step < keys / inputs_in_word(format); step++)
+        if (format == PAIRS) {
+            int64_t k = step + (step & -STEPS);
+            floats low = rough_power_of_two(scores[k][half] - highest);
+            floats high = rough_power_of_two(scores[k + STEPS][half] - highest);
+            scores[step][half] = (floats)paired(low, high), sum += low + high;
+        } else
+            sum += scores[step][half] = power_of_two(scores[step][half] - highest);
     *top = highest, *total = *total * shrink + sum;
     return shrink;
 }
 
-/* Out of line: inlined, it shares the registers with the softmax's constants, and gcc spills its operands. */
-static __attribute__((noinline)) void multiply_span_tile(
-    int format, const word *x, const words *panel, int64_t chunks, floats sums[][2])
+/* The products are out of line: inlined, they share the registers with the softmax's constants, and gcc spills. */
+static __attribute__((noinline)) void score_keys(
+    int format, const word *keys, const words *queries, int64_t chunks, floats scores[][2])
 {
     if (format == PAIRS)
-        multiply_tile(PAIRS, HEIGHT, HEIGHT, x, panel, NULL, chunks, (lookahead){0}, sums);
+        multiply_tile(PAIRS, HEIGHT, HEIGHT, keys, queries, chunks, (lookahead){0}, scores);
     else
-        multiply_tile(FLOATS, HEIGHT, HEIGHT, x, panel, NULL, chunks, (lookahead){0}, sums);
+        multiply_tile(FLOATS, HEIGHT, HEIGHT, keys, queries, chunks, (lookahead){0}, scores);
+}
+
+static __attribute__((noinline)) void add_values(
+    int format, const word *values, const words *weights, int64_t chunks, const floats shrink[2], floats out[][2])
+{
+    floats sums[HEIGHT][2];
+    if (format == PAIRS)
+        multiply_tile(PAIRS, HEIGHT, HEIGHT, values, weights, chunks, (lookahead){0}, sums);
+    else
+        multiply_tile(FLOATS, HEIGHT, HEIGHT, values, weights, chunks, (lookahead){0}, sums);
+    floats low = shrink[0], high = shrink[1];
+    UNROLLED for (int r = 0; r < HEIGHT; r++)
+        out[r][0] = out[r][0] * low + sums[r][0], out[r][1] = out[r][1] * high + sums[r][1];
 }
 
 /* Divide a panel's sums by its weights' totals, and give each of its queries its own. */
@@ -140,27 +166,18 @@ INLINE void attend_panel(int format, const sequence *s, int64_t head, int64_t fi
         int64_t key_chunks = chunks_for(format, least(SPAN, seen[PANEL - 1] - start));
         int64_t keys = key_chunks * STEPS * inputs_in_word(format);
         for (int64_t k = 0; k < keys; k += HEIGHT)
-            multiply_span_tile(format, packed + k * chunks * STEPS, (const words *)queries, chunks, scores + k);
+            score_keys(format, packed + k * chunks * STEPS, (const words *)queries, chunks, scores + k);
         for (int half = 0; half < 2; half++) {
             for (int64_t k = start < passed[PANEL - 1] ? 0 : most(seen[0] - start, 0); k < keys; k++) {
                 int32_t key = start + k;
                 ints visible = (((const ints *)passed)[half] <= key) & (((const ints *)seen)[half] > key);
                 scores[k][half] = choose(visible, scores[k][half], splat(-__builtin_inff()));
             }
-            shrink[half] = weigh(scores, half, keys, top + half, total + half);
-            for (int64_t step = 0; format == PAIRS && step < keys / 2; step++) {
-                int64_t k = step + step / STEPS * STEPS;
-                scores[step][half] = (floats)paired(scores[k][half], scores[k + STEPS][half]);
-            }
+            shrink[half] = weigh(format, scores, half, keys, top + half, total + half);
         }
         for (int64_t tile = 0; tile < value_tiles; tile++) {
             const word *values = packed + key_words(format, h.size) + tile * value_tile_words(format);
-            floats sums[HEIGHT][2], (*so_far)[2] = out + tile * HEIGHT;
-            multiply_span_tile(format, values, (const words *)scores, key_chunks, sums);
-            UNROLLED for (int r = 0; r < HEIGHT; r++) {
-                so_far[r][0] = so_far[r][0] * shrink[0] + sums[r][0];
-                so_far[r][1] = so_far[r][1] * shrink[1] + sums[r][1];
-            }
+            add_values(format, values, (const words *)scores, key_chunks, shrink, out + tile * HEIGHT);
         }
     }
 

@@ -155,7 +155,7 @@ INLINE void round_chunk(int row_bits, int group, const float *from, int64_t coun
     floats values[CHUNK / LANES], top = {0}, sums[2] = {0};
     UNROLLED for (int i = 0; i < CHUNK / LANES; i++) {
         values[i] = load(from + i * LANES, count - i * LANES);
-        top = larger(top, (floats)((words)values[i] & 0x7fffffff));
+        top = larger(top, magnitude(values[i]));
     }
     float scale = largest_of(top) / (row_bits == 8 ? 127 : 32767), inverse = scale > 1e-30f ? 1 / scale : 0;
     UNROLLED for (int i = 0; i < CHUNK / LANES; i++) {

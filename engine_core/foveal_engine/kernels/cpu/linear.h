@@ -59,27 +59,37 @@ static void normalize(const norm *n, const float *x, int64_t count, float *out)
     }
 }
 
-#define ROWS_CASE(n) \
+/* A product is compiled for each number of rows, which it knows as `count`. */
+#define ROWS_CASE(n, most, product) \
     case n: \
-        if (n <= TILE) \
-            multiply_tile(format, n, TILE, x, panel, scales, chunks, ahead, sums); \
+        if (n <= most) { \
+            const int count = n; \
+            product; \
+        } \
         break;
 
-#define FOR_FORMAT(name, constant) \
-    static __attribute__((noinline)) void name( \
-        int rows, const word *x, const words *panel, const floats *scales, int64_t chunks, lookahead ahead, \
-        floats sums[][2]) \
-    { \
-        const int format = constant; \
-        switch (rows) { \
-            ROWS_CASE(1) ROWS_CASE(2) ROWS_CASE(3) ROWS_CASE(4) ROWS_CASE(5) ROWS_CASE(6) \
-            ROWS_CASE(7) ROWS_CASE(8) ROWS_CASE(9) ROWS_CASE(10) ROWS_CASE(11) ROWS_CASE(12) \
-        } \
+#define FOR_ROWS(rows, ...) \
+    switch (rows) { \
+        ROWS_CASE(1, __VA_ARGS__) ROWS_CASE(2, __VA_ARGS__) ROWS_CASE(3, __VA_ARGS__) ROWS_CASE(4, __VA_ARGS__) \
+        ROWS_CASE(5, __VA_ARGS__) ROWS_CASE(6, __VA_ARGS__) ROWS_CASE(7, __VA_ARGS__) ROWS_CASE(8, __VA_ARGS__) \
+        ROWS_CASE(9, __VA_ARGS__) ROWS_CASE(10, __VA_ARGS__) ROWS_CASE(11, __VA_ARGS__) ROWS_CASE(12, __VA_ARGS__) \
     }
 
-FOR_FORMAT(multiply_widened, WIDENED)
-FOR_FORMAT(multiply_pairs, PAIRS)
-FOR_FORMAT(multiply_bytes, BYTES)
+#define PRODUCT(name) \
+    static __attribute__((noinline)) void name( \
+        int rows, const word *x, const words *panel, const floats *scales, int64_t chunks, lookahead ahead, \
+        floats sums[][2])
+
+PRODUCT(multiply_widened) { FOR_ROWS(rows, TILE, multiply_tile(WIDENED, count, TILE, x, panel, chunks, ahead, sums)) }
+PRODUCT(multiply_pairs) { FOR_ROWS(rows, TILE, multiply_tile(PAIRS, count, TILE, x, panel, chunks, ahead, sums)) }
+
+/* A row of bytes has sums in integers and in floats, so the registers hold half as many. */
+PRODUCT(multiply_bytes)
+{
+    int first = rows > 6 ? rows / 2 : rows;
+    FOR_ROWS(first, 6, multiply_byte_rows(count, TILE, 0, x, panel, scales, chunks, ahead, sums))
+    FOR_ROWS(rows - first, TILE - 6, multiply_byte_rows(count, TILE, first, x, panel, scales, chunks, (lookahead){0}, sums + first))
+}
 
 INLINE floats activate(int activation, floats x)
 {
@@ -148,8 +158,10 @@ static void pack_input(const void *job, int64_t r, int thread)
     }
     if (m->format == GROUPED)
         pack_grouped_row(&m->grouping, row, m->inputs, p->packed, p->rows, r);
+    else if (m->format == BYTES && terms_of(p->refinement, r) == 1)
+        pack_bytes(row, m->inputs, tile, TILE, place % p->height, 1);
     else if (m->format == BYTES)
-        pack_bytes(row, m->inputs, tile, TILE, place % p->height, terms_of(p->refinement, r));
+        pack_bytes(row, m->inputs, tile, TILE, place % p->height, 2);
     else if (m->format == PAIRS)
         pack_row(PAIRS, row, m->inputs, tile, TILE, r % p->height);
     else

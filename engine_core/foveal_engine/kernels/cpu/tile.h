@@ -88,7 +88,7 @@ INLINE floats add_words(int format, floats sum, words a, words b)
 INLINE ints add_bytes(ints sum, words columns, words row)
 {
 #if defined __AVX512VNNI__ && LANES == 16
-    __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(columns), "v"(row));
+    __asm__ volatile("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(columns), "v"(row)); /* keeps the rows in turns */
 #elif defined INTRINSIC
     static const int16_t ones[2 * LANES] = {[0 ... 2 * LANES - 1] = 1};
     ints twos;
@@ -125,7 +125,7 @@ INLINE group round_to_bytes(floats values[4 * STEPS / LANES], word *to)
 {
     floats top = {0}, poison = {0}, sum = {0};
     UNROLLED for (int i = 0; i < 4 * STEPS / LANES; i++) {
-        top = larger(top, (floats)((words)values[i] & 0x7fffffff));
+        top = larger(top, magnitude(values[i]));
         poison += values[i] * 0; /* a byte cannot hold a NaN, so the scale does */
     }
     float scale = largest_of(top) / BYTE_RANGE, inverse = scale > 1e-30f ? 1 / scale : 0;
@@ -154,7 +154,7 @@ INLINE void pack_bytes(const float *from, int64_t count, word *tile, int height,
         UNROLLED for (int i = 0; i < 4 * STEPS / LANES; i++)
             values[i] = load(from + i * LANES, count - i * LANES);
         rotate_chunk(values);
-        for (int r = row; r < row + terms; r++) {
+        UNROLLED for (int r = row, term = 0; term < terms; r++, term++) {
             group rounding = round_to_bytes(values, tile + r * STEPS);
             ((group *)(tile + height * STEPS))[r] = (group){rounding.scale / 8, rounding.offset};
         }
@@ -186,15 +186,14 @@ INLINE void look(int format, lookahead *ahead)
     ahead->next += ahead->pace;
 }
 
-INLINE void add_chunk_of_bytes(
-    int rows, int height, const word *x, const words *panel, const floats *scales, lookahead *ahead,
-    floats sums[][2])
+/* The sums of one chunk of bytes, before any scale. `groups` are those of the same rows. */
+INLINE void multiply_chunk(
+    int rows, const word *x, const group *groups, const words *panel, lookahead *ahead, floats sums[][2])
 {
-    const group *groups = (const group *)(x + height * STEPS);
     ints low[TILE], high[TILE];
     UNROLLED for (int r = 0; r < rows; r++)
         low[r] = high[r] = groups[r].offset + (ints){0};
-    for (int s = 0; s < STEPS; s++) {
+    UNROLLED for (int s = 0; s < STEPS; s++) {
         look(BYTES, ahead);
         UNROLLED for (int r = 0; r < rows; r++) {
             words row = x[r * STEPS + s] + (words){0};
@@ -205,27 +204,35 @@ INLINE void add_chunk_of_bytes(
     UNROLLED for (int r = 0; r < rows; r++) {
         PINNED(low[r]);
         PINNED(high[r]);
-        floats first = __builtin_convertvector(low[r], floats), second = __builtin_convertvector(high[r], floats);
-        if (scales)
-            first *= scales[0], second *= scales[1];
-        sums[r][0] = fused(first, splat(groups[r].scale), sums[r][0]);
-        sums[r][1] = fused(second, splat(groups[r].scale), sums[r][1]);
+        sums[r][0] = __builtin_convertvector(low[r], floats), sums[r][1] = __builtin_convertvector(high[r], floats);
     }
 }
 
-/* sums = the first `rows` rows of a tile by a panel. The first three arguments must be constants.
- * A panel of BYTES may have `scales`, [chunks][PANEL].
- */
-INLINE void multiply_tile(
-    int format, int rows, int height, const word *x, const words *panel, const floats *scales, int64_t chunks,
+/* sums = `rows` rows of a tile of bytes, from `first` on, by a panel. `scales` is [chunks][PANEL], or NULL. */
+INLINE void multiply_byte_rows(
+    int rows, int height, int first, const word *x, const words *panel, const floats *scales, int64_t chunks,
     lookahead ahead, floats sums[][2])
 {
-    if (format == BYTES) {
-        memset(sums, 0, rows * sizeof *sums);
-        for (int64_t i = 0; i < chunks; i++, x += chunk_words(format, height), panel += 2 * STEPS)
-            add_chunk_of_bytes(rows, height, x, panel, scales ? scales + 2 * i : NULL, &ahead, sums);
-        return;
+    floats low[TILE], high[TILE], chunk[TILE][2];
+    UNROLLED for (int r = 0; r < rows; r++)
+        low[r] = high[r] = (floats){0};
+    for (int64_t i = 0; i < chunks; i++, x += chunk_words(BYTES, height), panel += 2 * STEPS) {
+        const group *groups = (const group *)(x + height * STEPS) + first;
+        multiply_chunk(rows, x + first * STEPS, groups, panel, &ahead, chunk);
+        UNROLLED for (int r = 0; r < rows; r++) {
+            low[r] = fused(chunk[r][0] * scales[2 * i], splat(groups[r].scale), low[r]);
+            high[r] = fused(chunk[r][1] * scales[2 * i + 1], splat(groups[r].scale), high[r]);
+        }
     }
+    UNROLLED for (int r = 0; r < rows; r++)
+        sums[r][0] = low[r], sums[r][1] = high[r];
+}
+
+/* sums = the first `rows` rows of a tile by a panel, in any other format. The first three must be constants. */
+INLINE void multiply_tile(
+    int format, int rows, int height, const word *x, const words *panel, int64_t chunks, lookahead ahead,
+    floats sums[][2])
+{
     floats low[TILE], high[TILE];
     UNROLLED for (int r = 0; r < rows; r++)
         low[r] = high[r] = (floats){0};

@@ -38,6 +38,7 @@ INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 INLINE int64_t most(int64_t a, int64_t b) { return a > b ? a : b; }
 INLINE int64_t pieces(int64_t count, int64_t size) { return (count + size - 1) / size; }
 INLINE floats splat(float value) { return value - (floats){0}; }
+INLINE floats magnitude(floats v) { return (floats)((words)v & 0x7fffffff); }
 INLINE floats choose(ints mask, floats yes, floats no)
 {
     return (floats)((mask & (ints)yes) | (~mask & (ints)no));
@@ -144,17 +145,41 @@ INLINE void end_streams(void)
 INLINE words rounded(floats v) { return (words)v + 0x7fff + ((words)v >> 16 & 1); }
 INLINE floats low_half(words w) { return (floats)(w << 16); }
 INLINE floats high_half(words w) { return (floats)(w & 0xffff0000u); }
-INLINE words paired(floats low, floats high) { return rounded(low) >> 16 | (rounded(high) & 0xffff0000u); }
 
-/* 2^x to two roundings, for x up to 127. It is zero below -126.5. */
-INLINE floats power_of_two(floats x)
+INLINE words paired(floats low, floats high)
 {
-    x = larger(splat(-127), x);
-    floats shifted = x + ROUNDER, f = x - (shifted - ROUNDER);
-    floats series = (0.00132647271f * f + 0.00967151265f) * f + 0.0555073374f;
-    series = (series * f + 0.240222421f) * f + 0.693146978f;
-    return (series * f + 1) * (floats)(((words)shifted + 127) << 23);
+#if defined __AVX512BF16__ && LANES == 16
+    const words by_turns = 0x100000 + 0x10001 * (words){0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    return (words)_mm512_permutexvar_epi16((__m512i)by_turns, (__m512i)_mm512_cvtne2ps_pbh(high, low));
+#else
+    return rounded(low) >> 16 | (rounded(high) & 0xffff0000u);
+#endif
 }
+
+/* 2^f for f within a half of zero: to two roundings, or if `is_rough` to 1 in 9,000. */
+INLINE floats power_of_fraction(floats f, int is_rough)
+{
+    if (is_rough)
+        return ((0.0550089f * f + 0.2422110f) * f + 0.6932829f) * f + 1;
+    floats series = (0.00132647271f * f + 0.00967151265f) * f + 0.0555073374f;
+    return ((series * f + 0.240222421f) * f + 0.693146978f) * f + 1;
+}
+
+/* 2^x, for x up to 127. A result that would be subnormal may be zero. */
+INLINE floats power_of(floats x, int is_rough)
+{
+#if defined INTRINSIC && LANES == 16
+    floats f = _mm512_reduce_ps(x, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
+    return _mm512_scalef_ps(power_of_fraction(f, is_rough), x - f);
+#else
+    x = larger(splat(-127), x);
+    floats shifted = x + ROUNDER;
+    return power_of_fraction(x - (shifted - ROUNDER), is_rough) * (floats)(((words)shifted + 127) << 23);
+#endif
+}
+
+INLINE floats power_of_two(floats x) { return power_of(x, 0); }
+INLINE floats rough_power_of_two(floats x) { return power_of(x, 1); } /* for a result that keeps 8 bits */
 
 INLINE floats times_sigmoid(floats x, floats of)
 {
@@ -167,7 +192,7 @@ INLINE floats gelu(floats x) { return times_sigmoid(x, x * (1.59576912f + 0.0713
 /* The form with erf. The normal distribution's tail is from Abramowitz and Stegun, 26.2.17, within 1e-7. */
 INLINE floats exact_gelu(floats x)
 {
-    floats size = (floats)((words)x & 0x7fffffff), t = 1 / (1 + 0.2316419f * size);
+    floats size = magnitude(x), t = 1 / (1 + 0.2316419f * size);
     floats series = (((1.330274429f * t - 1.821255978f) * t + 1.781477937f) * t - 0.356563782f) * t + 0.319381530f;
     floats tail = 0.39894228f * power_of_two(x * x * (-0.5f * LOG2_E)) * series * t;
     return larger(splat(0), x) - size * tail;
