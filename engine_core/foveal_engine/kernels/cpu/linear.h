@@ -60,9 +60,9 @@ static void normalize(const norm *n, const float *x, int64_t count, float *out)
 }
 
 /* A product is compiled for each number of rows, which it knows as `count`. */
-#define ROWS_CASE(n, most, product) \
+#define ROWS_CASE(n, limit, product) \
     case n: \
-        if (n <= most) { \
+        if (n <= limit) { \
             const int count = n; \
             product; \
         } \
@@ -83,12 +83,12 @@ static void normalize(const norm *n, const float *x, int64_t count, float *out)
 PRODUCT(multiply_widened) { FOR_ROWS(rows, TILE, multiply_tile(WIDENED, count, TILE, x, panel, chunks, ahead, sums)) }
 PRODUCT(multiply_pairs) { FOR_ROWS(rows, TILE, multiply_tile(PAIRS, count, TILE, x, panel, chunks, ahead, sums)) }
 
-/* A row of bytes has sums in integers and in floats, so the registers hold half as many. */
 PRODUCT(multiply_bytes)
 {
-    int first = rows > 6 ? rows / 2 : rows;
-    FOR_ROWS(first, 6, multiply_byte_rows(count, TILE, 0, x, panel, scales, chunks, ahead, sums))
-    FOR_ROWS(rows - first, TILE - 6, multiply_byte_rows(count, TILE, first, x, panel, scales, chunks, (lookahead){0}, sums + first))
+    int first = rows > BYTE_ROWS ? rows / 2 : rows;
+    FOR_ROWS(first, BYTE_ROWS, multiply_byte_rows(count, 0, x, panel, scales, chunks, ahead, sums))
+    FOR_ROWS(rows - first, TILE - BYTE_ROWS,
+             multiply_byte_rows(count, first, x, panel, scales, chunks, (lookahead){0}, sums + first))
 }
 
 INLINE floats activate(int activation, floats x)

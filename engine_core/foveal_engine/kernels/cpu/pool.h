@@ -16,6 +16,7 @@
 #include "vectors.h"
 
 #define MOST_THREADS 1024
+#define TAKEN_PART 6 /* a thread takes one in so many of a run's tasks at once, since taking stalls its reads */
 /* Times are in nanoseconds. */
 #define SHORTEST_SPIN 300000   /* before it sleeps, a thread waits for two tasks' time, */
 #define LONGEST_SPIN 4000000   /* within these bounds */
@@ -86,8 +87,11 @@ static int64_t take_tasks(int thread)
     int64_t began = time_on(CLOCK_MONOTONIC), taken = 0;
     for (int turn = 0, threads = pool.round.threads; turn < threads; turn++) {
         __auto_type run = pool.runs + (thread + turn) % threads;
-        for (int64_t index; run->next < run->end && (index = run->next++) < run->end; taken++)
-            work(job, index, thread);
+        for (int64_t left; (left = run->end - run->next) > 0;) {
+            int64_t count = 1 + left / TAKEN_PART, index = atomic_fetch_add(&run->next, count);
+            for (int64_t end = least(index + count, run->end); index < end; index++, taken++)
+                work(job, index, thread);
+        }
     }
     return (time_on(CLOCK_MONOTONIC) - began) / most(taken, 1);
 }

@@ -16,6 +16,7 @@
 #define STEPS 16
 #define PANEL (2 * LANES)
 #define TILE (LANES == 16 ? 12 : 6) /* the most rows whose sums fit in the registers */
+#define BYTE_ROWS 6                 /* the same, where a row has sums in integers and in floats */
 
 enum format {
     WIDENED, /* float32 rows by bfloat16 columns, which widen exactly */
@@ -208,16 +209,16 @@ INLINE void multiply_chunk(
     }
 }
 
-/* sums = `rows` rows of a tile of bytes, from `first` on, by a panel. `scales` is [chunks][PANEL], or NULL. */
+/* sums = `rows` rows of a tile of bytes, from `first` on, by a panel. `scales` is [chunks][PANEL]. */
 INLINE void multiply_byte_rows(
-    int rows, int height, int first, const word *x, const words *panel, const floats *scales, int64_t chunks,
-    lookahead ahead, floats sums[][2])
+    int rows, int first, const word *x, const words *panel, const floats *scales, int64_t chunks, lookahead ahead,
+    floats sums[][2])
 {
     floats low[TILE], high[TILE], chunk[TILE][2];
     UNROLLED for (int r = 0; r < rows; r++)
         low[r] = high[r] = (floats){0};
-    for (int64_t i = 0; i < chunks; i++, x += chunk_words(BYTES, height), panel += 2 * STEPS) {
-        const group *groups = (const group *)(x + height * STEPS) + first;
+    for (int64_t i = 0; i < chunks; i++, x += chunk_words(BYTES, TILE), panel += 2 * STEPS) {
+        const group *groups = (const group *)(x + TILE * STEPS) + first;
         multiply_chunk(rows, x + first * STEPS, groups, panel, &ahead, chunk);
         UNROLLED for (int r = 0; r < rows; r++) {
             low[r] = fused(chunk[r][0] * scales[2 * i], splat(groups[r].scale), low[r]);
