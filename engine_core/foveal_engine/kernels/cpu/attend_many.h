@@ -34,32 +34,37 @@ INLINE int64_t many_floats(head_shape h, int64_t length)
     return h.kv_heads * pieces(length, SPAN) * span_words(FLOATS, h.size);
 }
 
-/* Positions past the end become zeros: their slots may hold anything, and no mask removes a NaN. */
+/* Positions past the end become zeros: their slots may hold anything, and no mask removes a NaN.
+ * The values' tiles lie by steps, which spares turning them.
+ */
 INLINE void pack_span(int format, const sequence *s, int64_t head, int64_t first, word *to)
 {
-    int64_t size = s->shape.size, key_width = s->shape.kv_heads * size;
-    int64_t padded = pieces(size, HEIGHT) * HEIGHT;
+    int64_t size = s->shape.size, key_width = s->shape.kv_heads * size, count = least(SPAN, s->end - first);
+    int64_t tiles = pieces(size, HEIGHT), vectors = pieces(tiles * HEIGHT, LANES);
     int64_t key_tile_words = key_words(format, size) / (SPAN / HEIGHT);
-    float key[size + LANES], value[size + LANES], turned[padded][SPAN];
-    memset(turned, 0, sizeof turned);
-    memset(to, 0, 4 * key_words(format, size));
-    for (int64_t k = 0, bytes = size * (s->memory.narrow ? 2 : 4); k < least(SPAN, s->end - first); k++) {
+    floats key[vectors], values[SPAN][vectors];
+    if (count < SPAN) {
+        memset(values, 0, sizeof values);
+        memset(to, 0, 4 * key_words(format, size));
+    }
+    for (int64_t k = 0, bytes = size * (s->memory.narrow ? 2 : 4); k < count; k++) {
         const char *slot = slot_at(s->memory, first + k);
         const char *later = slot_at(s->memory, least(first + k + 6, s->end - 1)) + head * bytes;
         prefetch(later, bytes);
         prefetch(later + s->shape.kv_heads * bytes, bytes);
-        for (int64_t i = 0, at = head * size; i < size; i += LANES, at += LANES) {
-            *(floats *)(key + i) = load_from(slot, s->memory.narrow, at, size - i);
-            *(floats *)(value + i) = load_from(slot, s->memory.narrow, at + key_width, size - i);
+        for (int64_t v = 0, at = head * size; v < vectors; v++, at += LANES) {
+            key[v] = load_from(slot, s->memory.narrow, at, size - v * LANES);
+            values[k][v] = load_from(slot, s->memory.narrow, at + key_width, size - v * LANES);
         }
-        pack_row(format, key, size, to + k / HEIGHT * key_tile_words, HEIGHT, k % HEIGHT);
-#pragma GCC unroll 8
-        for (int64_t i = 0; i < size; i++)
-            turned[i][k] = value[i];
+        pack_row(format, (const float *)key, size, to + k / HEIGHT * key_tile_words, HEIGHT, k % HEIGHT);
     }
     to += key_words(format, size);
-    for (int64_t i = 0; i < padded; i++)
-        pack_row(format, turned[i], SPAN, to + i / HEIGHT * value_tile_words(format), HEIGHT, i % HEIGHT);
+    for (int64_t step = 0; step < SPAN / inputs_in_word(format); step++, to += HEIGHT) {
+        for (int64_t v = 0, k = first_in_pair(step); format == PAIRS && v < vectors; v++)
+            values[step][v] = (floats)paired(values[k][v], values[k + STEPS][v]);
+        for (int64_t tile = 0; tile < tiles; tile++)
+            memcpy(to + tile * value_tile_words(format), (const word *)values[step] + tile * HEIGHT, 4 * HEIGHT);
+    }
 }
 
 /* The highest of `start` and of one half's scores. `keys` is a multiple of four. */
@@ -79,7 +84,7 @@ INLINE floats weigh(int format, floats scores[][2], int half, int64_t keys, floa
 #pragma GCC unroll 4
     for (int64_t step = 0; step < keys / inputs_in_word(format); step++)
         if (format == PAIRS) {
-            int64_t k = step + (step & -STEPS);
+            int64_t k = first_in_pair(step);
             floats low = rough_power_of_two(scores[k][half] - highest);
             floats high = rough_power_of_two(scores[k + STEPS][half] - highest);
             scores[step][half] = (floats)paired(low, high), sum += low + high;
@@ -94,9 +99,9 @@ static __attribute__((noinline)) void score_keys(
     int format, const word *keys, const words *queries, int64_t chunks, floats scores[][2])
 {
     if (format == PAIRS)
-        multiply_tile(PAIRS, HEIGHT, HEIGHT, keys, queries, chunks, (lookahead){0}, scores);
+        multiply_tile(PAIRS, HEIGHT, HEIGHT, BY_ROWS, keys, queries, chunks, (lookahead){0}, scores);
     else
-        multiply_tile(FLOATS, HEIGHT, HEIGHT, keys, queries, chunks, (lookahead){0}, scores);
+        multiply_tile(FLOATS, HEIGHT, HEIGHT, BY_ROWS, keys, queries, chunks, (lookahead){0}, scores);
 }
 
 static __attribute__((noinline)) void add_values(
@@ -104,9 +109,9 @@ static __attribute__((noinline)) void add_values(
 {
     floats sums[HEIGHT][2];
     if (format == PAIRS)
-        multiply_tile(PAIRS, HEIGHT, HEIGHT, values, weights, chunks, (lookahead){0}, sums);
+        multiply_tile(PAIRS, HEIGHT, HEIGHT, BY_STEPS, values, weights, chunks, (lookahead){0}, sums);
     else
-        multiply_tile(FLOATS, HEIGHT, HEIGHT, values, weights, chunks, (lookahead){0}, sums);
+        multiply_tile(FLOATS, HEIGHT, HEIGHT, BY_STEPS, values, weights, chunks, (lookahead){0}, sums);
     floats low = shrink[0], high = shrink[1];
     UNROLLED for (int r = 0; r < HEIGHT; r++)
         out[r][0] = out[r][0] * low + sums[r][0], out[r][1] = out[r][1] * high + sums[r][1];

@@ -80,8 +80,15 @@ static void normalize(const norm *n, const float *x, int64_t count, float *out)
         int rows, const word *x, const words *panel, const floats *scales, int64_t chunks, lookahead ahead, \
         floats sums[][2])
 
-PRODUCT(multiply_widened) { FOR_ROWS(rows, TILE, multiply_tile(WIDENED, count, TILE, x, panel, chunks, ahead, sums)) }
-PRODUCT(multiply_pairs) { FOR_ROWS(rows, TILE, multiply_tile(PAIRS, count, TILE, x, panel, chunks, ahead, sums)) }
+PRODUCT(multiply_widened)
+{
+    FOR_ROWS(rows, TILE, multiply_tile(WIDENED, count, TILE, BY_ROWS, x, panel, chunks, ahead, sums))
+}
+
+PRODUCT(multiply_pairs)
+{
+    FOR_ROWS(rows, TILE, multiply_tile(PAIRS, count, TILE, BY_ROWS, x, panel, chunks, ahead, sums))
+}
 
 PRODUCT(multiply_bytes)
 {

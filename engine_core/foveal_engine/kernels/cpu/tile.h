@@ -26,6 +26,8 @@ enum format {
     GROUPED, /* see grouped.h */
 };
 
+enum order { BY_ROWS, BY_STEPS }; /* a tile's chunk is [rows][STEPS], or [STEPS][rows] */
+
 /* Without VNNI two products are first added in 16 bits, which leaves the rows only 7. */
 #if defined INTRINSIC && !defined __AVX512VNNI__
 #define BYTE_RANGE 63
@@ -42,6 +44,7 @@ typedef struct __attribute__((may_alias)) {
 INLINE int inputs_in_word(int format) { return format == BYTES ? 4 : format == PAIRS ? 2 : 1; }
 INLINE int64_t chunks_for(int format, int64_t count) { return pieces(count, STEPS * inputs_in_word(format)); }
 INLINE int chunk_words(int format, int height) { return height * (STEPS + (format == BYTES ? 2 : 0)); }
+INLINE int64_t first_in_pair(int64_t step) { return step + (step & -STEPS); } /* the other is STEPS later */
 INLINE int step_vectors(int format) { return format == WIDENED ? 1 : 2; }
 
 /* One half of a WIDENED panel's columns. On AVX2 a shuffle costs the multipliers less than a mask does. */
@@ -229,9 +232,9 @@ INLINE void multiply_byte_rows(
         sums[r][0] = low[r], sums[r][1] = high[r];
 }
 
-/* sums = the first `rows` rows of a tile by a panel, in any other format. The first three must be constants. */
+/* sums = the first `rows` rows of a tile by a panel, in any other format. The first four must be constants. */
 INLINE void multiply_tile(
-    int format, int rows, int height, const word *x, const words *panel, int64_t chunks, lookahead ahead,
+    int format, int rows, int height, int order, const word *x, const words *panel, int64_t chunks, lookahead ahead,
     floats sums[][2])
 {
     floats low[TILE], high[TILE];
@@ -243,7 +246,7 @@ INLINE void multiply_tile(
             words first = format == WIDENED ? widened(panel[0], 0) : panel[0];
             words second = format == WIDENED ? widened(panel[0], 1) : panel[1];
             UNROLLED for (int r = 0; r < rows; r++) {
-                words row = x[r * STEPS + s] + (words){0};
+                words row = x[order == BY_ROWS ? r * STEPS + s : s * height + r] + (words){0};
                 low[r] = add_words(format, low[r], first, row);
                 high[r] = add_words(format, high[r], second, row);
             }
