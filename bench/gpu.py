@@ -99,7 +99,8 @@ def recent(tiny: bool) -> dict[str, ModelConfig]:
     """Qwen3.5-0.8B's decoder, and the first layers of Qwen3.5-35B-A3B and Gemma 4 26B-A4B."""
 
     def size(published: int) -> int:
-        return min(max(published // 128, 2) * 4, 32) if tiny else published
+        """Tiny rows are whole 16 bytes in bfloat16, as the product of transformers' experts needs."""
+        return min(max(published // 256, 1) * 8, 32) if tiny else published
 
     usual = {"num_attention_heads": 16, "max_position_embeddings": 2048, "eos_token_id": None}
     qwen = usual | {

@@ -78,7 +78,7 @@ async def test_a_new_pattern_does_not_wait_for_another_key_s_many(server):
         return ask(server, key, structured_outputs={"regex": f"{uuid.uuid4().hex}a+"})
 
     async with running(with_a_new_pattern("greedy") for _ in range(30)) as tasks:
-        await eventually(lambda: server.pipeline.admission.choices == 30)
+        await eventually(lambda: server.pipeline.admission.choices + sum(task.done() for task in tasks) >= 30)
         assert (await with_a_new_pattern("modest")).status_code == 200
         assert sum(task.done() for task in tasks) < 15
 
