@@ -7,6 +7,7 @@ import shutil
 
 import pytest
 import safetensors.torch
+import torch
 import transformers as hf
 
 from foveal.errors import StartError
@@ -54,7 +55,10 @@ async def test_older_files_with_shards_and_current_names_with_tied_weights_load(
     config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = True
     # As a head, the embeddings make logits five times as large, and with them float32's rounding.
     save(current, config, processor, logit_scale=0.25, save_original_format=False)
-    expected[current] = questions(name, Oracle(current))
+    # At one token of Qwen3.5's, transformers' own rounding in float32 takes over half of the tolerance.
+    expected[current] = questions(
+        name, Oracle(current, torch.float64 if name == "qwen3_5" else torch.float32)
+    )
     for folder, asked in expected.items():
         async with serving(folder, mm_processor_kwargs={"images_kwargs": kind.small}) as server:
             await asyncio.gather(*(agrees(server, *case) for case in asked))

@@ -1,4 +1,4 @@
-"""The reference answers, from transformers in float32."""
+"""The reference answers, from transformers, by default in float32."""
 
 import base64
 import io
@@ -46,11 +46,11 @@ def listed(pictures, fps=1, positions=None, duration=None):
 
 
 class Oracle:
-    def __init__(self, folder):
+    def __init__(self, folder, dtype=torch.float32):
         config = transformers.AutoConfig.from_pretrained(folder)
         self.reads_media = config.get_text_config() is not config
         loader = model_class(config) if self.reads_media else transformers.AutoModelForCausalLM
-        self.model = loader.from_pretrained(folder, dtype=torch.float32)
+        self.model = loader.from_pretrained(folder, dtype=dtype)
         self.processor = transformers.AutoProcessor.from_pretrained(folder)
         self.tokenizer = getattr(self.processor, "tokenizer", self.processor)
 
