@@ -44,6 +44,12 @@ async def running(requests):
             task.cancel()
 
 
+async def until_admitted(server, tasks):
+    """The first requests may have ended before the last comes in."""
+    admission = server.pipeline.admission
+    await eventually(lambda: admission.choices + sum(task.done() for task in tasks) >= len(tasks))
+
+
 @KEYS
 @pytest.mark.parametrize(("requests", "n"), [(1, 8), (8, 1)])
 async def test_a_short_request_does_not_wait_for_long_ones_in_every_slot(server, key, requests, n):
@@ -67,7 +73,7 @@ async def test_a_small_picture_does_not_wait_for_many_large_ones(server, key):
     photo = encoded(noise(0, 100, 100).resize((3000, 2000)), "JPEG")
     async with running(ask(server, "greedy", [user(photo + bytes(n))]) for n in range(30)) as tasks:
         await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-        await eventually(lambda: server.pipeline.admission.choices + sum(task.done() for task in tasks) >= 30)
+        await until_admitted(server, tasks)
         waiting = sum(not task.done() for task in tasks)
         assert (await ask(server, key, [user(noise(1))], cache_salt=key)).status_code == 200
         assert sum(not task.done() for task in tasks) > waiting // 2
@@ -78,7 +84,7 @@ async def test_a_new_pattern_does_not_wait_for_another_key_s_many(server):
         return ask(server, key, structured_outputs={"regex": f"{uuid.uuid4().hex}a+"})
 
     async with running(with_a_new_pattern("greedy") for _ in range(30)) as tasks:
-        await eventually(lambda: server.pipeline.admission.choices + sum(task.done() for task in tasks) >= 30)
+        await until_admitted(server, tasks)
         assert (await with_a_new_pattern("modest")).status_code == 200
         assert sum(task.done() for task in tasks) < 15
 

@@ -39,15 +39,18 @@ static void pack_byte_span(const void *job, int64_t index, int thread)
     const sequence *s = a->sequence;
     int64_t size = s->shape.size, head = index % s->shape.kv_heads, span = index / s->shape.kv_heads;
     int64_t first = span * BYTE_SPAN, averaged = least(BYTE_SPAN, s->end), vectors = size / LANES;
+    int64_t count = least(BYTE_SPAN, s->end - first);
     word *to = a->packed + (head * a->spans + span) * a->each;
     floats mean[vectors], key[vectors], values[BYTE_SPAN][vectors];
     memset(mean, 0, sizeof mean);
-    memset(values, 0, sizeof values);
-    memset(to, 0, 2 * a->each);
+    if (count < BYTE_SPAN) {
+        memset(values, 0, sizeof values);
+        memset(to, 0, 2 * a->each);
+    }
     for (int64_t k = 0; k < averaged; k++)
         for (int64_t v = 0; v < vectors; v++)
             mean[v] += ((const floats *)slot_at(s->memory, k))[head * vectors + v] * (1.0f / averaged);
-    for (int64_t k = 0, apart = s->shape.kv_heads * vectors; k < least(BYTE_SPAN, s->end - first); k++) {
+    for (int64_t k = 0, apart = s->shape.kv_heads * vectors; k < count; k++) {
         const floats *given = (const floats *)slot_at(s->memory, first + k) + head * vectors;
         const floats *later = (const floats *)slot_at(s->memory, first + k + 6) + head * vectors;
         prefetch(later, sizeof key);

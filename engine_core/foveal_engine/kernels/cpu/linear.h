@@ -165,7 +165,7 @@ static void pack_input(const void *job, int64_t r, int thread)
     }
     if (m->format == GROUPED)
         pack_grouped_row(&m->grouping, row, m->inputs, p->packed, p->rows, r);
-    else if (m->format == BYTES && terms_of(p->refinement, r) == 1)
+    else if (m->format == BYTES && terms_of(p->refinement, r) == 1) /* as a constant, it drops the remainder */
         pack_bytes(row, m->inputs, tile, TILE, place % p->height, 1);
     else if (m->format == BYTES)
         pack_bytes(row, m->inputs, tile, TILE, place % p->height, 2);
