@@ -21,6 +21,7 @@ from foveal.server.openai.responses import Responses
 from foveal.server.openai.responses.reply import Response
 from foveal.server.openai.responses.request import InputFields, ResponsesRequest
 from foveal.server.openai.tokenize import ChatCount, Count, Text, TextCount, Tokens, detokenize, tokenize
+from foveal.server.playground.describe import DescribeRequest, Description, describe
 from foveal.server.reading.fields import Fields, has_field
 from foveal.server.writing import Json, Reply
 
@@ -93,6 +94,8 @@ def make_routes(responses: Responses) -> list[ApiRoute]:
                  [ChatCompletion, Completion, Response, AudioReply], files=True),
         ApiRoute("/tokenize", tokenize, "Count a prompt's tokens", [(ChatCount,), (TextCount,)], [Count]),
         ApiRoute("/detokenize", detokenize, "Turn token ids into text", [(Tokens,)], [Text]),
+        ApiRoute("/playground/describe", describe, "Say what a file is", [(DescribeRequest,)], [Description],
+                 files=True),
         ApiRoute("/v1/models", models, "Name the model", [], [Models], methods=["GET"]),
         ApiRoute("/v1/models/{id:path}", models, "One model", [], [ModelCard], methods=["GET"]),
         ApiRoute("/health", _health, "200 while an engine can serve", [], [Health], methods=["GET"]),
