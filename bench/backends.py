@@ -33,7 +33,7 @@ from foveal.media.uuids.cache import UuidCache
 from foveal.media.workers.pool import MediaWorkers
 from foveal.models.checkpoint import Checkpoint, load_checkpoint
 from foveal.models.download import find_model
-from foveal.pipeline.planning import MediaPlanner
+from foveal.pipeline.planning import Identified, MediaPlanner
 from foveal.pipeline.rendering import lay_out
 from foveal.runtime.admission import Admission
 from foveal.tools.bench.pictures import new_photo
@@ -90,8 +90,8 @@ def _attempt(checkpoint: Checkpoint, processor: MediaProcessor) -> tuple[Attempt
     photo.save(file, "JPEG", quality=90)
     planner = checkpoint.family.planners["image"]
     part = MediaPart("image", None, "image", planner.resolve({}))
-    plan = planner.plan(Size(photo.height, photo.width), part.options)
-    item = MediaPlanner(checkpoint.family, processor).item(part, hashed(file.getvalue()), plan, b"")
+    found = Identified(part, hashed(file.getvalue()), size := Size(photo.height, photo.width))
+    item = MediaPlanner(checkpoint.family, processor).item(found, planner.plan(size, part.options), b"")
     prompt = lay_out(Prompt(Raw(_TEXT, (part,)), "prompt"), [item], checkpoint, 2**18)
     return Attempt("0" * 32, prompt, (), SamplingParams(max_tokens=64)), file.getvalue()
 

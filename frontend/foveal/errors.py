@@ -15,6 +15,10 @@ class RequestError(ValueError):
         self.status = status
 
 
+class ContextExceeded(RequestError):
+    """The prompt leaves too little of the context for an answer."""
+
+
 class MediaCacheMiss(RequestError):
     """A uuid came without its media, and is not known. The caller should send the media again."""
 

@@ -82,6 +82,7 @@ class Submit(Struct, frozen=True, tag=True, kw_only=True):
     pixels: tuple[Pixels, ...] = ()
     item_ends: tuple[int, ...] = ()  # the position after each item, where another prompt may part from this
     prediction: tuple[int, ...] = ()  # what the answer is expected to resemble; drafts come from it
+    is_background: bool = False  # it is prefilled only while none of its owner's other prompts is
 
 
 class Supply(Struct, frozen=True, tag=True):

@@ -158,8 +158,8 @@ def units_of(workers, family, monkeypatch):
         stated = {name: Stated(value, name) for name, value in options.items()}
         part = MediaPart(modality, url, "part", family.planners[modality].resolve(stated))
         with Admission().reserve() as reservation:
-            ((_, content, header),) = await planner.identify([part], tenant, reservation)
-        return await planner.item(part, content, await planner.plan(part, header), tenant).make_units()
+            (found,) = await planner.identify([part], tenant, reservation)
+        return await planner.item(found, await planner.plan(part, found.header), tenant).make_units()
 
     def listed(job, file, *rest):
         units.jobs.append(job)

@@ -26,7 +26,9 @@ class Slots:
 
     def in_turn(self, waiting: Sequence[Request]) -> list[Request]:
         """Sort waiting requests so that owners and their groups take turns. Paused ones go first in a tie."""
-        in_order = sorted(waiting, key=lambda request: (not request.paused_at, request.paused_at))
+        in_order = sorted(
+            waiting, key=lambda request: (request.is_background, not request.paused_at, request.paused_at)
+        )
         by_group = _by_rank(in_order, [request.group for request in in_order], self._groups)
         return _by_rank(by_group, [request.owner for request in by_group], self._owners)
 

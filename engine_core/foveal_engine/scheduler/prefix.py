@@ -37,7 +37,8 @@ class Prefixes:
         leaders = (
             other
             for other in others
-            if (middle + 1) * BLOCK_TOKENS <= len(other.tokens)
+            if other.is_background <= request.is_background
+            and (middle + 1) * BLOCK_TOKENS <= len(other.tokens)
             and (self._cache.states or other.computed < (middle + 1) * BLOCK_TOKENS)
             and other.block_key(middle) == request.block_key(middle)
             and (not request.lacks_scores or _scores_alike(request, other))

@@ -28,6 +28,7 @@ class Request:
         self.choice = submit.choice
         self.tenant = submit.tenant
         self.owner, self.group = submit.owner, (submit.owner, submit.group)
+        self.is_background = submit.is_background
         self.units = submit.units
         self.spans = submit.spans
         self.item_ends = submit.item_ends or tuple(span.end for span in submit.spans[-1:])

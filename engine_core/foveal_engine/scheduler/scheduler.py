@@ -291,7 +291,10 @@ class Scheduler:
 
         Steps alternate between oldest first and cheapest first. So a short question is not stuck behind a
         photo, and a photo is not starved by short questions.
+        A background request waits for its owner's others.
         """
+        waited_for = {request.owner for request in requests if not request.is_background}
+        requests = [r for r in requests if not (r.is_background and r.owner in waited_for)]
         budget = max(self._policy.step_budget - len(batch.chunks), 1)
         if batch.chunks and self._policy.budget_beside_streams:
             budget = min(budget, self._policy.budget_beside_streams)

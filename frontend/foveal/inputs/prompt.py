@@ -32,6 +32,8 @@ class Prompt(Struct, frozen=True):
     prediction: str = ""  # what the answer is expected to resemble
     owner: bytes = b""  # the pipeline takes it from the request's reservation
     pages_param: str | None = None  # the option that chooses its documents' pages, once they are opened
+    least_room: int = 0  # the tokens that it must leave for an answer
+    is_background: bool = False  # nobody waits for it
 
     @property
     def media(self) -> Sequence[MediaPart]:

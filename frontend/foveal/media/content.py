@@ -25,6 +25,24 @@ class Size(Struct, frozen=True, tag=True):
     width: int
 
 
+class Region(NamedTuple):
+    """A part of a picture, in fractions of its sides."""
+
+    left: float = 0
+    top: float = 0
+    right: float = 1
+    bottom: float = 1
+
+    def part(self, top: int, left: int, size: Size, of: Size) -> "Region":
+        """Where a crop lies, if this region is shown at the size `of`."""
+        across, down = (self.right - self.left) / of.width, (self.bottom - self.top) / of.height
+        x, y = self.left + left * across, self.top + top * down
+        return Region(x, y, x + size.width * across, y + size.height * down)
+
+    def clipped(self) -> "Region":
+        return Region(*(min(max(edge, 0), 1) for edge in self))
+
+
 class Clip(Struct, frozen=True, tag=True, kw_only=True):
     """A video, seen as frames at a steady rate. A list of frames has no rate unless its caller gave one."""
 
@@ -37,10 +55,14 @@ class Clip(Struct, frozen=True, tag=True, kw_only=True):
     total: int | None = None
     size: Size | None = None  # of the first frame, if the planner needs it
     has_sound: bool = False
+    # If it is a range of a longer clip: the number there of its first frame, and that clip's seconds.
+    first: int = 0
+    whole_seconds: float | None = None
 
 
 class Sound(Struct, frozen=True, tag=True):
     seconds: float
+    start: float = 0  # where in its file it begins
 
     def samples_at(self, rate: int) -> int:
         return math.ceil(round(self.seconds * rate, 3))
@@ -128,6 +150,17 @@ class FrameList(Struct, frozen=True):
 
 
 Content = MediaFile | FrameList
+
+
+class Picture(Struct, frozen=True):
+    """An image, a frame or a sound. Its key covers its content, its transform and the tenant."""
+
+    key: bytes
+    file: MediaFile
+    frame: int | None = None  # its number, if `file` is a video
+    page: Page | None = None
+    start: float = 0  # of a sound, in seconds
+    listed: int | None = None  # its number in a list of frames, for errors
 
 
 class UuidEntry(NamedTuple):

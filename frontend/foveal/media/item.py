@@ -9,7 +9,8 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 from foveal.errors import bad_request, quoted
-from foveal.media.content import Page
+from foveal.media.content import Page, Picture
+from foveal.media.ranges import TimeRange
 from foveal_shared.messages import Pixels, Span
 
 Modality = Literal["image", "video", "audio"]
@@ -41,6 +42,9 @@ class MediaPart(Struct, frozen=True):
     is_document: bool = False  # it was sent as one; its modality is that of its pages
     document_options: object = None  # of any image, since its file may turn out to have pages
     page: Page | None = None  # if it is one page of its source
+    time_range: TimeRange | None = None  # of a clip
+    noise_tolerance: float = 0
+    tile_sources: tuple[Picture, ...] = ()  # of a live frame, whose unchanged tiles were found as it came
 
     @property
     def page_index(self) -> int | None:

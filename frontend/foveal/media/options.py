@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 import msgspec
 from msgspec import Meta
 
-from foveal.media.item import MAX_UNITS
+from foveal.media.item import MAX_SECONDS, MAX_UNITS, Kind
 
 LOW_DETAIL_PIXELS = 262_144
 SOUNDTRACK_KEY = "load_audio_from_video"  # transformers' name; here it is on by default
@@ -44,6 +44,14 @@ BUDGET_KEYS = {
 SAMPLING_KEYS = {
     "fps": Key(Annotated[float, Meta(ge=0.001, le=1000)], "a number from 0.001 to 1000"),
     "num_frames": count_up_to(MAX_UNITS),
+}
+_SECONDS = Key(Annotated[float, Meta(ge=0, le=MAX_SECONDS)], f"a number of seconds from 0 to {MAX_SECONDS}")
+NOISE_KEY = "noise_tolerance"
+_NOISE = Key(bool | Annotated[float, Meta(ge=0, le=64)], "true, false, or a standard deviation from 0 to 64")
+# These act before or after a plan, so no family sees them.
+COMMON_KEYS: dict[Kind, dict[str, Key]] = {
+    "image": {NOISE_KEY: _NOISE},
+    "video": {NOISE_KEY: _NOISE, "start": _SECONDS, "end": _SECONDS},
 }
 
 

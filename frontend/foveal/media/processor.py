@@ -1,10 +1,12 @@
 """Read media, and run jobs on it in the media workers. Equal jobs that run at one time are run once.
 
-It caches only what no engine can make stale: a file's header, a page's text, and the keys of a picture's
-tiles. A repeated image therefore costs one hash. Only the engine knows what is in the encoder cache.
+It caches only what no engine can make stale: a file's header, a page's text, the keys of a picture's
+tiles, and which of them differ from earlier ones. A repeated image therefore costs one hash. Only the engine
+knows what is in the encoder cache.
 """
 
 import asyncio
+import math
 import sys
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -38,6 +40,7 @@ from foveal_shared.messages import Unit
 _CACHE_SHARE, _LEAST_CACHE_MB, _MOST_CACHE_MB = 1 / 128, 1, 32
 _HEADER_BYTES, _PICTURE_BYTES, _KEY_BYTES = 1024, 400, 150  # as Python objects, roughly
 _PAGES_A_JOB = 32
+_HOUR = 3600
 _MOST_MEASURES, _MOST_CHECKS = 256, 4096
 
 
@@ -55,7 +58,15 @@ class MediaProcessor:
         self.tile_keys: Lru[bytes, tuple[Unit, ...]] = Lru(
             capacity, lambda keys: _PICTURE_BYTES + _KEY_BYTES * len(keys)
         )
-        self.caches = {"headers": self._headers.use, "unit_keys": self.tile_keys.use, "uuids": uuids.use}
+        self.changes: Lru[bytes, tuple[bool, ...]] = Lru(
+            capacity, lambda tiles: _PICTURE_BYTES + 8 * len(tiles)
+        )
+        self.caches = {
+            "headers": self._headers.use,
+            "unit_keys": self.tile_keys.use,
+            "changes": self.changes.use,
+            "uuids": uuids.use,
+        }
         self._measures: LRUCache[Question, Measured] = LRUCache(_MOST_MEASURES)
         self._plain: LRUCache[tuple[bytes, bytes], bool] = LRUCache(_MOST_CHECKS)
         self._jobs: SharedWork[list[Any]] = SharedWork()
@@ -91,12 +102,13 @@ class MediaProcessor:
             (self._measures[question],) = await self.run(question, Measure(question))
         return self._measures[question]
 
-    async def soundtrack(self, video: MediaFile, tenant: bytes) -> Sound:
-        """Measure a video file's sound, which lasts 0 seconds if it has none."""
-        key = tenant, "soundtrack", video.key
+    async def soundtrack(self, video: MediaFile, tenant: bytes, start: float) -> Sound:
+        """Measure a video file's sound, to at least an hour past `start`. With none, it lasts 0 seconds."""
+        job = ProbeSoundtrack((math.ceil(start / _HOUR) + 1) * _HOUR)
+        key = tenant, repr(job), video.key
         sound = self._headers.peek(key)
         if not isinstance(sound, Sound):
-            (measured,) = await self.run(key, ProbeSoundtrack(), video)
+            (measured,) = await self.run(key, job, video)
             self._headers.put(key, sound := Sound(measured.seconds))
         return sound
 

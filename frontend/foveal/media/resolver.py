@@ -1,5 +1,6 @@
 """Check the processor options that a server, a request and a part give, and merge them for each item."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, Protocol, TypeVar
@@ -10,7 +11,18 @@ from msgspec.structs import replace
 from foveal.errors import RequestError, bad_request, quoted
 from foveal.media.documents import Documents
 from foveal.media.item import NOUNS, Kind, MediaPart, Modality, modality_of
-from foveal.media.options import LOW_DETAIL_PIXELS, SAMPLING_KEYS, SOUNDTRACK_KEY, Key, Stated, values_of
+from foveal.media.noise import USUAL_TOLERANCE
+from foveal.media.options import (
+    COMMON_KEYS,
+    LOW_DETAIL_PIXELS,
+    NOISE_KEY,
+    SAMPLING_KEYS,
+    SOUNDTRACK_KEY,
+    Key,
+    Stated,
+    values_of,
+)
+from foveal.media.ranges import TimeRange
 
 _SCOPES: dict[str, Modality] = {"images_kwargs": "image", "videos_kwargs": "video", "audio_kwargs": "audio"}
 # Each row lists the ways to say one thing. A level that uses one discards the others from weaker levels.
@@ -47,6 +59,9 @@ class OptionResolver:
         self._modalities = modalities
         self._kinds: dict[Kind, TakesOptions[object]] = {"document": Documents()}
         self._kinds.update(modalities.items())
+        self._keys = {
+            kind: {**taker.keys, **COMMON_KEYS.get(kind, {})} for kind, taker in self._kinds.items()
+        }
         self._server = self.read(kwargs, "mm_processor_kwargs", self.unknown, media_io=media_io)
         self._usual: dict[Kind, object] = {}
         for kind, planner in self._kinds.items():
@@ -77,7 +92,7 @@ class OptionResolver:
                 for inner, stated in _entries(value, path):
                     self._state(scoped, kinds, inner, Stated(stated, f"{path}.{inner}"), unknown)
             else:
-                keys = {kind: self._kinds[kind].keys.get(name) for kind in reached}
+                keys = {kind: self._keys[kind].get(name) for kind in reached}
                 kinds = [kind for kind, key in keys.items() if not (key and key.scoped_only)]
                 self._state(flat, kinds, name, Stated(value, path), unknown)
         return [flat, scoped]
@@ -104,7 +119,8 @@ class OptionResolver:
     def resolve(self, kind: Kind, levels: Sequence[Level], param: str) -> object:
         """Merge the options of the item at `param`. `levels` run from weakest to strongest."""
         merged = self._merge(kind, levels, param)
-        return self._kinds[kind].resolve(merged)
+        _time_range(merged)
+        return self._kinds[kind].resolve(_for_the_family(kind, merged))
 
     def settle(self, part: MediaPart, levels: Sequence[Level]) -> MediaPart:
         """Return the part with its merged options."""
@@ -118,11 +134,19 @@ class OptionResolver:
             part = replace(
                 part, sound_options=self.resolve("audio", levels, part.param) if is_heard else None
             )
-        options = planner.resolve(merged)
-        is_usual = options == self._usual.get(part.modality)
-        stated = {} if is_usual else {name: option.param for name, option in merged.items()}
-        has_budget = not _BUDGETS.isdisjoint(merged) or values_of(merged).get("do_resize") is False
-        return replace(part, options=options, stated=stated, has_budget=has_budget)
+        options, given = planner.resolve(_for_the_family(part.modality, merged)), values_of(merged)
+        tolerance = USUAL_TOLERANCE if (noise := given.get(NOISE_KEY, 0)) is True else float(noise)
+        stated = {name: option.param for name, option in merged.items() if name != NOISE_KEY or tolerance}
+        if options == self._usual.get(part.modality):
+            stated = {name: path for name, path in stated.items() if name == NOISE_KEY}
+        return replace(
+            part,
+            options=options,
+            stated=stated,
+            has_budget=not _BUDGETS.isdisjoint(merged) or given.get("do_resize") is False,
+            time_range=_time_range(merged),
+            noise_tolerance=tolerance,
+        )
 
     def _merge(self, kind: Kind, levels: Sequence[Level], param: str) -> dict[str, Stated]:
         if kind not in self._kinds:
@@ -154,7 +178,7 @@ class OptionResolver:
     def _state(
         self, level: Level, kinds: Sequence[Kind], name: str, stated: Stated, unknown: list[str]
     ) -> None:
-        tables = {kind: self._kinds[kind].keys for kind in kinds}
+        tables = {kind: self._keys[kind] for kind in kinds}
         if any(known.startswith(f"{name}.") for keys in tables.values() for known in keys):
             for inner, value in _entries(*stated):
                 nested = Stated(value, f"{stated.param}.{inner}")
@@ -169,6 +193,21 @@ class OptionResolver:
                     options[name] = Stated(value, stated.param)
                 elif value == "low":
                     options.setdefault("max_pixels", Stated(LOW_DETAIL_PIXELS, stated.param))
+
+
+def _for_the_family(kind: Kind, merged: Mapping[str, Stated]) -> dict[str, Stated]:
+    return {name: stated for name, stated in merged.items() if name not in COMMON_KEYS.get(kind, {})}
+
+
+def _time_range(merged: Mapping[str, Stated]) -> TimeRange | None:
+    start, end, given = merged.get("start"), merged.get("end"), values_of(merged)
+    if end and end.value <= given.get("start", 0):
+        raise bad_request(
+            end.param, f"is {end.value:g}, but must be after the start, {given.get('start', 0):g}"
+        )
+    if not (first := start or end):
+        return None
+    return TimeRange(given.get("start", 0), given.get("end", math.inf), given.get("fps"), first.param)
 
 
 def _entries(value: object, param: str) -> Iterator[tuple[str, object]]:

@@ -1,31 +1,27 @@
 """A planned item, which makes its own units when a backend asks for them.
 
 A transform makes tiles of each picture. Usually a tile is a unit, but Qwen's unit joins two frames' tiles.
+With `noise_tolerance`, a frame may take some of its tiles from earlier pictures.
 """
 
 import asyncio
+from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
-from typing import cast
+from itertools import chain
+from typing import Any, cast
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from foveal.media.content import MediaFile
+from foveal.media.content import Picture
 from foveal.media.item import MediaError, MediaPart, Plan, blamed_on, in_frame, in_page
+from foveal.media.noise import Sketch
 from foveal.media.processor import MediaProcessor
 from foveal.media.transforms import AnyTransform
 from foveal.media.workers.jobs import Decode, Tiles
 from foveal.runtime.tasks import gather_in_order
 from foveal_shared.keys import ItemKey, UnitKey, digest
 from foveal_shared.messages import Pixels, Unit
-
-
-class Picture(Struct, frozen=True):
-    """An image, a frame or a sound. Its key covers its content, its transform and the tenant."""
-
-    key: bytes
-    file: MediaFile
-    frame: int | None = None  # its number, if `file` is a video
 
 
 class Item(Struct, frozen=True):
@@ -37,6 +33,29 @@ class Item(Struct, frozen=True):
     pictures: tuple[Picture, ...]
     plan: Plan
     processor: MediaProcessor
+    # For each tile of each frame, the picture that it is cut from. Empty if each frame has its own.
+    sources: tuple[int, ...] = ()
+
+    def with_tiles_of(self, sources: Sequence[Picture]) -> "Item":
+        """Return the item whose tiles, through all its frames, are cut from these pictures."""
+        each = len(self.plan.tile_rows)
+        if [source.key for source in sources] == [own.key for own in self.pictures for _ in range(each)]:
+            return self
+        pictures = {source.key: source for source in sources}
+        indices = {key: index for index, key in enumerate(pictures)}
+        keys = [source.key for source in sources]
+        return replace(
+            self,
+            key=ItemKey(digest(b"tiles", *keys)),
+            pictures=tuple(pictures.values()),
+            sources=tuple(indices[key] for key in keys),
+        )
+
+    def places(self, tiles: range | None = None) -> list[tuple[int, int]]:
+        """For these tiles or all of them, the index of the picture and the tile's number in it."""
+        each = len(self.plan.tile_rows)
+        tiles = range(len(self.plan.frames) * each) if tiles is None else tiles
+        return [(self.sources[tile] if self.sources else tile // each, tile % each) for tile in tiles]
 
     def known_units(self) -> list[Unit | None]:
         """The units whose keys are cached, with `None` for each that must be decoded first."""
@@ -59,8 +78,7 @@ class Item(Struct, frozen=True):
     async def make_pixels(self, units: Sequence[Unit], wanted: Collection[Unit]) -> list[Pixels]:
         """Return the pixels of those of the item's `units` that are wanted, decoding only their pictures."""
         numbers = {unit: number for number, unit in enumerate(units) if unit in wanted}
-        each = len(self.plan.tile_rows)
-        indices = {tile // each for number in numbers.values() for tile in self._tiles_of(number)}
+        indices = {index for number in numbers.values() for index, _ in self._places_of(number)}
         made = {pixels.unit: pixels for pixels in (await self._decode_units(sorted(indices)))[1]}
         if not numbers.keys() <= made.keys():
             for picture in self.pictures:
@@ -72,39 +90,60 @@ class Item(Struct, frozen=True):
     async def decode(
         self, indices: Sequence[int], on_picture: Callable[[int, Tiles], None] = lambda *_: None
     ) -> dict[int, Tiles]:
-        """Return the tiles of the pictures at these indices. A video file is decoded in one job."""
+        """Return the tiles of the pictures at these indices."""
+        return await self._run(indices, on_picture, only_sketch=False)
 
-        async def run(group: Sequence[int]) -> list[Tiles]:
+    async def sketch(self) -> list[Sketch]:
+        indices = range(len(self.pictures))
+        made = await self._run(indices, lambda *_: None, only_sketch=True)
+        return [made[index] for index in indices]
+
+    async def _run(
+        self, indices: Sequence[int], on_picture: Callable[[int, Any], None], only_sketch: bool
+    ) -> dict[int, Any]:
+        """Decode these pictures, with one job for all the frames of a video file."""
+
+        async def run(group: Sequence[int]) -> list[Any]:
             pictures = [self.pictures[index] for index in group]
-            file, frames = pictures[0].file, tuple(p.frame for p in pictures if p.frame is not None)
-            transform, key = cast(AnyTransform, self.plan.transform), tuple(p.key for p in pictures)
-            job = Decode(
-                transform, self.plan.tile_rows, self.tenant, frames or None, file.raster, self.part.page
+            first, frames = pictures[0], tuple(p.frame for p in pictures if p.frame is not None)
+            transform, key = (
+                cast(AnyTransform, self.plan.transform),
+                (only_sketch, *(p.key for p in pictures)),
             )
-            is_in_a_list = self.part.modality == "video" and not frames
-            with in_frame(self.plan.frames[group[0]]) if is_in_a_list else in_page(self.part.page_index):
-                return await self.processor.run(key, job, file, lambda n, tiles: on_picture(group[n], tiles))
+            place = frames or None, first.file.raster, first.page, first.start
+            job = Decode(transform, self.plan.tile_rows, self.tenant, *place, only_sketch)
+            page = first.page.index if first.page else None
+            with in_page(page) if first.listed is None else in_frame(first.listed):
+                return await self.processor.run(
+                    key, job, first.file, lambda n, made: on_picture(group[n], made)
+                )
 
-        groups = [indices] if indices and self.pictures[0].frame is not None else [[n] for n in indices]
+        groups: defaultdict[bytes | int, list[int]] = defaultdict(list)
+        for index in sorted(indices, key=lambda index: self.pictures[index].frame or 0):
+            picture = self.pictures[index]
+            groups[index if picture.frame is None else picture.file.key].append(index)
         with blamed_on(self.part.param):
             try:
-                made = await gather_in_order(map(run, groups), self.processor.workers.size)
+                made = await gather_in_order(map(run, groups.values()), self.processor.workers.size)
             except MediaError:
                 self.processor.uuids.forget(self.part, self.tenant)
                 raise
-        return dict(zip(indices, (tiles for answers in made for tiles in answers), strict=True))
+        return dict(zip(chain(*groups.values()), chain(*made), strict=True))
 
     async def _decode_units(
         self, indices: Sequence[int], on_early: Callable[[Pixels], None] | None = None
     ) -> tuple[dict[int, Tiles], list[Pixels]]:
         """Return these pictures' tiles, and the units that can be made of them."""
-        each, arrived = len(self.plan.tile_rows), dict[int, Tiles]()
+        arrived: dict[int, Tiles] = {}
         units: dict[int, Pixels] = {}
+        users = defaultdict[int, dict[int, None]](dict)  # the units that each picture has a tile in
+        for tile, (index, _) in enumerate(self.places() if indices else ()):
+            users[index][tile // self.plan.stack] = None
 
         def take(index: int, tiles: Tiles) -> None:
             arrived[index] = tiles
-            for number in dict.fromkeys((index * each + n) // self.plan.stack for n in range(each)):
-                places = [divmod(tile, each) for tile in self._tiles_of(number)]
+            for number in users[index]:
+                places = self._places_of(number)
                 if all(picture in arrived for picture, _ in places):
                     units[number] = _joined_pixels([arrived[picture][n] for picture, n in places])
                     if on_early and len(arrived) < len(indices):
@@ -121,15 +160,15 @@ class Item(Struct, frozen=True):
     def _units(self, keys: Sequence[Sequence[Unit] | None]) -> list[Unit | None]:
         """Join the keys of each picture's tiles, as far as they are known, into the units' keys."""
         plan, closing = self.plan, self._closing_units()
-        tiles = [known[n] if known else None for known in keys for n in range(len(plan.tile_rows))]
-        groups = ([tiles[n] for n in self._tiles_of(u)] for u in range(len(plan.unit_rows) - len(closing)))
+        tiles = [known[n] if (known := keys[index]) else None for index, n in self.places()]
+        groups = (tiles[first : first + plan.stack] for first in range(0, len(tiles), plan.stack))
         units = [None if None in group else _joined_unit(list(filter(None, group))) for group in groups]
         return [*units, *(pixels.unit for pixels in closing)]
 
-    def _tiles_of(self, unit: int) -> range:
-        """A unit's tiles, numbered through all pictures. The last may have fewer, and a closing one none."""
-        stack = self.plan.stack
-        return range(len(self.pictures) * len(self.plan.tile_rows))[unit * stack : (unit + 1) * stack]
+    def _places_of(self, unit: int) -> list[tuple[int, int]]:
+        """The places of a unit's tiles. The last unit may have fewer, and a closing one has none."""
+        stack, tiles = self.plan.stack, range(len(self.plan.frames) * len(self.plan.tile_rows))
+        return self.places(tiles[unit * stack : (unit + 1) * stack])
 
     def _closing_units(self) -> list[Pixels]:
         return [

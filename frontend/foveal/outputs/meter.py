@@ -15,7 +15,7 @@ class Meter:
 
     def note(self, index: int, choice: Choice, token: Token) -> None:
         now, is_token = perf_counter(), token.token != NO_TOKEN
-        if not self._last:
+        if not (self._last or choice.is_background):
             self._end_the_wait(token)
         if index not in self._last:
             self._count_the_prompt(choice, token)

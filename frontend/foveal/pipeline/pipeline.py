@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from foveal.backends.base import Backend, Choice
 from foveal.backends.quarantine import QuarantinedRequests
-from foveal.errors import RequestError, bad_request
+from foveal.errors import ContextExceeded, RequestError, bad_request
 from foveal.inputs.conversation import Conversation, least_characters
 from foveal.inputs.grammars.chat import ChatGrammar
 from foveal.inputs.grammars.check import GrammarCheck
@@ -22,6 +22,7 @@ from foveal.models.checkpoint import Checkpoint
 from foveal.outputs.generation import Generation
 from foveal.outputs.meter import Meter
 from foveal.pipeline.documents import DocumentOpener, text_layers
+from foveal.pipeline.noise_filter import NoiseFilter
 from foveal.pipeline.planning import Identified, ItemLimits, MediaPlanner
 from foveal.pipeline.rendering import TooLong, lay_out, without_surrogates
 from foveal.pipeline.resolution import CPU_PIXELS, PixelLimit
@@ -64,7 +65,7 @@ class Pipeline:
         self.planner = MediaPlanner(checkpoint.family, media, backend.takes_resized_images)
         self.threads = threads
         self._quarantined = QuarantinedRequests()
-        self._item_limits = item_limits
+        self.item_limits = item_limits
         self._hears = bool(
             checkpoint.family and "audio" in checkpoint.family.planners and item_limits.of("audio")
         )
@@ -95,14 +96,18 @@ class Pipeline:
                 raise bad_request("cache_salt", f"{problem}, or serve with --share-worker-caches")
             prepared = await self.prepare(reservation, prompt, to_run=True)
             constrained = replace(params, constraint=await self._constraint(params, prompt, prepared))
-            fitted = self._fit(constrained, prepared)
+            fitted = self._fit(constrained, prepared, prompt.least_room)
             packed = len(msgspec.msgpack.encode(fitted))
             prediction = predictions[prompt.prediction] + await self._tokens_of_pages(prepared)
             tokens = len(prepared.tokens) + len(prediction)
             reservation.hold(params.n * (tokens * _TOKEN_BYTES + packed * _PARAMETER_BYTES))
             for item in prepared.items:
                 reservation.share(item.key, item.plan.pixel_bytes)
-            choices += [Choice(prepared, fitted, number, prediction) for number in range(params.n)]
+            prepared = await self._without_noise(reservation, prepared)
+            choices += [
+                Choice(prepared, fitted, number, prediction, prompt.is_background)
+                for number in range(params.n)
+            ]
             if len(prompts) > 1:
                 await asyncio.sleep(0)  # a thousand prompts would hold up other streams
         with self._quarantined.refusing(choices):
@@ -119,11 +124,11 @@ class Pipeline:
         most_characters = self.backend.max_model_len * self.checkpoint.tokenizer.longest_token
         if (length := prompt.length) > most_characters:
             raise self._too_long(prompt, f"{length} {'tokens' if prompt.ids else 'characters'}")
-        self._item_limits.check(parts := prompt.media, prompt.param)
+        self.item_limits.check(parts := prompt.media, prompt.param)
         if len(parts) >= self.backend.max_model_len:
             raise self._too_long(prompt, f"{len(parts)} items")
         found = await self.planner.identify(parts, prompt.tenant, reservation) if parts else []
-        opener = DocumentOpener(self.media, self.checkpoint, self._item_limits.of("image"), most_characters)
+        opener = DocumentOpener(self.media, self.checkpoint, self.item_limits.of("image"), most_characters)
         try:
             prompt = replace(await opener.open(prompt, found), pages_param=opener.pages_param)
         except TooLong:
@@ -132,15 +137,13 @@ class Pipeline:
         reservation.trace.enter("prompt")
         if opener.characters:
             reservation.hold(opener.characters)
-        self._item_limits.check(prompt.media, prompt.param)
+        self.item_limits.check(prompt.media, prompt.param)
         media, warnings = self.planner.adjust_for_counts(opener.media), opener.warnings
         if self._hears:
             media = await with_soundtracks(media, self.media, prompt.tenant)
         else:
             warnings += unheard(media)
-        headers = [(part, header) for part, _, header in media]
-        cap = CPU_PIXELS if self.backend.is_on_cpu else None
-        limit = PixelLimit(self.planner, headers, cap, self.backend.max_model_len)
+        limit = self.pixel_limit(media)
         await limit.fit()  # so that an album's tokens are never written out at full size
         prepared = await self._lay_out(prompt, media, limit, to_run)
         if await limit.fit(len(prepared.tokens)):
@@ -150,13 +153,21 @@ class Pipeline:
         distinct = tuple(dict.fromkeys(warnings))
         return replace(prepared, contents=contents, warnings=distinct, pages_param=prompt.pages_param)
 
+    def pixel_limit(self, media: Sequence[Identified]) -> PixelLimit:
+        headers, cap = (
+            [(part, header) for part, _, header in media],
+            CPU_PIXELS if self.backend.is_on_cpu else None,
+        )
+        return PixelLimit(self.planner, headers, cap, self.backend.max_model_len)
+
     async def _lay_out(
         self, prompt: Prompt, media: Sequence[Identified], limit: PixelLimit, to_run: bool
     ) -> PreparedPrompt:
         most_counted = max(_MOST_COUNTED, 2 * self.backend.max_model_len)
         items, media_tokens, tenant = [], 0, prompt.tenant
-        for part, content, header in media:
-            items.append(self.planner.item(part, content, await limit.plan(part, header), tenant))
+        for found in media:
+            part = found.part
+            items.append(self.planner.item(found, await limit.plan(part, found.header), tenant))
             media_tokens += len(items[-1].plan.tokens)
             if media_tokens > max(most_counted, MAX_ROWS if part.page and not to_run else 0):
                 raise self._too_long(prompt, f"{media_tokens} tokens or more")
@@ -169,6 +180,15 @@ class Pipeline:
             return lay_out(prompt, items, self.checkpoint, most)
         except TooLong:
             raise self._too_long(prompt, f"more than {most} tokens") from None
+
+    async def _without_noise(self, reservation: Reservation, prepared: PreparedPrompt) -> PreparedPrompt:
+        if not any(item.part.noise_tolerance for item in prepared.items):
+            return prepared
+        reservation.trace.enter("cut")
+        noise = NoiseFilter(self.threads)
+        return replace(
+            prepared, items=tuple([await noise.apply(item, reservation) for item in prepared.items])
+        )
 
     async def _tokens_of_pages(self, prepared: PreparedPrompt) -> tuple[int, ...]:
         """A model that reads a page out mostly copies its text layer, so that is a source of drafts."""
@@ -220,19 +240,19 @@ class Pipeline:
     def _too_long(self, prompt: Prompt | PreparedPrompt, size: str) -> RequestError:
         """Clients know this error by Anthropic's words in it, or by OpenAI's."""
         advice = f"; choose fewer pages with {prompt.pages_param}" if prompt.pages_param else ""
-        return RequestError(
+        return ContextExceeded(
             f"{prompt.param}: the prompt is too long at {size}. This model's maximum context length is "
             f"{self.backend.max_model_len} tokens, the answer included{advice}",
             prompt.pages_param or prompt.param,
         )
 
-    def _fit(self, params: SamplingParams, prompt: PreparedPrompt) -> SamplingParams:
+    def _fit(self, params: SamplingParams, prompt: PreparedPrompt, least_room: int) -> SamplingParams:
         """Fill in `max_tokens` and the stop tokens."""
         length, param = len(prompt.tokens), prompt.param
         room = self.backend.max_model_len - length
         if not length:
             raise bad_request(param, "is empty")
-        if room < (params.max_tokens != 0):
+        if room < max(least_room, params.max_tokens != 0):
             raise self._too_long(prompt, f"{length} tokens")
         # Nothing may follow a complete answer, so under a constraint the end token always ends it.
         eos = () if params.ignore_eos and not params.constraint else self.checkpoint.eos_tokens

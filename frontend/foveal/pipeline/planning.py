@@ -10,14 +10,14 @@ import msgspec
 from msgspec.structs import replace
 
 from foveal.errors import StartError, bad_request, quoted
-from foveal.media.content import Content, FrameList, Header, Size
+from foveal.media.content import Clip, Content, FrameList, Header, Picture, Size, Sound
 from foveal.media.item import MAX_ROWS, NOUNS, MediaError, MediaPart, Modality, Plan, blamed_on, in_page
 from foveal.media.processor import MediaProcessor
 from foveal.media.resolver import OptionResolver
 from foveal.media.transforms.processor import Processing
 from foveal.media.transforms.tiling import Tiling
 from foveal.media.transforms.views import Views
-from foveal.media.units import Item, Picture
+from foveal.media.units import Item
 from foveal.media.workers.jobs import Probe
 from foveal.models.families.base import Family, Planners
 from foveal.models.families.resolution import OwnResolution
@@ -72,6 +72,8 @@ class MediaPlanner:
                     and (question := planner.question(header, part.options))
                 ):
                     await self._processor.measure(question)  # beside the others; `plan` finds it cached
+                if part.time_range and isinstance(header, Clip):
+                    header = part.time_range.of_clip(header)
                 return Identified(part, content, header)
 
         return await gather_in_order(map(identify, parts))
@@ -81,29 +83,41 @@ class MediaPlanner:
         planner = self._planners[part.modality]
         return self._lowers_images and isinstance(planner, OwnResolution) and not part.has_budget
 
-    async def plan(self, part: MediaPart, header: Header, most_pixels: int | None = None) -> Plan:
-        """Plan a part. `most_pixels` is for one that `may_lower`."""
+    def with_budget(self, part: MediaPart, most_pixels: int | None) -> MediaPart:
+        """Return the part with its size fixed, so that nothing lowers it further."""
         planner, options = self._planners[part.modality], part.options
         if most_pixels and isinstance(planner, OwnResolution):
             options = planner.within(options, most_pixels)
+        return replace(part, options=options, has_budget=True)
+
+    async def plan(self, part: MediaPart, header: Header, most_pixels: int | None = None) -> Plan:
+        """Plan a part. `most_pixels` is for one that `may_lower`."""
+        planner, options = self._planners[part.modality], self.with_budget(part, most_pixels).options
         with blamed_on(part.param), in_page(part.page_index):
             question = planner.question(header, options)
             return planner.plan(await self._processor.measure(question) if question else header, options)
 
-    def item(self, part: MediaPart, content: Content, plan: Plan, tenant: bytes) -> Item:
+    def item(self, found: Identified, plan: Plan, tenant: bytes) -> Item:
+        part, content, header = found
         scope = digest(tenant, msgspec.msgpack.encode(plan.transform))
         if (page := part.page) and page.size and not page.has_dpi:
             transform = cast(Processing | Tiling | Views, plan.transform)
             page = replace(page, size=transform.source_size(page.size))
             part = replace(part, page=page)
+        first = header.first if isinstance(header, Clip) else 0
+        start = header.start if isinstance(header, Sound) else 0
         pictures = []
-        for number in plan.frames:
-            file = content.frames[number] if isinstance(content, FrameList) else content
+        for number in (first + frame for frame in plan.frames):
+            file, listed = (
+                (content.frames[number], number) if isinstance(content, FrameList) else (content, None)
+            )
             frame = number if file is content and part.modality == "video" else None
-            pictures.append(Picture(digest(scope, file.key, repr(page or frame).encode()), file, frame))
-        key = ItemKey(digest(*(picture.key for picture in pictures)))
+            key = digest(scope, file.key, repr(page or start or frame).encode())
+            pictures.append(Picture(key, file, frame, page, start, listed))
+        item_key = ItemKey(digest(*(picture.key for picture in pictures)))
         # A data URL is as large as its content, so the content replaces it.
-        return Item(replace(part, source=content), key, tenant, tuple(pictures), plan, self._processor)
+        item = Item(replace(part, source=content), item_key, tenant, tuple(pictures), plan, self._processor)
+        return item.with_tiles_of(part.tile_sources) if part.tile_sources else item
 
 
 class ItemLimits:

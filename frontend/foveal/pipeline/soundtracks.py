@@ -19,7 +19,10 @@ async def with_soundtracks(
         heard.append(Identified(part, content, header))
         if part.sound_options is not None and isinstance(content, MediaFile):
             with blamed_on(part.param):
-                sound = await processor.soundtrack(content, tenant)
+                sound = await processor.soundtrack(
+                    content, tenant, part.time_range.start if part.time_range else 0
+                )
+            sound = part.time_range.of_sound(sound) if part.time_range else sound
             if sound.seconds >= _LEAST_SECONDS:
                 track = MediaPart("audio", content, part.param, part.sound_options, is_soundtrack=True)
                 heard.append(Identified(track, content, sound))

@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import closing, contextmanager
 from operator import attrgetter
+from time import perf_counter
 
 from foveal.errors import Overloaded, RequestError
 from foveal.runtime.trace import Trace
@@ -97,6 +98,7 @@ class Reservation:
         self.trace = trace
         self.evict: Callable[[], object] | None = None  # ends the request with a 429, from any thread
         self.is_uploading = False
+        self.stalls_at = math.inf  # when a live connection will have been silent for too long
         self._admission = admission
         self._choices = self._private_bytes = self._shared_bytes = 0
         self._shared: set[tuple[Hashable, int]] = set()
@@ -105,7 +107,8 @@ class Reservation:
     @property
     def is_stalled(self) -> bool:
         seconds = self.trace.seconds if self.is_uploading else 0
-        return seconds > _STALLED_SECONDS and self._private_bytes < seconds * _STALLED_BYTES_A_SECOND
+        is_slow = seconds > _STALLED_SECONDS and self._private_bytes < seconds * _STALLED_BYTES_A_SECOND
+        return is_slow or perf_counter() > self.stalls_at
 
     def reserve_choices(self, count: int) -> None:
         """Set the number of choices that this request has in the queue."""
@@ -144,6 +147,14 @@ class Reservation:
                 self._check(size, size)
                 self._private_bytes += size
                 self._admission.bytes += size
+
+    def hold_only(self, size: int) -> None:
+        """Raise or lower the bytes of this request alone to this size."""
+        with self._admission._lock:
+            if size > self._private_bytes:
+                self.hold(size - self._private_bytes)
+            else:
+                self._release(size, self._shared)
 
     def share(self, key: Hashable, size: int) -> None:
         """Claim bytes that count once, however many requests name them by this key."""

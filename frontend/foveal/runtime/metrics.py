@@ -60,6 +60,12 @@ class Metrics(Collector):
         self.kv_usage = make(Gauge, "kv_cache_usage_perc", "The share of the KV cache that choices hold.")
         self.preemptions = make(Counter, "num_preemptions", "Times that a choice gave up its KV blocks.")
 
+        self.live_connections = make(Gauge, "live_connections", "Open connections to /v1/realtime.")
+        outcomes = "read", "unchanged", "dropped"
+        self.live_frames = make(
+            Counter, "live_frames", "Their frames, by what became of them.", outcome=outcomes
+        )
+
         self.serving = make(Gauge, "engines_serving", "Local engines or remote workers that can serve now.")
         self.engine_restarts = make(Counter, "engine_restarts", "Engines that replaced a lost one.")
         self.interruptions = make(Counter, "interruptions", "Times that a request lost its engine or worker.")

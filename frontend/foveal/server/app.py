@@ -4,7 +4,7 @@ from functools import cache, partial
 
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
-from starlette.routing import Route, Router
+from starlette.routing import Route, Router, WebSocketRoute
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from foveal.errors import RequestError, StartError, quoted
@@ -15,7 +15,9 @@ from foveal.server.exchange import Endpoint, Exchange
 from foveal.server.middleware import HEADERS, AccessLog, CheckOrigin, RequireKey
 from foveal.server.openai.responses import Responses
 from foveal.server.openapi import describe
+from foveal.server.realtime import RealtimeEndpoint, needs_upgrade
 from foveal.server.routes import make_routes
+from foveal.server.upgrades import REALTIME_PATH
 from foveal.server.writing import error_response
 
 # Every other path needs the API key. The playground's files are static, and reveal nothing of the server.
@@ -40,9 +42,11 @@ def build_app(
     routes = [
         *(Route(r.path, endpoint(r.handler, bool(r.bodies), r.files), methods=r.methods) for r in table),
         Route("/openapi.json", endpoint(openapi), methods=["GET"]),
+        Route(REALTIME_PATH, endpoint(needs_upgrade), methods=["GET"]),
         *playground.routes(),
     ]
-    app: ASGIApp = RequireKey(partial(_route, Router(routes)), config.api_key, _OPEN_PATHS)
+    live = WebSocketRoute(REALTIME_PATH, RealtimeEndpoint(pipeline, model_name))
+    app: ASGIApp = RequireKey(partial(_route, Router([*routes, live])), config.api_key, _OPEN_PATHS)
     # CORS stands before the key: a browser's preflight has none, and its script must be able to read a 401.
     if config.allowed_origins:
         exposed = ["retry-after", "x-should-retry", *HEADERS]

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import OrderedDict
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -10,6 +11,7 @@ import psutil
 
 from foveal.errors import RequestError
 from foveal.server.upgrades import DeclinesUpgrades
+from foveal.server.websocket import WebSocket
 from foveal.server.writing import error_body
 
 MAX_HEAD_BYTES = 2**16
@@ -45,6 +47,7 @@ class Connections:
 class Connection(DeclinesUpgrades):
     _head_bytes = 0  # received since the last complete headers or chunk of a body
     _idle_checks = _unsent = 0
+    _is_upgraded = False
 
     def __init__(self, connections: Connections, **settings: Any) -> None:
         super().__init__(**settings)
@@ -52,7 +55,7 @@ class Connection(DeclinesUpgrades):
 
     @property
     def has_a_request(self) -> bool:
-        return self.cycle is not None and not self.cycle.response_complete
+        return self._is_upgraded or (self.cycle is not None and not self.cycle.response_complete)
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -75,6 +78,15 @@ class Connection(DeclinesUpgrades):
             head = b"HTTP/1.1 431 \r\ncontent-type: application/json\r\nconnection: close\r\n"
             self.transport.write(head + b"content-length: %d\r\n\r\n" % len(body) + body)
             self.transport.close()
+
+    def handle_websocket_upgrade(self) -> None:
+        """The socket keeps its place among the connections, and pings take over from the idle timer."""
+        self._timer.cancel()
+        self._is_upgraded = True
+        super().handle_websocket_upgrade()
+        socket = self.transport.get_protocol()
+        assert isinstance(socket, WebSocket)
+        socket.on_lost = partial(self._siblings.remove, self)
 
     def on_headers_complete(self) -> None:
         self._head_bytes = 0

@@ -3,7 +3,7 @@
 import asyncio
 import gc
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Mapping, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -33,7 +33,7 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 KEEP_ALIVE_SECONDS = 5
-_INLINE_BYTES = 2**15
+INLINE_BYTES = 2**15
 _TRIM_BYTES, _TRIM_DELAY_SECONDS = 2**25, 0.5
 _EVENT_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
 
@@ -82,7 +82,7 @@ class Exchange:
 
     async def run(self, function: Callable[..., T], *arguments: object) -> T:
         """Call a function that reads the body. A large body is read on a thread, to keep streams going."""
-        if self.body_bytes <= _INLINE_BYTES:
+        if self.body_bytes <= INLINE_BYTES:
             return function(*arguments)
         return await self.pipeline.threads.run(function, *arguments, cost=self.body_bytes)
 
@@ -110,10 +110,7 @@ class Exchange:
             yield generation
 
     def check_model(self, name: str | None) -> None:
-        family = self.pipeline.checkpoint.family
-        if name not in (None, "", self.model_name, *(family.aliases if family else ())):
-            message = f"model {quoted(name)} does not exist here; this server has {self.model_name!r}"
-            raise RequestError(message, "model", 404)
+        check_model(self.pipeline, self.model_name, name)
 
     async def reply(self, content: object, status: int = 200) -> None:
         await self.reply_with(msgspec.json.encode(content), "application/json", status)
@@ -195,14 +192,8 @@ class Endpoint:
             await (self._admit_and_handle(exchange) if self.has_body else self.handler(exchange))
         except ClientDisconnect:
             pass
-        except SamplingError as error:
-            name = exchange.reader.aliases.get(error.field, error.field)
-            await exchange.fail(bad_request(name, error.problem))
-        except (RequestError, EngineError) as error:
-            await exchange.fail(error)
-        except Exception:
-            logger.exception("request %s failed", exchange.record.id)
-            await exchange.fail(EngineError("internal error; the server's log has the details"))
+        except Exception as error:
+            await exchange.fail(failure_of(error, exchange.reader.aliases, exchange.record.id))
         finally:
             # An error's traceback would keep these alive until the next garbage collection.
             exchange.body, exchange.reader.unknown = None, []
@@ -211,13 +202,31 @@ class Endpoint:
     async def _admit_and_handle(self, exchange: Exchange) -> None:
         """Take a place in the queue, and run the handler. A client that hangs up cancels it."""
         with self.pipeline.admission.reserve(exchange.owner, exchange.record.trace) as exchange.reservation:
-            async with _evictable(exchange.reservation):
+            async with evictable(exchange.reservation):
                 await exchange.read_body(self.max_body_mb * MIB, self.takes_files)
                 await first_of(self.handler(exchange), exchange.disconnected(), exchange.keep_alive())
 
 
+def check_model(pipeline: Pipeline, served: str, name: str | None) -> None:
+    family = pipeline.checkpoint.family
+    if name not in (None, "", served, *(family.aliases if family else ())):
+        raise RequestError(
+            f"model {quoted(name)} does not exist here; this server has {served!r}", "model", 404
+        )
+
+
+def failure_of(error: Exception, aliases: Mapping[str, str], request: str) -> Failure:
+    """What to tell the client of an error. `aliases` are its names for fields of `SamplingParams`."""
+    if isinstance(error, SamplingError):
+        return bad_request(aliases.get(error.field, error.field), error.problem)
+    if isinstance(error, RequestError | EngineError):
+        return error
+    logger.error("request %s failed", request, exc_info=error)
+    return EngineError("internal error; the server's log has the details")
+
+
 @asynccontextmanager
-async def _evictable(reservation: Reservation) -> AsyncIterator[None]:
+async def evictable(reservation: Reservation) -> AsyncIterator[None]:
     """Let admission end the block with a 429, when it needs the room for another client's request."""
     deadline = asyncio.timeout(None)
 

@@ -7,6 +7,7 @@ import re
 import secrets
 from collections.abc import Awaitable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
+from urllib.parse import unquote_to_bytes
 
 from starlette.datastructures import Headers
 from starlette.routing import Route
@@ -20,10 +21,12 @@ from foveal_shared.keys import digest
 
 logger = logging.getLogger(__name__)
 
-RECORD, OWNER = "foveal.record", "foveal.owner"  # keys in the ASGI scope
+RECORD, OWNER, LOG = "foveal.record", "foveal.owner", "foveal.log"  # keys in the ASGI scope
 # OpenAI's clients read the first, and Anthropic's the second.
 HEADERS = ("x-request-id", "request-id", "server-timing")
 HUNG_UP = 499  # nginx's status for a client that left
+_STARTS = ("http.response.start", "websocket.http.response.start", "websocket.accept")
+_KEY_PROTOCOL = "openai-insecure-api-key."  # a browser cannot give a WebSocket a header
 _PROBES = ("/health", "/ping", "/metrics")
 _GIVEN_ID = re.compile(rb"[\w.:/+=@-]{1,128}")  # nothing in it can break a header or a line of the log
 
@@ -45,10 +48,11 @@ class AccessLog:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         route = next((r.path_format for r in self._routes if r.path_regex.fullmatch(scope["path"])), None)
         record = scope[RECORD] = Record(_id_for(scope), route)
+        scope[LOG] = self._log
 
         def send_with_headers(message: Message) -> Awaitable[None]:
-            if message["type"] == "http.response.start":
-                record.status = message["status"]
+            if message["type"] in _STARTS:
+                record.status = message.get("status", 101)
                 values = record.id, record.id, _server_timing(record.trace)
                 ours = [(name.encode(), value.encode()) for name, value in zip(HEADERS, values, strict=True)]
                 message = {**message, "headers": [*message["headers"], *ours]}
@@ -58,11 +62,9 @@ class AccessLog:
             await self._app(scope, receive, send_with_headers)
         finally:
             if scope["path"] not in _PROBES or record.status not in (200, 503):
-                self._count(record)
-                if self._logs:
-                    logger.info("%s", _line(scope, record))
+                self._log(scope, record)
 
-    def _count(self, record: Record) -> None:
+    def _log(self, scope: Scope, record: Record) -> None:
         metrics, trace = self._metrics, record.trace
         metrics.requests.labels(record.route or "other", record.status).inc()
         if trace.first_token_seconds is not None:
@@ -70,6 +72,8 @@ class AccessLog:
                 metrics.stages.labels(stage).observe(seconds)
             if record.status == 200:
                 metrics.end_to_end.observe(trace.seconds)
+        if self._logs:
+            logger.info("%s", _line(scope, record))
 
 
 def _id_for(scope: Scope) -> str:
@@ -87,7 +91,12 @@ def _server_timing(trace: Trace) -> str:
 
 
 def _line(scope: Scope, record: Record) -> str:
-    words = [scope["method"], record.route or quoted(scope["path"]), str(record.status), f"id={record.id}"]
+    words = [
+        scope.get("method", "GET"),
+        record.route or quoted(scope["path"]),
+        str(record.status),
+        f"id={record.id}",
+    ]
     words += [f"{name}_tokens={count}" for name, count in record.trace.tokens.items()]
     words += [f"{name}_ms={time}" for name, time in _milliseconds(record.trace).items()]
     return " ".join(words)
@@ -120,6 +129,9 @@ def _keys_in(scope: Scope) -> Iterator[bytes]:
             yield value.strip()
         elif name == b"authorization" and value[:7].lower() == b"bearer ":
             yield value[7:].strip()
+    for protocol in scope.get("subprotocols", ()):
+        if (key := protocol.removeprefix(_KEY_PROTOCOL)) != protocol:
+            yield from {key.encode(), unquote_to_bytes(key)}
 
 
 class CheckOrigin:

@@ -17,12 +17,14 @@ from foveal.errors import StartError, quoted
 from foveal.media.config import MediaConfig
 from foveal.pipeline.pipeline import Pipeline
 from foveal.pipeline.startup import start_pipeline
+from foveal.runtime.admission import MIB
 from foveal.runtime.fork_server import ForkServer
 from foveal.runtime.tasks import cancel_on_signals
 from foveal.server.app import build_app
 from foveal.server.config import ServerConfig
-from foveal.server.connection import Connection, Connections
+from foveal.server.connection import IDLE_TIMEOUT_SECONDS, Connection, Connections
 from foveal.server.middleware import is_local
+from foveal.server.websocket import MAX_MESSAGE_BYTES, WebSocket
 from foveal_shared.config import EngineConfig
 
 logger = logging.getLogger(__name__)
@@ -106,7 +108,10 @@ async def listening(
         build_app(pipeline, model_name, config, is_local(host)),
         http=cast(Any, partial(Connection, connections)),
         backlog=_LISTEN_BACKLOG,
-        ws="none",
+        ws=WebSocket,
+        ws_max_size=int(min(config.max_body_mb * MIB, MAX_MESSAGE_BYTES)),
+        ws_ping_timeout=IDLE_TIMEOUT_SECONDS,
+        ws_per_message_deflate=False,  # frames are compressed already, and a small message could become huge
         lifespan="off",
         log_config=None,
         access_log=False,

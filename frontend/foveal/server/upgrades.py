@@ -1,9 +1,14 @@
-"""Answer over HTTP/1.1 a request that offers another protocol, as Java's client and `curl --http2` do."""
+"""Answer over HTTP/1.1 a request that offers another protocol, as Java's client and `curl --http2` do.
+
+Only the live route takes an offer, which must be of a WebSocket.
+"""
 
 from typing import Any
 
 import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+REALTIME_PATH = "/v1/realtime"
 
 
 class DeclinesUpgrades(HttpToolsProtocol):
@@ -20,7 +25,9 @@ class DeclinesUpgrades(HttpToolsProtocol):
 
     def on_headers_complete(self) -> None:
         parser = self.parser
-        if not (parser.should_upgrade() and any(name == b"upgrade" for name, _ in self.headers)):
+        offers = [value.lower() for name, value in self.headers if name == b"upgrade"]
+        is_live = offers == [b"websocket"] and self.url.partition(b"?")[0] == REALTIME_PATH.encode()
+        if not (parser.should_upgrade() and offers) or (is_live and self._should_upgrade()):
             super().on_headers_complete()
             return
         start = b"%b %b HTTP/%b" % (parser.get_method(), self.url, parser.get_http_version().encode())

@@ -180,6 +180,7 @@ class Stream(TokenStream):
                 spans=choice.prompt.spans,
                 item_ends=tuple(sum(item.whole) for item in choice.prompt.item_ranges),
                 prediction=choice.prediction,
+                is_background=choice.is_background,
                 pixels=tuple(self._pixels.pop(u) for u in units if u in unsent and u in self._pixels),
             )
             self._submitted[request_id] = index

@@ -92,6 +92,8 @@ class RemoteStream(TokenStream):
 
 
 class RemoteBackend(Backend):
+    least_max_tokens = 1
+
     def __init__(self, config: EngineConfig, checkpoint: Checkpoint, metrics: Metrics) -> None:
         self.vocab_size = checkpoint.info.vocab_size
         # No protocol has a salt that its servicer reads.

@@ -2,9 +2,10 @@
 
 from msgspec.structs import replace
 
+from foveal.media.content import Picture
 from foveal.media.item import blamed_on
 from foveal.media.transforms.png import Png
-from foveal.media.units import Item, Picture
+from foveal.media.units import Item
 from foveal.media.workers.jobs import Tiles
 from foveal.models.families.tensors import ItemTiles
 from foveal.runtime.admission import MIB
@@ -26,7 +27,7 @@ class Pictures:
         for index, tiles in made.items():
             known[index] = tiles
             self.cache.put(item.pictures[index].key, tiles)
-        return ItemTiles(item.plan, [tile for tiles in known for tile in tiles])
+        return ItemTiles(item.plan, [known[index][tile] for index, tile in item.places()])
 
     async def file(self, image: Item) -> bytes:
         """The image's file, if a remote worker would see in it what a viewer shows. Else a PNG of that."""
@@ -34,7 +35,7 @@ class Pictures:
         with blamed_on(image.part.param):
             if page is None and await image.processor.is_plain(file, image.tenant):
                 return bytes(file.view())
-        picture = Picture(digest(b"png", image.tenant, file.key, repr(page).encode()), file)
+        picture = Picture(digest(b"png", image.tenant, file.key, repr(page).encode()), file, page=page)
         plan = replace(image.plan, transform=Png(), unit_rows=(0,))
         (png,) = (await self.tiles(replace(image, pictures=(picture,), plan=plan))).tiles
         return bytes(png.data)

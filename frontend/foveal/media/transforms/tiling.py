@@ -1,6 +1,7 @@
 """SmolVLM's geometry: a picture becomes a grid of square tiles, then one tile of the whole."""
 
 import math
+from itertools import product
 from typing import ClassVar, Self
 
 import numpy as np
@@ -8,7 +9,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from foveal.media.content import Size
+from foveal.media.content import Region, Size
 from foveal.media.item import MAX_UNITS
 from foveal.media.transforms.resize import Resizer
 
@@ -55,6 +56,12 @@ class Tiling(Struct, frozen=True, tag=True, kw_only=True):
             for column in range(columns)
         ]
         return [*tiles, self.resize(canvas, Size(tile, tile))]
+
+    def regions(self, size: Size) -> tuple[Region, ...]:
+        """The part of the picture that each tile shows."""
+        grid = Size(*self.grid(size))
+        places = product(range(grid.height), range(grid.width))
+        return (*(Region().part(row, column, Size(1, 1), grid) for row, column in places), Region())
 
     def _scaled(self, size: Size) -> Size:
         """Scale to `self.size`. If that is a longest edge, the other side is rounded up to be even."""

@@ -8,7 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from foveal.media.content import Size
+from foveal.media.content import Region, Size
 from foveal.media.item import MAX_PIXELS, MediaError
 from foveal.media.transforms.resize import Defaults, Resizer, normalization, resizer
 
@@ -87,14 +87,28 @@ class Views(Struct, frozen=True, tag=True, kw_only=True):
             seen = image
             for step in view:
                 seen = self.resize(seen, step) if isinstance(step, Size) else step.of(seen)
-            tile = self.tile if number < len(self.views) - self.untiled else None
-            height, width = (tile, tile) if tile else seen.shape[1:]
-            tiles += [
-                seen[:, top : top + height, left : left + width]
-                for top in range(0, seen.shape[1], height)
-                for left in range(0, seen.shape[2], width)
-            ]
+            tiles += [window.of(seen) for window in self._windows(number, Size(*seen.shape[1:]))]
         return [np.stack(tiles)] if self.together else tiles
+
+    def regions(self, size: Size) -> tuple[Region, ...]:
+        """The part of the picture that each tile shows."""
+        regions = []
+        for number, view in enumerate(self.views):
+            region, seen = Region(), size
+            for step in view:
+                if isinstance(step, Window):
+                    region = region.part(step.top, step.left, step.size, seen)
+                seen = _size_after(step)
+            regions += [
+                region.part(w.top, w.left, w.size, seen).clipped() for w in self._windows(number, seen)
+            ]
+        return (Region(),) if self.together else tuple(regions)
+
+    def _windows(self, view: int, size: Size) -> list[Window]:
+        """The tiles of the view with this number."""
+        tile = Size(self.tile, self.tile) if self.tile and view < len(self.views) - self.untiled else size
+        tops, lefts = range(0, size.height, tile.height), range(0, size.width, tile.width)
+        return [Window(top, left, tile) for top in tops for left in lefts]
 
 
 def _size_after(step: Size | Window) -> Size:

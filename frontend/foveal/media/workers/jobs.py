@@ -4,6 +4,7 @@ from msgspec import Struct
 
 from foveal.media.content import Header, Page, Raster
 from foveal.media.item import Kind
+from foveal.media.noise import Sketch
 from foveal.media.transforms import AnyTransform
 from foveal.media.transforms.processor import Measured, Question
 from foveal_shared.messages import Pixels
@@ -18,6 +19,8 @@ class Probe(Struct, frozen=True, tag=True):
 
 class ProbeSoundtrack(Struct, frozen=True, tag=True):
     """Measure a video file's `Sound`, which lasts 0 seconds if it has none."""
+
+    until: float  # counting stops after so many seconds
 
 
 class CheckPlain(Struct, frozen=True, tag=True):
@@ -39,6 +42,8 @@ class Decode(Struct, frozen=True, tag=True):
     frames: tuple[int, ...] | None = None  # of a video file
     raster: Raster | None = None  # if the file holds raw pixels
     page: Page | None = None
+    start: float = 0  # of a sound, in seconds
+    only_sketch: bool = False  # if so, each answer is a `Sketch`
 
 
 class ReadText(Struct, frozen=True, tag=True):
@@ -54,7 +59,7 @@ class Refused(Struct, frozen=True, tag=True):
 
 Tiles = tuple[Pixels, ...]  # what a transform makes of one picture
 Job = Probe | ProbeSoundtrack | CheckPlain | Measure | Decode | ReadText
-Answer = Header | bool | str | Measured | Tiles | Refused
+Answer = Header | bool | str | Measured | Tiles | Sketch | Refused
 
 
 def count_answers(job: Job) -> int:

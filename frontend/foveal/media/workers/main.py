@@ -18,12 +18,15 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 from PIL import Image
 
-from foveal.media.content import Document, FileData, Header, Page, Raster, Size, open_bytes
+from foveal.media.content import Document, FileData, Header, Page, Raster, Region, Size, open_bytes
 from foveal.media.item import MAX_PIXELS, Kind, MediaError
+from foveal.media.noise import Sketch
 from foveal.media.transforms import Preload
 from foveal.media.transforms.mel_windows import MelWindows
 from foveal.media.transforms.processor import ModelSource, load_processor
 from foveal.media.transforms.spectrum import Spectrum, Waveform, extractor_class
+from foveal.media.transforms.tiling import Tiling
+from foveal.media.transforms.views import Views
 from foveal.media.workers import animation, document, image, pdf, sound, video
 from foveal.media.workers.jobs import (
     Answer,
@@ -91,7 +94,7 @@ def run(job: Job, data: FileData) -> Iterator[Answer]:
         case Probe():
             yield _probe(job, data)
         case ProbeSoundtrack():
-            yield sound.probe_soundtrack(data)
+            yield sound.probe_soundtrack(data, job.until)
         case CheckPlain():
             yield image.is_plain(data)
         case ReadText():
@@ -99,7 +102,7 @@ def run(job: Job, data: FileData) -> Iterator[Answer]:
         case Measure():
             yield job.question.answer()
         case Decode(transform=MelWindows() | Spectrum() | Waveform() as transform):
-            yield _transform(job, sound.decode(data, transform.rate, transform.samples))
+            yield _transform(job, sound.decode(data, transform.rate, transform.samples, job.start))
         case Decode(raster=Raster() as raster):
             with open_bytes(data) as file:
                 yield _transform(job, image.decode(replace(raster, pixels=file.read())).transpose(2, 0, 1))
@@ -133,10 +136,14 @@ def _probe(job: Probe, data: FileData) -> Header:
     return replace(clip, size=Size(*first.shape[:2]))
 
 
-def _transform(job: Decode, decoded: NDArray[Any]) -> Tiles:
+def _transform(job: Decode, decoded: NDArray[Any]) -> Tiles | Sketch:
+    if job.only_sketch:
+        tiled = job.transform if isinstance(job.transform, Tiling | Views) else None
+        regions = tiled.regions(Size(*decoded.shape[1:])) if tiled else (Region(),)
+        _check_count(job, len(regions))
+        return Sketch.of(decoded, regions)
     arrays = job.transform.apply(decoded)
-    if len(arrays) != len(job.tile_rows):
-        raise MediaError("is damaged: its pixels do not have the size that its header gives")
+    _check_count(job, len(arrays))
     mean, std, form = job.transform.mean, job.transform.std, job.transform.form
     tiles = []
     for array, rows in zip(arrays, job.tile_rows, strict=True):
@@ -144,6 +151,11 @@ def _transform(job: Decode, decoded: NDArray[Any]) -> Tiles:
         key = UnitKey(digest(job.tenant, msgspec.msgpack.encode((array.shape, mean, std, form)), data))
         tiles.append(Pixels(Unit(key, rows), array.shape, mean, std, data, form))
     return tuple(tiles)
+
+
+def _check_count(job: Decode, tiles: int) -> None:
+    if tiles != len(job.tile_rows):
+        raise MediaError("is damaged: its pixels do not have the size that its header gives")
 
 
 if __name__ == "__main__":

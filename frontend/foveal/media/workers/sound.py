@@ -25,7 +25,7 @@ _CONTAINERS = (
 
 def probe(data: FileData) -> Sound:
     """Decode the sound to measure it, since a header may guess, or include the codec's padding."""
-    seconds = _seconds(data)
+    seconds = _seconds(data, _MAX_SECONDS)
     if seconds > _MAX_SECONDS:
         raise MediaError(f"is longer than the limit of {_MAX_SECONDS} s")
     if not seconds:
@@ -33,7 +33,7 @@ def probe(data: FileData) -> Sound:
     return Sound(float(seconds))
 
 
-def probe_soundtrack(data: FileData) -> Sound:
+def probe_soundtrack(data: FileData, until: float) -> Sound:
     """Measure the sound of a video or an animation, which may have none."""
     with open_container(data, _CONTAINERS) as container:
         stream = container and container.streams.best("audio")
@@ -42,14 +42,15 @@ def probe_soundtrack(data: FileData) -> Sound:
         if stream.codec_context is None:
             advice = f'leave it out with {{"{SOUNDTRACK_KEY}": false}}'
             raise MediaError(f"has sound in a codec that cannot be decoded; {advice}")
-    return Sound(float(_seconds(data)))
+    return Sound(float(_seconds(data, until)))
 
 
-def decode(data: FileData, rate: int, length: int) -> NDArray[np.float32]:
-    """Decode the first `length` samples, as the mean of the channels."""
-    samples, filled = np.zeros(length, np.float32), 0
+def decode(data: FileData, rate: int, length: int, start: float = 0) -> NDArray[np.float32]:
+    """Decode `length` samples from `start` seconds on, as the mean of the channels."""
+    samples, filled, skipped = np.zeros(length, np.float32), 0, round(start * rate)
     for frame in _resampled(_frames(data), rate):
-        channels = frame.to_ndarray().reshape(frame.samples, -1)[: length - filled]
+        channels = frame.to_ndarray().reshape(frame.samples, -1)[skipped:][: length - filled]
+        skipped = max(skipped - frame.samples, 0)
         if not (np.abs(channels) <= _LOUDEST).all():
             raise MediaError("has samples that are not numbers, or far outside -1 to 1")
         samples[filled : filled + len(channels)] = channels.mean(1)
@@ -58,11 +59,11 @@ def decode(data: FileData, rate: int, length: int) -> NDArray[np.float32]:
     return samples
 
 
-def _seconds(data: FileData) -> Fraction:
+def _seconds(data: FileData, limit: float) -> Fraction:
     """Count the seconds, and stop once they pass the limit."""
     seconds = Fraction()
     for frame in _frames(data):
-        if (seconds := seconds + Fraction(frame.samples, frame.sample_rate)) > _MAX_SECONDS:
+        if (seconds := seconds + Fraction(frame.samples, frame.sample_rate)) > limit:
             break
     return seconds
 

@@ -67,7 +67,9 @@ class FrameSampling(Struct, frozen=True, kw_only=True):
         return clip.rate or self.fps or 1
 
     def seconds_of(self, clip: Clip, frames: Sequence[int]) -> list[float]:
-        return [(clip.positions[frame] if clip.positions else frame) / self.rate_of(clip) for frame in frames]
+        """When these frames are shown, from the start of the whole clip."""
+        numbers = (clip.positions[frame] if clip.positions else clip.first + frame for frame in frames)
+        return [number / self.rate_of(clip) for number in numbers]
 
     def rounded(self, count: int) -> int:
         return count

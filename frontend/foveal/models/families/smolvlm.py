@@ -171,9 +171,10 @@ class _Videos(Planner[Clip, _ClipOptions]):
         frames = sampling.choose(facts)
         seconds = map(int, sampling.seconds_of(facts, frames))
         labels = [f"\nFrame from {second // 60:02d}:{second % 60:02d}:" for second in seconds]
+        duration = timedelta(seconds=int(facts.whole_seconds or sampling.duration_of(facts)))
         intro = (
             f"You are provided the following series of {num2words(len(frames))} frames "
-            f"from a {timedelta(seconds=int(sampling.duration_of(facts)))} [H:MM:SS] video.\n"
+            f"from a {duration} [H:MM:SS] video.\n"
         )
         text = intro + "".join(label + _WHOLE_TILE for label in labels) + "\n\n"
         return self._tiles.plan(text, options.tiling, frames=frames)

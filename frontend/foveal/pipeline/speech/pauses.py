@@ -22,7 +22,7 @@ class Pauses:
 
     def __init__(self, samples: NDArray[np.float32], rate: int) -> None:
         frame = round(_FRAME_SECONDS * rate)
-        levels = _levels(samples, frame, rate)
+        levels = voice_levels(samples, frame, rate)
         is_paused = np.zeros(len(levels), bool)
         if len(levels):
             runs = sliding_window_view(levels, min(_LEAST_FRAMES, len(levels)))
@@ -44,7 +44,7 @@ class Pauses:
         return self._starts[index] if index < len(self._starts) else None
 
 
-def _levels(samples: NDArray[np.float32], frame: int, rate: int) -> NDArray[np.float64]:
+def voice_levels(samples: NDArray[np.float32], frame: int, rate: int) -> NDArray[np.float64]:
     """The power in the band of the voice, for each whole frame, in decibels below full scale."""
     frames = samples[: len(samples) // frame * frame].reshape(-1, frame)
     band, taper = slice(*(hertz * frame // rate for hertz in _VOICE_HERTZ)), np.hanning(frame)

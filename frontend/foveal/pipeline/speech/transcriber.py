@@ -83,7 +83,7 @@ class Transcriber:
         self._rate = whisper.extractor.sampling_rate
         self._window = whisper.extractor.chunk_length * self._rate
         self._tick = self._window // whisper.markers.rows  # the samples between two timestamps
-        self._language = self._stated_language()
+        self._language = stated_language(whisper, request.language, "language")
         self._prefix = [*self._hint(), whisper.markers.start]
 
     async def run(self) -> Transcript:
@@ -256,17 +256,6 @@ class Transcriber:
     def _words(self, tokens: Sequence[int]) -> str:
         return self._tokenizer.decode([token for token in tokens if token < self._markers.rules.end], True)
 
-    def _stated_language(self) -> Language | None:
-        """Find the language that the caller gave as a code, a code with a region, or a name."""
-        if (given := self._request.language) is None:
-            return None
-        wanted = re.split("[-_]", given.strip().lower())[0]
-        languages = self._markers.languages or (Language("en", "english", self._markers.start),)
-        if language := next((known for known in languages if wanted in (known.code, known.name)), None):
-            return language
-        codes = ", ".join(sorted(language.code for language in languages))
-        raise bad_request("language", f"is {quoted(given)}, but must be one of {codes}")
-
     def _hint(self) -> list[int]:
         """Tokenize the hint's end, for half the context at most. It is split so that it spells no marker."""
         room = self._pipeline.backend.max_model_len // 2 - 1
@@ -276,3 +265,15 @@ class Transcriber:
             token for text in re.split(r"(?<=<)(?=\|)", f" {hint}") for token in self._tokenizer.encode(text)
         ]
         return [self._markers.previous, *tokens[-room:]]
+
+
+def stated_language(whisper: Whisper, given: str | None, param: str) -> Language | None:
+    """Find the language that the caller gave as a code, a code with a region, or a name."""
+    if given is None:
+        return None
+    wanted = re.split("[-_]", given.strip().lower())[0]
+    languages = whisper.markers.languages or (Language("en", "english", whisper.markers.start),)
+    if language := next((known for known in languages if wanted in (known.code, known.name)), None):
+        return language
+    codes = ", ".join(sorted(language.code for language in languages))
+    raise bad_request(param, f"is {quoted(given)}, but must be one of {codes}")

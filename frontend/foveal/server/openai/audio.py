@@ -148,6 +148,11 @@ async def transcribe(exchange: Exchange, task: str = "transcribe") -> None:
         await exchange.reply(replace(reply, words=words))
 
 
+def token_usage(transcript: Transcript) -> TokenUsage:
+    read, written = transcript.prompt_tokens + transcript.sound_tokens, transcript.completion_tokens
+    return TokenUsage(read, written, read + written, _details(transcript))
+
+
 def _details(transcript: Transcript) -> PromptTokensDetails:
     media = {"audio": transcript.sound_tokens}
     return PromptTokensDetails(transcript.cached_tokens, media, transcript.encoded_tokens)
@@ -169,8 +174,7 @@ class _Events:
             await self._send("transcript.text.delta", text, None, delta=text)
 
     async def end(self, transcript: Transcript) -> None:
-        read, written = transcript.prompt_tokens + transcript.sound_tokens, transcript.completion_tokens
-        usage = TokenUsage(read, written, read + written, _details(transcript))
+        usage = token_usage(transcript)
         await self._send("transcript.text.done", "", "stop", text=transcript.text, usage=usage)
         await self._exchange.end_events()
 

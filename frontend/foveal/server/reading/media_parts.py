@@ -30,7 +30,7 @@ _URL_FIELDS: dict[str, tuple[Kind, str]] = {
 _OPTIONS = {
     name: name for name in ("max_pixels", "min_pixels", "fps", "num_frames", "min_frames", "max_frames")
 }
-_OPTIONS |= {"nframes": "num_frames", "sample_fps": "fps"}
+_OPTIONS |= {"nframes": "num_frames", "sample_fps": "fps", "video_start": "start", "video_end": "end"}
 _HINTS = frozenset({"cache_control", "prompt_cache_breakpoint"})
 USUAL_RATE = 16_000  # of samples that come without one
 
@@ -147,7 +147,7 @@ class PlainPart(MediaExtensions, frozen=True):
     """As transformers and Qwen's tools write a part. The content is in a field named like the type."""
 
     unsupported: ClassVar[Unsupported] = dict.fromkeys(
-        ["resized_height", "resized_width", "total_pixels", "video_end", "video_start"], ()
+        ["resized_height", "resized_width", "total_pixels"], ()
     )
 
     type: Literal["image", "video", "audio"] | None = None
@@ -165,6 +165,8 @@ class PlainPart(MediaExtensions, frozen=True):
     nframes: Any = None
     min_frames: Any = None
     max_frames: Any = None
+    video_start: Any = None
+    video_end: Any = None
 
     def given(self, reader: Reader, part_type: str, path: str) -> Given:
         kind = _PLAIN_KINDS[part_type]

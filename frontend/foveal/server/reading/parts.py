@@ -84,6 +84,10 @@ def read_role(role: str, param: str) -> str:
     return _ROLES[role]
 
 
+def tool_call(call_id: str, name: str, arguments: object) -> dict[str, object]:
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
 class PartReader:
     """Reads the contents of one request's messages, and applies its media options to them."""
 
@@ -127,7 +131,7 @@ class PartReader:
             with suppress(ValueError, RecursionError):  # it then stays text, as it does past a limit
                 self._arguments.feed_text(arguments)
                 arguments = decode_json(arguments.encode(errors="replace") or b"{}")
-        return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+        return tool_call(call_id, name, arguments)
 
     def _part(self, value: object, path: str) -> Part:
         if isinstance(value, str):

@@ -168,9 +168,9 @@ class ItemReader:
     def read(self, items: str | Sequence[object], path: str) -> None:
         listed = [{"role": "user", "content": items}] if isinstance(items, str) else items
         for index, item in enumerate(listed):
-            self._item(item, f"{path}[{index}]")
+            self.read_one(item, f"{path}[{index}]")
 
-    def _item(self, item: object, path: str) -> None:
+    def read_one(self, item: object, path: str) -> None:
         read = self._reader.read
         match item.get("type") if isinstance(item, dict) else None:
             case "message" | None:
