@@ -45,13 +45,14 @@ def facts(reply):
             pytest.param(encoded(RED, name), {"kind": "image", "width": 1200, "height": 600}, id=name)
             for name in ("JPEG", "HEIF", "TIFF", "GIF", "BMP")
         ),
-        pytest.param(tiff(RED, BLUE, BLUE), {"kind": "document", "pages": 3}, id="pages"),
+        pytest.param(tiff(RED, BLUE, BLUE), {"kind": "document", "pages": 3, "chosen_pages": 3}, id="pages"),
     ],
 )
 async def test_a_picture_gets_its_facts_a_thumbnail_and_its_uuid(server, data, expected):
     reply = await describe(server, data, uuid="picture")
     assert facts(reply) == expected
-    (thumbnail,) = pictures(reply)
+    thumbnail, *others = pictures(reply)
+    assert len(others) == expected.get("pages", 1) - 1
     assert thumbnail.size == (512, 256)
     assert np.allclose(thumbnail.getpixel((9, 9)), (255, 0, 0), atol=8)
     part = PARTS[expected["kind"]](None, uuid="picture")
@@ -60,13 +61,25 @@ async def test_a_picture_gets_its_facts_a_thumbnail_and_its_uuid(server, data, e
 
 async def test_a_pdf_of_more_pages_than_fit_is_drawn_and_a_text_has_no_pages(server):
     reply = await describe(server, book("first", *[""] * 1100))
-    assert facts(reply) == {"kind": "document", "pages": 1101}
-    (page,) = pictures(reply)
+    assert facts(reply) == {"kind": "document", "pages": 1101, "chosen_pages": 1101}
+    page, *others = pictures(reply)
+    assert len(others) == 5
     assert page.size == (384, 512)
     assert np.asarray(page).min() < 100
     for text in (b"plain words", b'{"a": 1}', b"ID3 is a tag", b"BMW and others"):
         assert facts(await describe(server, text, uuid="text")) == {"kind": "document"}
         assert await server.tokens(file_part(None, uuid="text")) == await server.tokens(text.decode())
+
+
+async def test_a_document_shows_its_chosen_pages(server):
+    data = tiff(RED, BLUE, RED, RED)
+    reply = await describe(server, data, mm_processor_kwargs='{"pages": "2,4-9"}')
+    assert facts(reply) == {"kind": "document", "pages": 4, "chosen_pages": 2}
+    assert np.allclose(
+        [page.getpixel((9, 9)) for page in pictures(reply)], [(0, 0, 255), (255, 0, 0)], atol=8
+    )
+    refused = await describe(server, data, mm_processor_kwargs='{"pages": 5}')
+    assert "names page 5, but file has only 4" in refused.json()["error"]["message"]
 
 
 async def test_a_clip_shows_the_frames_that_the_model_gets(server):
@@ -137,7 +150,7 @@ async def test_a_text_model_takes_only_what_has_text_and_only_with_the_key(tmp_p
     async with serving(save_text_model(tmp_path), api_key=["key"]) as server:
         assert (await describe(server, book("a"))).status_code == 401
         server.http.headers["x-api-key"] = "key"
-        assert facts(await describe(server, book("a", "b"), uuid="a")) == {"kind": "document", "pages": 2}
+        assert facts(await describe(server, book("a", "b"), uuid="a"))["pages"] == 2
         assert await server.tokens(file_part(None, uuid="a"))
         for data in (encoded(shape("red")), tiff(RED, BLUE), film(moving(3))):
             assert "this model reads" in (await describe(server, data)).json()["error"]["message"]

@@ -13,6 +13,7 @@ from foveal.errors import RequestError, bad_request
 from foveal.inputs.conversation import Conversation, Message
 from foveal.inputs.prompt import Prompt, tenant_of
 from foveal.media.content import Animation, Clip, Document, Header, MediaFile, Page, Size, Sound, hashed
+from foveal.media.documents import DocumentOptions
 from foveal.media.item import Kind, MediaPart, blamed_on, check_uuid, modality_of
 from foveal.media.resolver import Level
 from foveal.media.transforms.thumbnail import Thumbnail
@@ -26,7 +27,7 @@ from foveal.server.writing import Reply
 
 _FILE = "file"
 _PICTURE, _FRAME = Thumbnail(512), Thumbnail(160)
-_MOST_FRAMES = 64
+_MOST_FRAMES, _MOST_PAGES = 64, 6
 _SNIFFED_BYTES = 1024
 _WANTED = "send an image, a video, a sound, a PDF or plain text in UTF-8"
 # The readers to try for a file, by what its first bytes suggest. If none reads it, the first says why.
@@ -48,11 +49,12 @@ class DescribeRequest(Fields, frozen=True, kw_only=True):
 
 class Description(Reply, kw_only=True):
     kind: Kind
-    thumbnails: list[str]  # data URLs: an image, a document's first page, or a clip's frames
+    thumbnails: list[str]  # data URLs: an image, a document's first chosen pages, or a clip's frames
     width: int | None = None
     height: int | None = None
     seconds: float | None = None
     pages: int | None = None
+    chosen_pages: int | None = None
     frames: int | None = None  # in the clip
     sampled_frames: int | None = None  # that the model gets
 
@@ -128,8 +130,11 @@ async def _description(exchange: Exchange, found: Identified, levels: list[Level
         # The caller has yet to choose pages, so a long document is no error. Nor is a first without text.
         if not header.has_text:
             await _frames_of(exchange, options.settle(part, options.read({"pages": 1}, _FILE, [])))
-        thumbnails = await _draw(exchange, file, page=_first_page(header))
-        return Description(kind="document", thumbnails=thumbnails, pages=len(header.pages))
+        wanted = options.settle(part, levels).document_options
+        assert isinstance(wanted, DocumentOptions)
+        count, chosen = len(header.pages), wanted.chosen(len(header.pages), _FILE)
+        thumbnails = [(await _draw(exchange, file, page=page))[0] for page in _first_pages(header, chosen)]
+        return Description(kind="document", thumbnails=thumbnails, pages=count, chosen_pages=len(chosen))
     frames = await _frames_of(exchange, options.settle(part, levels))
     if isinstance(header, Clip):
         shown = frames[:: math.ceil(len(frames) / _MOST_FRAMES)]
@@ -157,13 +162,16 @@ def _size_of(header: Header) -> Size | None:
     return header.size if isinstance(header, Animation) else header if isinstance(header, Size) else None
 
 
-def _first_page(document: Document) -> Page:
-    """The first page that is not damaged. A PDF's is drawn straight at the thumbnail's size."""
-    for index, sides in enumerate(document.pages):
-        if sides:
+def _first_pages(document: Document, chosen: list[int]) -> list[Page]:
+    """The first chosen pages that are not damaged. A PDF's are drawn straight at the thumbnail's size."""
+    pages = []
+    for index in chosen:
+        if (sides := document.pages[index]) and len(pages) < _MOST_PAGES:
             size = Size(*(math.ceil(side * _PICTURE.side / max(sides)) for side in sides))
-            return Page(index, size if document.format == "pdf" else None)
-    raise bad_request(_FILE, "has only damaged pages")
+            pages.append(Page(index, size if document.format == "pdf" else None))
+    if not pages:
+        raise bad_request(_FILE, "has only damaged pages")
+    return pages
 
 
 async def _draw(
