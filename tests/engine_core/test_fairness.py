@@ -65,3 +65,18 @@ def test_every_request_ends_with_its_right_answer(shapes, seqs, blocks, ahead, w
             simulation.step(simulation.answer_asks)
     simulation.drain()
     assert simulation.tokens == expected
+
+
+def test_a_background_prompt_waits_for_its_owner_s_question_but_for_no_other_owner():
+    def work(owner, is_background):
+        simulation = Simulation(blocks=400, budget=64)
+        frames = of(b"watcher", 0, [1], *(unit(f"frame {n}", 64) for n in range(8)))
+        simulation.add("frames", replace(frames, is_background=is_background))
+        simulation.step(simulation.answer_asks)
+        simulation.add("question", of(owner, 1, [7] * 300, max_tokens=1))
+        spent = work_until_answered(simulation, "question")
+        work_until_answered(simulation, "frames")
+        return spent
+
+    assert work(b"watcher", True) < 0.8 * work(b"watcher", False)
+    assert work(b"other", True) == work(b"other", False)

@@ -106,10 +106,8 @@ class Item(Struct, frozen=True):
         async def run(group: Sequence[int]) -> list[Any]:
             pictures = [self.pictures[index] for index in group]
             first, frames = pictures[0], tuple(p.frame for p in pictures if p.frame is not None)
-            transform, key = (
-                cast(AnyTransform, self.plan.transform),
-                (only_sketch, *(p.key for p in pictures)),
-            )
+            transform = cast(AnyTransform, self.plan.transform)
+            key = only_sketch, *(p.key for p in pictures)
             place = frames or None, first.file.raster, first.page, first.start
             job = Decode(transform, self.plan.tile_rows, self.tenant, *place, only_sketch)
             page = first.page.index if first.page else None

@@ -154,10 +154,8 @@ class Pipeline:
         return replace(prepared, contents=contents, warnings=distinct, pages_param=prompt.pages_param)
 
     def pixel_limit(self, media: Sequence[Identified]) -> PixelLimit:
-        headers, cap = (
-            [(part, header) for part, _, header in media],
-            CPU_PIXELS if self.backend.is_on_cpu else None,
-        )
+        headers = [(part, header) for part, _, header in media]
+        cap = CPU_PIXELS if self.backend.is_on_cpu else None
         return PixelLimit(self.planner, headers, cap, self.backend.max_model_len)
 
     async def _lay_out(

@@ -16,6 +16,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from foveal.errors import RequestError, Unauthorized, quoted
 from foveal.runtime.metrics import Metrics
 from foveal.runtime.trace import Trace
+from foveal.server.upgrades import KEY_PROTOCOL
 from foveal.server.writing import error_response
 from foveal_shared.keys import digest
 
@@ -26,7 +27,6 @@ RECORD, OWNER, LOG = "foveal.record", "foveal.owner", "foveal.log"  # keys in th
 HEADERS = ("x-request-id", "request-id", "server-timing")
 HUNG_UP = 499  # nginx's status for a client that left
 _STARTS = ("http.response.start", "websocket.http.response.start", "websocket.accept")
-_KEY_PROTOCOL = "openai-insecure-api-key."  # a browser cannot give a WebSocket a header
 _PROBES = ("/health", "/ping", "/metrics")
 _GIVEN_ID = re.compile(rb"[\w.:/+=@-]{1,128}")  # nothing in it can break a header or a line of the log
 
@@ -130,7 +130,7 @@ def _keys_in(scope: Scope) -> Iterator[bytes]:
         elif name == b"authorization" and value[:7].lower() == b"bearer ":
             yield value[7:].strip()
     for protocol in scope.get("subprotocols", ()):
-        if (key := protocol.removeprefix(_KEY_PROTOCOL)) != protocol:
+        if (key := protocol.removeprefix(KEY_PROTOCOL)) != protocol:
             yield from {key.encode(), unquote_to_bytes(key)}
 
 

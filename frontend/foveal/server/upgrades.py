@@ -9,6 +9,7 @@ import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 REALTIME_PATH = "/v1/realtime"
+KEY_PROTOCOL = "openai-insecure-api-key."  # a browser cannot give a WebSocket a header
 
 
 class DeclinesUpgrades(HttpToolsProtocol):

@@ -14,10 +14,8 @@ _LOOK_BACK_FRAMES = 20  # a sound that begins in a word shows no floor until the
 _LEAST_FRAMES = 2  # one is a click
 _FAINTEST_DECIBELS = -60
 _RANGE_DECIBELS = 20  # above the floor, at a threshold of 1
-_MOST_FRAMES, _CUT_FRAMES = (
-    560,
-    60,
-)  # an utterance fits Whisper's window; it is cut at the quietest of its last
+# An utterance must fit Whisper's window. One that is this long is cut at the quietest of its last frames.
+_MOST_FRAMES, _CUT_FRAMES = 560, 60
 
 Samples = NDArray[np.float32]
 

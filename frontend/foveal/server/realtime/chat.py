@@ -71,7 +71,7 @@ class ChatSession:
         self._watcher.hold(settings=settings)
         self._watcher.settings = settings
         self._link.emit("session.updated", session=self.describe(), warnings=event.reader.warnings)
-        self._changed()
+        self._watcher.wake()
 
     async def _create(self, event: ClientEvent) -> None:
         given, items = event.reader.read(_Create, event.fields), self._items
@@ -85,7 +85,7 @@ class ChatSession:
         self._watcher.hold([*(other for other in items.entries if other not in superseded), entry])
         items.remove(superseded, "superseded")
         items.add(entry, place - len(superseded), event.reader.warnings)
-        self._changed()
+        self._watcher.wake()
 
     async def _retrieve(self, event: ClientEvent) -> None:
         entry = self._items.find(event.reader.read(_Named, event.fields).item_id, "item_id")
@@ -94,7 +94,7 @@ class ChatSession:
     async def _delete(self, event: ClientEvent) -> None:
         entry = self._items.find(event.reader.read(_Named, event.fields).item_id, "item_id")
         self._items.remove([entry], "client")
-        self._changed()
+        self._watcher.wake()
 
     async def _ask(self, event: ClientEvent) -> None:
         if running := self._watcher.question:
@@ -104,6 +104,8 @@ class ChatSession:
         own = {name: fields.pop(name) for name in _Response.__struct_fields__ if name in fields}
         given = event.reader.read(_Response, own, "response")
         settings = await self._settings_with(event, fields, "response") if fields else self._watcher.settings
+        if given.input is None:
+            self._items.slide(self._watcher.settings.max_frames)
         entries = (
             list(self._items.entries)
             if given.input is None
@@ -127,10 +129,6 @@ class ChatSession:
         if not question or named not in (None, question.writer.id):
             raise CodedError("no such response is in progress", "response_cancel_not_active")
         question.is_cancelled.set()
-
-    def _changed(self) -> None:
-        self._items.slide(self._watcher.settings.max_frames, self._pipeline.backend.max_model_len)
-        self._watcher.wake()
 
     async def _settings_with(self, event: ClientEvent, given: Json, path: str) -> Settings:
         present = self._watcher.settings

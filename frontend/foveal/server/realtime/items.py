@@ -58,10 +58,16 @@ class Items:
                 self._frames.labels("unchanged" if reason == "unchanged" else "dropped").inc(entry.pictures)
             self._link.emit("conversation.item.deleted", item_id=entry.id, reason=reason)
 
-    def slide(self, max_frames: int, context: int) -> None:
-        """Bound the items as they come. Whether their prompt fits is known only when it is rendered."""
-        self.remove(beyond_frames(self.entries, max_frames), "max_frames")
-        if len(self.entries) >= MAX_ITEMS or sum(entry.tokens for entry in self.entries) > context:
+    def slide(self, max_frames: int, last_may_go: bool = False) -> None:
+        """Bound the items as they come. Whether their prompt fits is known only when it is rendered.
+
+        If the last frame may yet be dropped as unchanged, it pushes out no other until it has been read.
+        """
+        is_waiting = any(last.is_frame and last.is_unread for last in self.entries[-1:])
+        counted = self.entries[:-1] if last_may_go and is_waiting else self.entries
+        self.remove(beyond_frames(counted, max_frames), "max_frames")
+        tokens = sum(entry.tokens for entry in self.entries)
+        if len(self.entries) >= MAX_ITEMS or tokens > self._link.pipeline.backend.max_model_len:
             self.remove(older_half(self.entries), "context")
 
     def _tell(self, change: str, entry: Entry, **fields: object) -> None:

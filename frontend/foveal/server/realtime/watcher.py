@@ -57,6 +57,8 @@ class Watcher:
         self._has_work = asyncio.Event()
 
     def wake(self) -> None:
+        """Say that the items or the settings have changed."""
+        self._items.slide(self.settings.max_frames, self.settings.drops_unchanged)
         self._is_stale = True
         self._has_work.set()
 
@@ -85,6 +87,7 @@ class Watcher:
                 elif self._is_stale and not self._prefilling:
                     self._is_stale, entries = False, list(self._items.entries)
                     await self._read_frames(entries)
+                    self._items.slide(self.settings.max_frames, self.settings.drops_unchanged)
                     entries = [entry for entry in entries if entry in self._items.entries]
                     if any(entry.pictures for entry in entries) and not self.question:
                         self._prefilling = asyncio.create_task(self._prefill(entries))
@@ -195,7 +198,6 @@ class Watcher:
             self._link.report(error, question.event_id)
         question.writer.end(question.is_cancelled.is_set(), error, question.warnings or None)
         self.question = None
-        self._items.slide(self.settings.max_frames, self._pipeline.backend.max_model_len)
         self.wake()
 
     @contextlib.asynccontextmanager
