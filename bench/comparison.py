@@ -41,6 +41,7 @@ class Comparison:
             (f"{INT8} / cold", int8 and 1 / int8, "at most", 0.6 if has_vnni else 0.8),
             self.to_peers("followup", "at most", 0.5),
             self._to_cold("stall", 1 / 25),
+            ("live / clip", self._over("live", self.ours.medians.get("clip")), "at most", 1 / 50),
             self.to_peers(START, "at most", 0.25, only="vllm"),
         ]
         if not is_default:
@@ -60,6 +61,7 @@ class Comparison:
             self._to_cold("moved", 0.1),
             self.to_peers("moved", "under", 1),
             self._to_cold("screen", 0.22),
+            self.to_peers("camera", "at most", 0.25),
             self.to_limit("decode_1", "at least", 0.7),
             self.to_peers("decode_1", "above", 1, only="llama"),
             self.to_peers("decode_16", "at least", 1.2),

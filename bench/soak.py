@@ -1,8 +1,9 @@
-"""`python bench/soak.py [IMAGES]`: memory under oversized requests, and under thousands of distinct images.
+"""`python bench/soak.py [IMAGES]`: memory under oversized requests, many images and an hour of frames.
 
 The model is the tests' tiny checkpoint, with caches that are full within the first few hundred images.
 """
 
+import json
 import random
 import struct
 import subprocess
@@ -11,10 +12,13 @@ import tempfile
 import time
 import zlib
 from base64 import b64encode
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 import httpx
 import psutil
@@ -22,12 +26,14 @@ from PIL import Image
 from recovery import engine_pid
 from serving import Server, foveal_serve
 from verdicts import Target, judge
+from websockets.sync.client import ClientConnection, connect
 
 from foveal.tools.bench.pictures import image_part
 
 _SAVE = "import sys; from tests.support.checkpoints import save_vision_model as save; save(sys.argv[1])"
 _SAMPLES = 10
 _CLIENTS = 8
+_HOUR_OF_FRAMES = 3600  # at one a second; they are sent as fast as they are read
 
 
 def new_picture(seed: int) -> dict[str, object]:
@@ -75,24 +81,47 @@ def refusals(server: Server, http: httpx.Client) -> list[Target]:
     return targets
 
 
-def soak(server: Server, http: httpx.Client, images: int) -> list[Target]:
+def ask_about(http: httpx.Client, seeds: range) -> None:
+    with ThreadPoolExecutor(_CLIENTS) as clients:
+        for reply in clients.map(lambda seed: ask(http, new_picture(seed)), seeds):
+            reply.raise_for_status()
+
+
+def show_live(socket: ClientConnection, seeds: range) -> None:
+    """Send frames on one connection, and after every tenth a question that stays in the conversation."""
+
+    def send(part: dict[str, object], *more: dict[str, object], until: str) -> None:
+        item = {"type": "message", "role": "user", "content": [part]}
+        for event in {"type": "conversation.item.create", "item": item}, *more:
+            socket.send(json.dumps(event))
+        while (event := json.loads(socket.recv()))["type"] != until:
+            if event["type"] == "error":
+                sys.exit(f"a live connection got {event}")
+
+    for seed in seeds:
+        frame: Any = new_picture(2**32 + seed)
+        send({"type": "input_image", "image_url": frame["image_url"]["url"]}, until="conversation.item.done")
+        if not seed % 10:
+            ask: dict[str, object] = {"type": "response.create", "response": {"max_output_tokens": 8}}
+            send({"type": "input_text", "text": "What is it?"}, ask, until="response.done")
+
+
+def soak(server: Server, send: Callable[[range], None], count: int, noun: str) -> list[Target]:
     processes = {"frontend": psutil.Process(server.pid), "engine": psutil.Process(engine_pid(server.url))}
     sizes: dict[str, list[int]] = {name: [] for name in processes}
-    step = images // _SAMPLES
-    with ThreadPoolExecutor(_CLIENTS) as clients:
-        for first in range(1, step * _SAMPLES, step):
-            for reply in clients.map(lambda seed: ask(http, new_picture(seed)), range(first, first + step)):
-                reply.raise_for_status()
-            for name, process in processes.items():
-                sizes[name].append(process.memory_info().rss)
+    step = count // _SAMPLES
+    for first in range(1, step * _SAMPLES, step):
+        send(range(first, first + step))
+        for name, process in processes.items():
+            sizes[name].append(process.memory_info().rss)
     targets: list[Target] = []
     for name, each in sizes.items():
-        print(f"{name} resident MB, every {step} images:", *(f"{size / 1e6:.1f}" for size in each))
+        print(f"{name} resident MB, every {step} {noun}s:", *(f"{size / 1e6:.1f}" for size in each))
         late = each[_SAMPLES // 2 - 1 :]
         # Beside hundreds of megabytes of libraries, a steady leak hides in the ratio. The slope shows it.
         slope = median(after - before for before, after in pairwise(late)) / step
-        targets.append((f"{name}, at the end / halfway", late[-1] / late[0], "at most", 1.01))
-        targets.append((f"{name}, bytes an image since halfway", slope, "at most", 200))
+        targets.append((f"{noun}s, {name}, at the end / halfway", late[-1] / late[0], "at most", 1.01))
+        targets.append((f"{noun}s, {name}, bytes each since halfway", slope, "at most", 200))
     return targets
 
 
@@ -105,7 +134,9 @@ def main() -> None:
             httpx.Client(base_url=server.url, timeout=60) as http,
         ):
             ask(http, new_picture(0)).raise_for_status()
-            targets = refusals(server, http) + soak(server, http, images)
+            targets = refusals(server, http) + soak(server, partial(ask_about, http), images, "image")
+            with connect(f"ws{server.url.removeprefix('http')}/v1/realtime", proxy=None) as socket:
+                targets += soak(server, partial(show_live, socket), _HOUR_OF_FRAMES, "frame")
     judge(targets)
 
 

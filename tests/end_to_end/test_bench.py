@@ -22,7 +22,8 @@ from foveal.tools.bench.open_loop import OpenLoop, Outcome, Planned, attempt
 from foveal.tools.bench.outputs import Outputs
 from foveal.tools.bench.workloads import Workloads
 from foveal_shared.rates import Rates
-from tests.support.checkpoints import SMOLVLM2
+from tests.support.checkpoints import ROWS, SMOLVLM2
+from tests.support.metrics import rise, scrape
 from tests.support.pictures import shape
 from tests.support.servers import INTERRUPTIBLE_FOVEAL, eventually
 
@@ -92,7 +93,8 @@ async def stand_in(reply, host="127.0.0.1"):
 
     async def answer(reader, writer):
         head = (await reader.readuntil(b"\r\n\r\n")).decode().lower()
-        body = await reader.readexactly(int(re.search(r"content-length: (\d+)", head)[1]))
+        length = re.search(r"content-length: (\d+)", head)
+        body = await reader.readexactly(int(length[1])) if length else b"null"
         heard.append((head, json.loads(body)))
         if data := await reply(len(heard)):
             writer.write(data)
@@ -225,6 +227,30 @@ async def test_named_workloads_send_each_server_the_same_requests_and_each_run_n
     results = json.loads((tmp_path / "out.json").read_text())["results"]
     assert [each["median"] for each in results] == [each.samples[0] for each in run.results]
     assert (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")
+
+
+async def test_the_workloads_of_frames_reuse_what_they_claim_to(server):
+    async def counts_of(name):
+        before = await scrape(server)
+        assert await getattr(workloads, name)() > 0
+        return rise(before, await scrape(server))
+
+    async with connect(Endpoint(server.url)) as client:
+        workloads = Workloads(client)
+        camera, clip, live = [await counts_of(name) for name in ("camera", "clip", "live")]
+    misses = (n["cache_queries_total encoder"] - n["cache_hits_total encoder"] for n in (camera, clip, live))
+    assert list(misses) == [3 * ROWS, 16 * ROWS, 16 * ROWS]
+    assert live["live_frames_total read"] == 16
+
+
+async def test_live_sends_its_frames_twice_to_a_server_without_the_realtime_route():
+    async def no_route_at_first(number):
+        return ANSWER if number > 1 else b"HTTP/1.1 404 No\r\ncontent-length: 0\r\n\r\n"
+
+    async with stand_in(no_route_at_first) as (url, heard), connect(Endpoint(url, "m")) as client:
+        await Workloads(client).live()
+    first, second = (body["messages"][0]["content"] for _, body in heard[1:])
+    assert (len(first), first[:16] == second[:16], first[16] == second[16]) == (17, True, False)
 
 
 class ShortStreams:

@@ -14,7 +14,7 @@ import httpx
 import pytest
 from PIL import Image
 
-from foveal.cli.bench import WORKLOADS
+from foveal.cli.bench import USUAL_WORKLOADS
 from foveal.server.server import bind
 from foveal_engine.kernels.native import load_kernel
 from tests.support.checkpoints import ROWS, SMOLVLM2, save_text_model
@@ -128,9 +128,10 @@ async def test_the_benchmark_measures_every_workload_and_the_limits(server):
     before = await server.stats()
     output = await asyncio.to_thread(succeed, FOVEAL, "bench", server.url, "--repeats", 1)
     rows = {
-        line.split()[0]: list(map(float, line.split()[2:])) for line in output.splitlines()[-len(WORKLOADS) :]
+        line.split()[0]: list(map(float, line.split()[2:]))
+        for line in output.splitlines()[-len(USUAL_WORKLOADS) :]
     }
-    assert tuple(rows) == WORKLOADS
+    assert tuple(rows) == USUAL_WORKLOADS
     assert all(figure > 0 for name, figures in rows.items() for figure in figures[:4])
     assert [name for name, figures in rows.items() if len(figures) == 5] == [
         "cold",

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from foveal.cli import bench, chat, drill, run_batch, serve
+from foveal.cli import bench, chat, drill, run_batch, serve, watch
 from foveal.cli.parser import Parser, guess
 from foveal.errors import CommandError, RequestError
 from foveal_shared.logs import configure_logging
@@ -14,6 +14,7 @@ from foveal_shared.logs import configure_logging
 _COMMANDS = {
     "serve": (serve, "serve a model over HTTP, with a playground for the browser"),
     "chat": (chat, "ask about an image, a document, a clip or a sound"),
+    "watch": (watch, "ask about a camera, a stream or a video as it changes"),
     "run-batch": (run_batch, "answer a file of requests, or one question about many files"),
     "bench": (bench, "measure an OpenAI-compatible server"),
     "drill": (drill, "break a server on purpose"),

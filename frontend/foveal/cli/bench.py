@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from foveal.tools.bench.client import Endpoint
     from foveal.tools.bench.load import LoadRun
 
-WORKLOADS = (
+USUAL_WORKLOADS = (
     "cold",
     "followup",
     "followup_12mp",
@@ -28,9 +28,10 @@ WORKLOADS = (
     "decode_8",
     "decode_16",
 )
+WORKLOADS = (*USUAL_WORKLOADS, "camera", "clip", "live")  # not every server takes 16 images
 
 # Each mode's flags and their defaults. argparse's defaults are all None, to show which flags were given.
-_WORKLOAD_FLAGS: dict[str, object] = {"workloads": WORKLOADS, "repeats": 3}
+_WORKLOAD_FLAGS: dict[str, object] = {"workloads": USUAL_WORKLOADS, "repeats": 3}
 _LOAD_FLAGS: dict[str, object] = {
     "request_rate": None,
     "seed": 0,
@@ -60,7 +61,13 @@ def add_to(parser: argparse.ArgumentParser) -> None:
     add("--plot", type=Path, metavar="FILE", help="draw a .png, .svg or .pdf; needs foveal[plots]")
 
     add = parser.add_argument_group("named workloads, one request at a time (the default)").add_argument
-    add("--workloads", nargs="+", choices=WORKLOADS, metavar="NAME", help="of: %(choices)s (all)")
+    add(
+        "--workloads",
+        nargs="+",
+        choices=WORKLOADS,
+        metavar="NAME",
+        help="of: %(choices)s (all but the last three)",
+    )
     add("--repeats", type=within(int, 1), metavar="N", help="each figure is a median of N (3)")
 
     add = parser.add_argument_group("under load").add_argument

@@ -16,7 +16,7 @@ _HOST = re.compile(r"\*|([\w.-]+|\[[0-9a-fA-F:.]+\])(:\d+)?")
 _ORIGIN = re.compile(r"\*|null|[a-zA-Z][\w+.-]*://[^/*\s]+/?")
 
 
-def within(kind: type[Number], low: int, high: int = 2**31) -> Callable[[str], Number]:
+def within(kind: type[Number], low: float, high: int = 2**31) -> Callable[[str], Number]:
     def parse(text: str) -> Number:
         try:
             if low <= kind(text) <= high:

@@ -70,10 +70,19 @@ class Timing:
 class Client:
     def __init__(self, http: aiohttp.ClientSession, base: str, model: str) -> None:
         self.model = model
-        self._http, self._url = http, f"{base}chat/completions"
+        self._http, self._base, self._url = http, base, f"{base}chat/completions"
+
+    async def realtime(self) -> aiohttp.ClientWebSocketResponse | None:
+        """Open `/v1/realtime`, if the server has it."""
+        try:
+            return await self._http.ws_connect(f"{self._base}realtime")
+        except aiohttp.WSServerHandshakeError as error:
+            if error.status in (403, 404):  # Starlette gives the first for a route that it does not have
+                return None
+            raise
 
     async def ask(
-        self, parts: list[dict[str, object]], tokens: int = 1, timing: Timing | None = None
+        self, parts: list[dict[str, object]], tokens: int = 1, timing: Timing | None = None, **fields: object
     ) -> Timing:
         """Ask for a greedy answer of exactly `tokens` tokens. Encoding the body is not timed."""
         body = msgspec.json.encode(
@@ -85,6 +94,7 @@ class Client:
                 "ignore_eos": True,
                 "stream": True,
                 "stream_options": {"include_usage": True},
+                **fields,
             }
         )
         return await self.send(body, timing or Timing())

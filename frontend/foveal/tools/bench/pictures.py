@@ -2,6 +2,7 @@
 
 import base64
 import io
+from collections.abc import Sequence
 
 import numpy as np
 from PIL import Image, ImageDraw
@@ -29,6 +30,17 @@ def with_changed_corner(picture: Image.Image, random: np.random.Generator = _ran
     square = Image.fromarray(random.integers(0, 256, (60, 60, 3), dtype=np.uint8))
     changed.paste(square, (picture.width - 60, picture.height - 60))
     return changed
+
+
+def camera_frames(places: Sequence[int], random: np.random.Generator = _random) -> list[Image.Image]:
+    """A new scene with a sensor's noise of 2 levels, in which a figure stands at each of these places."""
+    scene, frames = new_photo(512, 384, random), []
+    for place in places:
+        frame = scene.copy()
+        ImageDraw.Draw(frame).rectangle((20 + 28 * place, 300, 32 + 28 * place, 340), fill=(30, 30, 90))
+        pixels = np.asarray(frame) + random.normal(0, 2, (384, 512, 3))
+        frames.append(Image.fromarray(pixels.round().clip(0, 255).astype(np.uint8)))
+    return frames
 
 
 def image_part(picture: Image.Image, kind: str = "jpeg") -> dict[str, object]:

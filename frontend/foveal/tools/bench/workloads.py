@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Sequence
 from itertools import pairwise
 from typing import NoReturn
 
@@ -11,12 +12,15 @@ from PIL.Image import Image
 from foveal.errors import BenchError
 from foveal.runtime.tasks import abandon, gather_in_order
 from foveal.tools.bench.client import Client, Timing
-from foveal.tools.bench.pictures import image_part, new_photo, with_changed_corner
+from foveal.tools.bench.live import first_token_after
+from foveal.tools.bench.pictures import camera_frames, image_part, new_photo, with_changed_corner
 
 Part = dict[str, object]
 
 _DESCRIBE: Part = {"type": "text", "text": "Describe this image."}
 _12MP = 4032, 3024
+_MOVING, _MOSTLY_STILL = range(16), [0] * 6 + [1] * 5 + [2] * 5  # where the figure is in each frame
+_ONE_TILE = {"do_image_splitting": False}  # as a clip's frames are
 _STALL_TOKENS = 2000  # some servers give a stream a context of 2048
 
 
@@ -68,6 +72,24 @@ class Workloads:
         changed = with_changed_corner(await self._known_screen(), self._random)
         return await self._first_token(image_part(changed, "png"), _DESCRIBE)
 
+    async def camera(self) -> float:
+        """The same, for 16 noisy frames, in two of which something has moved."""
+        return await self._about(self._frames(_MOSTLY_STILL), noise_tolerance=True)
+
+    async def clip(self) -> float:
+        """The same, for 16 frames that all differ."""
+        return await self._about(self._frames(_MOVING))
+
+    async def live(self) -> float:
+        """The same, for such frames that came before the question. Over HTTP they are sent again with it."""
+        frames = self._frames(_MOVING)
+        if not (socket := await self._client.realtime()):
+            await self._about(frames)
+            return await self._about(frames)
+        async with socket:
+            settings = {"temperature": 0, "max_output_tokens": 1, "mm_processor_kwargs": _ONE_TILE}
+            return await first_token_after(socket, settings, frames, _new_text("What happens?", self._random))
+
     async def stall(self) -> float:
         """The longest gap in a running text stream while a new photo is processed."""
         photo, streams = image_part(new_photo(random=self._random)), [Timing()]
@@ -104,6 +126,13 @@ class Workloads:
             self._client.ask(_story(self._random), tokens) for _ in range(streams)
         )
         return sum(timing.tokens for timing in timings) / (time.perf_counter() - began)
+
+    def _frames(self, places: Sequence[int]) -> list[Part]:
+        return [image_part(frame) for frame in camera_frames(places, self._random)]
+
+    async def _about(self, frames: list[Part], **options: object) -> float:
+        parts = [*frames, _new_text("What happens?", self._random)]
+        return (await self._client.ask(parts, mm_processor_kwargs=_ONE_TILE | options)).first_token
 
     async def _known_photo(self, width: int = 1024, height: int = 768) -> Part:
         if (width, height) not in self._known:

@@ -54,9 +54,7 @@ def find_or_start(
                 return
     from foveal.tools.chat.embedded import embedded_server  # slow, so only when it is needed
 
-    print(
-        f"Loading {settings['model']}. With `foveal serve` running, a chat starts at once.", file=sys.stderr
-    )
+    print(f"Loading {settings['model']}. With `foveal serve` running, this starts at once.", file=sys.stderr)
     with embedded_server(settings) as (url, new_key), connect(url, new_key, None) as started:
         yield started
 

@@ -57,12 +57,12 @@ class Session:
             for event in self._events(body, attachments):
                 first, usage = first or time.perf_counter() - began, event.get("usage") or usage
                 for warning in event.get("warnings", ()):
-                    print(f"warning: {_printable(warning)}", file=sys.stderr)
+                    print(f"warning: {printable(warning)}", file=sys.stderr)
                 for choice in event["choices"]:
                     reasoning = choice["delta"].get("reasoning") or ""
-                    print(_printable(reasoning), end="", file=sys.stderr, flush=True)
+                    print(printable(reasoning), end="", file=sys.stderr, flush=True)
                     text = choice["delta"].get("content") or ""
-                    print(_printable(text if answer.strip() else text.lstrip()), end="", flush=True)
+                    print(printable(text if answer.strip() else text.lstrip()), end="", flush=True)
                     answer += text
         except httpx.HTTPError as error:
             raise ChatError(f"the connection to the server was lost: {error!r}") from error
@@ -94,7 +94,7 @@ class Session:
                     if line == b"[DONE]":
                         return
                     if "error" in (event := json.loads(line)):
-                        raise ChatError(_printable(event["error"]["message"]))
+                        raise ChatError(printable(event["error"]["message"]))
                     if not event.get("keep_alive"):
                         yield event
         raise ChatError("the server closed the connection before the answer had ended")
@@ -103,7 +103,7 @@ class Session:
 def _refusal(reply: httpx.Response, turn: int, attachments: Sequence[Attachment]) -> ChatError:
     """Turn an error reply into an exception that names the file instead of the request field."""
     try:
-        message = _printable(json.loads(reply.read())["error"]["message"])
+        message = printable(json.loads(reply.read())["error"]["message"])
     except (ValueError, LookupError, TypeError):
         return ChatError(f"the server answered with status {reply.status_code}")
     message = message.replace("mm_processor_kwargs.pages", "--pages")
@@ -113,7 +113,7 @@ def _refusal(reply: httpx.Response, turn: int, attachments: Sequence[Attachment]
     return ChatError(message)
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     encoding = sys.stdout.encoding
     return _CONTROL.sub("", text).encode(encoding, "replace").decode(encoding)
 

@@ -1,0 +1,1 @@
+"""`foveal watch`: ask one question again and again about a camera, a stream or a file."""
