@@ -16,6 +16,7 @@ from foveal.runtime.metrics import Metrics
 from foveal.server.openai.responses import Responses
 from foveal.server.routes import make_routes
 from tests.support.checkpoints import DOCLING, SMOLVLM2
+from tests.support.clips import film, moving
 from tests.support.documents import book, pdf, written
 from tests.support.pictures import noise
 from tests.support.servers import FOVEAL, foveal_serve
@@ -27,7 +28,7 @@ PAGES = {
     for path in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 }
 DOCUMENTS = "docs/documents.md"  # its example needs the real model
-PAGE_OF = {"serve": "serving", "chat": "chat", "bench": "bench", "drill": "faults"}
+PAGE_OF = {"serve": "serving", "chat": "chat", "watch": "live", "bench": "bench", "drill": "faults"}
 # Commands that set up a machine, start other programs or measure for minutes.
 NOT_RUN = re.compile(
     r"(\w+=\S.* )?(lm-eval|make|pip|python3|redis-server|smg|vllm|\.ci/run|\.venv/bin/pytest)\b"
@@ -57,6 +58,7 @@ def served(tmp_path_factory, tiny_vision):
     (folder / "scans").mkdir()
     (folder / "scans" / "a.pdf").write_bytes(book("one"))
     (folder / "talk.m4a").write_bytes(recording(melody(), container="mp4", codec="aac"))
+    (folder / "clip.mp4").write_bytes(film(moving(3)))
     (folder / "in.jsonl").write_text(blocks("docs/protocols.md", "json")[0])
     with foveal_serve(folder, tiny_vision, "--served-model-name", SMOLVLM2) as server:
         yield server
@@ -79,6 +81,7 @@ async def test_the_commands_run(page, served, shared_whisper, tiny_vision):
         "chat": ["--port", served.url.rpartition(":")[2], "--max-tokens", "4"],
         "run-batch": [str(tiny_vision)],
     }
+    added["watch"] = added["chat"]
     for words in commands(page):
         url = shared_whisper.url if "/v1/audio" in " ".join(words) else served.url
         program, *words = (re.sub(r"http://127.0.0.1:800\d", url, word) for word in words)
@@ -89,6 +92,8 @@ async def test_the_commands_run(page, served, shared_whisper, tiny_vision):
             command = ["curl", "--fail", "--noproxy", "*", *words]
         elif read_arguments(words) and words[0] in ("serve", "drill"):
             continue
+        elif words[0] == "watch" and not (served.log.parent / words[1]).exists():
+            continue  # a camera
         elif words[0] == "bench" and "--request-rate" not in words:
             continue  # `test_command.py` runs the named workloads
         else:
@@ -145,12 +150,13 @@ def test_every_link_and_every_named_source_file_exists(page):
     assert page == "README.md" or f"({page})" in PAGES["README.md"]
 
 
+def flags_of(command):
+    return {flag for action in parser_of(command)._actions for flag in action.option_strings}
+
+
 @pytest.mark.parametrize("command", PAGE_OF)
 def test_every_flag_is_on_its_command_s_page(command):
-    flags = {flag for action in parser_of(command)._actions for flag in action.option_strings} - {
-        "-h",
-        "--help",
-    }
+    flags = flags_of(command) - (flags_of("chat") if command == "watch" else {"-h", "--help"})
     assert flags - set(re.findall(r"(?<![\w-])--?[a-z][\w-]*", PAGES[f"docs/{PAGE_OF[command]}.md"])) == set()
 
 
