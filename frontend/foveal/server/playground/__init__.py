@@ -21,6 +21,7 @@ _POLICY = (
 _HEADERS = {
     "content-security-policy": _POLICY,
     "x-content-type-options": "nosniff",
+    "x-dns-prefetch-control": "off",  # or the browser would look up the host of each link in an answer
     "cache-control": "no-cache",
 }
 

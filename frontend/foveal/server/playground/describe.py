@@ -164,7 +164,7 @@ def _size_of(header: Header) -> Size | None:
 
 def _first_pages(document: Document, chosen: list[int]) -> list[Page]:
     """The first chosen pages that are not damaged. A PDF's are drawn straight at the thumbnail's size."""
-    pages = []
+    pages: list[Page] = []
     for index in chosen:
         if (sides := document.pages[index]) and len(pages) < _MOST_PAGES:
             size = Size(*(math.ceil(side * _PICTURE.side / max(sides)) for side in sides))

@@ -1,0 +1,64 @@
+// Whether the server can be used. The page waits for one that is down, and asks for a key that it wants.
+
+import { page } from "./dom.js";
+import { report, withdraw } from "./problems.js";
+import { Unreachable, hasKey, readModel, useKey } from "./server.js";
+
+const RETRY_MS = 1500;
+
+// Fires "ready" whenever the server answers after a time in which it did not.
+export const connection = Object.assign(new EventTarget(), { context: Infinity });
+
+let retry;
+
+// Resolves to whether the server can be used.
+export async function check() {
+  try {
+    const model = await readModel();
+    page.model.textContent = model.id;
+    connection.context = model.max_model_len;
+    return true;
+  } catch (error) {
+    if (!takeOver(error)) lose(error);
+    return false;
+  }
+}
+
+export async function connect() {
+  clearTimeout(retry);
+  retry = null;
+  if (!(await check())) return;
+  if (page.login.contains(document.activeElement)) page.question.focus();
+  page.login.hidden = true;
+  page.key.value = "";
+  withdraw("connection");
+  connection.dispatchEvent(new Event("ready"));
+}
+
+// Deals with an error that is about the connection and not about one request. Returns whether it is one.
+export function takeOver(error) {
+  if (error.status === 401) askForKey();
+  else if (error instanceof Unreachable) lose(error);
+  else return false;
+  return true;
+}
+
+function lose(error) {
+  report("connection", error.message);
+  retry ??= setTimeout(connect, RETRY_MS);
+}
+
+// It leaves the focus with someone who is typing, whose next words would else go into the key.
+function askForKey() {
+  report("connection", ...(hasKey() ? ["That is not one of this server's keys."] : []));
+  if (!page.login.hidden) return;
+  page.login.hidden = false;
+  if (!page.question.value) page.key.focus();
+}
+
+page.login.addEventListener("submit", (event) => {
+  event.preventDefault();
+  useKey(page.key.value.trim());
+  withdraw("connection");
+  connect();
+});
