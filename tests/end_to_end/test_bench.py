@@ -12,6 +12,7 @@ from pathlib import Path
 from subprocess import PIPE
 
 import pytest
+from aiohttp import test_utils, web
 
 from foveal.errors import BenchError
 from foveal.models.download import find_model
@@ -251,6 +252,24 @@ async def test_live_sends_its_frames_twice_to_a_server_without_the_realtime_rout
         await Workloads(client).live()
     first, second = (body["messages"][0]["content"] for _, body in heard[1:])
     assert (len(first), first[:16] == second[:16], first[16] == second[16]) == (17, True, False)
+
+
+async def test_live_sends_its_frames_twice_to_a_server_whose_realtime_route_only_transcribes():
+    async def refuse(request):
+        await (socket := web.WebSocketResponse()).prepare(request)
+        async for _ in socket:
+            await socket.send_json({"type": "error", "error": {"message": "The model does not transcribe."}})
+        return socket
+
+    async def answer(request):
+        sizes.append(len((await request.json())["messages"][0]["content"]))
+        return web.Response(body=TOKEN + b"data: [DONE]\n\n")
+
+    sizes, app = [], web.Application(client_max_size=2**25)
+    app.add_routes([web.get("/v1/realtime", refuse), web.post("/v1/chat/completions", answer)])
+    async with test_utils.TestServer(app) as peer, connect(Endpoint(str(peer.make_url("")), "m")) as client:
+        await Workloads(client).live()
+    assert sizes == [17, 17]
 
 
 class ShortStreams:

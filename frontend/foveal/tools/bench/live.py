@@ -11,11 +11,20 @@ from foveal.errors import BenchError
 Json = dict[str, Any]
 
 
+async def takes_a_chat(socket: aiohttp.ClientWebSocketResponse, settings: Json) -> bool:
+    """Send a chat's settings. llama.cpp refuses them, as it has the route only for transcription."""
+    await socket.send_json({"type": "session.update", "session": settings})
+    try:
+        await _until(socket, "session.updated")
+    except BenchError:
+        return False
+    return True
+
+
 async def first_token_after(
-    socket: aiohttp.ClientWebSocketResponse, settings: Json, frames: Sequence[Json], question: Json
+    socket: aiohttp.ClientWebSocketResponse, frames: Sequence[Json], question: Json
 ) -> float:
     """`frames` and `question` are parts of a chat."""
-    await socket.send_json({"type": "session.update", "session": settings})
     for frame in frames:
         await _add(socket, {"type": "input_image", "image_url": frame["image_url"]["url"]})
         await _until(socket, "conversation.item.done")

@@ -12,7 +12,7 @@ from PIL.Image import Image
 from foveal.errors import BenchError
 from foveal.runtime.tasks import abandon, gather_in_order
 from foveal.tools.bench.client import Client, Timing
-from foveal.tools.bench.live import first_token_after
+from foveal.tools.bench.live import first_token_after, takes_a_chat
 from foveal.tools.bench.pictures import camera_frames, image_part, new_photo, with_changed_corner
 
 Part = dict[str, object]
@@ -83,12 +83,13 @@ class Workloads:
     async def live(self) -> float:
         """The same, for such frames that came before the question. Over HTTP they are sent again with it."""
         frames = self._frames(_MOVING)
-        if not (socket := await self._client.realtime()):
-            await self._about(frames)
-            return await self._about(frames)
-        async with socket:
-            settings = {"temperature": 0, "max_output_tokens": 1, "mm_processor_kwargs": _ONE_TILE}
-            return await first_token_after(socket, settings, frames, _new_text("What happens?", self._random))
+        settings = {"temperature": 0, "max_output_tokens": 1, "mm_processor_kwargs": _ONE_TILE}
+        if socket := await self._client.realtime():
+            async with socket:
+                if await takes_a_chat(socket, settings):
+                    return await first_token_after(socket, frames, _new_text("What happens?", self._random))
+        await self._about(frames)
+        return await self._about(frames)
 
     async def stall(self) -> float:
         """The longest gap in a running text stream while a new photo is processed."""
