@@ -56,6 +56,7 @@ def test_it_is_valid_and_has_every_route(described):
         *SOUNDS,
         *PLAIN,
         "/metrics",
+        "/playground/describe",
         "/v1/responses/{id}",
         "/v1/models/{id}",
     }
@@ -99,3 +100,10 @@ async def test_the_other_replies_have_their_shapes(server, whisper, described):
         check_reply(
             described, await whisper.http.post(path, data=fields, files={"file": recording(melody())}), path
         )
+
+
+async def test_a_file_s_description_has_its_shape(server, described):
+    path = "/playground/describe"
+    for file in encoded(noise(1)), film(moving(3)), encoded(noise(1), "PDF"):
+        check_reply(described, await server.http.post(path, files={"file": file}), path)
+    check_reply(described, await server.http.post(path, json={}), path, 400)
