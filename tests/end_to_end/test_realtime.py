@@ -232,4 +232,6 @@ async def test_a_remote_worker_prefills_frames_and_answers(tiny_vision):
     async with fronting(tiny_vision, "vllm") as (server, worker), connected(server, ONE_TILE) as live:
         await live.add(FRAMES[0])
         assert (await live.ask("?")).usage.input_token_details.image_tokens == ROWS
-        assert [request.sampling_params.max_tokens for request in worker.requests[:2]] == [1, 6]
+        # The question's own item may be prefilled too, before `response.create` arrives.
+        asked = [request.sampling_params.max_tokens for request in worker.requests]
+        assert (asked[0], [tokens for tokens in asked if tokens != 1]) == (1, [6])
