@@ -47,6 +47,7 @@ async def serve(launch: Launch) -> None:
             budgets=launch.budgets,
             number=launch.number,
             file_hashes=launch.file_hashes,
+            adapters=launch.adapters,
         )
         engine = await thread.call(start)
     except Exception as error:

@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 
 from foveal_engine.kernels.device import choose_placement, free_bytes, set_up_gpu
+from foveal_engine.models.adapters import Adapters
 from foveal_engine.models.base import Model
 from foveal_engine.models.drafting import load_drafter
 from foveal_engine.models.loader import load_model, warm_imports
@@ -28,6 +29,7 @@ from foveal_engine.worker.profile import encoder_peak, sizes_beside_encoder
 from foveal_engine.worker.runner import Runner
 from foveal_engine.worker.sizing import MIB, budget_beside_streams, choose_sizes, most_pinned
 from foveal_engine.worker.trial import try_model
+from foveal_shared.adapters import Adapter
 from foveal_shared.config import Budget, EngineConfig
 from foveal_shared.messages import Ready
 
@@ -70,6 +72,7 @@ def start_engine(
     budgets: Sequence[Budget] = (),
     number: int = 0,
     file_hashes: Sequence[bytes] = (),
+    adapters: Sequence[Adapter] = (),
 ) -> Engine:
     """Load the model in the folder `config.model`. Raises `ValueError` for what the user can put right.
 
@@ -83,8 +86,18 @@ def start_engine(
     if placement.device.type == "cuda":
         set_up_gpu(placement.device)
     with room_for_the_weights(Path(config.model), placement):
-        model = load_model(Path(config.model), placement, config.model_impl, config.trust_remote_code)
+        model = load_model(
+            Path(config.model),
+            placement,
+            config.model_impl,
+            config.trust_remote_code,
+            config.runner == "pooling",
+        )
         draft_model = load_drafter(config.speculative_config, model, Path(config.model), placement)
+    loaded = Adapters(model.sites, Path(config.model), placement)
+    for adapter in adapters:
+        loaded.load(adapter)
+        loaded.trim([adapter])
     options, drafter = options or choose_options(model, placement, config.max_num_seqs), None
     if draft_model:  # before the caches are sized, since it has one of its own
         drafter = ModelDrafter(draft_model, model, placement, options)
@@ -97,6 +110,7 @@ def start_engine(
     item_rows = max((budget.tokens for budget in budgets), default=0)
     unit_rows = max((budget.unit_rows for budget in budgets), default=0)
     whole_span = model.tower.blank(0).unit.rows if model.tower and model.both_ways else 0
+    whole_span = model.context if model.has_two_towers else whole_span
     choose = functools.partial(
         choose_sizes,
         config,
@@ -151,8 +165,9 @@ def start_engine(
     policy = Policy(
         max_num_seqs=slots,
         step_budget=sizes.step_budget,
-        prefix_caching=config.enable_prefix_caching,
+        prefix_caching=config.enable_prefix_caching and not model.has_two_towers,
         whole_spans=model.both_ways,
+        whole_prompts=model.has_two_towers,
         has_store=store_keys is not None,
         budget_beside_streams=budget_beside_streams(
             config, placement.device.type, torch.get_num_threads(), model.flops_per_token
@@ -165,11 +180,12 @@ def start_engine(
         max_model_len=sizes.max_model_len,
         rows_for=model.tower.rows_for if model.tower else None,
         attends=model.attends,
+        has_two_towers=model.has_two_towers,
     )
     states = StateCache(sizes.state_slots, regular_interval(state_bytes, block_bytes), policy.prefix_caching)
     cache = KVCacheManager(groups, sizes.blocks, sizes.step_budget + whole_span, states)
     scheduler = Scheduler(policy, cache, entries)
-    runner = make_runner(model, placement, sizes.blocks, options, sizes.state_slots, drafter)
+    runner = make_runner(model, placement, sizes.blocks, options, sizes.state_slots, drafter, loaded)
     try_model(runner, Path(config.model), placement)
     state_mb, encoder_mb = sizes.state_slots * state_bytes / MIB, sizes.encoder_bytes / MIB
     ready = Ready(

@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from foveal.llm.blocking import LLM
+    from foveal.llm.lora import LoRARequest
     from foveal.llm.params import RepetitionDetectionParams, SamplingParams, StructuredOutputsParams
+    from foveal.llm.pooling import PoolingParams
     from foveal.llm.streaming import AsyncLLM
 else:
 
@@ -17,6 +19,8 @@ else:
         modules = {
             "LLM": "blocking",
             "AsyncLLM": "streaming",
+            "LoRARequest": "lora",
+            "PoolingParams": "pooling",
             "RepetitionDetectionParams": "params",
             "SamplingParams": "params",
             "StructuredOutputsParams": "params",
@@ -26,4 +30,12 @@ else:
         return getattr(importlib.import_module(f"foveal.llm.{modules[name]}"), name)
 
 
-__all__ = ["LLM", "AsyncLLM", "RepetitionDetectionParams", "SamplingParams", "StructuredOutputsParams"]
+__all__ = [
+    "LLM",
+    "AsyncLLM",
+    "LoRARequest",
+    "PoolingParams",
+    "RepetitionDetectionParams",
+    "SamplingParams",
+    "StructuredOutputsParams",
+]

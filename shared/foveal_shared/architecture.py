@@ -11,6 +11,8 @@ TEXT_MODELS = tuple(
     sorted((*ONLY_TUNED, "gemma3_text", "glm4", "llama", "mistral", "qwen2", "qwen3", "qwen3_moe"))
 )
 WHISPER = "whisper"  # the one model with cross-attention
+TWO_TOWERS = ("clip", "siglip", "siglip2")  # these give a vector for a text or for a picture, and no tokens
+MOST_FLEXIBLE_PATCHES = 4096  # in a picture for SigLIP 2's NaFlex
 
 # These types join any tower to any decoder. Their families know only the usual ones.
 _COMPOSITES = ("idefics3", "internvl", "llava", "llava_onevision", "qwen2_audio", "smolvlm")

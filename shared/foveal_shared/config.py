@@ -4,9 +4,12 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
+from foveal_shared.adapters import Adapter
+
 DType = Literal["auto", "float32", "bfloat16", "float16"]
 Quantization = Literal["int8", "int4"]
 ModelImpl = Literal["auto", "transformers"]
+Runner = Literal["auto", "generate", "pooling"]
 Count = Annotated[int, Meta(ge=1, le=2**31)]
 Mebibytes = Annotated[float, Meta(ge=0, le=2**31)]
 Seconds = Annotated[float, Meta(ge=1, le=2**31)]
@@ -44,12 +47,21 @@ class SpeculativeConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields
         return bool(self.num_speculative_tokens and self.method and self.method.endswith("mtp"))
 
 
+class LoraModule(Struct, frozen=True):
+    name: Annotated[str, Meta(min_length=1)]
+    path: Annotated[str, Meta(min_length=1)]  # a folder, or a name on the hub
+
+
 class EngineConfig(Struct, frozen=True, kw_only=True):
     """Each field is the `foveal serve` flag of the same name. `None` leaves the choice to the engine."""
 
     model: str
     mmproj: str | None = None  # this and `tokenizer` are used up in finding the model's folder
     tokenizer: str | None = None
+    runner: Runner = "auto"  # an engine is told one of the other two
+    lora_modules: tuple[LoraModule, ...] = ()
+    max_lora_rank: Count | None = None
+    own_adapter: LoraModule | None = None  # no flag: it is found with the model, if that is an adapter
     device: str = "auto"
     dtype: DType = "auto"
     quantization: Quantization | None = None
@@ -93,6 +105,7 @@ class Launch(Struct, frozen=True):
     config: EngineConfig
     fault_hooks: bool = False
     budgets: tuple[Budget, ...] = ()
+    adapters: tuple[Adapter, ...] = ()  # to load at once, so that one which does not fit stops the start
     number: int = 0  # this engine's index, which selects its GPU or its share of the cores
     file_hashes: tuple[bytes, ...] = ()  # hashes of the model's files, for the store's keys
     socket_path: str = ""  # each process gets its own as it is forked

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from foveal_shared.adapters import Adapter
 from foveal_shared.keys import UnitKey
 from foveal_shared.sampling import SamplingParams
 
@@ -83,6 +84,7 @@ class Submit(Struct, frozen=True, tag=True, kw_only=True):
     item_ends: tuple[int, ...] = ()  # the position after each item, where another prompt may part from this
     prediction: tuple[int, ...] = ()  # what the answer is expected to resemble; drafts come from it
     is_background: bool = False  # it is prefilled only while none of its owner's other prompts is
+    adapter: Adapter | None = None  # its `tower_key` is part of the units' keys already
 
 
 class Supply(Struct, frozen=True, tag=True):
@@ -184,6 +186,7 @@ class Token(Struct, frozen=True, tag=True):
     prompt_logprobs: list[Logprobs] | None = None  # with a choice's first event, from the second token on
     drafts: DraftCounts | None = None
     aligned_rows: list[int] | None = None  # the answer to `SamplingParams.alignment`
+    vector: bytes | None = None  # the answer to `SamplingParams.pooling`, as float32
 
 
 class Missing(Struct, frozen=True, tag=True):

@@ -1,7 +1,7 @@
 """How tokens are chosen and when a choice ends, with the one check that both processes apply."""
 
 import math
-from typing import Any
+from typing import Any, Literal
 
 from msgspec import Struct
 
@@ -31,6 +31,13 @@ class Alignment(Struct, frozen=True):
     heads: tuple[tuple[int, int], ...]  # the layer and the head of each whose attention follows the speech
 
 
+class Pooling(Struct, frozen=True):
+    """Asks for a vector in place of an answer: the last position's row, or the mean of all the rows."""
+
+    mode: Literal["last", "mean"] = "last"
+    tokens: tuple[int, ...] = ()  # if any, the vector is their logits after the last position
+
+
 class SamplingParams(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """vLLM's names and meanings. The frontend fills in `seed` and `max_tokens`, and adds the end tokens."""
 
@@ -57,6 +64,7 @@ class SamplingParams(Struct, frozen=True, kw_only=True, omit_defaults=True):
     extra_args: dict[str, Any] | None = None
     constraint: Constraint | None = None
     alignment: Alignment | None = None
+    pooling: Pooling | None = None
 
 
 class SamplingError(ValueError):
@@ -110,6 +118,7 @@ def check_sampling(params: SamplingParams, vocab_size: int) -> None:
         "stop_token_ids": params.stop_token_ids,
         "logit_bias": biases,
         "constraint": ids_in(params.constraint),
+        "pooling": params.pooling.tokens if params.pooling else (),
     }
     for field, tokens in named.items():
         for token in tokens:

@@ -26,10 +26,18 @@ class Matrix(ctypes.Structure):
 
     _fields_ = (
         *_fields(c_void_p, "weight bias scales"),
-        *_fields(c_int64, "format inputs outputs panels"),
+        *_fields(c_int64, "format inputs outputs panels site"),
         *_fields(c_void_p, "factors steps order"),
         *_fields(c_int64, "coding bits group span zero has_minimums is_wide row_bits"),
     )
+
+
+class UpdateData(ctypes.Structure):
+    _fields_ = (*_fields(c_void_p, "down up starts gains"), *_fields(c_int64, "rank width"))
+
+
+class AdaptersData(ctypes.Structure):
+    _fields_ = (*_fields(c_void_p, "tables reduced"), ("stride", c_int64))
 
 
 class NormData(ctypes.Structure):

@@ -27,20 +27,13 @@ class Kernel:
         library = load_library([f"-DLANES={lanes}", *flags])
         self.linear, self.run_layer = library.linear, library.run_layer
         self.linear.argtypes = [c_void_p] * 3 + [c_int64, c_int]
-        self.run_layer.argtypes = [c_void_p] * 2 + [c_int64] + [c_void_p] * 7 + [c_int]
+        self.run_layer.argtypes = [c_void_p] * 2 + [c_int64] + [c_void_p] * 8 + [c_int]
         self.run_tower_half, self.kept_floats = library.run_tower_half, library.kept_floats
         pointer, count = c_void_p, c_int64
-        self.run_tower_half.argtypes = [
-            pointer,
-            c_int,
-            pointer,
-            count,
-            count,
-            *[pointer] * 3,
-            count,
-            pointer,
-            c_int,
-        ]
+        self.run_tower_half.argtypes = (
+            *(pointer, c_int, pointer, count, count, pointer, pointer),
+            *(pointer, count, pointer, pointer, c_int),
+        )
         self.kept_floats.argtypes, self.kept_floats.restype = [pointer, pointer, count], count
 
 

@@ -85,6 +85,20 @@ def pack_groups(weight: GroupedWeight, lanes: int, gated: bool = False) -> Packe
     return Packed({name: int(value) for name, value in facts.items()}, tensors)
 
 
+def pack_update(down: Tensor, up: Tensor, gains: Tensor | None, lanes: int, gated: bool) -> Packed:
+    """Pack a LoRA update. Each half of a panel keeps only the part of the rank that it reads."""
+    halves, rank = in_panels(up, lanes, gated), len(down)
+    is_read = halves.any(2).int()
+    firsts, lasts = is_read.argmax(2), rank - 1 - is_read.flip(2).argmax(2)
+    width = int(((lasts - firsts) * is_read.amax(2)).max()) + 1
+    starts = firsts.clamp(max=rank - width)
+    columns = (starts[..., None] + torch.arange(width))[:, :, None].expand(-1, -1, lanes, -1)
+    tensors = {"down": down, "up": halves.gather(3, columns).mT, "starts": starts.int()}
+    if gains is not None:
+        tensors["gains"] = in_panels(gains[:, None], lanes, gated)
+    return Packed({"rank": rank, "width": width}, {name: part.contiguous() for name, part in tensors.items()})
+
+
 def row_bits(layout: Layout) -> int:
     """The bits that a row keeps beside such a weight.
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from foveal_engine.kernels.attention import AttentionBackend
+from foveal_engine.layers.lora import RowAdapters
 
 Angles = tuple[Tensor, Tensor]  # rotary cosines and sines
 
@@ -29,6 +30,7 @@ class ForwardContext:
     windows: Sequence[Segments] = ()  # for those of its layers that attend in windows
     layer_input: Tensor | None = None  # `[rows, width]`, for a layer that has an input of its own
     media: Tensor | None = None  # `[rows]`, bool; which of a decoder's rows are no text, if any
+    adapters: RowAdapters | None = None  # if any row has one
     hidden: Tensor | None = None  # where the running branch began
     checked: dict[object, Any] = field(default_factory=dict)  # what native layers have verified already
     _angles: dict[object, Angles] = field(default_factory=dict)

@@ -21,6 +21,7 @@ from foveal_engine.layers.experts import Experts
 from foveal_engine.layers.fusion import Fuser
 from foveal_engine.layers.joins import Side
 from foveal_engine.layers.linear import FastLinear, Linear, Packer, Product, fastest_product
+from foveal_engine.layers.lora import Sites
 from foveal_engine.layers.native import NativeLayer
 from foveal_engine.layers.stored import Weight, as_stored, loaded
 from foveal_engine.layers.table import Table
@@ -60,8 +61,10 @@ class LayerBuilder:
         self._placement, self._cache = placement, cache or PackedCache()
         kernel = load_kernel() if placement.device.type == "cpu" else None
         self._in_bfloat16 = placement.dtype is torch.bfloat16 and cpu_has_bf16()
-        in_bytes = placement.quantization == "int8"
-        self._packer = Packer(kernel, self._in_bfloat16, self._cache, in_bytes) if kernel else None
+        in_bytes, self.sites = placement.quantization == "int8", Sites()
+        self._packer = (
+            Packer(kernel, self._in_bfloat16, self._cache, in_bytes, self.sites) if kernel else None
+        )
         self._is_native = _runs_natively(placement, bool(kernel))
         self._fuser = Fuser(placement) if _fuses(placement) else None
         self._layers: Counter[str] = Counter()
@@ -84,6 +87,12 @@ class LayerBuilder:
         self._products.update(path for path, _ in chosen)
         products = [product for _, product in chosen]
         return products[0] if len(products) == 1 else lambda x: torch.cat([part(x) for part in products], 1)
+
+    def operator(self, linear: Linear) -> FastLinear:
+        """Make a linear map that runs by itself, and that adapters can change."""
+        if linear.site:
+            self.sites.in_torch.append(linear.site)
+        return FastLinear(self.product(linear), linear.weight.shape[0], linear.site, linear.bias)
 
     def head(self, linear: Linear) -> Product:
         return self.product(self._rounded(_VOCABULARIES, linear))
@@ -147,7 +156,7 @@ class LayerBuilder:
 
     def _fast(self, operator: Operator) -> Operator:
         if isinstance(operator, Linear):
-            return FastLinear(self.product(operator), operator.weight.shape[0])
+            return self.operator(operator)
         if isinstance(operator, Experts):
             return self._loaded(operator)
         return operator

@@ -9,7 +9,7 @@ from foveal_engine.kernels.cuda import rows as kernels
 from foveal_engine.kernels.cuda.tower import attend_within
 from foveal_engine.layers.activation import Activation
 from foveal_engine.layers.attention import TowerAttention
-from foveal_engine.layers.base import ForwardContext
+from foveal_engine.layers.base import Branch, ForwardContext
 from foveal_engine.layers.norm import Norm
 from foveal_engine.layers.rotary import Rotate
 
@@ -45,8 +45,16 @@ class FusedTowerAttention(TowerAttention):
 class FusedProduct:
     weight: Tensor  # [outputs, inputs], contiguous
     bias: Tensor | None
+    unfused: Branch  # the operators that it stands for, which take a pass with adapters
 
     def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
+        if not context.adapters:
+            return self._fused(x, context)
+        for operator in self.unfused:
+            x = operator(x, context)
+        return x
+
+    def _fused(self, x: Tensor, context: ForwardContext) -> Tensor:
         if x.shape[0] > 1:
             return torch.nn.functional.linear(x, self.weight, self.bias)
         return kernels.multiply_one(x, self.weight, self.bias, x.new_empty((1, self.weight.shape[0])))
@@ -58,7 +66,7 @@ class FusedProduct:
 class GeluProduct(FusedProduct):
     """cuBLAS applies tanh GELU to the results as it writes them."""
 
-    def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
+    def _fused(self, x: Tensor, context: ForwardContext) -> Tensor:
         assert self.bias is not None, "only a map with a bias takes this form"
         return torch._addmm_activation(self.bias, x, self.weight.T, use_gelu=True)
 
@@ -66,7 +74,7 @@ class GeluProduct(FusedProduct):
 class AddingProduct(FusedProduct):
     """A branch's last map, without a bias. It adds its results to the hidden state, and returns that."""
 
-    def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
+    def _fused(self, x: Tensor, context: ForwardContext) -> Tensor:
         assert context.hidden is not None, "a layer passes it"
         if x.shape[0] > 1:
             return context.hidden.addmm_(x, self.weight.T)

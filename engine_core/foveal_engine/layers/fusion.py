@@ -79,8 +79,9 @@ class Fuser:
             case [FastLinear(TorchLinear(weight=weight, bias=bias)), *others]:
                 is_gelu = bool(others) and others[0] == Activation("gelu_pytorch_tanh")
                 if is_gelu and bias is not None and weight.itemsize == 2:  # too coarse for float32
-                    return 2, GeluProduct(weight, bias)
-                return 1, FusedProduct(weight.contiguous(), None if bias is None else bias.contiguous())
+                    return 2, GeluProduct(weight, bias, operators[:2])
+                bias = None if bias is None else bias.contiguous()
+                return 1, FusedProduct(weight.contiguous(), bias, operators[:1])
             case [TowerAttention() as attention, *_] if attention.heads.size <= tower.MOST_SIZE:
                 if has_tensor_cores(self._placement.device):
                     return 1, FusedTowerAttention(**vars(attention))
@@ -121,6 +122,6 @@ def _turn(rotate: Rotate, norms: HeadNorm | None = None) -> rows.Turn | None:
 
 def _adding(branch: Branch) -> Branch:
     match branch:
-        case [_, *_, FusedProduct(weight, None)]:
-            return [*branch[:-1], AddingProduct(weight, None)]
+        case [_, *_, FusedProduct(weight, None, unfused)]:
+            return [*branch[:-1], AddingProduct(weight, None, unfused)]
     return branch

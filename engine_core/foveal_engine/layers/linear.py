@@ -1,7 +1,7 @@
 """The linear map, and the fastest matrix path for each format of its weight."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import accumulate, pairwise
 
 import torch
@@ -15,6 +15,7 @@ from foveal_engine.kernels.native import Kernel, NativeLinear
 from foveal_engine.kernels.packed_cache import PackedCache
 from foveal_engine.kernels.packing import Arithmetic, Packed, pack_groups, pack_tiles
 from foveal_engine.layers.base import ForwardContext, expect_width
+from foveal_engine.layers.lora import Site, Sites
 from foveal_engine.layers.stored import StoredWeight, Weight, loaded
 from foveal_engine.layers.weight import Int8Weight, LoadedWeight
 
@@ -27,19 +28,22 @@ class Linear:
     bias: Tensor | None = None
     name: str = "a linear map"
     exact: bool = False  # `--quantization` leaves it as it is
+    site: Site | None = None  # if adapters can change it
 
     def __call__(self, x: Tensor, context: ForwardContext | None = None) -> Tensor:
-        return torch.nn.functional.linear(x, self.weight.floats(x.dtype), self.bias)
+        y = torch.nn.functional.linear(x, self.weight.floats(x.dtype), self.bias)
+        if context and context.adapters and self.site:
+            context.adapters.apply(self.site, x, y, self.bias)
+        return y
 
     def outputs(self, index: slice | Tensor) -> "Linear":
         """The map that gives only these of the outputs."""
-        return replace(
-            self, weight=self.weight.outputs(index), bias=None if self.bias is None else self.bias[index]
-        )
+        bias, site = None if self.bias is None else self.bias[index], self.site and self.site.outputs(index)
+        return replace(self, weight=self.weight.outputs(index), bias=bias, site=site)
 
     def runs(self) -> list["Linear"]:
         """Maps with one format each, whose outputs side by side are this one's."""
-        if not isinstance(self.weight, StoredWeight):
+        if not isinstance(self.weight, StoredWeight) or len(self.weight.runs()) == 1:
             return [self]
         ends = [0, *accumulate(run.shape[0] for run in self.weight.runs())]
         return [self.outputs(slice(*pair)) for pair in pairwise(ends)]
@@ -58,9 +62,14 @@ class FastLinear:
 
     product: Product
     outputs: int
+    site: Site | None = None
+    bias: Tensor | None = None  # the product adds it
 
     def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
-        return self.product(x)
+        y = self.product(x)
+        if context.adapters and self.site:
+            context.adapters.apply(self.site, x, y, self.bias)
+        return y
 
     def width_after(self, width: int) -> int:
         return self.outputs
@@ -74,6 +83,7 @@ class Packer:
     in_bfloat16: bool
     cache: PackedCache
     attends_in_bytes: bool = False  # in a tower, where its heads are whole runs of them
+    sites: Sites = field(default_factory=Sites)
 
     def pack(self, linear: Linear, gated: bool = False) -> NativeLinear | None:
         """`None` if packing would round the weight."""

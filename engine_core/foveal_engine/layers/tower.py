@@ -60,7 +60,7 @@ class TorchTowerLayer(TowerLayer):
         total, context = len(state.hidden), state.context
         is_whole = rows == slice(0, total)
         if not is_whole and context.positions is not None:
-            context = ForwardContext(positions=context.positions[..., rows])
+            context = ForwardContext(positions=context.positions[..., rows], adapters=context.adapters)
         context.hidden = state.hidden[rows]
         projected = run_branch(self._before, context)
         if is_whole:
@@ -72,13 +72,13 @@ class TorchTowerLayer(TowerLayer):
 
     def second_half(self, state: TowerState, rows: slice) -> None:
         assert state.kept is not None, "the first half leaves it"
-        hidden = state.hidden[rows]
+        hidden, adapters = state.hidden[rows], state.context.adapters
         attended = self._attention(state.kept, state.context, rows)
         if rows.stop == len(state.hidden):
             state.kept = None
-        hidden += run_branch(self._after, ForwardContext(hidden=attended))
+        hidden += run_branch(self._after, ForwardContext(adapters=adapters, hidden=attended))
         for branch in self._others:
-            hidden += run_branch(branch, ForwardContext(hidden=hidden))
+            hidden += run_branch(branch, ForwardContext(adapters=adapters, hidden=hidden))
 
 
 class NativeTowerLayer(TowerLayer):
@@ -116,4 +116,6 @@ class NativeTowerLayer(TowerLayer):
         if state.kept is None or state.kept.numel() < floats:
             state.kept = empty_in_huge_pages(4 * floats).view(torch.float32)
         arguments = is_second, hidden, rows.start, count, cos, sin, *runs, state.kept.data_ptr()
-        check(self._kernel.run_tower_half(self._address, *arguments, self._threads))
+        held = state.context.adapters and state.context.adapters.for_native(count)
+        adapters = held and ctypes.addressof(held[0])
+        check(self._kernel.run_tower_half(self._address, *arguments, adapters, self._threads))

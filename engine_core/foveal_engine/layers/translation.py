@@ -220,7 +220,7 @@ class Translation:
     def _experts(self, experts: Experts) -> ExpertsData:
         if experts.activation.name not in ACTIVATION_CODES or not experts.activation.gated:
             raise NoNativeForm
-        pairs = [(self._matrix(up, gated=True), self._matrix(down)) for up, down in experts.each()]
+        pairs = [(self._packed(up, gated=True), self._packed(down)) for up, down in experts.each()]
         ups, downs = (self._keep((Matrix * len(pairs))(*side)) for side in zip(*pairs, strict=True))
         addresses = ctypes.addressof(ups), ctypes.addressof(downs), *self._floats(experts.scales)
         sizes = len(experts.scales), experts.top, bool(experts.shared), max(up.outputs for up, _ in pairs)
@@ -228,6 +228,12 @@ class Translation:
         return ExpertsData(*addresses, *sizes, activation, experts.normalizes, self._norm(experts.norm))
 
     def _matrix(self, linear: Operator, gated: bool = False) -> Matrix:
+        matrix = self._packed(linear, gated)
+        if isinstance(linear, Linear) and linear.site:
+            matrix.site = self._packer.sites.number(linear.site, self._packer.kernel.lanes, gated)
+        return matrix
+
+    def _packed(self, linear: Operator, gated: bool = False) -> Matrix:
         if not (isinstance(linear, Linear) and (packed := self._packer.pack(linear, gated))):
             raise NoNativeForm
         return self._keep(packed).matrix

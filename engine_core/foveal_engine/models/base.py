@@ -11,6 +11,7 @@ from foveal_engine.kernels.attention import AttentionBackend
 from foveal_engine.kernels.device import Placement
 from foveal_engine.kernels.kv_cache import KVShape
 from foveal_engine.layers import Heads
+from foveal_engine.layers.lora import LoadedAdapter, RowAdapters, Sites
 from foveal_shared.messages import Pixels
 
 # A transformers configuration, and a model. Their attributes depend on the family, so no type describes them.
@@ -36,6 +37,7 @@ class Extras:
     tokens: Tensor | None = None  # [tokens]; the ids, for a decoder that looks them up in each layer
     media: Tensor | None = None  # [tokens], bool; on a CPU, the rows that media were laid into
     wanted: Wanted | None = None  # only for a tuned decoder, which then gives just those rows
+    adapters: RowAdapters | None = None  # only for a tuned decoder
 
 
 NO_EXTRAS = Extras()
@@ -51,6 +53,9 @@ class Decoder(Protocol):
     def forward(self, hidden: Tensor, attention: AttentionBackend, extras: Extras = ...) -> Tensor:
         """Run the layers over `[tokens, hidden]`, which they may overwrite."""
 
+    def normalized(self, hidden: Tensor) -> Tensor:
+        """Some of the rows that `forward` gave, as the output head reads them."""
+
     def logits(self, hidden: Tensor) -> Tensor:
         """Turn some of the rows that `forward` gave into `[rows, vocabulary]`."""
 
@@ -65,11 +70,17 @@ class Encoder(Protocol):
         """Into how many equal shares the scheduler may cut that."""
 
     def run(
-        self, values: Sequence[Any], start: float, stop: float, progress: Callable[[], None]
+        self,
+        values: Sequence[Any],
+        start: float,
+        stop: float,
+        progress: Callable[[], None],
+        adapter: LoadedAdapter | None = None,
     ) -> list[Any]:
         """Do the units' work from the share `start` to the share `stop`, and call `progress` on the way.
 
         At 0 a value is a unit's pixels. At 1 it is its `[rows, width]`, or what cross-attention reads.
+        The adapter that a unit begins with stays with it.
         """
 
 
@@ -79,6 +90,7 @@ class Units(ABC):
     depth = 0  # a row also holds this many of `Extras.deep`, after its embedding
     both_ways = False  # in the decoder, the rows of a span also see its later rows
     attends = False  # a row holds each decoder layer's key and value for cross-attention, and no embedding
+    vector_size = 0  # if any, a unit's one row is a vector of its own, which no decoder reads
 
     @abstractmethod
     def rows_for(self, pixels: Pixels) -> int:
@@ -124,6 +136,7 @@ class Model:
     context: int  # the most tokens that a request may have
     mapped_bytes: int = 0  # of weights in mapped files, which the system counts as free memory
     is_quantised: bool = False  # in its files, or as it was loaded
+    sites: Sites | None = None  # where adapters can change it, on the tuned path
 
     @property
     def kv_shape(self) -> KVShape:
@@ -138,7 +151,13 @@ class Model:
         return self.tower is not None and self.tower.attends
 
     @property
+    def has_two_towers(self) -> bool:
+        return self.tower is not None and self.tower.vector_size > 0
+
+    @property
     def row_width(self) -> int:
+        if self.tower and self.tower.vector_size:
+            return self.tower.vector_size
         parts = 2 * self.kv_shape.layers if self.attends else 1 + (self.tower.depth if self.tower else 0)
         width: int = self.text.hidden_size * parts
         return width

@@ -13,6 +13,7 @@ from foveal_engine.models.towers import TOWERS
 from foveal_shared.architecture import (
     ONLY_TUNED,
     TEXT_MODELS,
+    TWO_TOWERS,
     WHISPER,
     has_unusual_parts,
     refuse_what_cannot_run,
@@ -55,7 +56,7 @@ class _PlainConfig(SimpleNamespace):
 def choose_path(folder: Path, impl: ModelImpl, trust_remote_code: bool) -> ModelPath:
     stated = json.loads((folder / "config.json").read_bytes())
     model_type = stated["model_type"]
-    generic = model_type not in (*TEXT_MODELS, *TOWERS, WHISPER) or has_unusual_parts(stated)
+    generic = model_type not in (*TEXT_MODELS, *TOWERS, *TWO_TOWERS, WHISPER) or has_unusual_parts(stated)
 
     def read() -> ModelConfig:
         from transformers import AutoConfig
@@ -83,10 +84,10 @@ def choose_path(folder: Path, impl: ModelImpl, trust_remote_code: bool) -> Model
     if generic and text is config:
         raise ValueError(f"a {model_type} decoder cannot run here; these can: {', '.join(TEXT_MODELS)}")
     decoder = _fitting(TUNED_DECODERS, text) if impl == "auto" and not generic else None
-    if not decoder and text.model_type in ONLY_TUNED:
+    encoder = _fitting(TUNED_ENCODERS, config) if decoder else None
+    if (not decoder and text.model_type in ONLY_TUNED) or (not encoder and model_type in TWO_TOWERS):
         cause = "which lacks its settings" if impl == "auto" else "so leave out --model-impl transformers"
         raise ValueError(f"a {text.model_type} decoder runs only on the tuned path, {cause}")
-    encoder = _fitting(TUNED_ENCODERS, config) if decoder else None
     needs_modules = not decoder or (
         model_type in TOWERS and (not encoder or TOWERS[model_type](config).hears)
     )

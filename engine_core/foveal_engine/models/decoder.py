@@ -71,8 +71,8 @@ class TunedDecoder:
 
     def forward(self, hidden: Tensor, attention: AttentionBackend, extras: Extras = NO_EXTRAS) -> Tensor:
         positions = attention.positions if extras.axes is None else extras.axes
-        context, deep = ForwardContext(attention, positions, media=extras.media), extras.deep
-        inputs = self._layer_inputs(hidden, extras.tokens)
+        context = ForwardContext(attention, positions, media=extras.media, adapters=extras.adapters)
+        inputs, deep = self._layer_inputs(hidden, extras.tokens, context), extras.deep
         for index, layer in enumerate(self._layers):
             if index == self._last_keeping:
                 self._last_mixer(hidden, context)
@@ -83,6 +83,7 @@ class TunedDecoder:
                     inputs = None if inputs is None else inputs.index_select(1, rows)
                     media = None if extras.media is None else extras.media[rows]
                     context = ForwardContext(wanted.attention(), positions[..., rows], media=media)
+                    context.adapters = extras.adapters and extras.adapters.of_rows(rows.tolist())
             if inputs is not None:
                 context.layer_input = inputs[index]
             layer(hidden, context)
@@ -91,13 +92,12 @@ class TunedDecoder:
         return hidden
 
     def normalized(self, hidden: Tensor) -> Tensor:
-        """Some of the rows that `forward` gave, as the output head reads them."""
         return self._norm(hidden)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self._head(self._norm(hidden))
 
-    def _layer_inputs(self, hidden: Tensor, tokens: Tensor | None) -> Tensor | None:
+    def _layer_inputs(self, hidden: Tensor, tokens: Tensor | None, context: ForwardContext) -> Tensor | None:
         """What each layer takes besides the hidden state, as `[layers, rows, width]`."""
         return None
 

@@ -22,7 +22,7 @@ from foveal_engine.layers import (
     TimesLayerInput,
 )
 from foveal_engine.layers.activation import ACTIVATIONS
-from foveal_engine.layers.base import Branch
+from foveal_engine.layers.base import Branch, ForwardContext
 from foveal_engine.models.base import ModelConfig, windows_of
 from foveal_engine.models.decoder import TunedDecoder
 from foveal_engine.models.feed_forward import experts, mlp
@@ -49,7 +49,7 @@ class Gemma4Decoder(TunedDecoder):
         if self._own:
             body = weights.holding("embed_tokens.weight")
             self._own_table = body.table("embed_tokens_per_layer")
-            self._own_projection = body.product("per_layer_model_projection")
+            self._own_projection = body.builder.operator(body.linear("per_layer_model_projection"))
             self._own_norm = self._rms(body, "per_layer_projection_norm")
 
     def embed(self, tokens: Tensor) -> Tensor:
@@ -59,11 +59,11 @@ class Gemma4Decoder(TunedDecoder):
         logits, cap = super().logits(hidden), self._text.final_logit_softcapping
         return logits.div_(cap).tanh_().mul_(cap) if cap else logits
 
-    def _layer_inputs(self, hidden: Tensor, tokens: Tensor | None) -> Tensor | None:
+    def _layer_inputs(self, hidden: Tensor, tokens: Tensor | None, context: ForwardContext) -> Tensor | None:
         if not self._own:
             return None
         assert tokens is not None, "the runner passes them"
-        projected = self._own_projection(hidden).mul_(self._text.hidden_size**-0.5)
+        projected = self._own_projection(hidden, context).mul_(self._text.hidden_size**-0.5)
         mixed = self._own_norm(projected.view(len(hidden), -1, self._own))
         looked_up = self._own_table(self._without_media(tokens), hidden.dtype)
         mixed.add_(looked_up.view_as(mixed), alpha=self._own**0.5).mul_(2**-0.5)

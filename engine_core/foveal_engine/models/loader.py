@@ -8,7 +8,7 @@ from pathlib import Path
 from foveal_engine.kernels.device import Placement, cpu_has_amx, cpu_has_bf16
 from foveal_engine.kernels.native import load_kernel
 from foveal_engine.kernels.packed_cache import PackedCache
-from foveal_engine.models.base import Encoder, Model, Module, Tower
+from foveal_engine.models.base import Encoder, Model, Module, Tower, Units
 from foveal_engine.models.configuration import ModelPath, choose_path
 from foveal_engine.models.encoders.hearing import HearingEncoder
 from foveal_engine.models.files import open_files
@@ -16,16 +16,20 @@ from foveal_engine.models.files.base import TensorFiles
 from foveal_engine.models.pausing import PausingEncoder
 from foveal_engine.models.towers import TOWERS
 from foveal_engine.models.towers.generic import GenericTower
+from foveal_engine.models.towers.pooled import PooledUnits
 from foveal_engine.models.weights import Weights
 from foveal_engine.models.whisper import load_whisper
-from foveal_shared.architecture import WHISPER, cannot_serve
+from foveal_shared.architecture import TWO_TOWERS, WHISPER, cannot_serve
 from foveal_shared.config import ModelImpl
 from foveal_shared.disk_cache import cached_by_files
 from foveal_shared.keys import digest, file_status
 from foveal_shared.weights import GGUF_INDEX, weight_files
 
 
-def load_model(folder: Path, placement: Placement, impl: ModelImpl, trust_remote_code: bool = False) -> Model:
+def load_model(
+    folder: Path, placement: Placement, impl: ModelImpl, trust_remote_code: bool = False, pools: bool = False
+) -> Model:
+    """A model that `pools` may have been saved without its output head."""
     path = choose_path(folder, impl, trust_remote_code)
     config, text = path.config, path.config.get_text_config()
     if config.model_type == WHISPER:
@@ -34,6 +38,10 @@ def load_model(folder: Path, placement: Placement, impl: ModelImpl, trust_remote
         cause = "--model-impl transformers" if impl == "transformers" else "this model"
         raise ValueError(f"only the tuned path has --quantization, and {cause} takes the reference path")
     tower, files = _tower(path, folder, trust_remote_code), open_files(folder)
+    if config.model_type in TWO_TOWERS:
+        return _load_packed(path, files, placement, _packed_key(folder, placement), PooledUnits(config), None)
+    if pools and not any(name.endswith("lm_head.weight") for name in files.names):
+        config.tie_word_embeddings = text.tie_word_embeddings = True
     encoder: Encoder | None = None
     if path.needs_modules:
         # Imported late: transformers' model classes take seconds, and the tuned path needs none.
@@ -71,7 +79,7 @@ def _load_packed(
     files: TensorFiles,
     placement: Placement,
     key: bytes | None,
-    tower: Tower | None,
+    tower: Units | None,
     encoder: Encoder | None,
 ) -> Model:
     model = _load_tuned(path, files, placement, cache := PackedCache(key), tower, encoder)
@@ -86,7 +94,7 @@ def _load_tuned(
     files: TensorFiles,
     placement: Placement,
     cache: PackedCache,
-    tower: Tower | None,
+    tower: Units | None,
     encoder: Encoder | None,
 ) -> Model:
     """`encoder` is transformers' own, if the model needs it."""
@@ -96,10 +104,13 @@ def _load_tuned(
     name = "tuned decoder with transformers' tower" if encoder and not path.encoder else "tuned path"
     if path.encoder:
         pictures = path.encoder.load(weights, path.config)
-        encoder = HearingEncoder(tower, pictures, encoder) if tower and encoder else pictures
+        encoder = (
+            HearingEncoder(tower, pictures, encoder) if isinstance(tower, Tower) and encoder else pictures
+        )
     name = f"{name}, {weights.builder}" + (", mapped from the cache on disk" if cache.mapped_bytes else "")
     text, is_quantised = path.config.get_text_config(), bool(weights.placement.quantization)
-    return Model(text, decoder, encoder, tower, name, path.context, cache.mapped_bytes, is_quantised)
+    sites = weights.builder.sites
+    return Model(text, decoder, encoder, tower, name, path.context, cache.mapped_bytes, is_quantised, sites)
 
 
 def _packed_key(folder: Path, placement: Placement) -> bytes | None:

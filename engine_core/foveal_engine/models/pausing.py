@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn.modules.module import register_module_forward_hook
 
 from foveal_engine.kernels.device import Placement
+from foveal_engine.layers.lora import LoadedAdapter
 from foveal_engine.models.base import Module, Tower
 from foveal_shared.messages import Pixels
 
@@ -38,7 +39,12 @@ class PausingEncoder:
         return self._layers
 
     def run(
-        self, values: Sequence[Any], start: float, stop: float, progress: Callable[[], None]
+        self,
+        values: Sequence[Any],
+        start: float,
+        stop: float,
+        progress: Callable[[], None],
+        adapter: LoadedAdapter | None = None,
     ) -> list[Any]:
         """A tower may skip layers, or pass through them again. So it ends early, or in the last stage."""
         (given,), layers = values, round(stop * self._layers) - round(start * self._layers)

@@ -155,6 +155,9 @@ class ReferenceDecoder:
             cached_windows=self.kv_shape.windows,
         )
 
+    def normalized(self, hidden: Tensor) -> Tensor:
+        return hidden
+
     def logits(self, hidden: Tensor) -> Tensor:
         logits: Tensor = self._head(hidden)
         return logits

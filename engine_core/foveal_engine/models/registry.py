@@ -4,16 +4,17 @@ from collections.abc import Callable
 from functools import partial
 from typing import Generic, NamedTuple, TypeVar
 
-from foveal_engine.models import gemma3, gemma4, glm, lfm2, llama, qwen3_5
+from foveal_engine.models import gemma3, gemma4, glm, lfm2, llama, qwen3_5, text_tower
 from foveal_engine.models.base import Decoder, Encoder, ModelConfig
 from foveal_engine.models.decoder import TunedDecoder
 from foveal_engine.models.encoders import gemma3 as gemma3_tower
 from foveal_engine.models.encoders import gemma4 as gemma4_tower
 from foveal_engine.models.encoders import glm as glm_tower
-from foveal_engine.models.encoders import internvl, llava, paddleocr, qwen, siglip, smolvlm
+from foveal_engine.models.encoders import internvl, llava, paddleocr, pooled, qwen, siglip, smolvlm
 from foveal_engine.models.encoders import lfm2 as lfm2_tower
 from foveal_engine.models.mtp import MTPHead
 from foveal_engine.models.weights import Weights
+from foveal_shared.architecture import TWO_TOWERS
 
 T = TypeVar("T")
 
@@ -33,6 +34,7 @@ TUNED_DECODERS: dict[str, Tuned[Decoder]] = {
     **dict.fromkeys(("glm4", "glm4v_text", "glm_ocr_text"), Tuned(glm.fits, glm.load)),
     "lfm2": Tuned(lfm2.fits, lfm2.load),
     **dict.fromkeys(("qwen3_5_text", "qwen3_5_moe_text"), Tuned(qwen3_5.fits, qwen3_5.load)),
+    **{f"{name}_text_model": Tuned(text_tower.fits, text_tower.TextTower) for name in TWO_TOWERS},
 }
 
 MTP_HEADS: dict[str, Callable[[TunedDecoder, Weights, ModelConfig], MTPHead]] = {
@@ -42,6 +44,8 @@ MTP_HEADS: dict[str, Callable[[TunedDecoder, Weights, ModelConfig], MTPHead]] = 
 
 # By the model's type. `fits` takes the whole configuration.
 TUNED_ENCODERS: dict[str, Tuned[Encoder]] = {
+    "clip": Tuned(pooled.fits, pooled.ClipEncoder),
+    **dict.fromkeys(("siglip", "siglip2"), Tuned(pooled.fits, pooled.SiglipEncoder)),
     "gemma3": Tuned(gemma3_tower.fits, gemma3_tower.load),
     "gemma4": Tuned(gemma4_tower.fits, gemma4_tower.load),
     "glm4v": Tuned(glm_tower.fits, glm_tower.load),

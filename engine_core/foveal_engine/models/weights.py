@@ -15,6 +15,7 @@ from foveal_engine.layers import Convolve, Linear, Norm
 from foveal_engine.layers.base import Branch, Layer
 from foveal_engine.layers.builder import LayerBuilder
 from foveal_engine.layers.linear import Product
+from foveal_engine.layers.lora import Site
 from foveal_engine.layers.recurrent import StateLayout
 from foveal_engine.layers.stored import StoredWeight
 from foveal_engine.layers.table import Table
@@ -80,7 +81,9 @@ class Weights:
     def linear(self, *names: str) -> Linear:
         """One linear map for all the named ones, which share an input. Their outputs come side by side."""
         bias = torch.cat([self[f"{name}.bias"] for name in names]) if f"{names[0]}.bias" in self else None
-        return Linear(self.matrix(*(f"{name}.weight" for name in names)), bias, " with ".join(names))
+        weight = self.matrix(*(f"{name}.weight" for name in names))
+        modules = tuple((self._prefix + name, self.shape(f"{name}.weight")[0]) for name in names)
+        return Linear(weight, bias, " with ".join(names), site=Site(modules, weight.inputs))
 
     def table(self, name: str) -> Table:
         return self.builder.table(self.matrix(f"{name}.weight"))

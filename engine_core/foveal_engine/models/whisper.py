@@ -16,6 +16,7 @@ from foveal_engine.kernels.attention import AttentionBackend
 from foveal_engine.kernels.device import Placement
 from foveal_engine.kernels.kv_cache import KVShape
 from foveal_engine.layers.linear import Linear, Product
+from foveal_engine.layers.lora import LoadedAdapter
 from foveal_engine.layers.weight import FloatWeight
 from foveal_engine.models.base import NO_EXTRAS, Extras, Model, ModelConfig, Units
 from foveal_engine.models.inputs import packed, unpack
@@ -181,7 +182,12 @@ class _Encoder:
         return features[0].T.to(self._dtype)
 
     def run(
-        self, values: Sequence[Any], start: float, stop: float, progress: Callable[[], None]
+        self,
+        values: Sequence[Any],
+        start: float,
+        stop: float,
+        progress: Callable[[], None],
+        adapter: LoadedAdapter | None = None,
     ) -> list[Any]:
         (value,), count = values, len(self._layers)
         hidden = value if start else self._embed(self._frames(value))
@@ -241,6 +247,9 @@ class WhisperDecoder:
             if chosen := [head for layer, head in heads if layer == index]:
                 scores = query[chosen].float() @ context[index, 0, chosen].float().mT
                 yield (scores * query.shape[2] ** -0.5).softmax(2)
+
+    def normalized(self, hidden: Tensor) -> Tensor:
+        return self._norm(hidden)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self._head(self._norm(hidden))

@@ -4,11 +4,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
+import numpy as np
+from numpy.typing import NDArray
+
 from foveal_engine.scheduler.cache.encoder import Entry
 from foveal_engine.scheduler.positions import Axes
 from foveal_engine.scheduler.token_counts import TokenCounts
+from foveal_shared.adapters import Adapter
 from foveal_shared.messages import Logprobs
-from foveal_shared.sampling import Alignment, SamplingParams
+from foveal_shared.sampling import Alignment, Pooling, SamplingParams
 
 # A token that is not known yet: what the step before will draw, or among drafts what a model will guess.
 PENDING = -1
@@ -21,6 +25,7 @@ class Encode:
 
     entry: Entry
     stages: range
+    adapter: Adapter | None = None  # only if it changes the tower
 
     @property
     def shares(self) -> tuple[float, float]:
@@ -90,7 +95,7 @@ class Align:
 
 @dataclass(frozen=True, slots=True)
 class Chunk:
-    """Consecutive positions of one request, and what it wants back: a token after the last, or scores."""
+    """Consecutive positions of one request, and what it wants back: a token, scores, or a vector."""
 
     request_id: str
     start: int
@@ -111,6 +116,8 @@ class Chunk:
     copies: Sequence[tuple[int, int]] = ()  # blocks to copy before the pass, from and to
     align: Align | None = None
     drafts: int = 0  # so many guesses follow its one known token, and a token is drawn in place of each
+    pool: Pooling | None = None
+    adapter: Adapter | None = None
 
     @property
     def end(self) -> int:
@@ -174,9 +181,11 @@ class Result:
     accepted: dict[str, list[Sample]] = field(default_factory=dict)  # the drafts that come before a sample
     drafted: dict[str, int] = field(default_factory=dict)  # how many were checked, where a model makes drafts
     scores: dict[str, list[Logprobs]] = field(default_factory=dict)
+    vectors: dict[str, NDArray[np.float32]] = field(default_factory=dict)
     failed_requests: dict[str, str] = field(default_factory=dict)
     failed_entries: dict[Entry, str] = field(default_factory=dict)
     stuck: dict[str, str] = field(default_factory=dict)  # the requests whose constraints cannot go on
+    refused_adapters: dict[Adapter, str] = field(default_factory=dict)  # their work was left out
     # The failed requests whose cause was the device's memory. A shorter chunk may fit.
     out_of_memory: set[str] = field(default_factory=set)
     # By the host's clock, so on a GPU the encoder's last kernels count as the decoder's.

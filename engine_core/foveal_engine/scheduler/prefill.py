@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from foveal_engine.scheduler.batch import Align, Batch, Chunk, Encode, Feed, Score
+from foveal_engine.scheduler.batch import PENDING, Align, Batch, Chunk, Encode, Feed, Score
 from foveal_engine.scheduler.cache.encoder import EncoderCache, Entry
 from foveal_engine.scheduler.request import Request
 from foveal_shared.messages import Unit
@@ -19,7 +19,24 @@ def chunk_of(request: Request, end: int, feeds: list[Feed]) -> Chunk:
     parts = feeds, draw, shift, axes, request.context, score
     alignment = request.sampling.alignment
     align = Align(request.tokens, alignment) if alignment and end == len(request.tokens) else None
-    return Chunk(request.id, start, tokens, request.tables, *parts, copies=request.copies, align=align)
+    pool = request.sampling.pooling if request.pools_every_row or end == len(request.tokens) else None
+    return Chunk(
+        request.id,
+        start,
+        tokens,
+        request.tables,
+        *parts,
+        copies=request.copies,
+        align=align,
+        pool=pool,
+        adapter=request.adapter,
+    )
+
+
+def pending_chunk(request: Request) -> Chunk:
+    """The position of the token that the step before will draw."""
+    parts = request.tables, (), request.draw, request.positions.shift, None, request.context
+    return Chunk(request.id, len(request.tokens), (PENDING,), *parts, adapter=request.adapter)
 
 
 def _score(request: Request, end: int) -> Score | None:
@@ -32,9 +49,9 @@ def _score(request: Request, end: int) -> Score | None:
 class Prefiller:
     """Every cost is in decoder tokens."""
 
-    def __init__(self, entries: EncoderCache, whole_spans: bool) -> None:
+    def __init__(self, entries: EncoderCache, whole_spans: bool, whole_prompts: bool = False) -> None:
         self._entries = entries
-        self._whole_spans = whole_spans
+        self._whole_spans, self._whole_prompts = whole_spans, whole_prompts
 
     def cost(self, request: Request) -> float:
         """The work between the request and its next token."""
@@ -69,8 +86,9 @@ class Prefiller:
             feeds.append(Feed(entry, span.row + end - span.start, end - request.computed, rows))
             end, budget = end + rows, max(budget - rows, 0)
         else:
-            text = min(len(request.tokens) - end, budget)
-            end, budget = end + text, budget - text
+            text = len(request.tokens) - end
+            text = text if self._whole_prompts else min(text, budget)
+            end, budget = end + text, max(budget - text, 0)
         if end > request.computed:
             (batch.skipped if request.only_encodes else batch.chunks).append(chunk_of(request, end, feeds))
         return budget
@@ -85,7 +103,10 @@ class Prefiller:
         if not entry.stages_left:
             return budget
         fitting = int(budget * entry.work.stages / max(entry.work.cost, 1))
-        encode = Encode(entry, range(entry.stage, entry.stage + min(max(fitting, 1), entry.stages_left)))
+        stages = range(entry.stage, entry.stage + min(max(fitting, 1), entry.stages_left))
+        encode = Encode(
+            entry, stages, request.adapter if request.adapter and request.adapter.tower_key else None
+        )
         batch.encodes.append(encode)
         entry.stage = encode.stages.stop
         if entry.stages_left:

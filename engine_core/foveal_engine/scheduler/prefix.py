@@ -22,7 +22,8 @@ class Prefixes:
         """The first position to compute. It lies past the hit where that spares the last rows of media."""
         if request.tables:
             return request.computed
-        may_skip = self._prefix_caching and not (request.only_encodes or request.lacks_scores)
+        needs_rows = request.lacks_scores or request.pools_every_row
+        may_skip = self._prefix_caching and not (request.only_encodes or needs_rows)
         return hit * BLOCK_TOKENS + (self._cache.rest_of_media(request, hit) if may_skip else 0)
 
     def lacking(self, request: Request) -> range:
@@ -52,7 +53,9 @@ class Prefixes:
         return False
 
     def _shareable(self, request: Request) -> int:
-        if request.only_encodes or not (self._prefix_caching or request.takes_over_kv):
+        if request.only_encodes or request.pools_every_row:
+            return 0
+        if not (self._prefix_caching or request.takes_over_kv):
             return 0
         return (len(request.tokens) - 1) // BLOCK_TOKENS  # the last token's logits are needed
 

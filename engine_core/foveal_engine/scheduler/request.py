@@ -5,13 +5,16 @@ from collections.abc import Iterator
 from itertools import takewhile
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from foveal_engine.scheduler.batch import Draw, LogitsProcessor, Sample
 from foveal_engine.scheduler.cache.encoder import Entry, Rows
 from foveal_engine.scheduler.cache.pool import BLOCK_TOKENS, block_key
 from foveal_engine.scheduler.drafts import Drafter
 from foveal_engine.scheduler.positions import Positions
 from foveal_shared.constraints import Grammar
-from foveal_shared.keys import BlockKey
+from foveal_shared.keys import BlockKey, digest
 from foveal_shared.messages import NO_TOKEN, FinishReason, Logprobs, Pixels, Span, Submit, Token, Unit, Work
 from foveal_shared.sampling import SamplingParams
 
@@ -26,7 +29,10 @@ class Request:
         self.arrival = arrival
         self.sampling = submit.sampling
         self.choice = submit.choice
-        self.tenant = submit.tenant
+        self.adapter = submit.adapter
+        self._root_key = b"tenant:" + submit.tenant
+        if submit.adapter and submit.adapter.decoder_key:
+            self._root_key = b"adapter:" + digest(submit.tenant, submit.adapter.decoder_key)
         self.owner, self.group = submit.owner, (submit.owner, submit.group)
         self.is_background = submit.is_background
         self.units = submit.units
@@ -49,13 +55,15 @@ class Request:
         self.only_encodes = ec.get("encode_only") is True and not (self.context_unit or submit.generated)
         self.takes_over_kv = kv.get("do_remote_prefill") is True
         self.hands_over_kv = kv.get("do_remote_decode") is True and not self.only_encodes
-        self.hands_over_units = bool(self.spans) and (self.only_encodes or self.sampling.max_tokens in (0, 1))
+        is_brief = self.sampling.max_tokens in (0, 1) and not self.sampling.pooling
+        self.hands_over_units = bool(self.spans) and (self.only_encodes or is_brief)
         # A resumed choice has sent its prompt's scores with its first token.
         resumed = bool(submit.generated)
         self.wants_scores = self.sampling.prompt_logprobs is not None and not (resumed or self.only_encodes)
 
         self.computed = 0  # positions that have been through the decoder, or were found in the cache
         self.scores: list[Logprobs] = []  # of the prompt's tokens, from the second on
+        self.vector: NDArray[np.float32] | None = None  # the sum of what its chunks have pooled
         self.tables: list[list[int]] = []  # its blocks for each group of layers; empty while it holds none
         self.held_blocks = 0
         self.copies: list[
@@ -108,6 +116,11 @@ class Request:
         return self.wants_scores and len(self.scores) < self.prompt_length - 1
 
     @property
+    def pools_every_row(self) -> bool:
+        """If so it takes no prefix hit, since a cached block has no rows."""
+        return self.sampling.pooling is not None and self.sampling.pooling.mode == "mean"
+
+    @property
     def lacks_context(self) -> bool:
         return self.context is None and self.context_unit is not None
 
@@ -142,7 +155,7 @@ class Request:
         return unit != self.context_unit and self._consumed_at.get(unit, 0) <= self.computed
 
     def block_key(self, index: int) -> BlockKey:
-        """The key of a full block: a chain over the tenant, the tokens, and the units that they see.
+        """The key of a full block: a chain over the tenant, the adapter, the tokens and their units.
 
         The store's entries are named after it, so it is part of the store's format.
         """
@@ -154,7 +167,7 @@ class Request:
     def key_up_to(self, end: int) -> BlockKey:
         """The key of the block that has the position before `end`, as far as that position."""
         index = (end - 1) // BLOCK_TOKENS
-        parent, start = self.block_key(index - 1) if index else b"tenant:" + self.tenant, index * BLOCK_TOKENS
+        parent, start = self.block_key(index - 1) if index else self._root_key, index * BLOCK_TOKENS
         return block_key(parent, self.tokens[start:end], self._media_between(start, end))
 
     def media_ends(self, index: int) -> list[int]:
@@ -183,6 +196,8 @@ class Request:
         scores = self.scores if is_first and self.wants_scores else None
         counts = cached, self.encoded_tokens
         rest: dict[str, Any] = {"work": work, "prompt_logprobs": scores, "aligned_rows": sample.aligned_rows}
+        if self.vector is not None:
+            rest["vector"] = (self.vector / (self.prompt_length if self.pools_every_row else 1)).tobytes()
         return Token(self.id, sample.token, sample.logprobs, reason, *counts, **rest)
 
     def _finish_reason(self, token: int) -> FinishReason | None:

@@ -17,7 +17,7 @@ from operator import attrgetter
 
 from msgspec.structs import replace
 
-from foveal_engine.scheduler.batch import PENDING, Batch, Chunk, LogitsProcessor, Result, Sample
+from foveal_engine.scheduler.batch import Batch, Chunk, LogitsProcessor, Result, Sample
 from foveal_engine.scheduler.cache.encoder import EncoderCache
 from foveal_engine.scheduler.cache.manager import KVCacheManager
 from foveal_engine.scheduler.cache.pixels import PixelExchange
@@ -30,7 +30,7 @@ from foveal_engine.scheduler.fairness import (
     to_preempt_for,
     to_take_states_from,
 )
-from foveal_engine.scheduler.prefill import Prefiller
+from foveal_engine.scheduler.prefill import Prefiller, pending_chunk
 from foveal_engine.scheduler.prefix import Prefixes
 from foveal_engine.scheduler.request import Request
 from foveal_engine.scheduler.speculation import Drafts, Speculation, decoding_chunk, with_room
@@ -61,6 +61,7 @@ class Policy:
     # A span's rows attend both ways, so no chunk may end inside one. A prefix hit may: its rows were
     # computed with the whole span, and their blocks' keys cover the whole unit.
     whole_spans: bool = False
+    whole_prompts: bool = False  # the same for a prompt of text, which takes no prefix hit
     has_store: bool = False
     budget_beside_streams: int | None = None  # the most that prefills add to a step in which others decode
     speculation: Speculation | None = None
@@ -76,7 +77,7 @@ class Scheduler:
         self._scores = ScoreCache()
         self._prefixes = Prefixes(cache, self._scores, policy.prefix_caching)
         self._exchange = PixelExchange(entries)
-        self._prefiller = Prefiller(entries, policy.whole_spans)
+        self._prefiller = Prefiller(entries, policy.whole_spans, policy.whole_prompts)
         self._transfers = Transfers(cache, entries, policy.has_store)
         self._requests: dict[str, Request] = {}
         self._running: list[Request] = []
@@ -223,16 +224,16 @@ class Scheduler:
             pending = len(request.tokens)
             if pending % BLOCK_TOKENS == 0 and not self._cache.allocate(request, pending):
                 return Batch()
-        chunks = [
-            Chunk(r.id, len(r.tokens), (PENDING,), r.tables, (), r.draw, r.positions.shift, None, r.context)
-            for r in going_on
-        ]
+        chunks = [pending_chunk(request) for request in going_on]
         self._steps += 1
         return self._send(Batch(chunks=chunks))
 
     def complete(self, batch: Batch, result: Result) -> None:
         """Take in what the runner did. Requests that were aborted meanwhile are passed over."""
         self._batches_out -= bool(batch)
+        for adapter, message in result.refused_adapters.items():
+            for request in [r for r in self._requests.values() if r.adapter == adapter]:
+                self.fail(request.id, message, "lora_request")
         for entry, message in result.failed_entries.items():
             self._entries.discard(entry)
             for request in [r for r in self._requests.values() if r.pinned.get(entry.unit) is entry]:
@@ -260,6 +261,9 @@ class Scheduler:
             else:
                 if chunk.score:
                     self._scores.add(request, result.scores[request.id])
+                if chunk.pool:
+                    vector = result.vectors[request.id]
+                    request.vector = vector if request.vector is None else request.vector + vector
                 self._advance(request, chunk, result.samples.get(request.id))
 
     def _plan_drafts(self, requests: list[Request]) -> dict[Request, Drafts]:
@@ -467,7 +471,7 @@ class Scheduler:
         self._cache.release(request)
         for entry in request.pinned.values():
             self._entries.unpin(entry)
-        request.pinned, request.context, request.computed = {}, None, 0
+        request.pinned, request.context, request.vector, request.computed = {}, None, None, 0
 
 
 def _move(request: Request, source: list[Request], target: list[Request]) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from foveal_shared.messages import Pixels, Submit
-from foveal_shared.sampling import check_sampling
+from foveal_shared.sampling import Pooling, check_sampling
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,6 +17,7 @@ class Validator:
     # The rows that the encoder gives for these pixels. `None` for a model that reads only text.
     rows_for: Callable[[Pixels], int] | None
     attends: bool = False  # the model has cross-attention
+    has_two_towers: bool = False
 
     def check_submit(self, submit: Submit) -> None:
         check_sampling(submit.sampling, self.vocab_size)
@@ -44,6 +45,11 @@ class Validator:
             raise ValueError(
                 "an alignment needs cross-attention, max_tokens at 0, and tokens and rows that exist"
             )
+        pooling = submit.sampling.pooling
+        if pooling and (max_tokens or self.attends):
+            raise ValueError("pooling needs max_tokens at 0, and a model without cross-attention")
+        if self.has_two_towers and (pooling != Pooling() or (submit.spans and length > 1)):
+            raise ValueError("the model only pools the last row of a text, or of one picture")
         self.check_pixels(submit.pixels)
 
     def check_pixels(self, sent: Sequence[Pixels]) -> None:

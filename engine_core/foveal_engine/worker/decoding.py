@@ -1,6 +1,6 @@
 """One pass of the decoder over a batch's chunks, by the fastest way that works on the device."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate
@@ -16,6 +16,7 @@ from foveal_engine.kernels.cuda.copies import upload
 from foveal_engine.kernels.device import Placement
 from foveal_engine.kernels.kv_cache import KVCache
 from foveal_engine.kernels.tables import rotary_positions
+from foveal_engine.layers.lora import RowAdapters
 from foveal_engine.models.base import Extras, Model, Wanted
 from foveal_engine.models.decoder import TunedDecoder
 from foveal_engine.scheduler.batch import NO_STATE, Chunk
@@ -29,6 +30,7 @@ class Outputs(NamedTuple):
     logits: Tensor | None  # float32, a row for each chunk that draws a token, and for each draft
     to_score: dict[str, Tensor]  # by request id, the decoder's rows at the positions that are to be scored
     hidden: Tensor | None = None  # all the decoder's rows, if they are asked for
+    to_pool: Mapping[str, Tensor] = {}  # by request id, the rows of its chunk
 
 
 class DecoderPass:
@@ -60,29 +62,36 @@ class DecoderPass:
 
     @torch.inference_mode()
     def run(
-        self, chunks: Sequence[Chunk], tokens: Tensor | None = None, embeddings: Tensor | None = None
+        self,
+        chunks: Sequence[Chunk],
+        tokens: Tensor | None = None,
+        embeddings: Tensor | None = None,
+        adapters: RowAdapters | None = None,
     ) -> Outputs:
         """`tokens`, on the device, take the place of the chunks' own. `embeddings` are for a whole step."""
         is_whole = len(chunks) <= self._whole_chunks
+        graphs = None if adapters else self._graphs  # they were recorded with the base model
         for chunk in chunks:
             for source, target in chunk.copies:
                 self.cache.copy_block(source, target)
         if tokens is None:
             tokens = self._indices([token for chunk in chunks for token in chunk.tokens])
-        if self._graphs and self._graphs.decodes(chunks) and not is_whole:
+        if graphs and graphs.decodes(chunks) and not is_whole:
             self._count_layers()
-            return Outputs(self._graphs.logits(chunks, tokens), {})
+            return Outputs(graphs.logits(chunks, tokens), {})
         firsts = list(accumulate((len(chunk.tokens) for chunk in chunks), initial=0))
         placed = list(zip(chunks, map(slice, firsts, firsts[1:]), strict=True))
         hidden, extras = (
             self._inputs(placed, tokens) if embeddings is None else (embeddings, Extras(tokens=tokens))
         )
         last = [row for c, rows in placed if c.draw for row in range(rows.stop - 1 - c.drafts, rows.stop)]
-        if self._graphs and self._graphs.prefills(chunks):
+        if graphs and graphs.prefills(chunks):
             self._count_layers()
-            hidden = self._graphs.forward(hidden, chunks, extras)
+            hidden = graphs.forward(hidden, chunks, extras)
         else:
-            needs_all = is_whole or any(chunk.score for chunk in chunks)
+            needs_all = is_whole or any(chunk.score or chunk.pool for chunk in chunks)
+            if adapters:
+                extras = replace(extras, adapters=adapters)
             if self._skips_rows and len(last) < len(hidden) and not needs_all:
                 extras = replace(extras, wanted=Wanted(self._indices(last), partial(self._of_ends, chunks)))
             attention = self._attention(self.cache, chunks, self._on_layer, self._both_ways)
@@ -93,10 +102,11 @@ class DecoderPass:
             if chunk.score
         }
         whole = hidden if is_whole else None
+        to_pool = {chunk.request_id: hidden[rows] for chunk, rows in placed if chunk.pool}
         if not last:
-            return Outputs(None, to_score, whole)
+            return Outputs(None, to_score, whole, to_pool)
         logits = self._decoder.logits(hidden if len(last) == len(hidden) else hidden[self._indices(last)])
-        return Outputs(logits if logits.dtype is torch.float32 else logits.float(), to_score, whole)
+        return Outputs(logits if logits.dtype is torch.float32 else logits.float(), to_score, whole, to_pool)
 
     def _of_ends(self, chunks: Sequence[Chunk]) -> AttentionBackend:
         """A step of the rows that draw a token, for the layers that only read the cache."""

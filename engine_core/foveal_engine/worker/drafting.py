@@ -103,7 +103,7 @@ class ModelDrafter:
                     torch.tensor([token for step in steps for token in step.tokens]), self._device
                 )
                 inputs = self._head.inputs(tokens, torch.cat(before))
-            logits, _, hidden = self._pass.run(steps, embeddings=inputs)
+            logits, _, hidden, _ = self._pass.run(steps, embeddings=inputs)
             assert logits is not None, "every step draws"
             logits = pad(logits, (0, self._target.text.vocab_size - logits.shape[1]), value=_UNLIKELY)
             drawn, going, end = sample(logits, [step.draw for step in steps]), [], 0

@@ -4,13 +4,18 @@ import logging
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from time import perf_counter
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from foveal_engine.kernels.cuda.copies import rows_of
 from foveal_engine.kernels.device import Placement, check_device, is_out_of_memory
+from foveal_engine.layers.lora import RowAdapters
+from foveal_engine.models.adapters import Adapters
 from foveal_engine.models.base import Model
 from foveal_engine.scheduler.batch import Batch, Chunk, Encode, Result, Sample
 from foveal_engine.worker.alignment import align
@@ -18,8 +23,10 @@ from foveal_engine.worker.decoding import DecoderPass, Outputs
 from foveal_engine.worker.drafting import ModelDrafter
 from foveal_engine.worker.logprobs import score
 from foveal_engine.worker.options import RunnerOptions
+from foveal_engine.worker.pooling import as_vector, pool
 from foveal_engine.worker.sampler import Drawing
 from foveal_engine.worker.verifying import NOT_FINITE, draw_tokens, record
+from foveal_shared.adapters import Adapter
 from foveal_shared.messages import NO_TOKEN
 
 logger = logging.getLogger(__name__)
@@ -48,11 +55,12 @@ class Runner:
         options: RunnerOptions,
         state_slots: int = 0,
         drafter: ModelDrafter | None = None,
+        adapters: Adapters | None = None,
     ) -> None:
         self.layers = 0  # run so far; the supervisor's sign of progress inside a long step
         self.threads = self._threads_in_use = torch.get_num_threads()  # it may be set from any thread
         self.model = model
-        self._placement = placement
+        self._placement, self._adapters = placement, adapters or Adapters(None, Path(), placement)
         self._batches_units = options.batch_units and bool(model.encoder and model.encoder.shares_passes)
         self._drafter, seen = drafter, drafter.most_chunks_seen if drafter else 0
         self._pass = DecoderPass(model, placement, blocks, options, self._count_layer, state_slots, seen)
@@ -95,11 +103,18 @@ class Runner:
         """Give the device its work, without waiting for it. `tokens` stand for the pending ones."""
         result, began = Result(), perf_counter()
         self._follow_threads()
+        self._load_adapters(batch, result)
         for encodes in self._groups(batch.encodes):
             self._encode_or_isolate(encodes, result)
         encoded_at = perf_counter()
         result.encoder_seconds = encoded_at - began
         chunks = [c for c in batch.chunks if result.failed_entries.keys().isdisjoint(c.entries)]
+        if result.refused_adapters:
+            chunks = [chunk for chunk in chunks if chunk.adapter not in result.refused_adapters]
+        if self.model.has_two_towers:  # a picture's vector is its unit's row
+            for chunk in (chunk for chunk in chunks if chunk.feeds):
+                _record_vector(chunk, as_vector(chunk.feeds[0].entry.value), result)
+            chunks = [chunk for chunk in chunks if not chunk.feeds]
         if self._drafter:
             chunks = self._drafter.fill(chunks)
             result.drafted = {chunk.request_id: chunk.drafts for chunk in chunks}
@@ -131,8 +146,29 @@ class Runner:
 
     def _groups(self, encodes: Sequence[Encode]) -> list[list[Encode]]:
         """Group the units that are encoded whole. An entry's earlier stages stay before its later ones."""
-        whole = [encode for encode in encodes if self._batches_units and encode.shares == (0, 1)]
-        return [whole, *([encode] for encode in encodes if not whole or encode.shares != (0, 1))]
+        whole: dict[Adapter | None, list[Encode]] = {}
+        others = []
+        for encode in encodes:
+            if self._batches_units and encode.shares == (0, 1):
+                whole.setdefault(encode.adapter, []).append(encode)
+            else:
+                others.append([encode])
+        return [*whole.values(), *others]
+
+    def _load_adapters(self, batch: Batch, result: Result) -> None:
+        parts: list[Encode | Chunk] = [*batch.encodes, *batch.chunks]
+        if not (needed := {part.adapter for part in parts if part.adapter}):
+            return
+        for adapter in needed:
+            try:
+                self._adapters.load(adapter)
+            except Exception as error:
+                check_device(self._placement.device)
+                result.refused_adapters[adapter] = message = f"cannot be used: {error}"
+                failed = (encode.entry for encode in batch.encodes if encode.adapter == adapter)
+                result.failed_entries |= dict.fromkeys(failed, message)
+            self._count_layer()
+        self._adapters.trim(needed)
 
     def _encode_or_isolate(self, encodes: Sequence[Encode], result: Result) -> None:
         """Encode a group, or else repeat it unit by unit. A group begins at the pixels, so that is safe."""
@@ -155,7 +191,9 @@ class Runner:
     def _encode(self, encodes: Sequence[Encode]) -> None:
         encoder, entries = self.model.encoder, [encode.entry for encode in encodes]
         assert encoder is not None, "validation refuses a unit for a text model"
-        values = encoder.run([entry.value for entry in entries], *encodes[0].shares, self._count_layer)
+        first, given = encodes[0], [entry.value for entry in entries]
+        adapter = self._adapters[first.adapter] if first.adapter else None
+        values = encoder.run(given, *first.shares, self._count_layer, adapter)
         for entry, value in zip(entries, values, strict=True):
             entry.value = value
 
@@ -170,7 +208,9 @@ class Runner:
             self._threads_in_use = threads
 
     def _decode(self, chunks: Sequence[Chunk], tokens: Tensor | None = None) -> Outputs:
-        outputs = self._pass.run(chunks, tokens)
+        each = [self._adapters[c.adapter] if c.adapter and c.adapter.decoder_key else None for c in chunks]
+        rows = (adapter for adapter, chunk in zip(each, chunks, strict=True) for _ in chunk.tokens)
+        outputs = self._pass.run(chunks, tokens, adapters=RowAdapters(list(rows)) if any(each) else None)
         if self._drafter and outputs.hidden is not None:
             self._drafter.see(chunks, outputs.hidden)
         return outputs
@@ -190,13 +230,17 @@ class Runner:
                 logger.exception("a request could not be decoded")
 
     def _answer(self, chunks: Sequence[Chunk], outputs: Outputs, result: Result) -> None:
-        """Give each chunk the scores, the alignment and the token that it asks for."""
+        """Give each chunk the scores, the vector, the alignment and the token that it asks for."""
         for chunk in chunks:
             if chunk.score:
                 scores = score(self._head, outputs.to_score[chunk.request_id], chunk.score)
                 result.scores[chunk.request_id] = scores
                 if not all(math.isfinite(logprobs.chosen) for logprobs in scores):
                     result.failed_requests[chunk.request_id] = NOT_FINITE
+            if chunk.pool:
+                _record_vector(
+                    chunk, pool(self.model.decoder, outputs.to_pool[chunk.request_id], chunk.pool), result
+                )
             if chunk.align and chunk.context:
                 rows = align(self.model.decoder, chunk.align, chunk.context.value, self._count_layer)
                 result.samples[chunk.request_id] = Sample(NO_TOKEN, aligned_rows=rows)
@@ -209,3 +253,9 @@ class Runner:
         """Scoring a long chunk can take as long as its layers, so each piece counts as progress."""
         self._count_layer()
         return self.model.decoder.logits(hidden)
+
+
+def _record_vector(chunk: Chunk, vector: NDArray[np.float32], result: Result) -> None:
+    result.vectors[chunk.request_id] = vector
+    if not np.isfinite(vector).all():
+        result.failed_requests[chunk.request_id] = NOT_FINITE

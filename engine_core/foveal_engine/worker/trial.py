@@ -24,7 +24,7 @@ from foveal_shared.architecture import takes_grids
 from foveal_shared.disk_cache import cached_by_files
 from foveal_shared.keys import UnitKey, digest, file_status
 from foveal_shared.messages import Grid, Span, Unit
-from foveal_shared.sampling import SamplingParams
+from foveal_shared.sampling import Pooling, SamplingParams
 from foveal_shared.weights import weight_files
 
 _ROWS = 4  # of a unit that are prefilled, so that the whole request fits one block
@@ -39,6 +39,11 @@ def try_model(runner: Runner, folder: Path, placement: Placement) -> None:
     model, tokens = runner.model, [1] * (_ROWS + 2)
     draw = Draw(_GREEDY, 0, tokens, len(tokens))
     chunk = Chunk("", 0, tokens.copy(), [[block] for block in range(len(model.kv_shape.groups))], draw=draw)
+    if model.has_two_towers:
+        _encoded(runner, folder, placement)
+        _run(runner, Batch(chunks=[replace(chunk, draw=None, pool=Pooling())]))
+        runner.layers = 0
+        return
     if model.tower:
         chunk = _with_unit(chunk, model, _encoded(runner, folder, placement))
     first = _run(runner, Batch(chunks=[replace(chunk, saves=[(chunk.end, 0)])]))

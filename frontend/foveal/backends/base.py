@@ -69,6 +69,7 @@ class Backend(ABC):
     takes_resized_images = True  # false if a remote worker gets files, and resizes them itself
     takes_drafts = False  # whether a choice's `prediction` is of any use
     least_max_tokens = 0  # a remote worker cannot prefill without drawing a token
+    gives_raw_vectors = True  # a remote worker normalises them as its own settings say
     is_on_cpu = False  # set once it is ready; no remote worker names its device
     most_frame_rows: int | None = None  # set once it is ready, if a GPU cannot take the video budget
     _refusal: str | None = None  # why it has stopped

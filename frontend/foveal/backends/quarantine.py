@@ -81,5 +81,5 @@ def _fingerprint(choices: Sequence[Choice]) -> bytes:
     firsts = (
         (choice.prompt, replace(choice.sampling, seed=None)) for choice in choices if choice.number == 0
     )
-    parts = ((p.tenant, p.tokens, [item.key for item in p.items], sampling) for p, sampling in firsts)
+    parts = ((p.scope, p.tokens, [item.key for item in p.items], sampling) for p, sampling in firsts)
     return digest(*map(msgspec.msgpack.encode, parts))

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, get_args
 
 from msgspec import convert
 
-from foveal.cli.values import json_object, speculative_config, within
+from foveal.cli.values import json_object, lora_module, speculative_config, within
 from foveal.media.config import MediaConfig
 from foveal.server.config import ServerConfig
 from foveal_shared.config import (
@@ -18,6 +18,7 @@ from foveal_shared.config import (
     EngineConfig,
     ModelImpl,
     Quantization,
+    Runner,
 )
 
 if TYPE_CHECKING:
@@ -70,6 +71,17 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
     add, count, mebibytes = parser.add_argument, within(int, 1), within(float, 0)
     add("--served-model-name", metavar="NAME", help="the name that requests use (MODEL)")
     add_engine_flags(parser)
+    add("--runner", choices=get_args(Runner), help="pooling makes a generating model embed (auto)")
+    add(
+        "--lora-modules",
+        nargs="+",
+        action="extend",
+        type=lora_module,
+        metavar="NAME=PATH",
+        help="PEFT adapters, from folders or the hub, that requests choose by their names",
+    )
+    add("--max-lora-rank", type=count, metavar="N", help="refuse an adapter of a higher rank (no limit)")
+    add("--enable-lora", action="store_true", help="vLLM's flag; it changes nothing")
     add("--chat-template", metavar="FILE", help="a Jinja file, or the template's text (the model's)")
     add("--max-model-len", type=count, metavar="N", help="tokens of prompt and answer together (the model's)")
     add("--max-num-seqs", type=count, metavar="N", help="choices that run at once (64)")

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from foveal_shared.config import SpeculativeConfig
+from foveal_shared.config import LoraModule, SpeculativeConfig
 
 Number = TypeVar("Number", int, float)
 
@@ -71,6 +71,16 @@ def json_object(text: str) -> dict[str, object]:
     if not isinstance(value, dict):
         raise argparse.ArgumentTypeError(f"{text!r} is not a JSON object")
     return value
+
+
+def lora_module(text: str) -> LoraModule:
+    """As vLLM, this takes `NAME=PATH`, or a JSON object with those two."""
+    name, _, path = text.partition("=")
+    given = json_object(text) if text.lstrip().startswith("{") else {"name": name, "path": path}
+    try:
+        return msgspec.convert(given, LoraModule)
+    except msgspec.ValidationError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not NAME=PATH") from None
 
 
 def speculative_config(text: str) -> SpeculativeConfig:

@@ -10,6 +10,7 @@ from foveal.inputs.markup import Markup
 from foveal.media.content import Content
 from foveal.media.item import MediaPart
 from foveal.media.units import Item
+from foveal_shared.adapters import Adapter
 from foveal_shared.keys import digest
 from foveal_shared.messages import Span
 
@@ -34,6 +35,7 @@ class Prompt(Struct, frozen=True):
     pages_param: str | None = None  # the option that chooses its documents' pages, once they are opened
     least_room: int = 0  # the tokens that it must leave for an answer
     is_background: bool = False  # nobody waits for it
+    adapter: Adapter | None = None
 
     @property
     def media(self) -> Sequence[MediaPart]:
@@ -91,6 +93,12 @@ class PreparedPrompt(Struct, frozen=True):
     contents: Mapping[str, Content] = {}  # what each media part was read as, by its path
     warnings: tuple[str, ...] = ()  # of what the model does not get, or gets less of
     pages_param: str | None = None
+    adapter: Adapter | None = None
+
+    @property
+    def scope(self) -> bytes:
+        """What tells equal prompts apart: the tenant and the adapter."""
+        return self.tenant + (self.adapter.name.encode(errors="surrogatepass") if self.adapter else b"")
 
     @property
     def unexpanded(self) -> list[int]:

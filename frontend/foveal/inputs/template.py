@@ -80,9 +80,9 @@ class ChatTemplate:
     def render(self, conversation: Conversation, escape: Escape) -> str:
         """Render the prompt, with one placeholder for each item. `escape` is applied to a caller's text."""
         try:
-            tools = _escaped(conversation.tools.shown, escape) if conversation.tools else None
+            tools = escaped(conversation.tools.shown, escape) if conversation.tools else None
             messages = self._adapt([_escaped_message(m, escape) for m in conversation.messages], tools)
-            variables = _escaped(conversation.variables, escape)
+            variables = escaped(conversation.variables, escape)
             text = self._render(
                 [self._message(message) for message in messages],
                 **variables,
@@ -97,10 +97,10 @@ class ChatTemplate:
         follows_result = conversation.add_generation_prompt and messages[-1].role == "tool"
         return text + self._missing_opening(text, variables) if follows_result else text
 
-    def markers_around(self, placeholder: str) -> tuple[str, str]:
-        """What the template writes before and after each image's placeholder."""
-        image = MediaPart("image", None, "", None)
-        pieces = self._probe_message("user", "usual", _as_list((image, image, "Q1"))).split(placeholder)
+    def markers_around(self, placeholder: str, modality: Modality = "image") -> tuple[str, str]:
+        """What the template writes before and after each item's placeholder."""
+        item = MediaPart(modality, None, "", None)
+        pieces = self._probe_message("user", "usual", as_list((item, item, "Q1"))).split(placeholder)
         closing = pieces[-1].partition("Q1")[0]
         return (pieces[1].removeprefix(closing), closing) if len(pieces) == 3 else ("", "")
 
@@ -142,7 +142,7 @@ class ChatTemplate:
         texts = [part for part in parts if isinstance(part, str)]
         content: object
         if self._takes_parts and (len(texts) < len(parts) or not self._takes_string.get(message.role)):
-            content = _as_list(parts)
+            content = as_list(parts)
         else:
             content = "\n".join(texts)
         converted = {"role": message.role, "content": content, **message.extras}
@@ -169,7 +169,7 @@ class ChatTemplate:
     def _moves_media(self, modality: Modality) -> bool:
         """Whether the template moves an item of this modality out from between two texts."""
         probes = ("Q1", "Q2"), ("Q1", MediaPart(modality, None, "", None), "Q2")
-        without, text = (self._probe_message("user", "usual", _as_list(parts)) for parts in probes)
+        without, text = (self._probe_message("user", "usual", as_list(parts)) for parts in probes)
         return text != without and "Q1Q2" in text
 
     @functools.cached_property
@@ -197,7 +197,7 @@ class ChatTemplate:
             loses_the_first = (role, place) == ("system", "later") and "Q5" not in text
             return _prints_the_text(text) and not loses_the_first
         item = MediaPart(modality, None, "", None)
-        without, text = (self._probe_message(role, place, _as_list(p)) for p in (("Q1",), ("Q1", item)))
+        without, text = (self._probe_message(role, place, as_list(p)) for p in (("Q1",), ("Q1", item)))
         return text != without and _prints_the_text(text)
 
     def _probe_message(self, role: str, place: str, content: object) -> str:
@@ -217,12 +217,14 @@ class ChatTemplate:
             return ""
 
     def _render(self, messages: list[Any], **variables: Any) -> str:
-        from transformers.utils.chat_template_utils import render_jinja_template
+        return render_source(self._source, messages, {**self._special_tokens, **variables})
 
-        rendered: Any = render_jinja_template(
-            [messages], chat_template=self._source, **{**self._special_tokens, **variables}
-        )
-        return str(rendered[0][0])
+
+def render_source(source: str, messages: list[Any], variables: Mapping[str, Any]) -> str:
+    from transformers.utils.chat_template_utils import render_jinja_template
+
+    rendered: Any = render_jinja_template([messages], chat_template=source, **variables)
+    return str(rendered[0][0])
 
 
 def _places(messages: Sequence[Message]) -> Iterator[str]:
@@ -240,7 +242,7 @@ def _prints_the_text(prompt: str) -> bool:
     return "Q1" in prompt and "'Q1'" not in prompt  # quotes mean that a list's repr was printed
 
 
-def _as_list(parts: Sequence[Part]) -> list[dict[str, str]]:
+def as_list(parts: Sequence[Part]) -> list[dict[str, str]]:
     return [
         {"type": "text", "text": part}
         if isinstance(part, str)
@@ -253,12 +255,12 @@ def _escaped_message(message: Message, escape: Escape) -> Message:
     """Escape a message. A system prompt may describe tags and an answer may begin with one, so they stay."""
     keep_tags = message.role in ("system", "assistant")
     parts = tuple(escape(part, keep_tags) if isinstance(part, str) else part for part in message.parts)
-    return Message(message.role, parts, _escaped(message.extras, escape))
+    return Message(message.role, parts, escaped(message.extras, escape))
 
 
-def _escaped(value: Any, escape: Escape) -> Any:
+def escaped(value: Any, escape: Escape) -> Any:
     if isinstance(value, dict):
-        return {_escaped(name, escape): _escaped(entry, escape) for name, entry in value.items()}
+        return {escaped(name, escape): escaped(entry, escape) for name, entry in value.items()}
     if isinstance(value, list | tuple):
-        return [_escaped(entry, escape) for entry in value]
+        return [escaped(entry, escape) for entry in value]
     return escape(value) if isinstance(value, str) else value

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 from msgspec.structs import replace
 
 from foveal.errors import EngineError
+from foveal.llm.lora import LoraReader
 from foveal.llm.params import read_params
 from foveal.llm.settings import read_settings
 from foveal.models.download import with_models_found
@@ -34,6 +35,7 @@ class BackgroundPipeline:
         self.config = with_models_found(config)
         self.started: concurrent.futures.Future[Pipeline] = concurrent.futures.Future()
         self.started.set_running_or_notify_cancel()  # a waiter that is cancelled does not cancel it
+        self.loras = LoraReader(bool(config.backend))
         self._seeds = None if seed is None else random.Random(seed)
         self._requests: set[asyncio.Task[Any]] = set()
         self._closing = threading.Lock()

@@ -3,27 +3,35 @@
 import asyncio
 import os
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from functools import partial
 from itertools import count
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
+from msgspec.structs import replace
 from tqdm.auto import tqdm
 
 from foveal.errors import bad_request
 from foveal.inputs.prompt import Prompt
 from foveal.llm.arguments import reading
 from foveal.llm.background import BackgroundPipeline
+from foveal.llm.lora import LoRARequest
 from foveal.llm.params import SamplingParams
+from foveal.llm.pooling import PoolingParams, PoolingRequestOutput, pooled, read_fields, read_input, read_side
 from foveal.llm.prompts import is_one_prompt, read_prompt
 from foveal.llm.results import RequestOutput, answer
+from foveal.pipeline.pooling import Pooler
+from foveal.server.openai.embeddings import is_one_input
 from foveal.server.openai.messages import ChatFields, read_chat
 from foveal.server.reading.fields import Reader
-from foveal_shared import sampling
+from foveal.server.reading.pooling import paired
+from foveal_shared.adapters import Adapter
 
 Params = SamplingParams | Sequence[SamplingParams] | None
 Progress = bool | Callable[..., Any]
-_Request = tuple[str, Prompt, sampling.SamplingParams]
+Loras = LoRARequest | Sequence[LoRARequest | None] | None
+Output = TypeVar("Output", RequestOutput, PoolingRequestOutput)
+_Job = tuple[str, Callable[[], Awaitable[Output]]]  # a prompt's name for errors, and what runs it
 
 
 class LLM:
@@ -56,13 +64,18 @@ class LLM:
         self._shutdown()
 
     def generate(
-        self, prompts: Any, sampling_params: Params = None, *, use_tqdm: Progress = True
+        self,
+        prompts: Any,
+        sampling_params: Params = None,
+        *,
+        use_tqdm: Progress = True,
+        lora_request: Loras = None,
     ) -> list[RequestOutput]:
         """Continue prompts: strings, lists of token ids, or dicts with `prompt` and `multi_modal_data`."""
         named = {"prompt": prompts} if is_one_prompt(prompts) else _numbered("prompts", prompts)
         with reading() as reader:
             read = [read_prompt(reader, self._pipeline.options, named[param], param) for param in named]
-            requests = self._requests(reader, read, sampling_params)
+            requests = self._requests(reader, read, sampling_params, lora_request)
         return self._run(requests, use_tqdm)
 
     def chat(
@@ -70,6 +83,7 @@ class LLM:
         messages: Sequence[Mapping[str, Any]] | Sequence[Sequence[Mapping[str, Any]]],
         sampling_params: Params = None,
         use_tqdm: Progress = True,
+        lora_request: Loras = None,
         **fields: Any,
     ) -> list[RequestOutput]:
         """Answer one conversation, given as over HTTP, or a list of them.
@@ -83,19 +97,82 @@ class LLM:
         with reading() as reader:
             chats = {param: reader.read(ChatFields, fields | {"messages": named[param]}) for param in named}
             read = [read_chat(reader, self._pipeline.options, chats[param], param) for param in chats]
-            requests = self._requests(reader, read, sampling_params)
+            requests = self._requests(reader, read, sampling_params, lora_request)
         return self._run(requests, use_tqdm)
 
-    def _requests(self, reader: Reader, prompts: list[Prompt], params: Params) -> list[_Request]:
-        each = params if isinstance(params, list | tuple) else [params] * len(prompts)
-        if len(each) != len(prompts):
-            raise bad_request("sampling_params", f"has {len(each)} entries for {len(prompts)} prompts")
-        return [
-            (next(self._ids), prompt, self._background.params(reader, given))
-            for prompt, given in zip(prompts, each, strict=True)
-        ]
+    def embed(
+        self,
+        prompts: Any,
+        *,
+        use_tqdm: Progress = True,
+        pooling_params: PoolingParams | None = None,
+        lora_request: Loras = None,
+        **fields: Any,
+    ) -> list[PoolingRequestOutput]:
+        """Give each input a vector. It is what `generate` takes, or what `/v1/embeddings` does.
 
-    def _run(self, requests: list[_Request], use_tqdm: Progress) -> list[RequestOutput]:
+        `fields` are that route's, such as `prompt_name`.
+        """
+        is_one = is_one_input(prompts) if isinstance(prompts, list | tuple) else is_one_prompt(prompts)
+        named = {"prompt": prompts} if is_one else _numbered("prompts", prompts)
+        with reading() as reader:
+            options, shared = read_fields(reader, pooling_params, fields)
+            inputs = [read_input(reader, self._pipeline, shared, named[param], param) for param in named]
+        poolers = (Pooler(self._pipeline, options, a) for a in self._adapters(lora_request, len(inputs)))
+        runs = (partial(pooler.embed, inputs=[given]) for pooler, given in zip(poolers, inputs, strict=True))
+        jobs = [partial(pooled, self._pipeline, next(self._ids), run, False) for run in runs]
+        return self._run(list(zip(named, jobs, strict=True)), use_tqdm)
+
+    def score(
+        self,
+        data_1: Any,
+        data_2: Any,
+        /,
+        *,
+        use_tqdm: Progress = True,
+        pooling_params: PoolingParams | None = None,
+        lora_request: Loras = None,
+        **fields: Any,
+    ) -> list[PoolingRequestOutput]:
+        """Score one query against each document, or each query against its own."""
+        with reading() as reader:
+            options, shared = read_fields(reader, pooling_params, fields)
+            sides = {"data_1": data_1, "data_2": data_2}
+            queries, documents = (
+                read_side(reader, self._pipeline, shared, sides[name], name) for name in sides
+            )
+        pairs = paired(queries, documents, "data_1")
+        poolers = (Pooler(self._pipeline, options, a) for a in self._adapters(lora_request, len(pairs)))
+        runs = (partial(pooler.score, pairs=[pair]) for pooler, pair in zip(poolers, pairs, strict=True))
+        jobs = [partial(pooled, self._pipeline, next(self._ids), run, True) for run in runs]
+        return self._run([(d.settings.param, job) for d, job in zip(documents, jobs, strict=True)], use_tqdm)
+
+    def get_tokenizer(self) -> Any:
+        """The checkpoint's tokenizer, as transformers loads it."""
+        from transformers import AutoTokenizer
+
+        config = self._background.config
+        return AutoTokenizer.from_pretrained(config.model, trust_remote_code=config.trust_remote_code)
+
+    def _adapters(self, loras: Loras, count: int) -> list[Adapter | None]:
+        each = _one_for_each("lora_request", loras, count)
+        return [self._background.loras.read(self._pipeline.adapters, given) for given in each]
+
+    def _requests(
+        self, reader: Reader, prompts: list[Prompt], params: Params, loras: Loras
+    ) -> list[_Job[RequestOutput]]:
+        each = _one_for_each("sampling_params", params, len(prompts))
+        jobs: list[_Job[RequestOutput]] = []
+        for prompt, given, adapter in zip(prompts, each, self._adapters(loras, len(prompts)), strict=True):
+            request = (
+                next(self._ids),
+                replace(prompt, adapter=adapter),
+                self._background.params(reader, given),
+            )
+            jobs.append((prompt.param, partial(answer, self._pipeline, *request)))
+        return jobs
+
+    def _run(self, requests: Sequence[_Job[Output]], use_tqdm: Progress) -> list[Output]:
         make_bar = use_tqdm if callable(use_tqdm) else partial(tqdm, disable=not use_tqdm)
         with make_bar(total=len(requests), desc="Processed prompts", unit="prompt") as bar:
             future = self._background.submit(lambda: self._answer_all(requests, bar.update))
@@ -108,22 +185,22 @@ class LLM:
         return outputs
 
     async def _answer_all(
-        self, requests: list[_Request], advance: Callable[[], object]
-    ) -> list[RequestOutput]:
+        self, requests: Sequence[_Job[Output]], advance: Callable[[], object]
+    ) -> list[Output]:
         """Run `max_num_seqs` prompts at a time, to bound their media's memory. A failure stops no other."""
         slots = asyncio.Semaphore(self._background.config.max_num_seqs)
 
-        async def in_turn(request: _Request) -> RequestOutput:
+        async def in_turn(request: _Job[Output]) -> Output:
             async with slots:
-                output = await answer(self._pipeline, *request)
+                output = await request[1]()
             advance()
             return output
 
         results = await asyncio.gather(*map(in_turn, requests), return_exceptions=True)
-        outputs = [result if isinstance(result, RequestOutput) else None for result in results]
+        outputs = [None if isinstance(result, BaseException) else result for result in results]
         errors = {index: result for index, result in enumerate(results) if isinstance(result, BaseException)}
         for index, error in errors.items():
-            param = requests[index][1].param
+            param = requests[index][0]
             if len(requests) > 1:
                 if not str(error).startswith(param):
                     error.args = (f"{param}: {error}",)
@@ -131,6 +208,13 @@ class LLM:
             vars(error).update(outputs=outputs, errors=errors)
             raise error
         return list(filter(None, outputs))
+
+
+def _one_for_each(name: str, given: object, count: int) -> Sequence[object]:
+    each = given if isinstance(given, list | tuple) else [given] * count
+    if len(each) != count:
+        raise bad_request(name, f"has {len(each)} entries for {count} prompts")
+    return each
 
 
 def _numbered(name: str, values: Iterable[object]) -> dict[str, object]:

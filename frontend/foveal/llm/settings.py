@@ -1,6 +1,7 @@
 """The keyword arguments of `LLM` and `AsyncLLM`: the flags of `foveal serve`, by the same names."""
 
 import os
+from collections.abc import Mapping
 from typing import Any, ClassVar, get_args
 
 from foveal.media.config import MediaConfig
@@ -13,14 +14,14 @@ _DTYPES = {"half": "float16", "float": "float32"}
 
 class _Others(Fields, frozen=True):
     unsupported: ClassVar[Unsupported] = {
-        "enable_lora": (False,),
         "generation_config": ("auto",),
         "hf_overrides": ({},),
         "override_generation_config": ({},),
+        "own_adapter": (),
         "quantization": get_args(Quantization),
         "revision": ("main",),
     }
-    ignored = frozenset({"host", "port", "served_model_name"}).union(  # the first three are for a server
+    ignored = frozenset({"host", "port", "served_model_name", "enable_lora"}).union(
         EngineConfig.__struct_fields__, MediaConfig.__struct_fields__, ServerConfig.__struct_fields__
     )
 
@@ -33,6 +34,14 @@ def read_settings(reader: Reader, given: dict[str, Any]) -> tuple[EngineConfig, 
     given |= {name: os.fspath(value) for name, value in given.items() if isinstance(value, os.PathLike)}
     if isinstance(given.get("backend"), str):
         given["backend"] = [given["backend"]]
+    if isinstance(modules := given.get("lora_modules"), Mapping):
+        given["lora_modules"] = [{"name": name, "path": str(path)} for name, path in modules.items()]
+    elif isinstance(modules, list | tuple):  # as the flag takes them
+        pairs = (
+            dict(zip(("name", "path"), m.split("=", 1), strict=False)) if isinstance(m, str) else m
+            for m in modules
+        )
+        given["lora_modules"] = list(pairs)
     if "device" in given:
         given["device"] = str(given["device"])
     if "dtype" in given:

@@ -9,10 +9,13 @@ import weakref
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from typing import Any, Self
 
+from msgspec.structs import replace
+
 from foveal.errors import bad_request, quoted
 from foveal.inputs.prompt import Prompt
 from foveal.llm.arguments import reading
 from foveal.llm.background import BackgroundPipeline
+from foveal.llm.lora import LoRARequest
 from foveal.llm.params import SamplingParams
 from foveal.llm.prompts import read_prompt
 from foveal.llm.results import RequestOutput, aborted, answer
@@ -47,11 +50,19 @@ class AsyncLLM:
         self._shutdown()
 
     def generate(
-        self, prompt: Any, sampling_params: SamplingParams | None = None, request_id: str | None = None
+        self,
+        prompt: Any,
+        sampling_params: SamplingParams | None = None,
+        request_id: str | None = None,
+        *,
+        lora_request: LoRARequest | None = None,
     ) -> AsyncGenerator[RequestOutput, None]:
         """Yield the answer so far, until it is `finished`. Leaving the iterator aborts the request."""
         return self._stream(
-            lambda r, options: read_prompt(r, options, prompt, "prompt"), sampling_params, request_id
+            lambda r, options: read_prompt(r, options, prompt, "prompt"),
+            sampling_params,
+            request_id,
+            lora_request,
         )
 
     def chat(
@@ -59,6 +70,8 @@ class AsyncLLM:
         messages: Sequence[Mapping[str, Any]],
         sampling_params: SamplingParams | None = None,
         request_id: str | None = None,
+        *,
+        lora_request: LoRARequest | None = None,
         **fields: Any,
     ) -> AsyncGenerator[RequestOutput, None]:
         """Like `generate`, for one conversation given as over HTTP."""
@@ -66,7 +79,7 @@ class AsyncLLM:
         def read(reader: Reader, options: OptionResolver) -> Prompt:
             return read_chat(reader, options, reader.read(ChatFields, fields | {"messages": messages}))
 
-        return self._stream(read, sampling_params, request_id)
+        return self._stream(read, sampling_params, request_id, lora_request)
 
     async def abort(self, request_id: str) -> None:
         """Abort a request and end its iterator. It is harmless for a request that has ended."""
@@ -87,8 +100,12 @@ class AsyncLLM:
         read: Callable[[Reader, OptionResolver], Prompt],
         given: SamplingParams | None,
         request_id: str | None,
+        lora: LoRARequest | None,
     ) -> AsyncGenerator[RequestOutput, None]:
         pipeline = self._pipeline or await self._ready()
+        adapter = (
+            await asyncio.to_thread(self._background.loras.read, pipeline.adapters, lora) if lora else None
+        )
         request_id = uuid.uuid4().hex if request_id is None else request_id
         if request_id in self._open:
             raise bad_request(
@@ -98,7 +115,7 @@ class AsyncLLM:
             prompt, params = read(reader, pipeline.options), self._background.params(reader, given)
         latest = _Latest()
         future = self._open[request_id] = self._background.submit(
-            lambda: answer(pipeline, request_id, prompt, params, latest.post)
+            lambda: answer(pipeline, request_id, replace(prompt, adapter=adapter), params, latest.post)
         )
         future.add_done_callback(lambda _: latest.post(None))
         try:

@@ -53,8 +53,13 @@ class OptionResolver:
     """The options that a model knows, by modality, with those that the server was started with."""
 
     def __init__(
-        self, modalities: Mapping[Modality, TakesOptions[object]], kwargs: object, media_io: object
+        self,
+        modalities: Mapping[Modality, TakesOptions[object]],
+        kwargs: object,
+        media_io: object,
+        of_model: object = None,
     ) -> None:
+        """`of_model` are the options in an embedder's own files, which the server's override."""
         self.unknown: list[str] = []  # the paths of the server's options that the model does not know
         self._modalities = modalities
         self._kinds: dict[Kind, TakesOptions[object]] = {"document": Documents()}
@@ -62,7 +67,10 @@ class OptionResolver:
         self._keys = {
             kind: {**taker.keys, **COMMON_KEYS.get(kind, {})} for kind, taker in self._kinds.items()
         }
-        self._server = self.read(kwargs, "mm_processor_kwargs", self.unknown, media_io=media_io)
+        self._server = [
+            *(self.read(of_model, "processing_kwargs", self.unknown) if of_model else ()),
+            *self.read(kwargs, "mm_processor_kwargs", self.unknown, media_io=media_io),
+        ]
         self._usual: dict[Kind, object] = {}
         for kind, planner in self._kinds.items():
             self.resolve(kind, [], "mm_processor_kwargs")

@@ -35,6 +35,7 @@ class Item(Struct, frozen=True):
     processor: MediaProcessor
     # For each tile of each frame, the picture that it is cut from. Empty if each frame has its own.
     sources: tuple[int, ...] = ()
+    tower_key: bytes = b""  # of an adapter that changes the tower; it enters the units' keys, and no tile's
 
     def with_tiles_of(self, sources: Sequence[Picture]) -> "Item":
         """Return the item whose tiles, through all its frames, are cut from these pictures."""
@@ -143,7 +144,8 @@ class Item(Struct, frozen=True):
             for number in users[index]:
                 places = self._places_of(number)
                 if all(picture in arrived for picture, _ in places):
-                    units[number] = _joined_pixels([arrived[picture][n] for picture, n in places])
+                    pixels = _joined_pixels([arrived[picture][n] for picture, n in places])
+                    units[number] = replace(pixels, unit=self._adapted(pixels.unit))
                     if on_early and len(arrived) < len(indices):
                         on_early(units[number])
 
@@ -160,7 +162,10 @@ class Item(Struct, frozen=True):
         plan, closing = self.plan, self._closing_units()
         tiles = [known[n] if (known := keys[index]) else None for index, n in self.places()]
         groups = (tiles[first : first + plan.stack] for first in range(0, len(tiles), plan.stack))
-        units = [None if None in group else _joined_unit(list(filter(None, group))) for group in groups]
+        units = [
+            None if None in group else self._adapted(_joined_unit(list(filter(None, group))))
+            for group in groups
+        ]
         return [*units, *(pixels.unit for pixels in closing)]
 
     def _places_of(self, unit: int) -> list[tuple[int, int]]:
@@ -168,9 +173,17 @@ class Item(Struct, frozen=True):
         stack, tiles = self.plan.stack, range(len(self.plan.frames) * len(self.plan.tile_rows))
         return self.places(tiles[unit * stack : (unit + 1) * stack])
 
+    def _adapted(self, unit: Unit) -> Unit:
+        return (
+            Unit(UnitKey(digest(b"adapter", self.tower_key, unit.key)), unit.rows) if self.tower_key else unit
+        )
+
     def _closing_units(self) -> list[Pixels]:
         return [
-            replace(pixels, unit=Unit(UnitKey(digest(self.tenant, pixels.unit.key)), pixels.unit.rows))
+            replace(
+                pixels,
+                unit=self._adapted(Unit(UnitKey(digest(self.tenant, pixels.unit.key)), pixels.unit.rows)),
+            )
             for pixels in self.plan.closing
         ]
 

@@ -8,25 +8,47 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from foveal.errors import StartError
+from foveal.errors import StartError, quoted
+from foveal.models import peft
 from foveal.models.gguf import Files, describe_gguf
 from foveal.models.gguf.choice import choose_model, is_gguf
-from foveal.models.hub import CODE_FILES, SMALL_FILES, download, download_small_files
-from foveal_shared.config import EngineConfig
+from foveal.models.hub import (
+    CODE_FILES,
+    SMALL_FILES,
+    download,
+    download_adapter,
+    download_small_files,
+    short_name,
+)
+from foveal.models.sentence_files import NESTED_FILES
+from foveal_shared.config import EngineConfig, LoraModule
 from foveal_shared.weights import GGUF_INDEX, INDEX, SINGLE, weight_files
 
-_OF_THE_WEIGHTS = (
-    "config.json",
-    INDEX,
-    GGUF_INDEX,
-    "adapter_config.json",
-)  # `--tokenizer` brings none of these
+_OF_THE_WEIGHTS = ("config.json", INDEX, GGUF_INDEX, peft.CONFIG)  # `--tokenizer` brings none of these
 
 
 def with_models_found(config: EngineConfig) -> EngineConfig:
-    """Put folders in place of the names of the model and of its draft model."""
-    parts = config.mmproj, config.tokenizer
-    folder = find_model(config.model, config.trust_remote_code, bool(config.backend), *parts)
+    """Put folders in place of the names of the model, of its adapters and of its draft model."""
+    remote = bool(config.backend)
+    path = _locate(config.model, config.trust_remote_code, remote, with_tower=not config.mmproj)
+    is_whole = (path / "config.json").exists() and (remote or _has_weights(path))
+    own = (
+        LoraModule(config.model, str(path))
+        if (path / peft.CONFIG).exists() and not (remote and is_whole)
+        else None
+    )
+    if own and not is_whole:
+        folder = _base_of(path, config)
+    else:
+        folder = _assembled(path, config.model, remote, config.mmproj, config.tokenizer)
+    names = [module.name for module in config.lora_modules]
+    for name in {name for name in names if names.count(name) > 1}:
+        raise StartError(f"--lora-modules has two adapters with the name {quoted(name)}")
+    try:
+        modules = [m if remote else replace(m, path=str(find_adapter(m.path))) for m in config.lora_modules]
+    except StartError as error:
+        raise StartError(f"--lora-modules: {error}") from error
+    config = replace(config, own_adapter=own, lora_modules=tuple(modules))
     speculation = config.speculative_config
     if speculation.draft_model and not config.backend:
         try:
@@ -45,6 +67,42 @@ def find_model(
 ) -> Path:
     """A checkpoint's folder is returned as it is. For `remote` workers, its weights are not downloaded."""
     path = _locate(model, trust_remote_code, remote, with_tower=not mmproj)
+    return _assembled(path, model, remote, mmproj, tokenizer)
+
+
+def find_adapter(name: str) -> Path:
+    if os.path.isfile(path := os.path.expanduser(name)):
+        raise StartError(f"{name} is a file; give the folder that holds {peft.CONFIG}")
+    return Path(path).resolve() if os.path.isdir(path) else download_adapter(name)
+
+
+def _has_weights(folder: Path) -> bool:
+    return (folder / SINGLE).exists() or (folder / INDEX).exists()
+
+
+def _base_of(adapter: Path, config: EngineConfig) -> Path:
+    """The model that an adapter names. A tokenizer, processor or template that was saved with it wins."""
+    remote = bool(config.backend)
+    try:
+        if not (name := peft.read_config(adapter).base_model_name_or_path):
+            raise ValueError("names no base model; serve that, and give the adapter to --lora-modules")
+    except ValueError as error:
+        raise StartError(f"the adapter {config.model} {error}") from error
+    try:
+        base = find_model(name, config.trust_remote_code, remote, config.mmproj, config.tokenizer)
+    except StartError as error:
+        advice = "or serve the base by its own name, and give the adapter to --lora-modules"
+        raise StartError(f"the base of the adapter {config.model}: {error}; {advice}") from error
+    if (base / peft.CONFIG).exists():
+        raise StartError(f"the base of the adapter {config.model} is an adapter too; merge that one first")
+    if config.tokenizer or not (own := _small_files(adapter)):
+        return base
+    return _folder_of(
+        {**_small_files(base), **_without_tokenizer(base, remote), **own}, short_name(str(base))
+    )
+
+
+def _assembled(path: Path, model: str, remote: bool, mmproj: str | None, tokenizer: str | None) -> Path:
     if path.is_file():
         tower = Path(os.path.abspath(os.path.expanduser(mmproj))) if mmproj else None
         files = describe_gguf(path, tower, with_tokenizer=not tokenizer)
@@ -64,7 +122,7 @@ def _locate(model: str, trust_remote_code: bool, remote: bool, with_tower: bool)
     name, _, tag = (model, "", "") if os.path.exists(os.path.expanduser(model)) else model.partition(":")
     path = Path(os.path.abspath(os.path.expanduser(name)))
     if os.path.isdir(path):
-        is_checkpoint = (path / SINGLE).exists() or (path / INDEX).exists()
+        is_checkpoint = _has_weights(path) or (path / peft.WEIGHTS).exists()
         names = [str(file.relative_to(path)) for pattern in ("*", "*/*") for file in path.glob(pattern)]
         if tag or (not is_checkpoint and any(map(is_gguf, names))):
             return path / choose_model(names, tag or None, name)[0]
@@ -97,12 +155,14 @@ def _tokenizer_files(model: str) -> Files:
         folder = folder or download_small_files(model)
     except StartError as error:
         raise StartError(f"--tokenizer {error}") from error
-    files: dict[str, bytes | Path] = {
-        file.name: file for pattern in SMALL_FILES for file in folder.glob(pattern)
-    }
-    if not any(name.startswith("tokenizer") for name in files):
+    if not any(name.startswith("tokenizer") for name in _small_files(folder)):
         raise StartError(f"--tokenizer {model} has no tokenizer; give a checkpoint in transformers' form")
-    return {name: file for name, file in files.items() if name not in _OF_THE_WEIGHTS}
+    return _small_files(folder)
+
+
+def _small_files(folder: Path) -> Files:
+    files = (file for pattern in (*SMALL_FILES, *NESTED_FILES) for file in folder.glob(pattern))
+    return {name: file for file in files if (name := str(file.relative_to(folder))) not in _OF_THE_WEIGHTS}
 
 
 def _folder_of(files: Files, name: str) -> Path:

@@ -5,15 +5,18 @@ import errno
 import glob
 import logging
 import os
+import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from foveal.errors import StartError, quoted
 from foveal.media.transforms.processor import ModelSource
+from foveal.models import peft
 from foveal.models.families.detect import choose_family
 from foveal.models.gguf.choice import choose_model, is_gguf, towers_for
 from foveal.models.gguf.decoders import known_architecture
+from foveal.models.sentence_files import MODULES, NESTED_FILES
 from foveal_shared.store.address import without_password
 from foveal_shared.weights import SINGLE, weight_names
 
@@ -21,6 +24,7 @@ logger = logging.getLogger(__name__)
 
 SMALL_FILES = ("*.json", "*.jinja", "*.txt", "*.model")
 CODE_FILES = "*.py"
+_IN_THE_CACHE = re.compile(r"models--(?:[^/]*--)?([^/]+)/snapshots/[^/]+$")
 _LOG_IN = "run `hf auth login`, or set HF_TOKEN"
 
 
@@ -46,26 +50,52 @@ def download(model: str, tag: str | None, trust_remote_code: bool, remote: bool,
         return folder if has_weights else as_gguf(*_listed(model)) or folder
 
 
-def download_small_files(model: str) -> Path:
-    from huggingface_hub import snapshot_download
+def short_name(path: str) -> str:
+    """A model's name without its owner or parent folders, which differ from machine to machine."""
+    path = path.rstrip("/")
+    return found[1] if (found := _IN_THE_CACHE.search(path)) else path.rpartition("/")[2]
 
+
+def download_small_files(model: str) -> Path:
     with _explained(model):
-        return Path(snapshot_download(model, allow_patterns=[*SMALL_FILES], ignore_patterns="*/*"))
+        return _small_files(model)
+
+
+def download_adapter(name: str) -> Path:
+    with _explained(name):
+        return _adapter(name)
 
 
 def _checkpoint(model: str, trust_remote_code: bool, remote: bool) -> Path:
-    from huggingface_hub import hf_hub_download, snapshot_download
+    from huggingface_hub import errors, hf_hub_download, snapshot_download
 
     # An architecture that cannot run is refused before its gigabytes are fetched.
-    folder = os.path.dirname(hf_hub_download(model, "config.json"))
+    try:
+        folder = os.path.dirname(hf_hub_download(model, "config.json"))
+    except errors.EntryNotFoundError as error:
+        with suppress(errors.EntryNotFoundError):
+            hf_hub_download(model, peft.CONFIG)
+            return _adapter(model, remote)
+        raise error
     choose_family(ModelSource(folder, trust_remote_code), remote)
-    small = [*SMALL_FILES, *([CODE_FILES] if trust_remote_code else [])]
-    snapshot = Path(snapshot_download(model, allow_patterns=small, ignore_patterns="*/*"))
+    snapshot = _small_files(model, *[CODE_FILES] * trust_remote_code)
     if remote:
         return snapshot
-    choose_family(ModelSource(str(snapshot), trust_remote_code))  # only now can it see an adapter's file
-    weights = [SINGLE, *map(glob.escape, _weight_names(snapshot))]
+    weights = [SINGLE, peft.WEIGHTS, *map(glob.escape, _weight_names(snapshot))]
     return Path(snapshot_download(model, revision=snapshot.name, allow_patterns=weights))
+
+
+def _adapter(model: str, remote: bool = False) -> Path:
+    return _small_files(model, *[peft.WEIGHTS] * (not remote))
+
+
+def _small_files(model: str, *others: str) -> Path:
+    from huggingface_hub import snapshot_download
+
+    snapshot = Path(snapshot_download(model, allow_patterns=[*SMALL_FILES, *others], ignore_patterns="*/*"))
+    if (snapshot / MODULES).exists():
+        snapshot_download(model, revision=snapshot.name, allow_patterns=[*NESTED_FILES])
+    return snapshot
 
 
 def _gguf(model: str, tag: str | None, names: list[str], is_online: bool, with_tower: bool) -> Path:

@@ -29,6 +29,7 @@ class TokenOutput(Struct, frozen=True):
     calls: int  # how many tool calls the choice has made so far
     prompt_logprobs: list[Logprobs] | None  # with a choice's first output, from the prompt's second token on
     aligned_rows: list[int] | None = None
+    vector: bytes | None = None
 
 
 class PromptTokensDetails(Struct, frozen=True):
@@ -100,6 +101,7 @@ class _ChoiceState:
             parser.calls,
             scores,
             event.aligned_rows,
+            event.vector,
         )
 
 

@@ -1,7 +1,7 @@
 """The one path of every request: identify its media, plan them, render the prompt, and run it."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from typing import TypeVar
 
@@ -15,12 +15,14 @@ from foveal.inputs.conversation import Conversation, least_characters
 from foveal.inputs.grammars.chat import ChatGrammar
 from foveal.inputs.grammars.check import GrammarCheck
 from foveal.inputs.prompt import PreparedPrompt, Prompt, Raw
+from foveal.media.content import Content
 from foveal.media.item import MAX_ROWS
 from foveal.media.processor import MediaProcessor
 from foveal.media.resolver import OptionResolver
 from foveal.models.checkpoint import Checkpoint
 from foveal.outputs.generation import Generation
 from foveal.outputs.meter import Meter
+from foveal.pipeline.adapters import Adapters
 from foveal.pipeline.documents import DocumentOpener, text_layers
 from foveal.pipeline.noise_filter import NoiseFilter
 from foveal.pipeline.planning import Identified, ItemLimits, MediaPlanner
@@ -55,7 +57,9 @@ class Pipeline:
         metrics: Metrics,
         threads: FairThreads,
         grammar_check: GrammarCheck,
+        adapters: Adapters,
     ) -> None:
+        self.adapters = adapters
         self.metrics = metrics
         self.checkpoint = checkpoint
         self.options = options
@@ -84,21 +88,35 @@ class Pipeline:
         """
         check_sampling(params, self.backend.vocab_size)
         reservation.reserve_choices(len(prompts) * params.n)
-        choices = []
+        choices: list[Choice] = []
+        contents: dict[str, Content] = {}  # a reranker's prompts share their query, which is read once
         # A batch's conversations share one prediction.
         predictions = {
             text: await self._tokens_of_prediction(text) for text in {p.prediction for p in prompts}
         }
         for prompt in prompts:
             self._refuse_unless_transcribing(prompt)
+            if (task := self.checkpoint.task) and not params.pooling:
+                problem = (
+                    "only scores pairs; use /v1/rerank"
+                    if task.reranks
+                    else "only gives vectors; use /v1/embeddings"
+                )
+                raise RequestError(f"{prompt.param}: this model {problem}", prompt.param)
             if prompt.cache_salt is not None and not self.backend.takes_tenants:
                 problem = "cannot be kept, since the workers share their caches; leave it out"
                 raise bad_request("cache_salt", f"{problem}, or serve with --share-worker-caches")
-            prepared = await self.prepare(reservation, prompt, to_run=True)
+            prepared = await self.prepare(reservation, prompt, True, contents)
+            if params.pooling:
+                contents |= prepared.contents
             constrained = replace(params, constraint=await self._constraint(params, prompt, prepared))
             fitted = self._fit(constrained, prepared, prompt.least_room)
             packed = len(msgspec.msgpack.encode(fitted))
-            prediction = predictions[prompt.prediction] + await self._tokens_of_pages(prepared)
+            prediction = (
+                ()
+                if params.pooling
+                else predictions[prompt.prediction] + await self._tokens_of_pages(prepared)
+            )
             tokens = len(prepared.tokens) + len(prediction)
             reservation.hold(params.n * (tokens * _TOKEN_BYTES + packed * _PARAMETER_BYTES))
             for item in prepared.items:
@@ -115,18 +133,28 @@ class Pipeline:
                 meter = Meter(self.metrics, reservation.trace)
                 yield Generation(choices, stream, self.checkpoint.tokenizer, meter)
 
-    async def prepare(self, reservation: Reservation, prompt: Prompt, to_run: bool = False) -> PreparedPrompt:
-        """Turn a prompt into tokens, decoding no pixel. It may exceed the context unless it is `to_run`."""
-        prompt = replace(prompt, owner=reservation.owner)
+    async def prepare(
+        self,
+        reservation: Reservation,
+        prompt: Prompt,
+        to_run: bool = False,
+        known: Mapping[str, Content] = {},
+    ) -> PreparedPrompt:
+        """Turn a prompt into tokens, decoding no pixel. It may exceed the context unless it is `to_run`.
+
+        `known` has the contents of parts that have been read already, by their paths.
+        """
+        prompt = replace(prompt, owner=reservation.owner, adapter=prompt.adapter or self.adapters.own)
         if isinstance(prompt.content, Conversation):
             self._refuse_unless_transcribing(prompt)
         self.check_ids(prompt.ids or [], prompt.param)
-        most_characters = self.backend.max_model_len * self.checkpoint.tokenizer.longest_token
+        most_characters = self.most_characters
         if (length := prompt.length) > most_characters:
             raise self._too_long(prompt, f"{length} {'tokens' if prompt.ids else 'characters'}")
         self.item_limits.check(parts := prompt.media, prompt.param)
         if len(parts) >= self.backend.max_model_len:
             raise self._too_long(prompt, f"{len(parts)} items")
+        parts = [replace(p, source=known[p.param], uuid=None) if p.param in known else p for p in parts]
         found = await self.planner.identify(parts, prompt.tenant, reservation) if parts else []
         opener = DocumentOpener(self.media, self.checkpoint, self.item_limits.of("image"), most_characters)
         try:
@@ -151,7 +179,18 @@ class Pipeline:
         warnings += (f"{item.part.param} {item.plan.lowered}" for item in prepared.items if item.plan.lowered)
         contents = {part.param: content for part, content, _ in found}
         distinct = tuple(dict.fromkeys(warnings))
-        return replace(prepared, contents=contents, warnings=distinct, pages_param=prompt.pages_param)
+        return replace(
+            prepared,
+            contents=contents,
+            warnings=distinct,
+            pages_param=prompt.pages_param,
+            adapter=prompt.adapter,
+        )
+
+    @property
+    def most_characters(self) -> int:
+        """A longer text cannot fit the context."""
+        return self.backend.max_model_len * self.checkpoint.tokenizer.longest_token
 
     def pixel_limit(self, media: Sequence[Identified]) -> PixelLimit:
         headers = [(part, header) for part, _, header in media]
@@ -165,7 +204,8 @@ class Pipeline:
         items, media_tokens, tenant = [], 0, prompt.tenant
         for found in media:
             part = found.part
-            items.append(self.planner.item(found, await limit.plan(part, found.header), tenant))
+            item = self.planner.item(found, await limit.plan(part, found.header), tenant)
+            items.append(replace(item, tower_key=prompt.adapter.tower_key) if prompt.adapter else item)
             media_tokens += len(items[-1].plan.tokens)
             if media_tokens > max(most_counted, MAX_ROWS if part.page and not to_run else 0):
                 raise self._too_long(prompt, f"{media_tokens} tokens or more")
@@ -220,7 +260,7 @@ class Pipeline:
         self, params: SamplingParams, prompt: Prompt, prepared: PreparedPrompt
     ) -> Constraint | None:
         """Check the caller's grammars, and add a chat's reasoning and tool calls around the answer's."""
-        chat = prompt.content if isinstance(prompt.content, Conversation) else None
+        chat = prompt.content if isinstance(prompt.content, Conversation) and not params.pooling else None
         answer = params.constraint if isinstance(params.constraint, Grammar) else None
         work = least_characters(chat.tools.shown) if chat and chat.tools else 0
 
@@ -238,9 +278,12 @@ class Pipeline:
     def _too_long(self, prompt: Prompt | PreparedPrompt, size: str) -> RequestError:
         """Clients know this error by Anthropic's words in it, or by OpenAI's."""
         advice = f"; choose fewer pages with {prompt.pages_param}" if prompt.pages_param else ""
+        if self.checkpoint.task and not advice:
+            advice = "; truncate_prompt_tokens cuts a text to fit"
+        answer = "" if self.checkpoint.task else ", the answer included"
         return ContextExceeded(
             f"{prompt.param}: the prompt is too long at {size}. This model's maximum context length is "
-            f"{self.backend.max_model_len} tokens, the answer included{advice}",
+            f"{self.backend.max_model_len} tokens{answer}{advice}",
             prompt.pages_param or prompt.param,
         )
 

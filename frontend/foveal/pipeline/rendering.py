@@ -8,12 +8,15 @@ from functools import cache, partial
 from msgspec.structs import replace
 
 from foveal.errors import RequestError, bad_request
+from foveal.inputs.markup import Markup
+from foveal.inputs.pairs import QUERY
 from foveal.inputs.prompt import ItemRange, PreparedPrompt, Prompt, Range, Raw
 from foveal.inputs.tokenizer import Tokenizer
 from foveal.media.item import Modality, Plan
 from foveal.media.units import Item
 from foveal.models.checkpoint import Checkpoint
 from foveal.models.families.base import Family
+from foveal.models.families.two_towers import TwoTowers
 from foveal_shared.messages import Span
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -33,6 +36,8 @@ def lay_out(
 ) -> PreparedPrompt:
     """Render and tokenize a prompt. Each of its `items` takes the next placeholder of its modality."""
     family, tokenizer, tokens, text = checkpoint.family, checkpoint.tokenizer, prompt.ids, None
+    if isinstance(family, TwoTowers):
+        return _text_or_image(prompt, items, family, tokenizer)
     if family and family.has_cross_attention:  # its item has no placeholder, and its prompt is complete
         family, prompt = None, replace(prompt, add_special_tokens=False)
     if tokens is None:
@@ -60,6 +65,35 @@ def lay_out(
     )
 
 
+def _text_or_image(
+    prompt: Prompt, items: Sequence[Item], family: TwoTowers, tokenizer: Tokenizer
+) -> PreparedPrompt:
+    if isinstance(prompt.content, Raw):
+        given = prompt.content.content
+    else:
+        parts = (part for message in prompt.content.messages for part in message.parts)
+        given = tokenizer.escape("\n".join(part for part in parts if isinstance(part, str) and part))
+    if len(items) > 1 and prompt.pages_param:
+        problem = f"has {len(items)} pages, but a vector is of one; choose it with {prompt.pages_param}"
+        raise RequestError(f"{prompt.param} {problem}", prompt.pages_param)
+    if len(items) + bool(given) > 1:
+        raise bad_request(
+            prompt.param, "must be one text or one image, since this model has a tower for each"
+        )
+    text = without_surrogates(given) if isinstance(given, str) else None
+    spans: tuple[Span, ...] = ()
+    if items:
+        tokens = unpadded = list(items[0].plan.tokens)
+        spans = items[0].plan.spans
+    else:
+        unpadded = prompt.ids or tokenizer.encode(text or "", prompt.add_special_tokens is not False)
+        tokens = family.as_trained(unpadded)
+    ranges = tuple(_item_range(item.plan, 0) for item in items)
+    return PreparedPrompt(
+        tokens, unpadded.copy, spans, tuple(items), ranges, prompt.tenant, prompt.param, text, Markup()
+    )
+
+
 def _adds_special_tokens(prompt: Prompt, text: str, checkpoint: Checkpoint) -> bool:
     """By default, do as transformers: only a processor adds them, and not if the template has."""
     if prompt.add_special_tokens is not None:
@@ -71,6 +105,8 @@ def _adds_special_tokens(prompt: Prompt, text: str, checkpoint: Checkpoint) -> b
 def _render(prompt: Prompt, checkpoint: Checkpoint) -> str:
     if isinstance(prompt.content, Raw):
         return str(prompt.content.content)
+    if checkpoint.pair_template and any(message.role == QUERY for message in prompt.content.messages):
+        return checkpoint.pair_template.render(prompt.content, checkpoint.tokenizer.escape, prompt.param)
     has_video = any(part.modality == "video" for part in prompt.media)
     template = checkpoint.video_template if has_video else checkpoint.template
     if template is None:

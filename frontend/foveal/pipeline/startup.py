@@ -28,6 +28,7 @@ from foveal.media.workers.pool import MediaWorkers
 from foveal.models.checkpoint import load_checkpoint
 from foveal.models.draft import check_draft_model
 from foveal.models.families.detect import choose_family
+from foveal.pipeline.adapters import Adapters
 from foveal.pipeline.frame_budget import lower_video_budget
 from foveal.pipeline.pipeline import Pipeline
 from foveal.pipeline.planning import ItemLimits, derive_budgets
@@ -88,9 +89,17 @@ async def start_pipeline(
         await stack.enter_async_context(workers)
         if family:
             workers.start()
-        checkpoint = await asyncio.to_thread(load_checkpoint, folder, trusted, config.chat_template, remote)
+        checkpoint = await asyncio.to_thread(
+            load_checkpoint, folder, trusted, config.chat_template, remote, config.runner
+        )
         planners = checkpoint.family.planners if checkpoint.family else {}
-        options = OptionResolver(planners, media.mm_processor_kwargs, media.media_io_kwargs)
+        task, context = checkpoint.task, checkpoint.info.context or math.inf
+        of_model = task.media_options if task else None
+        options = OptionResolver(planners, media.mm_processor_kwargs, media.media_io_kwargs, of_model)
+        config = replace(config, runner="pooling" if task else "generate")
+        if task and task.most_tokens and task.most_tokens < context and not config.max_model_len:
+            config = replace(config, max_model_len=task.most_tokens)
+        adapters = stack.enter_context(closing(await asyncio.to_thread(Adapters, config)))
         if remote:
             backend: Backend = RemoteBackend(config, checkpoint, metrics)
         else:
@@ -99,7 +108,7 @@ async def start_pipeline(
             budgets = await asyncio.to_thread(derive_budgets, planners, options)
             allowed = tuple(replace(b, may_shrink=m == "video") for m, b in budgets.items() if limits.of(m))
             vocabulary = Vocabulary(checkpoint.tokenizer.as_json(), checkpoint.eos_tokens)
-            launch = Launch(replace(config, chat_template=None), fault_hooks, allowed)
+            launch = Launch(replace(config, chat_template=None), fault_hooks, allowed, adapters.configured)
             backend = LocalBackend(launch, files, vocabulary, fork_server, metrics, store_log.record)
         await stack.enter_async_context(backend.running())
         if family:
@@ -115,7 +124,9 @@ async def start_pipeline(
         metrics.queued_choices.set_function(lambda: admission.choices)
         metrics.queued_bytes.set_function(lambda: admission.bytes)
         check = stack.enter_context(closing(GrammarCheck(cores)))
-        yield Pipeline(checkpoint, options, limits, processor, backend, admission, metrics, threads, check)
+        yield Pipeline(
+            checkpoint, options, limits, processor, backend, admission, metrics, threads, check, adapters
+        )
 
 
 class _StoreLog:

@@ -38,6 +38,8 @@ def build_app(
     async def openapi(exchange: Exchange) -> None:
         await exchange.reply(description())
 
+    if model_name in pipeline.adapters.named:
+        raise StartError(f"--lora-modules has an adapter with the model's own name, {model_name!r}")
     endpoint = partial(Endpoint, pipeline, model_name, config.max_body_mb)
     routes = [
         *(Route(r.path, endpoint(r.handler, bool(r.bodies), r.files), methods=r.methods) for r in table),

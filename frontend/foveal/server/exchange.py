@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any, NoReturn, TypeVar
 
 import msgspec
+from msgspec.structs import replace
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
@@ -25,6 +26,7 @@ from foveal.server.reading.fields import Reader
 from foveal.server.reading.forms import upload_for
 from foveal.server.reading.json_body import JsonBody
 from foveal.server.writing import Failure, error_body, error_response
+from foveal_shared.adapters import Adapter
 from foveal_shared.memory import trim_heap
 from foveal_shared.sampling import SamplingError, SamplingParams
 
@@ -50,6 +52,7 @@ class Exchange:
 
     def __init__(self, pipeline: Pipeline, model_name: str, request: Request, send: Send) -> None:
         self.pipeline, self.model_name, self.request = pipeline, model_name, request
+        self.adapter: Adapter | None = None
         self.reader = Reader()
         self.record: Record = request.scope[RECORD]
         self.owner: bytes = request.scope.get(OWNER, b"")
@@ -88,13 +91,14 @@ class Exchange:
 
     async def prepare(self, prompt: Prompt) -> PreparedPrompt:
         """Call `Pipeline.prepare`, and add the prompt's warnings to the reply's."""
-        prepared = await self.pipeline.prepare(self.reservation, prompt)
+        prepared = await self.pipeline.prepare(self.reservation, replace(prompt, adapter=self.adapter))
         self.reader.notes += prepared.warnings
         return prepared
 
     @asynccontextmanager
     async def generate(self, prompts: Sequence[Prompt], params: SamplingParams) -> AsyncIterator[Generation]:
         """Call `Pipeline.generate`, and add its warnings to the reply's."""
+        prompts = [replace(prompt, adapter=self.adapter) for prompt in prompts]
         async with self.pipeline.generate(self.reservation, prompts, params) as generation:
             for choice in (choice for choice in generation.choices if choice.number == 0):
                 self.reader.notes += choice.prompt.warnings
@@ -109,8 +113,10 @@ class Exchange:
                     )
             yield generation
 
-    def check_model(self, name: str | None) -> None:
-        check_model(self.pipeline, self.model_name, name)
+    def choose_model(self, name: str | None) -> None:
+        """If the name is an adapter's, the request runs with that, and its reply has that name."""
+        if adapter := adapter_named(self.pipeline, self.model_name, name):
+            self.adapter, self.model_name = adapter, adapter.name
 
     async def reply(self, content: object, status: int = 200) -> None:
         await self.reply_with(msgspec.json.encode(content), "application/json", status)
@@ -207,12 +213,13 @@ class Endpoint:
                 await first_of(self.handler(exchange), exchange.disconnected(), exchange.keep_alive())
 
 
-def check_model(pipeline: Pipeline, served: str, name: str | None) -> None:
-    family = pipeline.checkpoint.family
-    if name not in (None, "", served, *(family.aliases if family else ())):
-        raise RequestError(
-            f"model {quoted(name)} does not exist here; this server has {served!r}", "model", 404
-        )
+def adapter_named(pipeline: Pipeline, served: str, name: str | None) -> Adapter | None:
+    """`None` for the model itself. Any other name is a 404."""
+    family, adapters = pipeline.checkpoint.family, pipeline.adapters.named
+    if name not in (None, "", served, *adapters, *(family.aliases if family else ())):
+        names = ", ".join(map(repr, (served, *adapters)))
+        raise RequestError(f"model {quoted(name)} does not exist here; this server has {names}", "model", 404)
+    return adapters.get(name or "")
 
 
 def failure_of(error: Exception, aliases: Mapping[str, str], request: str) -> Failure:

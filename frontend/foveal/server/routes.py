@@ -16,13 +16,16 @@ from foveal.server.exchange import Exchange, Handler
 from foveal.server.openai.audio import AudioReply, AudioRequest, transcribe
 from foveal.server.openai.chat import BatchFields, ChatCompletion, ChatRequest, chat_batch, chat_completions
 from foveal.server.openai.completions import Completion, CompletionRequest, completions
+from foveal.server.openai.embeddings import EmbeddingInputs, EmbeddingRequest, Embeddings, embeddings
 from foveal.server.openai.messages import ChatFields
 from foveal.server.openai.responses import Responses
 from foveal.server.openai.responses.reply import Response
 from foveal.server.openai.responses.request import InputFields, ResponsesRequest
+from foveal.server.openai.scores import Ranking, RerankRequest, ScoreRequest, Scores, rerank, score
 from foveal.server.openai.tokenize import ChatCount, Count, Text, TextCount, Tokens, detokenize, tokenize
 from foveal.server.playground.describe import DescribeRequest, Description, describe
 from foveal.server.reading.fields import Fields, has_field
+from foveal.server.reading.parts import PromptFields
 from foveal.server.writing import Json, Reply
 
 Body = tuple[type[Fields], ...]  # the structs among which the fields of one JSON object are split
@@ -43,6 +46,7 @@ class ModelCard(Reply, tag_field="object", tag="model"):
     created: int
     owned_by: str
     max_model_len: int
+    parent: str | None = None  # of an adapter
 
 
 class Models(Reply, tag_field="object", tag="list"):
@@ -61,6 +65,9 @@ def make_routes(responses: Responses) -> list[ApiRoute]:
     response: Body = (ResponsesRequest, InputFields)
     message: Body = (MessagesRequest, MessagesFields)
     sound: Body = (AudioRequest,)
+    embedding: Body = (EmbeddingRequest, EmbeddingInputs)
+    ranking: Body = (RerankRequest, PromptFields)
+    scoring: Body = (ScoreRequest, PromptFields)
     translate, models = partial(transcribe, task="translate"), partial(_models, int(time.time()))
     by_field: dict[str, Handler] = {
         "file": transcribe,
@@ -90,6 +97,10 @@ def make_routes(responses: Responses) -> list[ApiRoute]:
                  [message], [anthropic.InputTokens]),
         ApiRoute("/v1/audio/transcriptions", transcribe, "Transcribe", [sound], [AudioReply], files=True),
         ApiRoute("/v1/audio/translations", translate, "Translate", [sound], [AudioReply], files=True),
+        ApiRoute("/v1/embeddings", embeddings, "Embed text and media", [embedding], [Embeddings]),
+        *(ApiRoute(path, rerank, "Rank documents", [ranking], [Ranking])
+          for path in ("/v1/rerank", "/v2/rerank", "/rerank")),
+        *(ApiRoute(path, score, "Score pairs", [scoring], [Scores]) for path in ("/score", "/v1/score")),
         ApiRoute("/invocations", invocations, "SageMaker's route", [chat, text, response, sound],
                  [ChatCompletion, Completion, Response, AudioReply], files=True),
         ApiRoute("/tokenize", tokenize, "Count a prompt's tokens", [(ChatCount,), (TextCount,)], [Count]),
@@ -106,9 +117,14 @@ def make_routes(responses: Responses) -> list[ApiRoute]:
 
 
 async def _models(started: int, exchange: Exchange) -> None:
-    card = ModelCard(exchange.model_name, started, "foveal", exchange.pipeline.backend.max_model_len)
-    exchange.check_model(name := exchange.request.path_params.get("id"))
-    await exchange.reply(card if name else Models([card]))
+    base, context = exchange.model_name, exchange.pipeline.backend.max_model_len
+
+    def card(name: str) -> ModelCard:
+        return ModelCard(name, started, "foveal", context, None if name == base else base)
+
+    exchange.choose_model(name := exchange.request.path_params.get("id"))
+    names = base, *exchange.pipeline.adapters.named
+    await exchange.reply(card(exchange.model_name) if name else Models(list(map(card, names))))
 
 
 async def _health(exchange: Exchange) -> None:

@@ -67,8 +67,8 @@ static void run_expert(const void *job, int threads, int64_t first, int64_t coun
     for (int64_t r = 0; r < count; r++)
         memcpy(x + r * width, m->hidden + m->rows[first + r] * width, 4 * width);
     finish gate = {.activation = e->activation, .gated = 1};
-    project(threads, e->up + m->expert, &e->norm, gate, (refinement){0}, x, count, middle, scratch);
-    project(threads, e->down + m->expert, NULL, (finish){0}, (refinement){0}, middle, count, x, scratch);
+    project(threads, e->up + m->expert, &e->norm, gate, (refinement){0}, (adapters){0}, x, count, middle, scratch);
+    project(threads, e->down + m->expert, NULL, (finish){0}, (refinement){0}, (adapters){0}, middle, count, x, scratch);
     for (int64_t r = 0; r < count; r++) {
         int64_t row = m->rows[first + r];
         float weight = m->weights[row * (e->routed + e->shared) + m->expert];

@@ -58,6 +58,7 @@ typedef struct {
     char *cache;
     const step_states *states;
     refinement refinement;
+    adapters adapters;
     float *scratch;
     int parts; /* of a decoding token's context. Their number decides the sums' order, so no load changes it */
 } pass;
@@ -68,7 +69,7 @@ static void multiply_rows(const void *job, int threads, int64_t first, int64_t r
 {
     const product *p = job;
     const matrix *m = p->matrix;
-    project(threads, m, NULL, (finish){0}, (refinement){0}, p->x + first * m->inputs, rows,
+    project(threads, m, NULL, (finish){0}, (refinement){0}, (adapters){0}, p->x + first * m->inputs, rows,
             p->out + first * m->outputs, scratch);
 }
 
@@ -179,7 +180,7 @@ static void run_block_of_rows(const void *job, int threads, int64_t row, int64_t
         if (in->kind == PROJECT) {
             float *out = row_at(&p, in->target, in->outputs, 0) + in->first;
             project(threads, &in->matrix, in->norm.weight ? &in->norm : NULL, in->finish, p.refinement,
-                    row_at(&p, in->source, in->inputs, 0), rows, out, scratch);
+                    from_row(p.adapters, row), row_at(&p, in->source, in->inputs, 0), rows, out, scratch);
             continue;
         }
         while (p.end < whole->end && p.end->kind != PROJECT)
@@ -253,11 +254,12 @@ INLINE int64_t block_floats(const program *l)
  */
 int run_layer(
     const program *l, float *hidden, int64_t rows, const float *cos, const float *sin, const step *s,
-    char *cache, const step_states *states, float *layer_input, const uint8_t *media, int threads)
+    char *cache, const step_states *states, float *layer_input, const uint8_t *media, const adapters *a, int threads)
 {
     const instruction *end = l->instructions + l->count;
     pass p = {l, l->instructions, .places = {hidden, layer_input}, .rows = rows, .cos = cos, .sin = sin,
-              .step = s, .cache = cache, .states = states, .refinement = {1, media}, .parts = least(threads, MOST_PARTS)};
+              .step = s, .cache = cache, .states = states, .refinement = {1, media},
+              .adapters = a ? *a : (adapters){0}, .parts = least(threads, MOST_PARTS)};
 
     /* Attention and the blocks of rows take turns with the scratch. */
     int64_t each = block_floats(l);

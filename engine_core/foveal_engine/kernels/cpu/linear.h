@@ -1,6 +1,7 @@
 /* A linear layer, with the normalisation before it and the activation or the residual sum after it. */
 #pragma once
 #include "grouped.h"
+#include "lora.h"
 #include "team.h"
 
 typedef struct {
@@ -8,6 +9,7 @@ typedef struct {
     const float *bias;          /* [panels][PANEL], or NULL */
     const floats *scales;       /* for BYTES, [panels][chunks][PANEL] */
     int64_t format, inputs, outputs, panels;
+    int64_t site;               /* its number in an adapter's updates */
     grouping grouping;
 } matrix;
 
@@ -146,6 +148,7 @@ typedef struct {
     int64_t rows, tiles, height;
     refinement refinement;
     int terms; /* the packed rows that a row takes. If any needs two, the others' second is zero */
+    adapters adapters;
 } projection;
 
 static void pack_input(const void *job, int64_t r, int thread)
@@ -163,6 +166,9 @@ static void pack_input(const void *job, int64_t r, int thread)
             store(normal + i, within(load(row + i, left), p->finish.bounds), left);
         row = normal;
     }
+    const update *u = update_of(&p->adapters, m->site, r);
+    if (u)
+        reduce(u, row, m->inputs, p->adapters.reduced + r * p->adapters.stride);
     if (m->format == GROUPED)
         pack_grouped_row(&m->grouping, row, m->inputs, p->packed, p->rows, r);
     else if (m->format == BYTES && terms_of(p->refinement, r) == 1) /* as a constant, it drops the remainder */
@@ -192,9 +198,12 @@ static void multiply_panel(const void *job, int64_t index, int thread)
         floats sums[TILE][2] __attribute__((aligned(64)));
         int count = least(p.rows - row, p.height / p.terms);
         lookahead ahead = {next + i * steps * pace, pace};
+        prefetch_updates(&p.adapters, m->site, index, row, count);
         multiply(count * p.terms, p.packed + i * tile_words, panel, scales, chunks, ahead, sums);
         for (int r = 0; p.terms == 2 && r < count; r++)
             sums[r][0] = sums[2 * r][0] + sums[2 * r + 1][0], sums[r][1] = sums[2 * r][1] + sums[2 * r + 1][1];
+        if (p.adapters.tables)
+            add_updates(&p.adapters, m->site, index, row, count, sums);
         finish_tile(m, p.finish, index, count, sums, p.out + row * (m->outputs + p.finish.gap));
     }
 }
@@ -207,14 +216,17 @@ static void multiply_grouped_panel(const void *job, int64_t index, int thread)
     for (int64_t first = 0; first < p->rows; first += BLOCK_ROWS) {
         floats sums[BLOCK_ROWS][2] __attribute__((aligned(64)));
         packed_rows rows = {p->packed + first * size, least(p->rows - first, BLOCK_ROWS), p->rows * size};
+        prefetch_updates(&p->adapters, m->site, index, first, rows.count);
         multiply_grouped(&m->grouping, m->weight, index, pieces(m->inputs, CHUNK), rows, sums);
+        if (p->adapters.tables)
+            add_updates(&p->adapters, m->site, index, first, rows.count, sums);
         finish_tile(m, p->finish, index, rows.count, sums, p->out + first * (m->outputs + p->finish.gap));
     }
 }
 
 /* out = f(norm(x) * weight^T + bias). x is [rows][inputs], out is [rows][outputs], n may be NULL. */
 static void project(
-    int threads, const matrix *m, const norm *n, finish f, refinement r, const float *x, int64_t rows,
+    int threads, const matrix *m, const norm *n, finish f, refinement r, adapters a, const float *x, int64_t rows,
     float *out, float *scratch)
 {
     int64_t refined = 0;
@@ -224,7 +236,7 @@ static void project(
     int64_t tiles = most(pieces(rows * terms, TILE), 1), height = pieces(rows, tiles) * terms; /* 16 are 8 and 8 */
     if (refined && refined < rows)
         memset(scratch, 0, 4 * tiles * chunks_for(BYTES, m->inputs) * chunk_words(BYTES, TILE));
-    projection p = {m, n, f, x, out, (word *)scratch, rows, tiles, height, r, terms};
+    projection p = {m, n, f, x, out, (word *)scratch, rows, tiles, height, r, terms, a};
     share(threads, pack_input, &p, rows);
     share(threads, m->format == GROUPED ? multiply_grouped_panel : multiply_panel, &p, m->panels);
 }

@@ -91,7 +91,7 @@ static void visit_segments(
 /* Take `rows` rows, from `first` on, through one half. `hidden`, `cos` and `sin` begin at the first of them. */
 int run_tower_half(
     const program *l, int is_second, float *hidden, int64_t first, int64_t rows, const float *cos,
-    const float *sin, const segments *runs, int64_t count, float *kept, int threads)
+    const float *sin, const segments *runs, int64_t count, float *kept, const adapters *a, int threads)
 {
     const instruction *middle = attention_in(l);
     int64_t each = block_floats(l), attended = is_second ? pieces(rows * middle->outputs, 16) * 16 : 0;
@@ -100,7 +100,7 @@ int run_tower_half(
         return 1;
     pass p = {l, is_second ? middle + 1 : l->instructions, is_second ? l->instructions + l->count : middle,
               .places = {[HIDDEN] = hidden, [PROJECTED] = kept + first * middle->inputs, [ATTENDED] = scratch},
-              .rows = rows, .cos = cos, .sin = sin};
+              .rows = rows, .cos = cos, .sin = sin, .adapters = a ? *a : (adapters){0}};
     WITHOUT_SUBNORMALS {
         if (is_second)
             visit_segments(threads, middle, runs, count, kept, first, first + rows, scratch);

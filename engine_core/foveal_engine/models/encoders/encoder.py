@@ -17,6 +17,7 @@ from torch.nn.functional import pad
 
 from foveal_engine.layers import Norm
 from foveal_engine.layers.base import Branch, ForwardContext, Segments
+from foveal_engine.layers.lora import LoadedAdapter, RowAdapters
 from foveal_engine.layers.tower import TowerState
 from foveal_engine.models.base import ModelConfig
 from foveal_engine.models.encoders.jobs import Job, advance
@@ -40,17 +41,18 @@ class Merger(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Unit:
+class UnitPass:
     """One unit, or several like ones that are embedded and merged together."""
 
     pixels: list[Pixels]
     patches: Patches
     hidden: Tensor  # its own rows of the pass: the patches, and then any class row
     rows: Tensor  # [cells, mergers, the decoder's width]
+    adapters: RowAdapters | None
 
 
 class _Pass(NamedTuple):
-    units: list[_Unit]
+    units: list[UnitPass]
     jobs: list[Job]
 
 
@@ -58,7 +60,7 @@ class TunedEncoder:
     """`embedding` takes a patch's values, and `norm` follows once the `positions` are added.
 
     A `class_row` joins each unit's patches, as it is. `merger` follows the last layer, and each of the `deep`
-    ones adds a part to the rows.
+    ones adds a part to the rows. Without a merger, a subclass gives the `_results`.
     """
 
     shares_passes = True
@@ -71,7 +73,7 @@ class TunedEncoder:
         *,
         embedding: Branch,
         layers: Sequence[EncoderLayer],
-        merger: Branch,
+        merger: Branch | None = None,
         positions: Positions | None = None,
         norm: Norm | None = None,
         class_row: Tensor | None = None,
@@ -82,7 +84,7 @@ class TunedEncoder:
         self._positions, self._norm, self._class_row = positions, norm, class_row
         self._embedding = Chain(weights, patching.values, embedding)
         self._width, self._outputs = self._embedding.outputs, config.get_text_config().hidden_size
-        mergers = [Merger(len(layers), merger), *deep]
+        mergers = [Merger(len(layers), merger), *deep] if merger else []
         self._mergers = [(after, Chain(weights, self._width, operators)) for after, operators in mergers]
         if others := {chain.outputs for _, chain in self._mergers} - {self._outputs}:
             raise ValueError(
@@ -103,25 +105,29 @@ class TunedEncoder:
         return max(math.ceil(self.flops(rows) / _STAGE_FLOPS), 2 * len(self._layers), 1)
 
     def run(
-        self, values: Sequence[Any], start: float, stop: float, progress: Callable[[], None]
+        self,
+        values: Sequence[Any],
+        start: float,
+        stop: float,
+        progress: Callable[[], None],
+        adapter: LoadedAdapter | None = None,
     ) -> list[Any]:
-        begun: _Pass = values[0] if start else self._begin(values)
+        begun: _Pass = values[0] if start else self._begin(values, RowAdapters(adapter) if adapter else None)
         advance(begun.jobs, stop, progress)
         if stop < 1:
             return [begun]
-        return [  # a cached entry must keep no other's memory
-            self._finish(pixels, rows.clone() if len(unit.pixels) > 1 else rows)
-            for unit in begun.units
-            for pixels, rows in zip(
-                unit.pixels, unit.rows.flatten(1).tensor_split(len(unit.pixels)), strict=True
-            )
-        ]
+        return [rows for unit in begun.units for rows in self._results(unit)]
+
+    def _results(self, unit: UnitPass) -> list[Tensor]:
+        """A cached entry must keep no other's memory."""
+        each = zip(unit.pixels, unit.rows.flatten(1).tensor_split(len(unit.pixels)), strict=True)
+        return [self._finish(pixels, rows.clone() if len(unit.pixels) > 1 else rows) for pixels, rows in each]
 
     def _finish(self, pixels: Pixels, rows: Tensor) -> Tensor:
         """Turn the rows of a unit's cells, line by line, into the unit's own."""
         return rows
 
-    def _begin(self, given: Sequence[Pixels]) -> _Pass:
+    def _begin(self, given: Sequence[Pixels], adapters: RowAdapters | None) -> _Pass:
         device, extra = self._placement.device, int(self._class_row is not None)
         alike = [list(run) for _, run in groupby(given, attrgetter("shape", "mean", "std"))]
         if extra or self._patching.window:  # these belong to one unit
@@ -132,7 +138,8 @@ class TunedEncoder:
         units = []
         for pixels, patches, part in zip(alike, cut, hidden.split(lengths), strict=True):
             shape = len(patches.order.cells), len(self._mergers), self._outputs
-            units.append(_Unit(pixels, patches, part, hidden.new_empty(shape, dtype=self._placement.dtype)))
+            rows = hidden.new_empty(shape, dtype=self._placement.dtype)
+            units.append(UnitPass(pixels, patches, part, rows, adapters))
             if self._class_row is not None:
                 part[-1] = self._class_row
         tiles = [
@@ -144,10 +151,11 @@ class TunedEncoder:
             positions=torch.cat([pad(patches.order.places[1:], (0, extra)) for patches in cut], 1),
             segments=[Segments(length, len(list(run))) for length, run in groupby(filter(None, tiles))],
             windows=[run for patches in cut for run in patches.order.windows],
+            adapters=adapters,
         )
         return _Pass(units, list(self._jobs(units, TowerState(hidden, context))))
 
-    def _jobs(self, units: Sequence[_Unit], state: TowerState) -> Iterator[Job]:
+    def _jobs(self, units: Sequence[UnitPass], state: TowerState) -> Iterator[Job]:
         rows, device = len(state.hidden), self._placement.device.type
         # torch's operators may round a row by where it lies in a call, so a CPU always makes the same calls.
         chain_sizes = _STEP * self._cell, _MOST_CELLS[device] * self._cell
@@ -165,14 +173,14 @@ class TunedEncoder:
                 for unit in units if after == depth else ():
                     yield Job(partial(self._merge, unit, part), len(unit.patches), chain.flops, *chain_sizes)
 
-    def _embed(self, unit: _Unit, rows: slice) -> None:
-        embedded = self._embedding(unit.patches[rows].to(self._dtype))
+    def _embed(self, unit: UnitPass, rows: slice) -> None:
+        embedded = self._embedding(unit.patches[rows].to(self._dtype), unit.adapters)
         if self._positions:
             _, lines, columns = unit.patches.order.places[:, rows]
             embedded += self._positions(lines, columns, unit.patches.grid)
         unit.hidden[rows] = self._norm(embedded) if self._norm else embedded
 
-    def _merge(self, unit: _Unit, part: int, rows: slice) -> None:
+    def _merge(self, unit: UnitPass, part: int, rows: slice) -> None:
         cells = unit.patches.order.cells[rows.start // self._cell : rows.stop // self._cell]
         _, chain = self._mergers[part]
-        unit.rows[:, part].index_copy_(0, cells, chain(unit.hidden[rows]).to(unit.rows.dtype))
+        unit.rows[:, part].index_copy_(0, cells, chain(unit.hidden[rows], unit.adapters).to(unit.rows.dtype))

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from foveal_engine.layers.lora import LoadedAdapter
 from foveal_engine.models.base import Encoder, Tower
 
 
@@ -21,7 +22,12 @@ class HearingEncoder:
         return self._pictures.stages(rows)
 
     def run(
-        self, values: Sequence[Any], start: float, stop: float, progress: Callable[[], None]
+        self,
+        values: Sequence[Any],
+        start: float,
+        stop: float,
+        progress: Callable[[], None],
+        adapter: LoadedAdapter | None = None,
     ) -> list[Any]:
         """A unit that is paused keeps its encoder beside its value."""
         if start or stop < 1:
@@ -29,10 +35,10 @@ class HearingEncoder:
             encoder, value = (
                 given if start else (self._sounds if self._tower.is_sound(given) else self._pictures, given)
             )
-            (value,) = encoder.run([value], start, stop, progress)
+            (value,) = encoder.run([value], start, stop, progress, adapter)
             return [value if stop == 1 else (encoder, value)]
         pictures = [pixels for pixels in values if not self._tower.is_sound(pixels)]
-        seen = iter(self._pictures.run(pictures, 0, 1, progress) if pictures else ())
+        seen = iter(self._pictures.run(pictures, 0, 1, progress, adapter) if pictures else ())
         return [
             self._sounds.run([pixels], 0, 1, progress)[0] if self._tower.is_sound(pixels) else next(seen)
             for pixels in values

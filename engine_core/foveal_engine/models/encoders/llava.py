@@ -37,8 +37,7 @@ class LlavaEncoder(TunedEncoder):
         projector = weights.holding("multi_modal_projector.linear_1.weight").under("multi_modal_projector")
         table, norm, class_row = tower[siglip.POSITIONS], None, None
         if vision.model_type == _CLIP:
-            norm = tower.layer_norm("pre_layrnorm", vision.layer_norm_eps)  # so spelt in the checkpoints
-            class_row, table = norm(tower.floats("embeddings.class_embedding") + table[0]), table[1:]
+            norm, class_row, table = siglip.clip_start(tower, vision)
         super().__init__(
             weights,
             config,

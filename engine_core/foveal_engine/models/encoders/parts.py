@@ -7,6 +7,7 @@ from torch import Tensor
 
 from foveal_engine.layers import Activation, Clipped, Heads, Linear, TowerAttention
 from foveal_engine.layers.base import Branch, ForwardContext, Operator, run_branch
+from foveal_engine.layers.lora import RowAdapters
 from foveal_engine.layers.tower import split_at_attention
 from foveal_engine.models.weights import Weights
 
@@ -44,8 +45,8 @@ class Chain:
         self.flops = _flops(operators)
         self._operators, self.outputs = tensors.builder.chain("the vision tower", width, operators)
 
-    def __call__(self, x: Tensor) -> Tensor:
-        return run_branch(self._operators, ForwardContext(hidden=x))
+    def __call__(self, x: Tensor, adapters: RowAdapters | None = None) -> Tensor:
+        return run_branch(self._operators, ForwardContext(adapters=adapters, hidden=x))
 
 
 class EncoderLayer:

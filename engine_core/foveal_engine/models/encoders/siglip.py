@@ -1,6 +1,8 @@
 """The layers and the embedding that SigLIP and CLIP share, for the towers that are built on them."""
 
-from foveal_engine.layers import Rotate
+from torch import Tensor
+
+from foveal_engine.layers import Norm, Rotate
 from foveal_engine.layers.activation import ACTIVATIONS
 from foveal_engine.layers.base import Branch
 from foveal_engine.layers.rotary import PatchRotary
@@ -25,26 +27,34 @@ def positions(tower: Weights, vision: ModelConfig) -> LearnedPositions:
     return LearnedPositions(tower[POSITIONS], vision.image_size // vision.patch_size)
 
 
+def clip_start(tower: Weights, vision: ModelConfig) -> tuple[Norm, Tensor, Tensor]:
+    """CLIP's norm before its layers, the class row after that norm, and the patches' table of positions."""
+    norm = tower.layer_norm("pre_layrnorm", vision.layer_norm_eps)  # so spelt in the checkpoints
+    table = tower[POSITIONS]
+    return norm, norm(tower.floats("embeddings.class_embedding") + table[0]), table[1:]
+
+
+def branches(tensors: Weights, config: ModelConfig, mixer: Branch) -> list[Branch]:
+    """One layer of a tower for pictures or for text."""
+    first, second = (tensors.layer_norm(f"layer_norm{n}", config.layer_norm_eps) for n in (1, 2))
+    projection = tensors.linear("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
+    return [
+        [first, projection, *mixer, tensors.linear("self_attn.out_proj")],
+        [second, *mlp(tensors, "mlp.fc1", config.hidden_act, "mlp.fc2")],
+    ]
+
+
 def layers(
     tower: Weights, vision: ModelConfig, count: int | None = None, rotates: bool = False
 ) -> list[EncoderLayer]:
     """The first `count` layers, or all. They have rotary positions if the tower `rotates`."""
-    heads, eps = equal_heads(vision.hidden_size, vision.num_attention_heads), vision.layer_norm_eps
+    heads = equal_heads(vision.hidden_size, vision.num_attention_heads)
     rotate = [Rotate(heads, PatchRotary(vision, heads.size, tower.placement.device))] if rotates else []
 
     def layer(tensors: Weights) -> EncoderLayer:
-        mix: Branch = [
-            tensors.layer_norm("layer_norm1", eps),
-            tensors.linear("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
-            *rotate,
-            attention(heads),
-            tensors.linear("self_attn.out_proj"),
-        ]
-        feed_forward = [
-            tensors.layer_norm("layer_norm2", eps),
-            *mlp(tensors, "mlp.fc1", vision.hidden_act, "mlp.fc2"),
-        ]
-        return EncoderLayer(tensors, vision.hidden_size, [mix, feed_forward])
+        return EncoderLayer(
+            tensors, vision.hidden_size, branches(tensors, vision, [*rotate, attention(heads)])
+        )
 
     return [
         layer(tower.under(f"encoder.layers.{index}")) for index in range(vision.num_hidden_layers)[:count]

@@ -7,6 +7,8 @@ from foveal_engine.models.encoders.parts import Concatenate
 from foveal_engine.models.encoders.patches import Patching
 from foveal_engine.models.weights import Weights
 
+_CONNECTOR = "connector.modality_projection.proj"
+
 
 def load(weights: Weights, config: ModelConfig) -> TunedEncoder:
     vision, tower = config.vision_config, siglip.find(weights)
@@ -20,6 +22,6 @@ def load(weights: Weights, config: ModelConfig) -> TunedEncoder:
         merger=[
             tower.layer_norm("post_layernorm", vision.layer_norm_eps),
             Concatenate(config.scale_factor**2),
-            weights.linear("model.connector.modality_projection.proj"),
+            weights.holding(f"{_CONNECTOR}.weight").linear(_CONNECTOR),
         ],
     )

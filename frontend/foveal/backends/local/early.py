@@ -11,6 +11,7 @@ from time import perf_counter
 from msgspec.structs import replace
 
 from foveal.backends.local.process import EngineProcess
+from foveal.inputs.prompt import PreparedPrompt
 from foveal_shared.messages import Abort, Pixels, Span, Submit, Token, Unit, Work
 from foveal_shared.sampling import SamplingParams
 
@@ -21,14 +22,20 @@ class EarlyEncoding:
     """One request is in flight at a time, so a stream takes one slot. It carries all the units that wait."""
 
     def __init__(
-        self, engine: EngineProcess, ids: Iterator[str], tenant: bytes, owner: bytes, group: int
+        self, engine: EngineProcess, ids: Iterator[str], prompt: PreparedPrompt, owner: bytes, group: int
     ) -> None:
         self.request_id: str | None = None  # of the one in flight
         self.sent: set[Unit] = set()
         self._engine, self._ids = engine, ids
         # With a store, the engine holds back choice 0 until its rows are written. Nothing here needs that.
         self._submit = Submit(
-            tokens=[], sampling=_ENCODE_ONLY, choice=1, tenant=tenant, owner=owner, group=group
+            tokens=[],
+            sampling=_ENCODE_ONLY,
+            choice=1,
+            tenant=prompt.tenant,
+            adapter=prompt.adapter,
+            owner=owner,
+            group=group,
         )
         self._waiting: dict[Unit, Pixels] = {}
         self._stopped_at: float | None = None

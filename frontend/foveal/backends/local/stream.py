@@ -74,8 +74,9 @@ class Stream(TokenStream):
     async def make_units(self) -> None:
         """Decode the new pictures. If the stream is on an engine already, that encodes them as they come."""
         if self.engine:
-            tenant = self._choices[0].prompt.tenant
-            self._early = EarlyEncoding(self.engine, self._ids, tenant, self._owner, self._group)
+            self._early = EarlyEncoding(
+                self.engine, self._ids, self._choices[0].prompt, self._owner, self._group
+            )
         on_early = self._early.add if self._early else None
         pending = set(self._items)
 
@@ -96,7 +97,7 @@ class Stream(TokenStream):
 
     def prefix_hashes(self) -> Hashes:
         prompts = (choice.prompt for choice in self._choices if choice.number == 0)
-        each = (prefix_hashes(p.tenant, p.tokens, p.spans, self._units_of(p)) for p in prompts)
+        each = (prefix_hashes(p.scope, p.tokens, p.spans, self._units_of(p)) for p in prompts)
         return {key: work for hashes in each for key, work in hashes.items()}
 
     def run_on(self, engine: EngineProcess | None) -> None:
@@ -181,6 +182,7 @@ class Stream(TokenStream):
                 item_ends=tuple(sum(item.whole) for item in choice.prompt.item_ranges),
                 prediction=choice.prediction,
                 is_background=choice.is_background,
+                adapter=choice.prompt.adapter,
                 pixels=tuple(self._pixels.pop(u) for u in units if u in unsent and u in self._pixels),
             )
             self._submitted[request_id] = index

@@ -93,6 +93,7 @@ class RemoteStream(TokenStream):
 
 class RemoteBackend(Backend):
     least_max_tokens = 1
+    gives_raw_vectors = False
 
     def __init__(self, config: EngineConfig, checkpoint: Checkpoint, metrics: Metrics) -> None:
         self.vocab_size = checkpoint.info.vocab_size
@@ -149,7 +150,7 @@ class RemoteBackend(Backend):
             raise bad_request(
                 "prompt_logprobs", "and echo with logprobs need the local engine, not --backend"
             )
-        if choices[0].sampling.max_tokens == 0:
+        if choices[0].sampling.max_tokens == 0 and not choices[0].sampling.pooling:
             raise SamplingError("max_tokens", "must be at least 1 on a server with --backend")
         if len(choices) > 1 and (choices[0].sampling.extra_args or {}).get(KV_TRANSFER):
             raise bad_request(

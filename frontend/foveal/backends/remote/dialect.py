@@ -1,6 +1,5 @@
 """What Foveal needs of each kind of remote worker's protocol, and what the three kinds share."""
 
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar, Generic, TypeVar
@@ -15,12 +14,12 @@ from foveal.media.item import NOUNS
 from foveal.media.units import Item
 from foveal.models.checkpoint import Checkpoint, ModelInfo
 from foveal.models.families.tensors import ItemTiles, Packer
+from foveal.models.hub import short_name
 from foveal.runtime.admission import MIB
 from foveal_shared.constraints import Grammar, PortableGrammar
 from foveal_shared.messages import Logprobs
 from foveal_shared.sampling import TRANSFER_KEYS, SamplingParams
 
-_IN_THE_HUB_CACHE = re.compile(r"models--(?:[^/]*--)?([^/]+)/snapshots/[^/]+$")
 KV_TRANSFER = "kv_transfer_params"
 _LEAST_LOGPROB = -9999.0  # JSON has no minus infinity
 
@@ -51,12 +50,6 @@ def mismatch(theirs: Description, folder: str, ours: ModelInfo) -> str | None:
     return None
 
 
-def short_name(path: str) -> str:
-    """A model's name without its owner or parent folders, which differ from machine to machine."""
-    path = path.rstrip("/")
-    return found[1] if (found := _IN_THE_HUB_CACHE.search(path)) else path.rpartition("/")[2]
-
-
 class Attempt(Struct, frozen=True):
     """The rest of one choice. A worker gets the tokens so far as the end of the prompt."""
 
@@ -64,6 +57,7 @@ class Attempt(Struct, frozen=True):
     prompt: PreparedPrompt
     generated: tuple[int, ...]
     sampling: SamplingParams  # with the limits that remain
+    adapter_id: str = ""  # the chosen worker's
 
     @property
     def extra_args(self) -> dict[str, Any]:
@@ -87,13 +81,14 @@ class Progress(Struct, frozen=True):
     cached_tokens: int = 0
     finish_reason: str | None = None
     kv_transfer_params: dict[str, Any] | None = None
+    vector: Sequence[float] | None = None  # in the one message that answers `Embed`
 
 
 class Dialect(ABC, Generic[Media]):
     """The protocol of one kind of worker, on a channel to one worker."""
 
     name: ClassVar[str]
-    method: ClassVar[str]  # the path of `Generate`
+    service: ClassVar[str]  # the path before `Generate` and `Embed`
     most_bytes: ClassVar[int]  # in a message that its server accepts
 
     def __init__(self, channel: grpc.aio.Channel, checkpoint: Checkpoint) -> None:
@@ -110,8 +105,21 @@ class Dialect(ABC, Generic[Media]):
     @abstractmethod
     async def abort(self, request_id: str) -> None: ...
 
+    async def adapter_id(self, name: str) -> str:
+        """The worker's id for a LoRA adapter that it has loaded. Raises `RequestError`."""
+        raise self._cannot_carry("model", "its protocol cannot name a LoRA adapter")
+
     def check(self, attempt: Attempt) -> None:
         """Raise `RequestError` for the first thing that the protocol cannot carry. No pixel is decoded."""
+        pooling = attempt.sampling.pooling
+        if pooling and pooling.tokens:
+            raise self._cannot_carry(attempt.prompt.param, "its protocol has no reranker's score")
+        if pooling and attempt.prompt.adapter:
+            raise self._cannot_carry("model", "its protocol cannot name a LoRA adapter for an embedding")
+        for item in (
+            attempt.prompt.items if pooling else ()
+        ):  # SGLang's has a field for media, which its servicer drops
+            raise self._cannot_carry(item.part.param, "it embeds only text over gRPC")
         if attempt.extra_args.get("ec_transfer_params"):
             raise self._cannot_carry("ec_transfer_params")
         if attempt.form and attempt.form.kind == "none":
@@ -134,6 +142,13 @@ class Dialect(ABC, Generic[Media]):
 
     @abstractmethod
     def read(self, message: bytes) -> Progress: ...
+
+    @abstractmethod
+    def assemble_embedding(self, attempt: Attempt) -> bytes:
+        """Like `assemble`, for an attempt that pools."""
+
+    @abstractmethod
+    def read_vector(self, message: bytes) -> Sequence[float]: ...
 
     def check_size(self, attempt: Attempt, size: int) -> None:
         if size > self.most_bytes:

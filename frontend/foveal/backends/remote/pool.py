@@ -37,9 +37,7 @@ class Pool:
             prompt = attempt.prompt
             # Remote workers cache whole items, so the units' own keys are not needed.
             units = [unit for item in prompt.items for unit in placeholder_units(item)]
-            return self._router.choose(
-                prefix_hashes(prompt.tenant, prompt.tokens, prompt.spans, units), loads
-            )
+            return self._router.choose(prefix_hashes(prompt.scope, prompt.tokens, prompt.spans, units), loads)
         raise EngineError(f"no worker that can take this request has served for {self._patience:g} s", 503)
 
     async def changed(self) -> None:

@@ -2,7 +2,9 @@
 
 import asyncio
 import logging
+import math
 import uuid
+from array import array
 from collections.abc import Awaitable, Callable
 
 from grpc import StatusCode
@@ -107,6 +109,10 @@ class Relay:
         last = self._last or self._token(NO_TOKEN, None, reason)
         if closing and closing.kv_transfer_params is not None:
             last = replace(last, handover=Handover(None, None, closing.kv_transfer_params))
+        if closing and closing.vector is not None:
+            if not (closing.vector and all(map(math.isfinite, closing.vector))):
+                raise EngineError("the worker's vector is empty or not finite")
+            last = replace(last, vector=array("f", closing.vector).tobytes())
         await self._give(last)
 
     def _token(self, token: int, scores: Logprobs | None, reason: FinishReason | None) -> Token:
@@ -122,6 +128,9 @@ class Relay:
         name, said = worker.dialect.name, quoted(str(interruption), 500)
         if interruption.code in _CALLERS_FAULT:
             self._refusals[worker.address.kind] = RequestError(f"{name} refused the request: {said}")
+            return
+        if interruption.code is StatusCode.UNIMPLEMENTED and self._choice.sampling.pooling:
+            self._refusals[worker.address.kind] = RequestError(f"{name} gives no embeddings: {said}")
             return
         if not await worker.has_survived():
             self._crashes += interruption.was_sent

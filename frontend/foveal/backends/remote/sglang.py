@@ -19,6 +19,7 @@ from foveal.backends.remote.dialect import (
     same_named,
 )
 from foveal.backends.remote.tensors import DTYPES, Parts, field, joined, values_in, with_tensors
+from foveal.errors import quoted
 from foveal.inputs.grammars.tags import pattern_of
 from foveal.inputs.prompt import ItemRange, Range
 from foveal.models.checkpoint import Checkpoint
@@ -29,7 +30,7 @@ _DTYPE = "float32"
 
 
 class Sglang(TensorDialect):
-    name, method = "SGLang", "/sglang.grpc.scheduler.SglangScheduler/Generate"
+    name, service = "SGLang", "/sglang.grpc.scheduler.SglangScheduler"
     most_bytes = 256 * MIB
 
     def __init__(self, channel: grpc.aio.Channel, checkpoint: Checkpoint) -> None:
@@ -46,6 +47,18 @@ class Sglang(TensorDialect):
 
     async def abort(self, request_id: str) -> None:
         await self._stub.Abort(pb.AbortRequest(request_id=request_id))
+
+    async def adapter_id(self, name: str) -> str:
+        try:
+            listed = await self._stub.ListLoadedLoRAAdapters(pb.ListLoadedLoRAAdaptersRequest())
+        except grpc.aio.AioRpcError as error:
+            if error.code() != grpc.StatusCode.UNIMPLEMENTED:
+                raise
+            raise self._cannot_carry("model", "this worker's servicer lists no LoRA adapters") from None
+        for adapter in listed.loaded_adapters:
+            if adapter.lora_name == name:
+                return str(adapter.lora_id)
+        raise self._cannot_carry("model", f"it has no adapter {quoted(name)}; add that to its --lora-paths")
 
     def check(self, attempt: Attempt) -> None:
         super().check(attempt)
@@ -70,10 +83,21 @@ class Sglang(TensorDialect):
             logprob_start_len=-1,  # none for the prompt, which would turn its prefix cache off
             top_logprobs_num=attempt.sampling.logprobs,
             disaggregated_params=self._bootstrap(attempt),
+            lora_id=attempt.adapter_id,
             stream=True,
         )
         images = field(request, "mm_inputs", self._images(attempt, tiles)) if tiles else []
         return joined([request.SerializeToString(), *images])
+
+    def assemble_embedding(self, attempt: Attempt) -> bytes:
+        tokens = pb.TokenizedInput(input_ids=attempt.prompt.tokens)
+        request = pb.EmbedRequest(
+            request_id=attempt.id, tokenized=tokens, sampling_params=self._sampling(attempt)
+        )
+        return bytes(request.SerializeToString())
+
+    def read_vector(self, message: bytes) -> Sequence[float]:
+        return list(pb.EmbedResponse.FromString(message).embedding)
 
     def read(self, message: bytes) -> Progress:
         response = pb.GenerateResponse.FromString(message)

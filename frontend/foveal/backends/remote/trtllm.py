@@ -19,7 +19,7 @@ _Guide = pb.GuidedDecodingParams
 
 
 class Trtllm(Dialect[bytes]):
-    name, method = "TensorRT-LLM", "/trtllm.TrtllmService/Generate"
+    name, service = "TensorRT-LLM", "/trtllm.TrtllmService"
     most_bytes = 32 * MIB
 
     def __init__(self, channel: grpc.aio.Channel, checkpoint: Checkpoint) -> None:
@@ -80,6 +80,13 @@ class Trtllm(Dialect[bytes]):
             ignore_eos=sampling.ignore_eos,
             include_stop_token_in_output=True,
         ).SerializeToString()
+
+    def assemble_embedding(self, attempt: Attempt) -> bytes:
+        tokens = pb.TokenizedInput(input_token_ids=attempt.prompt.tokens)
+        return bytes(pb.EmbedRequest(request_id=attempt.id, tokenized=tokens).SerializeToString())
+
+    def read_vector(self, message: bytes) -> Sequence[float]:
+        return list(pb.EmbedResponse.FromString(message).embedding)
 
     def read(self, message: bytes) -> Progress:
         response = pb.GenerateResponse.FromString(message)

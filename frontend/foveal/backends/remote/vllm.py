@@ -35,7 +35,7 @@ _INT32 = 2**31 - 1
 
 
 class Vllm(TensorDialect):
-    name, method = "vLLM", "/vllm.grpc.engine.VllmEngine/Generate"
+    name, service = "vLLM", "/vllm.grpc.engine.VllmEngine"
     most_bytes = _INT32  # its server sets no limit, so this is protobuf's
 
     def __init__(self, channel: grpc.aio.Channel, checkpoint: Checkpoint) -> None:
@@ -84,6 +84,13 @@ class Vllm(TensorDialect):
                 request, "extra_mm_inputs" if number else "mm_inputs", self._batch(prompt, tiles, modality)
             )
         return joined(parts)
+
+    def assemble_embedding(self, attempt: Attempt) -> bytes:
+        tokens = pb.TokenizedInput(input_ids=attempt.prompt.tokens)
+        return bytes(pb.EmbedRequest(request_id=attempt.id, tokenized=tokens).SerializeToString())
+
+    def read_vector(self, message: bytes) -> Sequence[float]:
+        return list(pb.EmbedResponse.FromString(message).embedding)
 
     def read(self, message: bytes) -> Progress:
         response = pb.GenerateResponse.FromString(message)

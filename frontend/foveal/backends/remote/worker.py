@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any, NoReturn
 
 import grpc
+from msgspec.structs import replace
 
 from foveal.backends.remote.address import Address
 from foveal.backends.remote.dialect import Attempt, Description, Dialect, Progress, mismatch
@@ -71,7 +72,8 @@ class RemoteWorker:
         )
         self.dialect = DIALECTS[address.kind](self._channel, checkpoint)
         # On the wire a stream of one message is a unary call, which would keep its request to its end.
-        self._generate: Any = self._channel.stream_stream(self.dialect.method)
+        self._generate: Any = self._channel.stream_stream(f"{self.dialect.service}/Generate")
+        self._embed: Any = self._channel.stream_stream(f"{self.dialect.service}/Embed")
         self._uploads = asyncio.Semaphore(_UPLOADS)
         self._calls: set[_Call] = set()
         self._aborts: set[asyncio.Task[None]] = set()
@@ -130,19 +132,30 @@ class RemoteWorker:
         self, state: _Call, attempt: Attempt, pictures: Pictures, take: Callable[[Progress], Awaitable[bool]]
     ) -> Progress | None:
         dialect, call, last = self.dialect, None, None
+        pools = attempt.sampling.pooling is not None
+        if adapter := attempt.prompt.adapter:
+            attempt = replace(attempt, adapter_id=await dialect.adapter_id(adapter.name))
         media = await gather_in_order(dialect.media(item, pictures) for item in attempt.prompt.items)
         try:
             async with self._uploads if media else contextlib.nullcontext():
-                assemble = partial(dialect.assemble, attempt, media)
+                assemble = (
+                    partial(dialect.assemble_embedding, attempt)
+                    if pools
+                    else partial(dialect.assemble, attempt, media)
+                )
                 payload = await asyncio.to_thread(assemble) if media else assemble()
                 dialect.check_size(attempt, len(payload))
-                call = self._generate()
+                call = self._embed() if pools else self._generate()
                 state.sent = await _send(call, payload)
                 del payload, media, assemble
             # Read to the very end. A cancelled call is an abort, which would free the KV to be handed over.
             while (message := await call.read()) is not grpc.aio.EOF:
                 state.heard = time.monotonic()
-                progress = dialect.read(message)
+                progress = (
+                    Progress(finish_reason="stop", vector=dialect.read_vector(message))
+                    if pools
+                    else dialect.read(message)
+                )
                 if progress.finish_reason is not None:
                     last = progress
                 elif not await take(progress):

@@ -12,7 +12,9 @@ from foveal.models.families.paddleocr import PaddleOCR
 from foveal.models.families.qwen2_audio import Qwen2Audio
 from foveal.models.families.qwen_vl import Qwen2VL, Qwen3VL
 from foveal.models.families.smolvlm import SmolVLM
+from foveal.models.families.two_towers import TwoTowers
 from foveal.models.families.whisper import Whisper
+from foveal_shared.architecture import TWO_TOWERS
 
 FAMILIES: dict[str, type[Family]] = {
     "gemma3": Gemma3,
@@ -34,4 +36,5 @@ FAMILIES: dict[str, type[Family]] = {
     "qwen3_vl_moe": Qwen3VL,
     "smolvlm": SmolVLM,
     "whisper": Whisper,
+    **dict.fromkeys(TWO_TOWERS, TwoTowers),
 }

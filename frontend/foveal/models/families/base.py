@@ -61,6 +61,7 @@ class Settings(Struct, frozen=True):
 
 class Family(ABC):
     has_cross_attention = False  # if so, a prompt has one item and no placeholder
+    has_two_towers = False  # if so, a prompt is one text or one image, and has no placeholder
     uses_remote_code = False  # whether --trust-remote-code may replace transformers' classes
     adds_special_tokens = True  # whether its processor has the tokenizer add them to a prompt
     preload: Preload = None
@@ -68,7 +69,7 @@ class Family(ABC):
 
     def __init__(self, settings: Settings, tokenizer: Tokenizer, source: ModelSource) -> None:
         self.placeholders = settings.placeholders
-        if not self.has_cross_attention:
+        if not (self.has_cross_attention or self.has_two_towers):
             # This token stands for an item of any modality, until the item's plan replaces it.
             self.item_token = tokenizer.special_token(next(iter(settings.placeholders.values())))
         self.planners = self.make_planners(settings.values, tokenizer, source)

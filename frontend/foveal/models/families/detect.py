@@ -23,11 +23,6 @@ def choose_family(source: ModelSource, remote: bool = False) -> type[Family] | N
 
     Raises `StartError` for a model that the local engine cannot run, unless it is for `remote` workers.
     """
-    if not remote and Path(source.folder, "adapter_config.json").exists():
-        raise StartError(
-            f"{source.folder} has an adapter (adapter_config.json), which cannot be applied; merge it "
-            "with PEFT's merge_and_unload and serve the result, or remove it to serve the base model"
-        )
     try:
         config = json.loads(Path(source.folder, "config.json").read_bytes())
         model_type = config["model_type"] = str(config["model_type"])

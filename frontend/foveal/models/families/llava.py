@@ -14,7 +14,7 @@ from foveal.media.transforms.processor import ModelSource
 from foveal.media.transforms.views import View, Views, Window
 from foveal.models.families.base import Family, PlanBuilder, Planners, Settings
 from foveal.models.families.squares import SquarePlanner, square_defaults
-from foveal.models.families.tensors import TilePacker
+from foveal.models.families.tensors import Packer, TilePacker
 from foveal_shared.config import Budget
 
 _SIDES = ("size.shortest_edge", "size.height", "size.width")
@@ -27,8 +27,8 @@ class _Options(Struct, frozen=True):
     pad_with: tuple[float, ...] | float | None
 
 
-class _Images(SquarePlanner[Size, _Options]):
-    packer = TilePacker(None)
+class CroppedImages(SquarePlanner[Size, _Options]):
+    packer: Packer | None = TilePacker(None)
     extra_keys = dict.fromkeys(_SIDES, count_up_to(4096)) | dict.fromkeys(_FLAGS, FLAG)
 
     def resolve(self, stated: Mapping[str, Stated]) -> _Options:
@@ -67,6 +67,14 @@ class _Images(SquarePlanner[Size, _Options]):
         return Budget(self._rows, self._rows)
 
 
+def cropping_defaults(images: Any, config: Any, rows: int) -> dict[str, Any]:
+    return {
+        **square_defaults(images, config, rows, *_FLAGS),
+        **{name: images.size.get(name.removeprefix("size.")) for name in _SIDES},
+        "pads_to_a_square": hasattr(images, "pad_to_square"),
+    }
+
+
 class Llava(Family):
     @staticmethod
     def settings_of(processor: Any, config: Any) -> Settings:
@@ -74,12 +82,7 @@ class Llava(Family):
         images, vision = processor.image_processor, config.vision_config
         rows = (vision.image_size // vision.patch_size) ** 2 + (not vision.model_type.startswith("siglip"))
         rows -= config.vision_feature_select_strategy == "default"
-        values = {
-            **square_defaults(images, config, rows, *_FLAGS),
-            **{name: images.size.get(name.removeprefix("size.")) for name in _SIDES},
-            "pads_to_a_square": hasattr(images, "pad_to_square"),
-        }
-        return Settings({"image": processor.image_token}, values)
+        return Settings({"image": processor.image_token}, cropping_defaults(images, config, rows))
 
     def make_planners(self, values: Mapping[str, Any], tokenizer: Tokenizer, source: ModelSource) -> Planners:
-        return {"image": _Images(values, PlanBuilder(tokenizer, self.placeholders["image"]))}
+        return {"image": CroppedImages(values, PlanBuilder(tokenizer, self.placeholders["image"]))}

@@ -13,7 +13,7 @@ class InputTokens(Reply):
 async def messages(exchange: Exchange) -> None:
     pipeline = exchange.pipeline
     body, prompt, params = await exchange.run(read_request, exchange.reader, pipeline, exchange.body)
-    exchange.check_model(body.model)
+    exchange.choose_model(body.model)
     async with exchange.generate([prompt], params) as generation:
         writer = MessageWriter(exchange, generation, params.max_tokens)
         await (writer.stream() if body.stream else writer.whole())
@@ -21,6 +21,6 @@ async def messages(exchange: Exchange) -> None:
 
 async def count_tokens(exchange: Exchange) -> None:
     body, prompt, _ = await exchange.run(read_request, exchange.reader, exchange.pipeline, exchange.body)
-    exchange.check_model(body.model)
+    exchange.choose_model(body.model)
     prepared = await exchange.prepare(prompt)
     await exchange.reply(InputTokens(len(prepared.tokens), warnings=exchange.reader.warnings))

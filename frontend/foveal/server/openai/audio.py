@@ -105,7 +105,7 @@ async def transcribe(exchange: Exchange, task: str = "transcribe") -> None:
     reader, pipeline = exchange.reader, exchange.pipeline
     body = reader.read(AudioRequest, exchange.body)
     params = body.sampling(reader, replace(pipeline.checkpoint.sampling, temperature=0))
-    exchange.check_model(body.model)
+    exchange.choose_model(body.model)
     if not isinstance(whisper := pipeline.checkpoint.family, Whisper):
         problem = "this route needs a Whisper model, as in `foveal serve openai/whisper-tiny`"
         raise RequestError(f"model {exchange.model_name!r} does not transcribe: {problem}", "model")

@@ -98,7 +98,7 @@ class Writer(ABC):
     async def respond(self, prompts: Sequence[Prompt], params: SamplingParams) -> None:
         exchange, body = self._exchange, self._body
         options = exchange.reader.read(_StreamOptions, body.stream_options or {}, "stream_options")
-        exchange.check_model(body.model)
+        exchange.choose_model(body.model)
         async with exchange.generate(prompts, params) as self.generation:
             if params.prompt_logprobs is not None:
                 tokens = sum(len(choice.prompt.tokens) for choice in self.generation.choices)

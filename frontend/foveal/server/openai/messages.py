@@ -7,10 +7,8 @@ from foveal.inputs.conversation import CUSTOM_ARGUMENT, Conversation, Message
 from foveal.inputs.prompt import Prompt
 from foveal.media.resolver import OptionResolver
 from foveal.server.reading.fields import Fields, Reader, Unsupported, read_as
-from foveal.server.reading.parts import Content, PartReader, PromptFields, read_role
+from foveal.server.reading.parts import PART_TYPES, Content, PartReader, PromptFields, read_role
 from foveal.server.reading.tools import NestedTool, read_openai_tools
-
-_PART_TYPES = "text, image_url, file, video_url, audio_url or input_audio"
 
 
 class _Function(Fields, frozen=True):
@@ -69,7 +67,7 @@ def read_chat(reader: Reader, options: OptionResolver, chat: ChatFields, param: 
     if chat.continue_final_message and chat.add_generation_prompt:
         raise bad_request("continue_final_message", "needs add_generation_prompt to be false")
     tools = read_openai_tools(reader, chat.tools, chat.tool_choice, chat.parallel_tool_calls, nested=True)
-    parts = PartReader(reader, options, chat, _PART_TYPES)
+    parts = PartReader(reader, options, chat, PART_TYPES)
     messages = tuple(_message(reader, parts, value, f"{param}[{n}]") for n, value in enumerate(chat.messages))
     new_turn = chat.add_generation_prompt is not False and not chat.continue_final_message
     conversation = Conversation(messages, new_turn, chat.continue_final_message, tools)

@@ -53,7 +53,7 @@ async def tokenize(exchange: Exchange) -> None:
     else:
         body = reader.read(ChatCount, given)
         prompt = await exchange.run(read_chat, reader, pipeline.options, body)
-    exchange.check_model(body.model)
+    exchange.choose_model(body.model)
     tokens = (await exchange.prepare(prompt)).tokens
     pieces = list(map(pipeline.checkpoint.tokenizer.piece, tokens)) if body.return_token_strs else None
     context = pipeline.backend.max_model_len
@@ -63,7 +63,7 @@ async def tokenize(exchange: Exchange) -> None:
 async def detokenize(exchange: Exchange) -> None:
     reader, pipeline = exchange.reader, exchange.pipeline
     body = reader.read(Tokens, exchange.body)
-    exchange.check_model(body.model)
+    exchange.choose_model(body.model)
     pipeline.check_ids(body.tokens, "tokens")
     text = await pipeline.threads.run(
         pipeline.checkpoint.tokenizer.decode_long, body.tokens, cost=len(body.tokens)

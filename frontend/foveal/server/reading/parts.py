@@ -29,6 +29,7 @@ from foveal.server.reading.media_parts import (
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
 # A part's type, and the field that holds its content.
 _TEXT_FIELDS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
+PART_TYPES = "text, image_url, file, video_url, audio_url or input_audio"  # of a chat, for errors
 ANY_EFFORT = "auto"  # thinking is on, at no stated level
 
 # Claude Code puts a line before its system prompt that differs in each request.

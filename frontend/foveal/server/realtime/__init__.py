@@ -7,7 +7,7 @@ from starlette.types import Receive, Scope, Send
 from foveal.errors import RequestError
 from foveal.models.families.whisper import Whisper
 from foveal.pipeline.pipeline import Pipeline
-from foveal.server.exchange import Exchange, check_model, evictable
+from foveal.server.exchange import Exchange, adapter_named, evictable
 from foveal.server.realtime.chat import ChatSession
 from foveal.server.realtime.link import Link
 from foveal.server.realtime.transcription import TranscriptionSession
@@ -24,7 +24,7 @@ class RealtimeEndpoint:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         pipeline, link = self.pipeline, Link(self.pipeline, self.model_name, scope, receive, send)
         try:
-            check_model(pipeline, self.model_name, link.query.get("model"))
+            link.adapter = adapter_named(pipeline, self.model_name, link.query.get("model"))
             if isinstance(family := pipeline.checkpoint.family, Whisper):
                 session: ChatSession | TranscriptionSession = TranscriptionSession(link, family)
             elif link.query.get("intent") == "transcription":

@@ -5,7 +5,7 @@ from typing import Any, Literal, NoReturn
 from foveal.errors import RequestError, bad_request, quoted
 from foveal.inputs.conversation import Message, least_characters
 from foveal.pipeline.live.window import MAX_ITEMS, Entry
-from foveal.server.exchange import check_model
+from foveal.server.exchange import adapter_named
 from foveal.server.reading.fields import Fields, Reader
 from foveal.server.realtime.answer import AnswerWriter
 from foveal.server.realtime.items import Items
@@ -59,7 +59,8 @@ class ChatSession:
         }
 
     def describe(self) -> Json:
-        names = {"id": self._id, "object": "realtime.session", "model": self._link.model_name}
+        model = self._link.adapter.name if self._link.adapter else self._link.model_name
+        names = {"id": self._id, "object": "realtime.session", "model": model}
         return self._watcher.settings.describe() | names
 
     async def run(self) -> NoReturn:
@@ -136,7 +137,9 @@ class ChatSession:
         settings: Settings = await self._link.run(
             size, read_settings, event.reader, self._pipeline, merged, path
         )
-        check_model(self._pipeline, self._link.model_name, settings.model)
+        adapter = adapter_named(self._pipeline, self._link.model_name, settings.model)
+        if settings.model and adapter != self._link.adapter:
+            raise bad_request(f"{path}.model", "cannot change on a connection; name it in the URL")
         if settings.opening.cache_salt != present.opening.cache_salt and (
             self._items.entries or path != "session"
         ):

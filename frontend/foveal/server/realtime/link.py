@@ -22,6 +22,7 @@ from foveal.server.reading.fields import Reader
 from foveal.server.reading.json_body import JsonBody
 from foveal.server.websocket import SOCKET, WebSocket
 from foveal.server.writing import Failure, Json, new_id
+from foveal_shared.adapters import Adapter
 
 _MOST_UNSENT_BYTES = 2**16
 _CHUNK_BYTES = 2**18
@@ -57,6 +58,7 @@ class Link:
         self, pipeline: Pipeline, model_name: str, scope: Scope, receive: Receive, send: Send
     ) -> None:
         self.pipeline, self.model_name = pipeline, model_name
+        self.adapter: Adapter | None = None  # the one that the URL names
         self.owner: bytes = scope.get(OWNER, b"")
         self.query = QueryParams(scope["query_string"])
         self.is_open = False

@@ -15,7 +15,7 @@ from foveal.media.sources.samples import SAMPLE_FORMATS
 from foveal.models.families.whisper import Whisper
 from foveal.pipeline.speech.transcriber import Transcriber, Transcription, stated_language
 from foveal.pipeline.speech.utterances import Began, Ended, Rule, Utterances
-from foveal.server.exchange import check_model
+from foveal.server.exchange import adapter_named
 from foveal.server.openai.audio import token_usage
 from foveal.server.reading.fields import Fields, Reader, Unsupported
 from foveal.server.realtime.link import ClientEvent, CodedError, Link
@@ -142,7 +142,7 @@ class TranscriptionSession:
 
     async def _update(self, event: ClientEvent) -> None:
         settings = _updated(event.reader, self._settings, event.reader.read(_Update, event.fields).session)
-        check_model(self._link.pipeline, self._link.model_name, settings.words.model)
+        adapter_named(self._link.pipeline, self._link.model_name, settings.words.model)
         stated_language(self._whisper, settings.words.language, f"{_INPUT}.transcription.language")
         if settings.format != self._settings.format:
             if self._buffer.is_speaking or (self._buffer.held and not self._buffer.rule):

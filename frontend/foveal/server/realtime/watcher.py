@@ -220,6 +220,7 @@ class Watcher:
                     settings.prompt(messages_of(kept)),
                     least_room=room if older else 0,
                     is_background=is_background,
+                    adapter=self._link.adapter,
                 )
                 try:
                     generation = await stack.enter_async_context(

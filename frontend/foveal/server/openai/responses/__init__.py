@@ -41,7 +41,7 @@ class Responses:
         await exchange.run(items.read, listed, "input")
         prompt = read_prompt(reader, given, items.messages)
         params = body.params(reader, pipeline.checkpoint.sampling)
-        exchange.check_model(body.model)
+        exchange.choose_model(body.model)
         async with exchange.generate([prompt], params) as generation:
 
             def store(response: Response) -> bool:
