@@ -40,7 +40,7 @@ Changes = dict[str, LowRank]  # by `module_name`
 
 def module_name(path: str) -> str:
     """A module's name, the same for a checkpoint and for any adapter of it."""
-    return _WRAPPERS.sub("", path)
+    return _WRAPPERS.sub("", path).replace("mlp_AR.", "projector.")  # so in PaddleOCR-VL's files
 
 
 def is_in_decoder(name: str) -> bool:

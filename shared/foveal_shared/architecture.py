@@ -56,6 +56,8 @@ def refuse_what_cannot_run(config: Config) -> None:
         scheme_of(config)
     except ValueError as error:
         raise ValueError(f"{error}; take such a file or the original one, {ELSEWHERE}") from error
+    if False in (config.get("is_causal"), text.get("is_causal")):
+        raise ValueError(cannot_serve(config["model_type"], "it sets is_causal to false; take another model"))
     if text.get("use_bidirectional_attention") == "all":
         raise ValueError(
             cannot_serve(config["model_type"], "it sets use_bidirectional_attention; take another model")

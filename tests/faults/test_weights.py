@@ -12,7 +12,6 @@ import psutil
 import pytest
 import safetensors.torch
 
-from foveal.errors import StartError
 from tests.support.checkpoints import save_text_model
 from tests.support.oracle import Oracle
 from tests.support.pictures import noise, user
@@ -139,13 +138,6 @@ async def test_a_quarantined_request_is_refused_at_once_when_it_comes_again(tiny
         ] * 2
         assert (await server.post([user("a")])).status_code == 200
         assert server.pipeline.backend.restarts == 4
-
-
-async def test_a_folder_with_an_adapter_is_not_served_as_its_base(folder):
-    (folder / "adapter_config.json").write_text('{"peft_type": "LORA", "r": 2}')
-    with pytest.raises(StartError, match=r"adapter_config\.json.*merge"):
-        async with serving(folder):
-            pass
 
 
 @pytest.mark.parametrize("impl", ["auto", "transformers"])

@@ -25,7 +25,8 @@ class PairTemplate:
     @property
     def is_only_for_pairs(self) -> bool:
         """Many chat templates print any role, and so would print a pair too."""
-        return self.prints_pairs and not self._prints("Q1", "Q2", ("user", "assistant"))
+        first, second = (as_list([text]) if self._takes_parts else text for text in ("Q1", "Q2"))
+        return self._prints(first, second) and not self._prints(first, second, ("user", "assistant"))
 
     def render(self, pair: Conversation, escape: Escape, param: str) -> str:
         messages = [{"role": m.role, "content": self._content(m, escape)} for m in pair.messages]

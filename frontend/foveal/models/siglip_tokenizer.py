@@ -12,7 +12,8 @@ def converted(slow: Any) -> Tokenizer:
     from transformers.convert_slow_tokenizer import import_protobuf
 
     model = import_protobuf().ModelProto.FromString(slow.sp_model.serialized_model_proto())
-    tokenizer = Tokenizer(Unigram([(piece.piece, piece.score) for piece in model.pieces], slow.unk_token_id))
+    pieces = [(piece.piece, piece.score) for piece in model.pieces]
+    tokenizer = Tokenizer(Unigram(pieces, slow.unk_token_id, model.trainer_spec.byte_fallback))
     table = model.normalizer_spec.precompiled_charsmap
     tokenizer.normalizer = normalizers.Sequence(
         [

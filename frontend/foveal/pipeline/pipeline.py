@@ -296,7 +296,11 @@ class Pipeline:
         if room < max(least_room, params.max_tokens != 0):
             raise self._too_long(prompt, f"{length} tokens")
         # Nothing may follow a complete answer, so under a constraint the end token always ends it.
-        eos = () if params.ignore_eos and not params.constraint else self.checkpoint.eos_tokens
+        eos = (
+            ()
+            if params.pooling or (params.ignore_eos and not params.constraint)
+            else self.checkpoint.eos_tokens
+        )
         stops = tuple({*params.stop_token_ids, *eos})
         max_tokens = room if params.max_tokens is None else min(params.max_tokens, room)
         fitted = replace(params, max_tokens=max_tokens, stop_token_ids=stops)

@@ -172,12 +172,10 @@ class Pooler:
         prompt = _with_last_text(prompt, max(prompt.length - most, 0))
         if len(tokens := (await self._pipeline.prepare(reservation, prompt)).unexpanded) <= limit:
             return prompt
-        endings = [
-            (await self._pipeline.prepare(reservation, _with_last_text(prompt, 0, f" {digit}"))).unexpanded[
-                ::-1
-            ]
-            for digit in "01"
+        others = [
+            await self._pipeline.prepare(reservation, _with_last_text(prompt, 0, w)) for w in (" a", " b")
         ]
+        endings = (reversed(other.unexpanded) for other in others)
         closing = next((n for n, pair in enumerate(zip(*endings, strict=False)) if pair[0] != pair[1]), 0)
         if closing >= limit:
             raise bad_request(

@@ -85,6 +85,7 @@ class TwoTowers(Family):
     def __init__(self, settings: Settings, tokenizer: Tokenizer, source: ModelSource) -> None:
         super().__init__(settings, tokenizer, source)
         self._length, self._pad, self._end = (settings.values[name] for name in ("length", "pad", "end"))
+        self._pads_left = settings.values["padding_side"] == "left"
 
     @staticmethod
     def settings_of(processor: Any, config: Any) -> Settings:
@@ -97,6 +98,7 @@ class TwoTowers(Family):
         text = {
             "length": config.text_config.max_position_embeddings,
             "pad": pad,
+            "padding_side": tokenizer.padding_side,
             "end": tokenizer.eos_token_id,
         }
         return Settings({"image": "<image>"}, {**values, **text})
@@ -109,7 +111,8 @@ class TwoTowers(Family):
         }
 
     def as_trained(self, tokens: list[int]) -> list[int]:
-        """The engine pools the last position: CLIP's first end token, or the end of SigLIP's padding."""
+        """The engine pools the last position: CLIP's first end token, or that of SigLIP's padded text."""
         if self._pad is None:
             return tokens[: tokens.index(self._end) + 1] if self._end in tokens else tokens
-        return tokens + [self._pad] * (self._length - len(tokens))
+        padding = [self._pad] * (self._length - len(tokens))
+        return padding + tokens if self._pads_left else tokens + padding
