@@ -96,7 +96,10 @@ def _answers(http: httpx.Client, url: str) -> bool:
     try:
         model = http.get(f"{url}/v1/models").raise_for_status().json()["data"][0]["id"]
         chat = {"model": model, "messages": [{"role": "user", "content": "Hello"}], "max_tokens": 1}
-        http.post(f"{url}/v1/chat/completions", json=chat).raise_for_status()
+        reply = http.post(f"{url}/v1/chat/completions", json=chat)
+        if reply.status_code == 400 and "/v1/embeddings" in reply.text:  # it is an embedder
+            reply = http.post(f"{url}/v1/embeddings", json={"model": model, "input": "Hello"})
+        reply.raise_for_status()
     except httpx.TransportError:
         return False
     except httpx.HTTPStatusError as error:

@@ -13,8 +13,10 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
 import uvloop
+from adapters import measure_adapters
 from backends import measure_backends
 from comparison import INT8, OVERHEAD, Comparison
+from embedding import measure_embedding
 from figures import START, Figures, Side, take_turns
 from growth import measure_growth
 from idle import measure_idle
@@ -49,8 +51,9 @@ _WITH_FLAGS = {
     "store": measure_store,
     "speculation": measure_speculation,
     "growth": measure_growth,
+    "adapters": measure_adapters,
 }
-_PARTS = (*_ON_FOVEAL, *_WITH_FLAGS, "scaling", "backends", "video")
+_PARTS = (*_ON_FOVEAL, *_WITH_FLAGS, "embedding", "scaling", "backends", "video")
 
 
 def main() -> None:
@@ -132,6 +135,9 @@ def measure_apart(ours: Figures, parts: Collection[str], flags: Sequence[str]) -
         if part in parts:
             with ours.noting_failure(part):
                 targets += run(flags)
+    if "embedding" in parts:
+        with ours.noting_failure("embedding"):
+            targets += measure_embedding()
     if "scaling" in parts:
         with ours.noting_failure("scaling"):
             targets += measure_scaling()

@@ -15,9 +15,10 @@ def converted(slow: Any) -> Tokenizer:
     pieces = [(piece.piece, piece.score) for piece in model.pieces]
     tokenizer = Tokenizer(Unigram(pieces, slow.unk_token_id, model.trainer_spec.byte_fallback))
     table = model.normalizer_spec.precompiled_charsmap
+    final_sigma = normalizers.Replace(Regex(r"(?<=\p{Cased})Σ(?!\p{Cased})"), "ς")  # as Python lowers it
     tokenizer.normalizer = normalizers.Sequence(
         [
-            *[normalizers.Lowercase()] * slow.do_lower_case,
+            *[final_sigma, normalizers.Lowercase()] * slow.do_lower_case,
             normalizers.Replace(Regex(f"[{re.escape(string.punctuation)}]"), ""),
             *([normalizers.Precompiled(table)] if table else []),
             normalizers.Replace(Regex(r"[\s▁]+"), " "),
