@@ -63,9 +63,7 @@ def measure_embedding() -> list[Target]:
                 raise BenchError(f"a vector has the cosine {cosine:.3f} with transformers'")
             times.append((ours[0], other[0]))
     own, peer = map(median, zip(*times, strict=True))
-    print(
-        f"{_PHOTOS} photos in {placement[1]}: {own:.1f} s, and {peer:.1f} s in transformers' batches of {batch}"
-    )
+    print(f"{_PHOTOS} photos in {placement[1]}: {own:.1f} s; transformers {peer:.1f} s in batches of {batch}")
     return [("photos embedded a second / transformers'", median(b / a for a, b in times), "at least", 1.3)]
 
 

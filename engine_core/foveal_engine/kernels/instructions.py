@@ -33,11 +33,11 @@ class Matrix(ctypes.Structure):
 
 
 class UpdateData(ctypes.Structure):
-    _fields_ = (*_fields(c_void_p, "down up starts gains"), *_fields(c_int64, "rank width"))
+    _fields_ = (*_fields(c_void_p, "down up starts gains"), *_fields(c_int64, "format rank width"))
 
 
 class AdaptersData(ctypes.Structure):
-    _fields_ = (*_fields(c_void_p, "tables reduced"), ("stride", c_int64))
+    _fields_ = (*_fields(c_void_p, "tables reduced"), ("stride", c_int64), ("order", c_void_p))
 
 
 class NormData(ctypes.Structure):

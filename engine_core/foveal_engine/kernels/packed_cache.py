@@ -38,7 +38,7 @@ class _Place(NamedTuple):
     shape: tuple[int, ...]
 
 
-_Index = list[tuple[dict[str, int], dict[str, _Place]] | None]
+_Index = list[tuple[dict[str, int], dict[str, _Place]]]
 
 
 class PackedCache:
@@ -47,19 +47,19 @@ class PackedCache:
     def __init__(self, key: bytes | None = None) -> None:
         self._path = cache_folder() / "weights" / key.hex() if key and _most_bytes() else None
         self._pages = HugePages()
-        self._made: list[Packed | None] = []
-        self._found: Iterator[Packed | None] | None = None
+        self._made: list[Packed] = []
+        self._found: Iterator[Packed] | None = None
         self.mapped_bytes = 0
         if self._path:
             with contextlib.suppress(OSError, ValueError):  # absent or damaged
                 self._found, self.mapped_bytes = _read(self._path)
 
-    def kept(self, make: Callable[[], Packed | None]) -> Packed | None:
+    def kept(self, make: Callable[[], Packed]) -> Packed:
         """The next entry. Its tensors are contiguous, and must not be written to."""
         if self._found is not None:
             return next(self._found)
-        if packed := make():
-            packed = Packed(packed.facts, {n: self._pages.copy_of(t) for n, t in packed.tensors.items()})
+        facts, tensors = make()
+        packed = Packed(facts, {name: self._pages.copy_of(tensor) for name, tensor in tensors.items()})
         if self._path:
             self._made.append(packed)
         return packed
@@ -67,9 +67,9 @@ class PackedCache:
     def save(self) -> bool:
         """Write what was collected, if there is room. Returns whether it is now on disk."""
         made, self._made = self._made, []
-        if not (self._path and any(made)):
+        if not (self._path and made):
             return False
-        size = sum(tensor.nbytes for packed in filter(None, made) for tensor in packed.tensors.values())
+        size = sum(tensor.nbytes for packed in made for tensor in packed.tensors.values())
         try:
             self._path.parent.mkdir(0o700, parents=True, exist_ok=True)
             self._path.unlink(missing_ok=True)
@@ -103,7 +103,7 @@ def _make_room(folder: Path, size: int) -> None:
             held -= length
 
 
-def _pieces(entries: Sequence[Packed | None]) -> Iterator[memoryview]:
+def _pieces(entries: Sequence[Packed]) -> Iterator[memoryview]:
     """The file's bytes. Each piece but the footer is a whole number of lines."""
     index: _Index = []
     offset = checksum = 0
@@ -117,10 +117,10 @@ def _pieces(entries: Sequence[Packed | None]) -> Iterator[memoryview]:
 
     for packed in entries:
         places = {}
-        for name, tensor in packed.tensors.items() if packed else ():
+        for name, tensor in packed.tensors.items():
             places[name] = _Place(offset, str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape))
             yield from in_lines(tensor.flatten().view(torch.uint8).numpy().data)
-        index.append((packed.facts, places) if packed else None)
+        index.append((packed.facts, places))
     start, text = offset, msgspec.json.encode(index)
     yield from in_lines(memoryview(text + b" " * (-len(text) % _LINE_BYTES)))
     yield memoryview(_FOOTER.pack(start, checksum % 2**64))
@@ -145,7 +145,7 @@ def _write(path: Path, pieces: Iterator[memoryview]) -> None:
         os.link(f"/proc/self/fd/{file.fileno()}", path.name, dst_dir_fd=folder)
 
 
-def _read(path: Path) -> tuple[Iterator[Packed | None], int]:
+def _read(path: Path) -> tuple[Iterator[Packed], int]:
     """Map a file and check all of it. Raises `ValueError` if it is damaged."""
     with path.open("rb") as file:
         if (stat := os.fstat(file.fileno())).st_uid != os.getuid() or stat.st_mode & 0o022:
@@ -169,7 +169,7 @@ def _read(path: Path) -> tuple[Iterator[Packed | None], int]:
         dtype, shape = getattr(torch, place.dtype), torch.Size(place.shape)
         return whole[place.offset : place.offset + shape.numel() * dtype.itemsize].view(dtype).view(shape)
 
-    entries = (e and Packed(e[0], {name: tensor(place) for name, place in e[1].items()}) for e in index)
+    entries = (Packed(facts, {name: tensor(at) for name, at in places.items()}) for facts, places in index)
     return entries, len(memory)
 
 

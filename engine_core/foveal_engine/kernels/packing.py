@@ -11,7 +11,7 @@ from torch.nn.functional import pad
 
 from foveal_engine.kernels.grouped import Coding, GroupedWeight, Layout
 
-_STEPS = 16
+_STEPS, _RANKS = 16, 8
 # By the bits that a row keeps: the codings, bits and groups that `cpu/grouped.h` multiplies.
 _LAYOUTS = {
     8: {(Coding.INTEGERS, *sizes) for sizes in [(4, 32), (5, 32), (6, 32), (4, 16), (6, 16)]},
@@ -27,7 +27,7 @@ class Arithmetic(enum.IntEnum):
     WIDENED = 0
     PAIRS = 1
     BYTES = 2
-    FLOATS = 3  # attention's alone
+    FLOATS = 3
     GROUPED = 4
 
 
@@ -46,12 +46,12 @@ def pack_tiles(
     scales: Tensor | None = None,
     inputs: int = 0,
 ) -> Packed:
-    """Pack bfloat16, or for `BYTES` rotated int8 with its `scales` and its `inputs` before the rotation.
+    """Pack floats, or for `BYTES` rotated int8 with its `scales` and its `inputs` before the rotation.
 
     A `gated` weight begins with its gates.
     """
-    is_bytes = arithmetic is Arithmetic.BYTES
-    if weight.dtype is not (torch.int8 if is_bytes else torch.bfloat16) or is_bytes == (scales is None):
+    dtype = {Arithmetic.BYTES: torch.int8, Arithmetic.FLOATS: torch.float32}.get(arithmetic, torch.bfloat16)
+    if weight.dtype is not dtype or (arithmetic is Arithmetic.BYTES) == (scales is None):
         raise ValueError(f"a {weight.dtype} weight cannot be packed as {arithmetic.name}")
     panels, tensors = partial(in_panels, lanes=lanes, gated=gated), {}
     if scales is not None:
@@ -85,18 +85,29 @@ def pack_groups(weight: GroupedWeight, lanes: int, gated: bool = False) -> Packe
     return Packed({name: int(value) for name, value in facts.items()}, tensors)
 
 
-def pack_update(down: Tensor, up: Tensor, gains: Tensor | None, lanes: int, gated: bool) -> Packed:
-    """Pack a LoRA update. Each half of a panel keeps only the part of the rank that it reads."""
-    halves, rank = in_panels(up, lanes, gated), len(down)
-    is_read = halves.any(2).int()
-    firsts, lasts = is_read.argmax(2), rank - 1 - is_read.flip(2).argmax(2)
+def pack_update(
+    down: Tensor, up: Tensor, gains: Tensor | None, lanes: int, gated: bool, in_bfloat16: bool
+) -> Packed:
+    """Pack a LoRA update. Each half of a panel keeps only the words of the rank that it reads."""
+    dtype, parts = (torch.bfloat16, 2) if in_bfloat16 else (torch.float32, 1)
+    missing = -len(down) % _RANKS
+    down = pad(down, (0, -down.shape[1] % (parts * lanes), 0, missing)).to(dtype)
+    halves = in_panels(pad(up, (0, missing)).to(dtype).contiguous().view(torch.int32), lanes, gated)
+    is_read, words = halves.any(2).int(), halves.shape[3]
+    firsts, lasts = is_read.argmax(2), words - 1 - is_read.flip(2).argmax(2)
     width = int(((lasts - firsts) * is_read.amax(2)).max()) + 1
-    starts = firsts.clamp(max=rank - width)
+    starts = firsts.clamp(max=words - width)
     columns = (starts[..., None] + torch.arange(width))[:, :, None].expand(-1, -1, lanes, -1)
-    tensors = {"down": down, "up": halves.gather(3, columns).mT, "starts": starts.int()}
+    tensors = {
+        "down": down.reshape(len(down) // _RANKS, _RANKS, -1, parts, lanes).permute(0, 2, 1, 4, 3),
+        "up": halves.gather(3, columns).mT,
+        "starts": starts.int(),
+    }
     if gains is not None:
         tensors["gains"] = in_panels(gains[:, None], lanes, gated)
-    return Packed({"rank": rank, "width": width}, {name: part.contiguous() for name, part in tensors.items()})
+    arithmetic = Arithmetic.PAIRS if in_bfloat16 else Arithmetic.FLOATS
+    facts = {"format": int(arithmetic), "rank": len(down), "width": width}
+    return Packed(facts, {name: part.contiguous() for name, part in tensors.items()})
 
 
 def row_bits(layout: Layout) -> int:
@@ -127,7 +138,7 @@ def _facts(shape: torch.Size, arithmetic: Arithmetic, gated: bool) -> dict[str, 
 
 
 def _in_order(panels: Tensor, arithmetic: Arithmetic) -> Tensor:
-    parts = {Arithmetic.WIDENED: 1, Arithmetic.PAIRS: 2, Arithmetic.BYTES: 4}[arithmetic]
+    parts = {Arithmetic.PAIRS: 2, Arithmetic.BYTES: 4}.get(arithmetic, 1)
     if missing := -panels.shape[-1] % (parts * _STEPS):
         panels = pad(panels, (0, missing))
     chunks = panels.view(*panels.shape[:3], -1, parts, _STEPS)  # [panel, half, lane, chunk, part, step]

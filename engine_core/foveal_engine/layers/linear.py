@@ -85,12 +85,12 @@ class Packer:
     attends_in_bytes: bool = False  # in a tower, where its heads are whole runs of them
     sites: Sites = field(default_factory=Sites)
 
-    def pack(self, linear: Linear, gated: bool = False) -> NativeLinear | None:
-        """`None` if packing would round the weight."""
+    def pack(self, linear: Linear, gated: bool = False) -> NativeLinear:
+        """A float weight is packed at 16 bits if that rounds none of its values."""
         packed = self.cache.kept(lambda: self._packed(loaded(linear.weight), gated))
-        return packed and NativeLinear(self.kernel, packed, linear.bias)
+        return NativeLinear(self.kernel, packed, linear.bias)
 
-    def _packed(self, weight: LoadedWeight, gated: bool) -> Packed | None:
+    def _packed(self, weight: LoadedWeight, gated: bool) -> Packed:
         lanes = self.kernel.lanes
         if isinstance(weight, GroupedWeight):
             return pack_groups(weight, lanes, gated)
@@ -103,7 +103,7 @@ class Packer:
             outputs, inputs = narrow.shape
             layout = Layout(16, inputs + -inputs % CHUNK, coding=Coding.FLOAT16)
             return pack_groups(GroupedWeight.of(layout, narrow, narrow.new_ones(outputs)), lanes, gated)
-        return None
+        return pack_tiles(weight.values.float(), lanes, Arithmetic.FLOATS, gated)
 
 
 def fastest_product(linear: Linear, placement: Placement, packer: Packer | None) -> tuple[str, Product]:
@@ -112,8 +112,8 @@ def fastest_product(linear: Linear, placement: Placement, packer: Packer | None)
     in_bfloat16 = on_cpu and dtype is torch.bfloat16 and cpu_has_bf16()
     # oneDNN can use AMX, but beside quantised layers the activations are float32, which it would refuse.
     amx = in_bfloat16 and cpu_has_amx() and not placement.quantization
-    if packer and not amx and (native := packer.pack(linear)):
-        return "the native kernel", native
+    if packer and not amx:
+        return "the native kernel", packer.pack(linear)
     if isinstance(weight := loaded(linear.weight), GroupedWeight):
         if not on_cpu and (product := checked_product(weight, linear.bias, placement)):
             return "Triton over quantised weights", product

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from foveal_engine.kernels.instructions import AdaptersData, UpdateData
 from foveal_engine.kernels.packing import pack_update
+from foveal_engine.kernels.pages import HugePages
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,21 +32,29 @@ class Site:
         return replace(self, chosen=present[index if isinstance(index, slice) else index.cpu()])
 
 
+class UpdateLayout(NamedTuple):
+    """What `pack_update` needs to know of a native matrix."""
+
+    lanes: int
+    gated: bool
+    in_bfloat16: bool
+
+
 @dataclass
 class Sites:
     """The sites of the linear maps that have been built."""
 
     in_torch: list[Site] = field(default_factory=list)
-    native: list[tuple[Site, int, bool]] = field(default_factory=list)  # with its lanes, and if it is gated
+    native: list[tuple[Site, UpdateLayout]] = field(default_factory=list)
 
-    def number(self, site: Site, lanes: int, gated: bool) -> int:
+    def number(self, site: Site, layout: UpdateLayout) -> int:
         """Add a native matrix's site. Its number counts from 1, since 0 stands for none."""
-        self.native.append((site, lanes, gated))
+        self.native.append((site, layout))
         return len(self.native)
 
     def shapes(self) -> dict[str, tuple[int, int]]:
         """The outputs and inputs of each module that an adapter can change."""
-        sites = (*self.in_torch, *(site for site, _, _ in self.native))
+        sites = (*self.in_torch, *(site for site, _ in self.native))
         return {name: (size, site.inputs) for site in sites for name, size in site.modules}
 
 
@@ -64,15 +73,17 @@ class LoadedAdapter:
         self.in_torch: dict[Site, Update] = {}
         self.table = (UpdateData * (1 + len(sites.native)))()  # by the sites' numbers
         self._kept: list[Tensor] = []
+        pages = HugePages()
         for site in sites.in_torch:
             if update := _update_at(site, updates):
                 down, up, gains = update
                 self.in_torch[site] = Update(
                     down.to(device), up.to(device), None if gains is None else gains.to(device)
                 )
-        for number, (site, lanes, gated) in enumerate(sites.native, 1):
+        for number, (site, layout) in enumerate(sites.native, 1):
             if update := _update_at(site, updates):
-                facts, tensors = pack_update(*update, lanes, gated)
+                facts, tensors = pack_update(*update, *layout)
+                tensors = {name: pages.copy_of(tensor) for name, tensor in tensors.items()}
                 self._kept += tensors.values()
                 self.table[number] = UpdateData(**facts, **{k: t.data_ptr() for k, t in tensors.items()})
         self.most_rank: int = max(entry.rank for entry in self.table)
@@ -123,7 +134,9 @@ class RowAdapters:
             raise ValueError(f"{len(each)} rows have adapters, but there are {rows}")
         tables = array("Q", [ctypes.addressof(adapter.table) if adapter else 0 for adapter in each])
         reduced = torch.empty(rows, max((adapter.most_rank for adapter in self._groups), default=0))
-        return AdaptersData(tables.buffer_info()[0], reduced.data_ptr(), reduced.shape[1]), (tables, reduced)
+        order = array("q", sorted(range(rows), key=tables.__getitem__))
+        data = tables.buffer_info()[0], reduced.data_ptr(), reduced.shape[1], order.buffer_info()[0]
+        return AdaptersData(*data), (tables, reduced, order)
 
     @cached_property
     def _groups(self) -> dict[LoadedAdapter, slice | Tensor]:

@@ -18,7 +18,6 @@ class Table:
 
     def __init__(self, weight: Weight, cache: PackedCache | None) -> None:
         packed = cache.kept(lambda: _packed(weight)) if cache else _packed(weight)
-        assert packed is not None, "every weight has this form"
         self.weight: FloatWeight | GroupedWeight
         if facts := packed.facts:
             layout = Layout(**facts | {"coding": Coding(facts["coding"])})  # type: ignore[arg-type]

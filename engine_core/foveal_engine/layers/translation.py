@@ -50,6 +50,7 @@ from foveal_engine.layers.base import Branch, Operator
 from foveal_engine.layers.clipped import Bounds
 from foveal_engine.layers.joins import Side
 from foveal_engine.layers.linear import Packer
+from foveal_engine.layers.lora import UpdateLayout
 from foveal_engine.layers.recurrent import StateSlice
 from foveal_engine.layers.weight import RUN
 
@@ -230,13 +231,14 @@ class Translation:
     def _matrix(self, linear: Operator, gated: bool = False) -> Matrix:
         matrix = self._packed(linear, gated)
         if isinstance(linear, Linear) and linear.site:
-            matrix.site = self._packer.sites.number(linear.site, self._packer.kernel.lanes, gated)
+            layout = UpdateLayout(self._packer.kernel.lanes, gated, self._packer.in_bfloat16)
+            matrix.site = self._packer.sites.number(linear.site, layout)
         return matrix
 
     def _packed(self, linear: Operator, gated: bool = False) -> Matrix:
-        if not (isinstance(linear, Linear) and (packed := self._packer.pack(linear, gated))):
+        if not isinstance(linear, Linear):
             raise NoNativeForm
-        return self._keep(packed).matrix
+        return self._keep(self._packer.pack(linear, gated)).matrix
 
     def _normalize(
         self, norm: Norm, width: int, first: int = 0, runs: int = 1, place: Place = Place.PROJECTED

@@ -180,7 +180,8 @@ static void run_block_of_rows(const void *job, int threads, int64_t row, int64_t
         if (in->kind == PROJECT) {
             float *out = row_at(&p, in->target, in->outputs, 0) + in->first;
             project(threads, &in->matrix, in->norm.weight ? &in->norm : NULL, in->finish, p.refinement,
-                    from_row(p.adapters, row), row_at(&p, in->source, in->inputs, 0), rows, out, scratch);
+                    from_row(p.adapters, row, rows == p.rows), row_at(&p, in->source, in->inputs, 0), rows, out,
+                    scratch);
             continue;
         }
         while (p.end < whole->end && p.end->kind != PROJECT)

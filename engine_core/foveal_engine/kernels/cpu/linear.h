@@ -92,6 +92,11 @@ PRODUCT(multiply_pairs)
     FOR_ROWS(rows, TILE, multiply_tile(PAIRS, count, TILE, BY_ROWS, x, panel, chunks, ahead, sums))
 }
 
+PRODUCT(multiply_singles)
+{
+    FOR_ROWS(rows, TILE, multiply_tile(FLOATS, count, TILE, BY_ROWS, x, panel, chunks, ahead, sums))
+}
+
 PRODUCT(multiply_bytes)
 {
     int first = rows > BYTE_ROWS ? rows / 2 : rows;
@@ -151,9 +156,10 @@ typedef struct {
     adapters adapters;
 } projection;
 
-static void pack_input(const void *job, int64_t r, int thread)
+static void pack_input(const void *job, int64_t index, int thread)
 {
     const projection *p = job;
+    int64_t r = p->adapters.order ? p->adapters.order[index] : index; /* so one thread reads an adapter */
     const matrix *m = p->matrix;
     const float *row = p->x + r * m->inputs;
     int64_t place = r * p->terms;
@@ -185,8 +191,9 @@ static void multiply_panel(const void *job, int64_t index, int thread)
 {
     const projection p = *(const projection *)job;
     const matrix *m = p.matrix;
-    __auto_type multiply =
-        m->format == BYTES ? multiply_bytes : m->format == PAIRS ? multiply_pairs : multiply_widened;
+    static __typeof__(multiply_bytes) *const products[] = {
+        [WIDENED] = multiply_widened, [PAIRS] = multiply_pairs, [BYTES] = multiply_bytes, [FLOATS] = multiply_singles};
+    __auto_type multiply = products[m->format];
     int64_t chunks = chunks_for(m->format, m->inputs);
     int64_t tile_words = chunks * chunk_words(m->format, TILE), steps = chunks * STEPS;
     int64_t step_bytes = step_vectors(m->format) * sizeof(words), pace = pieces(step_bytes, p.tiles);
