@@ -64,6 +64,9 @@ async def serve(launch: Launch) -> None:
     store = Store(config.store, config.store_max_gb, note) if config.store else None
     await socket.send(pack_events([engine.ready]))
     cpus = await thread.call(os.sched_getaffinity, 0)
+    if engine.runner.model.has_two_towers and engine.runner.model.is_native:
+        # torch has only slivers of a short pass, and its idle threads would spin on the kernels' cores.
+        engine.runner.threads = 1
     following = follow_free_cores(engine.runner.threads, cpus, partial(setattr, engine.runner, "threads"))
     await asyncio.gather(beating, following, Core(engine, socket, thread, store).run())
 

@@ -12,9 +12,9 @@ import pytest
 from huggingface_hub import constants
 
 import foveal
-from foveal.backends.remote.dialect import short_name
 from foveal.errors import StartError
 from foveal.models.download import find_model
+from foveal.models.hub import short_name
 from tests.support.checkpoints import SMOLVLM2, save_text_model
 from tests.support.payloads import fronting
 from tests.support.pictures import image, noise, user

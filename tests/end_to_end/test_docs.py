@@ -15,9 +15,11 @@ from foveal.cli import parser_of, read_arguments
 from foveal.runtime.metrics import Metrics
 from foveal.server.openai.responses import Responses
 from foveal.server.routes import make_routes
+from tests.support.adapters import save_adapter
 from tests.support.checkpoints import DOCLING, SMOLVLM2
 from tests.support.clips import film, moving
 from tests.support.documents import book, pdf, written
+from tests.support.embedders import TowersOracle, save_reranker, save_two_towers
 from tests.support.pictures import noise
 from tests.support.servers import FOVEAL, foveal_serve
 from tests.support.sounds import melody, recording
@@ -28,6 +30,7 @@ PAGES = {
     for path in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 }
 DOCUMENTS = "docs/documents.md"  # its example needs the real model
+OWN_MODELS = ("docs/embeddings.md", "docs/reranking.md", "docs/lora.md")
 PAGE_OF = {"serve": "serving", "chat": "chat", "watch": "live", "bench": "bench", "drill": "faults"}
 # Commands that set up a machine, start other programs or measure for minutes.
 NOT_RUN = re.compile(
@@ -64,7 +67,9 @@ def served(tmp_path_factory, tiny_vision):
         yield server
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python") and page != DOCUMENTS])
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if blocks(p, "python") and p not in (DOCUMENTS, *OWN_MODELS)]
+)
 def test_the_python_examples_run(page, served, tiny_vision, monkeypatch, capsys):
     monkeypatch.chdir(served.log.parent)
     names = {}
@@ -74,7 +79,7 @@ def test_the_python_examples_run(page, served, tiny_vision, monkeypatch, capsys)
         assert capsys.readouterr().out
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if commands(page)])
+@pytest.mark.parametrize("page", [page for page in PAGES if commands(page) and page not in OWN_MODELS])
 async def test_the_commands_run(page, served, shared_whisper, tiny_vision):
     """`serve` and `drill` are only parsed, because other tests run them."""
     added = {
@@ -104,6 +109,31 @@ async def test_the_commands_run(page, served, shared_whisper, tiny_vision):
         assert done.returncode == 0, (command, done.stderr)
     if page == "docs/protocols.md":
         assert json.loads((served.log.parent / "out.jsonl").read_text())["response"]["status_code"] == 200
+
+
+@pytest.mark.parametrize("page", OWN_MODELS)
+def test_the_examples_that_need_their_own_models_run(
+    page, tiny, oracle, tiny_vision, tmp_path, monkeypatch, capsys
+):
+    """Folders with tiny weights bear the names of the models on the hub."""
+    monkeypatch.chdir(tmp_path)
+    for folder in ("photos", "google/siglip-base-patch16-224"):
+        Path(folder).mkdir(parents=True)
+    siglip = save_two_towers(tmp_path / folder, "siglip")
+    save_reranker(tiny("qwen3_vl"), "Qwen/Qwen3-VL-Reranker-2B")
+    shutil.copytree(tiny_vision, SMOLVLM2)
+    save_adapter(oracle.model, "adapters/receipts", 1)
+    save_adapter(TowersOracle(siglip).model, "adapters/birds", 1)
+    for seed, name in enumerate(("photo.jpg", "photos/a.jpg", "photos/b.jpg")):
+        noise(seed).save(name)
+    (serve, *others), names = commands(page), {}
+    with foveal_serve(tmp_path, *serve[2:]) as server:
+        for words in others:
+            words = [word.replace("http://127.0.0.1:8000", server.url) for word in words]
+            subprocess.run([*words, "--fail", "--noproxy", "*"], check=True)
+        for code in blocks(page, "python"):
+            exec(code.replace("http://127.0.0.1:8000", server.url), names)
+            assert capsys.readouterr().out
 
 
 @pytest.mark.long

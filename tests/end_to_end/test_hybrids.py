@@ -241,8 +241,8 @@ def test_a_pass_that_fails_after_writing_its_states_is_run_again(hybrid, monkeyp
     passes = engine.runner._pass
     whole_pass = passes.run
 
-    def failing(chunks, tokens=None):
-        outputs = whole_pass(chunks, tokens)
+    def failing(chunks, tokens=None, **rest):
+        outputs = whole_pass(chunks, tokens, **rest)
         if len(chunks) > 1 or (error is torch.OutOfMemoryError and len(chunks[0].tokens) > 20):
             failures.append(len(chunks))
             raise error("out of memory" if len(chunks) == 1 else "failed")

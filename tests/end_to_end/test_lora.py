@@ -146,14 +146,11 @@ async def test_every_linear_map_of_each_family_takes_an_adapter(name, tiny, tmp_
         )
 
 
-async def test_layers_of_torch_operators_take_adapters(oracle, oracles, folders, tiny_vision, tmp_path):
-    """No layer whose weights are float64 has a native form."""
-    shutil.copytree(tiny_vision, tmp_path / "model")
-    weights = load_file(tiny_vision / "model.safetensors")
-    save_file({k: v * (1 + 2**-21) for k, v in weights.items()}, tmp_path / "model/model.safetensors")
-    async with serving(
-        tmp_path / "model", lora_modules=modules(**folders), max_num_batched_tokens=90
-    ) as server:
+async def test_layers_of_torch_operators_take_adapters(oracles, folders, tiny_vision, monkeypatch, capfd):
+    monkeypatch.setenv("CC", "no-such-compiler")
+    settings = {"lora_modules": modules(**folders), "max_num_batched_tokens": 90}
+    async with serving(tiny_vision, new_fork_servers=True, **settings) as server:
+        assert "layers of torch operators" in capfd.readouterr().err
         await all_agree(server, oracles, [user(OPENING, noise(1, 96, 60), "What is it?")])
 
 

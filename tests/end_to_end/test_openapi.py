@@ -6,6 +6,7 @@ import pytest
 
 from tests.support.clips import film, moving, video
 from tests.support.pictures import data_url, encoded, image, noise, user
+from tests.support.servers import serving
 from tests.support.sounds import melody, recording
 
 PICTURE = data_url(encoded(noise(1)))
@@ -28,6 +29,11 @@ BODIES = {
     "/invocations": {"prompt": "a"},
     "/tokenize": CHAT,
     "/detokenize": {"tokens": [7]},
+}
+POOLING = {
+    "/v1/embeddings": {"input": ["a", {"content": user(noise(1))["content"]}], "dimensions": 3},
+    **{f"{v}/rerank": {"query": "a", "documents": ["b", {"text": "c"}]} for v in ("/v1", "/v2", "")},
+    **{f"{v}/score": {"queries": "a", "documents": ["b"]} for v in ("/v1", "")},
 }
 SOUNDS = ("/v1/audio/transcriptions", "/v1/audio/translations")
 PLAIN = ("/v1/models", "/health", "/ping")
@@ -53,6 +59,7 @@ def test_it_is_valid_and_has_every_route(described):
     openapi_spec_validator.validate(described)
     assert set(described["paths"]) == {
         *BODIES,
+        *POOLING,
         *SOUNDS,
         *PLAIN,
         "/metrics",
@@ -67,10 +74,20 @@ async def test_a_body_its_reply_and_an_error_have_their_shapes(server, described
     wanted = described["paths"][path]["post"]["requestBody"]
     check(described, BODIES[path], wanted)
     check_reply(described, await server.http.post(path, json=BODIES[path]), path)
-    wrong = dict.fromkeys(("messages", "prompt", "input", "tokens", "file_url"), 1)
+    wrong = dict.fromkeys(("messages", "prompt", "input", "tokens", "file_url", "queries"), 1)
     check_reply(described, await server.http.post(path, json=wrong), path, 400)
     with pytest.raises(jsonschema.ValidationError):
         check(described, wrong, wanted)
+
+
+async def test_vectors_and_scores_have_their_shapes_and_invocations_find_their_routes(tiny_vision, described):
+    async with serving(tiny_vision, runner="pooling") as server:
+        for path, body in POOLING.items():
+            replies = {route: await server.http.post(route, json=body) for route in (path, "/invocations")}
+            for route, reply in replies.items():
+                check(described, body, described["paths"][route]["post"]["requestBody"])
+                check_reply(described, reply, route)
+            assert replies[path].json().keys() == replies["/invocations"].json().keys()
 
 
 @pytest.mark.parametrize("path", ["/v1/chat/completions", "/v1/messages", "/v1/responses"])

@@ -88,6 +88,17 @@ def test_a_bad_line_fails_alone_and_an_interrupted_run_goes_on_where_it_stopped(
 TWO = [line("a", prompt="é"), line("b")]
 
 
+def test_an_embedder_answers_lines_for_vectors_and_scores(tiny_vision, tmp_path):
+    bodies = {"/v1/embeddings": {"input": ["a", "b"]}, "/score": {"queries": "a", "documents": "b"}}
+    lines = (
+        json.dumps({"custom_id": url, "method": "POST", "url": url, "body": bodies[url]}) for url in bodies
+    )
+    (tmp_path / "in.jsonl").write_text("\n".join(lines))
+    subprocess.run(command(tmp_path, tiny_vision, "--runner", "pooling"), check=True)
+    (a, b), (scored,) = (result["response"]["body"]["data"] for result in results_in(tmp_path))
+    assert scored["score"] == pytest.approx(sum(map(float.__mul__, a["embedding"], b["embedding"])), abs=1e-5)
+
+
 def requests_in(file, model="model"):
     with open_requests(file, model) as requests:
         return [(request.id, request.custom_id, request.body, request.problem) for request in requests]

@@ -24,6 +24,7 @@ from foveal_engine.layers.base import ForwardContext, Segments, run_branch
 from foveal_engine.layers.builder import TorchLayer
 from foveal_engine.layers.fusion import Fuser
 from foveal_engine.layers.linear import FastLinear
+from foveal_engine.layers.lora import LoadedAdapter, RowAdapters, Site, Sites, Update
 from tests.support.kernels import compiled_for, interpreted, needs_cuda, on_each_device, spills
 
 CPU = Placement(torch.device("cpu"), torch.float32)
@@ -109,24 +110,28 @@ def test_on_a_gpu_a_fused_operator_equals_its_torch_forms(name, dtype):
 
 
 @on_each_device
-@pytest.mark.parametrize("rows", [1, 5])
-def test_products_take_in_the_gelu_and_the_sum_that_follow_them(device, rows, monkeypatch):
+@pytest.mark.parametrize(("rows", "is_adapted"), [(1, False), (5, False), (5, True)])
+def test_products_take_in_the_gelu_and_the_sum_that_follow_them(device, rows, is_adapted, monkeypatch):
     monkeypatch.setattr(kernels, "_CELLS", 16)
+    sites, updates = Sites(), {}
 
     def linear(outputs, inputs, has_bias):
         weight, bias = torch.randn(outputs, inputs) * inputs**-0.5, torch.randn(outputs)
         tensors = weight.half().to(device), bias.half().to(device) if has_bias else None
-        return FastLinear(TorchLinear(*tensors), outputs)
+        sites.in_torch.append(site := Site(((name := str(len(updates)), outputs),), inputs))
+        updates[name] = Update(torch.randn(2, inputs) * inputs**-0.5, torch.randn(outputs, 2) / 2)
+        return FastLinear(TorchLinear(*tensors), outputs, site, tensors[1])
 
     torch.manual_seed(0)
     side = Times([norm(device, 16), linear(24, 16, True)])
     plain = [[linear(24, 16, True), Activation("gelu_pytorch_tanh"), side, linear(16, 24, False)]]
     expected = torch.randn(rows, 16).half().to(device)
     got = expected.clone()
+    adapters = RowAdapters(LoadedAdapter(updates, sites, got.device)) if is_adapted else None
     with interpreted() if device == "cpu" else nullcontext():
         fused = Fuser(Placement(torch.device(device), torch.float16)).layer(plain, 16)
-        TorchLayer(fused)(got, ForwardContext())
-    TorchLayer(plain)(expected, ForwardContext())
+        TorchLayer(fused)(got, ForwardContext(adapters=adapters))
+    TorchLayer(plain)(expected, ForwardContext(adapters=adapters))
     assert [type(operator).__name__ for operator in fused[0]] == ["GeluProduct", "Times", "AddingProduct"]
     torch.testing.assert_close(got, expected, atol=2**-7, rtol=2**-8)
 

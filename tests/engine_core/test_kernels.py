@@ -33,11 +33,13 @@ def kernel(request):
 
 
 @needs_compiler
+@pytest.mark.parametrize("format", [Arithmetic.WIDENED, Arithmetic.FLOATS], ids=str)
 @given(rows=st.integers(1, 110), inputs=st.sampled_from([1, 7, 64, 3000]), outputs=st.integers(1, 70))
-def test_the_native_kernel_gives_the_exact_product_whatever_the_batch(kernel, rows, inputs, outputs):
+def test_the_native_kernel_gives_the_exact_product_whatever_the_batch(kernel, format, rows, inputs, outputs):
     torch.manual_seed(0)
-    x, weight, bias = torch.randn(rows, inputs), torch.randn(outputs, inputs).bfloat16(), torch.randn(outputs)
-    layer = native.NativeLinear(kernel, pack_tiles(weight, kernel.lanes, Arithmetic.WIDENED), bias)
+    x, weight, bias = torch.randn(rows, inputs), torch.randn(outputs, inputs), torch.randn(outputs)
+    weight = weight.bfloat16() if format is Arithmetic.WIDENED else weight
+    layer = native.NativeLinear(kernel, pack_tiles(weight, kernel.lanes, format), bias)
     exact = x.double() @ weight.double().T + bias
     rounding = 2**-23 * inputs**0.5 * (x.abs() @ weight.float().abs().T + bias.abs())
     assert ((layer(x) - exact).abs() <= rounding).all()
@@ -47,9 +49,10 @@ def test_the_native_kernel_gives_the_exact_product_whatever_the_batch(kernel, ro
 @needs_kernel
 def test_weights_are_narrowed_only_when_no_value_is_rounded():
     weight = torch.randn(32, 16)
-    assert isinstance(product(weight.bfloat16().float()), native.NativeLinear)
-    assert isinstance(product(weight.half().float()), native.NativeLinear)
-    assert not isinstance(product(weight), native.NativeLinear)
+    for dtype, format in (torch.bfloat16, "WIDENED"), (torch.half, "GROUPED"), (torch.float, "FLOATS"):
+        packed = product(values := weight.to(dtype).float())
+        assert packed.matrix.format == Arithmetic[format]
+        assert torch.equal(packed(torch.eye(16)), values.T)
 
 
 @needs_kernel

@@ -97,11 +97,11 @@ async def test_a_failure_in_a_step_that_was_scheduled_ahead_ends_one_request(
     engine = engine_for(tiny_vision, AHEAD)
     run = engine.runner._pass.run
 
-    def faulty(chunks, tokens=None):
+    def faulty(chunks, tokens=None, **rest):
         rows = [row for row, chunk in enumerate(chunks) if (chunk.request_id, chunk.start) == ("sampled", 30)]
         if rows and fault == "raises":
             raise RuntimeError("broken")
-        outputs, spoilt = run(chunks, tokens), torch.tensor(rows, dtype=torch.int64)
+        outputs, spoilt = run(chunks, tokens, **rest), torch.tensor(rows, dtype=torch.int64)
         return outputs._replace(logits=outputs.logits.index_fill(0, spoilt, torch.nan))
 
     monkeypatch.setattr(engine.runner._pass, "run", faulty)
@@ -164,9 +164,9 @@ async def test_a_unit_that_breaks_its_group_fails_alone(tiny_vision, monkeypatch
 
 @pytest.fixture(scope="module")
 def narrow_model(tmp_path_factory):
-    """Few heads keep the interpreter short. Weights that need float32 get torch's layers, as on a GPU."""
+    """Few heads keep the interpreter short."""
     heads = {"num_attention_heads": 2, "num_key_value_heads": 1}
-    return save_text_model(tmp_path_factory.mktemp("narrow"), exact_in_bf16=False, **heads)
+    return save_text_model(tmp_path_factory.mktemp("narrow"), **heads)
 
 
 @pytest.fixture
@@ -208,7 +208,7 @@ async def test_graphs_replay_sliding_layers_as_their_windows_move(tmp_path, repl
         "sliding_window": 16,
     }
     heads = {"num_attention_heads": 2, "num_key_value_heads": 1}
-    gemma = save_text_model(tmp_path, exact_in_bf16=False, **GEMMA | layers | heads)
+    gemma = save_text_model(tmp_path, **GEMMA | layers | heads)
     submits = {"a": text(61, 7), "b": text(14, 5, temperature=1.0)}
     got, _ = await answers(engine_for(gemma, GRAPHS, max_num_batched_tokens=80), submits)
     assert got == (await answers(engine_for(gemma, PLAIN), submits))[0]

@@ -152,8 +152,8 @@ def test_logits_that_are_not_finite_after_a_draft_end_the_answer_where_they_woul
     engine, submit = engine_for(tiny_vision), text(temperature=0)
     expected, whole_pass = tokens_of(run(engine, submit)[0]), engine.runner._pass.run
 
-    def spoilt_at_30(chunks, tokens=None):
-        outputs, (chunk,) = whole_pass(chunks, tokens), chunks
+    def spoilt_at_30(chunks, tokens=None, **rest):
+        outputs, (chunk,) = whole_pass(chunks, tokens, **rest), chunks
         places = torch.arange(chunk.end - 1 - chunk.drafts, chunk.end)[:, None]
         return outputs._replace(logits=outputs.logits.masked_fill(places == 30, torch.nan))
 

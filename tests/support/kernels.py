@@ -117,4 +117,5 @@ def graphs_on_the_cpu():
 
     with interpreted(), pytest.MonkeyPatch.context() as patch:
         patch.setattr(graphs, "Recorder", Recorder)
+        patch.setattr("foveal_engine.layers.builder.load_kernel", lambda: None)  # torch's layers, as on a GPU
         yield sizes

@@ -57,13 +57,13 @@ async def answers(engine, submits, commands=None):
 
 
 def spy(monkeypatch, owner, name, before=lambda *arguments: None):
-    """The arguments of each call. `before` sees them first, and may raise."""
+    """The positional arguments of each call. `before` sees them first, and may raise."""
     calls, original = [], getattr(owner, name)
 
-    def spied(*arguments):
+    def spied(*arguments, **keywords):
         calls.append(arguments)
         before(*arguments)
-        return original(*arguments)
+        return original(*arguments, **keywords)
 
     monkeypatch.setattr(owner, name, spied)
     return calls

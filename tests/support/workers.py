@@ -28,6 +28,11 @@ def counting(last, count):
     return [_FIRST_PLAIN + (last - _FIRST_PLAIN + step) % _PLAIN for step in range(1, count + 1)]
 
 
+def vector_of(ids):
+    """The default embedding."""
+    return [float(len(ids)), sum(ids) / 100, -7.0, 5.0]
+
+
 class StandIn:
     """A fake worker that records every request. A test may set any attribute at any time."""
 
@@ -45,6 +50,7 @@ class StandIn:
         self.hold_at = None  # after so many tokens of an answer, it waits for `release`
         self.release = asyncio.Event()
         self.answer = lambda request: counting(self.ids(request)[-1], self.most(request))
+        self.embed, self.adapters = vector_of, {}  # SGLang's ids, by name
         self.before = None  # a coroutine function of the request and its context
         self.finish_reason, self.transfer = None, None
         vars(self).update(settings)
@@ -88,6 +94,12 @@ class StandIn:
             yield self.pb.GenerateResponse(complete=complete)
         finally:
             self.open -= 1
+
+    async def Embed(self, request, context):
+        self.requests.append(request)
+        if self.before:
+            await self.before(request, context)
+        return self.pb.EmbedResponse(embedding=self.embed(self.ids(request)))
 
     async def GetModelInfo(self, request, context):
         return self.pb.GetModelInfoResponse(**self.model)
@@ -138,6 +150,10 @@ class Vllm(StandIn, vllm_engine_pb2_grpc.VllmEngineServicer):
 class Sglang(StandIn, sglang_scheduler_pb2_grpc.SglangSchedulerServicer):
     kind, pb, limit = "sglang", sglang_scheduler_pb2, 256 * 2**20
     register = sglang_scheduler_pb2_grpc.add_SglangSchedulerServicer_to_server
+
+    async def ListLoadedLoRAAdapters(self, request, context):
+        listed = [{"lora_name": name, "lora_id": id} for name, id in self.adapters.items()]
+        return self.pb.ListLoadedLoRAAdaptersResponse(loaded_adapters=listed)
 
     def most(self, request):
         return request.sampling_params.max_new_tokens

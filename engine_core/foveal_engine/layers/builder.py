@@ -81,6 +81,10 @@ class LayerBuilder:
         """The dtype of the activations between layers."""
         return torch.float32 if self._is_native else self._placement.dtype
 
+    @property
+    def is_all_native(self) -> bool:
+        return all(path.startswith("native") for path in self._layers)
+
     def product(self, linear: Linear) -> Product:
         """Make a linear map that runs by itself."""
         chosen = [fastest_product(run, self._placement, self._packer) for run in linear.runs()]

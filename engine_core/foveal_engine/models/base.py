@@ -137,6 +137,7 @@ class Model:
     mapped_bytes: int = 0  # of weights in mapped files, which the system counts as free memory
     is_quantised: bool = False  # in its files, or as it was loaded
     sites: Sites | None = None  # where adapters can change it, on the tuned path
+    is_native: bool = False  # its own layers all run in the native library
 
     @property
     def kv_shape(self) -> KVShape:

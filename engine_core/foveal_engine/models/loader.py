@@ -109,8 +109,8 @@ def _load_tuned(
         )
     name = f"{name}, {weights.builder}" + (", mapped from the cache on disk" if cache.mapped_bytes else "")
     text, is_quantised = path.config.get_text_config(), bool(weights.placement.quantization)
-    sites = weights.builder.sites
-    return Model(text, decoder, encoder, tower, name, path.context, cache.mapped_bytes, is_quantised, sites)
+    built = cache.mapped_bytes, is_quantised, weights.builder.sites, weights.builder.is_all_native
+    return Model(text, decoder, encoder, tower, name, path.context, *built)
 
 
 def _packed_key(folder: Path, placement: Placement) -> bytes | None:

@@ -69,15 +69,18 @@ def make_routes(responses: Responses) -> list[ApiRoute]:
     ranking: Body = (RerankRequest, PromptFields)
     scoring: Body = (ScoreRequest, PromptFields)
     translate, models = partial(transcribe, task="translate"), partial(_models, int(time.time()))
-    by_field: dict[str, Handler] = {
+    generating: dict[str, Handler] = {
         "file": transcribe,
         "file_url": transcribe,
         "messages": chat_completions,
         "input": responses.create,
         "prompt": completions,
     }
+    pooling: dict[str, Handler] = {"messages": embeddings, "input": embeddings, "query": rerank}
+    pooling |= dict.fromkeys(("queries", "text_1", "data_1"), score)
 
     async def invocations(exchange: Exchange) -> None:
+        by_field = pooling if exchange.pipeline.checkpoint.task else generating
         if not (field := next((name for name in by_field if has_field(exchange.body, name)), None)):
             raise RequestError(f"the body must be an object with one of {', '.join(by_field)}")
         await by_field[field](exchange)
@@ -101,8 +104,9 @@ def make_routes(responses: Responses) -> list[ApiRoute]:
         *(ApiRoute(path, rerank, "Rank documents", [ranking], [Ranking])
           for path in ("/v1/rerank", "/v2/rerank", "/rerank")),
         *(ApiRoute(path, score, "Score pairs", [scoring], [Scores]) for path in ("/score", "/v1/score")),
-        ApiRoute("/invocations", invocations, "SageMaker's route", [chat, text, response, sound],
-                 [ChatCompletion, Completion, Response, AudioReply], files=True),
+        ApiRoute("/invocations", invocations, "SageMaker's route",
+                 [chat, text, response, sound, embedding, ranking, scoring],
+                 [ChatCompletion, Completion, Response, AudioReply, Embeddings, Ranking, Scores], files=True),
         ApiRoute("/tokenize", tokenize, "Count a prompt's tokens", [(ChatCount,), (TextCount,)], [Count]),
         ApiRoute("/detokenize", detokenize, "Turn token ids into text", [(Tokens,)], [Text]),
         ApiRoute("/playground/describe", describe, "Say what a file is", [(DescribeRequest,)], [Description],

@@ -27,6 +27,8 @@ _ROUTES = (
     "/v1/messages",
     "/v1/audio/transcriptions",
     "/v1/audio/translations",
+    "/v1/embeddings",
+    *("/v1/rerank", "/v2/rerank", "/rerank", "/score", "/v1/score"),
 )
 
 
