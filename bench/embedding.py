@@ -14,7 +14,7 @@ from typing import Any, cast
 import httpx
 import torch
 from PIL import Image
-from serving import foveal_serve
+from serving import foveal_serve, split_model
 from transformers import AutoImageProcessor, AutoModel
 from verdicts import Target
 
@@ -43,9 +43,9 @@ class _Transformers:
         return time.perf_counter() - began, torch.cat(vectors)
 
 
-def measure_embedding() -> list[Target]:
+def measure_embedding(flags: Sequence[str]) -> list[Target]:
     with (
-        foveal_serve(MODEL) as server,
+        foveal_serve(MODEL, *split_model(flags)[1]) as server,
         httpx.Client(base_url=server.url, timeout=900, trust_env=False) as http,
     ):
         placement = re.search(r"(\w*float\d+) on (the CPU)?", server.log)

@@ -52,8 +52,9 @@ _WITH_FLAGS = {
     "speculation": measure_speculation,
     "growth": measure_growth,
     "adapters": measure_adapters,
+    "embedding": measure_embedding,
 }
-_PARTS = (*_ON_FOVEAL, *_WITH_FLAGS, "embedding", "scaling", "backends", "video")
+_PARTS = (*_ON_FOVEAL, *_WITH_FLAGS, "scaling", "backends", "video")
 
 
 def main() -> None:
@@ -135,9 +136,6 @@ def measure_apart(ours: Figures, parts: Collection[str], flags: Sequence[str]) -
         if part in parts:
             with ours.noting_failure(part):
                 targets += run(flags)
-    if "embedding" in parts:
-        with ours.noting_failure("embedding"):
-            targets += measure_embedding()
     if "scaling" in parts:
         with ours.noting_failure("scaling"):
             targets += measure_scaling()

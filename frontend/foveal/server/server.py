@@ -73,7 +73,8 @@ async def serve(
             gc.freeze()  # a full collection over the imported modules would pause every stream
             async with listening(pipeline, model_name, server, listener) as url:
                 logger.info("serving %s at %s", model_name, url)
-                logger.info("open that address in a browser for the playground")
+                if not pipeline.checkpoint.task:
+                    logger.info("open that address in a browser for the playground")
                 await pipeline.backend.lost()
 
 
