@@ -49,7 +49,7 @@ class Peers:
         self._expired: list[str] = []
         self._has_met_peers = self._is_reached = self._was_written = False
         self._clock_offset: float | None = None
-        self._exchanged_at = self._written_at = -math.inf
+        self._exchanged_at = self._written_at = self._announced_at = -math.inf
         self._exchanging = asyncio.Lock()
         self._beating = asyncio.create_task(self._keep_beating())
 
@@ -68,7 +68,7 @@ class Peers:
             await asyncio.sleep(self._written_at + _FRESH_SECONDS - time.monotonic())
 
     def keep_announcing(self, key: bytes, bound_at: int) -> None:
-        self._bound[key] = bound_at, self._beat
+        self._bound[key], self._announced_at = (bound_at, self._beat), time.monotonic()
 
     async def wait_until_fresh(self) -> bool:
         """Wait until every peer's record is fresh, or it is gone. False if the store is out of reach."""
@@ -77,6 +77,9 @@ class Peers:
         return self._is_reached
 
     async def leave(self) -> None:
+        """Peers get time to read the last binding, since nobody would write it again if the store lost it."""
+        if self._records:
+            await asyncio.sleep(max(self._announced_at + _FRESH_SECONDS - time.monotonic(), 0))
         self._beating.cancel()
         await self._exchange(has_left=True)
 
