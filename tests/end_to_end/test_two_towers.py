@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from foveal.errors import StartError
@@ -118,6 +118,8 @@ def test_siglips_tokenizer_equals_the_one_that_transformers_runs_through_sentenc
 
     @settings(max_examples=3000)
     @given(st.lists(pieces, max_size=8).map("".join))
+    @example("the word ooooooh")  # two splits are equally likely
+    @example("a</s>b <unk> c</s>")
     def check(text):
         assert ours.encode(text, True) == theirs(text)["input_ids"]
 

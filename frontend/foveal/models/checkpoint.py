@@ -75,6 +75,7 @@ class _Contents(Struct, frozen=True):
     sampling: dict[str, Any]
     family: Settings | None
     info: ModelInfo
+    siglip: tuple[bytes, bool] | None  # its SentencePiece model, and whether it lowers a text
 
 
 def load_checkpoint(
@@ -101,7 +102,8 @@ def load_checkpoint(
         contents = cached_by_files(_Contents, files, partial(_read, source, make_family))
         settings = contents.family
         reserved = [*settings.placeholders.values(), *settings.row_tokens] if settings else []
-        tokenizer = Tokenizer(
+        make = partial(siglip_tokenizer.SiglipTokenizer, *contents.siglip) if contents.siglip else Tokenizer
+        tokenizer = make(
             tokenizers.Tokenizer.from_str(contents.tokenizer),
             reserved,
             partial(_is_marker, contents, make_family),
@@ -216,11 +218,8 @@ def _read(source: ModelSource, family: type[Family] | None) -> _Contents:
         generation = GenerationConfig.from_model_config(config)
     tokenizer = processor.tokenizer if family else processor
     template = processor.chat_template or tokenizer.chat_template
-    backend = (
-        siglip_tokenizer.converted(tokenizer)
-        if type(tokenizer).__name__ == "SiglipTokenizer"
-        else tokenizer.backend_tokenizer
-    )
+    is_siglip = type(tokenizer).__name__ == "SiglipTokenizer"
+    backend = siglip_tokenizer.vocabulary(tokenizer) if is_siglip else tokenizer.backend_tokenizer
     eos: Any = generation.eos_token_id
     stated, text = generation.to_diff_dict(), config.get_text_config()
     return _Contents(
@@ -233,4 +232,5 @@ def _read(source: ModelSource, family: type[Family] | None) -> _Contents:
         sampling={key: stated[key] for key in _SAMPLING_DEFAULTS if stated.get(key) is not None},
         family=family.settings_of(processor, config) if family else None,
         info=ModelInfo(config.model_type, text.vocab_size, getattr(text, "max_position_embeddings", None)),
+        siglip=(tokenizer.sp_model.serialized_model_proto(), tokenizer.do_lower_case) if is_siglip else None,
     )

@@ -1,32 +1,43 @@
-"""transformers runs SigLIP's tokenizer only through SentencePiece. This builds the same in `tokenizers`."""
+"""SigLIP's tokenizer. `tokenizers` cannot stand in for SentencePiece, whose rounding decides close splits."""
 
 import re
 import string
 from typing import Any
 
-from tokenizers import AddedToken, Regex, Tokenizer, decoders, normalizers, pre_tokenizers, processors
-from tokenizers.models import Unigram
+import tokenizers
+
+from foveal.inputs.tokenizer import Tokenizer
+
+_WITHOUT_PUNCTUATION = str.maketrans("", "", string.punctuation)
 
 
-def converted(slow: Any) -> Tokenizer:
-    from transformers.convert_slow_tokenizer import import_protobuf
+class SiglipTokenizer(Tokenizer):
+    """`model` is SentencePiece's. The base class gets only the `vocabulary`, with which it decodes."""
 
-    model = import_protobuf().ModelProto.FromString(slow.sp_model.serialized_model_proto())
-    pieces = [(piece.piece, piece.score) for piece in model.pieces]
-    tokenizer = Tokenizer(Unigram(pieces, slow.unk_token_id, model.trainer_spec.byte_fallback))
-    table = model.normalizer_spec.precompiled_charsmap
-    final_sigma = normalizers.Replace(Regex(r"(?<=\p{Cased})Σ(?!\p{Cased})"), "ς")  # as Python lowers it
-    tokenizer.normalizer = normalizers.Sequence(
-        [
-            *[final_sigma, normalizers.Lowercase()] * slow.do_lower_case,
-            normalizers.Replace(Regex(f"[{re.escape(string.punctuation)}]"), ""),
-            *([normalizers.Precompiled(table)] if table else []),
-            normalizers.Replace(Regex(r"[\s▁]+"), " "),
-            normalizers.Strip(),
-        ]
-    )
-    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
-    tokenizer.add_special_tokens([AddedToken(text, normalized=False) for text in slow.all_special_tokens])
-    end = slow.eos_token, slow.eos_token_id
-    tokenizer.post_processor = processors.TemplateProcessing(f"$A {slow.eos_token}", special_tokens=[end])
+    def __init__(self, model: bytes, lowers: bool, *arguments: Any) -> None:
+        from sentencepiece import SentencePieceProcessor
+
+        super().__init__(*arguments)
+        self._pieces, self._lowers = SentencePieceProcessor(model_proto=model), lowers
+        self._unknown = self._pieces.id_to_piece(self._pieces.unk_id())
+
+    def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
+        text, tokens = "▁" + text.replace("▁", " "), []
+        for number, part in enumerate(re.split(f"({self._special_text.pattern})", text)):
+            tokens += [self.special_token(part)] if number % 2 else self._plain(self.unescape(part))
+        end = self._pieces.eos_id()
+        return [*tokens, end] if add_special_tokens and tokens[-1:] != [end] else tokens
+
+    def _plain(self, text: str) -> list[int]:
+        """As transformers does, split the text after a prefix, and then drop that."""
+        text = " ".join((text.lower() if self._lowers else text).translate(_WITHOUT_PUNCTUATION).split())
+        tokens: list[int] = self._pieces.encode(self._unknown + text)
+        return tokens[len(self._pieces.encode(self._unknown)) :]
+
+
+def vocabulary(slow: Any) -> tokenizers.Tokenizer:
+    pieces = [(slow.sp_model.id_to_piece(token), 0.0) for token in range(len(slow.sp_model))]
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.Unigram(pieces, slow.unk_token_id, False))
+    tokenizer.decoder = tokenizers.decoders.Metaspace()
+    tokenizer.add_special_tokens(slow.all_special_tokens)
     return tokenizer
