@@ -74,7 +74,8 @@ def _checkpoint(model: str, trust_remote_code: bool, remote: bool) -> Path:
         folder = os.path.dirname(hf_hub_download(model, "config.json"))
     except errors.EntryNotFoundError as error:
         with suppress(errors.EntryNotFoundError):
-            hf_hub_download(model, peft.CONFIG)
+            is_offline = isinstance(error, errors.LocalEntryNotFoundError)
+            hf_hub_download(model, peft.CONFIG, local_files_only=is_offline)
             return _adapter(model, remote)
         raise error
     choose_family(ModelSource(folder, trust_remote_code), remote)
