@@ -105,8 +105,8 @@ def _one_server(results: Sequence[Samples], machine: Rates) -> str:
     ]
     for result in results:
         name, middle = result.workload, median(result.samples)
-        figures = "".join(f"{value:>9.4g}" for value in (middle, min(result.samples), max(result.samples)))
-        limit = f"{bounds[name]:>9.4g}{middle / bounds[name]:>14.2f}" if name in bounds else ""
+        figures = "".join(f" {value:>8.4g}" for value in (middle, min(result.samples), max(result.samples)))
+        limit = f" {bounds[name]:>8.4g}{middle / bounds[name]:>14.2f}" if name in bounds else ""
         lines.append(f"{name:<15}{result.unit:<10}{figures}{limit}")
     return "\n".join(lines)
 
