@@ -436,12 +436,15 @@ def test_tensors_that_contradict_the_configuration_are_refused_by_name(index, op
         LayerBuilder(CPU).layer("layers.4", 48, branches)
 
 
-def test_a_layer_is_native_only_if_that_rounds_no_weight_or_int8_was_asked_for():
-    exact, fine = decoder_branches(*SMALL), decoder_branches(*SMALL)
-    fine[0][-1] = Linear(FloatWeight(torch.randn(48, 48)))
-    assert isinstance(LayerBuilder(CPU).layer("", 48, exact), NativeLayer)
-    assert isinstance(LayerBuilder(CPU).layer("", 48, fine), TorchLayer)
-    assert isinstance(LayerBuilder(replace(CPU, quantization="int8")).layer("", 48, fine), NativeLayer)
+def test_a_native_layer_rounds_no_weight_of_float32():
+    torch.manual_seed(0)
+    branches = [[random_norm(48), *(Linear(FloatWeight(torch.randn(48, 48))) for _ in range(2))]]
+    before = torch.randn(9, 48)
+    ours, expected, layer = before.clone(), before.clone(), LayerBuilder(CPU).layer("", 48, branches)
+    assert isinstance(layer, NativeLayer)
+    layer(ours, ForwardContext())
+    TorchLayer(branches)(expected, ForwardContext())
+    assert_rows_close(ours, expected, before, Arithmetic.WIDENED)
 
 
 @settings(max_examples=60)

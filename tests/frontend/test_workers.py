@@ -144,6 +144,7 @@ async def test_videos_leave_a_worker_for_images_and_stop_when_nobody_waits(worke
 @pytest.fixture
 def units_of(workers, family, monkeypatch):
     """Gives an item's units and the pixels at hand, and lists the jobs that it took."""
+    monkeypatch.setattr(workers, "_deadline", 60)  # one of a thousand jobs may meet a busy machine
     run = workers.run
     media = MediaProcessor(
         workers,

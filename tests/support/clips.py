@@ -23,8 +23,9 @@ def film(frames, container="mp4", codec="libx264", rate=10, stamps=None, prepare
     """Encode a video. `stamps` are in frames, `prepare` gets the stream, and `options` go to the encoder."""
     file = io.BytesIO()
     with av.open(file, "w", format=container, options=muxer) as output:
-        quiet = {"x265-params": "log-level=none"} if codec == "libx265" else {}
-        stream = output.add_stream(codec, rate=rate, options={"g": "12"} | quiet | options)
+        # With AVX-512, x264 gives other bytes in each run.
+        own = {"libx264": {"x264-params": "asm=AVX2"}, "libx265": {"x265-params": "log-level=none"}}
+        stream = output.add_stream(codec, rate=rate, options={"g": "12"} | own.get(codec, {}) | options)
         stream.height, stream.width = frames[0].shape[:2]
         stream.pix_fmt = {"mjpeg": "yuvj420p", "prores": "yuv422p10le"}.get(codec, "yuv420p")
         if prepare:
