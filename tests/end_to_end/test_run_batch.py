@@ -90,9 +90,7 @@ TWO = [line("a", prompt="é"), line("b")]
 
 def test_an_embedder_answers_lines_for_vectors_and_scores(tiny_vision, tmp_path):
     bodies = {"/v1/embeddings": {"input": ["a", "b"]}, "/score": {"queries": "a", "documents": "b"}}
-    lines = (
-        json.dumps({"custom_id": url, "method": "POST", "url": url, "body": bodies[url]}) for url in bodies
-    )
+    lines = (line(url, url, **body) for url, body in bodies.items())
     (tmp_path / "in.jsonl").write_text("\n".join(lines))
     subprocess.run(command(tmp_path, tiny_vision, "--runner", "pooling"), check=True)
     (a, b), (scored,) = (result["response"]["body"]["data"] for result in results_in(tmp_path))

@@ -436,6 +436,14 @@ def test_tensors_that_contradict_the_configuration_are_refused_by_name(index, op
         LayerBuilder(CPU).layer("layers.4", 48, branches)
 
 
+def test_a_layer_is_native_whatever_its_weights_need_and_in_int8():
+    exact, fine = decoder_branches(*SMALL), decoder_branches(*SMALL)
+    fine[0][-1] = Linear(FloatWeight(torch.randn(48, 48)))
+    assert isinstance(LayerBuilder(CPU).layer("", 48, exact), NativeLayer)
+    assert isinstance(LayerBuilder(CPU).layer("", 48, fine), NativeLayer)
+    assert isinstance(LayerBuilder(replace(CPU, quantization="int8")).layer("", 48, fine), NativeLayer)
+
+
 def test_a_native_layer_rounds_no_weight_of_float32():
     torch.manual_seed(0)
     branches = [[random_norm(48), *(Linear(FloatWeight(torch.randn(48, 48))) for _ in range(2))]]

@@ -107,7 +107,7 @@ def pack_update(
         tensors["gains"] = in_panels(gains[:, None], lanes, gated)
     arithmetic = Arithmetic.PAIRS if in_bfloat16 else Arithmetic.FLOATS
     facts = {"format": int(arithmetic), "rank": len(down), "width": width}
-    return Packed(facts, {name: part.contiguous() for name, part in tensors.items()})
+    return Packed(facts, tensors)
 
 
 def row_bits(layout: Layout) -> int:

@@ -31,10 +31,7 @@ class Linear:
     site: Site | None = None  # if adapters can change it
 
     def __call__(self, x: Tensor, context: ForwardContext | None = None) -> Tensor:
-        y = torch.nn.functional.linear(x, self.weight.floats(x.dtype), self.bias)
-        if context and context.adapters and self.site:
-            context.adapters.apply(self.site, x, y, self.bias)
-        return y
+        return torch.nn.functional.linear(x, self.weight.floats(x.dtype), self.bias)
 
     def outputs(self, index: slice | Tensor) -> "Linear":
         """The map that gives only these of the outputs."""

@@ -113,6 +113,7 @@ class RowAdapters:
 
     def __init__(self, rows: Sequence[LoadedAdapter | None] | LoadedAdapter) -> None:
         self._rows = rows
+        self._native: dict[int, tuple[AdaptersData, object]] = {}  # with the memory that each points to
 
     def of_rows(self, rows: Sequence[int]) -> "RowAdapters":
         return self if isinstance(self._rows, LoadedAdapter) else RowAdapters([self._rows[r] for r in rows])
@@ -127,8 +128,13 @@ class RowAdapters:
                     changed = (changed - offset) * update.gains + offset
                 y[rows] = changed.to(y.dtype)
 
-    def for_native(self, rows: int) -> tuple[AdaptersData, object]:
-        """The argument of a native call over so many rows, and the memory that it points to."""
+    def address(self, rows: int) -> int:
+        """The argument of a native call over so many rows. All of a pass's layers share it."""
+        if rows not in self._native:
+            self._native[rows] = self._for_native(rows)
+        return ctypes.addressof(self._native[rows][0])
+
+    def _for_native(self, rows: int) -> tuple[AdaptersData, object]:
         each = [self._rows] * rows if isinstance(self._rows, LoadedAdapter) else self._rows
         if len(each) != rows:
             raise ValueError(f"{len(each)} rows have adapters, but there are {rows}")

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from foveal_engine.kernels.attention import PagedAttention
-from foveal_engine.kernels.instructions import AdaptersData
 from foveal_engine.kernels.native import check
 from foveal_engine.layers.attention import TowerAttention
 from foveal_engine.layers.base import Branch, ForwardContext
@@ -41,9 +40,7 @@ class NativeLayer:
         if layer.input_width:
             assert context.layer_input is not None, "a decoder with such layers passes it"
             layer_input = address_of(context.layer_input, rows, layer.input_width)
-        if context.adapters and AdaptersData not in context.checked:
-            context.checked[AdaptersData] = context.adapters.for_native(rows)
-        adapters = context.adapters and ctypes.addressof(context.checked[AdaptersData][0])
+        adapters = context.adapters and context.adapters.address(rows)
         others = cos, sin, step, cache, states, layer_input, media, adapters
         check(self._kernel.run_layer(self._address, address, rows, *others, self._threads))
 

@@ -116,6 +116,5 @@ class NativeTowerLayer(TowerLayer):
         if state.kept is None or state.kept.numel() < floats:
             state.kept = empty_in_huge_pages(4 * floats).view(torch.float32)
         arguments = is_second, hidden, rows.start, count, cos, sin, *runs, state.kept.data_ptr()
-        held = state.context.adapters and state.context.adapters.for_native(count)
-        adapters = held and ctypes.addressof(held[0])
+        adapters = state.context.adapters and state.context.adapters.address(count)
         check(self._kernel.run_tower_half(self._address, *arguments, adapters, self._threads))

@@ -62,7 +62,7 @@ _WHOLE = (Place.PROJECTED, Place.ATTENDED)
 
 
 class NoNativeForm(Exception):
-    """The library cannot run these operators in this order, or not without rounding a weight."""
+    """The library cannot run these operators in this order."""
 
 
 class Translation:

@@ -156,7 +156,9 @@ class LLM:
 
     def _adapters(self, loras: Loras, count: int) -> list[Adapter | None]:
         each = _one_for_each("lora_request", loras, count)
-        return [self._background.loras.read(self._pipeline.adapters, given) for given in each]
+        distinct = {id(given): given for given in each}  # reading one looks at its files
+        read = {key: self._background.loras.read(self._pipeline.adapters, distinct[key]) for key in distinct}
+        return [read[id(given)] for given in each]
 
     def _requests(
         self, reader: Reader, prompts: list[Prompt], params: Params, loras: Loras

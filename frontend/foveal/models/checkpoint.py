@@ -113,10 +113,11 @@ def load_checkpoint(
     except Exception as error:  # transformers raises many kinds for a missing or damaged file
         raise StartError(f"cannot load the tokenizer or the processor in {folder}: {error}") from error
 
-    task = _task(folder, runner, bool(family and family.has_two_towers))
+    has_two_towers = bool(family and family.has_two_towers)
+    task = _task(folder, runner, has_two_towers)
     custom = _template_source(chat_template) if chat_template is not None else task.template if task else None
     pairs = None
-    if task and not (family and family.has_two_towers):
+    if task and not has_two_towers:
         items = _written_items(contents)
         pairs = PairTemplate(custom or contents.template or "", contents.special_tokens, items)
         task = _with_pairs(task, pairs, tokenizer, is_stated=(folder / MODULES).exists())

@@ -155,9 +155,10 @@ def _tokenizer_files(model: str) -> Files:
         folder = folder or download_small_files(model)
     except StartError as error:
         raise StartError(f"--tokenizer {error}") from error
-    if not any(name.startswith("tokenizer") for name in _small_files(folder)):
+    files = _small_files(folder)
+    if not any(name.startswith("tokenizer") for name in files):
         raise StartError(f"--tokenizer {model} has no tokenizer; give a checkpoint in transformers' form")
-    return _small_files(folder)
+    return files
 
 
 def _small_files(folder: Path) -> Files:

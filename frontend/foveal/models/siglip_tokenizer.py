@@ -20,6 +20,7 @@ class SiglipTokenizer(Tokenizer):
         super().__init__(*arguments)
         self._pieces, self._lowers = SentencePieceProcessor(model_proto=model), lowers
         self._unknown = self._pieces.id_to_piece(self._pieces.unk_id())
+        self._unknown_length = len(self._pieces.encode(self._unknown))
 
     def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
         text, tokens = "▁" + text.replace("▁", " "), []
@@ -32,7 +33,7 @@ class SiglipTokenizer(Tokenizer):
         """As transformers does, split the text after a prefix, and then drop that."""
         text = " ".join((text.lower() if self._lowers else text).translate(_WITHOUT_PUNCTUATION).split())
         tokens: list[int] = self._pieces.encode(self._unknown + text)
-        return tokens[len(self._pieces.encode(self._unknown)) :]
+        return tokens[self._unknown_length :]
 
 
 def vocabulary(slow: Any) -> tokenizers.Tokenizer:

@@ -5,16 +5,14 @@ from torch import Tensor
 from foveal_engine.layers.activation import ACTIVATIONS
 from foveal_engine.models.base import ModelConfig
 from foveal_engine.models.encoders import siglip
-from foveal_engine.models.encoders.encoder import TunedEncoder
 from foveal_engine.models.encoders.parts import mlp
-from foveal_engine.models.encoders.patches import Patching
-from foveal_engine.models.encoders.positions import LearnedPositions
 from foveal_engine.models.towers.onevision import OneVisionTower
 from foveal_engine.models.weights import Weights
 from foveal_shared.messages import Pixels
 
-_CLIP, _SIGLIP = "clip_vision_model", "siglip_vision_model"
-_ONLY_PATCHES = {_CLIP: "default", _SIGLIP: "full"}  # the strategy that keeps all patches, and no class row
+_SIGLIP = "siglip_vision_model"
+# The strategy that keeps all patches, and no class row.
+_ONLY_PATCHES = {siglip.CLIP: "default", _SIGLIP: "full"}
 
 
 def fits(config: ModelConfig) -> bool:
@@ -31,23 +29,12 @@ def fits_onevision(config: ModelConfig) -> bool:
     return config.vision_config.model_type == _SIGLIP and fits(config)
 
 
-class LlavaEncoder(TunedEncoder):
+class LlavaEncoder(siglip.SquareEncoder):
     def __init__(self, weights: Weights, config: ModelConfig) -> None:
-        vision, tower = config.vision_config, siglip.find(weights)
         projector = weights.holding("multi_modal_projector.linear_1.weight").under("multi_modal_projector")
-        table, norm, class_row = tower[siglip.POSITIONS], None, None
-        if vision.model_type == _CLIP:
-            norm, class_row, table = siglip.clip_start(tower, vision)
+        count = config.vision_feature_layer % (config.vision_config.num_hidden_layers + 1)
         super().__init__(
-            weights,
-            config,
-            Patching(vision.patch_size),
-            embedding=[tower.linear(siglip.PATCHES)],
-            positions=LearnedPositions(table, vision.image_size // vision.patch_size),
-            norm=norm,
-            class_row=class_row,
-            layers=siglip.layers(tower, vision, config.vision_feature_layer % (vision.num_hidden_layers + 1)),
-            merger=mlp(projector, "linear_1", config.projector_hidden_act, "linear_2"),
+            weights, config, count, mlp(projector, "linear_1", config.projector_hidden_act, "linear_2")
         )
 
 

@@ -26,23 +26,13 @@ class _PooledEncoder(TunedEncoder):
         return super().flops(self._patches)
 
 
-class ClipEncoder(_PooledEncoder):
+class ClipEncoder(_PooledEncoder, siglip.SquareEncoder):
     """The vector is a projection of the class row."""
 
     def __init__(self, weights: Weights, config: ModelConfig) -> None:
+        super().__init__(weights, config)
         vision, tower = config.vision_config, siglip.find(weights)
-        norm, class_row, table = siglip.clip_start(tower, vision)
-        self._patches = len(table)
-        super().__init__(
-            weights,
-            config,
-            Patching(vision.patch_size),
-            embedding=[tower.linear(siglip.PATCHES)],
-            positions=LearnedPositions(table, vision.image_size // vision.patch_size),
-            norm=norm,
-            class_row=class_row,
-            layers=siglip.layers(tower, vision),
-        )
+        self._patches = (vision.image_size // vision.patch_size) ** 2
         end: Branch = [
             tower.layer_norm("post_layernorm", vision.layer_norm_eps),
             weights.linear("visual_projection"),

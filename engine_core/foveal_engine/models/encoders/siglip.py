@@ -1,18 +1,20 @@
 """The layers and the embedding that SigLIP and CLIP share, for the towers that are built on them."""
 
-from torch import Tensor
-
-from foveal_engine.layers import Norm, Rotate
+from foveal_engine.layers import Rotate
 from foveal_engine.layers.activation import ACTIVATIONS
 from foveal_engine.layers.base import Branch
 from foveal_engine.layers.rotary import PatchRotary
 from foveal_engine.models.base import ModelConfig
+from foveal_engine.models.encoders.encoder import TunedEncoder
 from foveal_engine.models.encoders.parts import EncoderLayer, attention, equal_heads, mlp
+from foveal_engine.models.encoders.patches import Patching
 from foveal_engine.models.encoders.positions import LearnedPositions
 from foveal_engine.models.weights import Weights
 
 PATCHES = "embeddings.patch_embedding"  # a convolution whose stride is its size, and so a linear map
 POSITIONS = "embeddings.position_embedding.weight"
+
+CLIP = "clip_vision_model"
 
 
 def fits(config: ModelConfig) -> bool:
@@ -25,13 +27,6 @@ def find(weights: Weights) -> Weights:
 
 def positions(tower: Weights, vision: ModelConfig) -> LearnedPositions:
     return LearnedPositions(tower[POSITIONS], vision.image_size // vision.patch_size)
-
-
-def clip_start(tower: Weights, vision: ModelConfig) -> tuple[Norm, Tensor, Tensor]:
-    """CLIP's norm before its layers, the class row after that norm, and the patches' table of positions."""
-    norm = tower.layer_norm("pre_layrnorm", vision.layer_norm_eps)  # so spelt in the checkpoints
-    table = tower[POSITIONS]
-    return norm, norm(tower.floats("embeddings.class_embedding") + table[0]), table[1:]
 
 
 def branches(tensors: Weights, config: ModelConfig, mixer: Branch) -> list[Branch]:
@@ -59,3 +54,27 @@ def layers(
     return [
         layer(tower.under(f"encoder.layers.{index}")) for index in range(vision.num_hidden_layers)[:count]
     ]
+
+
+class SquareEncoder(TunedEncoder):
+    """The first `count` layers, or all, over a square of one size. CLIP adds a class row and a norm."""
+
+    def __init__(
+        self, weights: Weights, config: ModelConfig, count: int | None = None, merger: Branch | None = None
+    ) -> None:
+        vision, tower = config.vision_config, find(weights)
+        table, norm, class_row = tower[POSITIONS], None, None
+        if vision.model_type == CLIP:
+            norm = tower.layer_norm("pre_layrnorm", vision.layer_norm_eps)  # so spelt in the checkpoints
+            class_row, table = norm(tower.floats("embeddings.class_embedding") + table[0]), table[1:]
+        super().__init__(
+            weights,
+            config,
+            Patching(vision.patch_size),
+            embedding=[tower.linear(PATCHES)],
+            positions=LearnedPositions(table, vision.image_size // vision.patch_size),
+            norm=norm,
+            class_row=class_row,
+            layers=layers(tower, vision, count),
+            merger=merger,
+        )

@@ -114,9 +114,8 @@ class Supervisor:
                 self._launch.config, max_model_len=event.max_model_len, kv_cache_mb=event.kv_cache_mb
             )
             config = replace(config, device=event.device) if config.device == "auto" else config
-            self._launch = replace(
-                self._launch, config=config, adapters=()
-            )  # each is loaded at its first use
+            # A later engine loads each adapter at its first use.
+            self._launch = replace(self._launch, config=config, adapters=())
             self._listener.engine_up(self, engine, event)
         elif isinstance(event, Stats):
             if answers := self._inspections.get(event.request_id):

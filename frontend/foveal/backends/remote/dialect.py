@@ -116,10 +116,8 @@ class Dialect(ABC, Generic[Media]):
             raise self._cannot_carry(attempt.prompt.param, "its protocol has no reranker's score")
         if pooling and attempt.prompt.adapter:
             raise self._cannot_carry("model", "its protocol cannot name a LoRA adapter for an embedding")
-        for item in (
-            attempt.prompt.items if pooling else ()
-        ):  # SGLang's has a field for media, which its servicer drops
-            raise self._cannot_carry(item.part.param, "it embeds only text over gRPC")
+        if pooling and attempt.prompt.items:  # SGLang's has a field for media, which its servicer drops
+            raise self._cannot_carry(attempt.prompt.items[0].part.param, "it embeds only text over gRPC")
         if attempt.extra_args.get("ec_transfer_params"):
             raise self._cannot_carry("ec_transfer_params")
         if attempt.form and attempt.form.kind == "none":
