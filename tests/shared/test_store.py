@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 
@@ -174,6 +175,20 @@ async def test_a_full_redis_refuses_writes_and_still_serves_reads_and_deletions(
     ((fault, message),) = [(note.fault, note.message) for note in faults]
     assert (fault, "maxmemory" in message, "secret" in message) == ("refused", True, False)
     assert not place.entries()
+
+
+@only_folder
+@pytest.mark.parametrize("call", ["write_bytes", "replace", "glob"])
+async def test_a_heartbeat_is_written_though_the_folder_is_emptied_during_it(store, place, monkeypatch, call):
+    def emptied_first(*arguments):
+        monkeypatch.undo()
+        place.clear()
+        raise FileNotFoundError
+
+    await store.heartbeat("ab", b"first", [])
+    monkeypatch.setattr(Path, call, emptied_first)
+    reply = await store.heartbeat("ab", b"second", [])
+    assert (reply.records, reply.was_written, reply.is_new) == ({"ab": b"second"}, True, True)
 
 
 @pytest.mark.parametrize("address", ["", " ", "s3://bucket", "redis:/host", "http://host"])

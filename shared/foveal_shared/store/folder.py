@@ -20,6 +20,7 @@ from foveal_shared.store.medium import OnUnfinished, Refused, ServerRecords
 
 _PAGE_BYTES = 4096  # a file's size is rounded up to whole pages
 _SAMPLE_ENTRIES = 1024
+_HEARTBEAT_TRIES = 3
 _EXTRA_EVICTION = 0.1  # the share of a sample that is evicted beyond the need, to sample less often
 # Files with other names are never counted or deleted, since the folder may hold other things too.
 _ENTRY, _DRAFT = re.compile(r"[0-9a-f]{64}"), re.compile(r"[0-9a-f]{32}\.draft")
@@ -68,21 +69,13 @@ class Folder:
                 os.fsync(descriptor)
 
     def heartbeat(self, server: str, record: bytes, expired: Sequence[str]) -> ServerRecords:
-        folder = self._root / "servers"
-        was_written, is_new = False, not os.path.exists(folder / server)
-        with contextlib.suppress(OSError):  # read-only or full
-            for other in expired:
-                (folder / other).unlink(missing_ok=True)
-            for needed in (self._root, folder):
-                needed.mkdir(0o700, parents=True, exist_ok=True)
-            (draft := folder / f"{server}.new").write_bytes(record)
-            draft.replace(folder / server)
-            was_written = True
-        records = {}
-        for path in folder.glob("[0-9a-f]" * len(server)):
-            with contextlib.suppress(FileNotFoundError):
-                records[path.name] = path.read_bytes()
-        return ServerRecords(records, was_written, is_new, time.time())
+        """It fails if the store is emptied meanwhile, which must not look like a full disk or an outage."""
+        own = self._root / "servers" / server
+        for _ in range(_HEARTBEAT_TRIES):
+            with contextlib.suppress(OSError):
+                is_new = self._write_record(own, record, expired)
+                return ServerRecords(_records_beside(own), True, is_new, time.time())
+        return ServerRecords(_records_beside(own), False, not os.path.exists(own), time.time())
 
     def delete(self, key: bytes) -> None:
         with _refusing():
@@ -90,6 +83,17 @@ class Folder:
 
     def close(self) -> None:
         pass
+
+    def _write_record(self, own: Path, record: bytes, expired: Sequence[str]) -> bool:
+        """Return whether the server had no record."""
+        for other in expired:
+            own.with_name(other).unlink(missing_ok=True)
+        for folder in (self._root, own.parent):
+            folder.mkdir(0o700, parents=True, exist_ok=True)
+        (draft := own.with_suffix(".new")).write_bytes(record)
+        is_new = not own.exists()
+        draft.replace(own)
+        return is_new
 
     def _path(self, key: bytes) -> Path:
         return self._entries / key[:1].hex() / key.hex()
@@ -166,6 +170,14 @@ def _refusing() -> Iterator[None]:
         yield
     except OSError as error:
         raise Refused(error.strerror or repr(error)) from error
+
+
+def _records_beside(own: Path) -> dict[str, bytes]:
+    records = {}
+    for path in own.parent.glob("[0-9a-f]" * len(own.name)):
+        with contextlib.suppress(FileNotFoundError):
+            records[path.name] = path.read_bytes()
+    return records
 
 
 def _files(folder: Path, name: re.Pattern[str]) -> Iterator[_File]:
