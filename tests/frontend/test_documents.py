@@ -137,6 +137,25 @@ def test_a_tiff_that_was_cut_off_does_not_lose_its_pages_unnoticed():
     assert image.probe(data[: len(data) * 3 // 4]).pages == ((30, 40), None)
 
 
+def test_a_tiff_s_page_is_found_without_reading_the_later_ones(monkeypatch):
+    data, read = tiff(*map(noise, range(9))), set()
+    load = TiffImagePlugin.ImageFileDirectory_v2.load
+
+    def noting(tags, file):
+        read.add(file.tell())
+        load(tags, file)
+
+    monkeypatch.setattr(TiffImagePlugin.ImageFileDirectory_v2, "load", noting)
+    assert np.array_equal(image.decode(data, 1), noise(1))
+    assert len(read) == 2
+
+
+def test_a_tiff_of_only_a_thumbnail_is_that_picture_and_one_without_any_is_damaged():
+    assert np.array_equal(image.decode(encoded(noise(0), "TIFF", tiffinfo={254: 1})), noise(0))
+    with pytest.raises(MediaError, match="is a damaged image: it lists no picture"):
+        image.probe(b"II*" + bytes(32))
+
+
 def chosen(pages, count=9):
     return [n + 1 for n in Documents().resolve({"pages": Stated(pages, "pages")}).chosen(count, "it")]
 

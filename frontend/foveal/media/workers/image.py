@@ -101,7 +101,7 @@ def _page(data: FileData, index: int) -> Iterator[tuple[Image.Image, Size | None
     number, size = 0, None
     if tiff.is_tiff(data):
         with _explained(data):
-            number, tags = tiff.pages(data)[index]
+            number, tags = tiff.page(data, index)
             if size := tiff.size_of(tags):
                 check_pixels(size.width, size.height)
     with opened(data, number) as image:

@@ -9,7 +9,7 @@ from PIL.ExifTags import Base as Tag
 from PIL.TiffImagePlugin import PREFIXES, ImageFileDirectory_v2
 
 from foveal.media.content import FileData, Size, open_bytes
-from foveal.media.item import MAX_PAGES, check_pages
+from foveal.media.item import MediaError, check_pages
 from foveal.media.workers.kinds import start_of
 
 _NOT_A_PAGE = 0b101  # the bits of a thumbnail or a pyramid's level, and of a mask
@@ -20,12 +20,25 @@ def is_tiff(data: FileData) -> bool:
     return start_of(data, 4) in PREFIXES
 
 
-def pages(data: FileData) -> list[tuple[int, ImageFileDirectory_v2]]:
-    """Each page's number among the file's pictures, with its tags. Those of a damaged page are empty."""
-    pictures = list(enumerate(islice(_directories(data), MAX_PAGES + 1)))
-    check_pages(len(pictures))
-    found = [(n, tags) for n, tags in pictures if not tags.get(Tag.NewSubfileType, 0) & _NOT_A_PAGE]
-    return found or pictures[:1]
+def pages(data: FileData) -> Iterator[tuple[int, ImageFileDirectory_v2]]:
+    """Yield each page's number among the file's pictures, with its tags. A damaged page has no tags.
+
+    The file is read only as far as the caller goes. If no picture is marked as a page, the first counts.
+    """
+    has_pages = False
+    for number, tags in enumerate(_directories(data)):
+        check_pages(number + 1)
+        if not tags.get(Tag.NewSubfileType, 0) & _NOT_A_PAGE:
+            has_pages = True
+            yield number, tags
+    if not has_pages:
+        yield from enumerate(islice(_directories(data), 1))
+
+
+def page(data: FileData, index: int) -> tuple[int, ImageFileDirectory_v2]:
+    if found := next(islice(pages(data), index, None), None):
+        return found
+    raise MediaError("is a damaged image: it lists no picture")
 
 
 def size_of(tags: ImageFileDirectory_v2) -> Size | None:
