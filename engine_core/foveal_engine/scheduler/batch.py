@@ -132,8 +132,8 @@ class Chunk:
         saves = self.saves[: 1 + len(drafts)]
         return replace(self, tokens=[self.tokens[0], *drafts], saves=saves, drafts=len(drafts))
 
-    def each(self) -> list["Chunk"]:
-        """A chunk with drafts, as the steps of one token that it stands for."""
+    def single_steps(self) -> list["Chunk"]:
+        """Split a chunk with drafts into the chunks of one token that it stands for."""
         slots = [[(1, slot)] for _, slot in self.saves] or [[]] * len(self.tokens)
         return [
             replace(self, start=self.start + place, tokens=(token,), saves=saves, drafts=0)

@@ -1,22 +1,13 @@
-"""Decide what each step runs, without torch, sockets or a clock.
+"""Decide what each step runs, and take in its result. `admission.py` decides which requests may run."""
 
-A request is waiting, or running: it has a batch slot, and blocks for its next step. `fairness.py` says who
-gives up a slot, which costs it only the wait, and who gives up blocks. The oldest request always advances.
-
-With a store a request may also be in transfer. It keeps its slot and its blocks while those are read or
-written, and no step runs it. Every transfer ends by a deadline.
-"""
-
-import math
-from bisect import insort
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from itertools import count
-from operator import attrgetter
 
 from msgspec.structs import replace
 
+from foveal_engine.scheduler.admission import Admission
 from foveal_engine.scheduler.batch import Batch, Chunk, LogitsProcessor, Result, Sample
 from foveal_engine.scheduler.cache.encoder import EncoderCache
 from foveal_engine.scheduler.cache.manager import KVCacheManager
@@ -24,11 +15,7 @@ from foveal_engine.scheduler.cache.pixels import PixelExchange
 from foveal_engine.scheduler.cache.pool import BLOCK_TOKENS
 from foveal_engine.scheduler.cache.scores import ScoreCache
 from foveal_engine.scheduler.fairness import (
-    TURN_TOKENS,
-    Slots,
     StepShares,
-    to_preempt_for,
-    to_take_states_from,
 )
 from foveal_engine.scheduler.prefill import Prefiller, pending_chunk
 from foveal_engine.scheduler.prefix import Prefixes
@@ -40,17 +27,12 @@ from foveal_shared.messages import (
     DraftCounts,
     Failed,
     Handover,
-    Missing,
     Pixels,
     RequestEvent,
     Stats,
     Submit,
     Token,
 )
-
-_by_age = attrgetter("arrival")
-_REVIEW_STEPS = 16  # while all slots are taken and nothing arrives, how often to ask whose turn it is
-_PAUSED_SHARE = 1 / 8  # for each slot, how many more requests may have begun and be waiting for their turn
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,28 +61,26 @@ class Scheduler:
         self._exchange = PixelExchange(entries)
         self._prefiller = Prefiller(entries, policy.whole_spans, policy.whole_prompts)
         self._transfers = Transfers(cache, entries, policy.has_store)
-        self._requests: dict[str, Request] = {}
-        self._running: list[Request] = []
-        self._waiting: list[Request] = []
-        self._in_transfer: list[Request] = []
+        self._admission = Admission(
+            policy.max_num_seqs, cache, entries, self._prefixes, self._exchange, self._transfers
+        )
+        self._requests, self._running = self._admission.requests, self._admission.running
         self._in_batch: dict[str, Request] = {}
         self._drafts: dict[Request, Drafts] = {}  # of the batch that is out
         self._batches_out = 0
         self._events: list[RequestEvent] = []
         self._arrivals = count()
         self._shares = StepShares(policy.step_budget)
-        self._steps = self._review_at = 0
+        self._steps = 0
         self._generated = 0
-        self._preemptions = 0
 
     def add(self, request_id: str, submit: Submit, processor: LogitsProcessor | None = None) -> None:
         if request_id in self._requests:
             self.fail(request_id, "the request id is already in use")
             return
-        request = self._requests[request_id] = Request(request_id, submit, next(self._arrivals), processor)
+        request = Request(request_id, submit, next(self._arrivals), processor)
         self._exchange.receive(request, submit.pixels)
-        self._waiting.append(request)
-        self._review_at = 0
+        self._admission.add(request)
         if self._policy.has_store:
             self._transfers.look_up(request, self._prefixes.lacking(request))
 
@@ -115,18 +95,12 @@ class Scheduler:
             self.fail(request_id, f"the pixels of {len(unanswered)} units were asked for and not sent")
         else:
             self._exchange.receive(request, pixels)
-            self._review_at = 0
+            self._admission.review()
 
     def abort(self, request_id: str) -> None:
-        if (request := self._requests.pop(request_id, None)) is None:
-            return
-        queues = self._running, self._in_transfer, self._waiting
-        next(queue for queue in queues if request in queue).remove(request)
-        self._in_batch.pop(request_id, None)
-        self._transfers.cancel(request)
-        self._exchange.cancel(request)
-        self._release(request)
-        request.inputs.clear()
+        if request := self._requests.get(request_id):
+            self._admission.remove(request)
+            self._in_batch.pop(request_id, None)
 
     def fail(self, request_id: str, message: str, field: str | None = None) -> None:
         self.abort(request_id)
@@ -135,7 +109,8 @@ class Scheduler:
     @property
     def has_work(self) -> bool:
         """Whether a step is out or due. None is due while the only requests wait for pixels or the store."""
-        can_start = self._waiting and not self._transfers and not any(r.asked for r in self._waiting)
+        waiting = self._admission.waiting
+        can_start = waiting and not self._transfers and not any(request.asked for request in waiting)
         return bool(self._batches_out or self._running or can_start)
 
     def take_events(self) -> list[RequestEvent]:
@@ -150,35 +125,34 @@ class Scheduler:
         if transfer.cancelled:
             return
         self._transfers.close(transfer)
-        request, self._review_at = transfer.request, 0
+        self._admission.review()
+        request = transfer.request
         if isinstance(transfer, Fetch):
             self._exchange.receive_rows(request, transfer.rows)
             self._cache.publish(request, (block.number for block in transfer.blocks[: transfer.filled]))
             if transfer.has_state:
                 self._states.end_fetch(request, transfer.position // BLOCK_TOKENS)
-            if not request.computed:  # it is admitted like any other, and finds its prefix in the pool
-                self._release(request)
-            _move(request, self._in_transfer, self._waiting)
+            self._admission.end_fetch(request)
         elif isinstance(transfer, Save):
             tokens = transfer.saved_tokens if request.hands_over_kv else None
             units = [u in transfer.has_units for u in request.units] if request.hands_over_units else None
-            _move(request, self._in_transfer, self._running)
+            self._admission.end_save(request)
             self._cache.slide(request)
             self._states.end_save(request)
-            self._give(replace(transfer.token, handover=Handover(tokens, units)))
+            self._emit(replace(transfer.token, handover=Handover(tokens, units)))
 
     def report(self, request_id: str) -> None:
         stats = Stats(
             request_id,
-            running=len(self._running) + len(self._in_transfer),
-            waiting=len(self._waiting),
+            running=len(self._running) + len(self._admission.in_transfer),
+            waiting=len(self._admission.waiting),
             pinned_blocks=self._cache.pool.pinned,
             used_blocks=self._cache.pool.used,
             pinned_units=self._entries.pinned,
             held_pixels=self._exchange.held,
             encoder_cache_bytes=self._entries.bytes,
             generated_tokens=self._generated,
-            preemptions=self._preemptions,
+            preemptions=self._admission.preemptions,
             evicted_blocks=self._cache.pool.evicted,
             evicted_units=self._entries.evicted,
             asked_units=self._exchange.asked,
@@ -190,8 +164,8 @@ class Scheduler:
     def schedule(self) -> Batch:
         """Decide the next step. It is empty only when nothing can advance until a message arrives."""
         self._steps += 1
-        self._keep_running()
-        self._admit()
+        self._admission.keep_running()
+        self._events += self._admission.admit(self._steps)
         credit = self._credit()
         active = [request for request in self._running if credit.get(request.owner, 1) >= 1]
         self._drafts = with_room(self._plan_drafts(active), self._cache)
@@ -201,7 +175,7 @@ class Scheduler:
                 credit[request.owner] -= request.decoding
         self._add_prefills(batch, [request for request in active if not request.decoding], credit)
         self._in_batch = {request.id: request for request in active}
-        return self._send(batch)
+        return self._dispatch(batch)
 
     def schedule_ahead(self) -> Batch:
         """Decide the step after the batch that is out, if both only decode. Batches are completed in order.
@@ -212,21 +186,20 @@ class Scheduler:
         """
         if not all(request.decoding and request.id in self._in_batch for request in self._running):
             return Batch()
-        going_on = [request for request in self._running if request.tokens_to_draw > 1]
-        if self._drafts or self._plan_drafts(going_on):
+        continuing = [request for request in self._running if request.tokens_to_draw > 1]
+        if self._drafts or self._plan_drafts(continuing):
             return Batch()
-        may_admit = len(going_on) < self._policy.max_num_seqs or self._steps >= self._review_at
-        if may_admit and not all(request.asked for request in self._waiting):
+        if self._admission.wants_to_admit(len(continuing), self._steps):
             return Batch()
-        if not self._states.can_step_ahead(len(going_on)):
+        if not self._states.can_step_ahead(len(continuing)):
             return Batch()
-        for request in going_on:
+        for request in continuing:
             pending = len(request.tokens)
             if pending % BLOCK_TOKENS == 0 and not self._cache.allocate(request, pending):
                 return Batch()
-        chunks = [pending_chunk(request) for request in going_on]
+        chunks = [pending_chunk(request) for request in continuing]
         self._steps += 1
-        return self._send(Batch(chunks=chunks))
+        return self._dispatch(Batch(chunks=chunks))
 
     def complete(self, batch: Batch, result: Result) -> None:
         """Take in what the runner did. Requests that were aborted meanwhile are passed over."""
@@ -267,14 +240,14 @@ class Scheduler:
                 self._advance(request, chunk, result.samples.get(request.id))
 
     def _plan_drafts(self, requests: list[Request]) -> dict[Request, Drafts]:
-        """A prefill fills its step, so there are no drafts beside one."""
+        """Plan drafts if every request is decoding. A prefill uses up the step's budget by itself."""
         if self._policy.speculation and all(request.decoding for request in requests):
             return self._policy.speculation.plan(requests, self._policy.step_budget)
         return {}
 
     def _advance_over_drafts(self, request: Request, chunk: Chunk, result: Result) -> None:
-        """The keys and values of rejected drafts stay in the request's last blocks, until overwritten."""
-        accepted, steps = result.accepted.get(request.id, []), chunk.each()
+        """Take in the accepted drafts and the token after them. Later steps overwrite the rejected ones."""
+        accepted, steps = result.accepted.get(request.id, []), chunk.single_steps()
         predicted, drafted = self._drafts[request].are_predicted, result.drafted.get(request.id, chunk.drafts)
         if chunk.lacks_drafts:
             request.drafter.count_model_drafts(len(accepted), chunk.drafts)
@@ -284,7 +257,7 @@ class Scheduler:
         self._advance(request, steps[len(accepted)], result.samples[request.id], rejected)
         self._states.undo(request)
 
-    def _send(self, batch: Batch) -> Batch:
+    def _dispatch(self, batch: Batch) -> Batch:
         if self._states:
             batch.chunks = [self._states.assign(self._requests[c.request_id], c) for c in batch.chunks]
         self._batches_out += bool(batch)
@@ -294,8 +267,8 @@ class Scheduler:
         """Spend what the decoding requests leave of the step's budget.
 
         Steps alternate between oldest first and cheapest first. So a short question is not stuck behind a
-        photo, and a photo is not starved by short questions.
-        A background request waits for its owner's others.
+        photo, and a photo is not starved by short questions. A background request is prefilled only while
+        its owner has no other prompt to prefill.
         """
         waited_for = {request.owner for request in requests if not request.is_background}
         requests = [r for r in requests if not (r.is_background and r.owner in waited_for)]
@@ -333,13 +306,12 @@ class Scheduler:
         token = request.take(sample or Sample(NO_TOKEN))
         token = replace(token, drafts=drafts) if drafts else token
         if chunk.end == request.prompt_length and (save := self._transfers.save_for(request, token)):
-            _move(request, self._running, self._in_transfer)
-            self._transfers.send(save)
+            self._admission.begin_save(save)
         else:
             self._cache.slide(request)
-            self._give(token)
+            self._emit(token)
 
-    def _give(self, token: Token) -> None:
+    def _emit(self, token: Token) -> None:
         self._events.append(token)
         if token.finish_reason:
             self.abort(token.request_id)
@@ -351,18 +323,6 @@ class Scheduler:
             unit: held for unit, held in request.inputs.items() if not request.has_consumed(unit)
         }
 
-    def _keep_running(self) -> None:
-        """Give each running request the blocks for its next step, and set aside those that cannot go on."""
-        for request in list(self._running):
-            if not (request.tables or request.only_encodes):  # preempted for another a moment ago
-                continue
-            if request.decoding and request.computed % BLOCK_TOKENS:  # its last block has room
-                continue
-            if (unit := request.next_unit) and self._exchange.absent(request, [unit]):
-                _move(request, self._running, self._waiting)  # evicted since admission; it keeps its blocks
-            elif not self._reserve(request, request.computed, 0, younger_ones=self._running + self._waiting):
-                self._preempt(request)
-
     def _credit(self) -> dict[bytes, float]:
         """What each owner may spend in this step. It is empty while there is only one owner."""
         if len({request.owner for request in self._running}) < 2:
@@ -373,107 +333,3 @@ class Scheduler:
             demands[request.owner] += 1 if request.decoding else self._prefiller.cost(request)
         self._shares.begin_step(demands)
         return self._shares.credit
-
-    @property
-    def _is_full(self) -> bool:
-        return len(self._running) + len(self._in_transfer) >= self._policy.max_num_seqs
-
-    def _admit(self) -> None:
-        """Start waiting requests in their turns, for as long as there are slots and blocks."""
-        if not self._waiting or (self._is_full and self._steps < self._review_at):
-            return
-        longest_turn = max((request.turn for request in self._running), default=0)
-        self._review_at = self._steps + max(TURN_TOKENS - longest_turn, _REVIEW_STEPS)
-        slots = Slots(self._running + self._in_transfer)
-        paused = sum(bool(request.tables) for request in self._waiting)
-        room = math.ceil(self._policy.max_num_seqs * _PAUSED_SHARE) - paused
-        for request in slots.in_turn(self._waiting):
-            if request in self._transfers:  # its lookup is out, and no later request may pass it
-                return
-            if request.asked:
-                continue
-            displaced = None
-            if self._is_full:
-                displaced = slots.to_pause_for(request, self._running, bool(request.tables) or room > 0)
-                if displaced is None:
-                    return
-            hit = 0 if request.tables else self._prefixes.hit(request)
-            others = self._running + self._in_transfer
-            if not request.tables and self._prefixes.follows_another(request, hit, others):
-                continue
-            start = self._prefixes.start(request, hit)
-            needed = request.units_from(start)
-            fetch = self._transfers.fetch_for(request, hit, self._exchange.unencoded(request, needed))
-            if not fetch and (absent := self._exchange.absent(request, needed)):
-                if units := self._exchange.ask(request, absent):
-                    self._events.append(Missing(request.id, units))
-                continue
-            resumes_at = fetch.position_after(len(fetch.blocks)) if fetch and fetch.blocks else start
-            if not self._reserve(request, resumes_at, hit, younger_ones=self._waiting):
-                if self._running or self._in_transfer:  # no later request may take what those give back
-                    return
-                continue  # an older request, further back, holds what it needs
-            if displaced and self._is_full:
-                self._pause(displaced)
-                slots.count(displaced, -1)
-                room -= not request.paused_at
-            slots.count(request, 1)
-            self._start(request, start, fetch)
-
-    def _start(self, request: Request, start: int, fetch: Fetch | None) -> None:
-        request.turn = request.paused_at = 0
-        if fetch:
-            if fetch.blocks and self._states:
-                fetch.slot = self._states.begin_fetch(request)
-            _move(request, self._waiting, self._in_transfer)
-            self._transfers.send(fetch)
-            return
-        request.computed = start
-        if request.cached_tokens is None:
-            request.cached_tokens = start
-        _move(request, self._waiting, self._running)
-
-    def _reserve(self, request: Request, start: int, hit: int, younger_ones: Sequence[Request]) -> bool:
-        """Get the blocks for a step from `start` on. Among equals, only `younger_ones` give theirs up."""
-        if request.only_encodes:
-            return True
-        while not self._cache.allocate(request, start, hit):
-            needed = sum(map(len, self._cache.wanted(request, start, hit)))
-            holders = [other for other in self._running + self._waiting if other.tables]
-            oldest = next(iter(self._requests.values()))
-            victim = (
-                None if self._states.has_room_for(request) else to_take_states_from(self._waiting, oldest)
-            )
-            victim = victim or to_preempt_for(request, needed, holders, set(younger_ones), oldest)
-            if victim is None:
-                return False
-            self._preempt(victim)
-        return True
-
-    def _pause(self, request: Request) -> None:
-        """Take a request's slot. It keeps its blocks, unless it has cross-attention.
-
-        Such a request keeps a large encoder entry pinned, and only the number of slots bounds those.
-        """
-        request.paused_at = self._steps
-        if request.context_unit:
-            self._preempt(request)
-        else:
-            _move(request, self._running, self._waiting)
-
-    def _preempt(self, request: Request) -> None:
-        self._preemptions += 1
-        self._release(request)
-        if request in self._running:
-            _move(request, self._running, self._waiting)
-
-    def _release(self, request: Request) -> None:
-        self._cache.release(request)
-        for entry in request.pinned.values():
-            self._entries.unpin(entry)
-        request.pinned, request.context, request.vector, request.computed = {}, None, None, 0
-
-
-def _move(request: Request, source: list[Request], target: list[Request]) -> None:
-    source.remove(request)
-    insort(target, request, key=_by_age)
