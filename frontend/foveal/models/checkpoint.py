@@ -113,11 +113,10 @@ def load_checkpoint(
     except Exception as error:  # transformers raises many kinds for a missing or damaged file
         raise StartError(f"cannot load the tokenizer or the processor in {folder}: {error}") from error
 
-    has_two_towers = bool(family and family.has_two_towers)
-    task = _task(folder, runner, has_two_towers)
+    task = _task(folder, runner, has_two_towers=bool(family and family.has_two_towers))
     custom = _template_source(chat_template) if chat_template is not None else task.template if task else None
     pairs = None
-    if task and not has_two_towers:
+    if task and task.takes_chats:
         items = _written_items(contents)
         pairs = PairTemplate(custom or contents.template or "", contents.special_tokens, items)
         task = _with_pairs(task, pairs, tokenizer, is_stated=(folder / MODULES).exists())
@@ -145,7 +144,7 @@ def _task(folder: Path, runner: Runner, has_two_towers: bool) -> PoolingTask | N
     if runner == "generate" and has_two_towers:
         raise StartError("--runner generate needs a decoder, and this model only gives vectors")
     if runner == "generate" or not (folder / MODULES).exists():
-        return PoolingTask() if runner == "pooling" or has_two_towers else None
+        return PoolingTask(takes_chats=not has_two_towers) if runner == "pooling" or has_two_towers else None
     try:
         return read_task(folder, has_two_towers)
     except ValueError as error:
@@ -183,12 +182,10 @@ def _is_marker(contents: _Contents, family: type[Family] | None, token: int, tex
 def _template_source(given: str) -> str:
     """Read `--chat-template`: Jinja text, a Jinja file, or a JSON file with a `chat_template` field."""
     with _blamed_on_the_template(given):
-        source = given if "{{" in given or "{%" in given else Path(given).expanduser().read_text("utf-8-sig")
-        return (
-            str(json.loads(source)["chat_template"])
-            if source is not given and given.endswith(".json")
-            else source
-        )
+        if "{{" in given or "{%" in given:
+            return given
+        source = Path(given).expanduser().read_text("utf-8-sig")
+        return str(json.loads(source)["chat_template"]) if given.endswith(".json") else source
 
 
 def _custom_template(source: str, given: str, special_tokens: dict[str, Any]) -> ChatTemplate:

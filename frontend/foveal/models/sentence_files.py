@@ -28,6 +28,7 @@ class PoolingTask(Struct, frozen=True, kw_only=True):
     default_prompt: str = ""
     dimensions: int | None = None
     most_tokens: int | None = None
+    takes_chats: bool = True  # if not, a chat counts as the parts of its messages, with no system message
     uses_template: bool = False  # for plain text too
     template: str | None = None  # in place of the checkpoint's usual one
     add_generation_prompt: bool = False
@@ -102,7 +103,8 @@ def read_task(folder: Path, has_two_towers: bool) -> PoolingTask:
         default_prompt=prompts.get(model.default_prompt_name or "", ""),
         dimensions=model.truncate_dim,
         most_tokens=processing.get("text", {}).get("max_length") or first.max_seq_length,
-        uses_template="message" in first.modality_config,
+        takes_chats=not has_two_towers,
+        uses_template=not has_two_towers and "message" in first.modality_config,
         template=_template(folder, variables.pop("chat_template", None)),
         add_generation_prompt=bool(variables.pop("add_generation_prompt", False)),
         variables=variables,

@@ -36,7 +36,7 @@ class Input(NamedTuple):
     """Text and media that the caller has put in no template."""
 
     parts: tuple[Part, ...]
-    settings: Prompt  # its name and its tenant; and in its chat, the variables for a template
+    settings: Prompt  # gives its `param`, its tenant and the template's variables
 
 
 class Pooled(NamedTuple):
@@ -54,7 +54,6 @@ class Pooler:
             advice = "serve an embedder or a reranker, or add --runner pooling"
             raise RequestError(f"model: this one generates text, and gives no vectors; {advice}", "model")
         self._pipeline, self._task, self._options, self._adapter = pipeline, task, options, adapter
-        self._has_two_towers = bool(pipeline.checkpoint.family and pipeline.checkpoint.family.has_two_towers)
         self._activates = task.activates if options.use_activation is None else options.use_activation
         if options.use_activation is False and not pipeline.backend.gives_raw_vectors:
             raise bad_request("use_activation", "cannot be false with --backend, since the worker decides")
@@ -80,7 +79,7 @@ class Pooler:
         if wanted is not None and wanted > size:
             raise bad_request("dimensions", f"is {wanted}, but this model's vectors have {size}")
         vectors = [vector[: wanted or self._task.dimensions] for vector in pooled.vectors]
-        return pooled._replace(vectors=list(map(_unit, vectors)) if self._activates else vectors)
+        return pooled._replace(vectors=list(map(_normalized, vectors)) if self._activates else vectors)
 
     async def score(self, reservation: Reservation, pairs: Sequence[tuple[Input, Input]]) -> Pooled:
         """A reranker reads each pair. For an embedder, the score is the cosine of the two vectors."""
@@ -95,37 +94,40 @@ class Pooler:
         prompts |= {id(document): self._prompt(document, for_document) for _, document in pairs}
         pooled = await self._run(reservation, list(prompts.values()))
         vectors = {
-            key: _unit(v[: self._task.dimensions]) for key, v in zip(prompts, pooled.vectors, strict=True)
+            key: _normalized(v[: self._task.dimensions])
+            for key, v in zip(prompts, pooled.vectors, strict=True)
         }
         prepared = dict(zip(prompts, pooled.prompts, strict=True))
         scores = [vectors[id(query)][None] @ vectors[id(document)] for query, document in pairs]
         return pooled._replace(vectors=scores, prompts=[prepared[id(document)] for _, document in pairs])
 
     def _prompt(self, given: Input | Prompt, instruction: str | None) -> Prompt:
-        stated, instruction = instruction, self._task.default_prompt if instruction is None else instruction
-        if isinstance(given, Prompt):
-            if isinstance(chat := given.content, Raw) or chat.messages[0].role == "system":
-                if stated:
-                    raise bad_request(given.param, "takes no instruction, since it is a whole prompt")
-                instruction = ""
-            if isinstance(chat, Raw):
-                return given
-            if not self._has_two_towers:
-                return self._chat(given, chat.messages, instruction, chat.add_generation_prompt)
-            given = Input(tuple(part for message in chat.messages for part in message.parts), given)
+        """Make the prompt of one input to embed. Without an `instruction`, the model's default is used."""
+        if isinstance(given, Prompt) and _is_whole(given):
+            if instruction:
+                raise bad_request(given.param, "takes no instruction, since it is a whole prompt")
+            instruction = ""
+        elif instruction is None:
+            instruction = self._task.default_prompt
+        if isinstance(given, Input):
+            return self._prompt_of_parts(given, instruction)
+        if isinstance(chat := given.content, Raw):
+            return given
+        if self._task.takes_chats:
+            return self._chat(given, chat.messages, instruction, chat.add_generation_prompt)
+        parts = tuple(part for message in chat.messages for part in message.parts)
+        return self._prompt_of_parts(Input(parts, given), instruction)
+
+    def _prompt_of_parts(self, given: Input, instruction: str) -> Prompt:
         parts, settings = given
-        texts = [part for part in parts if isinstance(part, str)]
         if not any(parts):
             raise bad_request(settings.param, "is empty")
-        if len(texts) == len(parts) and (self._has_two_towers or not self._task.uses_template):
+        texts = [part for part in parts if isinstance(part, str)]
+        if len(texts) == len(parts) and not self._task.uses_template:
             text = self._pipeline.checkpoint.tokenizer.escape(instruction + "\n".join(texts))
-            return replace(
-                settings, content=Raw(text), add_special_tokens=settings.add_special_tokens is not False
-            )
-        messages = [Message("user", parts)]
-        return self._chat(
-            settings, messages, "" if self._has_two_towers else instruction, self._task.add_generation_prompt
-        )
+            adds_special_tokens = settings.add_special_tokens is not False
+            return replace(settings, content=Raw(text), add_special_tokens=adds_special_tokens)
+        return self._chat(settings, [Message("user", parts)], instruction, self._task.add_generation_prompt)
 
     def _pair(self, query: Input, document: Input) -> Prompt:
         """Templates take the instruction as a system message, or as a variable."""
@@ -140,9 +142,11 @@ class Pooler:
         self, settings: Prompt, messages: Sequence[Message], system: str, opens_answer: bool, **variables: str
     ) -> Prompt:
         chat = settings.content if isinstance(settings.content, Conversation) else Conversation(())
+        if system and self._task.takes_chats:
+            messages = Message("system", (system,)), *messages
         chat = replace(
             chat,
-            messages=(*[Message("system", (system,))] * bool(system), *messages),
+            messages=tuple(messages),
             add_generation_prompt=opens_answer,
             variables=self._task.variables | variables | chat.variables,
         )
@@ -172,6 +176,7 @@ class Pooler:
         prompt = _with_last_text(prompt, max(prompt.length - most, 0))
         if len(tokens := (await self._pipeline.prepare(reservation, prompt)).unexpanded) <= limit:
             return prompt
+        # What follows the last text is the common ending of two prompts that differ only in that text's end.
         others = [
             await self._pipeline.prepare(reservation, _with_last_text(prompt, 0, w)) for w in (" a", " b")
         ]
@@ -182,6 +187,11 @@ class Pooler:
                 "truncate_prompt_tokens", f"is {limit}, but the prompt's end alone takes {closing}"
             )
         return replace(prompt, content=Raw(tokens[: limit - closing] + tokens[len(tokens) - closing :]))
+
+
+def _is_whole(prompt: Prompt) -> bool:
+    """Whether it has no place for an instruction: it is raw, or a chat with a system message."""
+    return isinstance(prompt.content, Raw) or prompt.content.messages[0].role == "system"
 
 
 def _with_last_text(prompt: Prompt, cut: int, added: str = "") -> Prompt:
@@ -199,7 +209,7 @@ def _with_last_text(prompt: Prompt, cut: int, added: str = "") -> Prompt:
     )
 
 
-def _unit(vector: Vector) -> Vector:
+def _normalized(vector: Vector) -> Vector:
     return vector / max(float(np.linalg.norm(vector)), 1e-12)
 
 
