@@ -14,7 +14,7 @@ from foveal.media.ranges import TimeRange
 from foveal_shared.messages import Pixels, Span
 
 Modality = Literal["image", "video", "audio"]
-Kind = Modality | Literal["document"]  # what a file was sent as
+Kind = Literal[Modality, "document"]  # what a file was sent as
 NOUNS: dict[Modality, str] = {"image": "images", "video": "video", "audio": "sound"}
 
 # The limits of one item.

@@ -57,9 +57,9 @@ class OptionResolver:
         modalities: Mapping[Modality, TakesOptions[object]],
         kwargs: object,
         media_io: object,
-        of_model: object = None,
+        checkpoint_kwargs: object = None,
     ) -> None:
-        """`of_model` are the options in an embedder's own files, which the server's override."""
+        """`checkpoint_kwargs` are the options in an embedder's own files, which the server's override."""
         self.unknown: list[str] = []  # the paths of the server's options that the model does not know
         self._modalities = modalities
         self._kinds: dict[Kind, TakesOptions[object]] = {"document": Documents()}
@@ -68,14 +68,14 @@ class OptionResolver:
             kind: {**taker.keys, **COMMON_KEYS.get(kind, {})} for kind, taker in self._kinds.items()
         }
         self._server = [
-            *(self.read(of_model, "processing_kwargs", self.unknown) if of_model else ()),
+            *(self.read(checkpoint_kwargs, "processing_kwargs", self.unknown) if checkpoint_kwargs else ()),
             *self.read(kwargs, "mm_processor_kwargs", self.unknown, media_io=media_io),
         ]
-        self._usual: dict[Kind, object] = {}
-        for kind, planner in self._kinds.items():
-            self.resolve(kind, [], "mm_processor_kwargs")
+        self._defaults: dict[Kind, object] = {}
+        for kind, taker in self._kinds.items():
+            self.resolve(kind, [], "mm_processor_kwargs")  # to refuse bad options at the start
             with suppress(RequestError):  # a checkpoint's defaults may need the server's options
-                self._usual[kind] = planner.resolve({})
+                self._defaults[kind] = taker.resolve({})
 
     def read(
         self,
@@ -127,7 +127,7 @@ class OptionResolver:
     def resolve(self, kind: Kind, levels: Sequence[Level], param: str) -> object:
         """Merge the options of the item at `param`. `levels` run from weakest to strongest."""
         merged = self._merge(kind, levels, param)
-        _time_range(merged)
+        _time_range(merged)  # to refuse an empty range
         return self._kinds[kind].resolve(_for_the_family(kind, merged))
 
     def settle(self, part: MediaPart, levels: Sequence[Level]) -> MediaPart:
@@ -139,13 +139,12 @@ class OptionResolver:
         merged, planner = self._merge(part.modality, levels, part.param), self._modalities[part.modality]
         if part.modality == "video" and "audio" in self._modalities:
             is_heard = values_of(merged).get(SOUNDTRACK_KEY, True)
-            part = replace(
-                part, sound_options=self.resolve("audio", levels, part.param) if is_heard else None
-            )
+            sound_options = self.resolve("audio", levels, part.param) if is_heard else None
+            part = replace(part, sound_options=sound_options)
         options, given = planner.resolve(_for_the_family(part.modality, merged)), values_of(merged)
         tolerance = USUAL_TOLERANCE if (noise := given.get(NOISE_KEY, 0)) is True else float(noise)
         stated = {name: option.param for name, option in merged.items() if name != NOISE_KEY or tolerance}
-        if options == self._usual.get(part.modality):
+        if options == self._defaults.get(part.modality):
             stated = {name: path for name, path in stated.items() if name == NOISE_KEY}
         return replace(
             part,
@@ -163,7 +162,8 @@ class OptionResolver:
             raise RequestError(f"{param}: this model reads only {reads}", param)
         merged: dict[str, Stated] = {}
         for level in (*self._server, *levels):
-            stated = level.get(kind, {})
+            if not (stated := level.get(kind)):
+                continue
             for spellings in _SPELLINGS:
                 used = [names for names in spellings if not names.isdisjoint(stated)]
                 dropped = {name for names in spellings if used and names not in used for name in names}

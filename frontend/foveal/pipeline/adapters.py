@@ -24,7 +24,8 @@ class Adapters:
         self._files, self._lock = ExitStack(), threading.Lock()
         self._read: dict[object, Adapter] = {}
         try:
-            self.own = self.open(config.own_adapter) if config.own_adapter else None  # of MODEL itself
+            # If MODEL is itself an adapter, that applies to every request that names no other.
+            self.default = self.open(config.own_adapter) if config.own_adapter else None
             self.named = {module.name: self.open(module) for module in config.lora_modules}
         except ValueError as error:
             self.close()
@@ -32,7 +33,7 @@ class Adapters:
 
     @property
     def configured(self) -> tuple[Adapter, ...]:
-        return tuple(filter(None, (self.own, *self.named.values())))
+        return tuple(filter(None, (self.default, *self.named.values())))
 
     def open(self, module: LoraModule) -> Adapter:
         """Read an adapter, unless these very files have been read. Raises `ValueError`."""

@@ -40,9 +40,7 @@ class DocumentOpener:
     async def open(self, prompt: Prompt, media: Sequence[Identified]) -> Prompt:
         """Return the prompt with its documents opened. Raises `TooLong` for more text than could fit."""
         opened = [await self._parts_of(found, prompt.tenant) for found in media]
-        if all(
-            len(parts) == 1 and parts[0] is found.part for parts, found in zip(opened, media, strict=True)
-        ):
+        if not any(isinstance(found.header, Document) for found in media):
             return prompt
         if isinstance(prompt.content, Conversation):
             return replace(prompt, content=_in_conversation(prompt.content, iter(opened)))
@@ -56,9 +54,7 @@ class DocumentOpener:
             if part.is_document and not (self._sees or (isinstance(header, Document) and header.has_text)):
                 raise MediaError("has no text, and this model reads no images")
             if not isinstance(header, Document):
-                self.media.append(
-                    found._replace(header=header.size) if isinstance(header, Animation) else found
-                )
+                self.media.append(found.as_still())
                 return [part]
             assert isinstance(content, MediaFile)
             if header.format == "text":
@@ -74,11 +70,9 @@ class DocumentOpener:
         self._pages += len(indices)
         self.pages_param = options.param if self._pages > 1 else None
         if self._pages > self._most_pages:
-            limit = f"the limit of {self._most_pages}" + " images (--limit-mm-per-prompt)" * self._sees
-            problem = (
-                f"brings the prompt to {self._pages} pages, above {limit}; choose fewer with {options.param}"
-            )
-            raise RequestError(f"{part.param} {problem}", options.param)
+            limit = f"{self._most_pages} images (--limit-mm-per-prompt)" if self._sees else self._most_pages
+            problem = f"brings the prompt to {self._pages} pages, above the limit of {limit}"
+            raise RequestError(f"{part.param} {problem}; choose fewer with {options.param}", options.param)
         if not self._sees and options.include_text is False:
             raise MediaError("cannot be read with include_text false, since this model reads no images")
         texts = [""] * len(indices)
@@ -86,15 +80,16 @@ class DocumentOpener:
             texts = await self._texts(file, indices, tenant) if document.has_text else texts
             if not (self._sees or any(texts)):
                 raise MediaError("has no text layer, and this model reads no images")
-            if bare := [index + 1 for index, text in zip(indices, texts, strict=True) if not text]:
-                others = f" and {len(bare) - 1} more" * (len(bare) > 1)
-                self.warnings.append(f"{part.param} has no text layer on page {bare[0]}{others}")
+            if textless := [index + 1 for index, text in zip(indices, texts, strict=True) if not text]:
+                others = f" and {len(textless) - 1} more" if len(textless) > 1 else ""
+                self.warnings.append(f"{part.param} has no text layer on page {textless[0]}{others}")
         parts: list[Part] = []
         for index, text in zip(indices, texts, strict=True):
             if self._sees:
                 self.media.append(page := _page(part, file, document, index, options))
                 parts.append(page.part)
-            parts += [f"{text}\n\n"] * bool(text)
+            if text:
+                parts.append(f"{text}\n\n")
         return parts
 
     async def _texts(self, file: MediaFile, pages: Sequence[int] | None, tenant: bytes) -> list[str]:
@@ -111,11 +106,8 @@ class DocumentOpener:
             if len(media) < sum(map(len, opened)):
                 raise bad_request(param, "must be text, and not token ids, to take a document's text")
             return Raw(text, media)
-        family, template, escape = (
-            self._checkpoint.family,
-            self._checkpoint.template,
-            self._checkpoint.tokenizer.escape,
-        )
+        family, template = self._checkpoint.family, self._checkpoint.template
+        escape = self._checkpoint.tokenizer.escape
         groups = [
             parts for parts in opened if isinstance(parts[0], MediaPart) and parts[0].modality == "image"
         ]
@@ -129,9 +121,8 @@ class DocumentOpener:
             def fill(found: re.Match[str]) -> str:
                 return "".join(escape(p) if isinstance(p, str) else found[0] for p in next(left, media[:1]))
 
-            text = re.sub(
-                "(?:{})?{}(?:{})?".format(*map(re.escape, (opening, placeholder, closing))), fill, text
-            )
+            marked = f"(?:{re.escape(opening)})?{re.escape(placeholder)}(?:{re.escape(closing)})?"
+            text = re.sub(marked, fill, text)
         leading = (escape(str(part)) for parts in opened if isinstance(parts[0], str) for part in parts)
         return Raw("".join(leading) + text, media)
 

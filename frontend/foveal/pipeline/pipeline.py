@@ -40,7 +40,7 @@ T = TypeVar("T")
 _INLINE_CHARACTERS = 4096  # a longer prompt is tokenized off the event loop
 _MOST_COUNTED = 2**18  # counting stops at this many tokens, or at two contexts if that is more
 _MESSAGE_CHARACTERS = 64  # rendering a message or an item costs as much as tokenizing this many
-_PREDICTION_CHARACTERS = 8  # are read of a prediction, for each token of the context
+_PREDICTION_CHARACTERS = 8  # how much of a prediction is read, for each token of the context
 # The memory of a choice as Python objects: for each token, and for each byte of its serialised parameters.
 _TOKEN_BYTES, _PARAMETER_BYTES = 48, 16
 
@@ -90,42 +90,23 @@ class Pipeline:
         reservation.reserve_choices(len(prompts) * params.n)
         choices: list[Choice] = []
         contents: dict[str, Content] = {}  # a reranker's prompts share their query, which is read once
-        # A batch's conversations share one prediction.
-        predictions = {
-            text: await self._tokens_of_prediction(text) for text in {p.prediction for p in prompts}
-        }
+        predicted = {prompt.prediction for prompt in prompts}  # a batch's conversations share one
+        predictions = {text: await self._tokens_of_prediction(text) for text in predicted}
         for prompt in prompts:
-            self._refuse_unless_transcribing(prompt)
-            if (task := self.checkpoint.task) and not params.pooling:
-                problem = (
-                    "only scores pairs; use /v1/rerank"
-                    if task.reranks
-                    else "only gives vectors; use /v1/embeddings"
-                )
-                raise RequestError(f"{prompt.param}: this model {problem}", prompt.param)
-            if prompt.cache_salt is not None and not self.backend.takes_tenants:
-                problem = "cannot be kept, since the workers share their caches; leave it out"
-                raise bad_request("cache_salt", f"{problem}, or serve with --share-worker-caches")
-            prepared = await self.prepare(reservation, prompt, True, contents)
-            if params.pooling:
-                contents |= prepared.contents
+            self._check_can_run(prompt, params)
+            prepared = await self.prepare(reservation, prompt, to_run=True, known=contents)
             constrained = replace(params, constraint=await self._constraint(params, prompt, prepared))
             fitted = self._fit(constrained, prepared, prompt.least_room)
-            packed = len(msgspec.msgpack.encode(fitted))
-            prediction = (
-                ()
-                if params.pooling
-                else predictions[prompt.prediction] + await self._tokens_of_pages(prepared)
-            )
-            tokens = len(prepared.tokens) + len(prediction)
-            reservation.hold(params.n * (tokens * _TOKEN_BYTES + packed * _PARAMETER_BYTES))
-            for item in prepared.items:
-                reservation.share(item.key, item.plan.pixel_bytes)
+            prediction: tuple[int, ...] = ()
+            if params.pooling:
+                contents |= prepared.contents
+            else:
+                prediction = predictions[prompt.prediction] + await self._tokens_of_pages(prepared)
+            _claim_memory(reservation, prepared, fitted, len(prediction))
             prepared = await self._without_noise(reservation, prepared)
-            choices += [
-                Choice(prepared, fitted, number, prediction, prompt.is_background)
-                for number in range(params.n)
-            ]
+            choices += (
+                Choice(prepared, fitted, n, prediction, prompt.is_background) for n in range(params.n)
+            )
             if len(prompts) > 1:
                 await asyncio.sleep(0)  # a thousand prompts would hold up other streams
         with self._quarantined.refusing(choices):
@@ -144,45 +125,29 @@ class Pipeline:
 
         `known` has the contents of parts that have been read already, by their paths.
         """
-        prompt = replace(prompt, owner=reservation.owner, adapter=prompt.adapter or self.adapters.own)
-        if isinstance(prompt.content, Conversation):
-            self._refuse_unless_transcribing(prompt)
-        self.check_ids(prompt.ids or [], prompt.param)
-        most_characters = self.most_characters
-        if (length := prompt.length) > most_characters:
-            raise self._too_long(prompt, f"{length} {'tokens' if prompt.ids else 'characters'}")
-        self.item_limits.check(parts := prompt.media, prompt.param)
-        if len(parts) >= self.backend.max_model_len:
-            raise self._too_long(prompt, f"{len(parts)} items")
-        parts = [replace(p, source=known[p.param], uuid=None) if p.param in known else p for p in parts]
+        prompt = replace(prompt, owner=reservation.owner, adapter=prompt.adapter or self.adapters.default)
+        self._check_before_reading(prompt)
+        parts = [
+            replace(p, source=known[p.param], uuid=None) if p.param in known else p for p in prompt.media
+        ]
         found = await self.planner.identify(parts, prompt.tenant, reservation) if parts else []
-        opener = DocumentOpener(self.media, self.checkpoint, self.item_limits.of("image"), most_characters)
-        try:
-            prompt = replace(await opener.open(prompt, found), pages_param=opener.pages_param)
-        except TooLong:
-            prompt = replace(prompt, pages_param=opener.pages_param)
-            raise self._too_long(prompt, f"more than {most_characters} characters") from None
-        reservation.trace.enter("prompt")
-        if opener.characters:
-            reservation.hold(opener.characters)
-        self.item_limits.check(prompt.media, prompt.param)
-        media, warnings = self.planner.adjust_for_counts(opener.media), opener.warnings
+        prompt, media, warnings = await self._open_documents(reservation, prompt, found)
+        media = self.planner.adjust_for_counts(media)
         if self._hears:
             media = await with_soundtracks(media, self.media, prompt.tenant)
         else:
             warnings += unheard(media)
+
         limit = self.pixel_limit(media)
-        await limit.fit()  # so that an album's tokens are never written out at full size
+        await limit.fit()  # first by the images alone, so that many are never laid out at full size
         prepared = await self._lay_out(prompt, media, limit, to_run)
         if await limit.fit(len(prepared.tokens)):
             prepared = await self._lay_out(prompt, media, limit, to_run)
         warnings += (f"{item.part.param} {item.plan.lowered}" for item in prepared.items if item.plan.lowered)
-        contents = {part.param: content for part, content, _ in found}
-        distinct = tuple(dict.fromkeys(warnings))
         return replace(
             prepared,
-            contents=contents,
-            warnings=distinct,
+            contents={part.param: content for part, content, _ in found},
+            warnings=tuple(dict.fromkeys(warnings)),
             pages_param=prompt.pages_param,
             adapter=prompt.adapter,
         )
@@ -193,9 +158,58 @@ class Pipeline:
         return self.backend.max_model_len * self.checkpoint.tokenizer.longest_token
 
     def pixel_limit(self, media: Sequence[Identified]) -> PixelLimit:
-        headers = [(part, header) for part, _, header in media]
         cap = CPU_PIXELS if self.backend.is_on_cpu else None
-        return PixelLimit(self.planner, headers, cap, self.backend.max_model_len)
+        return PixelLimit(self.planner, media, cap, self.backend.max_model_len)
+
+    def check_ids(self, tokens: Sequence[int], param: str) -> None:
+        last = self.backend.vocab_size - 1
+        if wrong := [token for token in tokens if not 0 <= token <= last]:
+            raise bad_request(param, f"has token {wrong[0]}, but ids run from 0 to {last}")
+
+    def _check_can_run(self, prompt: Prompt, params: SamplingParams) -> None:
+        """Refuse a request of a kind that this model or this backend does not serve."""
+        self._check_fits_cross_attention(prompt)
+        if (task := self.checkpoint.task) and not params.pooling:
+            does = "scores pairs; use /v1/rerank" if task.reranks else "gives vectors; use /v1/embeddings"
+            raise RequestError(f"{prompt.param}: this model only {does}", prompt.param)
+        if prompt.cache_salt is not None and not self.backend.takes_tenants:
+            problem = "cannot be kept, since the workers share their caches; leave it out"
+            raise bad_request("cache_salt", f"{problem}, or serve with --share-worker-caches")
+
+    def _check_before_reading(self, prompt: Prompt) -> None:
+        """Refuse a prompt that is wrong or too long whatever its media turn out to be."""
+        if isinstance(prompt.content, Conversation):
+            self._check_fits_cross_attention(prompt)
+        self.check_ids(prompt.ids or [], prompt.param)
+        if (length := prompt.length) > self.most_characters:
+            raise self._too_long(prompt, f"{length} {'tokens' if prompt.ids else 'characters'}")
+        self.item_limits.check(parts := prompt.media, prompt.param)
+        if len(parts) >= self.backend.max_model_len:
+            raise self._too_long(prompt, f"{len(parts)} items")
+
+    def _check_fits_cross_attention(self, prompt: Prompt) -> None:
+        family = self.checkpoint.family
+        is_one_sound = isinstance(prompt.content, Raw) and len(prompt.media) == 1
+        if family and family.has_cross_attention and not is_one_sound:
+            problem = "this model only transcribes one sound; use /v1/audio/transcriptions"
+            raise RequestError(f"{prompt.param}: {problem}", prompt.param)
+
+    async def _open_documents(
+        self, reservation: Reservation, prompt: Prompt, found: Sequence[Identified]
+    ) -> tuple[Prompt, list[Identified], list[str]]:
+        """Return the prompt with pages and text in place of its documents, its media then, and warnings."""
+        most_characters = self.most_characters
+        opener = DocumentOpener(self.media, self.checkpoint, self.item_limits.of("image"), most_characters)
+        try:
+            prompt = replace(await opener.open(prompt, found), pages_param=opener.pages_param)
+        except TooLong:
+            prompt = replace(prompt, pages_param=opener.pages_param)
+            raise self._too_long(prompt, f"more than {most_characters} characters") from None
+        reservation.trace.enter("prompt")
+        if opener.characters:
+            reservation.hold(opener.characters)
+        self.item_limits.check(prompt.media, prompt.param)
+        return prompt, opener.media, opener.warnings
 
     async def _lay_out(
         self, prompt: Prompt, media: Sequence[Identified], limit: PixelLimit, to_run: bool
@@ -229,32 +243,20 @@ class Pipeline:
         )
 
     async def _tokens_of_pages(self, prepared: PreparedPrompt) -> tuple[int, ...]:
-        """A model that reads a page out mostly copies its text layer, so that is a source of drafts."""
+        """Tokenize the pages' text layers as a prediction, since OCR mostly reproduces them."""
         if not self.backend.takes_drafts:
             return ()
         most = self.backend.max_model_len * _PREDICTION_CHARACTERS
         return await self._tokens_of_prediction(await text_layers(prepared.items, self.media, most))
 
     async def _tokens_of_prediction(self, text: str) -> tuple[int, ...]:
-        """It changes no answer, so its special tokens are parsed, and one that is too long is cut."""
+        """Tokenize a prediction. It changes no answer, so it is not escaped, and is cut if too long."""
         if not (text := text[: self.backend.max_model_len * _PREDICTION_CHARACTERS]):
             return ()
         tokens = await self.threads.run(
             self.checkpoint.tokenizer.encode, without_surrogates(text), cost=len(text)
         )
         return tuple(t for t in tokens[: self.backend.max_model_len] if t < self.backend.vocab_size)
-
-    def check_ids(self, tokens: Sequence[int], param: str) -> None:
-        last = self.backend.vocab_size - 1
-        if wrong := [token for token in tokens if not 0 <= token <= last]:
-            raise bad_request(param, f"has token {wrong[0]}, but ids run from 0 to {last}")
-
-    def _refuse_unless_transcribing(self, prompt: Prompt) -> None:
-        family = self.checkpoint.family
-        is_one_sound = isinstance(prompt.content, Raw) and len(prompt.media) == 1
-        if family and family.has_cross_attention and not is_one_sound:
-            problem = "this model only transcribes one sound; use /v1/audio/transcriptions"
-            raise RequestError(f"{prompt.param}: {problem}", prompt.param)
 
     async def _constraint(
         self, params: SamplingParams, prompt: Prompt, prepared: PreparedPrompt
@@ -276,7 +278,7 @@ class Pipeline:
         return await build(self._chat_grammar.of, answer) if chat else params.constraint
 
     def _too_long(self, prompt: Prompt | PreparedPrompt, size: str) -> RequestError:
-        """Clients know this error by Anthropic's words in it, or by OpenAI's."""
+        """Make the error. It has the phrases by which Anthropic's and OpenAI's clients recognise it."""
         advice = f"; choose fewer pages with {prompt.pages_param}" if prompt.pages_param else ""
         if self.checkpoint.task and not advice:
             advice = "; truncate_prompt_tokens cuts a text to fit"
@@ -296,13 +298,19 @@ class Pipeline:
         if room < max(least_room, params.max_tokens != 0):
             raise self._too_long(prompt, f"{length} tokens")
         # Nothing may follow a complete answer, so under a constraint the end token always ends it.
-        eos = (
-            ()
-            if params.pooling or (params.ignore_eos and not params.constraint)
-            else self.checkpoint.eos_tokens
-        )
-        stops = tuple({*params.stop_token_ids, *eos})
+        ignores_eos = params.pooling or (params.ignore_eos and not params.constraint)
+        stops = tuple({*params.stop_token_ids, *(() if ignores_eos else self.checkpoint.eos_tokens)})
         max_tokens = room if params.max_tokens is None else min(params.max_tokens, room)
         fitted = replace(params, max_tokens=max_tokens, stop_token_ids=stops)
         check_sampling(fitted, self.backend.vocab_size)
         return fitted
+
+
+def _claim_memory(
+    reservation: Reservation, prompt: PreparedPrompt, params: SamplingParams, predicted_tokens: int
+) -> None:
+    """Claim what a prompt's choices take as Python objects, and its pixels once they are decoded."""
+    tokens, packed = len(prompt.tokens) + predicted_tokens, len(msgspec.msgpack.encode(params))
+    reservation.hold(params.n * (tokens * _TOKEN_BYTES + packed * _PARAMETER_BYTES))
+    for item in prompt.items:
+        reservation.share(item.key, item.plan.pixel_bytes)

@@ -4,14 +4,14 @@ import asyncio
 import logging
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple, cast
+from typing import NamedTuple, cast, get_args
 
 import msgspec
 from msgspec.structs import replace
 
 from foveal.errors import StartError, bad_request, quoted
-from foveal.media.content import Clip, Content, FrameList, Header, Picture, Size, Sound
-from foveal.media.item import MAX_ROWS, NOUNS, MediaError, MediaPart, Modality, Plan, blamed_on, in_page
+from foveal.media.content import Animation, Clip, Content, FrameList, Header, Picture, Size, Sound
+from foveal.media.item import MAX_ROWS, Kind, MediaError, MediaPart, Modality, Plan, blamed_on, in_page
 from foveal.media.processor import MediaProcessor
 from foveal.media.resolver import OptionResolver
 from foveal.media.transforms.processor import Processing
@@ -28,15 +28,18 @@ from foveal_shared.keys import ItemKey, digest
 
 logger = logging.getLogger(__name__)
 
-_KINDS = (*NOUNS, "document")
 _FETCHES_AT_ONCE = 32  # for one request
-_DEFAULT_LIMIT = 1024  # of items of one modality in a prompt
+_DEFAULT_LIMIT = 1024  # of items of one kind in a prompt
 
 
 class Identified(NamedTuple):
     part: MediaPart
     content: Content
     header: Header
+
+    def as_still(self) -> "Identified":
+        """Take an animation that was sent as an image for its first frame."""
+        return self._replace(header=self.header.size) if isinstance(self.header, Animation) else self
 
 
 class MediaPlanner:
@@ -66,12 +69,9 @@ class MediaPlanner:
             with blamed_on(part.param):
                 probe = Probe(part.kind, bool(planner and planner.needs_frame_size))
                 content, header = await self._processor.read(part, probe, tenant, reservation, slots)
-                if (
-                    planner
-                    and isinstance(header, Size)
-                    and (question := planner.question(header, part.options))
-                ):
-                    await self._processor.measure(question)  # beside the others; `plan` finds it cached
+                is_image = isinstance(header, Size)
+                if planner and is_image and (question := planner.question(header, part.options)):
+                    await self._processor.measure(question)  # in parallel here; `plan` finds it cached
                 if part.time_range and isinstance(header, Clip):
                     header = part.time_range.of_clip(header)
                 return Identified(part, content, header)
@@ -108,10 +108,10 @@ class MediaPlanner:
         start = header.start if isinstance(header, Sound) else 0
         pictures = []
         for number in (first + frame for frame in plan.frames):
-            file, listed = (
-                (content.frames[number], number) if isinstance(content, FrameList) else (content, None)
-            )
-            frame = number if file is content and part.modality == "video" else None
+            if isinstance(content, FrameList):
+                file, frame, listed = content.frames[number], None, number
+            else:
+                file, frame, listed = content, number if part.modality == "video" else None, None
             key = digest(scope, file.key, repr(page or start or frame).encode())
             pictures.append(Picture(key, file, frame, page, start, listed))
         item_key = ItemKey(digest(*(picture.key for picture in pictures)))
@@ -121,21 +121,21 @@ class MediaPlanner:
 
 
 class ItemLimits:
-    """`--limit-mm-per-prompt`: how many items of each modality one prompt may have."""
+    """`--limit-mm-per-prompt`: how many items of each kind one prompt may have."""
 
     def __init__(self, given: Mapping[str, object] | None) -> None:
         """As in vLLM, a limit is a number, or a dict with a `count`."""
         self._limits: dict[str, int] = {}
-        for modality, value in (given or {}).items():
+        for kind, value in (given or {}).items():
             limit = value.get("count", _DEFAULT_LIMIT) if isinstance(value, Mapping) else value
-            if modality not in _KINDS:
-                raise StartError(f"limit_mm_per_prompt has {quoted(modality)}; use {', '.join(_KINDS)}")
+            if kind not in (kinds := get_args(Kind)):
+                raise StartError(f"limit_mm_per_prompt has {quoted(kind)}; use {', '.join(kinds)}")
             if type(limit) is not int or limit < 0:
-                raise StartError(f"limit_mm_per_prompt.{modality} must be a count, but is {quoted(limit)}")
-            self._limits[modality] = limit
+                raise StartError(f"limit_mm_per_prompt.{kind} must be a count, but is {quoted(limit)}")
+            self._limits[kind] = limit
 
-    def of(self, modality: str) -> int:
-        return self._limits.get(modality, _DEFAULT_LIMIT)
+    def of(self, kind: Kind) -> int:
+        return self._limits.get(kind, _DEFAULT_LIMIT)
 
     def check(self, parts: Iterable[MediaPart], param: str) -> None:
         for kind, count in Counter(part.modality if part.page else part.kind for part in parts).items():

@@ -16,7 +16,7 @@ from foveal.media.item import MediaPart, Plan
 from foveal.media.resolver import OptionResolver
 from foveal.models.families.base import Planners
 from foveal.models.families.resolution import OwnResolution
-from foveal.pipeline.planning import MediaPlanner
+from foveal.pipeline.planning import Identified, MediaPlanner
 
 logger = logging.getLogger(__name__)
 
@@ -39,15 +39,11 @@ class PixelLimit:
     """The limit for one prompt. `pixels` is None while its images keep the model's own budget."""
 
     def __init__(
-        self,
-        planner: MediaPlanner,
-        parts: Sequence[tuple[MediaPart, Header]],
-        cap: int | None,
-        context: int,
+        self, planner: MediaPlanner, media: Sequence[Identified], cap: int | None, context: int
     ) -> None:
         self.pixels = self._cap = cap
         self._planner, self._context = planner, context
-        self._images = [(part, header) for part, header in parts if planner.may_lower(part)]
+        self._images = [(part, header) for part, _, header in media if planner.may_lower(part)]
         self._counts: dict[int | None, int] = {}
         self._plans: dict[tuple[str, Header, int | None], Plan] = {}  # a document's pages share a few
 

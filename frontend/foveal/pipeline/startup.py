@@ -94,8 +94,8 @@ async def start_pipeline(
         )
         planners = checkpoint.family.planners if checkpoint.family else {}
         task, context = checkpoint.task, checkpoint.info.context or math.inf
-        of_model = task.media_options if task else None
-        options = OptionResolver(planners, media.mm_processor_kwargs, media.media_io_kwargs, of_model)
+        task_kwargs = task.media_options if task else None
+        options = OptionResolver(planners, media.mm_processor_kwargs, media.media_io_kwargs, task_kwargs)
         config = replace(config, runner="pooling" if task else "generate")
         if task and task.most_tokens and task.most_tokens < context and not config.max_model_len:
             config = replace(config, max_model_len=task.most_tokens)

@@ -37,28 +37,29 @@ class FrameReader:
         return self._noise.nbytes
 
     async def read(self, part: MediaPart, tenant: bytes, reservation: Reservation) -> Frame:
-        """Raises `RequestError` for a file that is not one sound picture."""
+        """Raises `RequestError` for a file that is damaged or is not one picture."""
         planner = self._pipeline.planner
-        ((_, content, header),) = (found,) = await planner.identify([part], tenant, reservation)
+        (found,) = await planner.identify([part], tenant, reservation)
+        _, content, header = found
         if isinstance(header, Document):
             raise bad_request(part.param, "has several pages, but a frame must be one picture")
         assert isinstance(content, MediaFile)
         warning = header.warning if isinstance(header, Animation) else None
-        found = found._replace(header=header.size) if isinstance(header, Animation) else found
-        found, _ = planner.adjust_for_counts([found, found])  # so that later frames do not change its plan
+        # It is planned as one image of several, so that later frames do not change its plan.
+        found, _ = planner.adjust_for_counts([found.as_still()] * 2)
         limit = self._pipeline.pixel_limit([found])
         await limit.fit()
         plan = await limit.plan(found.part, found.header)
-        own = planner.item(found, plan, tenant)
-        reservation.share(own.key, plan.pixel_bytes)
+        item = planner.item(found, plan, tenant)
+        reservation.share(item.key, plan.pixel_bytes)
         before = self._noise.kept
-        await self._noise.apply(own, reservation)
+        await self._noise.apply(item, reservation)
         tiles: tuple[Tile, ...] = ()
         if part.noise_tolerance:
-            regions = await self._noise.regions(own, reservation)
+            regions = await self._noise.regions(item, reservation)
             changes = [not before[n:] or kept.key != before[n].key for n, kept in enumerate(self._noise.kept)]
             tiles = tuple(map(Tile, regions, changes))
-        fixed = planner.with_budget(own.part, limit.pixels if plan.lowered else None)
+        fixed = planner.with_budget(item.part, limit.pixels if plan.lowered else None)
         settled = replace(fixed, uuid=None, noise_tolerance=0, tile_sources=self._noise.kept)
         warning = plan.lowered or warning
         return Frame(settled, len(plan.tokens), tiles, warning and f"{part.param} {warning}")
