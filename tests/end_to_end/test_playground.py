@@ -5,22 +5,10 @@ import re
 
 import numpy as np
 import pillow_heif
-import pytest
 from PIL import Image
 from playwright.async_api import expect
 
-from tests.support.browser import (
-    MARKUP,
-    answer_to,
-    ask,
-    chromium,
-    counted,
-    drop,
-    file,
-    needs_chromium,
-    press,
-    visiting,
-)
+from tests.support.browser import MARKUP, answer_to, ask, counted, drop, file, needs_chromium, press, visiting
 from tests.support.clips import film, moving, video
 from tests.support.documents import book, file_part, tiff
 from tests.support.oracle import Oracle
@@ -32,12 +20,6 @@ pytestmark = needs_chromium
 pillow_heif.register_heif_opener()
 
 
-@pytest.fixture(scope="module")
-async def browser():
-    async with chromium() as launched:
-        yield launched
-
-
 async def test_with_a_key_and_the_keyboard_upload_slide_send_and_ask_again(browser, tiny):
     picture, folder = noise(1, 560, 420), tiny("qwen2_vl")
     oracle, messages = Oracle(folder), [user(picture, "What is this?")]
@@ -46,9 +28,7 @@ async def test_with_a_key_and_the_keyboard_upload_slide_send_and_ask_again(brows
         oracle.inputs(messages, size={"shortest_edge": 3136, "longest_edge": 2**16}),
     )
     prompt, rows = low["input_ids"].shape[1], int(low["image_grid_thw"].prod()) // 4
-    shrunk = oracle.inputs(messages, size={"shortest_edge": 3136, "longest_edge": 49152})["input_ids"].shape[
-        1
-    ]
+    fitted = oracle.inputs(messages, size={"shortest_edge": 3136, "longest_edge": 49152})
     async with (
         serving(folder, api_key=["clé"], max_model_len=prompt + 12) as server,
         visiting(browser, server.url) as page,
@@ -65,7 +45,7 @@ async def test_with_a_key_and_the_keyboard_upload_slide_send_and_ask_again(brows
         async with page.expect_file_chooser() as chooser:
             await page.keyboard.press("Enter")
         await (await chooser.value).set_files(file("photo.png", encoded(picture)))
-        await counted(page, shrunk)
+        await counted(page, fitted["input_ids"].shape[1])
         await expect(page.locator("#warnings")).to_contain_text("photo.png was lowered from")
         await page.locator("#detail").press("End")
         await page.get_by_label("Message").focus()
@@ -159,90 +139,84 @@ async def test_the_page_follows_the_colour_scheme_and_fits_a_phone(browser, serv
     assert brightness["dark"] < 60 < 200 < brightness["light"]
 
 
-async def test_the_server_says_what_each_file_is_whatever_its_name(browser, server):
+async def test_the_server_says_what_each_file_is_whatever_its_name(page, server):
     clip = film(moving(30), "mov", "libx265")
     files = {"a.heic": encoded(noise(1), "HEIF"), "b.tiff": encoded(noise(2), "TIFF"), "IMG_0002.MOV": clip}
-    async with visiting(browser, server.url) as page:
-        await drop(page, "drop", *(file(name, data, "") for name, data in files.items()))
-        *pictures, _ = files.values()
-        await counted(page, await server.count([user(*pictures, video(clip), "")]))
-        about = ["40 \xd7 30", "40 \xd7 30", re.compile(r"3\.0 s, \d+ of 30 frames")]
-        await expect(page.locator("#attached .about")).to_have_text(about)
-        for figure in await page.locator("#attached figure").all():
-            await expect(figure.locator("img").first).not_to_have_js_property("naturalWidth", 0)
+    await drop(page, "drop", *(file(name, data, "") for name, data in files.items()))
+    *pictures, _ = files.values()
+    await counted(page, await server.count([user(*pictures, video(clip), "")]))
+    about = ["40 \xd7 30", "40 \xd7 30", re.compile(r"3\.0 s, \d+ of 30 frames")]
+    await expect(page.locator("#attached .about")).to_have_text(about)
+    for figure in await page.locator("#attached figure").all():
+        await expect(figure.locator("img").first).not_to_have_js_property("naturalWidth", 0)
 
 
-async def test_a_clip_shows_its_frames_and_a_new_chat_forgets_a_low_detail(browser, server):
+async def test_a_clip_shows_its_frames_and_a_new_chat_forgets_a_low_detail(page, server):
     clip = file("clip", film(moving(60)))
-    async with visiting(browser, server.url) as page:
-        await drop(page, "drop", clip)
-        await counted(page, usual := await server.count([user(video(clip["buffer"]), "")]))
-        frames = await page.locator("#attached img").count()
-        assert frames > 1
-        await page.get_by_label("Detail").press("Home")
-        await expect(page.locator("#attached .about")).to_have_text("6.0 s, 1 of 60 frames")
-        await expect(page.locator("#attached img")).to_have_count(1)
-        await ask(page, "What moves?")
-        await expect(page.locator(".first")).to_be_visible()
-        await press(page, "New chat")
-        await drop(page, "drop", clip)
-        await counted(page, usual)
-        await expect(page.locator("#attached img")).to_have_count(frames)
+    await drop(page, "drop", clip)
+    await counted(page, usual := await server.count([user(video(clip["buffer"]), "")]))
+    frames = await page.locator("#attached img").count()
+    assert frames > 1
+    await page.get_by_label("Detail").press("Home")
+    await expect(page.locator("#attached .about")).to_have_text("6.0 s, 1 of 60 frames")
+    await expect(page.locator("#attached img")).to_have_count(1)
+    await ask(page, "What moves?")
+    await expect(page.locator(".first")).to_be_visible()
+    await press(page, "New chat")
+    await drop(page, "drop", clip)
+    await counted(page, usual)
+    await expect(page.locator("#attached img")).to_have_count(frames)
 
 
-async def test_each_bad_file_is_explained_and_the_good_one_stays(browser, server):
+async def test_each_bad_file_is_explained_and_the_good_one_stays(page, server):
     whole = encoded(noise(5, 200, 200), "JPEG")
     files = {"cut.jpg": whole[:3000], "whole.jpg": whole, "none.png": b"", "a.zip": b"PK\x03\x04\0\0"}
-    async with visiting(browser, server.url) as page:
-        await drop(page, "drop", *(file(name, data) for name, data in files.items()))
-        await expect(page.locator("#problem p")).to_have_count(3)
-        for problem in ("cut.jpg is a damaged image", "none.png is empty", "a.zip is a ZIP archive"):
-            await expect(page.get_by_role("alert")).to_contain_text(problem)
-        await counted(page, await server.count([user(whole, "")]))
-        await page.get_by_label("Remove whole.jpg").click()
-        await expect(page.get_by_role("alert")).to_be_empty()
+    await drop(page, "drop", *(file(name, data) for name, data in files.items()))
+    await expect(page.locator("#problem p")).to_have_count(3)
+    for problem in ("cut.jpg is a damaged image", "none.png is empty", "a.zip is a ZIP archive"):
+        await expect(page.get_by_role("alert")).to_contain_text(problem)
+    await counted(page, await server.count([user(whole, "")]))
+    await page.get_by_label("Remove whole.jpg").click()
+    await expect(page.get_by_role("alert")).to_be_empty()
 
 
-async def test_documents_show_their_pages_and_tokens_and_pages_can_be_chosen(browser, server):
+async def test_documents_show_their_pages_and_tokens_and_pages_can_be_chosen(page, server):
     pdf, scan = book(*"abcdefgh"), tiff(noise(1), noise(2))
     nothing = await server.count([user("")])
-    async with visiting(browser, server.url) as page:
-        await drop(page, "drop", file("a.pdf", pdf), file("b.tif", scan), file("c.txt", b"some words"))
-        counts = [await server.count([user(file_part(data), "")]) for data in (pdf, scan, b"some words")]
-        about = [
-            f"{pages}, {count - nothing:,} tokens"
-            for pages, count in zip(("8 pages", "2 pages", "text"), counts, strict=True)
-        ]
-        await expect(page.locator("#attached .about")).to_have_text(about)
-        await page.get_by_label("Pages of a.pdf").fill("9")
-        await expect(page.get_by_role("alert")).to_have_text("Pages names page 9, but a.pdf has only 8")
-        await page.get_by_label("Pages of a.pdf").fill("2-3,7")
-        chosen = file_part(pdf, mm_processor_kwargs={"pages": "2-3,7"})
-        prompt = await server.count([user(chosen, file_part(scan), file_part(b"some words"), "")])
-        await counted(page, prompt)
-        await expect(page.get_by_role("alert")).to_be_empty()
-        await expect(page.locator("#attached figure").first).to_contain_text("3 of 8 pages")
-        await expect(page.locator("#attached figure").first.locator("img")).to_have_count(3)
-        await ask(page, "")
-        await expect(page.locator(".reused")).to_contain_text(f"of {prompt:,} prompt tokens")
+    await drop(page, "drop", file("a.pdf", pdf), file("b.tif", scan), file("c.txt", b"some words"))
+    counts = [await server.count([user(file_part(data), "")]) for data in (pdf, scan, b"some words")]
+    about = [
+        f"{pages}, {count - nothing:,} tokens"
+        for pages, count in zip(("8 pages", "2 pages", "text"), counts, strict=True)
+    ]
+    await expect(page.locator("#attached .about")).to_have_text(about)
+    await page.get_by_label("Pages of a.pdf").fill("9")
+    await expect(page.get_by_role("alert")).to_have_text("Pages names page 9, but a.pdf has only 8")
+    await page.get_by_label("Pages of a.pdf").fill("2-3,7")
+    chosen = file_part(pdf, mm_processor_kwargs={"pages": "2-3,7"})
+    prompt = await server.count([user(chosen, file_part(scan), file_part(b"some words"), "")])
+    await counted(page, prompt)
+    await expect(page.get_by_role("alert")).to_be_empty()
+    await expect(page.locator("#attached figure").first).to_contain_text("3 of 8 pages")
+    await expect(page.locator("#attached figure").first.locator("img")).to_have_count(3)
+    await ask(page, "")
+    await expect(page.locator(".reused")).to_contain_text(f"of {prompt:,} prompt tokens")
 
 
-async def test_pasted_text_stays_beside_its_picture_unless_it_is_only_the_name(browser, server):
-    async with visiting(browser, server.url) as page:
-        await page.keyboard.type("Before ")
-        await drop(page, "paste", file("cells.png", encoded(noise(1))), text="1\t2")
-        await drop(page, "paste", file("a b.png", encoded(noise(2))), text="/pictures/a b.png")
-        await expect(page.locator("#attached .name")).to_have_text(["cells.png", "a b.png"])
-        await expect(page.get_by_label("Message")).to_have_value("Before 1\t2")
+async def test_pasted_text_stays_beside_its_picture_unless_it_is_only_the_name(page):
+    await page.keyboard.type("Before ")
+    await drop(page, "paste", file("cells.png", encoded(noise(1))), text="1\t2")
+    await drop(page, "paste", file("a b.png", encoded(noise(2))), text="/pictures/a b.png")
+    await expect(page.locator("#attached .name")).to_have_text(["cells.png", "a b.png"])
+    await expect(page.get_by_label("Message")).to_have_value("Before 1\t2")
 
 
-async def test_the_box_grows_to_eight_lines_and_a_low_window_keeps_room_for_the_conversation(browser, server):
-    async with visiting(browser, server.url) as page:
-        box = page.get_by_label("Message")
-        await box.fill("\n".join("12345678"))
-        assert await box.evaluate("(box) => box.scrollHeight - box.clientHeight") == 0
-        await page.set_viewport_size({"width": 740, "height": 340})
-        await drop(page, "drop", file("a.pdf", book("a", "b")))
-        await expect(page.locator("#attached .about")).to_contain_text("tokens")
-        assert (await page.locator("#scroller").bounding_box())["height"] > 340 / 3
-        await expect(page.get_by_role("button", name="Send")).to_be_in_viewport(ratio=1)
+async def test_the_box_grows_to_eight_lines_and_a_low_window_keeps_room_for_the_conversation(page):
+    box = page.get_by_label("Message")
+    await box.fill("\n".join("12345678"))
+    assert await box.evaluate("(box) => box.scrollHeight - box.clientHeight") == 0
+    await page.set_viewport_size({"width": 740, "height": 340})
+    await drop(page, "drop", file("a.pdf", book("a", "b")))
+    await expect(page.locator("#attached .about")).to_contain_text("tokens")
+    assert (await page.locator("#scroller").bounding_box())["height"] > 340 / 3
+    await expect(page.get_by_role("button", name="Send")).to_be_in_viewport(ratio=1)

@@ -57,11 +57,10 @@ def clip_with_one_moving_corner():
 
 
 @pytest.fixture(scope="module")
-async def browser(tmp_path_factory):
+def chromium_flags(tmp_path_factory):
     clip = tmp_path_factory.mktemp("camera") / "corner.y4m"
     clip.write_bytes(clip_with_one_moving_corner())
-    async with chromium(*FAKES, f"--use-file-for-fake-video-capture={clip}") as launched:
-        yield launched
+    return *FAKES, f"--use-file-for-fake-video-capture={clip}"
 
 
 @asynccontextmanager

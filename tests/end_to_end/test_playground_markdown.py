@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.browser import chromium, needs_chromium, visiting
+from tests.support.browser import needs_chromium, visiting
 
 pytestmark = needs_chromium
 
@@ -48,8 +48,8 @@ SAMPLES = {
 
 
 @pytest.fixture(scope="module")
-async def render(shared_server):
-    async with chromium() as browser, visiting(browser, shared_server.url) as page:
+async def render(browser, shared_server):
+    async with visiting(browser, shared_server.url) as page:
         yield lambda texts, read: page.evaluate(RENDER.replace("READ", read), texts)
 
 

@@ -10,7 +10,6 @@ from tests.support.browser import (
     Proxy,
     answer_to,
     ask,
-    chromium,
     counted,
     drop,
     file,
@@ -33,12 +32,6 @@ STORED_FILES = """async () => {
     const result = (request) => new Promise((resolve) => (request.onsuccess = () => resolve(request.result)));
     return result((await result(indexedDB.open("foveal"))).transaction("files").objectStore("files").count());
 }"""
-
-
-@pytest.fixture(scope="module")
-async def browser():
-    async with chromium() as launched:
-        yield launched
 
 
 @pytest.fixture(scope="module")
@@ -147,32 +140,30 @@ async def test_a_double_click_sends_once_and_the_keyboard_copies_the_answer(brow
         assert await page.evaluate("navigator.clipboard.readText()") == "It is **red**."
 
 
-async def test_a_slow_upload_shows_no_old_count_and_stop_ends_the_wait(browser, server):
+async def test_a_slow_upload_shows_no_old_count_and_stop_ends_the_wait(page, server):
     held = asyncio.Queue()
-    async with visiting(browser, server.url) as page:
-        await page.keyboard.type("Colour?")
-        await counted(page, await server.count([user("Colour?")]))
-        await page.route("**/playground/describe", lambda route: held.put_nowait(route))
-        await drop(page, "drop", PICTURE)
-        await expect(page.locator("#count")).to_have_text("waiting for the upload")
-        await press(page, "Send")
-        await expect(page.locator(".remark")).to_have_text("waiting for the upload")
-        await press(page, "Stop")
-        await expect(page.locator("#attached .about")).to_have_text("uploading…")
-        await (await held.get()).continue_()
-        await counted(page, await server.count([user(PICTURE["buffer"], "Colour?")]))
+    await page.keyboard.type("Colour?")
+    await counted(page, await server.count([user("Colour?")]))
+    await page.route("**/playground/describe", lambda route: held.put_nowait(route))
+    await drop(page, "drop", PICTURE)
+    await expect(page.locator("#count")).to_have_text("waiting for the upload")
+    await press(page, "Send")
+    await expect(page.locator(".remark")).to_have_text("waiting for the upload")
+    await press(page, "Stop")
+    await expect(page.locator("#attached .about")).to_have_text("uploading…")
+    await (await held.get()).continue_()
+    await counted(page, await server.count([user(PICTURE["buffer"], "Colour?")]))
 
 
-async def test_a_warning_is_shown_before_sending_and_under_the_first_answer_only(browser, server):
+async def test_a_warning_is_shown_before_sending_and_under_the_first_answer_only(page, server):
     clip = with_sound(film(moving(4)), melody())
     (warning,) = (await server.post([user(video(clip))], "/tokenize")).json()["warnings"]
     shown = warning.replace("messages[0].content[0].video_url", "a.mov")
-    async with visiting(browser, server.url) as page:
-        await drop(page, "drop", file("a.mov", clip))
-        await expect(page.locator("#warnings")).to_have_text(shown)
-        await expect((await answer_to(page, "Colour?")).locator(".warning")).to_have_text(shown)
-        await expect((await answer_to(page, "And now?")).locator(".warning")).to_have_count(0)
-        await expect(page.locator("#warnings")).to_be_empty()
+    await drop(page, "drop", file("a.mov", clip))
+    await expect(page.locator("#warnings")).to_have_text(shown)
+    await expect((await answer_to(page, "Colour?")).locator(".warning")).to_have_text(shown)
+    await expect((await answer_to(page, "And now?")).locator(".warning")).to_have_count(0)
+    await expect(page.locator("#warnings")).to_be_empty()
 
 
 async def test_a_key_that_is_wanted_in_mid_conversation_is_asked_for_in_view(browser, scripted, tiny_vision):

@@ -50,7 +50,8 @@ export class Answer {
   }
 
   add({ text = "", thought = "", usage = this.state.usage }) {
-    const [{ state }, seconds] = [this, (performance.now() - this.#began) / 1000];
+    const { state } = this;
+    const seconds = (performance.now() - this.#began) / 1000;
     const firstSeconds = state.firstSeconds ?? seconds;
     const [tokens, writing] = [usage?.completion_tokens, seconds - firstSeconds];
     const rate = tokens > 4 && writing > 0 ? (tokens - 1) / writing : null;

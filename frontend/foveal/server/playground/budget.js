@@ -1,6 +1,6 @@
 // The detail slider. Each of its stops is a count of tokens that the server gave, and no two are equal.
 
-import { connection, takeOver } from "./connection.js";
+import { connection, handleOutage } from "./connection.js";
 import { element, number, page, update } from "./dom.js";
 import { DETAILS, itemsOf, withMessages } from "./media.js";
 import { explain, report, withdraw } from "./problems.js";
@@ -12,7 +12,7 @@ const PAUSE_MS = 150; // so that typing does not ask for a count at each key
 export class Budget extends EventTarget {
   #subject;
   #stops = [];
-  #files = ""; // that the stops were found for
+  #files = ""; // the files that the stops belong to, as JSON
   #round = 0;
   #timer;
   #again = () => this.refresh();
@@ -68,7 +68,7 @@ export class Budget extends EventTarget {
       this.#place(stops, detail, reply.count);
     } catch (error) {
       if (!isLatest()) return;
-      [reply, failure] = [{}, takeOver(error) ? null : error];
+      [reply, failure] = [{}, handleOutage(error) ? null : error];
     }
     report("count", ...(failure ? [explain(failure.message, turns)] : []));
     const isAboutDraft = (line) => line.startsWith(`messages[${turns.length - 1}]`);

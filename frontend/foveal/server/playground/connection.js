@@ -19,7 +19,7 @@ export async function check() {
     connection.context = model.max_model_len;
     return true;
   } catch (error) {
-    if (!takeOver(error)) lose(error);
+    if (!handleOutage(error)) retryLater(error);
     return false;
   }
 }
@@ -35,20 +35,20 @@ export async function connect() {
   connection.dispatchEvent(new Event("ready"));
 }
 
-// Deals with an error that is about the connection and not about one request. Returns whether it is one.
-export function takeOver(error) {
+// Handles an error that affects every request: a lost server or a missing key. Returns whether it was one.
+export function handleOutage(error) {
   if (error.status === 401) askForKey();
-  else if (error instanceof Unreachable) lose(error);
+  else if (error instanceof Unreachable) retryLater(error);
   else return false;
   return true;
 }
 
-function lose(error) {
+function retryLater(error) {
   report("connection", error.message);
   retry ??= setTimeout(connect, RETRY_MS);
 }
 
-// It leaves the focus with someone who is typing, whose next words would else go into the key.
+// The focus stays in the message box if it has text, or the user's next words would go into the key.
 function askForKey() {
   report("connection", ...(hasKey() ? ["That is not one of this server's keys."] : []));
   if (!page.login.hidden) return;

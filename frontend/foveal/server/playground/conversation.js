@@ -1,7 +1,7 @@
 // The turns that have been sent. A question that gets no answer goes back to the draft.
 
 import { Answer } from "./answer.js";
-import { takeOver } from "./connection.js";
+import { handleOutage } from "./connection.js";
 import { element, page } from "./dom.js";
 import { draft } from "./draft.js";
 import { figureOf, playerOf } from "./figure.js";
@@ -48,9 +48,10 @@ class Conversation extends EventTarget {
       if (this.#running === running) this.#end();
     } catch (error) {
       if (this.#running !== running) return;
-      const [isOurs, problem] = [!takeOver(error), explain(error.message, turns)];
-      if (answer.hasBegun) answer.set({ problem: isOurs ? problem : "The connection was lost here." });
-      else if (isOurs) report("send", problem);
+      const isOutage = handleOutage(error);
+      const problem = explain(error.message, turns);
+      if (answer.hasBegun) answer.set({ problem: isOutage ? "The connection was lost here." : problem });
+      else if (!isOutage) report("send", problem);
       this.#end();
       if (error.status === 401) page.key.focus();
       draft.upload();

@@ -30,7 +30,7 @@ _PICTURE, _FRAME = Thumbnail(512), Thumbnail(160)
 _MOST_FRAMES, _MOST_PAGES = 64, 6
 _SNIFFED_BYTES = 1024
 _WANTED = "send an image, a video, a sound, a PDF or plain text in UTF-8"
-# The readers to try for a file, by what its first bytes suggest. If none reads it, the first says why.
+# The readers to try for a file, by what its first bytes suggest. If all fail, the first's error is shown.
 _READERS: dict[str | None, tuple[Kind, ...]] = {
     "a damaged image": ("image",),
     "a PDF": ("document",),
@@ -127,7 +127,8 @@ async def _description(exchange: Exchange, found: Identified, levels: list[Level
         raise bad_request("uuid", "names a list of frames, but must name a file")
     part = replace(found.part, source=file, uuid=None)
     if isinstance(header, Document) and header.pages:
-        # The caller has yet to choose pages, so a long document is no error. Nor is a first without text.
+        # The caller has yet to choose pages, so only the first is checked. That is skipped if the document
+        # has text, since a text model can read it even if its first page has none.
         if not header.has_text:
             await _frames_of(exchange, options.settle(part, options.read({"pages": 1}, _FILE, [])))
         wanted = options.settle(part, levels).document_options

@@ -1,6 +1,6 @@
 // The message that has not been sent yet: its text, its files, and the ways in which they arrive.
 
-import { takeOver } from "./connection.js";
+import { handleOutage } from "./connection.js";
 import { button, element, page } from "./dom.js";
 import { figureOf } from "./figure.js";
 import { Item } from "./media.js";
@@ -35,7 +35,7 @@ class Draft extends EventTarget {
   }
 
   #fail(item, error) {
-    if (!this.#rows.has(item) || takeOver(error)) return;
+    if (!this.#rows.has(item) || handleOutage(error)) return;
     const { name } = item.file;
     const message = error.message.startsWith(name) ? error.message : `${name}: ${error.message}`;
     if (!REFUSED.includes(error.status)) return reportAlso("uploads", `${message}. Send tries it again.`);

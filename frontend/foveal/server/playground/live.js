@@ -2,7 +2,7 @@
 
 import { MAX_TOKENS, SAMPLING } from "./answer.js";
 import { closeCapture, fileOf, openCapture, takeFrame } from "./capture.js";
-import { check, connection, takeOver } from "./connection.js";
+import { check, connection, handleOutage } from "./connection.js";
 import { conversation } from "./conversation.js";
 import { element, page, update } from "./dom.js";
 import { draft } from "./draft.js";
@@ -14,11 +14,12 @@ import { Session, SessionClosed } from "./realtime.js";
 const FRAME_MS = 1000;
 const FIRST_DETAIL = DETAILS.find((detail) => pixelsOf(detail) === 2 ** 20); // few tiles keep a CPU in step
 const ENDED = { camera: "The camera has stopped.", screen: "The screen is no longer shared." };
+const PAUSED = "Paused until the server can be used.";
 const NO_SOCKET = "The server took no live connection. It may be full, or a proxy may block WebSockets.";
 
 const pause = (milliseconds) => new Promise((resolve) => setTimeout(resolve, milliseconds));
 
-// Fires "change" when it starts or ends, and when its sample is another.
+// Fires "change" when it starts or ends, and when it takes a new sample frame.
 class Live extends EventTarget {
   detail = FIRST_DETAIL;
   unit = "prompt tokens for one frame";
@@ -74,7 +75,7 @@ class Live extends EventTarget {
       await sample.ready();
     } catch (error) {
       if (sample !== this.#sample) return;
-      return takeOver(error) ? showStatus("Paused until the server can be used.") : this.stop(error.message);
+      return handleOutage(error) ? showStatus(PAUSED) : this.stop(error.message);
     }
     if (sample === this.#sample && !this.#session) this.#open();
   }
@@ -149,7 +150,7 @@ class Live extends EventTarget {
   async #closed(session) {
     const stream = this.#stream;
     this.#disconnect();
-    showStatus("Paused until the server can be used.");
+    showStatus(PAUSED);
     if (!(await check()) || stream !== this.#stream || this.#session) return;
     const reason = session.reason ? `: ${session.reason}` : "";
     this.stop(session.wasOpen ? `The live connection closed${reason}.` : NO_SOCKET);

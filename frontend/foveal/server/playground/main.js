@@ -1,8 +1,8 @@
-// Joins the parts of the page, and gives the buttons and the keys their work.
+// Connects the parts of the page, and handles its buttons and keys.
 
 import { Budget } from "./budget.js";
 import { chat } from "./chat.js";
-import { connect, connection, takeOver } from "./connection.js";
+import { connect, connection, handleOutage } from "./connection.js";
 import { conversation } from "./conversation.js";
 import { page } from "./dom.js";
 import { draft } from "./draft.js";
@@ -31,7 +31,7 @@ function send() {
 function uploadAll() {
   draft.upload(draft.items.filter((item) => item.takeRetry()));
   for (const item of itemsOf(conversation.turns).filter((item) => item.takeRetry())) {
-    item.ready().catch((error) => takeOver(error) || report("send", error.message));
+    item.ready().catch((error) => handleOutage(error) || report("send", error.message));
   }
 }
 
@@ -50,7 +50,7 @@ connection.addEventListener("ready", () => {
   changed();
 });
 
-// The button turns into its opposite, so the second click of a double click must do nothing.
+// Send turns into Stop, so the second click of a double click must do nothing.
 page.send.addEventListener("click", (event) => {
   page.question.focus();
   if (event.detail > 1) return;

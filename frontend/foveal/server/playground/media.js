@@ -8,7 +8,7 @@ const LEVELS = [
 ];
 export const DETAILS = [null, ...LEVELS.keys()];
 export const pixelsOf = (detail) => LEVELS[detail]?.[0];
-const MOST_RETRIES = 3; // a proxy may cut off this one upload, whenever it is tried
+const MOST_RETRIES = 3; // a proxy may cut off the same upload every time
 
 // `randomUUID` is missing on a page that came over plain HTTP from another machine.
 const newUuid = () => `playground-${crypto.getRandomValues(new Uint32Array(4)).join("-")}`;
@@ -34,7 +34,7 @@ export class Item extends EventTarget {
     return { uuid: this.uuid, name: this.file.name, pages: this.pages };
   }
 
-  // Whether to upload it unasked, now that the server is back. Send always does.
+  // Whether to upload it automatically, now that the server is back. Send tries without a limit.
   takeRetry() {
     return !this.description && this.#retries++ < MOST_RETRIES;
   }
@@ -151,7 +151,7 @@ export const itemsOf = (turns) => turns.flatMap((turn) => turn.items);
 // A template puts its own space before an answer. With two, the answer's KV could not be reused.
 export const textOf = ({ role, text }) => (role === "user" ? text : text.trimStart());
 
-let forgetful = ""; // the files that the server could not keep together
+let unkept = ""; // the uuids of the files that last did not fit the server's cache together
 
 // Calls `send` with the turns as messages. If the server has forgotten a uuid, the files are uploaded again.
 // If it cannot keep them, they go into the messages.
@@ -164,7 +164,7 @@ export async function withMessages(turns, detail, send) {
   });
   const attempt = async (partOf) => send(await Promise.all(turns.map((turn) => messageOf(turn, partOf))));
   await Promise.all(items.map((item) => item.ready()));
-  for (const isAgain of names && names === forgetful ? [] : [false, true]) {
+  for (const isAgain of names && names === unkept ? [] : [false, true]) {
     if (isAgain) await Promise.all(items.map((item) => item.upload()));
     try {
       return await attempt((item) => item.part(detail));
@@ -172,6 +172,6 @@ export async function withMessages(turns, detail, send) {
       if (!isMiss(error)) throw error;
     }
   }
-  forgetful = names;
+  unkept = names;
   return attempt((item) => item.partWithBytes(detail));
 }

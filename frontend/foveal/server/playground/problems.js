@@ -1,4 +1,4 @@
-// The problems above the input box. Each source has its own lines, and takes them back when they are past.
+// The problems above the input box. Each source sets its lines, and withdraws them once they are solved.
 
 import { element, page, update } from "./dom.js";
 
@@ -13,7 +13,7 @@ export function report(source, ...messages) {
 export const reportAlso = (source, message) => report(source, ...(lines.get(source) ?? []), message);
 export const withdraw = (...sources) => sources.forEach((source) => report(source));
 
-// Puts the server's words in the page's. A part's path means nothing to someone who dropped a file.
+// Rewrites a server's message for the page. For example, a part's path becomes the file's name.
 export function explain(message, turns = []) {
   const named = (path, turn, part) => turns[turn]?.items[part]?.file.name ?? path;
   return message
