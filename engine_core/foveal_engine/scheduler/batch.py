@@ -14,7 +14,7 @@ from foveal_shared.adapters import Adapter
 from foveal_shared.messages import Logprobs
 from foveal_shared.sampling import Alignment, Pooling, SamplingParams
 
-# A token that is not known yet: what the step before will draw, or among drafts what a model will guess.
+# A token that is not known yet: the one that the previous step will draw, or a draft model's guess.
 PENDING = -1
 NO_STATE = -1  # in place of a slot: the recurrent state before the first token, which is all zeros
 
@@ -115,7 +115,7 @@ class Chunk:
     saves: Sequence[tuple[int, int]] = ()
     copies: Sequence[tuple[int, int]] = ()  # blocks to copy before the pass, from and to
     align: Align | None = None
-    drafts: int = 0  # so many guesses follow its one known token, and a token is drawn in place of each
+    drafts: int = 0  # how many of its tokens are guesses; they follow its one known token
     pool: Pooling | None = None
     adapter: Adapter | None = None
 
@@ -151,7 +151,7 @@ class Batch:
 
     encodes: list[Encode] = field(default_factory=list)
     chunks: list[Chunk] = field(default_factory=list)
-    skipped: list[Chunk] = field(default_factory=list)  # of requests that only encode; the runner leaves them
+    skipped: list[Chunk] = field(default_factory=list)  # of requests that only encode; these are not run
 
     def __bool__(self) -> bool:
         return bool(self.encodes or self.chunks or self.skipped)
@@ -185,7 +185,7 @@ class Result:
     failed_requests: dict[str, str] = field(default_factory=dict)
     failed_entries: dict[Entry, str] = field(default_factory=dict)
     stuck: dict[str, str] = field(default_factory=dict)  # the requests whose constraints cannot go on
-    refused_adapters: dict[Adapter, str] = field(default_factory=dict)  # their work was left out
+    refused_adapters: dict[Adapter, str] = field(default_factory=dict)  # these could not be loaded
     # The failed requests whose cause was the device's memory. A shorter chunk may fit.
     out_of_memory: set[str] = field(default_factory=set)
     # By the host's clock, so on a GPU the encoder's last kernels count as the decoder's.

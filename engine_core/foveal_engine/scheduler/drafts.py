@@ -1,7 +1,7 @@
-"""Guess a request's next tokens, by finding its last ones in its prediction or among its own.
+"""Guess a request's next tokens, by finding its last ones in its prediction or in its earlier tokens.
 
-A model's guesses are made in the runner, and here only their chance is kept.
-Tokens are held as the characters of a string, so that a search is one call.
+Tokens are held as the characters of a string, so that a search is one call. A draft model's guesses are made
+in the runner; this file only estimates how often they are right.
 """
 
 from collections import Counter
@@ -11,14 +11,14 @@ from typing import NamedTuple
 
 from foveal_engine.scheduler.batch import PENDING
 
-# How often the next token agrees after a match of 0, 1, 2, 4, 8 and 16 tokens, until a request shows its own.
-_OWN, _PREDICTED = (0, 0, 0.25, 0.45, 0.65, 0.85), (0.6, 0.4, 0.65, 0.8, 0.9, 0.95)
+# The prior chance that the next token agrees too, after a match of 0, 1, 2, 4, 8 and 16 tokens.
+_HISTORY_PRIORS, _PREDICTION_PRIORS = (0, 0, 0.25, 0.45, 0.65, 0.85), (0.6, 0.4, 0.65, 0.8, 0.9, 0.95)
 _PRIOR_TRIES, _TOKEN_TRIES = 4, 2  # how many tries a prior counts as, for a length and for a token
 _LONGEST_MATCH, _SURE_MATCH = 16, 8
-_NEAR_TOKENS, _NEAR_MATCH = 4, 4  # a token so near the last match of this length counts as such a match
-_MOST_UNSEEN = 64  # a follower that is further behind passes over the earlier tokens
-_MODEL_HITS, _MODEL_TRIES = 6.4, 8  # a model's record, until a request shows its own
-_FIRST_RETRY = 128  # at this length of the answer, and at each double of it, a model's misses are forgiven
+_NEAR_TOKENS, _NEAR_MATCH = 4, 4  # a token found so near the last match counts as a match of this length
+_MOST_UNSEEN = 64  # a matcher that is further behind skips the earlier tokens
+_MODEL_HITS, _MODEL_TRIES = 6.4, 8  # the prior for a draft model or an MTP head
+_FIRST_RETRY = 128  # at this length of the answer, and at each double of it, a poor model is tried again
 
 _TokenKey = tuple[bool, bool, str]
 
@@ -28,11 +28,11 @@ class Guess(NamedTuple):
     chance: float  # that this token and all before it are right
 
 
-class _Follower:
-    """A place in a text at which the answer has been agreeing. It learns from every token, drafted or not.
+class _Matcher:
+    """Tracks where in a text the answer's last tokens match. It counts hits for every token, drafted or not.
 
-    A guess's chance starts from the record of matches of its length. That is refined by the record of guesses
-    after the same token, and of the same token: in markup the tags are sure, and the numbers in them are not.
+    A guess's chance starts from the hit rate after matches of that length. The hit rates after the same
+    token, and of the same guess, refine it: in markup the tags are certain, and the numbers in them are not.
     """
 
     def __init__(self, priors: Sequence[float], place: int | None) -> None:
@@ -64,7 +64,7 @@ class _Follower:
         return False
 
     def guesses(self, text: str, repeats: bool) -> Iterator[Guess]:
-        """With `repeats` the text goes on as the answer does, so its end begins again."""
+        """Yield the tokens after the match. With `repeats`, they start over at the end of the text."""
         if self._place is None or self._place >= len(text):
             return
         chance, left = 1.0, len(text) - self._place
@@ -82,7 +82,7 @@ class _Follower:
         return text.rfind(tokens, 0, stop)
 
 
-class _OwnFollower(_Follower):
+class _HistoryMatcher(_Matcher):
     """Markup and tables repeat a form with other values, so a match goes on past one token that differs."""
 
     _has_just_missed = False
@@ -95,7 +95,7 @@ class _OwnFollower(_Follower):
         return not self._has_just_missed
 
 
-class _PredictionFollower(_Follower):
+class _PredictionMatcher(_Matcher):
     """An edit or a reading goes through its text in order, so a search begins where the last match ended."""
 
     _reached = 0
@@ -120,23 +120,24 @@ class Drafter:
     def __init__(self, tokens: Sequence[int], prompt_length: int, prediction: Sequence[int]) -> None:
         self._tokens, self._text, self._seen = tokens, "", prompt_length
         self._prediction = _as_text(prediction)
-        self._own, self._predicted = _OwnFollower(_OWN, None), _PredictionFollower(_PREDICTED, 0)
+        self._in_history = _HistoryMatcher(_HISTORY_PRIORS, None)
+        self._in_prediction = _PredictionMatcher(_PREDICTION_PRIORS, 0)
         self._prompt_length, self._retry_at = prompt_length, _FIRST_RETRY
         self._model_hits, self._model_tries = _MODEL_HITS, _MODEL_TRIES
 
     def guesses(self) -> tuple[Iterator[Guess], bool]:
         """The likelier continuation, and whether it is from the prediction."""
         self._catch_up()
-        predicted, own = (
-            next(self._predicted.guesses(self._prediction, False), None),
-            next(self._own.guesses(self._text, True), None),
-        )
-        if predicted and not (own and own.token != predicted.token and own.chance > predicted.chance):
-            return self._predicted.guesses(self._prediction, False), True
-        return self._own.guesses(self._text, True), False
+        predicted = next(self._in_prediction.guesses(self._prediction, False), None)
+        repeated = next(self._in_history.guesses(self._text, True), None)
+        if predicted and not (
+            repeated and repeated.token != predicted.token and repeated.chance > predicted.chance
+        ):
+            return self._in_prediction.guesses(self._prediction, False), True
+        return self._in_history.guesses(self._text, True), False
 
     def model_guesses(self) -> Iterator[Guess]:
-        """A model shows its chance only while it drafts, so one that has been dropped is tried again."""
+        """Placeholders with a model's chances. Only drafting measures those, so a poor one is retried."""
         if (length := len(self._tokens) - self._prompt_length) >= self._retry_at:
             self._retry_at = 2 * length
             if self._model_hits / self._model_tries < _MODEL_HITS / _MODEL_TRIES:
@@ -150,8 +151,8 @@ class Drafter:
     def _catch_up(self) -> None:
         text = self._text = self._text + _as_text(self._tokens[len(self._text) :])
         for end in range(max(self._seen, len(text) - _MOST_UNSEEN) + 1, len(text) + 1):
-            self._own.see(text, end, text, end - 1)
-            self._predicted.see(text, end, self._prediction, len(self._prediction))
+            self._in_history.see(text, end, text, end - 1)
+            self._in_prediction.see(text, end, self._prediction, len(self._prediction))
         self._seen = len(text)
 
 

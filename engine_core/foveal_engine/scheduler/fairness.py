@@ -6,8 +6,8 @@ from typing import Any
 
 from foveal_engine.scheduler.request import Request
 
-TURN_TOKENS = 64  # after so many, a choice lets one with an equal share have its slot for a while
-_FIXED_SHARE = 1 / 32  # the cost of the smallest step, which still reads every weight, over a full step's
+TURN_TOKENS = 64  # after so many, a choice gives its slot to a waiting one with an equal share
+_FIXED_SHARE = 1 / 32  # the least that a step costs, as a share of a full one: it still reads every weight
 _LEAD = 2  # how much more than the lightest owner's step each other owner may add to it
 
 

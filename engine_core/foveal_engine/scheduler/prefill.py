@@ -1,4 +1,4 @@
-"""Cut the next piece of one request's prompt to fit a budget, with the encoding that it needs."""
+"""Cut the next chunk of one request's prompt to fit a budget, with the encoding that it needs."""
 
 import math
 from collections.abc import Sequence
@@ -12,31 +12,38 @@ from foveal_shared.messages import Unit
 def chunk_of(request: Request, end: int, feeds: list[Feed]) -> Chunk:
     """The request's next positions, up to `end`."""
     start = request.computed
-    draw = request.draw if end == len(request.tokens) and request.draws else None
+    is_last, alignment = end == len(request.tokens), request.sampling.alignment
     shift, axes = request.positions.between(start, end)
-    score = _score(request, end) if request.lacks_scores else None
-    tokens = request.tokens[start:end]
-    parts = feeds, draw, shift, axes, request.context, score
-    alignment = request.sampling.alignment
-    align = Align(request.tokens, alignment) if alignment and end == len(request.tokens) else None
-    pool = request.sampling.pooling if request.pools_every_row or end == len(request.tokens) else None
     return Chunk(
         request.id,
         start,
-        tokens,
+        request.tokens[start:end],
         request.tables,
-        *parts,
+        feeds,
+        draw=request.draw if is_last and request.draws else None,
+        shift=shift,
+        axes=axes,
+        context=request.context,
+        score=_score(request, end) if request.lacks_scores else None,
         copies=request.copies,
-        align=align,
-        pool=pool,
+        align=Align(request.tokens, alignment) if alignment and is_last else None,
+        pool=request.sampling.pooling if is_last or request.pools_every_row else None,
         adapter=request.adapter,
     )
 
 
 def pending_chunk(request: Request) -> Chunk:
     """The position of the token that the step before will draw."""
-    parts = request.tables, (), request.draw, request.positions.shift, None, request.context
-    return Chunk(request.id, len(request.tokens), (PENDING,), *parts, adapter=request.adapter)
+    return Chunk(
+        request.id,
+        len(request.tokens),
+        (PENDING,),
+        request.tables,
+        draw=request.draw,
+        shift=request.positions.shift,
+        context=request.context,
+        adapter=request.adapter,
+    )
 
 
 def _score(request: Request, end: int) -> Score | None:
@@ -47,9 +54,9 @@ def _score(request: Request, end: int) -> Score | None:
 
 
 class Prefiller:
-    """Every cost is in decoder tokens."""
+    """Cuts prompts into chunks and encoder stages. Every cost is in decoder tokens."""
 
-    def __init__(self, entries: EncoderCache, whole_spans: bool, whole_prompts: bool = False) -> None:
+    def __init__(self, entries: EncoderCache, whole_spans: bool, whole_prompts: bool) -> None:
         self._entries = entries
         self._whole_spans, self._whole_prompts = whole_spans, whole_prompts
 
@@ -63,10 +70,10 @@ class Prefiller:
 
     def advance(self, request: Request, batch: Batch, budget: int) -> int:
         """Add as much of the request to the batch as the budget allows, and return what that spends."""
-        return budget - self._advance(request, batch, budget)
+        return budget - self._add(request, batch, budget)
 
-    def _advance(self, request: Request, batch: Batch, budget: int) -> int:
-        """Returns the budget that is left, as `_encode` does."""
+    def _add(self, request: Request, batch: Batch, budget: int) -> int:
+        """Add text and spans in the prompt's order, and return the budget that is left."""
         if request.context_unit and request.lacks_context:
             entry = self._pin(request, request.context_unit)
             if entry is None or not (budget := self._encode(request, entry, batch, budget)):
@@ -99,14 +106,13 @@ class Prefiller:
         return request.pinned.get(unit)
 
     def _encode(self, request: Request, entry: Entry, batch: Batch, budget: int) -> int:
-        """Schedule the stages that fit, and at least one. No budget is left unless the entry is finished."""
+        """Add the stages that fit, and at least one. Returns the budget left, or 0 if stages remain."""
         if not entry.stages_left:
             return budget
         fitting = int(budget * entry.work.stages / max(entry.work.cost, 1))
         stages = range(entry.stage, entry.stage + min(max(fitting, 1), entry.stages_left))
-        encode = Encode(
-            entry, stages, request.adapter if request.adapter and request.adapter.tower_key else None
-        )
+        adapter = request.adapter if request.adapter and request.adapter.tower_key else None
+        encode = Encode(entry, stages, adapter)
         batch.encodes.append(encode)
         entry.stage = encode.stages.stop
         if entry.stages_left:

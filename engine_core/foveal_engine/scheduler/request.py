@@ -50,7 +50,7 @@ class Request:
         self.drafter = Drafter(self.tokens, self.prompt_length, submit.prediction)
         self.kv_transfer_params = _transfer_params(submit.sampling, "kv_transfer_params")
         self.ec_transfer_params = _transfer_params(submit.sampling, "ec_transfer_params")
-        # Only these three values are read. Anything else in the dicts is another engine's business.
+        # Only these three values are read. Other keys in the dicts are meant for other engines.
         kv, ec = self.kv_transfer_params or {}, self.ec_transfer_params or {}
         self.only_encodes = ec.get("encode_only") is True and not (self.context_unit or submit.generated)
         self.takes_over_kv = kv.get("do_remote_prefill") is True
@@ -63,12 +63,11 @@ class Request:
 
         self.computed = 0  # positions that have been through the decoder, or were found in the cache
         self.scores: list[Logprobs] = []  # of the prompt's tokens, from the second on
-        self.vector: NDArray[np.float32] | None = None  # the sum of what its chunks have pooled
+        self.vector: NDArray[np.float32] | None = None  # the sum of its chunks' pooled vectors
         self.tables: list[list[int]] = []  # its blocks for each group of layers; empty while it holds none
         self.held_blocks = 0
-        self.copies: list[
-            tuple[int, int]
-        ] = []  # from and to; it holds the first until its next chunk has run
+        # Blocks to copy, from and to. It holds each source until its next chunk has run.
+        self.copies: list[tuple[int, int]] = []
         self.pinned: dict[Unit, Entry] = {}
         self.context: Entry | None = None  # that of `context_unit`, once it is pinned and encoded
         self.inputs: dict[Unit, Pixels | Rows] = {}
@@ -117,7 +116,7 @@ class Request:
 
     @property
     def pools_every_row(self) -> bool:
-        """If so it takes no prefix hit, since a cached block has no rows."""
+        """Whether it wants the mean of all its rows. A cached block has none, so it takes no prefix hit."""
         return self.sampling.pooling is not None and self.sampling.pooling.mode == "mean"
 
     @property
@@ -192,13 +191,21 @@ class Request:
         if sample.token != NO_TOKEN:
             self.tokens.append(sample.token)
             self.turn += 1
-        reason, cached = self._finish_reason(sample.token), self.cached_tokens or 0
-        scores = self.scores if is_first and self.wants_scores else None
-        counts = cached, self.encoded_tokens
-        rest: dict[str, Any] = {"work": work, "prompt_logprobs": scores, "aligned_rows": sample.aligned_rows}
+        vector = None
         if self.vector is not None:
-            rest["vector"] = (self.vector / (self.prompt_length if self.pools_every_row else 1)).tobytes()
-        return Token(self.id, sample.token, sample.logprobs, reason, *counts, **rest)
+            vector = (self.vector / (self.prompt_length if self.pools_every_row else 1)).tobytes()
+        return Token(
+            self.id,
+            sample.token,
+            sample.logprobs,
+            self._finish_reason(sample.token),
+            self.cached_tokens or 0,
+            self.encoded_tokens,
+            work=work,
+            prompt_logprobs=self.scores if is_first and self.wants_scores else None,
+            aligned_rows=sample.aligned_rows,
+            vector=vector,
+        )
 
     def _finish_reason(self, token: int) -> FinishReason | None:
         if self.only_encodes or token in self.sampling.stop_token_ids:

@@ -1,7 +1,7 @@
 """Decide how many drafts a step that only decodes should check.
 
-A draft is added while it raises the tokens that the step is expected to give for its time. That time is a
-model and no measurement, so a request that runs alone always takes the same steps.
+A draft is added while it raises the step's expected tokens per unit of time. That time is estimated and never
+measured, so a request that runs alone always takes the same steps.
 """
 
 from collections.abc import Collection, Iterable, Sequence
@@ -17,7 +17,7 @@ from foveal_engine.scheduler.prefill import chunk_of
 from foveal_engine.scheduler.request import Request
 
 _MOST_STREAMS = 16  # with more, a step has no room for drafts, and none is looked for
-MOST_MODEL_STREAMS = 8  # with more, a model makes none
+MOST_MODEL_STREAMS = 8  # with more, a draft model or an MTP head is not used
 _LEAST_GAIN = 1.05
 
 
@@ -28,7 +28,7 @@ class Drafts(NamedTuple):
 
 @dataclass(frozen=True)
 class Speculation:
-    """Times are in steps of one stream."""
+    """The costs of drafts. The unit of time is a plain decode step of one stream."""
 
     most_drafts: int  # of one request
     row_time: float  # what each further row adds
@@ -52,8 +52,8 @@ class Speculation:
                 sources.append((request.drafter.model_guesses(), False, model_time))
             stops = request.sampling.stop_token_ids
             options = [
-                (_extended(tokens, time, islice(guesses, max(most, 0)), each, stops), are_predicted)
-                for guesses, are_predicted, each in sources
+                (_extended(tokens, time, islice(guesses, max(most, 0)), cost, stops), are_predicted)
+                for guesses, are_predicted, cost in sources
             ]
             (drafts, tokens, time), are_predicted = max(options, key=lambda option: option[0].rate)
             if drafts:
@@ -61,7 +61,7 @@ class Speculation:
         return planned if tokens / time >= _LEAST_GAIN * plain_rate else {}
 
 
-class _Step(NamedTuple):
+class _Estimate(NamedTuple):
     drafts: list[int]
     tokens: float  # that it is expected to give
     time: float
@@ -72,16 +72,16 @@ class _Step(NamedTuple):
 
 
 def _extended(
-    tokens: float, time: float, guesses: Iterable[Guess], each: float, stops: Collection[int]
-) -> _Step:
-    """Add guesses, which take `each` of time, to a step for as long as they raise its rate."""
+    tokens: float, time: float, guesses: Iterable[Guess], draft_time: float, stops: Collection[int]
+) -> _Estimate:
+    """Add guesses to a step for as long as they raise its rate. Each one adds `draft_time`."""
     drafts = []
     for token, chance in guesses:
-        if chance / each <= tokens / time or token in stops:
+        if chance / draft_time <= tokens / time or token in stops:
             break
         drafts.append(token)
-        tokens, time = tokens + chance, time + each
-    return _Step(drafts, tokens, time)
+        tokens, time = tokens + chance, time + draft_time
+    return _Estimate(drafts, tokens, time)
 
 
 def with_room(planned: dict[Request, Drafts], cache: KVCacheManager) -> dict[Request, Drafts]:

@@ -17,7 +17,7 @@ class Validator:
     # The rows that the encoder gives for these pixels. `None` for a model that reads only text.
     rows_for: Callable[[Pixels], int] | None
     attends: bool = False  # the model has cross-attention
-    has_two_towers: bool = False
+    has_two_towers: bool = False  # the model gives a vector for a text or for a picture, and no tokens
 
     def check_submit(self, submit: Submit) -> None:
         check_sampling(submit.sampling, self.vocab_size)
@@ -36,20 +36,8 @@ class Validator:
             if min(tokens) < 0 or max(tokens) >= self.vocab_size:
                 raise ValueError(f"the request has a token id outside 0 to {self.vocab_size - 1}")
         self._check_spans(submit)
-        if (aligned := submit.sampling.alignment) and not (
-            self.attends
-            and not max_tokens
-            and 0 <= aligned.first < length
-            and 0 < aligned.rows <= submit.units[0].rows
-        ):
-            raise ValueError(
-                "an alignment needs cross-attention, max_tokens at 0, and tokens and rows that exist"
-            )
-        pooling = submit.sampling.pooling
-        if pooling and (max_tokens or self.attends):
-            raise ValueError("pooling needs max_tokens at 0, and a model without cross-attention")
-        if self.has_two_towers and (pooling != Pooling() or (submit.spans and length > 1)):
-            raise ValueError("the model only pools the last row of a text, or of one picture")
+        self._check_alignment(submit)
+        self._check_pooling(submit)
         self.check_pixels(submit.pixels)
 
     def check_pixels(self, sent: Sequence[Pixels]) -> None:
@@ -67,6 +55,24 @@ class Validator:
             finite = all(map(math.isfinite, pixels.mean + pixels.std))
             if not (len(pixels.mean) == len(pixels.std) == channels and finite and all(pixels.std)):
                 raise ValueError(f"mean and std must be {channels} finite numbers each, and std not zero")
+
+    def _check_alignment(self, submit: Submit) -> None:
+        if (aligned := submit.sampling.alignment) and not (
+            self.attends
+            and not submit.sampling.max_tokens
+            and 0 <= aligned.first < len(submit.tokens)
+            and 0 < aligned.rows <= submit.units[0].rows
+        ):
+            raise ValueError(
+                "an alignment needs cross-attention, max_tokens at 0, and tokens and rows that exist"
+            )
+
+    def _check_pooling(self, submit: Submit) -> None:
+        pooling = submit.sampling.pooling
+        if pooling and (submit.sampling.max_tokens or self.attends):
+            raise ValueError("pooling needs max_tokens at 0, and a model without cross-attention")
+        if self.has_two_towers and (pooling != Pooling() or (submit.spans and len(submit.tokens) > 1)):
+            raise ValueError("the model only pools the last row of a text, or of one picture")
 
     def _check_spans(self, submit: Submit) -> None:
         if submit.units and self.rows_for is None:

@@ -68,7 +68,7 @@ class EncoderCache:
             self._idle.move_to_end(unit)
 
     def finished(self, units: Iterable[Unit]) -> dict[Unit, Any]:
-        """The values of those that are here and encoded. No batch with encodes may be out."""
+        """The values of the units that are cached and fully encoded. No encode may be running."""
         entries = filter(None, map(self._entries.get, units))
         return {entry.unit: entry.value for entry in entries if not entry.stages_left}
 

@@ -87,9 +87,8 @@ class KVCacheManager:
         wanted = self.wanted(request, position, hit)
         tables = request.tables or self._tables_of_hit(request, position, hit)
         shared = [] if request.tables else [block for table in tables for block in table if block != NO_BLOCK]
-        sources = (
-            [] if request.tables or not position % BLOCK_TOKENS else self._blocks_up_to(request, position)
-        )
+        starts_inside_block = not request.tables and position % BLOCK_TOKENS
+        sources = self._blocks_up_to(request, position) if starts_inside_block else []
         shared += sources
         if (new := self.pool.take(sum(map(len, wanted)), shared)) is None:
             return False
@@ -143,7 +142,7 @@ class KVCacheManager:
         return (group, request.block_key(block)) in self.pool
 
     def _blocks_up_to(self, request: Request, end: int) -> list[int]:
-        """For each group, a cached block that agrees with the request's up to `end`. None if one lacks it."""
+        """For each group, a cached block that agrees with the request's up to `end`. Or else no block."""
         part = request.key_up_to(end)
         keys = [(number, part) for number in range(len(self.groups))]
         return [self.pool[key] for key in keys] if all(key in self.pool for key in keys) else []

@@ -66,7 +66,7 @@ class BlockPool:
             self._key_of[block] = key
 
     def alias(self, key: Hashable, other: Hashable) -> None:
-        """Let the block of this key be found by another too, unless that has a block already."""
+        """Let `other` find the block of `key` too, unless `other` has a block already."""
         if other not in self._block_of:
             block = self._block_of[other] = self._block_of[key]
             self._aliases.setdefault(block, []).append(other)

@@ -22,7 +22,7 @@ class ScoreCache:
 
     def fill(self, request: Request) -> None:
         """Extend the request's scores as far as they are known."""
-        for block in range(len(request.scores) // BLOCK_TOKENS, _scored_blocks(request)):
+        for block in range(len(request.scores) // BLOCK_TOKENS, request.resumable_blocks):
             if (scores := self._blocks.get(_key(request, block))) is None:
                 return
             request.scores[block * BLOCK_TOKENS :] = scores
@@ -36,11 +36,7 @@ class ScoreCache:
             self._blocks[_key(request, block)] = request.scores[start : start + BLOCK_TOKENS]
 
 
-def _scored_blocks(request: Request) -> int:
-    return (request.prompt_length - 1) // BLOCK_TOKENS
-
-
 def _key(request: Request, block: int) -> tuple[BlockKey, int, int | None]:
-    """A block's last position scores the token after the block."""
+    """The key includes the token after the block, since the block's last position scores that token."""
     following = request.tokens[(block + 1) * BLOCK_TOKENS]
     return request.block_key(block), following, request.sampling.prompt_logprobs

@@ -22,13 +22,13 @@ _MOST_STORED = 4  # of the snapshots of one prompt
 class _Holding:
     """One request's slots. Places are counts of blocks."""
 
-    least: int  # so many are set aside for it, so that it can always take its next step
+    least: int  # the slots reserved for it, so that it can always take its next step
     branches: list[int]
     claim: int = 0  # `least`, or what it holds if that is more
     state: int = NO_STATE
     writing: list[int] = field(default_factory=list)  # what the batches that are out write, in order
     for_store: dict[int, int] = field(default_factory=dict)  # by place
-    passing: BlockKey | None = None  # its latest snapshot that is at no branch; the next one replaces it
+    temporary: BlockKey | None = None  # its latest snapshot, if that is at no branch; the next replaces it
 
     @property
     def held(self) -> int:
@@ -36,7 +36,7 @@ class _Holding:
 
 
 class StateCache:
-    """With no slots it serves a model without states: it admits every request, and changes no chunk."""
+    """A model without states has one with no slots, which admits every request and changes no chunk."""
 
     def __init__(self, slots: int = 0, interval: int = 1, takes_snapshots: bool = True) -> None:
         self.pool = BlockPool(slots)
@@ -55,7 +55,7 @@ class StateCache:
         return not self or request in self._holdings or self._unclaimed >= _least(request)
 
     def admit(self, request: Request, hit: int, parting: int) -> None:
-        """Start a request, for which there is room, from the snapshot at `hit`."""
+        """Start a request from the snapshot at `hit`. It differs from earlier prompts after `parting`."""
         places = branches(request, parting if parting > hit + 1 else 0, self.end_tokens)
         holding = self._holdings[request] = _Holding(_least(request), places)
         for place in sorted(places, reverse=True):  # a chat that goes on keeps its earlier branches cached
@@ -76,7 +76,7 @@ class StateCache:
         return not self or self._unclaimed >= requests
 
     def room_for_drafts(self, wanted: int) -> int:
-        """How many of so many drafts can each save a state, which a rejection of the next goes back to."""
+        """How many of the wanted drafts can have a slot. Each saves a state, since the next may be wrong."""
         return min(wanted, self._unclaimed) if self else wanted
 
     def assign(self, request: Request, chunk: Chunk) -> Chunk:
@@ -100,7 +100,7 @@ class StateCache:
         if (holding := self._holdings.get(request)) is None:
             return
         for count, slot in chunk.saves:
-            self._let_go(holding.state)
+            self._release_slot(holding.state)
             holding.writing.remove(slot)
             holding.state = slot
             place, rest = divmod(chunk.start + count, BLOCK_TOKENS)
@@ -121,7 +121,7 @@ class StateCache:
     def release(self, request: Request) -> None:
         if holding := self._holdings.pop(request, None):
             self.pool.release([*holding.writing, *holding.for_store.values()])
-            self._let_go(holding.state)
+            self._release_slot(holding.state)
             self._unclaimed += holding.claim
 
     def begin_fetch(self, request: Request) -> int:
@@ -159,11 +159,11 @@ class StateCache:
         return dict.fromkeys(places)
 
     def _publish(self, holding: _Holding, place: int, key: BlockKey) -> None:
-        """A snapshot at no branch is kept until the next, so the last one is where the answer ends."""
-        if holding.passing:
-            self.pool.forget(holding.passing)
+        """Publish the state as a snapshot. One at no branch replaces the last such, so the latest stays."""
+        if holding.temporary:
+            self.pool.forget(holding.temporary)
         stays = place in holding.branches or place % self._interval == 0 or key in self.pool
-        holding.passing = None if stays else key
+        holding.temporary = None if stays else key
         self.pool.publish(holding.state, key)
 
     def _take(self, holding: _Holding) -> int:
@@ -178,7 +178,7 @@ class StateCache:
         self.pool.take(0, [slot])
         return slot
 
-    def _let_go(self, slot: int) -> None:
+    def _release_slot(self, slot: int) -> None:
         if slot != NO_STATE:
             self.pool.release([slot])
 
