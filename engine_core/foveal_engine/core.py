@@ -16,6 +16,7 @@ from foveal_engine.store.connector import Connector
 from foveal_engine.store.copier import Copier
 from foveal_engine.structured.compiler import GrammarCompiler
 from foveal_engine.worker.contention import follow_free_cores
+from foveal_engine.worker.options import most_torch_threads
 from foveal_engine.worker.thread import RunnerThread
 from foveal_shared.config import Launch
 from foveal_shared.messages import Abort, Beat, CannotStart, Inspect, StoreNote, Submit, Supply, Vocabulary
@@ -34,8 +35,8 @@ async def serve(launch: Launch) -> None:
 
     async def beat() -> NoReturn:
         while True:
-            sign = Beat(engine.runner.layers, engine.scheduler.has_work) if engine else Beat()
-            await socket.send(pack_events([sign]))
+            heartbeat = Beat(engine.runner.layers, engine.scheduler.has_work) if engine else Beat()
+            await socket.send(pack_events([heartbeat]))
             await asyncio.sleep(config.heartbeat_seconds)
 
     beating = asyncio.create_task(beat())
@@ -58,31 +59,32 @@ async def serve(launch: Launch) -> None:
     gc.collect()
     gc.freeze()
 
-    def note(news: StoreNote) -> None:
-        socket.send(pack_events([news]))  # it has no high-water mark, so this never waits
+    def send_note(note: StoreNote) -> None:
+        socket.send(pack_events([note]))  # it has no high-water mark, so this never waits
 
-    store = Store(config.store, config.store_max_gb, note) if config.store else None
+    store = Store(config.store, config.store_max_gb, send_note) if config.store else None
     await socket.send(pack_events([engine.ready]))
     cpus = await thread.call(os.sched_getaffinity, 0)
-    if engine.runner.model.has_two_towers and engine.runner.model.is_native:
-        # torch has only slivers of a short pass, and its idle threads would spin on the kernels' cores.
-        engine.runner.threads = 1
-    following = follow_free_cores(engine.runner.threads, cpus, partial(setattr, engine.runner, "threads"))
+    runner = engine.runner
+    runner.threads = most_torch_threads(runner.model, runner.threads)
+    following = follow_free_cores(runner.threads, cpus, partial(setattr, runner, "threads"))
     await asyncio.gather(beating, following, Core(engine, socket, thread, store).run())
 
 
 class Core:
+    """Passes commands to the scheduler, batches to the runner, and events back to the frontend."""
+
     def __init__(
         self, engine: Engine, socket: zmq.asyncio.Socket, thread: RunnerThread, store: Store | None = None
     ) -> None:
         self._validator = engine.validator
         self._scheduler = engine.scheduler
-        self._compiler = GrammarCompiler(engine.scheduler, engine.validator.vocab_size, self._announce)
+        self._compiler = GrammarCompiler(engine.scheduler, engine.validator.vocab_size, self._wake)
         self._runner = engine.runner
         self._schedules_ahead = engine.options.schedule_ahead
         self._socket = socket
         self._thread = thread
-        self._news = asyncio.Event()  # set when the scheduler may have something new to run
+        self._wakeup = asyncio.Event()  # set when the scheduler may have something new to run
         self._connector: Connector | None = None
         if store and engine.store_keys:
             copier = Copier(engine.runner.model, engine.runner.cache)
@@ -94,9 +96,9 @@ class Core:
 
     async def _step_for_ever(self) -> NoReturn:
         while True:
-            self._news.clear()
+            self._wakeup.clear()
             if not await self._step():
-                await self._news.wait()
+                await self._wakeup.wait()
 
     async def _step(self) -> bool:
         batch = self._scheduler.schedule()
@@ -125,14 +127,14 @@ class Core:
     async def _listen_for_ever(self) -> NoReturn:
         while True:
             await self._handle([frame.buffer for frame in await self._socket.recv_multipart(copy=False)])
-            await self._announce()
+            await self._wake()
 
     async def _settle(self, transfer: Transfer) -> None:
         self._scheduler.settle(transfer)
-        await self._announce()
+        await self._wake()
 
-    async def _announce(self) -> None:
-        self._news.set()
+    async def _wake(self) -> None:
+        self._wakeup.set()
         await self._send_events()
 
     async def _handle(self, frames: list[memoryview]) -> None:

@@ -45,7 +45,7 @@ def recorded(engine, monkeypatch):
     def recording(chunks):
         filled = fill(chunks)
         pairs = zip(chunks, filled, strict=True)
-        found.extend((list(c.draw.tokens), own.tokens[1:]) for c, own in pairs if c.lacks_drafts)
+        found.extend((list(c.draw.tokens), drafted.tokens[1:]) for c, drafted in pairs if c.lacks_drafts)
         return filled
 
     monkeypatch.setattr(engine.runner._drafter, "fill", recording)
@@ -104,10 +104,10 @@ def test_an_mtp_head_guesses_as_transformers_modules_do(tiny, name, device, tmp_
 
 
 @pytest.mark.parametrize("source", ["model", "head"])
-async def test_more_streams_than_seats_full_seats_and_steps_ahead_change_no_token(
+async def test_more_streams_than_regions_full_regions_and_steps_ahead_change_no_token(
     tiny, source, tmp_path, always, monkeypatch
 ):
-    monkeypatch.setattr(drafting, "_SEAT_TOKENS", 32)
+    monkeypatch.setattr(drafting, "_REGION_TOKENS", 32)
     monkeypatch.setattr(drafting, "_FIRST_TOKENS", 12)
     folder = WithHead(tiny("qwen3_5"), tmp_path / "model").folder
     submits = {str(n): text(5 + 3 * n, 6 + 6 * n, temperature=n % 2) for n in range(11)}

@@ -90,7 +90,8 @@ class Units(ABC):
     depth = 0  # a row also holds this many of `Extras.deep`, after its embedding
     both_ways = False  # in the decoder, the rows of a span also see its later rows
     attends = False  # a row holds each decoder layer's key and value for cross-attention, and no embedding
-    vector_size = 0  # if any, a unit's one row is a vector of its own, which no decoder reads
+    has_grids = False  # the rows of a span take rotary positions on three axes
+    vector_size = 0  # if not 0, a unit gives one row of this width: its vector, which no decoder reads
 
     @abstractmethod
     def rows_for(self, pixels: Pixels) -> int:
@@ -148,6 +149,10 @@ class Model:
         return self.tower is not None and self.tower.both_ways
 
     @property
+    def depth(self) -> int:
+        return self.tower.depth if self.tower else 0
+
+    @property
     def attends(self) -> bool:
         return self.tower is not None and self.tower.attends
 
@@ -159,7 +164,7 @@ class Model:
     def row_width(self) -> int:
         if self.tower and self.tower.vector_size:
             return self.tower.vector_size
-        parts = 2 * self.kv_shape.layers if self.attends else 1 + (self.tower.depth if self.tower else 0)
+        parts = 2 * self.kv_shape.layers if self.attends else 1 + self.depth
         width: int = self.text.hidden_size * parts
         return width
 

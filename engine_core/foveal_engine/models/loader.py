@@ -118,13 +118,17 @@ def _packed_key(folder: Path, placement: Placement) -> bytes | None:
     statuses = [file_status(file.stat()) for file in weight_files(folder)]
     if placement.device.type != "cpu" or not all(statuses) or not (kernel := load_kernel()):
         return None
-    code = sorted(file for pattern in ("*.py", "*.[ch]") for file in Path(__file__).parents[1].rglob(pattern))
     setting = placement.dtype, placement.quantization, kernel.lanes, cpu_has_bf16(), cpu_has_amx()
     versions = version("transformers"), version("gguf")  # they fill in a configuration, and read rare types
-    described = [folder / "config.json", *folder.glob(GGUF_INDEX), *code]
+    described = [folder / "config.json", *folder.glob(GGUF_INDEX), *source_files()]
     return digest(
         repr((setting, versions)).encode(), *map(Path.read_bytes, described), *filter(None, statuses)
     )
+
+
+def source_files() -> list[Path]:
+    """The engine's code. What is cached on disk depends on it."""
+    return sorted(file for pattern in ("*.py", "*.[ch]") for file in Path(__file__).parents[1].rglob(pattern))
 
 
 def warm_imports(folder: Path, impl: ModelImpl, trust_remote_code: bool = False) -> None:

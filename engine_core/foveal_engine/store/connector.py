@@ -23,11 +23,11 @@ T = TypeVar("T")
 
 _PIECE_BYTES = 2**23
 _MOST_UNWRITTEN_BYTES = 2**30
-_TRANSFERS = 4  # at once. Each holds a piece in memory, and some store threads must stay free for lookups.
+_TRANSFERS = 4  # at a time. Each holds a piece in memory, and some store threads must stay free for lookups.
 
 
 class Connector:
-    """`on_return` is awaited with each transfer that is done, however much of it succeeded."""
+    """`on_done` is awaited with each transfer that is done, however much of it succeeded."""
 
     def __init__(
         self,
@@ -35,19 +35,19 @@ class Connector:
         keys: StoreKeys,
         copier: Copier,
         thread: RunnerThread,
-        on_return: Callable[[Transfer], Coroutine[Any, Any, None]],
+        on_done: Callable[[Transfer], Coroutine[Any, Any, None]],
     ) -> None:
         self._store, self._keys, self._copier, self._thread = store, keys, copier, thread
-        self._on_return = on_return
+        self._on_done = on_done
         self._tasks = asyncio.TaskGroup()
         self._copying = asyncio.Semaphore(_TRANSFERS)
         self._writing: dict[Unit, asyncio.Task[None]] = {}
         self._unwritten_bytes = 0
 
     async def run(self) -> None:
-        """Transfers may be sent while this runs. It raises what `on_return` does."""
+        """Transfers may be sent while this runs. It raises what `on_done` does."""
         async with self._tasks:
-            with contextlib.suppress(ValueError):  # the frontend has judged the address
+            with contextlib.suppress(ValueError):  # the frontend has reported a wrong address already
                 await self._store.check()  # it clears away what the engine before this one left unfinished
             await asyncio.Event().wait()
 
@@ -85,7 +85,7 @@ class Connector:
             logger.exception("entries could not be copied, and are computed instead")
             if isinstance(transfer, Fetch):
                 transfer.lost = transfer.units
-        await self._on_return(transfer)
+        await self._on_done(transfer)
 
     async def _look_up(self, lookup: Lookup) -> None:
         blocks = self._keys.of_blocks(lookup.request, lookup.blocks)

@@ -13,7 +13,7 @@ from foveal_engine.scheduler.cache.pool import BLOCK_TOKENS, NO_BLOCK
 from foveal_engine.scheduler.transfers import StoredBlock
 from foveal_shared.messages import Unit
 
-Tables = Sequence[Sequence[int]]
+BlockTables = Sequence[Sequence[int]]
 
 
 class Copier:
@@ -38,11 +38,11 @@ class Copier:
         return math.prod(self._model.entry_shape(unit.rows)) * self._dtype.itemsize
 
     @torch.inference_mode()
-    def blocks(self, tables: Tables, blocks: Sequence[StoredBlock]) -> list[memoryview]:
+    def blocks(self, tables: BlockTables, blocks: Sequence[StoredBlock]) -> list[memoryview]:
         return [_bytes_of(torch.cat(self._views(tables, block)).cpu()) for block in blocks]
 
     @torch.inference_mode()
-    def fill(self, tables: Tables, blocks: Sequence[StoredBlock], bodies: Sequence[memoryview]) -> None:
+    def fill(self, tables: BlockTables, blocks: Sequence[StoredBlock], bodies: Sequence[memoryview]) -> None:
         """Fill as many of the blocks as there are bodies. A layer whose window has passed takes nothing."""
         for block, body in zip(blocks, bodies, strict=False):
             parts = self._parts[block.whole]
@@ -72,7 +72,7 @@ class Copier:
         shape = self._model.entry_shape
         return [Rows(unit, self._tensor(body, shape(unit.rows))) for unit, body in bodies.items()]
 
-    def _views(self, tables: Tables, block: StoredBlock) -> list[Tensor]:
+    def _views(self, tables: BlockTables, block: StoredBlock) -> list[Tensor]:
         """The block's numbers in each layer of its body."""
         parts = self._parts[block.whole]
         return [self._layers[layer][tables[group][block.number]].flatten() for layer, group in parts]

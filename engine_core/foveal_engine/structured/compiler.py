@@ -19,13 +19,13 @@ _THREADS = 2
 
 
 class GrammarCompiler:
-    """`on_news` is awaited when a request reaches the scheduler later than its message did."""
+    """`on_compiled` is awaited once a request with a grammar has reached the scheduler, or has failed."""
 
     def __init__(
-        self, scheduler: Scheduler, vocab_size: int, on_news: Callable[[], Coroutine[Any, Any, None]]
+        self, scheduler: Scheduler, vocab_size: int, on_compiled: Callable[[], Coroutine[Any, Any, None]]
     ) -> None:
         self.grammars = Grammars(vocab_size)
-        self._scheduler, self._on_news = scheduler, on_news
+        self._scheduler, self._on_compiled = scheduler, on_compiled
         self._threads = FairThreads(_THREADS, "grammar")
         self._compiling: dict[str, asyncio.Task[None]] = {}
 
@@ -60,4 +60,4 @@ class GrammarCompiler:
         else:
             self._scheduler.add(request_id, submit, processor)
         del self._compiling[request_id]
-        await self._on_news()
+        await self._on_compiled()

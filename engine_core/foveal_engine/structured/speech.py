@@ -17,7 +17,7 @@ class OneOfProcessor:
 
     def restrict(self, scores: Tensor, tokens: Sequence[int], start: int) -> None:
         others = torch.ones_like(scores, dtype=torch.bool)
-        scores.masked_fill_(others.index_fill_(0, _beside(self._rule.tokens, scores), False), -torch.inf)
+        scores.masked_fill_(others.index_fill_(0, _as_indices(self._rule.tokens, scores), False), -torch.inf)
 
 
 class SpeechProcessor:
@@ -29,11 +29,11 @@ class SpeechProcessor:
     def restrict(self, scores: Tensor, tokens: Sequence[int], start: int) -> None:
         rules, generated = self._rules, tokens[start:]
         never = rules.never if generated else rules.never + rules.never_first
-        scores.index_fill_(0, _beside(never, scores), -torch.inf)
+        scores.index_fill_(0, _as_indices(never, scores), -torch.inf)
         if rules.first_timestamp is not None:
-            self._time(scores, generated, rules.first_timestamp)
+            self._restrict_timestamps(scores, generated, rules.first_timestamp)
 
-    def _time(self, scores: Tensor, generated: Sequence[int], first: int) -> None:
+    def _restrict_timestamps(self, scores: Tensor, generated: Sequence[int], first: int) -> None:
         """Allow only segments of a timestamp, text and a later timestamp, each starting after the last."""
         others, times = scores[:first], scores[first:]
         others[-1:] = -torch.inf  # the marker for "no timestamps"
@@ -54,5 +54,5 @@ class SpeechProcessor:
         others.masked_fill_(times.logsumexp(0) > others.max(), -torch.inf)
 
 
-def _beside(tokens: Sequence[int], scores: Tensor) -> Tensor:
+def _as_indices(tokens: Sequence[int], scores: Tensor) -> Tensor:
     return upload(torch.tensor(tokens, dtype=torch.int64), scores.device)

@@ -34,7 +34,10 @@ class Outputs(NamedTuple):
 
 
 class DecoderPass:
-    """Runs the decoder, and owns the KV cache's memory. A step of up to `whole_chunks` gives all its rows."""
+    """Runs the decoder, and owns the KV cache's memory.
+
+    A step of up to `whole_chunks` chunks also returns all its hidden rows, which an MTP head reads.
+    """
 
     def __init__(
         self,
@@ -47,7 +50,7 @@ class DecoderPass:
         whole_chunks: int = 0,
     ) -> None:
         self._decoder, self._device, self._on_layer = model.decoder, placement.device, on_layer
-        self._both_ways, self._depth = model.both_ways, model.tower.depth if model.tower else 0
+        self._both_ways, self._depth = model.both_ways, model.depth
         self._skips_rows, self._whole_chunks = isinstance(model.decoder, TunedDecoder), whole_chunks
         heads, shape, kernels = model.text.num_attention_heads, model.kv_shape, None
         if options.triton_attention:
@@ -68,7 +71,7 @@ class DecoderPass:
         embeddings: Tensor | None = None,
         adapters: RowAdapters | None = None,
     ) -> Outputs:
-        """`tokens`, on the device, take the place of the chunks' own. `embeddings` are for a whole step."""
+        """`tokens`, on the device, replace those of the chunks. `embeddings` replace the tokens' lookup."""
         is_whole = len(chunks) <= self._whole_chunks
         graphs = None if adapters else self._graphs  # they were recorded with the base model
         for chunk in chunks:
@@ -93,7 +96,8 @@ class DecoderPass:
             if adapters:
                 extras = replace(extras, adapters=adapters)
             if self._skips_rows and len(last) < len(hidden) and not needs_all:
-                extras = replace(extras, wanted=Wanted(self._indices(last), partial(self._of_ends, chunks)))
+                wanted = Wanted(self._indices(last), partial(self._attention_for_draws, chunks))
+                extras = replace(extras, wanted=wanted)
             attention = self._attention(self.cache, chunks, self._on_layer, self._both_ways)
             hidden = self._decoder.forward(hidden, attention, extras)
         to_score = {
@@ -108,8 +112,8 @@ class DecoderPass:
         logits = self._decoder.logits(hidden if len(last) == len(hidden) else hidden[self._indices(last)])
         return Outputs(logits if logits.dtype is torch.float32 else logits.float(), to_score, whole, to_pool)
 
-    def _of_ends(self, chunks: Sequence[Chunk]) -> AttentionBackend:
-        """A step of the rows that draw a token, for the layers that only read the cache."""
+    def _attention_for_draws(self, chunks: Sequence[Chunk]) -> AttentionBackend:
+        """Attention for only the rows that draw a token, in the last layers, which only read the cache."""
         ends = [
             chunk
             if chunk.drafts
@@ -122,12 +126,12 @@ class DecoderPass:
         return self._attention(self.cache, ends, self._on_layer)
 
     def _count_layers(self) -> None:
-        """A graph runs no Python between its layers."""
+        """Count a whole pass as progress, since a graph runs no Python between its layers."""
         for _ in range(self.cache.shape.layers):
             self._on_layer()
 
     def _inputs(self, placed: Sequence[tuple[Chunk, slice]], tokens: Tensor) -> tuple[Tensor, Extras]:
-        """Embed the chunks' tokens, and lay in what their media adds."""
+        """Embed the chunks' tokens, and replace the placeholders by their media's rows."""
         chunks = [chunk for chunk, _ in placed]
         hidden = self._decoder.embed(tokens)
         has_feeds = any(chunk.feeds for chunk in chunks)
@@ -145,9 +149,8 @@ class DecoderPass:
             if axes is not None and chunk.axes is not None:
                 axes[:, rows] = torch.from_numpy(chunk.axes)
         contexts = [(rows, chunk.context.value) for chunk, rows in placed if chunk.context]
-        return hidden, Extras(
-            None if axes is None else upload(axes, self._device), deep, contexts, tokens, media
-        )
+        axes = None if axes is None else upload(axes, self._device)
+        return hidden, Extras(axes, deep, contexts, tokens, media)
 
     def _indices(self, numbers: list[int]) -> Tensor:
         return upload(torch.from_numpy(np.array(numbers, np.int64)), self._device)

@@ -1,7 +1,7 @@
 """Fill in a step's drafts with a draft model or an MTP head.
 
-Each has a small cache of its own, with a seat for each of a few requests. It reads only text, and only the
-latest: a second tower would cost a picture's time again, and lookups already cover the rest of the prompt.
+Each has a small KV cache, with a fixed region for each of a few requests. It reads only the latest text: a
+second tower would encode every picture again, and n-gram lookups already cover the rest of the prompt.
 """
 
 import logging
@@ -29,22 +29,22 @@ from foveal_shared.sampling import SamplingParams
 
 logger = logging.getLogger(__name__)
 
-_SEAT_TOKENS = 1024
-_FIRST_TOKENS = 256  # a seat begins with at most so many, and begins again when it is full
-_SLOTS = 4  # a seat's recurrent states: two take turns for the known tokens, and two for the guesses
+_REGION_TOKENS = 1024
+_FIRST_TOKENS = 256  # a region starts with at most so many, and starts over when it is full
+_SLOTS = 4  # a region's recurrent states: two alternate for the known tokens, and two for the guesses
 _UNLIKELY = -1e4  # the logit of a token that the draft model lacks
 
 
 @dataclass(slots=True)
-class _Seat:
-    """Positions are the request's."""
+class _Region:
+    """One request's part of the drafter's cache. Positions count from the start of that request."""
 
     number: int
     tokens: Sequence[int] = ()  # the request's own list
     first: int = 0  # the position at which its cache begins
-    read: int = 0  # and up to which it has the known tokens
+    read: int = 0  # the position up to which it has read the request's tokens
     state: int = NO_STATE
-    rows: Tensor | None = None  # for an MTP head, the decoder's latest
+    rows: Tensor | None = None  # for an MTP head, the target decoder's latest rows, from `first_row` on
     first_row: int = 0
 
 
@@ -55,17 +55,18 @@ class ModelDrafter:
         self._head = model.decoder if isinstance(model.decoder, MTPHead) else None
         self._target, self._known_tokens = target, model.text.vocab_size
         self._device, self._groups = placement.device, len(model.kv_shape.groups)
-        self.most_chunks_seen = MOST_MODEL_STREAMS if self._head else 0  # of a step whose rows it must `see`
+        # An MTP head must `see` the target's rows after each step of up to so many chunks.
+        self.most_chunks_seen = MOST_MODEL_STREAMS if self._head else 0
         self._pass = DecoderPass(
-            replace(model, context=_SEAT_TOKENS),
+            replace(model, context=_REGION_TOKENS),
             placement,
-            MOST_MODEL_STREAMS * self._groups * blocks_for(_SEAT_TOKENS),
+            MOST_MODEL_STREAMS * self._groups * blocks_for(_REGION_TOKENS),
             replace(options, graph_rows=min(options.graph_rows, MOST_MODEL_STREAMS)),
             lambda: None,
             MOST_MODEL_STREAMS * _SLOTS,
             self.most_chunks_seen,
         )
-        self._seats: dict[str, _Seat] = {}  # the least recently used first
+        self._regions: dict[str, _Region] = {}  # the least recently used first
         self._try()
 
     @torch.inference_mode()
@@ -74,11 +75,11 @@ class ModelDrafter:
         decoder = self._target.decoder
         assert isinstance(decoder, TunedDecoder), "no other has an MTP head"
         most = _FIRST_TOKENS + MAX_DRAFTS + 1
-        for chunk, own in zip(chunks, hidden.split([len(chunk.tokens) for chunk in chunks]), strict=True):
-            seat, rows = self._seat(chunk), decoder.normalized(own[-most:])
-            if seat.rows is not None and 0 <= chunk.start - seat.first_row <= len(seat.rows):
-                rows = torch.cat([seat.rows[: chunk.start - seat.first_row], rows])[-most:]
-            seat.rows, seat.first_row = rows, chunk.end - len(rows)
+        for chunk, latest in zip(chunks, hidden.split([len(chunk.tokens) for chunk in chunks]), strict=True):
+            region, rows = self._region(chunk), decoder.normalized(latest[-most:])
+            if region.rows is not None and 0 <= chunk.start - region.first_row <= len(region.rows):
+                rows = torch.cat([region.rows[: chunk.start - region.first_row], rows])[-most:]
+            region.rows, region.first_row = rows, chunk.end - len(rows)
 
     def fill(self, chunks: Sequence[Chunk]) -> list[Chunk]:
         """Replace `PENDING` drafts by guesses. There may be fewer, and a failure only leaves none."""
@@ -88,7 +89,7 @@ class ModelDrafter:
         except Exception:
             check_device(self._device)
             logger.exception("drafts could not be made")
-            self._seats.clear()
+            self._regions.clear()
         return [c.with_drafts(guesses[c.request_id]) if c.request_id in guesses else c for c in chunks]
 
     @torch.inference_mode()
@@ -99,59 +100,52 @@ class ModelDrafter:
             wanted, steps, before = zip(*going, strict=True)
             inputs = None
             if self._head:
-                tokens = upload(
-                    torch.tensor([token for step in steps for token in step.tokens]), self._device
-                )
-                inputs = self._head.inputs(tokens, torch.cat(before))
+                tokens = torch.tensor([token for step in steps for token in step.tokens])
+                inputs = self._head.inputs(upload(tokens, self._device), torch.cat(before))
             logits, _, hidden, _ = self._pass.run(steps, embeddings=inputs)
             assert logits is not None, "every step draws"
             logits = pad(logits, (0, self._target.text.vocab_size - logits.shape[1]), value=_UNLIKELY)
             drawn, going, end = sample(logits, [step.draw for step in steps]), [], 0
             for chunk, step, guess in zip(wanted, steps, drawn, strict=True):
-                own, end = guesses[chunk.request_id], end + len(step.tokens)
+                drafts, end = guesses[chunk.request_id], end + len(step.tokens)
                 if not guess or guess.token in step.draw.sampling.stop_token_ids:
                     continue
-                own.append(guess.token)
-                if len(own) < chunk.drafts:
-                    row = (
-                        self._head.normalized(hidden[end - 1 : end])
-                        if self._head and hidden is not None
-                        else None
-                    )
-                    going.append((chunk, self._after(step, own), row))
+                drafts.append(guess.token)
+                if len(drafts) < chunk.drafts:
+                    row = None
+                    if self._head and hidden is not None:
+                        row = self._head.normalized(hidden[end - 1 : end])
+                    going.append((chunk, self._after(step, drafts), row))
 
     def _catch_up(self, chunk: Chunk) -> tuple[Chunk, Tensor | None] | None:
-        """A step over the tokens that the request's seat lacks, with the decoder's row before each."""
+        """A step over the tokens that the request's region lacks, with the decoder's row before each."""
         draw = chunk.draw
         assert draw, "no other chunk has drafts"
-        seat, end = self._seat(chunk), len(draw.tokens)
+        region, end = self._region(chunk), len(draw.tokens)
         earliest = max(draw.text_start, end - _FIRST_TOKENS)
         if self._head:
-            if seat.rows is None or not 0 < chunk.start - seat.first_row <= len(seat.rows):
+            if region.rows is None or not 0 < chunk.start - region.first_row <= len(region.rows):
                 return None  # its last step had too many streams
-            earliest = max(earliest, seat.first_row + 1)
-        is_full = end + chunk.drafts - seat.first > _SEAT_TOKENS
-        if is_full or seat.tokens is not draw.tokens or not earliest <= seat.read < end:
-            seat.tokens, seat.first, seat.read, seat.state = draw.tokens, earliest, earliest, NO_STATE
-        each, slot = blocks_for(_SEAT_TOKENS), seat.number * _SLOTS
-        starts = (each * (seat.number * self._groups + group) for group in range(self._groups))
+            earliest = max(earliest, region.first_row + 1)
+        is_full = end + chunk.drafts - region.first > _REGION_TOKENS
+        if is_full or region.tokens is not draw.tokens or not earliest <= region.read < end:
+            region.tokens, region.first, region.read, region.state = draw.tokens, earliest, earliest, NO_STATE
+        each, slot = blocks_for(_REGION_TOKENS), region.number * _SLOTS
+        starts = (each * (region.number * self._groups + group) for group in range(self._groups))
+        sampling = structs.replace(draw.sampling, logprobs=None)
         step = Chunk(
             chunk.request_id,
-            seat.read - seat.first,
-            self._readable(draw.tokens[seat.read :]),
+            region.read - region.first,
+            self._readable(draw.tokens[region.read :]),
             [range(start, start + each) for start in starts],
-            draw=Draw(
-                structs.replace(draw.sampling, logprobs=None), draw.choice, draw.tokens, draw.prompt_length
-            ),
-            state=seat.state,
-            saves=[(end - seat.read, slot + (seat.state == slot))],
+            draw=Draw(sampling, draw.choice, draw.tokens, draw.prompt_length),
+            state=region.state,
+            saves=[(end - region.read, slot + (region.state == slot))],
         )
-        rows = (
-            None
-            if seat.rows is None
-            else seat.rows[seat.read - 1 - seat.first_row : chunk.start - seat.first_row]
-        )
-        seat.read, seat.state = end, step.saves[0][1]
+        rows = None
+        if region.rows is not None:
+            rows = region.rows[region.read - 1 - region.first_row : chunk.start - region.first_row]
+        region.read, region.state = end, step.saves[0][1]
         return step, rows
 
     def _after(self, step: Chunk, guesses: Sequence[int]) -> Chunk:
@@ -168,25 +162,26 @@ class ModelDrafter:
         )
 
     def _readable(self, tokens: Sequence[int]) -> list[int]:
+        """Clamp tokens to the draft model's vocabulary, which may be smaller than the target's."""
         return [min(token, self._known_tokens - 1) for token in tokens]
 
-    def _seat(self, chunk: Chunk) -> _Seat:
-        seats = self._seats
-        if (seat := seats.pop(chunk.request_id, None)) is None:
-            is_full = len(seats) == MOST_MODEL_STREAMS
-            seat = _Seat(seats.pop(next(iter(seats))).number if is_full else len(seats))
-        seats[chunk.request_id] = seat
-        return seat
+    def _region(self, chunk: Chunk) -> _Region:
+        regions = self._regions
+        if (region := regions.pop(chunk.request_id, None)) is None:
+            is_full = len(regions) == MOST_MODEL_STREAMS
+            region = _Region(regions.pop(next(iter(regions))).number if is_full else len(regions))
+        regions[chunk.request_id] = region
+        return region
 
     def _try(self) -> None:
+        """Draft once, so that a model which cannot run stops the start."""
         draw = Draw(SamplingParams(temperature=0, seed=0), 0, [1, 1], 1)
         chunk, guesses = Chunk("", 1, [1, PENDING, PENDING], [], draw=draw, drafts=2), list[int]()
         try:
             if self._head:
                 with torch.inference_mode():
-                    self.see(
-                        [Chunk("", 0, [1], [])], self._head.embed(torch.tensor([1], device=self._device))
-                    )
+                    row = self._head.embed(torch.tensor([1], device=self._device))
+                    self.see([Chunk("", 0, [1], [])], row)
             self._guess([chunk], {"": guesses})
         except Exception as error:
             raise ValueError(f"--speculative-config: its model loads, but fails to draft: {error}") from error

@@ -32,7 +32,7 @@ _MOST_CHUNKS = 64  # in a prefill's graph, whose kernels are launched for so man
 
 
 class Graphs:
-    """A decode step's graph goes from tokens to logits. That of any other short step runs the layers alone.
+    """A decode step's graph goes from tokens to logits. A short prefill's graph runs only the layers.
 
     The cache's last block and its last state slot belong to no request: the padding rows write there.
     """
@@ -53,7 +53,7 @@ class Graphs:
         self._numbers = torch.zeros(numbers, dtype=torch.int64, device=cache.device)
         self._tokens = self._numbers.new_zeros(max(rows, longest))
         self._axes = self._numbers.new_zeros(3, longest)
-        shape = 1 + (model.tower.depth if model.tower else 0), longest, model.text.hidden_size
+        shape = 1 + model.depth, longest, model.text.hidden_size
         self._rows = self._decoder.embed(self._tokens[:1]).new_zeros(shape)  # embeddings, then `Extras.deep`
         self._decodes: dict[int, Pass] = {}
         self._prefills: dict[int, Pass] = {}
@@ -130,13 +130,15 @@ class Graphs:
     ) -> tuple[dict[int, Pass], dict[int, Pass]]:
         """The largest come first, and the others then fit in their memory."""
         capture = Recorder(self._cache.device).capture
-        return {
+        decode_graphs = {
             size: capture(partial(self._decode, self._load(*self._decode_tables([], size))))
             for size in reversed(decodes)
-        }, {
+        }
+        prefill_graphs = {
             size: capture(partial(self._prefill, self._load(*self._prefill_tables([], size))))
             for size in reversed(prefills)
         }
+        return decode_graphs, prefill_graphs
 
 
 class Recorder:

@@ -1,4 +1,4 @@
-"""The ways of running that pay on a device. They change no answer."""
+"""Choose the optimisations that suit a device and a model. They change no answer."""
 
 from dataclasses import dataclass
 
@@ -9,7 +9,7 @@ from foveal_engine.scheduler.speculation import Speculation
 from foveal_shared.config import SpeculativeConfig
 
 _GRAPH_TOKENS = 512  # with more, a GPU takes longer over a layer than Python takes to launch it
-_DRAFT_OVERHEAD = 0.03  # of a step: a guess's tables and its draw
+_DRAFT_OVERHEAD = 0.03  # building a guess's tables and sampling it, as a share of a step
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,7 +18,7 @@ class RunnerOptions:
 
     triton_attention: bool = False
     graph_rows: int = 0  # decode steps of up to so many rows are CUDA graphs, if attention is Triton's
-    graph_tokens: int = 0  # and then so are other steps of up to so many tokens
+    graph_tokens: int = 0  # with those, so are other steps of up to so many tokens
     batch_units: bool = False
     schedule_ahead: bool = False
 
@@ -37,10 +37,22 @@ def choose_options(model: Model, placement: Placement, max_num_seqs: int) -> Run
     )
 
 
+def most_torch_threads(model: Model, threads: int) -> int:
+    """How many of the engine's threads torch should use while it serves.
+
+    A native model with two towers runs short passes in which torch does almost nothing. Its idle threads
+    would only spin on the cores that the native kernels need.
+    """
+    return 1 if model.has_two_towers and model.is_native else threads
+
+
 def choose_speculation(
     model: Model, drafter: Model | None, placement: Placement, config: SpeculativeConfig
 ) -> Speculation | None:
-    """One stream's step waits for its weights, so the fewer bytes those have, the more another row adds."""
+    """Estimate what drafts cost, or give `None` if there are to be none.
+
+    One stream's step is bound by reading the weights. The smaller those are, the more another row adds to it.
+    """
     if not (most := config.num_speculative_tokens) or model.attends:
         return None
     draft_time = _read_time(drafter) / _read_time(model) + _DRAFT_OVERHEAD if drafter else None

@@ -27,14 +27,14 @@ def adjust(scores: Tensor, draws: Sequence[Draw]) -> None:
     }
     if biases:
         indices, values = np.fromiter(biases, np.int64), np.fromiter(biases.values(), np.float32)
-        cells.index_add_(0, _beside(indices, cells), _beside(values, cells))
+        cells.index_add_(0, _to_device_of(indices, cells), _to_device_of(values, cells))
     if penalised := [(first, draw) for first, draw in rows if has_penalty(draw)]:
         _penalise(cells, penalised)
     stops = [
         first + token for first, draw in rows if _is_too_short(draw) for token in draw.sampling.stop_token_ids
     ]
     if stops:
-        cells.index_fill_(0, _beside(np.array(stops, np.int64), cells), -torch.inf)
+        cells.index_fill_(0, _to_device_of(np.array(stops, np.int64), cells), -torch.inf)
 
 
 def _penalise(cells: Tensor, rows: Sequence[tuple[int, Draw]]) -> None:
@@ -48,8 +48,8 @@ def _penalise(cells: Tensor, rows: Sequence[tuple[int, Draw]]) -> None:
     settings = np.array([(p.repetition_penalty, p.presence_penalty, p.frequency_penalty) for p in params])
     repetition, presence, frequency = settings.T.astype(np.float32).repeat(sizes, 1)
 
-    indices = _beside(tokens + np.repeat([first for first, _ in rows], sizes), cells)
-    factor, deduction = _beside(
+    indices = _to_device_of(tokens + np.repeat([first for first, _ in rows], sizes), cells)
+    factor, deduction = _to_device_of(
         np.stack([repetition, presence * (generated > 0) + frequency * generated]), cells
     )
     old = cells.index_select(0, indices)
@@ -65,5 +65,5 @@ def _is_too_short(draw: Draw) -> bool:
     return draw.generated < draw.sampling.min_tokens
 
 
-def _beside(values: NDArray[np.generic], scores: Tensor) -> Tensor:
+def _to_device_of(values: NDArray[np.generic], scores: Tensor) -> Tensor:
     return upload(torch.from_numpy(values), scores.device)

@@ -9,7 +9,7 @@ from foveal_shared.sampling import Pooling
 
 
 def pool(decoder: Decoder, rows: Tensor, pooling: Pooling) -> NDArray[np.float32]:
-    """For a mean, this is the sum of these rows. The scheduler adds the chunks' sums up."""
+    """Pool a chunk's rows. For a mean this gives their sum, and the scheduler adds up the chunks' sums."""
     if pooling.tokens:
         return as_vector(decoder.logits(rows[-1:])[0, list(pooling.tokens)])
     return as_vector(decoder.normalized(rows if pooling.mode == "mean" else rows[-1:]).float().sum(0))

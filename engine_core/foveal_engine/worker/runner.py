@@ -57,12 +57,13 @@ class Runner:
         drafter: ModelDrafter | None = None,
         adapters: Adapters | None = None,
     ) -> None:
-        self.layers = 0  # run so far; the supervisor's sign of progress inside a long step
+        self.layers = 0  # how many have run; it shows the supervisor that a long step is advancing
         self.threads = self._threads_in_use = torch.get_num_threads()  # it may be set from any thread
         self.model = model
         self._placement, self._adapters = placement, adapters or Adapters(None, Path(), placement)
         self._batches_units = options.batch_units and bool(model.encoder and model.encoder.shares_passes)
-        self._drafter, seen = drafter, drafter.most_chunks_seen if drafter else 0
+        self._drafter = drafter
+        seen = drafter.most_chunks_seen if drafter else 0
         self._pass = DecoderPass(model, placement, blocks, options, self._count_layer, state_slots, seen)
         self.cache = self._pass.cache
 
@@ -74,26 +75,26 @@ class Runner:
 
         The tokens pass on the device, so a GPU has that batch queued before the host learns them.
         """
-        drawers = [chunk for chunk in step.chunks if chunk.draw]
-        if not (fed := self._feed(step, drawers, ahead)):
+        sampled = [chunk for chunk in step.chunks if chunk.draw]
+        if not (begun := self._draw_for(step, sampled, ahead)):
             result = self.finish(step)
             return result, self.launch(ahead.after(result))
-        (drawing, tokens), result = fed, step.result
+        (drawing, tokens), result = begun, step.result
         following = self.launch(ahead, tokens)
-        for chunk, sample in zip(drawers, drawing.samples(), strict=True):
+        for chunk, sample in zip(sampled, drawing.samples(), strict=True):
             record(chunk, sample, result)
         result.decoder_seconds = perf_counter() - step.encoded_at
         drawn = [result.samples.get(chunk.request_id, _WASTED).token for chunk in following.chunks]
         following.chunks = [replace(c, tokens=(t,)) for c, t in zip(following.chunks, drawn, strict=True)]
         return result, following
 
-    def _feed(self, step: Step, drawers: Sequence[Chunk], ahead: Batch) -> tuple[Drawing, Tensor] | None:
-        """Begin to draw a step's tokens, and pick those that go on. Failures are left to `finish`."""
+    def _draw_for(self, step: Step, sampled: Sequence[Chunk], ahead: Batch) -> tuple[Drawing, Tensor] | None:
+        """Begin to draw a step's tokens, and select those of `ahead`. Failures are left to `finish`."""
         if not step.outputs or step.outputs.logits is None:
             return None
         try:
-            drawing = Drawing(step.outputs.logits, [chunk.draw for chunk in drawers if chunk.draw])
-            places = {chunk.request_id: row for row, chunk in enumerate(drawers)}
+            drawing = Drawing(step.outputs.logits, [chunk.draw for chunk in sampled if chunk.draw])
+            places = {chunk.request_id: row for row, chunk in enumerate(sampled)}
             tokens = rows_of(drawing.tokens, [places[chunk.request_id] for chunk in ahead.chunks])
         except Exception:
             return None
@@ -108,13 +109,7 @@ class Runner:
             self._encode_or_isolate(encodes, result)
         encoded_at = perf_counter()
         result.encoder_seconds = encoded_at - began
-        chunks = [c for c in batch.chunks if result.failed_entries.keys().isdisjoint(c.entries)]
-        if result.refused_adapters:
-            chunks = [chunk for chunk in chunks if chunk.adapter not in result.refused_adapters]
-        if self.model.has_two_towers:  # a picture's vector is its unit's row
-            for chunk in (chunk for chunk in chunks if chunk.feeds):
-                _record_vector(chunk, as_vector(chunk.feeds[0].entry.value), result)
-            chunks = [chunk for chunk in chunks if not chunk.feeds]
+        chunks = self._chunks_to_decode(batch, result)
         if self._drafter:
             chunks = self._drafter.fill(chunks)
             result.drafted = {chunk.request_id: chunk.drafts for chunk in chunks}
@@ -129,6 +124,18 @@ class Runner:
         self._draw_or_isolate(step)
         step.result.decoder_seconds = perf_counter() - step.encoded_at
         return step.result
+
+    def _chunks_to_decode(self, batch: Batch, result: Result) -> list[Chunk]:
+        """Leave out the chunks whose unit or adapter failed, and answer those that need no decoder."""
+        chunks = [c for c in batch.chunks if result.failed_entries.keys().isdisjoint(c.entries)]
+        if result.refused_adapters:
+            chunks = [chunk for chunk in chunks if chunk.adapter not in result.refused_adapters]
+        if not self.model.has_two_towers:
+            return chunks
+        for chunk in chunks:
+            if chunk.feeds:  # a picture, whose one row is its vector
+                _record_vector(chunk, as_vector(chunk.feeds[0].entry.value), result)
+        return [chunk for chunk in chunks if not chunk.feeds]
 
     def _draw_or_isolate(self, step: Step) -> None:
         """Answer the chunks, or else repeat them one by one. A pass only overwrites its own KV slots."""
@@ -197,7 +204,7 @@ class Runner:
         for entry, value in zip(entries, values, strict=True):
             entry.value = value
 
-    def _count_layer(self, *unused: object) -> None:
+    def _count_layer(self) -> None:
         self.layers += 1
         self._follow_threads()
 
@@ -238,9 +245,8 @@ class Runner:
                 if not all(math.isfinite(logprobs.chosen) for logprobs in scores):
                     result.failed_requests[chunk.request_id] = NOT_FINITE
             if chunk.pool:
-                _record_vector(
-                    chunk, pool(self.model.decoder, outputs.to_pool[chunk.request_id], chunk.pool), result
-                )
+                vector = pool(self.model.decoder, outputs.to_pool[chunk.request_id], chunk.pool)
+                _record_vector(chunk, vector, result)
             if chunk.align and chunk.context:
                 rows = align(self.model.decoder, chunk.align, chunk.context.value, self._count_layer)
                 result.samples[chunk.request_id] = Sample(NO_TOKEN, aligned_rows=rows)

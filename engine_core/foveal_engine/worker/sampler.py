@@ -30,8 +30,8 @@ class Drawing:
 
     @torch.inference_mode()
     def __init__(self, logits: Tensor, draws: Sequence[Draw]) -> None:
-        is_free = _are_plain(draws) and not any(draw.processor for draw in draws)
-        self.tokens = _argmax(logits) if is_free else _choose(logits, draws)  # on the logits' device
+        is_argmax = _are_plain(draws) and not any(draw.processor for draw in draws)
+        self.tokens = _argmax(logits) if is_argmax else _choose(logits, draws)  # on the logits' device
         self._tops = {row: n for row, draw in enumerate(draws) if (n := draw.sampling.logprobs) is not None}
         measured = []
         if rows := list(self._tops):
@@ -53,7 +53,7 @@ class Drawing:
 
 @torch.inference_mode()
 def sample(logits: Tensor, draws: Sequence[Draw]) -> list[Sample | None]:
-    """What a `Drawing` gives, by the fastest way."""
+    """Draw a token from each row, and wait for them. Plain greedy draws on a CPU take a shortcut."""
     if logits.is_cpu and _are_plain(draws) and all(draw.sampling.logprobs is None for draw in draws):
         return [_likeliest(row, draw) for row, draw in zip(logits.numpy(), draws, strict=True)]
     return Drawing(logits, draws).samples()
@@ -185,5 +185,5 @@ def _is_greedy(draw: Draw) -> bool:
     return draw.sampling.temperature < _GREEDY_BELOW
 
 
-def _column(values: Sequence[float], beside: Tensor, dtype: torch.dtype = torch.int64) -> Tensor:
-    return upload(torch.tensor([[value] for value in values], dtype=dtype), beside.device)
+def _column(values: Sequence[float], like: Tensor, dtype: torch.dtype = torch.int64) -> Tensor:
+    return upload(torch.tensor([[value] for value in values], dtype=dtype), like.device)

@@ -1,7 +1,7 @@
 """The one thread that does all torch work, loading too.
 
-OpenMP keeps a team for each thread that uses it, and with more threads than cores it sleeps between
-operators where it would have spun. An executor would also serve, at three times the cost of a call.
+OpenMP keeps a team of threads for each thread that uses it. With more threads than cores, they sleep between
+operators instead of spinning, which is slow. A call through an executor would cost three times as much.
 """
 
 import asyncio

@@ -12,10 +12,9 @@ from pathlib import Path
 
 import torch
 
-import foveal_engine
 from foveal_engine.kernels.device import Placement
 from foveal_engine.models.base import Model
-from foveal_engine.models.towers.grids import GridTower
+from foveal_engine.models.loader import source_files
 from foveal_engine.scheduler.batch import Batch, Chunk, Draw, Encode, Feed, Result
 from foveal_engine.scheduler.cache.encoder import Entry
 from foveal_engine.scheduler.positions import Positions
@@ -39,26 +38,25 @@ def try_model(runner: Runner, folder: Path, placement: Placement) -> None:
     model, tokens = runner.model, [1] * (_ROWS + 2)
     draw = Draw(_GREEDY, 0, tokens, len(tokens))
     chunk = Chunk("", 0, tokens.copy(), [[block] for block in range(len(model.kv_shape.groups))], draw=draw)
-    if model.has_two_towers:
-        _encoded(runner, folder, placement)
+    entry = _encoded(runner, folder, placement) if model.tower else None
+    if model.has_two_towers:  # it draws no tokens
         _run(runner, Batch(chunks=[replace(chunk, draw=None, pool=Pooling())]))
-        runner.layers = 0
-        return
-    if model.tower:
-        chunk = _with_unit(chunk, model, _encoded(runner, folder, placement))
-    first = _run(runner, Batch(chunks=[replace(chunk, saves=[(chunk.end, 0)])]))
-    tokens.append(first.samples[""].token)
-    chunk = replace(chunk, start=chunk.end, tokens=tokens[-1:], feeds=(), axes=None)
-    _run(runner, Batch(chunks=[replace(chunk, state=0, saves=[(1, 1)])]))
+    else:
+        chunk = _with_unit(chunk, model, entry) if entry else chunk
+        first = _run(runner, Batch(chunks=[replace(chunk, saves=[(chunk.end, 0)])]))
+        tokens.append(first.samples[""].token)
+        chunk = replace(chunk, start=chunk.end, tokens=tokens[-1:], feeds=(), axes=None)
+        _run(runner, Batch(chunks=[replace(chunk, state=0, saves=[(1, 1)])]))
     runner.layers = 0
 
 
 def _with_unit(chunk: Chunk, model: Model, entry: Entry) -> Chunk:
+    assert model.tower
     if model.attends:
         return replace(chunk, context=entry)
     rows = min(entry.unit.rows, _ROWS)
     rope = {"rope_parameters": getattr(model.text, "rope_parameters", None)}
-    grid = Grid(math.isqrt(rows)) if takes_grids(rope) or isinstance(model.tower, GridTower) else None
+    grid = Grid(math.isqrt(rows)) if takes_grids(rope) or model.tower.has_grids else None
     shift, axes = Positions([Span(1, rows, 0, grid=grid)]).between(0, chunk.end)
     return replace(chunk, feeds=[Feed(entry, 0, 1, rows)], shift=shift, axes=axes)
 
@@ -75,13 +73,7 @@ def _encoded(runner: Runner, folder: Path, placement: Placement) -> Entry:
     if placement.device.type != "cpu" or not all(weights):
         encode()
     else:
-        code = Path(foveal_engine.__file__).parent
-        files = [
-            *code.rglob("*.py"),
-            *code.rglob("*.[ch]"),
-            *folder.glob("*config.json"),
-            *folder.glob("*.py"),
-        ]
+        files = [*source_files(), *folder.glob("*config.json"), *folder.glob("*.py")]
         setting = (
             str(placement),
             runner.model.path,

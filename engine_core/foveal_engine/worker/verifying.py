@@ -26,7 +26,7 @@ def draw_tokens(logits: Tensor, chunks: Sequence[Chunk], result: Result) -> None
         rows = [
             (chunk, first, kept)
             for chunk, first, start in going
-            for kept in range(start, (start if logits.is_cpu or _has_state(chunk) else chunk.drafts) + 1)
+            for kept in range(start, (start if logits.is_cpu or _needs_rounds(chunk) else chunk.drafts) + 1)
         ]
         wanted = rows_of(logits, [first + kept for _, first, kept in rows])
         samples = sample(wanted, [_draw_after(chunk, kept) for chunk, _, kept in rows])
@@ -56,10 +56,11 @@ def record(chunk: Chunk, drawn: Sample | None, result: Result, kept: int = 0) ->
 
 def _draw_after(chunk: Chunk, kept: int) -> Draw:
     assert chunk.draw, "no other chunk has logits"
-    return (
-        replace(chunk.draw, tokens=[*chunk.draw.tokens, *chunk.tokens[1 : 1 + kept]]) if kept else chunk.draw
-    )
+    if not kept:
+        return chunk.draw
+    return replace(chunk.draw, tokens=[*chunk.draw.tokens, *chunk.tokens[1 : 1 + kept]])
 
 
-def _has_state(chunk: Chunk) -> bool:
+def _needs_rounds(chunk: Chunk) -> bool:
+    """Whether a grammar or a penalty would remember a draft that is then rejected."""
     return bool(chunk.drafts and chunk.draw and (chunk.draw.processor or has_penalty(chunk.draw)))

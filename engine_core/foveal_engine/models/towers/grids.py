@@ -15,6 +15,7 @@ class GridTower(Tower):
     """Attention never crosses from one pair of frames to the next, so a pair is encoded as an image is."""
 
     any_size = True
+    has_grids = True
 
     def __init__(self, config: ModelConfig, frames: int | None = None) -> None:
         vision = config.vision_config
