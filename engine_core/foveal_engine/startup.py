@@ -27,7 +27,13 @@ from foveal_engine.worker.options import RunnerOptions, choose_options, choose_s
 from foveal_engine.worker.partition import take_partition
 from foveal_engine.worker.profile import encoder_peak, sizes_beside_encoder
 from foveal_engine.worker.runner import Runner
-from foveal_engine.worker.sizing import MIB, budget_beside_streams, choose_sizes, most_pinned
+from foveal_engine.worker.sizing import (
+    MIB,
+    budget_beside_streams,
+    choose_sizes,
+    most_pinned,
+    within_utilization,
+)
 from foveal_engine.worker.trial import try_model
 from foveal_shared.adapters import Adapter
 from foveal_shared.config import Budget, EngineConfig
@@ -65,6 +71,15 @@ def _encoder_work(model: Model) -> Callable[[int], Work]:
     return work_for
 
 
+def _usable_bytes(device: torch.device, config: EngineConfig) -> int:
+    free = free_bytes(device)
+    if device.type != "cuda":
+        return free
+    return within_utilization(
+        config, free, torch.cuda.memory_reserved(device), torch.cuda.mem_get_info(device)[1]
+    )
+
+
 def start_engine(
     config: EngineConfig,
     fault_hooks: bool = False,
@@ -85,6 +100,8 @@ def start_engine(
     )
     if placement.device.type == "cuda":
         set_up_gpu(placement.device)
+    elif config.gpu_memory_utilization:
+        logger.warning("--gpu-memory-utilization has no effect on a CPU; see --kv-cache-mb")
     with room_for_the_weights(Path(config.model), placement):
         model = load_model(
             Path(config.model),
@@ -127,7 +144,9 @@ def start_engine(
         budgets,
         unit_rows if model.attends else config.max_model_len or model.context,
         lambda rows: encoder_peak(model, placement.device, rows),
-        lambda: free_bytes(placement.device) - sum(m.mapped_bytes for m in (model, draft_model) if m),
+        lambda: (
+            _usable_bytes(placement.device, config) - sum(m.mapped_bytes for m in (model, draft_model) if m)
+        ),
         choose,
     )
     make_runner = Runner

@@ -20,6 +20,11 @@ MAX_THREADS = 1024
 MAX_STORE_GB = 2**20
 
 
+def dtype_named(name: str) -> str:
+    """Take vLLM's and torch's names too."""
+    return {"half": "float16", "float": "float32"}.get(name, name.removeprefix("torch."))
+
+
 class SpeculativeConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """vLLM's names. A match may have any length here, so its two bounds are only accepted."""
 
@@ -51,12 +56,19 @@ class LoraModule(Struct, frozen=True):
     name: Annotated[str, Meta(min_length=1)]
     path: Annotated[str, Meta(min_length=1)]  # a folder, or a name on the hub
 
+    @staticmethod
+    def fields_of(text: str) -> dict[str, str]:
+        """Split `NAME=PATH`."""
+        name, _, path = text.partition("=")
+        return {"name": name, "path": path}
+
 
 class EngineConfig(Struct, frozen=True, kw_only=True):
     """Each field is the `foveal serve` flag of the same name. `None` leaves the choice to the engine."""
 
     model: str
-    mmproj: str | None = None  # this and `tokenizer` are used up in finding the model's folder
+    revision: str | None = None  # this and the next two are used up in finding the model's folder
+    mmproj: str | None = None
     tokenizer: str | None = None
     runner: Runner = "auto"  # an engine is told one of the other two
     lora_modules: tuple[LoraModule, ...] = ()
@@ -75,6 +87,7 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
     speculative_config: SpeculativeConfig = SpeculativeConfig()
     encoder_cache_mb: Mebibytes | None = None
     kv_cache_mb: Mebibytes | None = None
+    gpu_memory_utilization: Annotated[float, Meta(ge=0.01, le=1)] | None = None
     engine_timeout: Seconds = 10
     stall_timeout: Seconds = 60
     engines: Annotated[int, Meta(ge=1, le=MAX_ENGINES)] = 1

@@ -53,7 +53,7 @@ def test_help_imports_no_slow_library(command):
         ("serve a/b --max_model_len=9", "no flag --max_model_len; did you mean --max-model-len?"),
         ("serve -port 80", "did you mean --port?"),
         ("serve --max-model 9", "did you mean --max-model-len?"),
-        ("serve a/b --gpu-memory-utilization 0.9", "size the caches with --kv-cache-mb"),
+        ("serve a/b --mm-processor-cache-gb 4", "use --encoder-cache-mb"),
         ("serve --model a/b", "as in `foveal serve MODEL`"),
         ("serve --xyzzy", "no flag --xyzzy\n`foveal serve --help` lists"),
         ("run-batch --input a", "did you mean --input-file?"),
@@ -83,7 +83,7 @@ async def test_a_port_that_is_taken_while_the_model_loads_is_reported_too(server
     with bind("127.0.0.1", 0) as first, bind(*first.getsockname()) as second:
         first.listen()
         with pytest.raises(StartError, match="give another --port"):
-            async with listening(server.pipeline, "model", ServerConfig(), second):
+            async with listening(server.pipeline, ServerConfig(served_model_name=("model",)), second):
                 pass
 
 

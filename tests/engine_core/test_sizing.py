@@ -1,6 +1,6 @@
 import pytest
 
-from foveal_engine.worker.sizing import MIB, choose_sizes
+from foveal_engine.worker.sizing import MIB, choose_sizes, within_utilization
 from foveal_shared.config import EngineConfig
 
 
@@ -17,6 +17,16 @@ def test_the_caches_grow_with_the_free_memory_and_leave_most_of_it():
 def test_engines_on_a_cpu_share_the_default_sizes_and_a_stated_size_is_for_each():
     assert sizes(1000, engines=2) == sizes(500)
     assert sizes(1000, engines=2, kv_cache_mb=800).blocks == 800
+
+
+def test_a_share_of_the_gpu_counts_the_weights_and_never_exceeds_what_is_free():
+    def usable(share, free):
+        config = EngineConfig(model="", gpu_memory_utilization=share)
+        return within_utilization(config, free * MIB, held=100 * MIB, total=1000 * MIB) / MIB
+
+    assert [usable(None, 850), usable(0.5, 850), usable(0.5, 300)] == [850, 400, 300]
+    with pytest.raises(ValueError, match=r"0\.05 allows 50 MiB, but the model takes 100 MiB"):
+        usable(0.05, 850)
 
 
 def test_flags_set_the_caches():

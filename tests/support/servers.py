@@ -138,7 +138,7 @@ async def serving(folder, fault_hooks=False, new_fork_servers=False, **settings)
     def take(kind):
         return kind(**{key: settings.pop(key) for key in kind.__struct_fields__ if key in settings})
 
-    settings = {"dtype": "float32", "shutdown_timeout": 0} | settings
+    settings = {"dtype": "float32", "shutdown_timeout": 0, "served_model_name": ("model",)} | settings
     if settings.get("engines", 1) > max(torch.cuda.device_count(), 1):  # each would need a GPU of its own
         settings.setdefault("device", "cpu")
     media, server = take(MediaConfig), take(ServerConfig)
@@ -162,7 +162,7 @@ async def serving(folder, fault_hooks=False, new_fork_servers=False, **settings)
         async with (
             started() as pipeline,
             # A test blocks this loop while transformers runs, and its idle connections must outlast that.
-            listening(pipeline, "model", server, listener, keep_alive=3600) as url,
+            listening(pipeline, server, listener, keep_alive=3600) as url,
             openai.AsyncOpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0) as client,
             openai.AsyncOpenAI(base_url=f"{url}/v1", **_STRICT) as strict,
             anthropic.AsyncAnthropic(base_url=url, **_STRICT) as other,
@@ -196,7 +196,7 @@ def foveal_serve(folder, *arguments, program=FOVEAL, env=None):
         command = [program, "serve", *map(str, arguments), "--port", "0"]
         process = subprocess.Popen(command, cwd=folder, env=env, stdout=file, stderr=file)
     try:
-        while not (found := re.search(r"serving .* at (http://\S+)\n", log.read_text())):
+        while not (found := re.search(r"serving .* at (https?://\S+)\n", log.read_text())):
             assert process.poll() is None, log.read_text()
             time.sleep(0.1)
         yield Command(process, log, found[1])

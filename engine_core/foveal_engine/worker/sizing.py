@@ -117,6 +117,19 @@ def choose_sizes(
     )
 
 
+def within_utilization(config: EngineConfig, free: int, held: int, total: int) -> int:
+    """The bytes of a GPU that are free for an engine which holds `held` already."""
+    if config.gpu_memory_utilization is None:
+        return free
+    allowed = int(config.gpu_memory_utilization * total)
+    if held >= allowed:
+        raise ValueError(
+            f"--gpu-memory-utilization {config.gpu_memory_utilization:g} allows {allowed // MIB} MiB, "
+            f"but the model takes {held // MIB} MiB; raise it"
+        )
+    return min(free, allowed - held)
+
+
 def budget_beside_streams(config: EngineConfig, device: str, threads: int, token_flops: float) -> int | None:
     """The tokens of prefill that a step takes by default on a CPU, while streams wait for it."""
     if device != "cpu" or config.max_num_batched_tokens:

@@ -7,7 +7,14 @@ from typing import TYPE_CHECKING, Any, get_args
 
 from msgspec import convert
 
-from foveal.cli.values import json_object, lora_module, speculative_config, within
+from foveal.cli.values import (
+    context_length,
+    json_object,
+    lora_module,
+    speculative_config,
+    token_count,
+    within,
+)
 from foveal.media.config import MediaConfig
 from foveal.server.config import ServerConfig
 from foveal_shared.config import (
@@ -19,6 +26,7 @@ from foveal_shared.config import (
     ModelImpl,
     Quantization,
     Runner,
+    dtype_named,
 )
 
 if TYPE_CHECKING:
@@ -32,11 +40,13 @@ def add_loading_flags(parser: argparse._ActionsContainer, dtype: DType = "auto")
     add("--device", help="auto, cpu, cuda or cuda:N (auto: CUDA if there is one)")
     add(
         "--dtype",
+        type=dtype_named,
         choices=get_args(DType),
         default=dtype,
         help="auto is the fastest on this device (%(default)s)",
     )
     add("--quantization", choices=get_args(Quantization), help="round the weights as they load (none)")
+    add("--revision", metavar="REV", help="the model's branch, tag or commit on the hub (main)")
     add("--mmproj", metavar="FILE", help="a GGUF model's tower (the one beside it)")
     add("--tokenizer", metavar="MODEL", help="a checkpoint to take the tokenizer and processor from (MODEL)")
     add(
@@ -69,7 +79,13 @@ def add_engine_flags(parser: argparse.ArgumentParser, dtype: DType = "auto") -> 
 def add_model_flags(parser: argparse.ArgumentParser) -> None:
     """Add the flags that `serve` and `run-batch` share."""
     add, count, mebibytes = parser.add_argument, within(int, 1), within(float, 0)
-    add("--served-model-name", metavar="NAME", help="the name that requests use (MODEL)")
+    add(
+        "--served-model-name",
+        nargs="+",
+        action="extend",
+        metavar="NAME",
+        help="the names that requests use; replies carry the first (MODEL)",
+    )
     add_engine_flags(parser)
     add("--runner", choices=get_args(Runner), help="pooling makes a generating model embed (auto)")
     add(
@@ -83,9 +99,14 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
     add("--max-lora-rank", type=count, metavar="N", help="refuse an adapter of a higher rank (no limit)")
     add("--enable-lora", action="store_true", help="vLLM's flag; it changes nothing")
     add("--chat-template", metavar="FILE", help="a Jinja file, or the template's text (the model's)")
-    add("--max-model-len", type=count, metavar="N", help="tokens of prompt and answer together (the model's)")
+    add(
+        "--max-model-len",
+        type=context_length,
+        metavar="N",
+        help="tokens of prompt and answer together, such as 8192 or 8K (the model's)",
+    )
     add("--max-num-seqs", type=count, metavar="N", help="choices that run at once (64)")
-    add("--max-num-batched-tokens", type=count, metavar="N", help="tokens a step (256; 4096 on CUDA)")
+    add("--max-num-batched-tokens", type=token_count, metavar="N", help="tokens a step (256; 4096 on CUDA)")
     add(
         "--enable-prefix-caching",
         action=argparse.BooleanOptionalAction,
@@ -99,6 +120,12 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
     )
     add("--encoder-cache-mb", type=mebibytes, metavar="MB", help="0 turns reuse off (from the free memory)")
     add("--kv-cache-mb", type=mebibytes, metavar="MB", help="the KV cache's size (from the free memory)")
+    add(
+        "--gpu-memory-utilization",
+        type=within(float, 0.01, 1),
+        metavar="SHARE",
+        help="the share of a GPU's memory that the weights and caches are sized within (all that is free)",
+    )
     add(
         "--mm-processor-kwargs",
         type=json_object,
@@ -122,6 +149,7 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
     )
     add(
         "--engines",
+        "--data-parallel-size",
         type=within(int, 1, MAX_ENGINES),
         metavar="N",
         help="engine processes, each with one GPU or a share of the CPU cores (1)",
@@ -152,6 +180,13 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
     add("--response-cache-mb", type=mebibytes, metavar="MB", help="memory for previous_response_id (256)")
 
 
+def take_model_from_names(arguments: argparse.Namespace) -> None:
+    """In `--served-model-name NAME MODEL`, the flag has taken both words."""
+    is_given = arguments.model is not DEFAULT_MODEL or vars(arguments).get("config")
+    if not is_given and len(arguments.served_model_name or ()) > 1:
+        arguments.model = arguments.served_model_name.pop()
+
+
 @contextmanager
 def early_fork_server(arguments: argparse.Namespace) -> Iterator["ForkServer"]:
     """Start the engine's fork server first, so that its slow imports overlap the rest of the start."""
@@ -169,6 +204,8 @@ def read_configs(arguments: argparse.Namespace) -> tuple[EngineConfig, MediaConf
     from foveal.models.download import with_models_found
 
     given = _given(arguments)
+    names = tuple(dict.fromkeys(given.get("served_model_name") or [arguments.model]))
+    given["served_model_name"] = names
     config = with_models_found(convert(given, EngineConfig))
     return config, convert(given, MediaConfig), convert(given, ServerConfig)
 

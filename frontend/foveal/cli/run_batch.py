@@ -8,7 +8,13 @@ from collections.abc import Coroutine
 from pathlib import Path
 from typing import Any
 
-from foveal.cli.model_flags import DEFAULT_MODEL, add_model_flags, early_fork_server, read_configs
+from foveal.cli.model_flags import (
+    DEFAULT_MODEL,
+    add_model_flags,
+    early_fork_server,
+    read_configs,
+    take_model_from_names,
+)
 from foveal.cli.values import within
 from foveal.errors import BatchError, quoted
 from foveal_shared.keys import digest
@@ -17,6 +23,7 @@ _MAX_TOKENS = 4096
 # With the prompt and the schema, the flags that decide an answer.
 _DECIDING = (
     "model",
+    "revision",
     "mmproj",
     "tokenizer",
     "quantization",
@@ -49,6 +56,7 @@ def add_to(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    take_model_from_names(arguments)
     arguments.model = arguments.named_model or arguments.model
     (_run_requests if arguments.prompt is None else _run_question)(arguments)
 
@@ -63,7 +71,6 @@ def _run_requests(arguments: argparse.Namespace) -> None:
         arguments.model = str(others.pop())  # MODEL may come anywhere
     if others or path.is_dir() or arguments.schema or arguments.max_tokens:
         raise BatchError("a folder, several files, --schema and --max-tokens need a question; give --prompt")
-    name = arguments.served_model_name or arguments.model
     with (
         open_requests(path, arguments.model) as requests,
         open_results(arguments.output_file, requests) as results,
@@ -72,7 +79,7 @@ def _run_requests(arguments: argparse.Namespace) -> None:
             print(f"{kept} results of an earlier run are kept", file=sys.stderr)
         if kept < len(requests.ids):
             with early_fork_server(arguments) as fork_server:
-                _run(answer_all(*read_configs(arguments), name, fork_server, requests, results))
+                _run(answer_all(*read_configs(arguments), fork_server, requests, results))
         results.finish()
     _report("requests", len(results), results.failed, results.first_failure)
 

@@ -3,8 +3,9 @@
 import argparse
 import os
 
-from foveal.cli.model_flags import add_model_flags, early_fork_server, read_configs
-from foveal.cli.values import ExtendOrigins, api_key, host_name, within
+from foveal.cli.config_file import CONFIG_FLAG
+from foveal.cli.model_flags import add_model_flags, early_fork_server, read_configs, take_model_from_names
+from foveal.cli.values import ExtendOrigins, api_key, host_name, root_path, within
 from foveal.errors import StartError
 
 DEFAULT_PORT = 8000
@@ -15,7 +16,13 @@ def add_to(parser: argparse.ArgumentParser) -> None:
     add, count, mebibytes = parser.add_argument, within(int, 1), within(float, 0)
     add("--host", default="127.0.0.1", help="the address to listen on (%(default)s)")
     add("--port", type=within(int, 0, 65535), default=DEFAULT_PORT, help="0 takes a free one (%(default)s)")
+    add(CONFIG_FLAG, metavar="FILE", help="these flags as YAML; the command line wins")
     add_model_flags(parser)
+    add("--ssl-certfile", metavar="FILE", help="serve HTTPS with this certificate chain, in PEM (plain HTTP)")
+    add("--ssl-keyfile", metavar="FILE", help="its private key (in the certificate's file)")
+    add(
+        "--root-path", type=root_path, metavar="/PATH", help="the prefix under which a proxy shows the server"
+    )
     add(
         "--allowed-origins",
         nargs="+",
@@ -52,6 +59,7 @@ def add_to(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    take_model_from_names(arguments)
     if not arguments.api_key and KEY_VARIABLE in os.environ:
         arguments.api_key = os.environ[KEY_VARIABLE].split()
         if not arguments.api_key:
@@ -61,11 +69,10 @@ def run(arguments: argparse.Namespace) -> None:
 
         from foveal.server.middleware import is_local
         from foveal.server.server import bind, serve
+        from foveal.server.tls import tls_context
 
-        name = arguments.served_model_name or arguments.model
-        with bind(arguments.host, arguments.port) as listener:
-            if is_local(listener.getsockname()[0]) and not is_local(
-                arguments.host
-            ):  # this machine's host name
-                arguments.allowed_hosts = [*(arguments.allowed_hosts or ()), arguments.host]
-            uvloop.run(serve(*read_configs(arguments), name, listener, fork_server))
+        tls, host = tls_context(arguments.ssl_certfile, arguments.ssl_keyfile), arguments.host
+        with bind(host, arguments.port) as listener:
+            if is_local(listener.getsockname()[0]) and not is_local(host):  # this machine's host name
+                arguments.allowed_hosts = [*(arguments.allowed_hosts or ()), host]
+            uvloop.run(serve(*read_configs(arguments), listener, tls, fork_server))

@@ -4,6 +4,7 @@ import argparse
 import json
 import re
 from collections.abc import Callable
+from fractions import Fraction
 from typing import Any, TypeVar
 
 import msgspec
@@ -12,6 +13,7 @@ from foveal_shared.config import LoraModule, SpeculativeConfig
 
 Number = TypeVar("Number", int, float)
 
+_MULTIPLES = {"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}
 _HOST = re.compile(r"\*|([\w.-]+|\[[0-9a-fA-F:.]+\])(:\d+)?")
 _ORIGIN = re.compile(r"\*|null|[a-zA-Z][\w+.-]*://[^/*\s]+/?")
 
@@ -27,6 +29,24 @@ def within(kind: type[Number], low: float, high: int = 2**31) -> Callable[[str],
         raise argparse.ArgumentTypeError(f"{text!r} is not {noun} from {low} to {high}")
 
     return parse
+
+
+def token_count(text: str) -> int:
+    """As in vLLM, `8k` is 8,000 and `8K` is 8,192."""
+    if found := re.fullmatch(r"(\d{1,10}(?:\.\d+)?)([kKmM])", text):
+        text = str(int(Fraction(found[1]) * _MULTIPLES[found[2]]))
+    return within(int, 1)(text)
+
+
+def context_length(text: str) -> int | None:
+    """vLLM's `auto` and -1 ask for the longest context that fits, which is the default here."""
+    return None if text in ("auto", "-1") else token_count(text)
+
+
+def root_path(text: str) -> str:
+    if not re.fullmatch(r"(/?[\w~@:+-][\w.~@:+-]*(/[\w~@:+-][\w.~@:+-]*)*)?/?", text, re.ASCII):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a path like /models/foveal")
+    return f"/{text.strip('/')}".rstrip("/")
 
 
 def api_key(text: str) -> str:
@@ -75,8 +95,7 @@ def json_object(text: str) -> dict[str, object]:
 
 def lora_module(text: str) -> LoraModule:
     """As vLLM, this takes `NAME=PATH`, or a JSON object with those two."""
-    name, _, path = text.partition("=")
-    given = json_object(text) if text.lstrip().startswith("{") else {"name": name, "path": path}
+    given = json_object(text) if text.lstrip().startswith("{") else LoraModule.fields_of(text)
     try:
         return msgspec.convert(given, LoraModule)
     except msgspec.ValidationError:

@@ -7,9 +7,7 @@ from typing import Any, ClassVar, get_args
 from foveal.media.config import MediaConfig
 from foveal.server.config import ServerConfig
 from foveal.server.reading.fields import Fields, Reader, Unsupported, convert
-from foveal_shared.config import EngineConfig, Quantization
-
-_DTYPES = {"half": "float16", "float": "float32"}
+from foveal_shared.config import EngineConfig, LoraModule, Quantization, dtype_named
 
 
 class _Others(Fields, frozen=True):
@@ -19,9 +17,8 @@ class _Others(Fields, frozen=True):
         "override_generation_config": ({},),
         "own_adapter": (),
         "quantization": get_args(Quantization),
-        "revision": ("main",),
     }
-    ignored = frozenset({"host", "port", "served_model_name", "enable_lora"}).union(
+    ignored = frozenset({"host", "port", "enable_lora"}).union(
         EngineConfig.__struct_fields__, MediaConfig.__struct_fields__, ServerConfig.__struct_fields__
     )
 
@@ -37,15 +34,10 @@ def read_settings(reader: Reader, given: dict[str, Any]) -> tuple[EngineConfig, 
     if isinstance(modules := given.get("lora_modules"), Mapping):
         given["lora_modules"] = [{"name": name, "path": str(path)} for name, path in modules.items()]
     elif isinstance(modules, list | tuple):  # as the flag takes them
-        pairs = (
-            dict(zip(("name", "path"), m.split("=", 1), strict=False)) if isinstance(m, str) else m
-            for m in modules
-        )
-        given["lora_modules"] = list(pairs)
+        given["lora_modules"] = [LoraModule.fields_of(m) if isinstance(m, str) else m for m in modules]
     if "device" in given:
         given["device"] = str(given["device"])
     if "dtype" in given:
-        dtype = str(given["dtype"]).removeprefix("torch.")
-        given["dtype"] = _DTYPES.get(dtype, dtype)
+        given["dtype"] = dtype_named(str(given["dtype"]))
     seed = reader.read(_Others, given).seed  # first, since it names what is not supported
     return convert(given, EngineConfig), convert(given, MediaConfig), seed

@@ -1,6 +1,7 @@
 """Find a model's folder: on this machine, on the hub, or put together from GGUF files."""
 
 import atexit
+import logging
 import os
 import shutil
 import tempfile
@@ -24,13 +25,17 @@ from foveal.models.sentence_files import NESTED_FILES
 from foveal_shared.config import EngineConfig, LoraModule
 from foveal_shared.weights import GGUF_INDEX, INDEX, SINGLE, weight_files
 
+logger = logging.getLogger(__name__)
+
 _OF_THE_WEIGHTS = ("config.json", INDEX, GGUF_INDEX, peft.CONFIG)  # `--tokenizer` brings none of these
 
 
 def with_models_found(config: EngineConfig) -> EngineConfig:
     """Put folders in place of the names of the model, of its adapters and of its draft model."""
     remote = bool(config.backend)
-    path = _locate(config.model, config.trust_remote_code, remote, with_tower=not config.mmproj)
+    path = _locate(
+        config.model, config.revision, config.trust_remote_code, remote, with_tower=not config.mmproj
+    )
     is_whole = (path / "config.json").exists() and (remote or _has_weights(path))
     own = (
         LoraModule(config.model, str(path))
@@ -66,7 +71,7 @@ def find_model(
     tokenizer: str | None = None,
 ) -> Path:
     """A checkpoint's folder is returned as it is. For `remote` workers, its weights are not downloaded."""
-    path = _locate(model, trust_remote_code, remote, with_tower=not mmproj)
+    path = _locate(model, None, trust_remote_code, remote, with_tower=not mmproj)
     return _assembled(path, model, remote, mmproj, tokenizer)
 
 
@@ -117,10 +122,14 @@ def _assembled(path: Path, model: str, remote: bool, mmproj: str | None, tokeniz
     return _folder_of({**files, **(_tokenizer_files(tokenizer) if tokenizer else {})}, path.stem)
 
 
-def _locate(model: str, trust_remote_code: bool, remote: bool, with_tower: bool) -> Path:
+def _locate(
+    model: str, revision: str | None, trust_remote_code: bool, remote: bool, with_tower: bool
+) -> Path:
     """A checkpoint's folder, or a GGUF file. A link to one is not followed, so its tower stays beside it."""
     name, _, tag = (model, "", "") if os.path.exists(os.path.expanduser(model)) else model.partition(":")
     path = Path(os.path.abspath(os.path.expanduser(name)))
+    if revision and os.path.exists(path):
+        logger.warning("--revision has no effect, since %s is on this machine", name)
     if os.path.isdir(path):
         is_checkpoint = _has_weights(path) or (path / peft.WEIGHTS).exists()
         names = [str(file.relative_to(path)) for pattern in ("*", "*/*") for file in path.glob(pattern)]
@@ -133,7 +142,7 @@ def _locate(model: str, trust_remote_code: bool, remote: bool, with_tower: bool)
         raise StartError(f"{model} is a file, but no GGUF file; give the folder that holds config.json")
     if is_gguf(name):
         raise StartError(f"there is no file {name}; for one on the hub, write OWNER/MODEL:Q4_K_M")
-    return download(name, tag or None, trust_remote_code, remote, with_tower)
+    return download(name, revision, tag or None, trust_remote_code, remote, with_tower)
 
 
 def _without_tokenizer(folder: Path, remote: bool) -> Files:

@@ -8,6 +8,7 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 from foveal.errors import StartError, quoted
@@ -28,26 +29,35 @@ _IN_THE_CACHE = re.compile(r"models--(?:[^/]*--)?([^/]+)/snapshots/[^/]+$")
 _LOG_IN = "run `hf auth login`, or set HF_TOKEN"
 
 
-def download(model: str, tag: str | None, trust_remote_code: bool, remote: bool, with_tower: bool) -> Path:
+def download(
+    model: str, revision: str | None, tag: str | None, trust_remote_code: bool, remote: bool, with_tower: bool
+) -> Path:
     """Return a checkpoint's folder, or a GGUF file. For `remote` workers, skip a checkpoint's weights."""
-    from huggingface_hub import errors  # slow, and a folder needs none of it
+    from huggingface_hub import errors, hf_hub_download  # slow, and a folder needs none of it
 
     def as_gguf(names: list[str], is_online: bool) -> Path | None:
-        return _gguf(model, tag, names, is_online, with_tower) if tag or any(map(is_gguf, names)) else None
+        if not (tag or any(map(is_gguf, names))):
+            return None
+        parts = choose_model(names, tag, model)
+        towers = towers_for(os.path.basename(parts[0]), names)[:with_tower]
+        fetch = partial(hf_hub_download, model, revision=revision, local_files_only=not is_online)
+        first, *_ = map(fetch, (*parts, *towers))
+        return Path(first)
 
+    listed = partial(_listed, model, revision)
     logger.info("looking for %s on the Hugging Face hub and in its cache", model)
-    with _explained(model):
-        if (tag or model.upper().endswith("GGUF")) and (file := as_gguf(*_listed(model))):
+    with _explained(model, revision):
+        if (tag or model.upper().endswith("GGUF")) and (file := as_gguf(*listed())):
             return file
         try:
-            folder = _checkpoint(model, trust_remote_code, remote)
+            folder = _checkpoint(model, revision, trust_remote_code, remote)
         except errors.EntryNotFoundError as error:
             is_online = isinstance(error, errors.RemoteEntryNotFoundError)
-            if file := as_gguf(*_listed(model)) if is_online else as_gguf(_in_cache(model), False):
+            if file := as_gguf(*listed()) if is_online else as_gguf(_in_cache(model, revision), False):
                 return file
             raise
         has_weights = remote or any(folder.rglob("*.safetensors"))  # GGUF files often come with a config.json
-        return folder if has_weights else as_gguf(*_listed(model)) or folder
+        return folder if has_weights else as_gguf(*listed()) or folder
 
 
 def short_name(path: str) -> str:
@@ -58,64 +68,52 @@ def short_name(path: str) -> str:
 
 def download_small_files(model: str) -> Path:
     with _explained(model):
-        return _small_files(model)
+        return _small_files(model, None)
 
 
 def download_adapter(name: str) -> Path:
     with _explained(name):
-        return _adapter(name)
+        return _small_files(name, None, peft.WEIGHTS)
 
 
-def _checkpoint(model: str, trust_remote_code: bool, remote: bool) -> Path:
+def _checkpoint(model: str, revision: str | None, trust_remote_code: bool, remote: bool) -> Path:
     from huggingface_hub import errors, hf_hub_download, snapshot_download
 
     # An architecture that cannot run is refused before its gigabytes are fetched.
     try:
-        folder = os.path.dirname(hf_hub_download(model, "config.json"))
+        folder = os.path.dirname(hf_hub_download(model, "config.json", revision=revision))
     except errors.EntryNotFoundError as error:
         with suppress(errors.EntryNotFoundError):
             is_offline = isinstance(error, errors.LocalEntryNotFoundError)
-            hf_hub_download(model, peft.CONFIG, local_files_only=is_offline)
-            return _adapter(model, remote)
+            hf_hub_download(model, peft.CONFIG, revision=revision, local_files_only=is_offline)
+            return _small_files(model, revision, *[peft.WEIGHTS] * (not remote))
         raise error
     choose_family(ModelSource(folder, trust_remote_code), remote)
-    snapshot = _small_files(model, *[CODE_FILES] * trust_remote_code)
+    snapshot = _small_files(model, revision, *[CODE_FILES] * trust_remote_code)
     if remote:
         return snapshot
     weights = [SINGLE, peft.WEIGHTS, *map(glob.escape, _weight_names(snapshot))]
     return Path(snapshot_download(model, revision=snapshot.name, allow_patterns=weights))
 
 
-def _adapter(model: str, remote: bool = False) -> Path:
-    return _small_files(model, *[peft.WEIGHTS] * (not remote))
-
-
-def _small_files(model: str, *others: str) -> Path:
+def _small_files(model: str, revision: str | None, *others: str) -> Path:
     from huggingface_hub import snapshot_download
 
-    snapshot = Path(snapshot_download(model, allow_patterns=[*SMALL_FILES, *others], ignore_patterns="*/*"))
+    wanted = [*SMALL_FILES, *others]
+    snapshot = Path(snapshot_download(model, revision=revision, allow_patterns=wanted, ignore_patterns="*/*"))
     if (snapshot / MODULES).exists():
         snapshot_download(model, revision=snapshot.name, allow_patterns=[*NESTED_FILES])
     return snapshot
 
 
-def _gguf(model: str, tag: str | None, names: list[str], is_online: bool, with_tower: bool) -> Path:
-    from huggingface_hub import hf_hub_download
-
-    parts = choose_model(names, tag, model)
-    towers = towers_for(os.path.basename(parts[0]), names)[:with_tower]
-    paths = [hf_hub_download(model, name, local_files_only=not is_online) for name in (*parts, *towers)]
-    return Path(paths[0])
-
-
-def _listed(model: str) -> tuple[list[str], bool]:
+def _listed(model: str, revision: str | None) -> tuple[list[str], bool]:
     """A repository's files, and whether the hub named them. If it did not, they are those in the cache."""
     from huggingface_hub import model_info
 
     try:
-        info = model_info(model, expand=["siblings", "gguf"], timeout=10)
+        info = model_info(model, revision=revision, expand=["siblings", "gguf"], timeout=10)
     except Exception:
-        if cached := _in_cache(model):
+        if cached := _in_cache(model, revision):
             return cached, False
         raise
     # The hub reads one of the files, which may be the tower's.
@@ -124,24 +122,23 @@ def _listed(model: str) -> tuple[list[str], bool]:
     return [file.rfilename for file in info.siblings or ()], True
 
 
-def _in_cache(model: str) -> list[str]:
+def _in_cache(model: str, revision: str | None) -> list[str]:
     from huggingface_hub import constants
 
     folder = Path(constants.HF_HUB_CACHE, f"models--{model.replace('/', '--')}")
-    if not (folder / "refs/main").is_file():
-        return []
-    snapshot = folder / "snapshots" / (folder / "refs/main").read_text().strip()
+    ref = folder / "refs" / (revision or "main")
+    snapshot = folder / "snapshots" / (ref.read_text().strip() if ref.is_file() else revision or "main")
     return [str(path.relative_to(snapshot)) for path in snapshot.rglob("*")]
 
 
 @contextmanager
-def _explained(model: str) -> Iterator[None]:
+def _explained(model: str, revision: str | None = None) -> Iterator[None]:
     try:
         yield
     except StartError:
         raise
     except Exception as error:  # the hub's errors share no base class with those of its HTTP client
-        raise StartError(f"{model} is not a folder, and {_explain(model, error)}") from error
+        raise StartError(f"{model} is not a folder, and {_explain(model, revision, error)}") from error
 
 
 def _weight_names(folder: Path) -> list[str]:
@@ -151,7 +148,7 @@ def _weight_names(folder: Path) -> list[str]:
         raise StartError(str(error)) from error
 
 
-def _explain(model: str, error: Exception) -> str:
+def _explain(model: str, revision: str | None, error: Exception) -> str:
     """Say why a download failed, and what to do about it."""
     from huggingface_hub import constants, errors
 
@@ -162,12 +159,15 @@ def _explain(model: str, error: Exception) -> str:
         return f"the hub has it behind a gate; accept its terms at {hub}/{model}, then {_LOG_IN}"
     if isinstance(error, errors.RepositoryNotFoundError):
         return f"the hub has no such model; check the spelling, and if it is private, {_LOG_IN}{_hint(model)}"
+    if isinstance(error, errors.RevisionNotFoundError):
+        return f"the hub has no branch, tag or commit {quoted(revision)} of it; check --revision"
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS):
         return f"it cannot be saved in {cache}: {error.strerror}; set HF_HOME to a folder that can take it"
     if isinstance(error, errors.RemoteEntryNotFoundError):
         return "the hub has no config.json for it, and no GGUF file; check the spelling"
     if constants.HF_HUB_OFFLINE:
-        return f"is not in {cache}; unset HF_HUB_OFFLINE to download it{_hint(model)}"
+        at = f" at --revision {quoted(revision)}" if revision else ""
+        return f"is not in {cache}{at}; unset HF_HUB_OFFLINE to download it{_hint(model)}"
     cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else error
     said = quoted(str(cause or error).strip().partition("\n")[0], 200)
     if isinstance(cause, errors.HfHubHTTPError):

@@ -12,7 +12,7 @@ from foveal.pipeline.pipeline import Pipeline
 from foveal.server import playground
 from foveal.server.config import ServerConfig
 from foveal.server.exchange import Endpoint, Exchange
-from foveal.server.middleware import HEADERS, AccessLog, CheckOrigin, RequireKey
+from foveal.server.middleware import HEADERS, AccessLog, CheckOrigin, RequireKey, StripRootPath
 from foveal.server.openai.responses import Responses
 from foveal.server.openapi import describe
 from foveal.server.realtime import RealtimeEndpoint, needs_upgrade
@@ -24,30 +24,29 @@ from foveal.server.writing import error_response
 _OPEN_PATHS = ("/health", "/ping", *playground.PATHS)
 
 
-def build_app(
-    pipeline: Pipeline, model_name: str, config: ServerConfig, is_loopback: bool = False
-) -> ASGIApp:
+def build_app(pipeline: Pipeline, config: ServerConfig, is_loopback: bool = False) -> ASGIApp:
     if len(set(config.api_key)) > 1 and not pipeline.backend.takes_tenants:
         raise StartError(
             "--backend's workers cannot keep the caches of several API keys apart, so one key could learn "
             "what another has sent; give one key, or accept that with --share-worker-caches"
         )
     table = make_routes(Responses(config.response_cache_mb, pipeline.metrics))
-    description = cache(partial(describe, table, _OPEN_PATHS if config.api_key else None))
+    description = cache(partial(describe, table, _OPEN_PATHS if config.api_key else None, config.root_path))
 
     async def openapi(exchange: Exchange) -> None:
         await exchange.reply(description())
 
-    if model_name in pipeline.adapters.named:
-        raise StartError(f"--lora-modules has an adapter with the model's own name, {model_name!r}")
-    endpoint = partial(Endpoint, pipeline, model_name, config.max_body_mb)
+    names = config.served_model_name
+    for name in pipeline.adapters.named.keys() & names:
+        raise StartError(f"--lora-modules has an adapter with the model's own name, {name!r}")
+    endpoint = partial(Endpoint, pipeline, names, config.max_body_mb)
     routes = [
         *(Route(r.path, endpoint(r.handler, bool(r.bodies), r.files), methods=r.methods) for r in table),
         Route("/openapi.json", endpoint(openapi), methods=["GET"]),
         Route(REALTIME_PATH, endpoint(needs_upgrade), methods=["GET"]),
         *playground.routes(),
     ]
-    live = WebSocketRoute(REALTIME_PATH, RealtimeEndpoint(pipeline, model_name))
+    live = WebSocketRoute(REALTIME_PATH, RealtimeEndpoint(pipeline, names))
     app: ASGIApp = RequireKey(partial(_route, Router([*routes, live])), config.api_key, _OPEN_PATHS)
     # CORS stands before the key: a browser's preflight has none, and its script must be able to read a 401.
     if config.allowed_origins:
@@ -55,7 +54,8 @@ def build_app(
         app = CORSMiddleware(app, config.allowed_origins, ["*"], ["*"], expose_headers=exposed)
     if not config.api_key:
         app = CheckOrigin(app, config.allowed_origins, config.allowed_hosts, is_loopback)
-    return AccessLog(app, routes, pipeline.metrics, logs=not config.disable_access_log)
+    app = AccessLog(app, routes, pipeline.metrics, logs=not config.disable_access_log)
+    return StripRootPath(app, config.root_path, routes) if config.root_path else app
 
 
 async def _route(router: Router, scope: Scope, receive: Receive, send: Send) -> None:

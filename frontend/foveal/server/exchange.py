@@ -37,7 +37,11 @@ T = TypeVar("T")
 KEEP_ALIVE_SECONDS = 5
 INLINE_BYTES = 2**15
 _TRIM_BYTES, _TRIM_DELAY_SECONDS = 2**25, 0.5
-_EVENT_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
+_EVENT_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),  # or nginx may hold events back
+]
 
 _freed_bytes = 0  # of bodies, since the heap was last trimmed
 
@@ -50,8 +54,8 @@ class Exchange:
     body_bytes = 0
     _idle: Callable[[], object]
 
-    def __init__(self, pipeline: Pipeline, model_name: str, request: Request, send: Send) -> None:
-        self.pipeline, self.model_name, self.request = pipeline, model_name, request
+    def __init__(self, pipeline: Pipeline, names: Sequence[str], request: Request, send: Send) -> None:
+        self.pipeline, self.names, self.request = pipeline, names, request
         self.adapter: Adapter | None = None
         self.reader = Reader()
         self.record: Record = request.scope[RECORD]
@@ -59,6 +63,11 @@ class Exchange:
         self._send, self._path = send, request.scope["path"]
         self._streaming = self._silent = self._named = False
         self._failure: Callable[[Failure], object] = partial(error_body, path=self._path)
+
+    @property
+    def model_name(self) -> str:
+        """The name that the reply carries."""
+        return self.adapter.name if self.adapter else self.names[0]
 
     async def read_body(self, most_bytes: float, takes_files: bool) -> None:
         """Receive and parse the body. The limits apply to its declared length, and then to what arrives."""
@@ -114,9 +123,8 @@ class Exchange:
             yield generation
 
     def choose_model(self, name: str | None) -> None:
-        """If the name is an adapter's, the request runs with that, and its reply has that name."""
-        if adapter := adapter_named(self.pipeline, self.model_name, name):
-            self.adapter, self.model_name = adapter, adapter.name
+        """If the name is an adapter's, the request runs with that."""
+        self.adapter = adapter_named(self.pipeline, self.names, name)
 
     async def reply(self, content: object, status: int = 200) -> None:
         await self.reply_with(msgspec.json.encode(content), "application/json", status)
@@ -186,14 +194,14 @@ class Endpoint:
     """The ASGI application around one handler. It turns the handler's errors into replies."""
 
     pipeline: Pipeline
-    model_name: str
+    names: Sequence[str]
     max_body_mb: float
     handler: Handler
     has_body: bool = False
     takes_files: bool = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        exchange = Exchange(self.pipeline, self.model_name, Request(scope, receive), send)
+        exchange = Exchange(self.pipeline, self.names, Request(scope, receive), send)
         try:
             await (self._admit_and_handle(exchange) if self.has_body else self.handler(exchange))
         except ClientDisconnect:
@@ -213,11 +221,11 @@ class Endpoint:
                 await first_of(self.handler(exchange), exchange.disconnected(), exchange.keep_alive())
 
 
-def adapter_named(pipeline: Pipeline, served: str, name: str | None) -> Adapter | None:
+def adapter_named(pipeline: Pipeline, served: Sequence[str], name: str | None) -> Adapter | None:
     """`None` for the model itself. Any other name is a 404."""
     family, adapters = pipeline.checkpoint.family, pipeline.adapters.named
-    if name not in (None, "", served, *adapters, *(family.aliases if family else ())):
-        names = ", ".join(map(repr, (served, *adapters)))
+    if name not in (None, "", *served, *adapters, *(family.aliases if family else ())):
+        names = ", ".join(map(repr, (*served, *adapters)))
         raise RequestError(f"model {quoted(name)} does not exist here; this server has {names}", "model", 404)
     return adapters.get(name or "")
 

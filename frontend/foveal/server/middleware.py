@@ -1,4 +1,4 @@
-"""The ASGI middleware in front of the routes: the access log, the origin check and the API key."""
+"""The ASGI middleware in front of the routes: the root path, the access log, the origin check and the key."""
 
 import ipaddress
 import logging
@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from urllib.parse import unquote_to_bytes
 
 from starlette.datastructures import Headers
+from starlette.responses import RedirectResponse
 from starlette.routing import Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -39,6 +40,27 @@ class Record:
     status: int = HUNG_UP  # of the outcome: a stream that began with 200 may still fail
 
 
+class StripRootPath:
+    """Serves each route with and without `--root-path` before it, since a proxy may or may not remove it."""
+
+    def __init__(self, app: ASGIApp, root: str, routes: Sequence[Route]) -> None:
+        self._app, self._root, self._routes = app, root, routes
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        app, path = self._app, scope["path"]
+        if not _route_of(path, self._routes):
+            if path == self._root:  # the playground's links are relative
+                app = RedirectResponse(f"{path}/")
+            # The router would redirect a trailing slash, to an address that lacks the prefix.
+            inner = path.removeprefix(self._root) if path.startswith(f"{self._root}/") else path
+            scope["path"] = inner.rstrip("/") or "/"
+        await app(scope, receive, send)
+
+
+def _route_of(path: str, routes: Sequence[Route]) -> str | None:
+    return next((route.path_format for route in routes if route.path_regex.fullmatch(path)), None)
+
+
 class AccessLog:
     """Gives a request its id and timing headers, and when it ends, counts it and writes its log line."""
 
@@ -46,8 +68,7 @@ class AccessLog:
         self._app, self._routes, self._metrics, self._logs = app, routes, metrics, logs
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        route = next((r.path_format for r in self._routes if r.path_regex.fullmatch(scope["path"])), None)
-        record = scope[RECORD] = Record(_id_for(scope), route)
+        record = scope[RECORD] = Record(_id_for(scope), _route_of(scope["path"], self._routes))
         scope[LOG] = self._log
 
         def send_with_headers(message: Message) -> Awaitable[None]:

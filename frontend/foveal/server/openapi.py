@@ -1,13 +1,12 @@
 """Build `/openapi.json` from the structs that read the requests and write the replies."""
 
 from collections.abc import Collection, Sequence
-from importlib.metadata import version
 
 import msgspec
 
 from foveal.server.openai.responses.reply import DeletedResponse
 from foveal.server.reading.fields import schema_of
-from foveal.server.routes import ApiRoute, Health
+from foveal.server.routes import VERSION, ApiRoute, Health
 from foveal.server.writing import AnthropicError, Json, OpenAIError, is_anthropic
 
 _TEXT, _FILE = {"type": "string"}, {"type": "string", "format": "binary"}
@@ -21,7 +20,7 @@ _HEADERS = {
 }
 
 
-def describe(routes: Sequence[ApiRoute], open_paths: Collection[str] | None) -> Json:
+def describe(routes: Sequence[ApiRoute], open_paths: Collection[str] | None, root_path: str) -> Json:
     """Return the OpenAPI document. `open_paths` need no API key, and are `None` on a server without keys."""
     paths: Json = {}
     components: Json = {}
@@ -33,7 +32,8 @@ def describe(routes: Sequence[ApiRoute], open_paths: Collection[str] | None) -> 
     about = "A serving engine for models that read images, video and sound."
     return {
         "openapi": "3.1.0",
-        "info": {"title": "Foveal", "version": version("foveal"), "description": about},
+        "info": {"title": "Foveal", "version": VERSION, "description": about},
+        "servers": [{"url": root_path or "/"}],
         "paths": paths,
         "components": {"schemas": components, "securitySchemes": _KEYS},
     }

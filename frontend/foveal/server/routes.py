@@ -3,6 +3,7 @@
 import time
 from collections.abc import Sequence
 from functools import partial
+from importlib.metadata import version
 from typing import NamedTuple
 
 from msgspec import convert
@@ -28,6 +29,8 @@ from foveal.server.reading.fields import Fields, has_field
 from foveal.server.reading.parts import PromptFields
 from foveal.server.writing import Json, Reply
 
+VERSION = version("foveal")
+
 Body = tuple[type[Fields], ...]  # the structs among which the fields of one JSON object are split
 
 
@@ -51,6 +54,10 @@ class ModelCard(Reply, tag_field="object", tag="model"):
 
 class Models(Reply, tag_field="object", tag="list"):
     data: list[ModelCard]
+
+
+class Version(Reply):
+    version: str
 
 
 class Health(Reply):
@@ -113,6 +120,7 @@ def make_routes(responses: Responses) -> list[ApiRoute]:
                  files=True),
         ApiRoute("/v1/models", models, "Name the model", [], [Models], methods=["GET"]),
         ApiRoute("/v1/models/{id:path}", models, "One model", [], [ModelCard], methods=["GET"]),
+        ApiRoute("/version", _version, "Foveal's version", [], [Version], methods=["GET"]),
         ApiRoute("/health", _health, "200 while an engine can serve", [], [Health], methods=["GET"]),
         ApiRoute("/ping", _health, "SageMaker's name for /health", [], [Health], methods=["GET", "POST"]),
         ApiRoute("/metrics", _metrics, "Metrics in Prometheus's format", [], [], methods=["GET"]),
@@ -121,14 +129,21 @@ def make_routes(responses: Responses) -> list[ApiRoute]:
 
 
 async def _models(started: int, exchange: Exchange) -> None:
-    base, context = exchange.model_name, exchange.pipeline.backend.max_model_len
+    names, pipeline = exchange.names, exchange.pipeline
 
     def card(name: str) -> ModelCard:
-        return ModelCard(name, started, "foveal", context, None if name == base else base)
+        parent = names[0] if name in pipeline.adapters.named else None
+        return ModelCard(name, started, "foveal", pipeline.backend.max_model_len, parent)
 
     exchange.choose_model(name := exchange.request.path_params.get("id"))
-    names = base, *exchange.pipeline.adapters.named
-    await exchange.reply(card(exchange.model_name) if name else Models(list(map(card, names))))
+    if name:
+        await exchange.reply(card(name if name in names else exchange.model_name))
+    else:
+        await exchange.reply(Models(list(map(card, (*names, *pipeline.adapters.named)))))
+
+
+async def _version(exchange: Exchange) -> None:
+    await exchange.reply(Version(VERSION))
 
 
 async def _health(exchange: Exchange) -> None:

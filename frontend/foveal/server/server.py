@@ -7,6 +7,7 @@ import gc
 import logging
 import resource
 import socket
+import ssl
 from collections.abc import AsyncIterator, Iterator
 from functools import partial
 from typing import Any, cast
@@ -60,8 +61,8 @@ async def serve(
     config: EngineConfig,
     media: MediaConfig,
     server: ServerConfig,
-    model_name: str,
     listener: socket.socket,
+    tls: ssl.SSLContext | None,
     fork_server: ForkServer,
 ) -> None:
     """Load the model and serve it until a signal. Raises `StartError` if the first engine cannot start."""
@@ -71,8 +72,8 @@ async def serve(
             for path in pipeline.options.unknown:
                 logger.warning("unknown option %s was ignored", quoted(path))
             gc.freeze()  # a full collection over the imported modules would pause every stream
-            async with listening(pipeline, model_name, server, listener) as url:
-                logger.info("serving %s at %s", model_name, url)
+            async with listening(pipeline, server, listener, tls) as url:
+                logger.info("serving %s at %s", ", ".join(server.served_model_name), url)
                 if not pipeline.checkpoint.task:
                     logger.info("open that address in a browser for the playground")
                 await pipeline.backend.lost()
@@ -97,7 +98,11 @@ class _Server(uvicorn.Server):
 
 @contextlib.asynccontextmanager
 async def listening(
-    pipeline: Pipeline, model_name: str, config: ServerConfig, listener: socket.socket, keep_alive: int = 5
+    pipeline: Pipeline,
+    config: ServerConfig,
+    listener: socket.socket,
+    tls: ssl.SSLContext | None = None,
+    keep_alive: int = 5,
 ) -> AsyncIterator[str]:
     """Serve inside the block, and yield the URL. Leaving waits for open requests, up to the timeout."""
     host, port = listener.getsockname()[:2]
@@ -106,8 +111,9 @@ async def listening(
     connections = Connections(_allow_many_files())
     pipeline.admission.most_requests = connections.most_requests
     options = uvicorn.Config(
-        build_app(pipeline, model_name, config, is_local(host)),
-        http=cast(Any, partial(Connection, connections)),
+        build_app(pipeline, config, is_local(host)),
+        http=cast(Any, partial(Connection, connections, root_path=config.root_path)),
+        ssl_context_factory=(lambda *_: tls) if tls else None,
         backlog=_LISTEN_BACKLOG,
         ws=WebSocket,
         ws_max_size=int(min(config.max_body_mb * MIB, MAX_MESSAGE_BYTES)),
@@ -122,13 +128,15 @@ async def listening(
     server = _Server(options)
     serving = asyncio.create_task(server.serve([listener]))
     try:
-        yield f"http://{f'[{host}]' if ':' in host else host}:{port}"
+        yield f"{'https' if tls else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
     finally:
         server.leaving.set()
         if open_requests := len(server.server_state.tasks):
             logger.info("waiting for %d open requests; Ctrl-C ends them", open_requests)
         try:
-            await asyncio.wait([serving], timeout=config.shutdown_timeout)
+            # Closing TLS waits for the client's answer, which one that is idle does not give.
+            if awaited := set(server.server_state.tasks) if tls else {serving}:
+                await asyncio.wait(awaited, timeout=config.shutdown_timeout)
         finally:
             pipeline.backend.stop("the server is shutting down")
             await asyncio.wait([serving], timeout=_GRACE_SECONDS)

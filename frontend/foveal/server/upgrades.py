@@ -20,14 +20,15 @@ class DeclinesUpgrades(HttpToolsProtocol):
 
     parser: Any
 
-    def __init__(self, **settings: Any) -> None:
+    def __init__(self, root_path: str, **settings: Any) -> None:
         super().__init__(**settings)
+        self._live_paths = REALTIME_PATH.encode(), (root_path + REALTIME_PATH).encode()
         self.parser = _RestartingParser(self)
 
     def on_headers_complete(self) -> None:
         parser = self.parser
         offers = [value.lower() for name, value in self.headers if name == b"upgrade"]
-        is_live = offers == [b"websocket"] and self.url.partition(b"?")[0] == REALTIME_PATH.encode()
+        is_live = offers == [b"websocket"] and self.url.partition(b"?")[0] in self._live_paths
         if not (parser.should_upgrade() and offers) or (is_live and self._should_upgrade()):
             super().on_headers_complete()
             return

@@ -35,6 +35,7 @@ _LOCAL = (
     "model_impl",
     "engines",
     "kv_cache_mb",
+    "gpu_memory_utilization",
     "max_num_batched_tokens",
     "enable_prefix_caching",
     "speculative_config",

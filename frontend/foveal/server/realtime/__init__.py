@@ -1,5 +1,6 @@
 """`/v1/realtime`: a WebSocket with the events of OpenAI's Realtime API."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from starlette.types import Receive, Scope, Send
@@ -19,12 +20,12 @@ class RealtimeEndpoint:
     """Admits a connection, or refuses it with the status and the body that a request would get."""
 
     pipeline: Pipeline
-    model_name: str
+    names: Sequence[str]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        pipeline, link = self.pipeline, Link(self.pipeline, self.model_name, scope, receive, send)
+        pipeline, link = self.pipeline, Link(self.pipeline, self.names, scope, receive, send)
         try:
-            link.adapter = adapter_named(pipeline, self.model_name, link.query.get("model"))
+            link.adapter = adapter_named(pipeline, self.names, link.query.get("model"))
             if isinstance(family := pipeline.checkpoint.family, Whisper):
                 session: ChatSession | TranscriptionSession = TranscriptionSession(link, family)
             elif link.query.get("intent") == "transcription":

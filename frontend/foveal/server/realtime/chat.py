@@ -59,7 +59,7 @@ class ChatSession:
         }
 
     def describe(self) -> Json:
-        model = self._link.adapter.name if self._link.adapter else self._link.model_name
+        model = self._link.adapter.name if self._link.adapter else self._link.names[0]
         names = {"id": self._id, "object": "realtime.session", "model": model}
         return self._watcher.settings.describe() | names
 
@@ -137,7 +137,7 @@ class ChatSession:
         settings: Settings = await self._link.run(
             size, read_settings, event.reader, self._pipeline, merged, path
         )
-        adapter = adapter_named(self._pipeline, self._link.model_name, settings.model)
+        adapter = adapter_named(self._pipeline, self._link.names, settings.model)
         if settings.model and adapter != self._link.adapter:
             raise bad_request(f"{path}.model", "cannot change on a connection; name it in the URL")
         if settings.opening.cache_salt != present.opening.cache_salt and (

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import math
 from collections import deque
-from collections.abc import Awaitable, Callable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from time import perf_counter
 from typing import Any, NoReturn, Protocol
 
@@ -55,9 +55,9 @@ class Session(Protocol):
 
 class Link:
     def __init__(
-        self, pipeline: Pipeline, model_name: str, scope: Scope, receive: Receive, send: Send
+        self, pipeline: Pipeline, names: Sequence[str], scope: Scope, receive: Receive, send: Send
     ) -> None:
-        self.pipeline, self.model_name = pipeline, model_name
+        self.pipeline, self.names = pipeline, names
         self.adapter: Adapter | None = None  # the one that the URL names
         self.owner: bytes = scope.get(OWNER, b"")
         self.query = QueryParams(scope["query_string"])

@@ -124,7 +124,7 @@ class TranscriptionSession:
         shown = form if form.type == "audio/pcm" else {"type": form.type}
         given = {
             "format": shown,
-            "transcription": replace(words, model=self._link.model_name),
+            "transcription": replace(words, model=self._link.names[0]),
             "turn_detection": turns,
         }
         names = {"id": self._id, "object": "realtime.transcription_session", "type": "transcription"}
@@ -142,7 +142,7 @@ class TranscriptionSession:
 
     async def _update(self, event: ClientEvent) -> None:
         settings = _updated(event.reader, self._settings, event.reader.read(_Update, event.fields).session)
-        adapter_named(self._link.pipeline, self._link.model_name, settings.words.model)
+        adapter_named(self._link.pipeline, self._link.names, settings.words.model)
         stated_language(self._whisper, settings.words.language, f"{_INPUT}.transcription.language")
         if settings.format != self._settings.format:
             if self._buffer.is_speaking or (self._buffer.held and not self._buffer.rule):

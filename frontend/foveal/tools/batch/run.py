@@ -40,7 +40,6 @@ async def answer_all(
     config: EngineConfig,
     media: MediaConfig,
     server: ServerConfig,
-    model_name: str,
     fork_server: ForkServer,
     requests: Requests,
     results: Results,
@@ -50,7 +49,7 @@ async def answer_all(
     server = replace(server, disable_access_log=True)
     pending: Iterator[Request] = (request for request in requests if request.id not in results)
     async with start_pipeline(config, media, Admission(), fork_server=fork_server) as pipeline:
-        transport = httpx.ASGITransport(build_app(pipeline, model_name, server))
+        transport = httpx.ASGITransport(build_app(pipeline, server))
         async with httpx.AsyncClient(
             transport=transport, base_url="http://foveal", trust_env=False
         ) as client:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import ssl
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ _CONNECT_SECONDS = 10
 class Connection:
     http: httpx.Client
     model: str
+    served: list[str]  # every name that the server has
 
 
 @contextlib.contextmanager
@@ -28,18 +30,20 @@ def connect(url: str, key: str | None, model: str | None) -> Iterator[Connection
     timeout = httpx.Timeout(None, connect=_CONNECT_SECONDS)
     with contextlib.ExitStack() as stack:
         try:
+            trusted = ssl.create_default_context()  # the system's authorities, or $SSL_CERT_FILE
             http = stack.enter_context(
-                httpx.Client(base_url=base, headers=headers, timeout=timeout, trust_env=False)
+                httpx.Client(base_url=base, headers=headers, timeout=timeout, verify=trusted, trust_env=False)
             )
             if (reply := http.get("/v1/models", timeout=_CONNECT_SECONDS)).status_code == 401:
                 wanted = "does not know this API key" if key else "needs an API key"
                 raise ChatError(f"the server at {base} {wanted}; give --api-key, or set FOVEAL_API_KEY")
-            listed = reply.raise_for_status().json()["data"][0]["id"]
+            served = [card["id"] for card in reply.raise_for_status().json()["data"]]
+            connection = Connection(http, model or served[0], served)
         except (httpx.HTTPError, httpx.InvalidURL, ValueError, LookupError, TypeError) as error:
             problem = str(error).partition("\n")[0] or type(error).__name__
             cause = f"cannot use the server at {quoted(base, 200)}: {problem}"
             raise ChatError(f"{cause}; start it, or leave out --url to load the model here") from error
-        yield Connection(http, model or listed)
+        yield connection
 
 
 @contextlib.contextmanager
@@ -48,8 +52,8 @@ def find_or_start(
 ) -> Iterator[Connection]:
     """Use the Foveal server on a local `port` if it serves `model`, or start one with `LLM`'s `settings`."""
     if _is_foveal(url := f"http://127.0.0.1:{port}"):
-        with connect(url, key, None) as running:
-            if model in (None, running.model):
+        with connect(url, key, model) as running:
+            if running.model in running.served:
                 yield running
                 return
     from foveal.tools.chat.embedded import embedded_server  # slow, so only when it is needed

@@ -17,13 +17,15 @@ from foveal.server.server import bind, listening
 def embedded_server(settings: dict[str, Any]) -> Iterator[tuple[str, str]]:
     """Yield the server's URL, and a random API key that keeps the machine's other users out."""
     key = secrets.token_urlsafe()
-    config = ServerConfig(api_key=(key,), shutdown_timeout=0, disable_access_log=True)
+    config = ServerConfig(
+        served_model_name=(settings["model"],), api_key=(key,), shutdown_timeout=0, disable_access_log=True
+    )
     url: concurrent.futures.Future[Any] = concurrent.futures.Future()
     with bind("127.0.0.1", 0) as listener, closing(BackgroundPipeline(Reader(), settings)) as runtime:
         pipeline = runtime.started.result()
 
         async def serve() -> None:
-            async with listening(pipeline, settings["model"], config, listener) as address:
+            async with listening(pipeline, config, listener) as address:
                 url.set_result(address)
                 await asyncio.Event().wait()
 

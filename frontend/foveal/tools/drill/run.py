@@ -81,7 +81,10 @@ async def start_drill(
 ) -> AsyncIterator[Drill]:
     """Start the server and record its answers without faults. The model's files are never modified."""
     server = ServerConfig(
-        api_key=(secrets.token_hex(), secrets.token_hex()), shutdown_timeout=0, disable_access_log=True
+        served_model_name=("drill",),
+        api_key=(secrets.token_hex(), secrets.token_hex()),
+        shutdown_timeout=0,
+        disable_access_log=True,
     )
     timeout_s = config.engine_timeout + config.stall_timeout + _SLACK_SECONDS
     limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
@@ -93,7 +96,7 @@ async def start_drill(
         pipeline = await stack.enter_async_context(
             start_pipeline(config, MediaConfig(), server.admission(), fault_hooks=True)
         )
-        url = await stack.enter_async_context(listening(pipeline, "drill", server, listener))
+        url = await stack.enter_async_context(listening(pipeline, server, listener))
         http, neighbour = [
             await stack.enter_async_context(
                 httpx.AsyncClient(
