@@ -17,6 +17,7 @@ MOST_FLEXIBLE_PATCHES = 4096  # in a picture for SigLIP 2's NaFlex
 # These types join any tower to any decoder. Their families know only the usual ones.
 _COMPOSITES = ("idefics3", "internvl", "llava", "llava_onevision", "qwen2_audio", "smolvlm")
 ELSEWHERE = "or run it on a worker of vLLM's, with --backend"
+_PLAIN_TEXT_MODELS = {*TEXT_MODELS} - {"gemma4_text"}  # they neither cap logits nor attend both ways
 _PLAIN_LAYERS = {"full_attention", "sliding_attention"}
 _RECURRENT_LAYERS = {
     **dict.fromkeys(("lfm2", "lfm2_vl"), "conv"),
@@ -38,12 +39,12 @@ def has_unusual_parts(config: Config) -> bool:
 
 def takes_grids(config: Config) -> bool:
     """Whether an image's rows have rotary positions on three axes."""
-    return "mrope_section" in ((config.get("text_config") or config).get("rope_parameters") or {})
+    return "mrope_section" in (_text_config(config).get("rope_parameters") or {})
 
 
 def rope_types(config: Config) -> set[str]:
     """The kinds of rotary positions in use. A model may have one for each type of layer."""
-    text = config.get("text_config") or config
+    text = _text_config(config)
     rope = text.get("rope_parameters") or text.get("rope_scaling") or {}
     parts = (part for part in (rope, *rope.values()) if isinstance(part, dict))
     return {kind for part in parts if (kind := part.get("rope_type") or part.get("type"))}
@@ -51,35 +52,41 @@ def rope_types(config: Config) -> set[str]:
 
 def refuse_what_cannot_run(config: Config) -> None:
     """Raise `ValueError` for a quantisation or a kind of layer that the engine lacks."""
-    text = config.get("text_config") or config
     try:
         scheme_of(config)
     except ValueError as error:
         raise ValueError(f"{error}; take such a file or the original one, {ELSEWHERE}") from error
-    if False in (config.get("is_causal"), text.get("is_causal")):
-        raise ValueError(cannot_serve(config["model_type"], "it sets is_causal to false; take another model"))
-    if text.get("use_bidirectional_attention") == "all":
-        raise ValueError(
-            cannot_serve(config["model_type"], "it sets use_bidirectional_attention; take another model")
-        )
-    if config["model_type"] in set(TEXT_MODELS) - {
-        "gemma4_text"
-    }:  # the generic family finds these by its self-check
-        for name in ("final_logit_softcapping", "use_bidirectional_attention"):
-            if config.get(name):
-                raise ValueError(cannot_serve(config["model_type"], f"it sets {name}; take another model"))
+    if setting := _unsupported_setting(config):
+        raise ValueError(cannot_serve(config["model_type"], f"it sets {setting}; take another model"))
     if unknown := rope_types(config) - {*_ROPE_TYPES}:
         cause = f"rope_type {min(unknown)} cannot run here; take another model, {ELSEWHERE}"
         raise ValueError(cannot_serve(config["model_type"], cause))
-    others = (
-        set(text.get("layer_types") or ()) - _PLAIN_LAYERS - {_RECURRENT_LAYERS.get(config["model_type"])}
-    )
-    attends = config.get("is_encoder_decoder") or text.get("cross_attention_layers")
-    if attends and config["model_type"] != WHISPER:
-        others.add("cross-attention")
-    if others:
-        cause = f"its decoder has {min(others)} layers; take another model, {ELSEWHERE}"
+    if layers := _unsupported_layers(config):
+        cause = f"its decoder has {min(layers)} layers; take another model, {ELSEWHERE}"
         raise ValueError(cannot_serve(config["model_type"], cause))
+
+
+def _unsupported_setting(config: Config) -> str | None:
+    text = _text_config(config)
+    if False in (config.get("is_causal"), text.get("is_causal")):
+        return "is_causal to false"
+    if text.get("use_bidirectional_attention") == "all":
+        return "use_bidirectional_attention"
+    if config["model_type"] in _PLAIN_TEXT_MODELS:  # the generic family finds these by its self-check
+        return next(filter(config.get, ("final_logit_softcapping", "use_bidirectional_attention")), None)
+    return None
+
+
+def _unsupported_layers(config: Config) -> set[str]:
+    text, model_type = _text_config(config), config["model_type"]
+    layers = set(text.get("layer_types") or ()) - _PLAIN_LAYERS - {_RECURRENT_LAYERS.get(model_type)}
+    if model_type != WHISPER and (config.get("is_encoder_decoder") or text.get("cross_attention_layers")):
+        layers.add("cross-attention")
+    return layers
+
+
+def _text_config(config: Config) -> Config:
+    return config.get("text_config") or config
 
 
 def cannot_serve(model_type: str, cause: str) -> str:

@@ -71,7 +71,7 @@ class Submit(Struct, frozen=True, tag=True, kw_only=True):
 
     tokens: list[int]
     sampling: SamplingParams
-    # What an earlier submission gave. It stands apart, so that penalties, limits and draws go on as before.
+    # The answer so far, if a choice is resumed. Penalties, limits and draws treat it as generated.
     generated: tuple[int, ...] = ()
     choice: int = 0
     tenant: bytes = b""
@@ -100,7 +100,7 @@ class Abort(Struct, frozen=True, tag=True):
 class Inspect(Struct, frozen=True, tag=True):
     """Ask for `Stats`."""
 
-    flush: bool = False  # they come once the writes to the store have ended
+    flush: bool = False  # first wait for the writes to the store
 
 
 class Vocabulary(Struct, frozen=True, tag=True):
@@ -158,14 +158,14 @@ class Handover(Struct, frozen=True):
 
 
 class Work(Struct, frozen=True, array_like=True):
-    """How long the passes ran that a request had a part in. They may have served others too."""
+    """The time of the passes that included a request. They may have served others too."""
 
     encoder_seconds: float
     decoder_seconds: float
 
 
 class DraftCounts(Struct, frozen=True, array_like=True):
-    """A token was an accepted draft, or is the last of its step and stands in place of the rejected ones."""
+    """The drafts that a token accounts for: itself if accepted, or the rejected ones if it ends its step."""
 
     accepted: int
     rejected: int
@@ -232,7 +232,7 @@ class StoreTraffic(Struct, frozen=True, tag=True):
 
 
 class StoreFault(Struct, frozen=True, tag=True):
-    """It cost time, and no answer. The frontend counts it and logs it, for every process."""
+    """A failure of the store, which costs only time. The frontend counts and logs those of every process."""
 
     fault: Fault
     message: str

@@ -8,7 +8,7 @@ _COMPRESSED_FORMATS = ("pack-quantized", "int-quantized", "float-quantized", "na
 
 
 class Scheme(NamedTuple):
-    """The tensors say which matrices are quantised, and at how many bits. This is what they leave open."""
+    """What the tensors do not tell. They only show which matrices are quantised, and at how many bits."""
 
     method: str
     groups: frozenset[int] = frozenset()  # inputs that share a scale, unless all do
@@ -26,7 +26,7 @@ def scheme_of(config: Mapping[str, Any]) -> Scheme | None:
     method = str(stated.get("quant_method", "bitsandbytes"))  # its early versions wrote no method
     try:
         if method in ("awq", "gptq"):
-            return _in_words(method, stated)
+            return _awq_or_gptq(method, stated)
         if method in ("fp8", "fbgemm_fp8"):
             outputs, inputs = stated.get("weight_block_size") or (1, 0)
             return Scheme(method, frozenset({inputs} - {0}), outputs)
@@ -37,7 +37,7 @@ def scheme_of(config: Mapping[str, Any]) -> Scheme | None:
     raise _refusal(method)
 
 
-def _in_words(method: str, stated: Mapping[str, Any]) -> Scheme:
+def _awq_or_gptq(method: str, stated: Mapping[str, Any]) -> Scheme:
     named = (stated.get(key) for key in ("checkpoint_format", "version" if method == "awq" else "", "format"))
     form = str(next(filter(None, named), "gemm" if method == "awq" else "gptq")).lower()
     if form not in (("gemm",) if method == "awq" else ("gptq", "gptq_v2")) or stated.get("is_marlin_format"):

@@ -69,13 +69,13 @@ class Folder:
                 os.fsync(descriptor)
 
     def heartbeat(self, server: str, record: bytes, expired: Sequence[str]) -> ServerRecords:
-        """It fails if the store is emptied meanwhile, which must not look like a full disk or an outage."""
-        own = self._root / "servers" / server
+        """The write is tried again, since it fails if the folder is emptied meanwhile, which is no outage."""
+        path = self._root / "servers" / server
         for _ in range(_HEARTBEAT_TRIES):
             with contextlib.suppress(OSError):
-                is_new = self._write_record(own, record, expired)
-                return ServerRecords(_records_beside(own), True, is_new, time.time())
-        return ServerRecords(_records_beside(own), False, not os.path.exists(own), time.time())
+                is_new = self._write_record(path, record, expired)
+                return ServerRecords(_records_beside(path), True, is_new, time.time())
+        return ServerRecords(_records_beside(path), False, not os.path.exists(path), time.time())
 
     def delete(self, key: bytes) -> None:
         with _refusing():
@@ -84,15 +84,15 @@ class Folder:
     def close(self) -> None:
         pass
 
-    def _write_record(self, own: Path, record: bytes, expired: Sequence[str]) -> bool:
+    def _write_record(self, path: Path, record: bytes, expired: Sequence[str]) -> bool:
         """Return whether the server had no record."""
         for other in expired:
-            own.with_name(other).unlink(missing_ok=True)
-        for folder in (self._root, own.parent):
+            path.with_name(other).unlink(missing_ok=True)
+        for folder in (self._root, path.parent):
             folder.mkdir(0o700, parents=True, exist_ok=True)
-        (draft := own.with_suffix(".new")).write_bytes(record)
-        is_new = not own.exists()
-        draft.replace(own)
+        (draft := path.with_suffix(".new")).write_bytes(record)
+        is_new = not path.exists()
+        draft.replace(path)
         return is_new
 
     def _path(self, key: bytes) -> Path:
@@ -172,11 +172,11 @@ def _refusing() -> Iterator[None]:
         raise Refused(error.strerror or repr(error)) from error
 
 
-def _records_beside(own: Path) -> dict[str, bytes]:
+def _records_beside(path: Path) -> dict[str, bytes]:
     records = {}
-    for path in own.parent.glob("[0-9a-f]" * len(own.name)):
+    for other in path.parent.glob("[0-9a-f]" * len(path.name)):
         with contextlib.suppress(FileNotFoundError):
-            records[path.name] = path.read_bytes()
+            records[other.name] = other.read_bytes()
     return records
 
 
