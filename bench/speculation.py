@@ -10,6 +10,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from itertools import chain
 from statistics import median
 from typing import Any
 
@@ -21,6 +22,7 @@ from verdicts import Target, judge
 from foveal.cli.model_flags import DEFAULT_MODEL
 from foveal.errors import BenchError
 from foveal.tools.bench.pictures import image_part, new_photo
+from foveal.tools.events import EventSplitter
 
 Body = dict[str, Any]
 
@@ -39,7 +41,7 @@ _TIDES += [("Saltby", "07:05", "3.6 m"), ("Westwall", "07:31", "4.4 m"), ("Gullr
 
 
 def measure_speculation(flags: Sequence[str]) -> list[Target]:
-    """It serves models of its own, so of the flags it passes on only those after the model."""
+    """Measure on fixed models. A model at the start of `flags` is ignored."""
     _, flags = split_model(flags)
     with with_and_without(_EDITOR, flags) as servers:
         copy = chat_body(f"Repeat this text exactly:\n\n{_REPORT}", 100, temperature=0)
@@ -109,14 +111,15 @@ def _gain(name: str, servers: Sequence[str], bodies: Sequence[Body], count: int 
 
 
 def ask(url: str, body: Body) -> tuple[float, str]:
+    """Stream an answer. Returns its tokens a second after the first, and its text."""
     times, text = [], ""
     with httpx.stream(
         "POST", f"{url}/v1/chat/completions", json=body | {"stream": True}, timeout=600, trust_env=False
     ) as reply:
         if reply.is_error:
             raise BenchError(f"the server answers {reply.status_code}: {reply.read()[:500]!r}")
-        for line in reply.iter_lines():
-            if line.startswith("data: {") and "keep_alive" not in (event := json.loads(line[6:])):
+        for data in chain.from_iterable(map(EventSplitter().feed, reply.iter_bytes())):
+            if data != b"[DONE]" and "keep_alive" not in (event := json.loads(data)):
                 times.append(time.perf_counter())
                 text += event["choices"][0]["delta"]["content"]
     return (len(times) - 1) / (times[-1] - times[0]), text

@@ -19,10 +19,11 @@ import msgspec
 
 from foveal.errors import BenchError
 from foveal.tools.bench.terminal import without_login
+from foveal.tools.events import EventSplitter
 
 _TIMEOUT_SECONDS = 900.0
 
-_events = msgspec.json.Decoder(dict[str, Any])
+_decoder = msgspec.json.Decoder(dict[str, Any])
 _OUTPUT = ("content", "reasoning", "reasoning_content", "tool_calls", "refusal")
 
 
@@ -106,12 +107,10 @@ class Client:
             if not response.ok:
                 text = await response.text(errors="replace")
                 raise BenchError(f"the server answered {response.status}: {text[:500]!r}")
-            rest = b""
+            events = EventSplitter()
             async for chunk in response.content.iter_any():
-                *lines, rest = (rest + chunk).split(b"\n")
-                for line in lines:
-                    if line.startswith(b"data:"):
-                        _record_event(line[5:].strip(), timing)
+                for data in events.feed(chunk):
+                    _record_event(data, timing)
         if not timing.arrivals:
             raise BenchError("the server's answer was not a stream of tokens")
         timing.tokens = timing.tokens or len(timing.arrivals)
@@ -123,7 +122,7 @@ def _record_event(data: bytes, timing: Timing) -> None:
         timing.ending = timing.ending or "done"
         return
     try:
-        event = _events.decode(data)
+        event = _decoder.decode(data)
     except ValueError as error:
         raise BenchError(f"the stream has an event that is no JSON object: {data[:500]!r}") from error
     if event.get("error"):

@@ -12,6 +12,7 @@ import httpx
 from foveal.errors import ChatError, quoted
 from foveal.tools.chat.connection import Connection
 from foveal.tools.chat.files import Attachment
+from foveal.tools.events import EventSplitter
 
 _PART = re.compile(r"messages\[(\d+)\]\.content\[(\d+)\]\.\w+")
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a terminal would interpret them
@@ -57,12 +58,12 @@ class Session:
             for event in self._events(body, attachments):
                 first, usage = first or time.perf_counter() - began, event.get("usage") or usage
                 for warning in event.get("warnings", ()):
-                    print(f"warning: {printable(warning)}", file=sys.stderr)
+                    print(f"warning: {for_terminal(warning)}", file=sys.stderr)
                 for choice in event["choices"]:
                     reasoning = choice["delta"].get("reasoning") or ""
-                    print(printable(reasoning), end="", file=sys.stderr, flush=True)
+                    print(for_terminal(reasoning), end="", file=sys.stderr, flush=True)
                     text = choice["delta"].get("content") or ""
-                    print(printable(text if answer.strip() else text.lstrip()), end="", flush=True)
+                    print(for_terminal(text if answer.strip() else text.lstrip()), end="", flush=True)
                     answer += text
         except httpx.HTTPError as error:
             raise ChatError(f"the connection to the server was lost: {error!r}") from error
@@ -83,18 +84,17 @@ class Session:
         return body | {"max_tokens": max(min(room, _MAX_TOKENS), 1)}
 
     def _events(self, body: Json, attachments: Sequence[Attachment]) -> Iterator[Json]:
-        data = json.dumps(body | {"stream": True, "stream_options": {"include_usage": True}})
-        with self._http.stream("POST", "/v1/chat/completions", content=data, headers=_JSON) as reply:
+        content = json.dumps(body | {"stream": True, "stream_options": {"include_usage": True}})
+        with self._http.stream("POST", "/v1/chat/completions", content=content, headers=_JSON) as reply:
             if reply.is_error:
                 raise _refusal(reply, len(body["messages"]) - 1, attachments)
-            rest = b""
-            for piece in reply.iter_bytes():  # `iter_lines` would also cut at separators inside a string
-                *lines, rest = (rest + piece).split(b"\n")
-                for line in (line[5:].strip() for line in lines if line.startswith(b"data:")):
-                    if line == b"[DONE]":
+            events = EventSplitter()
+            for chunk in reply.iter_bytes():
+                for data in events.feed(chunk):
+                    if data == b"[DONE]":
                         return
-                    if "error" in (event := json.loads(line)):
-                        raise ChatError(printable(event["error"]["message"]))
+                    if "error" in (event := json.loads(data)):
+                        raise ChatError(for_terminal(event["error"]["message"]))
                     if not event.get("keep_alive"):
                         yield event
         raise ChatError("the server closed the connection before the answer had ended")
@@ -103,7 +103,7 @@ class Session:
 def _refusal(reply: httpx.Response, turn: int, attachments: Sequence[Attachment]) -> ChatError:
     """Turn an error reply into an exception that names the file instead of the request field."""
     try:
-        message = printable(json.loads(reply.read())["error"]["message"])
+        message = for_terminal(json.loads(reply.read())["error"]["message"])
     except (ValueError, LookupError, TypeError):
         return ChatError(f"the server answered with status {reply.status_code}")
     message = message.replace("mm_processor_kwargs.pages", "--pages")
@@ -113,7 +113,8 @@ def _refusal(reply: httpx.Response, turn: int, attachments: Sequence[Attachment]
     return ChatError(message)
 
 
-def printable(text: str) -> str:
+def for_terminal(text: str) -> str:
+    """Drop control characters, and replace those that the terminal's encoding lacks."""
     encoding = sys.stdout.encoding
     return _CONTROL.sub("", text).encode(encoding, "replace").decode(encoding)
 

@@ -12,6 +12,7 @@ import msgspec
 
 from foveal.errors import BenchError
 from foveal.runtime.tasks import abandon, gather_in_order
+from foveal.tools.events import EventSplitter
 
 Body = dict[str, Any]
 Answer = list[tuple[list[int], str]]  # each event's token ids and text
@@ -36,17 +37,19 @@ async def ask(
     route = "/v1/chat/completions" if "messages" in body else "/v1/completions"
     body = body | {"stream": True, "ignore_eos": True, "return_token_ids": True}
     answer: Answer = []
+    events = EventSplitter()
     try:
         async with asyncio.timeout(timeout_s) as deadline, http.stream("POST", route, json=body) as response:
             if response.is_error:
                 raise Lost(f"{response.status_code} {(await response.aread()).decode()}")
-            async for line in response.aiter_lines():
-                if line == "data: [DONE]":
-                    return answer
-                if line.startswith("data:") and "keep_alive" not in (event := msgspec.json.decode(line[5:])):
-                    answer.append(_read_event(event))
-                    deadline.reschedule(asyncio.get_running_loop().time() + timeout_s)
-                    on_token()
+            async for chunk in response.aiter_bytes():
+                for data in events.feed(chunk):
+                    if data == b"[DONE]":
+                        return answer
+                    if "keep_alive" not in (event := msgspec.json.decode(data)):
+                        answer.append(_read_event(event))
+                        deadline.reschedule(asyncio.get_running_loop().time() + timeout_s)
+                        on_token()
     except TimeoutError:
         raise Lost(f"no token came for {timeout_s:g} s") from None
     except httpx.HTTPError as error:

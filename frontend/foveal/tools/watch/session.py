@@ -17,7 +17,7 @@ from websockets.typing import Subprotocol
 from foveal.errors import ChatError
 from foveal.server.upgrades import KEY_PROTOCOL, REALTIME_PATH
 from foveal.tools.chat.connection import Connection
-from foveal.tools.chat.session import printable
+from foveal.tools.chat.session import for_terminal
 from foveal.tools.watch.source import Frame
 
 Json = dict[str, Any]
@@ -37,7 +37,7 @@ def watch(
             has_changed = session.add(frame)
             period = int(frame.seconds / every + _ROUNDING) if every else asked + has_changed
             if period > asked:
-                print(f"[{frame.time}] {' '.join(printable(session.ask(question)).split())}", flush=True)
+                print(f"[{frame.time}] {' '.join(for_terminal(session.ask(question)).split())}", flush=True)
                 asked = period
 
 
@@ -63,7 +63,7 @@ class _Session:
         return False
 
     def ask(self, question: str) -> str:
-        """The answer stays out of the conversation, so that it does not colour the next."""
+        """Ask about the frames. The answer stays out of the conversation, so it cannot sway the next."""
         items = [{"type": "item_reference", "id": name} for name in self._frames]
         asked = _message({"type": "input_text", "text": question})
         self._send("response.create", response={"conversation": "none", "input": [*items, asked]})
@@ -108,4 +108,4 @@ def _message(part: Json) -> Json:
 
 
 def _in_our_words(message: str) -> str:
-    return printable(message).replace("item.content[0].image_url", "the frame").replace("session.", "")
+    return for_terminal(message).replace("item.content[0].image_url", "the frame").replace("session.", "")
