@@ -58,8 +58,8 @@ async def _measure(url: str) -> list[Target]:
         await _first_token(client, photo, _NAMES[0])
         times = [[await _first_token(client, photo, name) for name in _NAMES[:2]] for _ in range(_ROUNDS)]
         moved = [await _first_token(client, photo, client.model) for _ in range(_ROUNDS)]
-    own, other = map(median, zip(*times, strict=True))
-    print(f"moved: {median(moved):.3f} s on the base, {own:.3f} s on its adapter, {other:.3f} s on another")
+    same, other = map(median, zip(*times, strict=True))
+    print(f"moved: {median(moved):.3f} s on the base, {same:.3f} s on its adapter, {other:.3f} s on another")
     return [
         ("8 streams on 4 adapters / on the base", median(b / a for a, b in rates), "at least", 0.85),
         ("a photo that another adapter saw / moved", other / median(moved), "at most", 1),

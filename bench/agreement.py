@@ -59,9 +59,8 @@ def ask(url: str, photos: Sequence[Image.Image]) -> list[Answer]:
                 extra_body=extras,
             )
             steps = reply.choices[0].logprobs.content
-            tokens = getattr(reply.choices[0], "token_ids", None) or [
-                step.id for step in steps
-            ]  # llama.cpp's
+            # llama.cpp has no `token_ids`, and gives each step an id instead.
+            tokens = getattr(reply.choices[0], "token_ids", None) or [step.id for step in steps]
             tops = [[top.logprob for top in step.top_logprobs] for step in steps]
             answers.append(
                 Answer(reply.usage.prompt_tokens, torch.tensor(tokens[: len(tops)]), torch.tensor(tops))
@@ -69,7 +68,7 @@ def ask(url: str, photos: Sequence[Image.Image]) -> list[Answer]:
     return answers
 
 
-class Judge:
+class Reference:
     def __init__(self, checkpoint: str, photos: Sequence[Image.Image]) -> None:
         library: Any = transformers
         folder = find_model(checkpoint)
@@ -84,10 +83,8 @@ class Judge:
             tile = self._processor.image_processor([[photo]], do_image_splitting=False, return_tensors="pt")
             (rows,) = self.model.get_image_features(tile["pixel_values"], return_dict=True).pooler_output
             for question, (name, answers) in itertools.product(QUESTIONS, servers.items()):
-                answer, pieces = (
-                    answers[len(scores[name])],
-                    _LLAMA_CPP if name.startswith("llama") else _USUAL,
-                )
+                answer = answers[len(scores[name])]
+                pieces = _LLAMA_CPP if name.startswith("llama") else _USUAL
                 texts = [p.format(image="<image>" * len(rows), question=question) for p in pieces]
                 prompt = torch.tensor([*itertools.chain(*self._processor.tokenizer(texts).input_ids)])
                 if answer.prompt_tokens != len(prompt):
@@ -120,8 +117,8 @@ def main() -> None:
                 stack.enter_context(peer_serve(place)).url if PORT in place else place, photos
             )
 
-    judge = Judge(arguments.checkpoint, photos)
-    for name, scores in judge.scores(servers).items():
+    reference = Reference(arguments.checkpoint, photos)
+    for name, scores in reference.scores(servers).items():
         same = [score.argmax(1) == answer.tokens for score, answer in zip(scores, servers[name], strict=True)]
         print(
             f"{name}: same top token {torch.cat(same).sum()} of {sum(map(len, same))}; of {len(same)}, same "
@@ -129,8 +126,8 @@ def main() -> None:
             flush=True,
         )
     if (files := open_files(find_model(arguments.model))).is_quantised:
-        judge.model.load_state_dict({name: files.tensor(name) for name in files.names})
-        for name, scores in judge.scores(servers).items():
+        reference.model.load_state_dict({name: files.tensor(name) for name in files.names})
+        for name, scores in reference.scores(servers).items():
             error = (
                 torch.cat(scores).topk(_TOP).values - torch.cat([a.logprobs for a in servers[name]])
             ).abs()

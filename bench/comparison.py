@@ -7,7 +7,8 @@ from figures import START, Figures
 from verdicts import Bound, Target
 
 from foveal.cli.bench import WORKLOADS
-from foveal.tools.bench.workload_run import is_a_rate
+from foveal.tools.bench.terminal import table
+from foveal.tools.bench.workload_run import is_a_rate, unit_of
 
 INT8, OVERHEAD = "cold_int8", "overhead"
 
@@ -25,17 +26,12 @@ class Comparison:
         for name in (*WORKLOADS, START, OVERHEAD):
             cells = ["failed" if name in s.failures else _cell(s.medians.get(name)) for s in servers]
             if any(cells):
-                unit = "tokens/s" if is_a_rate(name) else "s"
-                rows.append([name, unit, *cells])
-        width = max(len(cell) for row in rows for cell in row[2:]) + 3
-        lines = [
-            f"{name:<15}{unit:<9}" + "".join(c.rjust(width) for c in cells) for name, unit, *cells in rows
-        ]
-        lines += [f"{s.name} failed at {name}: {why}" for s in servers for name, why in s.failures.items()]
-        return "\n".join(line.rstrip() for line in lines)
+                rows.append([name, unit_of(name), *cells])
+        failures = (f"{s.name} failed at {name}: {why}" for s in servers for name, why in s.failures.items())
+        return "\n".join([table(rows, 2), *failures])
 
     def targets(self, has_vnni: bool, is_default: bool) -> list[Target]:
-        """Those that rest on its tiles and on its size are only for the default model."""
+        """The speed targets. Some depend on the default model's tiles and size, and apply only to it."""
         int8 = self.int8.ratios.get("cold") if self.int8 else None
         shared: list[Target] = [
             (f"{INT8} / cold", int8 and 1 / int8, "at most", 0.6 if has_vnni else 0.8),
@@ -73,7 +69,7 @@ class Comparison:
         return f"{name} / its limit", self.limit.ratios.get(name), side, bound
 
     def to_peers(self, name: str, side: Bound, bound: float, only: str = "") -> Target:
-        """A target against the peer that Foveal does worst beside, of those whose name starts with `only`."""
+        """A target against the strongest of the peers whose names start with `only`."""
         rivals = [peer for peer in self.peers if name in peer.ratios and peer.name.lower().startswith(only)]
         if not rivals:
             return f"{name} / {only or 'the best peer'}", None, side, bound

@@ -50,10 +50,8 @@ def measure_embedding(flags: Sequence[str]) -> list[Target]:
     ):
         placement = re.search(r"(\w*float\d+) on (the CPU)?", server.log)
         assert placement, "the engine logs it as it starts"
-        theirs, trial = (
-            _Transformers(placement[1], "cpu" if placement[2] else "cuda"),
-            _new_photos(max(_BATCHES)),
-        )
+        theirs = _Transformers(placement[1], "cpu" if placement[2] else "cuda")
+        trial = _new_photos(max(_BATCHES))
         _embed(http, trial)
         theirs.embed(trial[:4], 4)
         batch, times = min(_BATCHES, key=lambda size: theirs.embed(trial, size)[0]), []
@@ -62,8 +60,10 @@ def measure_embedding(flags: Sequence[str]) -> list[Target]:
             if (cosine := torch.cosine_similarity(ours[1], other[1]).min()) < _LEAST_COSINE:
                 raise BenchError(f"a vector has the cosine {cosine:.3f} with transformers'")
             times.append((ours[0], other[0]))
-    own, peer = map(median, zip(*times, strict=True))
-    print(f"{_PHOTOS} photos in {placement[1]}: {own:.1f} s; transformers {peer:.1f} s in batches of {batch}")
+    foveal, peer = map(median, zip(*times, strict=True))
+    print(
+        f"{_PHOTOS} photos in {placement[1]}: {foveal:.1f} s; transformers {peer:.1f} s in batches of {batch}"
+    )
     return [("photos embedded a second / transformers'", median(b / a for a, b in times), "at least", 1.3)]
 
 

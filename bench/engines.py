@@ -5,9 +5,8 @@ import time
 from collections.abc import Sequence
 from statistics import median
 
-import httpx
 from figures import Figures, Side, take_turns
-from recovery import engine_pid, pause_after_a_kill
+from recovery import engine_pid, engine_pids, pause_after_a_kill
 from serving import foveal_serve
 
 _WORKLOADS = ("cold", "decode_1", "decode_16")
@@ -19,7 +18,7 @@ def compare_engines(flags: Sequence[str] = ()) -> None:
         with foveal_serve(*flags, "--engines", str(count)) as server:
             take_turns(Side(figures, server.url, _WORKLOADS), [], seconds=30)
             for _ in range(3):
-                while len(httpx.get(f"{server.url}/health").json()["engines"]) < count:
+                while len(engine_pids(server.url)) < count:
                     time.sleep(0.1)
                 pauses.append(pause_after_a_kill(server.url, engine_pid(server.url), streams=2))
         medians = (f"{name} {value:.3g}" for name, value in figures.medians.items())

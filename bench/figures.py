@@ -50,7 +50,7 @@ class Figures:
 
 @dataclass(frozen=True)
 class Side:
-    """One of those that take turns: the server at a URL, or the machine's limit for some work."""
+    """One side of a comparison: the server at a URL, or the machine's limit for some work."""
 
     figures: Figures
     source: str | Work
@@ -77,7 +77,7 @@ async def _sample_server(workloads: Workloads, name: str) -> float:
 
 
 def take_turns(ours: Side, others: Sequence[Side], seconds: float) -> None:
-    """Measure our workloads. None is repeated once it has taken so many seconds for each side."""
+    """Sample our workloads on each side in turn. Repeats stop once a workload has taken `seconds` a side."""
 
     async def run() -> None:
         async with contextlib.AsyncExitStack() as stack:

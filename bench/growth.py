@@ -14,14 +14,14 @@ from foveal.runtime.tasks import gather_in_order
 from foveal.tools.bench.client import Client
 from foveal.tools.bench.pictures import image_part, new_photo
 
-Load = Callable[[Client, int], Awaitable[object]]  # sends so many times the smaller load
+Load = Callable[[Client, int], Awaitable[object]]  # its number is a multiple of the smallest load
 
 _PHOTOS = {1: (384, 256), FACTOR: (1280, 768)}
 _CONTEXT, _STREAMS, _ANSWER = 200, 2, 32
 
 
 def measure_growth(flags: Sequence[str]) -> list[Target]:
-    """Time is held to the arithmetic, and memory to the size."""
+    """Time may grow as fast as the FLOPs do, and memory as fast as the load."""
     shapes = Shapes(find_model(split_model(flags)[0]))
 
     def photo_flops(times: int) -> float:

@@ -1,8 +1,9 @@
-"""The peak proportional set size of a server's processes, on Linux."""
+"""The peak memory of a server's processes, on Linux."""
 
 import contextlib
 import re
 import threading
+from pathlib import Path
 from typing import Self
 
 import psutil
@@ -12,8 +13,13 @@ from serving import Server
 _INTERVAL = 0.5  # reading the mappings slows the server, so nothing is timed meanwhile
 
 
+def peak_resident_bytes(pid: int) -> int:
+    """The kernel's record of a process's peak resident size, which includes even brief allocations."""
+    return int(Path(f"/proc/{pid}/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024
+
+
 class PeakMemory:
-    """Samples peak memory. `total` is everything, and `without_kv` leaves out the KV cache and states."""
+    """Samples the peak proportional set size. `without_kv` leaves out the KV cache and the states."""
 
     def __init__(self, server: Server) -> None:
         self.total = self.without_kv = 0

@@ -18,8 +18,12 @@ def measure_pause(url: str, repeats: int) -> float:
     return median(pause_after_a_kill(url, engine_pid(url)) for _ in range(repeats))
 
 
+def engine_pids(url: str) -> list[int]:
+    return [engine["pid"] for engine in httpx.get(f"{url}/health", trust_env=False).json()["engines"]]
+
+
 def engine_pid(url: str) -> int:
-    return int(httpx.get(f"{url}/health").json()["engines"][0]["pid"])
+    return engine_pids(url)[0]
 
 
 def pause_after_a_kill(url: str, pid: int, streams: int = 1) -> float:

@@ -13,6 +13,7 @@ from statistics import median
 from typing import Any
 
 import uvloop
+from memory import peak_resident_bytes
 from PIL import Image
 from recovery import engine_pid
 from serving import foveal_serve
@@ -36,11 +37,8 @@ MEMORY = "memory"
 
 
 async def streams(server: Client, count: int) -> dict[str, float]:
-    return {
-        "time": await _seconds(
-            lambda: gather_in_order(server.ask(random_words(16), 48) for _ in range(count))
-        )
-    }
+    seconds = await _seconds(lambda: gather_in_order(server.ask(random_words(16), 48) for _ in range(count)))
+    return {"time": seconds}
 
 
 async def context(server: Client, tokens: int) -> dict[str, float]:
@@ -110,7 +108,7 @@ def _reset_peak(pid: int) -> None:
 
 
 def _peak_mb(pid: int) -> float:
-    return int(Path(f"/proc/{pid}/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024 / 1e6
+    return peak_resident_bytes(pid) / 1e6
 
 
 async def _seconds(work: Callable[[], Awaitable[object]]) -> float:

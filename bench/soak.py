@@ -22,6 +22,7 @@ from typing import Any
 
 import httpx
 import psutil
+from memory import peak_resident_bytes
 from PIL import Image
 from recovery import engine_pid
 from serving import Server, foveal_serve
@@ -58,10 +59,8 @@ def ask(http: httpx.Client, part: dict[str, object]) -> httpx.Response:
 
 
 def peak_bytes(server: Server) -> int:
-    """The sum of each process's peak resident size, which includes even brief allocations."""
     root = psutil.Process(server.pid)
-    texts = (Path(f"/proc/{process.pid}/status").read_text() for process in (root, *root.children(True)))
-    return sum(int(text.partition("VmHWM:")[2].split()[0]) for text in texts) * 1024
+    return sum(peak_resident_bytes(process.pid) for process in (root, *root.children(recursive=True)))
 
 
 def refusals(server: Server, http: httpx.Client) -> list[Target]:
@@ -131,7 +130,7 @@ def main() -> None:
         subprocess.run([sys.executable, "-c", _SAVE, model], cwd=Path(__file__).parents[1], check=True)
         with (
             foveal_serve(model, "--kv-cache-mb", "8", "--encoder-cache-mb", "4") as server,
-            httpx.Client(base_url=server.url, timeout=60) as http,
+            httpx.Client(base_url=server.url, timeout=60, trust_env=False) as http,
         ):
             ask(http, new_picture(0)).raise_for_status()
             targets = refusals(server, http) + soak(server, partial(ask_about, http), images, "image")

@@ -9,8 +9,9 @@ import contextlib
 import os
 import signal
 import sys
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
+from typing import TypeVar
 
 import uvloop
 from adapters import measure_adapters
@@ -43,9 +44,46 @@ from foveal.tools.bench.limits import limits, measure_rates
 from foveal.tools.bench.workload_run import format_rates
 from foveal.tools.bench.workloads import Workloads
 
-_ON_A_SERVER = (START, *WORKLOADS)
-_ON_FOVEAL = (*_ON_A_SERVER, INT8, OVERHEAD, "schema", "idle", "memory", "recovery")
-_WITH_FLAGS = {
+T = TypeVar("T")
+
+
+def idle(server: Server) -> list[Target]:
+    return [("cores taken while idle", measure_idle(server.pid), "at most", 0.01)]
+
+
+def memory(server: Server) -> list[Target]:
+    async def run_the_largest_workloads() -> None:
+        async with client.connect(client.Endpoint(server.url)) as connected:
+            workloads = Workloads(connected)
+            await workloads.followup_12mp()  # its photo is new
+            await workloads.decode_16()
+
+    with PeakMemory(server) as peak:
+        uvloop.run(run_the_largest_workloads())
+    print(f"peak PSS with the KV cache: {peak.total / 1e9:.2f} GB")
+    return [("peak PSS without the KV cache, GB", peak.without_kv / 1e9, "at most", 3)]
+
+
+def recovery(server: Server) -> list[Target]:
+    pause = measure_pause(server.url, repeats=3)
+    print(f"a text stream's pause after a kill: {pause:.2f} s")
+    return [("pause after a kill / start-up", pause / server.start_seconds, "at most", 1 / 3)]
+
+
+def video() -> list[Target]:
+    print(times := measure_video())
+    return [("sampled frames / all frames", times.sampled / times.whole, "at most", 0.1)]
+
+
+# The parts that share one running Foveal server.
+_ON_THE_SERVER: dict[str, Callable[[Server], list[Target]]] = {
+    "schema": lambda server: measure_schema(server.url),
+    "idle": idle,
+    "memory": memory,
+    "recovery": recovery,
+}
+# The parts that run after that server has stopped. They get the flags of `foveal serve`.
+_STANDALONE: dict[str, Callable[[Sequence[str]], list[Target]]] = {
     "busy": measure_busy,
     "neighbours": measure_neighbours,
     "store": measure_store,
@@ -53,8 +91,13 @@ _WITH_FLAGS = {
     "growth": measure_growth,
     "adapters": measure_adapters,
     "embedding": measure_embedding,
+    "scaling": lambda flags: measure_scaling(),
+    "backends": lambda flags: measure_backends(),
+    "video": lambda flags: video(),
 }
-_PARTS = (*_ON_FOVEAL, *_WITH_FLAGS, "scaling", "backends", "video")
+_WITH_PEERS = (START, *WORKLOADS)
+_NEED_THE_SERVER = (*_WITH_PEERS, INT8, OVERHEAD, *_ON_THE_SERVER)
+_PARTS = (*_NEED_THE_SERVER, *_STANDALONE)
 
 
 def main() -> None:
@@ -71,15 +114,18 @@ def main() -> None:
     arguments, flags = parser.parse_known_args()
     parts, places = set(arguments.only) - set(arguments.skip), read_peers(os.environ.get("PEERS", ""))
     comparison, targets = Comparison(ours := Figures("Foveal"), [], Figures("limit")), list[Target]()
-    if parts & set(_ON_FOVEAL):
+    if parts & set(_NEED_THE_SERVER):
         with foveal_serve(*flags):  # fills the disk caches for the start that is timed
             pass
         with foveal_serve(*flags) as server:
             ours.samples[START] = [server.start_seconds]
-            places = places if parts & set(_ON_A_SERVER) else {}
+            places = places if parts & set(_WITH_PEERS) else {}
             comparison = compare(ours, server, parts, flags, places, arguments.seconds)
-            targets += measure_on(server, ours, parts)
-    targets += measure_apart(ours, parts, flags)
+            if OVERHEAD in parts:
+                with ours.noting_failure(OVERHEAD):
+                    ours.samples[OVERHEAD] = [measure_overhead(server.url)]
+            targets += run_parts(_ON_THE_SERVER, server, parts, ours)
+    targets += run_parts(_STANDALONE, flags, parts, ours)
     print(f"\n{comparison.table()}\n")
     has_vnni, is_default = "vnni" in Path("/proc/cpuinfo").read_text(), split_model(flags)[0] == DEFAULT_MODEL
     failed = bool(ours.failures or (comparison.int8 and comparison.int8.failures))
@@ -94,7 +140,7 @@ def compare(
     places: Mapping[str, str],
     seconds: float,
 ) -> Comparison:
-    """The limits and int8 take their turns first, so that no peer's memory is in use beside them."""
+    """Measure the workloads. The limits and int8 go first, while no peer takes up memory."""
     workloads, limit = [name for name in WORKLOADS if name in parts], Figures("limit")
     int8 = Figures("int8") if INT8 in parts else None
     limited = [name for name in ("cold", "decode_1") if name in parts or (int8 and name == "cold")]
@@ -114,60 +160,16 @@ def compare(
     return Comparison(ours, peers, limit, int8)
 
 
-def measure_on(server: Server, ours: Figures, parts: Collection[str]) -> list[Target]:
+def run_parts(
+    table: Mapping[str, Callable[[T], list[Target]]], argument: T, parts: Collection[str], ours: Figures
+) -> list[Target]:
+    """Run the chosen parts of a table. A failure is noted in `ours`, and the other parts go on."""
     targets: list[Target] = []
-    if OVERHEAD in parts:
-        with ours.noting_failure(OVERHEAD):
-            ours.samples[OVERHEAD] = [measure_overhead(server.url)]
-    if "schema" in parts:
-        with ours.noting_failure("schema"):
-            targets += measure_schema(server.url)
-    for part, measure in (("idle", idle), ("memory", memory), ("recovery", recovery)):
+    for part, measure in table.items():
         if part in parts:
             with ours.noting_failure(part):
-                targets.append(measure(server))
+                targets += measure(argument)
     return targets
-
-
-def measure_apart(ours: Figures, parts: Collection[str], flags: Sequence[str]) -> list[Target]:
-    """Run the parts that start servers of their own."""
-    targets: list[Target] = []
-    for part, run in _WITH_FLAGS.items():
-        if part in parts:
-            with ours.noting_failure(part):
-                targets += run(flags)
-    if "scaling" in parts:
-        with ours.noting_failure("scaling"):
-            targets += measure_scaling()
-    if "backends" in parts:
-        targets += measure_backends()
-    if "video" in parts:
-        print(video := measure_video())
-        targets.append(("sampled frames / all frames", video.sampled / video.whole, "at most", 0.1))
-    return targets
-
-
-def idle(server: Server) -> Target:
-    return "cores taken while idle", measure_idle(server.pid), "at most", 0.01
-
-
-def memory(server: Server) -> Target:
-    async def run_the_largest_workloads() -> None:
-        async with client.connect(client.Endpoint(server.url)) as connected:
-            workloads = Workloads(connected)
-            await workloads.followup_12mp()  # its photo is new
-            await workloads.decode_16()
-
-    with PeakMemory(server) as peak:
-        uvloop.run(run_the_largest_workloads())
-    print(f"peak PSS with the KV cache: {peak.total / 1e9:.2f} GB")
-    return "peak PSS without the KV cache, GB", peak.without_kv / 1e9, "at most", 3
-
-
-def recovery(server: Server) -> Target:
-    pause = measure_pause(server.url, repeats=3)
-    print(f"a text stream's pause after a kill: {pause:.2f} s")
-    return "pause after a kill / start-up", pause / server.start_seconds, "at most", 1 / 3
 
 
 if __name__ == "__main__":

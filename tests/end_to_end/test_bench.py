@@ -141,6 +141,14 @@ async def test_a_proxy_is_used_except_for_localhost_and_a_login_replaces_the_key
     assert ["authorization: bearer key" in head for head, _ in proxied] == [True]
 
 
+async def test_make_bench_asks_its_server_for_the_engines_without_the_proxy(script, server, monkeypatch):
+    async with stand_in(at_once) as (proxy, proxied):
+        monkeypatch.setenv("http_proxy", f"http://{proxy}")
+        monkeypatch.setenv("no_proxy", "")
+        pids = await asyncio.to_thread(script("recovery").engine_pids, server.url)
+    assert (pids, proxied) == (list(server.pipeline.backend.pids), [])
+
+
 async def start_bench(folder, *words):
     flags = " ".join(words).split()
     command = *INTERRUPTIBLE_FOVEAL, "bench", *flags, "--output-json", "out.json"

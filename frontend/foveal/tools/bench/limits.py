@@ -33,11 +33,12 @@ def measure_rates() -> Rates:
 
 
 def limits(rates: Rates, work: Work = SMOLVLM2_256M) -> dict[str, float]:
-    """A changed corner is in one tile and in the overview, or else in the photo's only unit."""
+    """The best possible figure for each workload that has one."""
     cold = (work.encoder_flops + work.prefill_flops) / rates.flops
     return {
         "cold": cold,
         "moved": work.prefill_flops / rates.flops,
+        # A changed corner is in two units, a tile and the overview, unless the photo has only one.
         "screen": cold * 2 / max(work.units, 2),
         "decode_1": rates.bytes_per_second / work.step_bytes,
     }

@@ -24,7 +24,7 @@ async def takes_a_chat(socket: aiohttp.ClientWebSocketResponse, settings: Json) 
 async def first_token_after(
     socket: aiohttp.ClientWebSocketResponse, frames: Sequence[Json], question: Json
 ) -> float:
-    """`frames` and `question` are parts of a chat."""
+    """Send the frames, and time the question's first token. Both are given as parts of a chat message."""
     for frame in frames:
         await _add(socket, {"type": "input_image", "image_url": frame["image_url"]["url"]})
         await _until(socket, "conversation.item.done")

@@ -49,11 +49,8 @@ class WorkloadRun:
 
     def text(self) -> str:
         assert self.machine
-        if len(self.endpoints) == 1:
-            return _one_server(self.results, self.machine)
-        return _side_by_side(
-            sorted(self.results, key=lambda each: self.names.index(each.workload)), self.machine
-        )
+        results = sorted(self.results, key=lambda result: self.names.index(result.workload))
+        return _report(results, self.machine, several_servers=len(self.endpoints) > 1)
 
     def document(self) -> dict[str, object]:
         assert self.machine
@@ -74,7 +71,7 @@ class WorkloadRun:
                 self.machine = self.machine or await asyncio.to_thread(measure_rates)
                 for name in self.names:
                     progress.set_description(f"{server}, {name}")
-                    result = Samples(server, client.model, name, "tokens/s" if is_a_rate(name) else "s", [])
+                    result = Samples(server, client.model, name, unit_of(name), [])
                     for index in range(self.repeats):
                         result.samples.append(await getattr(workloads, name)())
                         if not index:
@@ -86,6 +83,10 @@ def is_a_rate(workload: str) -> bool:
     return workload.startswith("decode")
 
 
+def unit_of(workload: str) -> str:
+    return "tokens/s" if is_a_rate(workload) else "s"
+
+
 def format_rates(rates: Rates, model: str = "SmolVLM2-256M") -> str:
     return (
         f"this machine: {rates.device}\n"
@@ -95,23 +96,7 @@ def format_rates(rates: Rates, model: str = "SmolVLM2-256M") -> str:
     )
 
 
-def _one_server(results: Sequence[Samples], machine: Rates) -> str:
-    bounds = limits(machine)
-    lines = [
-        f"model: {printable(results[0].model)}",
-        format_rates(machine),
-        "",
-        f"{'workload':<15}{'unit':<10}{'median':>9}{'least':>9}{'most':>9}{'limit':>9}{'median/limit':>14}",
-    ]
-    for result in results:
-        name, middle = result.workload, median(result.samples)
-        figures = "".join(f" {value:>8.4g}" for value in (middle, min(result.samples), max(result.samples)))
-        limit = f" {bounds[name]:>8.4g}{middle / bounds[name]:>14.2f}" if name in bounds else ""
-        lines.append(f"{name:<15}{result.unit:<10}{figures}{limit}")
-    return "\n".join(lines)
-
-
-def _side_by_side(results: Sequence[Samples], machine: Rates) -> str:
+def _report(results: Sequence[Samples], machine: Rates, several_servers: bool) -> str:
     bounds = limits(machine)
     rows = [["workload", "unit", "server", "samples", "median", "least", "most", "limit", "median/limit"]]
     for result in results:
@@ -119,5 +104,8 @@ def _side_by_side(results: Sequence[Samples], machine: Rates) -> str:
         row = [result.workload, result.unit, result.server, str(len(result.samples))]
         row += (f"{value:.4g}" for value in (middle, min(result.samples), max(result.samples)))
         rows.append(row + ([f"{bound:.4g}", f"{middle / bound:.2f}"] if bound else ["", ""]))
-    models = {result.server: f"{result.server}: {printable(result.model)}" for result in results}
-    return "\n".join([*models.values(), format_rates(machine), "", table(rows, 3)])
+    if not several_servers:
+        rows = [[workload, unit, *figures] for workload, unit, _server, _samples, *figures in rows]
+    models = {result.server if several_servers else "model": printable(result.model) for result in results}
+    heading = (f"{label}: {model}" for label, model in models.items())
+    return "\n".join([*heading, format_rates(machine), "", table(rows, 3 if several_servers else 2)])
