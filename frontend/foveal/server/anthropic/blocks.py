@@ -225,7 +225,7 @@ def _given(kind: Kind, source: _Source | _DocumentSource | None, param: str) -> 
     if source.type == "url":
         return Given(kind, source.url or None, param, f"{param}.url", [])
     content: object = None
-    if source.data:  # in UTF-16, no text is taken for another format
+    if source.data:  # text is encoded as UTF-16, whose byte order mark rules out any other format
         content = Base64(source.data) if source.type == "base64" else source.data.encode("utf-16")
     return Given(kind, content, param, f"{param}.data", [])
 

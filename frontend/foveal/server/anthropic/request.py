@@ -81,10 +81,10 @@ def read_request(
     conversation = Conversation(
         tuple(messages), not continues, continues, _tools(reader, chat, blocks.tools), thinking_budget=budget
     )
-    form = read_format(reader, config.format, "output_config.format")
-    form = form or read_format(reader, body.output_format, "output_format")
+    grammar = read_format(reader, config.format, "output_config.format")
+    grammar = grammar or read_format(reader, body.output_format, "output_format")
     prompt = chat.prompt(conversation, "messages", effort)
-    return body, prompt, body.sampling(reader, pipeline.checkpoint.sampling, form)
+    return body, prompt, body.sampling(reader, pipeline.checkpoint.sampling, grammar)
 
 
 def _tools(reader: Reader, chat: MessagesFields, tools: Sequence[Tool]) -> Tools | None:

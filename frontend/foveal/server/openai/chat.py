@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from foveal.errors import RequestError, bad_request
+from foveal.errors import bad_request
 from foveal.inputs.conversation import Tool
 from foveal.inputs.prompt import Prompt
 from foveal.outputs.generation import TokenOutput
@@ -132,11 +132,11 @@ async def chat_batch(exchange: Exchange) -> None:
 async def _answer(exchange: Exchange, body: ChatRequest, prompts: Sequence[Prompt]) -> None:
     if not body.logprobs:
         if body.top_logprobs:
-            raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
+            raise bad_request("top_logprobs", "needs logprobs to be true")
         body = replace(body, top_logprobs=None)
     reader, defaults = exchange.reader, exchange.pipeline.checkpoint.sampling
-    form = read_format(reader, body.response_format, "response_format")
-    params = body.sampling(reader, defaults, form, logprobs=0 if body.logprobs else None)
+    grammar = read_format(reader, body.response_format, "response_format")
+    params = body.sampling(reader, defaults, grammar, logprobs=0 if body.logprobs else None)
     if body.prediction is not None:
         text = _read_prediction(reader, body.prediction)
         prompts = [replace(prompt, prediction=text) for prompt in prompts]
@@ -177,12 +177,8 @@ class _ChatWriter(Writer):
         late = [earlier for earlier in range(self._opened, index) if earlier not in self._calls]
         self._opened = max(self._opened, index + 1)
         self._calls |= dict.fromkeys(late, 0)
-        fields: dict[str, Any] = {
-            "finish_reason": None,
-            "stop_reason": None,
-            "delta": ChatMessage("", "assistant"),
-        }
-        return [ChatChoice(None, index=earlier, **fields) for earlier in late]
+        delta = ChatMessage("", "assistant")
+        return [ChatChoice(None, delta=delta, index=n, finish_reason=None, stop_reason=None) for n in late]
 
     def _message(self, outputs: Sequence[TokenOutput]) -> ChatMessage:
         index = outputs[0].index

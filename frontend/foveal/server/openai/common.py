@@ -89,7 +89,7 @@ class Writer(ABC):
 
     @abstractmethod
     def idle(self, common: dict[str, Any]) -> ReplyChoice:
-        """A choice's event that adds nothing. Many programs read `choices[0]` of every event."""
+        """Write an empty choice for a keep-alive event, since many programs read `choices[0]` of each."""
 
     def openings(self, index: int) -> Sequence[ReplyChoice]:
         """The events that a stream must send before one of this choice."""

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 from msgspec import Struct
 from msgspec.structs import replace
 
-from foveal.errors import RequestError
+from foveal.errors import bad_request
 from foveal.inputs.prompt import Prompt, Raw
 from foveal.inputs.tokenizer import Tokenizer
 from foveal.outputs.generation import TokenOutput
@@ -77,7 +77,7 @@ def _read_prompts(value: str | list[Any]) -> dict[str, str | list[int]]:
     prompts = {f"prompt[{index}]": entry for index, entry in enumerate(value)}
     for param, entry in prompts.items():
         if not _is_prompt(entry):
-            raise RequestError(f"{param} must be a string or a list of token ids", param)
+            raise bad_request(param, "must be a string or a list of token ids")
     return prompts
 
 

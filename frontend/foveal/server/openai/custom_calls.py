@@ -12,7 +12,7 @@ def tools_of(prompt: Prompt) -> dict[str, Tool]:
 
 
 def custom_input(arguments: str) -> str:
-    """The text of a call, also of one that was cut off. Arguments of another form are given as they are."""
+    """Extract a call's text, even if it was cut off. Arguments of another shape are returned unchanged."""
     for ending in ("", "}", '"}'):
         value = parsed(arguments + ending)
         if isinstance(value, dict) and isinstance(text := value.get(CUSTOM_ARGUMENT), str):

@@ -75,11 +75,11 @@ async def embeddings(exchange: Exchange) -> None:
         raise bad_request("input", "or messages is required, and not both")
     param, value = ("input", given.input) if given.messages is None else ("messages", given.messages)
     if is_one_input(value):
-        named: Mapping[str, object] = {param: value}
+        by_path: Mapping[str, object] = {param: value}
     else:
         check_count(value, param)
-        named = numbered(value, param)
-    inputs = await exchange.run(read_inputs, reader, pipeline, given, named)
+        by_path = numbered(value, param)
+    inputs = await exchange.run(read_inputs, reader, pipeline, given, by_path)
     pooled = await pooler.embed(exchange.reservation, inputs)
     reader.notes += pooled.warnings
     values = sum(map(len, pooled.vectors))
@@ -94,7 +94,7 @@ def is_one_input(value: object) -> bool:
 
 
 def read_inputs(
-    reader: Reader, pipeline: Pipeline, fields: EmbeddingInputs, named: Mapping[str, object]
+    reader: Reader, pipeline: Pipeline, fields: EmbeddingInputs, by_path: Mapping[str, object]
 ) -> list[Input | Prompt]:
     inputs, task = InputReader(reader, pipeline.options, fields), pipeline.checkpoint.task
 
@@ -111,7 +111,7 @@ def read_inputs(
             chat = replace(chat, add_generation_prompt=bool(task and task.add_generation_prompt))
         return read_chat(reader, pipeline.options, chat, path)
 
-    return [read(value, path) for path, value in named.items()]
+    return [read(value, path) for path, value in by_path.items()]
 
 
 def _is_ids(value: object) -> bool:

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Literal, TypeVar, get_args, get_origin, get_ty
 import msgspec
 from msgspec import Meta, Struct
 
-from foveal.errors import RequestError, quoted
+from foveal.errors import RequestError, bad_request, quoted
 
 Unsupported = dict[str, tuple[object, ...]]
 
@@ -57,7 +57,7 @@ def read_as(*kinds: type[Fields]) -> Meta:
 
 
 class Reader:
-    """Reads the objects of one request, and gathers the paths of the fields that nothing knows."""
+    """Reads the objects of one request, and collects its warnings and the paths of its unknown fields."""
 
     def __init__(self) -> None:
         self.unknown: list[str] = []
@@ -79,7 +79,7 @@ class Reader:
         for name in given:
             if name in kind.unsupported:
                 if given[name] not in kind.unsupported[name]:
-                    raise RequestError(f"{prefix}{name} is not supported; leave it out", prefix + name)
+                    raise bad_request(prefix + name, "is not supported; leave it out")
             elif name not in kind.__struct_fields__ and name not in kind.ignored:
                 self.unknown.append(f"{prefix}{name}")
         return convert(given, kind, prefix)
@@ -103,7 +103,7 @@ def convert(given: dict[str, Any], kind: type[S], prefix: str = "") -> S:
 
 def _explain(message: str, kind: type[Struct], prefix: str) -> RequestError:
     if missing := _MSGSPEC_MISSING.fullmatch(message):
-        return RequestError(f"{prefix}{missing[1]} is required", prefix + missing[1])
+        return bad_request(prefix + missing[1], "is required")
     place = _MSGSPEC_PLACE.fullmatch(message)
     assert place is not None
     param = prefix + (place[2] or "").replace("[...]", "")

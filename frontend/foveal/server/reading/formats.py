@@ -48,23 +48,33 @@ def read_format(reader: Reader, value: object, param: str) -> Grammar | None:
     """Read a response format. A chat has the schema under `json_schema`, other protocols beside `type`."""
     if value is None or (given := reader.read(_ResponseFormat, value, param)).type == "text":
         return None
-    inner = (
-        given
-        if given.json_schema is None
-        else reader.read(_Schema, given.json_schema, f"{param}.json_schema")
-    )
-    if inner.schema is None and given.type == "json_object":
-        return of_schema({"type": "object"}, param)
-    param += ".json_schema" * (inner is not given)
+    inner: _Schema = given
+    inner_param = param
+    if given.json_schema is not None:
+        inner_param = f"{param}.json_schema"
+        inner = reader.read(_Schema, given.json_schema, inner_param)
     if inner.schema is None:
-        raise bad_request(param, "has no schema")
-    param = f"{param}.schema"
-    return of_schema(inner.schema if inner.strict else enforceable(reader, inner.schema, param), param)
+        if given.type == "json_object":
+            return of_schema({"type": "object"}, param)
+        raise bad_request(inner_param, "has no schema")
+    param = f"{inner_param}.schema"
+    return of_schema(inner.schema, param) if inner.strict else relaxed_grammar(reader, inner.schema, param)
+
+
+def relaxed_grammar(reader: Reader, schema: dict[str, Any], param: str) -> Grammar:
+    """Build the grammar of a schema that is not strict, and warn of what it cannot enforce."""
+    grammar = of_schema(schema, param)  # first, since it refuses a schema that is too large to walk
+    rest = _relax(reader, schema, param)
+    return grammar if rest == schema else of_schema(rest, param)
 
 
 def enforceable(reader: Reader, schema: dict[str, Any], param: str) -> dict[str, Any]:
-    """Return what can be enforced of a schema that is not strict, and warn of the rest."""
-    of_schema(schema, param)  # it refuses one that is too large to walk
+    """Like `relaxed_grammar`, but return the schema, for a caller that builds a larger grammar around it."""
+    of_schema(schema, param)
+    return _relax(reader, schema, param)
+
+
+def _relax(reader: Reader, schema: dict[str, Any], param: str) -> dict[str, Any]:
     loosened: dict[str, None] = {}
     rest: dict[str, Any] = relaxed(schema, loosened)
     if loosened:
@@ -77,7 +87,7 @@ def read_structured_outputs(reader: Reader, value: object) -> Grammar | None:
     if value is None:
         return None
     given = reader.read(_StructuredOutputs, value, param)
-    if given.json_object + sum(form is not None for form in (given.json, given.regex, given.choice)) != 1:
+    if given.json_object + sum(value is not None for value in (given.json, given.regex, given.choice)) != 1:
         raise bad_request(param, "must have exactly one of json, regex, choice and json_object")
     if given.regex is not None:
         return of_pattern(given.regex, f"{param}.regex")
@@ -86,7 +96,7 @@ def read_structured_outputs(reader: Reader, value: object) -> Grammar | None:
     if given.json is None:
         return of_schema({"type": "object"}, param)
     param = f"{param}.json"
-    return of_schema(enforceable(reader, _as_object(given.json, param), param), param)
+    return relaxed_grammar(reader, _as_object(given.json, param), param)
 
 
 def _as_object(schema: str | dict[str, Any], param: str) -> dict[str, Any]:

@@ -206,7 +206,7 @@ def _plain_source(kind: Kind, content: Any, param: str) -> object:
 
 
 def _located(content: object) -> object:
-    """Only a Python caller's path object may name any file. Text may come from anyone, so it is a URL."""
+    """Turn content into a source. A path object may name any file, but a string is untrusted: a URL."""
     if isinstance(content, os.PathLike):
         return Path(os.fsdecode(content)).expanduser()
     if isinstance(content, str) and content.startswith("/") and os.path.splitext(content[-16:])[1]:

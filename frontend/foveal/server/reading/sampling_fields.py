@@ -59,15 +59,15 @@ class SamplingFields(Fields, frozen=True, kw_only=True):
     structured_outputs: StructuredOutputs | None = None
 
     def sampling(
-        self, reader: Reader, defaults: SamplingParams, form: Grammar | None = None, **overrides: object
+        self, reader: Reader, defaults: SamplingParams, grammar: Grammar | None = None, **overrides: object
     ) -> SamplingParams:
-        """Lay these fields over `defaults`. `form` is what the protocol's response format asks for."""
+        """Lay these fields over `defaults`. `grammar` comes from the protocol's response format."""
         structured = read_structured_outputs(reader, self.structured_outputs)
-        if structured and form:
-            raise bad_request("structured_outputs", f"cannot be given together with {form.field}")
+        if structured and grammar:
+            raise bad_request("structured_outputs", f"cannot be given together with {grammar.field}")
         given = {name: getattr(self, name, None) for name in SamplingParams.__struct_fields__}
         stop = tuple(filter(None, [self.stop] if isinstance(self.stop, str) else self.stop))
-        given |= {"constraint": structured or form, "stop": stop, **overrides}
+        given |= {"constraint": structured or grammar, "stop": stop, **overrides}
         if self.repetition_detection is not None:
             rule = reader.read(_RepetitionDetection, self.repetition_detection, "repetition_detection")
             given["repetition_detection"] = RepetitionDetection(*astuple(rule))
@@ -88,11 +88,11 @@ class RouteFields(SamplingFields, frozen=True, kw_only=True):
     ec_transfer_params: _Object = None
 
     def sampling(
-        self, reader: Reader, defaults: SamplingParams, form: Grammar | None = None, **overrides: object
+        self, reader: Reader, defaults: SamplingParams, grammar: Grammar | None = None, **overrides: object
     ) -> SamplingParams:
         reader.aliases = {key: name for key, name in self.aliases.items() if getattr(self, name) is not None}
         overrides |= {key: getattr(self, name) for key, name in reader.aliases.items()}
-        return super().sampling(reader, defaults, form, extra_args=self._extra_args(), **overrides)
+        return super().sampling(reader, defaults, grammar, extra_args=self._extra_args(), **overrides)
 
     def _extra_args(self) -> dict[str, Any] | None:
         """Merge `vllm_xargs` and the transfer fields. No other code builds a request's `extra_args`."""

@@ -2,7 +2,7 @@
 
 import msgspec
 
-from foveal.errors import RequestError
+from foveal.errors import bad_request
 from foveal.runtime.admission import MIB
 from foveal.runtime.metrics import Metrics
 from foveal.server.exchange import Exchange
@@ -60,7 +60,7 @@ class Responses:
         """Send or delete a stored response. These requests have no body, so `cache_salt` is in the URL."""
         name, query = exchange.request.path_params["id"], exchange.request.query_params
         if query.get("stream", "false") != "false":
-            raise RequestError("stream is not supported for a stored response; leave it out", "stream")
+            raise bad_request("stream", "is not supported for a stored response; leave it out")
         entry = self._cache.find(exchange.owner, query.get("cache_salt"), name, "id")
         if exchange.request.method == "DELETE":
             self._cache.remove(exchange.owner, query.get("cache_salt"), name)

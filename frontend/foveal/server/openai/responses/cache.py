@@ -36,7 +36,7 @@ def history_of(messages: Sequence[Message], contents: Mapping[str, Content]) -> 
 
 
 class ResponseCache:
-    """Bounded in bytes. When it is full, the API key that holds the most loses its least recently used."""
+    """Bounded in bytes. When it is full, it evicts by LRU from the API key that holds the most."""
 
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
@@ -68,7 +68,7 @@ class ResponseCache:
     def item_finder(
         self, owner: bytes, salt: str | None, reservation: Reservation
     ) -> Callable[[str, str], object]:
-        """Return a function from an output item's id, and the path of that, to the item."""
+        """Return a function that finds a stored output item. It takes the id, and its path for errors."""
         items: dict[str, tuple[object, int]] = {}
         searched: set[str] = set()
 

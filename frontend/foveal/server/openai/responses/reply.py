@@ -194,10 +194,9 @@ class ResponseWriter:
         response, usage = self._response, self._generation.usage
         response.status = "completed"
         if (reason := self._blocks.last.finish_reason) != "stop":
-            details = {"reason": "max_output_tokens"} | (
-                {"cause": "repetition"} if reason == "repetition" else {}
-            )
-            response.status, response.incomplete_details = "incomplete", details
+            response.status, response.incomplete_details = "incomplete", {"reason": "max_output_tokens"}
+            if reason == "repetition":
+                response.incomplete_details["cause"] = reason
         response.output = [self._item(block, done=True) for block in self._blocks.all]
         response.usage = ResponseUsage(
             usage.prompt_tokens,
@@ -217,17 +216,14 @@ class ResponseWriter:
     def _item(self, block: ContentBlock, done: bool) -> AnyItem:
         status: Status = "in_progress" if not done else "incomplete" if block.is_cut_off else "completed"
         item_id = self._item_id(block)
-        if block.kind == "call":
-            tool = self._tools[block.name]
-            kind, text = (
-                (CustomCallItem, custom_input(block.text))
-                if tool.is_custom
-                else (FunctionCallItem, block.text)
-            )
-            return kind(item_id, status, self._item_id(block, "call"), tool.bare_name, text, tool.namespace)
-        return (MessageItem if block.kind == "text" else ReasoningItem)(
-            item_id, status, [_part(block)] * done
-        )
+        if block.kind != "call":
+            content = [_part(block)] if done else []
+            return (MessageItem if block.kind == "text" else ReasoningItem)(item_id, status, content)
+        tool = self._tools[block.name]
+        call = item_id, status, self._item_id(block, "call"), tool.bare_name
+        if tool.is_custom:
+            return CustomCallItem(*call, custom_input(block.text), tool.namespace)
+        return FunctionCallItem(*call, block.text, tool.namespace)
 
     def _events(self, change: Change, block: ContentBlock) -> Iterator[Event]:
         is_call, name = block.kind == "call", _TEXT_TYPES[block.kind]

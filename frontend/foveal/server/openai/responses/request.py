@@ -49,8 +49,8 @@ class ResponsesRequest(RouteFields, frozen=True, kw_only=True):
     def params(self, reader: Reader, defaults: SamplingParams) -> SamplingParams:
         if "message.output_text.logprobs" in self.include:
             raise bad_request("include", "asks for logprobs, which only /v1/chat/completions gives")
-        form = read_format(reader, reader.read(_Text, self.text, "text").format, "text.format")
-        return self.sampling(reader, defaults, form)
+        grammar = read_format(reader, reader.read(_Text, self.text, "text").format, "text.format")
+        return self.sampling(reader, defaults, grammar)
 
 
 class _Text(Fields, frozen=True):
@@ -125,7 +125,7 @@ class InputFields(PromptFields, frozen=True, kw_only=True):
 def with_stored_items(
     reader: Reader, items: str | Sequence[object], find: Callable[[str, str], object]
 ) -> str | Sequence[object]:
-    """Replace each reference to an item. `find` takes its id, and the path of that."""
+    """Replace each reference with its stored item. `find` takes the item's id, and its path for errors."""
 
     def resolved(item: object, path: str) -> object:
         if isinstance(item, dict) and (item.get("type") == "item_reference" or item.keys() == {"id"}):
@@ -176,10 +176,9 @@ class ItemReader:
             case "message" | None:
                 message = read(_Message, item, path)
                 role = read_role(message.role, f"{path}.role")
-                extras = self._reopen().extras if role == "assistant" and self._has_said_nothing() else {}
-                self.messages.append(
-                    Message(role, self._parts.parts(message.content, f"{path}.content"), extras)
-                )
+                parts = self._parts.parts(message.content, f"{path}.content")
+                continues = role == "assistant" and self._last_answer_lacks_text()
+                self.messages.append(Message(role, parts, self._reopen().extras if continues else {}))
             case "function_call" | "custom_tool_call":
                 call, turn = read(_Call, item, path), self._reopen()
                 arguments = call.arguments if call.type == "function_call" else {CUSTOM_ARGUMENT: call.input}
@@ -202,7 +201,8 @@ class ItemReader:
                 kinds = f"{_ITEM_TYPES}, reasoning or item_reference"
                 raise bad_request(f"{path}.type", f"is {quoted(other)}, but must be {kinds}")
 
-    def _has_said_nothing(self) -> bool:
+    def _last_answer_lacks_text(self) -> bool:
+        """Whether the last message is the assistant's, and has only reasoning or calls so far."""
         return any(last.role == "assistant" and not last.parts for last in self.messages[-1:])
 
     def _reopen(self) -> Message:
