@@ -87,7 +87,7 @@ class BackgroundPipeline:
             if not self._closed:
                 self._closed = True
                 self._loop.call_soon_threadsafe(self._serving.cancel)
-        if threading.current_thread() is not self._thread:  # a collection can happen on any thread
+        if threading.current_thread() is not self._thread:  # the garbage collector may call this on it
             self._thread.join()
 
     def _run(self) -> None:

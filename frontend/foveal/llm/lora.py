@@ -15,7 +15,7 @@ from foveal_shared.config import LoraModule
 class LoRARequest:
     """`lora_path` is a PEFT folder or a name on the hub. Without it, the name is one of `lora_modules`.
 
-    An adapter is known by its contents, so the id is not read.
+    An adapter is identified by its contents, so `lora_int_id` is ignored.
     """
 
     lora_name: str
@@ -25,10 +25,10 @@ class LoRARequest:
 
 class LoraReader:
     def __init__(self, is_remote: bool) -> None:
-        self._is_remote, self._on_the_hub = is_remote, cache(find_adapter)
+        self._is_remote, self._find_on_the_hub = is_remote, cache(find_adapter)
 
     def read(self, adapters: Adapters, given: object) -> Adapter | None:
-        """It may download and read files, so it blocks."""
+        """Return the adapter that a `lora_request` names. It blocks, since it may download and read files."""
         if given is None:
             return None
         if not isinstance(given, LoRARequest):
@@ -41,9 +41,8 @@ class LoraReader:
             return adapters.named[given.lora_name]
         try:
             if not self._is_remote:
-                path = str(
-                    (find_adapter if os.path.exists(os.path.expanduser(path)) else self._on_the_hub)(path)
-                )
+                is_local = os.path.exists(os.path.expanduser(path))
+                path = str(find_adapter(path) if is_local else self._find_on_the_hub(path))
             return adapters.open(LoraModule(given.lora_name, path))
         except (StartError, ValueError) as error:
             raise bad_request("lora_request", f"cannot be used: {error}") from error

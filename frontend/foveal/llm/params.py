@@ -37,7 +37,7 @@ class StructuredOutputsParams:
 
 @dataclass
 class RepetitionDetectionParams:
-    """An answer ends at `min_count` copies in a row of a pattern of so many tokens."""
+    """End an answer once a pattern repeats `min_count` times in a row. The sizes are in tokens."""
 
     max_pattern_size: int = 0
     min_pattern_size: int = 0

@@ -1,6 +1,6 @@
 """The arguments and the outputs of `embed` and `score`, under vLLM's names."""
 
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,8 +11,7 @@ from foveal.inputs.prompt import Prompt, Raw
 from foveal.llm.prompts import read_prompt
 from foveal.outputs.generation import Usage
 from foveal.pipeline.pipeline import Pipeline
-from foveal.pipeline.pooling import Input, Pooled, PoolingOptions
-from foveal.runtime.admission import Reservation
+from foveal.pipeline.pooling import Input, Pooled, Pooler, PoolingOptions
 from foveal.server.openai.embeddings import EmbeddingInputs, EmbeddingRequest, read_inputs
 from foveal.server.reading.fields import Reader
 from foveal.server.reading.pooling import numbered
@@ -49,7 +48,7 @@ class PoolingRequestOutput:
 def read_fields(
     reader: Reader, params: object, fields: dict[str, Any]
 ) -> tuple[PoolingOptions, EmbeddingInputs]:
-    """`fields` are those of a request over HTTP."""
+    """Read `params`, and the keyword arguments, which are the fields of `/v1/embeddings`."""
     if not isinstance(params, PoolingParams | None):
         raise bad_request("pooling_params", f"must be a PoolingParams, but is {quoted(params)}")
     stated = {name: value for name, value in vars(params or PoolingParams()).items() if value is not None}
@@ -60,7 +59,10 @@ def read_fields(
 def read_input(
     reader: Reader, pipeline: Pipeline, fields: EmbeddingInputs, value: object, param: str
 ) -> Input | Prompt:
-    """Read what HTTP takes, or a prompt's dict. That is a whole prompt only with ids, or text and media."""
+    """Read an input as HTTP takes it, or a prompt's dict.
+
+    A dict with token ids, or with both text and media, is a whole prompt and gets no template.
+    """
     if not isinstance(value, Mapping) or value.keys() & {"content", "text"}:
         (read,) = read_inputs(reader, pipeline, fields, {param: value})
         return read
@@ -90,11 +92,22 @@ def read_side(
     return inputs
 
 
-async def pooled(
-    pipeline: Pipeline, request_id: str, run: Callable[[Reservation], Awaitable[Pooled]], is_score: bool
+async def embed_one(
+    pipeline: Pipeline, request_id: str, pooler: Pooler, given: Input | Prompt
 ) -> PoolingRequestOutput:
     with pipeline.admission.reserve() as reservation:
-        (vector,), (prompt,), usage, warnings = await run(reservation)
-    output = ScoringOutput(vector.item()) if is_score else EmbeddingOutput(vector.tolist())
-    cached = usage.prompt_tokens_details.cached_tokens
-    return PoolingRequestOutput(request_id, output, list(prompt.tokens), cached, usage, warnings)
+        pooled = await pooler.embed(reservation, [given])
+    return _output(request_id, EmbeddingOutput(pooled.vectors[0].tolist()), pooled)
+
+
+async def score_one(
+    pipeline: Pipeline, request_id: str, pooler: Pooler, query: Input, document: Input
+) -> PoolingRequestOutput:
+    with pipeline.admission.reserve() as reservation:
+        pooled = await pooler.score(reservation, [(query, document)])
+    return _output(request_id, ScoringOutput(pooled.vectors[0].item()), pooled)
+
+
+def _output(request_id: str, value: EmbeddingOutput | ScoringOutput, pooled: Pooled) -> PoolingRequestOutput:
+    tokens, cached = list(pooled.prompts[0].tokens), pooled.usage.prompt_tokens_details.cached_tokens
+    return PoolingRequestOutput(request_id, value, tokens, cached, pooled.usage, pooled.warnings)
