@@ -1,1 +1,1 @@
-"""Programs built on the server: the benchmark, batch files, the chat client and the fault drill."""
+"""Programs built on the server: the benchmark, batch files, the chat and watch clients, the fault drill."""

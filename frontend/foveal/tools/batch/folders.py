@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from foveal.errors import BatchError
 
-_CLUTTER = ("desktop.ini", "thumbs.db", "__macosx")  # with the hidden files, what a system leaves in a folder
+_CLUTTER = ("desktop.ini", "thumbs.db", "__macosx")  # system files, skipped like the hidden ones
 
 
 class InputFile(NamedTuple):
@@ -18,7 +18,7 @@ class InputFile(NamedTuple):
 
 
 def list_files(inputs: Sequence[Path], excluded: Collection[Path]) -> list[InputFile]:
-    """List each file once, in a file manager's order. One that cannot be read fails in its turn."""
+    """List each file once, in a file manager's order. An unreadable one is listed, and fails later."""
     for path in inputs:
         if not os.path.lexists(path):
             raise BatchError(f"there is no file or folder {path}")

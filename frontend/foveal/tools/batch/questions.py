@@ -39,7 +39,7 @@ _CUT_OFF = {
 
 class Question(Struct, frozen=True):
     text: str
-    form: Grammar | None
+    grammar: Grammar | None
     max_tokens: int
 
 
@@ -115,14 +115,18 @@ async def _tasks_of(pipeline: Pipeline, file: InputFile) -> list[_Task]:
 async def _ask(pipeline: Pipeline, question: Question, task: _Task) -> tuple[str | None, str | None]:
     """Return the answer and the error. One that was cut off has both."""
     prompt = Prompt(Conversation((Message("user", (task.part, question.text)),)), "--prompt", None)
-    limits = {"max_tokens": question.max_tokens, "constraint": question.form, "repetition_detection": _LOOPS}
+    limits = {
+        "max_tokens": question.max_tokens,
+        "constraint": question.grammar,
+        "repetition_detection": _LOOPS,
+    }
     params = replace(pipeline.checkpoint.sampling, temperature=0, **limits)
     try:
         with pipeline.admission.reserve() as reservation:
             async with pipeline.generate(reservation, [prompt], params) as generation:
                 outputs = [output async for output in generation]
     except (RequestError, EngineError) as error:
-        if question.form and error.param == question.form.field:
+        if question.grammar and error.param == question.grammar.field:
             raise BatchError(str(error)) from error
         return None, str(error)
     for warning in generation.choices[0].prompt.warnings:

@@ -22,10 +22,10 @@ from foveal.tools.batch.rows import JsonLines, Row
 
 class Table:
     def __init__(
-        self, path: Path, form: JsonLines, files: Sequence[InputFile], journal: BinaryIO | None
+        self, path: Path, encoder: JsonLines, files: Sequence[InputFile], journal: BinaryIO | None
     ) -> None:
         """Without a `journal`, the output is a pipe or a device."""
-        self._path, self._form, self._journal = path, form, journal
+        self._path, self._encoder, self._journal = path, encoder, journal
         self._files = {os.fsencode(os.path.realpath(file.path)).hex(): file for file in files}
         self._keys = {file: key for key, file in self._files.items()}
         self._rows: defaultdict[str, dict[int | None, Row]] = defaultdict(dict)
@@ -52,7 +52,7 @@ class Table:
             if self._journal:
                 self._journal.write(msgspec.json.encode(row) + b"\n")
                 self._journal.flush()
-            self._output.write(self._form.encode(row))
+            self._output.write(self._encoder.encode(row))
             self._output.flush()
 
     def resume(self, question: str) -> None:
@@ -68,11 +68,10 @@ class Table:
             earlier = [msgspec.json.decode(line, type=Row) for line in lines[1:]]
         except ValueError:
             earlier = []
-        known = {self._form.header, *map(self._form.encode, earlier)}
-        *whole, last = written.split(self._form.ending)
-        is_ours = all(row + self._form.ending in known for row in whole) and any(
-            r.startswith(last) for r in known
-        )
+        known = {self._encoder.header, *map(self._encoder.encode, earlier)}
+        *whole, last = written.split(self._encoder.ending)
+        rows_are_known = all(row + self._encoder.ending in known for row in whole)
+        is_ours = rows_are_known and any(row.startswith(last) for row in known)
         if lines[:1] != [question.encode()] or not is_ours:
             problem = "has the answers to another question, or has been changed"
             raise BatchError(f"{self._path} {problem}; choose another --output-file, or delete it")
@@ -82,7 +81,7 @@ class Table:
         shown = set(whole)
         for row in earlier:
             file = self._files.get(row.path)
-            is_shown = self._form.encode(row).removesuffix(self._form.ending) in shown
+            is_shown = self._encoder.encode(row).removesuffix(self._encoder.ending) in shown
             if is_shown if file is None else row.stamp == file.stamp and not row.error:
                 self._rows[row.path][row.page] = row
         self.sort()
@@ -92,17 +91,17 @@ class Table:
         with writing(self._path):
             self._output = self._path.open("ab", buffering=0)
         with self._output:
-            self._output.write(b"" if self._journal else self._form.header)
+            self._output.write(b"" if self._journal else self._encoder.header)
             yield
 
     def sort(self) -> None:
         if self._journal:
             with replacing(self._path) as file:
-                file.writelines([self._form.header, *map(self._form.encode, self.rows)])
+                file.writelines([self._encoder.header, *map(self._encoder.encode, self.rows)])
 
 
 @contextmanager
-def open_table(path: Path, form: JsonLines, files: Sequence[InputFile], question: str) -> Iterator[Table]:
+def open_table(path: Path, encoder: JsonLines, files: Sequence[InputFile], question: str) -> Iterator[Table]:
     """`question` is a hash of all that decides an answer, apart from its file."""
     with ExitStack() as stack:
         with writing(path):
@@ -110,7 +109,7 @@ def open_table(path: Path, form: JsonLines, files: Sequence[InputFile], question
             if path.is_file() or not path.exists():
                 journal = stack.enter_context(path.with_name(f".{path.name}.journal").open("a+b"))
                 lock(journal, path)
-            table = Table(path, form, files, journal)
+            table = Table(path, encoder, files, journal)
             if journal:
                 table.resume(question)
         with table.appending():

@@ -39,7 +39,7 @@ def split_arguments(words: Sequence[str]) -> tuple[list[Attachment], str]:
 
 
 def attach(name: str) -> Attachment:
-    """Read a file, or wrap a URL. The server tells what one of an unknown type is."""
+    """Read a file, or wrap a URL. With an unknown suffix, a URL is an image and a file a document."""
     kind = _kind_of(name) or ("image" if _URL.fullmatch(name) else "document")
     if _URL.fullmatch(name):
         return Attachment(name, _part(kind, name))
@@ -59,9 +59,8 @@ def _part(kind: str, url: str) -> dict[str, Any]:
 def _names_media(word: str) -> bool:
     path = os.path.expanduser(word)
     is_a_path = os.path.isfile(path) or (os.sep in word and os.path.exists(path))
-    is_named = _kind_of(word) not in (None, "document") or word.lower().endswith(
-        ".pdf"
-    )  # "Node.js" is a word
+    # Of documents only a PDF counts by its suffix alone, since "Node.js" is a word.
+    is_named = _kind_of(word) not in (None, "document") or word.lower().endswith(".pdf")
     return bool(_URL.fullmatch(word) or is_a_path or is_named)
 
 

@@ -32,7 +32,7 @@ class Frame(NamedTuple):
 
 
 def frames_of(source: str, fps: float) -> Generator[Frame, None, None]:
-    """A recording waits for its reader. A camera or a live stream does not, and gives its newest frame."""
+    """Yield frames at `fps`. For a slow reader a recording waits, and a live source skips to its newest."""
     path = f"/dev/video{source}" if source.isdecimal() and not os.path.isfile(source) else source
     name = quoted(without_login(path), 300)
     try:
