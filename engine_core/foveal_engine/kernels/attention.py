@@ -26,7 +26,7 @@ from foveal_engine.kernels.tables import (
 from foveal_engine.scheduler.batch import Chunk
 from foveal_engine.scheduler.cache.pool import BLOCK_TOKENS, blocks_for
 
-Slots = NDArray[np.int64]
+Indices = NDArray[np.int64]
 
 
 class AttentionBackend(Protocol):
@@ -163,7 +163,7 @@ class PagedAttention:
         """The slots that the step writes, and its chunks in parts that attend together."""
         parts: list[_Run | _Singles] = []
         # Lengths within a factor of two share a part, so padding at most doubles the work.
-        singles: defaultdict[int, dict[int, Slots]] = defaultdict(dict)
+        singles: defaultdict[int, dict[int, Indices]] = defaultdict(dict)
         written, row = [], 0
         for chunk in self._chunks:
             first = first_visible(chunk, window)
@@ -179,7 +179,7 @@ class PagedAttention:
         parts += [self._singles(contexts, row) for contexts in singles.values()]
         return self._upload(np.concatenate(written)), parts
 
-    def _run(self, row: int, chunk: Chunk, slots: Slots, window: int | None, both_ways: bool) -> _Run:
+    def _run(self, row: int, chunk: Chunk, slots: Indices, window: int | None, both_ways: bool) -> _Run:
         count, mask = len(chunk.tokens), None
         earlier, spans = len(slots) - count, chunk.feeds if both_ways else ()
         if earlier or spans or count > (window or count):
@@ -192,7 +192,7 @@ class PagedAttention:
                 mask += hidden.tril_(earlier - window)
         return _Run(slice(row, row + count), self._upload(slots), mask)
 
-    def _singles(self, contexts: dict[int, Slots], batch_rows: int) -> _Singles:
+    def _singles(self, contexts: dict[int, Indices], batch_rows: int) -> _Singles:
         lengths = np.array([len(slots) for slots in contexts.values()])
         # Padding repeats the request's own last slot. Another's could hold a NaN, which no mask removes.
         columns = np.arange(lengths.max())
@@ -204,5 +204,5 @@ class PagedAttention:
         rows = slice(None) if len(contexts) == batch_rows else self._upload(np.array(list(contexts)))
         return _Singles(rows, self._upload(slots), mask)
 
-    def _upload(self, indices: Slots) -> Tensor:
+    def _upload(self, indices: Indices) -> Tensor:
         return torch.from_numpy(indices).to(self._device)

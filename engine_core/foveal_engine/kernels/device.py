@@ -24,7 +24,7 @@ _CGROUPS = (
 class Placement:
     device: torch.device
     dtype: torch.dtype
-    quantization: Quantization | Literal["quantised weights"] | None = None  # the flag's, or the files' own
+    quantization: Quantization | Literal["quantised weights"] | None = None  # by flag, or in the files
 
     def __str__(self) -> str:
         dtype = str(self.dtype).removeprefix("torch.") + (

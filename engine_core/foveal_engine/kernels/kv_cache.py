@@ -130,6 +130,11 @@ class KVCache:
         tables = [range(group * each, (group + 1) * each) for group in range(len(shape.groups))]
         return cls(shape, len(tables) * each, placement, state_slots), tables
 
+    def state(self, index: int) -> Tensor:
+        """One recurrent mixer's part of every slot, as `[state slots, its values]`."""
+        sizes = self.shape.states
+        return self.states.narrow(1, sum(sizes[:index]), sizes[index])
+
     def copy_block(self, source: int, target: int) -> None:
         blocks = self.memory.unflatten(1, (-1, BLOCK_TOKENS))
         blocks[:, target] = blocks[:, source]

@@ -24,10 +24,15 @@ class ConvolutionSpec:
 
 @dataclass(frozen=True)
 class DeltaSpec:
-    key_heads: int
+    key_heads: int  # of keys, and as many of queries
     key_size: int
-    heads: int
+    heads: int  # of values
     size: int
+
+    @property
+    def parts(self) -> list[int]:
+        """The widths of a row's queries, keys, values, strengths and decays."""
+        return [self.key_heads * self.key_size] * 2 + [self.heads * self.size] + [self.heads] * 2
 
     @property
     def state_size(self) -> int:

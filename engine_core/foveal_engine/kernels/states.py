@@ -123,8 +123,7 @@ class StepStates:
     def _segments(self, state: int, *shape: int) -> Iterator[tuple[slice, Tensor, Tensor]]:
         """Each segment's rows, its state before them, and the place for its state after them."""
         self._on_layer()
-        sizes = self._cache.shape.states
-        slots = self._cache.states.narrow(1, sum(sizes[:state]), sizes[state]).unflatten(1, shape)
+        slots = self._cache.state(state).unflatten(1, shape)
         for chunk in self._cut:
             for row, length, source, target in chunk:
                 before = slots.new_zeros(shape) if source == NO_STATE else slots[source]

@@ -61,7 +61,8 @@ class LayerBuilder:
         self._placement, self._cache = placement, cache or PackedCache()
         kernel = load_kernel() if placement.device.type == "cpu" else None
         self._in_bfloat16 = placement.dtype is torch.bfloat16 and cpu_has_bf16()
-        in_bytes, self.sites = placement.quantization == "int8", Sites()
+        self.sites = Sites()
+        in_bytes = placement.quantization == "int8"
         self._packer = (
             Packer(kernel, self._in_bfloat16, self._cache, in_bytes, self.sites) if kernel else None
         )
@@ -111,7 +112,7 @@ class LayerBuilder:
     ) -> Layer:
         """Make a layer that adds each branch's result to the hidden state in turn, and then scales that.
 
-        Of a layer that is built in parts, one `is_counted` for the log.
+        If a layer is built in parts, only one of them `is_counted` in the log.
         """
         native: Callable[..., Layer] = partial(NativeLayer, scale=scale)
         in_torch: Callable[..., Layer] = partial(TorchLayer, scale=scale)

@@ -69,18 +69,14 @@ class Experts:
         if not 0 < self.top <= count or any(part.weight.shape[0] % count for part in (self.up, self.down)):
             raise ValueError(f"{self.top} of {count} experts cannot be chosen from {self.up.name}")
         for up, down in (self._expert(0), *filter(None, [self.shared])):
-            expect_width(
-                "the sum of experts",
-                hidden,
-                down.width_after(self.activation.width_after(up.width_after(hidden))),
-            )
+            middle = self.activation.width_after(up.width_after(hidden))
+            expect_width("the sum of experts", hidden, down.width_after(middle))
         return hidden
 
     def _expert(self, index: int) -> tuple[Linear, Linear]:
         up, down = (part.weight.shape[0] // len(self.scales) for part in (self.up, self.down))
-        return self.up.outputs(slice(index * up, (index + 1) * up)), self.down.outputs(
-            slice(index * down, (index + 1) * down)
-        )
+        ups, downs = slice(index * up, (index + 1) * up), slice(index * down, (index + 1) * down)
+        return self.up.outputs(ups), self.down.outputs(downs)
 
     def _mix(self, x: Tensor, chosen: Tensor, weights: Tensor, context: ForwardContext) -> Tensor:
         out = torch.zeros_like(x, dtype=torch.float32)

@@ -79,7 +79,7 @@ class Packer:
     kernel: Kernel
     in_bfloat16: bool
     cache: PackedCache
-    attends_in_bytes: bool = False  # in a tower, where its heads are whole runs of them
+    attends_in_bytes: bool = False  # a tower's attention runs in int8, if its head size is a multiple of 64
     sites: Sites = field(default_factory=Sites)
 
     def pack(self, linear: Linear, gated: bool = False) -> NativeLinear:

@@ -21,7 +21,7 @@ from foveal_engine.kernels.pages import HugePages
 
 @dataclass(frozen=True, eq=False)
 class Site:
-    """Where a linear map's outputs come from: some of those of the checkpoint's modules, side by side."""
+    """The checkpoint's modules that a linear map joins, and which of their outputs it has."""
 
     modules: tuple[tuple[str, int], ...]  # each one's name in the checkpoint, and its count of outputs
     inputs: int

@@ -25,7 +25,7 @@ class NativeLayer:
         self._address = ctypes.addressof(self._layer.program)
 
     def __call__(self, hidden: Tensor, context: ForwardContext) -> None:
-        """Check the tensors once a pass. Each layer leaves the CPU's caches cold, so torch calls are slow."""
+        """Run the layer. Tensors are checked only once a pass, since torch is slow on cold CPU caches."""
         layer, backend = self._layer, context.attention
         if (key := (id(hidden), self._width, layer.rotary)) not in context.checked:
             context.checked[key] = self._checked_addresses(hidden, context)

@@ -60,63 +60,42 @@ class Convolve:
 
 
 @dataclass(frozen=True)
-class DeltaHeads:
-    key: int  # of keys, and as many of queries
-    key_size: int
-    value: int
-    size: int
-
-    @property
-    def parts(self) -> list[int]:
-        """The widths of a row's queries, keys, values, strengths and decays."""
-        return [self.key * self.key_size] * 2 + [self.value * self.size] + [self.value] * 2
-
-    @property
-    def state_size(self) -> int:
-        return self.value * self.key_size * self.size
-
-
-@dataclass(frozen=True)
 class DeltaRule:
     """The gated delta rule of Yang, Kautz and Hatamizadeh (2024), with a norm on each head's output."""
 
     state: StateSlice
-    heads: DeltaHeads
+    spec: DeltaSpec
     rates: Tensor  # [value heads], float32 and negative
     bias: Tensor  # [value heads], float32; a state decays by exp(rate * softplus(gate + bias))
     norm: Norm
 
     def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
         assert context.attention is not None, "a decoder passes it"
-        heads = self.heads
-        query, key, value, strength, decay = x.float().split(heads.parts, 1)
+        spec = self.spec
+        query, key, value, strength, decay = x.float().split(spec.parts, 1)
         query, key = (
-            norm(part.unflatten(1, (heads.key, -1)))
+            norm(part.unflatten(1, (spec.key_heads, -1)))
             for norm, part in zip(self.unit_norms, (query, key), strict=True)
         )
         gates = strength.sigmoid(), self.rates * softplus(decay + self.bias)
-        value = value.unflatten(1, (heads.value, -1))
+        value = value.unflatten(1, (spec.heads, -1))
         read = context.attention.states.delta_rule(self.state.index, query, key, value, *gates)
         return self.norm(read).flatten(1).to(x.dtype)
-
-    @property
-    def spec(self) -> DeltaSpec:
-        return DeltaSpec(self.heads.key, self.heads.key_size, self.heads.value, self.heads.size)
 
     @cached_property
     def unit_norms(self) -> tuple[Norm, Norm]:
         """The RMS norms that bring a query to attention's scale, and a key to length one."""
-        size = self.heads.key_size
+        size = self.spec.key_size
         query, key = (torch.full((size,), gain, device=self.rates.device) for gain in (1 / size, size**-0.5))
         like = partial(replace, self.norm, bias=None, eps=1e-6 / size)  # so they are fused if that one is
         return like(weight=query), like(weight=key)
 
     def width_after(self, width: int) -> int:
-        heads = self.heads
-        if heads.value % heads.key:
-            raise ValueError(f"{heads.value} value heads cannot share {heads.key} key heads")
-        expect_width("the delta rule", sum(heads.parts), width)
-        expect_width("the state of the delta rule", self.state.size, heads.state_size)
+        spec = self.spec
+        if spec.heads % spec.key_heads:
+            raise ValueError(f"{spec.heads} value heads cannot share {spec.key_heads} key heads")
+        expect_width("the delta rule", sum(spec.parts), width)
+        expect_width("the state of the delta rule", self.state.size, spec.state_size)
         for gate in (self.rates, self.bias):
-            expect_width("the decay of the delta rule", gate.numel(), heads.value)
-        return heads.value * self.norm.width_after(heads.size)
+            expect_width("the decay of the delta rule", gate.numel(), spec.heads)
+        return spec.heads * self.norm.width_after(spec.size)

@@ -14,7 +14,7 @@ from foveal_engine.layers.weight import FloatWeight
 
 
 class Table:
-    """From a cache on disk, rows that no prompt uses need not stay in memory."""
+    """Looks tokens up. If it is mapped from the cache on disk, unused rows need not stay in memory."""
 
     def __init__(self, weight: Weight, cache: PackedCache | None) -> None:
         packed = cache.kept(lambda: _packed(weight)) if cache else _packed(weight)

@@ -140,17 +140,13 @@ class Translation:
         """Each map writes its own columns of the target. Under a gate, the second multiplies the first's."""
         steps, first, gated = [], 0, common.finish.gated
         outputs = sum(linear.width_after(common.inputs) for linear in linears) // (1 + gated)
-        for linear, own in zip_longest(linears, bounds):
+        for linear, limits in zip_longest(linears, bounds):
             step = Instruction.from_buffer_copy(common)
             step.matrix, step.outputs, step.first = self._matrix(linear), outputs, first % outputs
-            finish = (
-                (0, False, Join.MULTIPLY)
-                if gated and first
-                else (common.finish.activation, False, Join.REPLACE)
-            )
-            step.finish = Finish(
-                *finish, outputs - step.matrix.outputs, *self._floats(own and torch.tensor(own))
-            )
+            multiplies = gated and first
+            activation, join = (0, Join.MULTIPLY) if multiplies else (common.finish.activation, Join.REPLACE)
+            gap = outputs - step.matrix.outputs
+            step.finish = Finish(activation, False, join, gap, *self._floats(limits and torch.tensor(limits)))
             if gated and step.finish.gap:
                 raise NoNativeForm
             steps.append(step)
@@ -171,14 +167,14 @@ class Translation:
                     self._offset(state), channels, taps, with_silu, *self._floats(weight, bias)
                 )
                 return [over_rows(Kind.CONVOLVE, data, Place.PROJECTED)]
-            case DeltaRule(state, heads, rates, bias, norm):
-                rule = DeltaRuleData(self._offset(state), *astuple(heads), *self._floats(rates, bias))
+            case DeltaRule(state, spec, rates, bias, norm):
+                rule = DeltaRuleData(self._offset(state), *astuple(spec), *self._floats(rates, bias))
                 query, key = operator.unit_norms
                 return [
-                    self._normalize(query, width, 0, heads.key),
-                    self._normalize(key, width, heads.parts[0], heads.key),
+                    self._normalize(query, width, 0, spec.key_heads),
+                    self._normalize(key, width, spec.parts[0], spec.key_heads),
                     over_rows(Kind.DELTA_RULE, rule),
-                    self._normalize(norm, heads.value * heads.size, 0, heads.value, Place.ATTENDED),
+                    self._normalize(norm, spec.heads * spec.size, 0, spec.heads, Place.ATTENDED),
                 ]
             case Experts():
                 return [over_rows(Kind.EXPERTS, self._experts(operator))]
@@ -280,9 +276,9 @@ def _place_for(following: Operator, source: Place) -> Place:
 
 
 def _check_places(instructions: Sequence[Instruction]) -> None:
-    """Blocks of rows pass through neighbouring instructions at different times.
+    """Refuse a run of instructions that keeps rows of two widths at one place.
 
-    Rows of two widths at one place would then overwrite one another.
+    Blocks of rows pass through the run at different times, so such rows would overwrite one another.
     """
     for on_rows, run in groupby(instructions, lambda step: step.kind < Kind.ATTEND_CACHED):
         used = {pair for step in run for pair in ((step.source, step.inputs), (step.target, step.outputs))}

@@ -70,7 +70,7 @@ class Adapters:
 
 
 def _floats(array: Array) -> Tensor:
-    """As a matrix. A convolution over whole patches is a linear map, and so is its update."""
+    """Read an array as a matrix. A convolution over whole patches is a linear map, so it is one too."""
     values = torch.frombuffer(bytearray(array.data), dtype=getattr(torch, array.dtype))
     return values.view(array.shape[0], math.prod(array.shape[1:])).float()
 

@@ -21,7 +21,7 @@ Module = Any
 
 @dataclass(frozen=True)
 class Wanted:
-    """The rows that logits are made of. The others need go no further than their last keys and values."""
+    """The rows that give logits. The other rows can stop once they have written the cache's last layer."""
 
     rows: Tensor
     attention: Callable[[], AttentionBackend]  # makes a step of those rows alone
@@ -29,13 +29,13 @@ class Wanted:
 
 @dataclass(frozen=True)
 class Extras:
-    """What a pass has in some families, besides its rows."""
+    """The inputs of a decoder's pass that only some families have."""
 
     axes: Tensor | None = None  # [3, tokens]; rotary positions in place of the attention's own
     deep: Sequence[Tensor] = ()  # [tokens, hidden] each; added after the first layers
     contexts: Sequence[tuple[slice, Tensor]] = ()  # each chunk's rows, and what their cross-attention reads
     tokens: Tensor | None = None  # [tokens]; the ids, for a decoder that looks them up in each layer
-    media: Tensor | None = None  # [tokens], bool; on a CPU, the rows that media were laid into
+    media: Tensor | None = None  # [tokens], bool; on a CPU, the rows that hold media
     wanted: Wanted | None = None  # only for a tuned decoder, which then gives just those rows
     adapters: RowAdapters | None = None  # only for a tuned decoder
 
@@ -54,7 +54,7 @@ class Decoder(Protocol):
         """Run the layers over `[tokens, hidden]`, which they may overwrite."""
 
     def normalized(self, hidden: Tensor) -> Tensor:
-        """Some of the rows that `forward` gave, as the output head reads them."""
+        """Apply the last norm to some of the rows that `forward` gave."""
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Turn some of the rows that `forward` gave into `[rows, vocabulary]`."""
@@ -102,7 +102,7 @@ class Units(ABC):
         """Make a unit that is as costly to encode as any other of that many rows."""
 
     def small_units(self, rows: int) -> list[Pixels]:
-        """A unit of about so many rows for each kind that the model takes, with which the start tries it."""
+        """A unit of about so many rows for each kind of media that the model takes, to try it at start-up."""
         return [self.blank(rows)]
 
 
@@ -112,10 +112,10 @@ class Tower(Units):
     any_size = False  # attention runs over a whole picture, unmasked, however large it is
     patches_per_row: float = 1  # what the tower's layers work on
     loader = "AutoModelForImageTextToText"  # the class of transformers that loads the model
-    hears = False  # besides pictures it has sounds, which a tuned encoder leaves to transformers
+    has_audio = False  # it takes sounds too, which transformers' modules encode even on the tuned path
 
     def is_sound(self, pixels: Pixels) -> bool:
-        """Whether the unit is a sound of a model that `hears`."""
+        """Whether the unit is a sound, in a model that takes both sounds and pictures."""
         return False
 
     def drop_decoder(self, config: ModelConfig) -> None:
@@ -138,7 +138,7 @@ class Model:
     mapped_bytes: int = 0  # of weights in mapped files, which the system counts as free memory
     is_quantised: bool = False  # in its files, or as it was loaded
     sites: Sites | None = None  # where adapters can change it, on the tuned path
-    is_native: bool = False  # its own layers all run in the native library
+    is_native: bool = False  # its tuned layers all run in the native library
 
     @property
     def kv_shape(self) -> KVShape:

@@ -23,6 +23,8 @@ from foveal_shared.config import ModelImpl
 from foveal_shared.disk_cache import cached_by_files
 
 T = TypeVar("T")
+# Some published files have these types' decoder settings at the top level, where transformers ignores them.
+_MAY_BE_FLAT = ("glm4v",)
 
 
 @dataclass(frozen=True)
@@ -62,8 +64,7 @@ def choose_path(folder: Path, impl: ModelImpl, trust_remote_code: bool) -> Model
         from transformers import AutoConfig
 
         config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code and generic)
-        if model_type == "glm4v" and "text_config" not in stated:
-            # The first published file is flat, and transformers gives its decoder none of those settings.
+        if model_type in _MAY_BE_FLAT and "text_config" not in stated:
             flat = {key: value for key, value in stated.items() if key not in ("model_type", "vision_config")}
             return type(config).from_dict(stated | {"text_config": flat})
         return config
@@ -89,7 +90,7 @@ def choose_path(folder: Path, impl: ModelImpl, trust_remote_code: bool) -> Model
         cause = "which lacks its settings" if impl == "auto" else "so leave out --model-impl transformers"
         raise ValueError(f"a {text.model_type} decoder runs only on the tuned path, {cause}")
     needs_modules = not decoder or (
-        model_type in TOWERS and (not encoder or TOWERS[model_type](config).hears)
+        model_type in TOWERS and (not encoder or TOWERS[model_type](config).has_audio)
     )
     if not generic and (needs_modules or rope_types(values) - {*PLAIN_ROPE_TYPES}):
         config = read()

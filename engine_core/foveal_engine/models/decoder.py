@@ -41,18 +41,19 @@ class TunedDecoder:
 
     def _build(self, text: ModelConfig, layers: Sequence[Weights], layer: LayerOf) -> None:
         self._layers: list[Layer] = []
-        # The last layer that keeps anything is built in two parts, and only its mixer needs every row.
-        self._last_keeping = len(layers) - getattr(text, "num_kv_shared_layers", 0) - 1
+        # The last layer that writes to the cache is built in two parts. After its mixer, only the rows that
+        # give logits need to go on.
+        self._last_caching = len(layers) - getattr(text, "num_kv_shared_layers", 0) - 1
         self.flops_per_token = 0.0
         self.operator_specs: set[OperatorSpec] = set()  # at which a device's kernels are checked
         specs: list[KVSpec] = []
         states: list[int] = []
         for index, tensors in enumerate(layers):
             branches, scale = layer(tensors, index), self._layer_scale(tensors)
-            if index == self._last_keeping:
+            if index == self._last_caching:
                 self._last_mixer = tensors.layer(text.hidden_size, branches[:1], is_counted=False)
-            own = branches[1:] if index == self._last_keeping else branches
-            self._layers.append(tensors.layer(text.hidden_size, own, scale))
+            rest = branches[1:] if index == self._last_caching else branches
+            self._layers.append(tensors.layer(text.hidden_size, rest, scale))
             for operator in _operators(branches):
                 self.flops_per_token += _flops(operator)
                 if isinstance(operator, Convolve | DeltaRule | Experts):
@@ -74,7 +75,7 @@ class TunedDecoder:
         context = ForwardContext(attention, positions, media=extras.media, adapters=extras.adapters)
         inputs, deep = self._layer_inputs(hidden, extras.tokens, context), extras.deep
         for index, layer in enumerate(self._layers):
-            if index == self._last_keeping:
+            if index == self._last_caching:
                 self._last_mixer(hidden, context)
                 if wanted := extras.wanted:
                     if not len(rows := wanted.rows):

@@ -1,4 +1,4 @@
-"""The feed-forward parts that several decoders share: a gated MLP, and a mixture of them."""
+"""The feed-forward parts that decoders and towers share: a plain MLP, a gated one, and experts."""
 
 from dataclasses import replace
 from functools import partial
@@ -16,7 +16,11 @@ from foveal_engine.models.weights import Weights
 _STACKS = ("gate_up_proj", "down_proj")
 
 
-def mlp(tensors: Weights, activation: str) -> tuple[Linear, Activation, Linear]:
+def mlp(tensors: Weights, first: str, activation: str, second: str) -> Branch:
+    return [tensors.linear(first), Activation(activation), tensors.linear(second)]
+
+
+def gated_mlp(tensors: Weights, activation: str) -> tuple[Linear, Activation, Linear]:
     return (
         tensors.linear("gate_proj", "up_proj"),
         Activation(activation, gated=True),
@@ -24,15 +28,14 @@ def mlp(tensors: Weights, activation: str) -> tuple[Linear, Activation, Linear]:
     )
 
 
-def mixture(tensors: Weights, norm: Norm, text: ModelConfig) -> Branch:
+def mixture(tensors: Weights, norm: Norm, text: ModelConfig, normalizes: bool = True) -> Branch:
     """Qwen's router and experts, with the shared one if there is one."""
     router, shared = tensors.linear("gate"), None
     scales = torch.ones(router.weight.shape[0], device=tensors.placement.device)
     if getattr(text, "shared_expert_intermediate_size", 0):
-        up, _, down = mlp(tensors.under("shared_expert"), text.hidden_act)
+        up, _, down = gated_mlp(tensors.under("shared_expert"), text.hidden_act)
         router, shared = tensors.linear("gate", "shared_expert_gate"), (up, down)
     routed = experts(tensors.under("experts"), norm, text.hidden_act, scales, text.num_experts_per_tok)
-    normalizes = getattr(text, "norm_topk_prob", True) or text.model_type != "qwen3_moe"
     return [norm, replace(router, exact=True), replace(routed, shared=shared, normalizes=normalizes)]
 
 
@@ -45,13 +48,13 @@ def experts(tensors: Weights, norm: Norm, activation: str, scales: Tensor, top: 
     else:
         # Qwen3-VL's published stacks are `[experts, inputs, outputs]`. Only their shapes tell.
         (_, doubled, _), (_, width, middle) = map(tensors.shape, _STACKS)
-        is_turned = width != norm.weight.numel() or doubled != 2 * middle
-        up, down = (_turned(tensors, name) if is_turned else tensors.matrix(name) for name in _STACKS)
+        is_transposed = width != norm.weight.numel() or doubled != 2 * middle
+        up, down = (_transposed(tensors, name) if is_transposed else tensors.matrix(name) for name in _STACKS)
     first, second = Linear(up, name="gate_up_proj"), Linear(down, name="down_proj")
     return Experts(norm, first, Activation(activation, gated=True), second, scales, top)
 
 
-def _turned(tensors: Weights, name: str) -> StoredWeight:
+def _transposed(tensors: Weights, name: str) -> StoredWeight:
     """A stack whose matrices are each transposed."""
     stack, (count, inputs, outputs) = tensors.matrix(name), tensors.shape(name)
 

@@ -9,12 +9,11 @@ from foveal_engine.layers.activation import ACTIVATIONS
 from foveal_engine.layers.base import Branch
 from foveal_engine.models.base import ModelConfig, heads_of, windows_of
 from foveal_engine.models.decoder import TunedDecoder
-from foveal_engine.models.feed_forward import mlp
+from foveal_engine.models.feed_forward import gated_mlp
 from foveal_engine.models.weights import Weights
 
 
 def fits(text: ModelConfig) -> bool:
-    """Whether this file can run the configuration. If not, transformers' own modules do."""
     return text.hidden_activation in ACTIVATIONS
 
 
@@ -38,7 +37,7 @@ def load(weights: Weights, config: ModelConfig) -> TunedDecoder:
         ]
         feed_forward: Branch = [
             norm(tensors, "pre_feedforward_layernorm"),
-            *mlp(tensors.under("mlp"), text.hidden_activation),
+            *gated_mlp(tensors.under("mlp"), text.hidden_activation),
             norm(tensors, "post_feedforward_layernorm"),
         ]
         return [attention, feed_forward]

@@ -25,19 +25,19 @@ from foveal_engine.layers.activation import ACTIVATIONS
 from foveal_engine.layers.base import Branch, ForwardContext
 from foveal_engine.models.base import ModelConfig, windows_of
 from foveal_engine.models.decoder import TunedDecoder
-from foveal_engine.models.feed_forward import experts, mlp
+from foveal_engine.models.feed_forward import experts, gated_mlp
 from foveal_engine.models.weights import Weights
 
 
 def fits(text: ModelConfig) -> bool:
-    """Whether this file can run the configuration."""
     return text.hidden_activation in ACTIVATIONS
 
 
 class Gemma4Decoder(TunedDecoder):
     def __init__(self, weights: Weights, config: ModelConfig) -> None:
         self._text = text = config.get_text_config()
-        self._heads, self._own = _heads_by_layer(text), text.hidden_size_per_layer_input
+        self._heads = _heads_by_layer(text)
+        self._input_width = text.hidden_size_per_layer_input  # 0 if the layers have no inputs of their own
         sizes = {kind: heads.size for kind, heads in zip(text.layer_types, self._heads, strict=True)}
         self._device = device = weights.placement.device
         self._rotaries = {kind: Rotary(text, size, device, layer_type=kind) for kind, size in sizes.items()}
@@ -46,11 +46,11 @@ class Gemma4Decoder(TunedDecoder):
             [token for token in media if token is not None], dtype=torch.int64, device=device
         )
         super().__init__(weights, config, self._layer, self._rms, text.hidden_size**0.5)
-        if self._own:
+        if self._input_width:
             body = weights.holding("embed_tokens.weight")
-            self._own_table = body.table("embed_tokens_per_layer")
-            self._own_projection = body.builder.operator(body.linear("per_layer_model_projection"))
-            self._own_norm = self._rms(body, "per_layer_projection_norm")
+            self._input_table = body.table("embed_tokens_per_layer")
+            self._input_projection = body.builder.operator(body.linear("per_layer_model_projection"))
+            self._input_norm = self._rms(body, "per_layer_projection_norm")
 
     def embed(self, tokens: Tensor) -> Tensor:
         return super().embed(self._without_media(tokens))
@@ -60,20 +60,20 @@ class Gemma4Decoder(TunedDecoder):
         return logits.div_(cap).tanh_().mul_(cap) if cap else logits
 
     def _layer_inputs(self, hidden: Tensor, tokens: Tensor | None, context: ForwardContext) -> Tensor | None:
-        if not self._own:
+        if not self._input_width:
             return None
         assert tokens is not None, "the runner passes them"
-        projected = self._own_projection(hidden, context).mul_(self._text.hidden_size**-0.5)
-        mixed = self._own_norm(projected.view(len(hidden), -1, self._own))
-        looked_up = self._own_table(self._without_media(tokens), hidden.dtype)
-        mixed.add_(looked_up.view_as(mixed), alpha=self._own**0.5).mul_(2**-0.5)
+        projected = self._input_projection(hidden, context).mul_(self._text.hidden_size**-0.5)
+        mixed = self._input_norm(projected.view(len(hidden), -1, self._input_width))
+        looked_up = self._input_table(self._without_media(tokens), hidden.dtype)
+        mixed.add_(looked_up.view_as(mixed), alpha=self._input_width**0.5).mul_(2**-0.5)
         return mixed.transpose(0, 1).contiguous()
 
     def _layer_scale(self, tensors: Weights) -> float:
         return float(tensors["layer_scalar"])
 
     def _without_media(self, tokens: Tensor) -> Tensor:
-        """The tables are read at the padding token where media stands."""
+        """Replace media placeholders by the padding token, whose row the embedding tables give for them."""
         return tokens.masked_fill((tokens[:, None] == self._media).any(1), self._text.pad_token_id or 0)
 
     def _rms(self, tensors: Weights, name: str) -> Norm:
@@ -88,7 +88,7 @@ class Gemma4Decoder(TunedDecoder):
         ]
         feed_forward: Branch = [
             self._rms(tensors, "pre_feedforward_layernorm"),
-            *mlp(tensors.under("mlp"), text.hidden_activation),
+            *gated_mlp(tensors.under("mlp"), text.hidden_activation),
         ]
         if text.enable_moe_block:
             dense = Plus([*feed_forward, self._rms(tensors, "post_feedforward_layernorm_1")])
@@ -97,24 +97,24 @@ class Gemma4Decoder(TunedDecoder):
             attention,
             [*feed_forward, self._rms(tensors, "post_feedforward_layernorm")],
         ]
-        if self._own:
-            own_input: Branch = [
+        if self._input_width:
+            layer_input: Branch = [
                 tensors.linear("per_layer_input_gate"),
                 Activation(text.hidden_activation),
-                TimesLayerInput(self._own),
+                TimesLayerInput(self._input_width),
                 tensors.linear("per_layer_projection"),
                 self._rms(tensors, "post_per_layer_input_norm"),
             ]
-            branches.append(own_input)
+            branches.append(layer_input)
         return branches
 
     def _attention(self, tensors: Weights, index: int) -> Branch:
         text, heads = self._text, self._heads[index]
-        kind, keeping = text.layer_types[index], text.num_hidden_layers - text.num_kv_shared_layers
+        kind, caching = text.layer_types[index], text.num_hidden_layers - text.num_kv_shared_layers
         window, query_norm = windows_of(text)[index], self._rms(tensors, "q_norm")
         attention = Attention(heads, index, 1.0, window, causal=window is None)
-        if index >= keeping:
-            source = max(earlier for earlier in range(keeping) if text.layer_types[earlier] == kind)
+        if index >= caching:
+            source = max(earlier for earlier in range(caching) if text.layer_types[earlier] == kind)
             attention, heads = replace(attention, layer=source, shared=True), replace(heads, kv=0)
             projection, norms = tensors.linear("q_proj"), HeadNorm(heads, query_norm)
         else:

@@ -14,7 +14,6 @@ from foveal_engine.models.weights import Weights
 
 
 def fits(text: ModelConfig) -> bool:
-    """Whether this file can run the configuration. If not, transformers' own modules do."""
     return text.hidden_act in ACTIVATIONS
 
 
@@ -55,13 +54,13 @@ def _parts(weights: Weights, config: ModelConfig) -> tuple[LayerOf, NormOf]:
             tensors.linear("self_attn.o_proj"),
             norm(tensors, "post_self_attn_layernorm"),
         ]
-        mlp: Branch = [
+        feed_forward: Branch = [
             norm(tensors, "post_attention_layernorm"),
             tensors.linear("mlp.gate_up_proj"),
             Activation(text.hidden_act, gated=True),
             tensors.linear("mlp.down_proj"),
             norm(tensors, "post_mlp_layernorm"),
         ]
-        return [attention, mlp]
+        return [attention, feed_forward]
 
     return layer, norm

@@ -14,7 +14,7 @@ from foveal_shared.messages import Pixels, Unit
 
 
 def upload_pixels(units: Sequence[Pixels], device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
-    """Stack units of one shape, mean and deviation on the device, and give those two. They stay uint8."""
+    """Upload units of one shape, mean and std. Returns their stacked uint8, the mean and the std."""
     first = units[0]
     mean, std = upload(torch.tensor([first.mean, first.std]), device)[..., None, None]
     return upload_bytes([pixels.data for pixels in units], device).view(len(units), *first.shape), mean, std
@@ -34,7 +34,7 @@ def unpack(pixels: Pixels, placement: Placement) -> dict[str, Tensor]:
 
 
 def black(rows: int, shape: tuple[int, ...], form: tuple[int, ...] = ()) -> Pixels:
-    """Its values are -1 once normalised. transformers would take a picture of zeros for padding."""
+    """Make a blank unit. Its values normalise to -1, since transformers would take zeros for padding."""
     data = memoryview(bytes(math.prod(shape)))
     return Pixels(Unit(UnitKey(b""), rows), shape, (1.0,) * 3, (1.0,) * 3, data, form)
 

@@ -11,7 +11,6 @@ from foveal_engine.models.weights import Weights
 
 
 def fits(text: ModelConfig) -> bool:
-    """Whether this file can run the configuration."""
     return set(text.layer_types) <= {"conv", "full_attention"}
 
 
@@ -52,12 +51,12 @@ def load(weights: Weights, config: ModelConfig) -> TunedDecoder:
             mixer = convolution(before, tensors.under("conv"))
         else:
             mixer = attention(before, tensors.under("self_attn"), index)
-        mlp: Branch = [
+        feed_forward: Branch = [
             norm(tensors, "ffn_norm"),
             tensors.linear("feed_forward.w1", "feed_forward.w3"),
             Activation("silu", gated=True),
             tensors.linear("feed_forward.w2"),
         ]
-        return [mixer, mlp]
+        return [mixer, feed_forward]
 
     return TunedDecoder(weights, config, layer, lambda tensors, name: norm(tensors, f"embedding_{name}"))

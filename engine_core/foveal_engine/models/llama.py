@@ -8,7 +8,7 @@ from foveal_engine.layers.base import Branch
 from foveal_engine.layers.rotary import AxisRule, axes_by_turns, axes_in_runs
 from foveal_engine.models.base import ModelConfig, heads_of, windows_of
 from foveal_engine.models.decoder import TunedDecoder
-from foveal_engine.models.feed_forward import mixture, mlp
+from foveal_engine.models.feed_forward import gated_mlp, mixture
 from foveal_engine.models.weights import Weights
 
 
@@ -17,6 +17,7 @@ class _Variant(NamedTuple):
 
     head_norms: bool = False
     axis_rule: AxisRule | None = None  # for rotary positions on three axes
+    reads_norm_topk_prob: bool = False  # the others always normalise the chosen experts' weights
 
 
 VARIANTS = {
@@ -27,14 +28,13 @@ VARIANTS = {
     "qwen2_vl_text": _Variant(axis_rule=axes_in_runs),
     "qwen2_5_vl_text": _Variant(axis_rule=axes_in_runs),
     "qwen3": _Variant(head_norms=True),
-    "qwen3_moe": _Variant(head_norms=True),
+    "qwen3_moe": _Variant(head_norms=True, reads_norm_topk_prob=True),
     "qwen3_vl_moe_text": _Variant(head_norms=True, axis_rule=axes_by_turns),
     "qwen3_vl_text": _Variant(head_norms=True, axis_rule=axes_by_turns),
 }
 
 
 def fits(text: ModelConfig) -> bool:
-    """Whether this file can run the configuration. If not, transformers' own modules do."""
     turns_all = text.rope_parameters.get("partial_rotary_factor", 1) == 1
     return text.hidden_act in ACTIVATIONS and turns_all
 
@@ -63,7 +63,8 @@ def load(weights: Weights, config: ModelConfig) -> TunedDecoder:
         ]
         before, feed_forward = norm(tensors, "post_attention_layernorm"), tensors.under("mlp")
         if "gate.weight" in feed_forward:
-            return [attention, mixture(feed_forward, before, text)]
-        return [attention, [before, *mlp(feed_forward, text.hidden_act)]]
+            normalizes = getattr(text, "norm_topk_prob", True) or not variant.reads_norm_topk_prob
+            return [attention, mixture(feed_forward, before, text, normalizes)]
+        return [attention, [before, *gated_mlp(feed_forward, text.hidden_act)]]
 
     return TunedDecoder(weights, config, layer, norm)

@@ -10,7 +10,7 @@ from foveal_engine.kernels.native import load_kernel
 from foveal_engine.kernels.packed_cache import PackedCache
 from foveal_engine.models.base import Encoder, Model, Module, Tower, Units
 from foveal_engine.models.configuration import ModelPath, choose_path
-from foveal_engine.models.encoders.hearing import HearingEncoder
+from foveal_engine.models.encoders.audio_visual import AudioVisualEncoder
 from foveal_engine.models.files import open_files
 from foveal_engine.models.files.base import TensorFiles
 from foveal_engine.models.pausing import PausingEncoder
@@ -82,6 +82,7 @@ def _load_packed(
     tower: Units | None,
     encoder: Encoder | None,
 ) -> Model:
+    """Load the tuned parts. If that wrote their packed weights to disk, load again to map them from there."""
     model = _load_tuned(path, files, placement, cache := PackedCache(key), tower, encoder)
     if not cache.save():
         return model
@@ -97,20 +98,30 @@ def _load_tuned(
     tower: Units | None,
     encoder: Encoder | None,
 ) -> Model:
-    """`encoder` is transformers' own, if the model needs it."""
+    """`encoder` runs transformers' modules, if the model needs any."""
     assert path.decoder, "the caller has checked"
     weights = Weights.open(files, placement, cache)
     decoder = path.decoder.load(weights, path.config)
     name = "tuned decoder with transformers' tower" if encoder and not path.encoder else "tuned path"
     if path.encoder:
         pictures = path.encoder.load(weights, path.config)
-        encoder = (
-            HearingEncoder(tower, pictures, encoder) if isinstance(tower, Tower) and encoder else pictures
-        )
+        if isinstance(tower, Tower) and encoder:
+            encoder = AudioVisualEncoder(tower, pictures, encoder)
+        else:
+            encoder = pictures
     name = f"{name}, {weights.builder}" + (", mapped from the cache on disk" if cache.mapped_bytes else "")
-    text, is_quantised = path.config.get_text_config(), bool(weights.placement.quantization)
-    built = cache.mapped_bytes, is_quantised, weights.builder.sites, weights.builder.is_all_native
-    return Model(text, decoder, encoder, tower, name, path.context, *built)
+    return Model(
+        path.config.get_text_config(),
+        decoder,
+        encoder,
+        tower,
+        name,
+        path.context,
+        mapped_bytes=cache.mapped_bytes,
+        is_quantised=bool(weights.placement.quantization),
+        sites=weights.builder.sites,
+        is_native=weights.builder.is_all_native,
+    )
 
 
 def _packed_key(folder: Path, placement: Placement) -> bytes | None:

@@ -25,14 +25,14 @@ class MTPHead(TunedDecoder):
         block: str | None,
         last_norm: str,
     ) -> None:
-        own = weights.holding(f"{hidden_norm}.weight")
-        if f"{hidden_norm}.weight" not in own:
+        tensors = weights.holding(f"{hidden_norm}.weight")
+        if f"{hidden_norm}.weight" not in tensors:
             raise ValueError("its weights are not in the checkpoint's files")
         self._table, self._head = decoder._table, decoder._head
         self._dtype, self._embedding_scale = decoder._dtype, decoder._embedding_scale
-        self._norms = norm(own, embedding_norm), norm(own, hidden_norm)
-        self._projection, self._norm = own.product(projection), norm(own, last_norm)
-        self._build(text, [own.under(block) if block else own], layer)
+        self._norms = norm(tensors, embedding_norm), norm(tensors, hidden_norm)
+        self._projection, self._norm = tensors.product(projection), norm(tensors, last_norm)
+        self._build(text, [tensors.under(block) if block else tensors], layer)
 
     def inputs(self, tokens: Tensor, before: Tensor) -> Tensor:
         """Join each token with the `normalized` row that it was drawn from."""

@@ -6,19 +6,19 @@ its position, and gate the result. A norm's weight is stored as its difference f
 
 import torch
 
+from foveal_engine.kernels.specs import DeltaSpec
 from foveal_engine.layers import Activation, Attention, DeltaRule, HeadNorm, Norm, Rotary, Rotate, Times
 from foveal_engine.layers.base import Branch
-from foveal_engine.layers.recurrent import DeltaHeads, StateLayout
+from foveal_engine.layers.recurrent import StateLayout
 from foveal_engine.layers.rotary import axes_by_turns
 from foveal_engine.models.base import ModelConfig, heads_of
 from foveal_engine.models.decoder import LayerOf, NormOf, TunedDecoder, turned_size
-from foveal_engine.models.feed_forward import mixture, mlp
+from foveal_engine.models.feed_forward import gated_mlp, mixture
 from foveal_engine.models.mtp import MTPHead
 from foveal_engine.models.weights import Weights
 
 
 def fits(text: ModelConfig) -> bool:
-    """Whether this file can run the configuration."""
     return bool(text.hidden_act == "silu")
 
 
@@ -51,7 +51,7 @@ def _parts(weights: Weights, text: ModelConfig, kinds: list[str]) -> tuple[Layer
         device,
         lambda sections, count: axes_by_turns(sections or (11, 11, 10), count),
     )
-    delta_heads = DeltaHeads(
+    delta = DeltaSpec(
         text.linear_num_key_heads,
         text.linear_key_head_dim,
         text.linear_num_value_heads,
@@ -68,7 +68,7 @@ def _parts(weights: Weights, text: ModelConfig, kinds: list[str]) -> tuple[Layer
             before,
             tensors.linear("in_proj_qkv", "in_proj_b", "in_proj_a"),
             tensors.convolution("conv1d", layout, with_silu=True),
-            DeltaRule(layout.add(delta_heads.state_size), delta_heads, rates, bias, after),
+            DeltaRule(layout.add(delta.state_size), delta, rates, bias, after),
             Times([before, tensors.linear("in_proj_z"), Activation("silu")]),
             tensors.linear("out_proj"),
         ]
@@ -96,6 +96,6 @@ def _parts(weights: Weights, text: ModelConfig, kinds: list[str]) -> tuple[Layer
             mixer = attention(first, tensors.under("self_attn"), index)
         if text.model_type == "qwen3_5_moe_text":
             return [mixer, mixture(tensors.under("mlp"), second, text)]
-        return [mixer, [second, *mlp(tensors.under("mlp"), "silu")]]
+        return [mixer, [second, *gated_mlp(tensors.under("mlp"), "silu")]]
 
     return layer, norm

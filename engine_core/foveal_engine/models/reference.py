@@ -105,7 +105,7 @@ def load_modules(
 def _widened(
     files: TensorFiles, config: ModelConfig, placement: Placement, with_decoder: bool
 ) -> dict[str, Tensor]:
-    """The tensors of files that transformers cannot read by itself. `config` stops saying that they are."""
+    """Read, as floats, files that transformers cannot. This removes the quantisation from `config`."""
     for part in (config, config.get_text_config()):
         with contextlib.suppress(AttributeError):
             del part.quantization_config

@@ -22,7 +22,7 @@ T = TypeVar("T")
 class Tuned(NamedTuple, Generic[T]):
     """A part of a model on the tuned path."""
 
-    fits: Callable[[ModelConfig], bool]
+    fits: Callable[[ModelConfig], bool]  # whether it can run this configuration
     load: Callable[[Weights, ModelConfig], T]
 
 

@@ -125,6 +125,6 @@ class Weights:
         return values
 
     def _placed(self, values: Tensor) -> Tensor:
-        """A CPU computes in float32 from 16-bit weights, so widening them here would only take memory."""
+        """Move to the device and dtype. 16-bit weights stay so in float32, since the kernels widen them."""
         is_exact = values.itemsize == 2 and self.placement.dtype is torch.float32
         return values.to(self.placement.device, values.dtype if is_exact else self.placement.dtype)

@@ -32,7 +32,8 @@ INLINE void pack_byte_values(const floats *values, int64_t stride, word *tiles)
     }
 }
 
-/* What all keys have in common moves no weight, so the first span's mean is taken from them before rounding. */
+/* What all keys have in common moves no weight, so the first span's mean is taken from them before rounding.
+ * Each job computes that mean itself, so the spans need not wait for one another. */
 static void pack_byte_span(const void *job, int64_t index, int thread)
 {
     const attention *a = job;

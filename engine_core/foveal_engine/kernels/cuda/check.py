@@ -24,12 +24,12 @@ from foveal_shared.messages import Unit
 
 logger = logging.getLogger(__name__)
 
-Step = Sequence[tuple[int, int]]  # each chunk's first position and its count of tokens
+StepShape = Sequence[tuple[int, int]]  # each chunk's first position and its count of tokens
 
 _MIXED, _LONG = [(0, 3), (0, 1), (59, 23), (70, 1)], [(300, 1)]
 _WINDOW = 50  # stands in for the model's, so that these short contexts pass it
-_SPARE_EXPERTS = 3  # beyond a row's own. All of a model's would take gigabytes.
-_MARGIN = 16  # values on either side of a kernel's own, which it must leave alone
+_SPARE_EXPERTS = 3  # beyond those that a row chooses. All of a model's would take gigabytes.
+_MARGIN = 16  # values on either side of a kernel's memory, which it must leave alone
 # Against float32, absolute and relative. At 16 bits the kernels round twice: inside, and the result.
 _TOLERANCES = {torch.float32: 1e-4, torch.float16: 2**-8, torch.bfloat16: 2**-5}
 
@@ -67,7 +67,7 @@ def compare_attention(
     heads: int,
     shape: KVShape,
     placement: Placement,
-    step: Step,
+    step: StepShape,
     both_ways: bool = False,
 ) -> None:
     """Raise unless both paths agree in each layer on random values, in shuffled blocks among NaN.
@@ -105,7 +105,7 @@ def compare_attention(
 
 
 def compare_states(
-    kernels: TritonKernels, spec: ConvolutionSpec | DeltaSpec, placement: Placement, step: Step
+    kernels: TritonKernels, spec: ConvolutionSpec | DeltaSpec, placement: Placement, step: StepShape
 ) -> None:
     """Raise unless both paths give the same rows and leave the same values in every slot.
 

@@ -10,8 +10,8 @@ from foveal_engine.kernels.cuda.tiles import side, tiles_for
 from foveal_engine.kernels.kv_cache import KVCache
 
 _TOKENS, _CHANNELS = 8, 128  # of a convolution's tile
-# Of a head's state. One warp holds so many, and its sums then need no barrier. A long chunk's time goes by
-# its tokens, each of which is quicker with fewer columns.
+# The columns of a head's state in one program. They fit one warp, whose sums need no barrier. A long chunk
+# takes fewer, since its tokens run one after another and each is then quicker.
 _COLUMNS, _FEW_COLUMNS = 16, 4
 _LONG_CHUNK = 4
 
@@ -58,7 +58,5 @@ class TritonStates:
         return out
 
     def _slots(self, state: int) -> Tensor:
-        """One mixer's part of every slot."""
         self._on_layer()
-        sizes = self._cache.shape.states
-        return self._cache.states.narrow(1, sum(sizes[:state]), sizes[state])
+        return self._cache.state(state)

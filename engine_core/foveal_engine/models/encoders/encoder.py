@@ -23,7 +23,7 @@ from foveal_engine.models.base import ModelConfig
 from foveal_engine.models.encoders.jobs import Job, advance
 from foveal_engine.models.encoders.parts import Chain, EncoderLayer
 from foveal_engine.models.encoders.patches import Patches, Patching
-from foveal_engine.models.encoders.positions import Positions
+from foveal_engine.models.encoders.positions import PositionEmbedding
 from foveal_engine.models.weights import Weights
 from foveal_shared.messages import Pixels
 
@@ -46,7 +46,7 @@ class UnitPass:
 
     pixels: list[Pixels]
     patches: Patches
-    hidden: Tensor  # its own rows of the pass: the patches, and then any class row
+    hidden: Tensor  # its rows of the pass: the patches, and then any class row
     rows: Tensor  # [cells, mergers, the decoder's width]
     adapters: RowAdapters | None
 
@@ -74,7 +74,7 @@ class TunedEncoder:
         embedding: Branch,
         layers: Sequence[EncoderLayer],
         merger: Branch | None = None,
-        positions: Positions | None = None,
+        positions: PositionEmbedding | None = None,
         norm: Norm | None = None,
         class_row: Tensor | None = None,
         deep: Sequence[Merger] = (),
@@ -119,12 +119,12 @@ class TunedEncoder:
         return [rows for unit in begun.units for rows in self._results(unit)]
 
     def _results(self, unit: UnitPass) -> list[Tensor]:
-        """A cached entry must keep no other's memory."""
+        """Split the rows among the units. They are copied, so that no cached entry keeps another's memory."""
         each = zip(unit.pixels, unit.rows.flatten(1).tensor_split(len(unit.pixels)), strict=True)
         return [self._finish(pixels, rows.clone() if len(unit.pixels) > 1 else rows) for pixels, rows in each]
 
     def _finish(self, pixels: Pixels, rows: Tensor) -> Tensor:
-        """Turn the rows of a unit's cells, line by line, into the unit's own."""
+        """Turn the rows of a unit's cells, which come line by line, into the rows that the decoder gets."""
         return rows
 
     def _begin(self, given: Sequence[Pixels], adapters: RowAdapters | None) -> _Pass:

@@ -7,9 +7,10 @@ from foveal_engine.layers.rotary import PatchRotary
 from foveal_engine.layers.weight import FloatWeight
 from foveal_engine.models.base import ModelConfig
 from foveal_engine.models.encoders.encoder import TunedEncoder
-from foveal_engine.models.encoders.parts import Concatenate, EncoderLayer, attention, equal_heads, gated_mlp
+from foveal_engine.models.encoders.parts import Concatenate, EncoderLayer, attention, equal_heads
 from foveal_engine.models.encoders.patches import Patching
 from foveal_engine.models.encoders.positions import LearnedPositions
+from foveal_engine.models.feed_forward import gated_mlp
 from foveal_engine.models.weights import Weights
 
 _PATCHES = "patch_embed.proj"
@@ -35,8 +36,8 @@ def load(weights: Weights, config: ModelConfig, is_ocr: bool = False) -> TunedEn
             attention(heads),
             tensors.linear("attn.proj"),
         ]
-        feed_forward = [tensors.rms_norm("norm2", eps), *gated_mlp(tensors.under("mlp"), vision.hidden_act)]
-        return EncoderLayer(tensors, vision.hidden_size, [mix, feed_forward])
+        mlp = gated_mlp(tensors.under("mlp"), vision.hidden_act)
+        return EncoderLayer(tensors, vision.hidden_size, [mix, [tensors.rms_norm("norm2", eps), *mlp]])
 
     embedding: list[Operator] = [tower.linear(_PATCHES)]
     positions = None

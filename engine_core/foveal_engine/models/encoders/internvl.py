@@ -5,9 +5,16 @@ from foveal_engine.layers.activation import ACTIVATIONS
 from foveal_engine.layers.base import Branch
 from foveal_engine.models.base import ModelConfig
 from foveal_engine.models.encoders.encoder import TunedEncoder
-from foveal_engine.models.encoders.parts import Concatenate, EncoderLayer, attention, equal_heads, mlp
+from foveal_engine.models.encoders.parts import (
+    Concatenate,
+    EncoderLayer,
+    attention,
+    equal_heads,
+    find_projector,
+)
 from foveal_engine.models.encoders.patches import Patching
 from foveal_engine.models.encoders.positions import LearnedPositions
+from foveal_engine.models.feed_forward import mlp
 from foveal_engine.models.weights import Weights
 
 _PATCHES = "embeddings.patch_embeddings.projection"
@@ -26,7 +33,7 @@ def fits(config: ModelConfig) -> bool:
 
 def load(weights: Weights, config: ModelConfig) -> TunedEncoder:
     vision, tower = config.vision_config, weights.holding(f"{_PATCHES}.weight")
-    projector = weights.holding("multi_modal_projector.linear_1.weight").under("multi_modal_projector")
+    projector = find_projector(weights)
     patch, merge = vision.patch_size[0], round(1 / config.downsample_ratio)
     (table,) = tower["embeddings.position_embeddings"]
     return TunedEncoder(
@@ -47,10 +54,8 @@ def load(weights: Weights, config: ModelConfig) -> TunedEncoder:
 
 
 def _layer(tensors: Weights, vision: ModelConfig) -> EncoderLayer:
-    width, norm = (
-        vision.hidden_size,
-        tensors.rms_norm if vision.norm_type == "rms_norm" else tensors.layer_norm,
-    )
+    width = vision.hidden_size
+    norm = tensors.rms_norm if vision.norm_type == "rms_norm" else tensors.layer_norm
     qk_norm: Branch = []
     if vision.use_qk_norm:  # over all heads together
         query, key = (tensors.rms_norm(f"attention.{part}_norm", _QK_EPS) for part in "qk")

@@ -6,9 +6,10 @@ from foveal_engine.layers.activation import ACTIVATIONS
 from foveal_engine.models.base import ModelConfig
 from foveal_engine.models.encoders import siglip
 from foveal_engine.models.encoders.encoder import TunedEncoder
-from foveal_engine.models.encoders.parts import Concatenate, mlp
+from foveal_engine.models.encoders.parts import Concatenate, find_projector
 from foveal_engine.models.encoders.patches import Patching
 from foveal_engine.models.encoders.positions import LearnedPositions
+from foveal_engine.models.feed_forward import mlp
 from foveal_engine.models.weights import Weights
 
 _PROJECTOR_EPS = 1e-5
@@ -21,7 +22,7 @@ def fits(config: ModelConfig) -> bool:
 
 def load(weights: Weights, config: ModelConfig) -> TunedEncoder:
     vision, tower = config.vision_config, siglip.find(weights)
-    projector = weights.holding("multi_modal_projector.linear_1.weight").under("multi_modal_projector")
+    projector = find_projector(weights)
     return TunedEncoder(
         weights,
         config,

@@ -5,7 +5,8 @@ from torch import Tensor
 from foveal_engine.layers.activation import ACTIVATIONS
 from foveal_engine.models.base import ModelConfig
 from foveal_engine.models.encoders import siglip
-from foveal_engine.models.encoders.parts import mlp
+from foveal_engine.models.encoders.parts import find_projector
+from foveal_engine.models.feed_forward import mlp
 from foveal_engine.models.towers.onevision import OneVisionTower
 from foveal_engine.models.weights import Weights
 from foveal_shared.messages import Pixels
@@ -31,7 +32,7 @@ def fits_onevision(config: ModelConfig) -> bool:
 
 class LlavaEncoder(siglip.SquareEncoder):
     def __init__(self, weights: Weights, config: ModelConfig) -> None:
-        projector = weights.holding("multi_modal_projector.linear_1.weight").under("multi_modal_projector")
+        projector = find_projector(weights)
         count = config.vision_feature_layer % (config.vision_config.num_hidden_layers + 1)
         super().__init__(
             weights, config, count, mlp(projector, "linear_1", config.projector_hidden_act, "linear_2")
@@ -48,7 +49,7 @@ class OneVisionEncoder(LlavaEncoder):
         self._tile_rows: int = (config.vision_config.image_size // config.vision_config.patch_size) ** 2
 
     def flops(self, rows: int) -> float:
-        """It counts too few tiles for an image whose rows are shrunk, so that one takes longer steps."""
+        """Estimate the tiles from the rows. An image whose rows are shrunk has more, and longer steps."""
         tiles = max(round(rows / self._tile_rows), 1) if rows > 1 else 0
         return tiles * super().flops(self._tile_rows)
 

@@ -3,8 +3,9 @@
 from foveal_engine.models.base import ModelConfig
 from foveal_engine.models.encoders import siglip
 from foveal_engine.models.encoders.encoder import TunedEncoder
-from foveal_engine.models.encoders.parts import Concatenate, mlp
+from foveal_engine.models.encoders.parts import Concatenate
 from foveal_engine.models.encoders.patches import Patching
+from foveal_engine.models.feed_forward import mlp
 from foveal_engine.models.weights import Weights
 
 _PROJECTOR_EPS = 1e-5

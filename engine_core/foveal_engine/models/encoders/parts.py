@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from foveal_engine.layers import Activation, Clipped, Heads, Linear, TowerAttention
-from foveal_engine.layers.base import Branch, ForwardContext, Operator, run_branch
+from foveal_engine.layers import Clipped, Heads, Linear, TowerAttention
+from foveal_engine.layers.base import Branch, ForwardContext, run_branch
 from foveal_engine.layers.lora import RowAdapters
 from foveal_engine.layers.tower import split_at_attention
 from foveal_engine.models.weights import Weights
@@ -50,7 +50,7 @@ class Chain:
 
 
 class EncoderLayer:
-    """A tower's layer, and the arithmetic of its halves for one patch, apart from attention's own."""
+    """A tower's layer, and the arithmetic of its halves for one patch, without attention's."""
 
     def __init__(self, tensors: Weights, width: int, branches: Sequence[Branch]) -> None:
         before, self.attention, after = split_at_attention(branches)
@@ -58,7 +58,7 @@ class EncoderLayer:
         self.halves = tensors.tower_layer(width, branches)
 
     def second_flops(self, seen: float) -> float:
-        """With the attention of a patch that sees so many."""
+        """The second half's arithmetic for one patch, which attends to `seen` patches."""
         return self._second_flops + 4 * self.attention.heads.query * self.attention.heads.size * seen
 
 
@@ -83,10 +83,6 @@ def attention(heads: Heads, in_windows: bool = False) -> TowerAttention:
     return TowerAttention(heads, heads.size**-0.5, in_windows)
 
 
-def mlp(tensors: Weights, first: str, activation: str, second: str) -> list[Operator]:
-    return [tensors.linear(first), Activation(activation), tensors.linear(second)]
-
-
-def gated_mlp(tensors: Weights, activation: str) -> list[Operator]:
-    gate = Activation(activation, gated=True)
-    return [tensors.linear("gate_proj", "up_proj"), gate, tensors.linear("down_proj")]
+def find_projector(weights: Weights) -> Weights:
+    """The MLP between the tower and the decoder, in LLaVA and the models that follow its names."""
+    return weights.holding("multi_modal_projector.linear_1.weight").under("multi_modal_projector")

@@ -66,9 +66,8 @@ class Patches:
     def __getitem__(self, rows: slice) -> Tensor:
         """Normalised float32 `[rows, values]`."""
         patches = self._data[tuple(self.order.places[:, rows])].float().sub_(self._mean).div_(self._std)
-        frames: Tensor = patches.expand(
-            -1, self._patching.frames, -1, -1, -1
-        )  # [patch, frame, channel, y, x]
+        # [patch, frame, channel, y, x]
+        frames: Tensor = patches.expand(-1, self._patching.frames, -1, -1, -1)
         return frames.movedim(2, -1 if self._patching.channels_last else 1).flatten(1)
 
 

@@ -9,9 +9,10 @@ from foveal_engine.layers.base import Branch
 from foveal_engine.models.base import ModelConfig
 from foveal_engine.models.encoders import siglip
 from foveal_engine.models.encoders.encoder import TunedEncoder, UnitPass
-from foveal_engine.models.encoders.parts import Chain, mlp
+from foveal_engine.models.encoders.parts import Chain
 from foveal_engine.models.encoders.patches import Patching
 from foveal_engine.models.encoders.positions import LearnedPositions
+from foveal_engine.models.feed_forward import mlp
 from foveal_engine.models.weights import Weights
 
 
@@ -47,11 +48,8 @@ class SiglipEncoder(_PooledEncoder):
     """A learned query attends to the patches, and an MLP follows. SigLIP 2's NaFlex takes any grid."""
 
     def __init__(self, weights: Weights, config: ModelConfig) -> None:
-        vision, tower, is_flexible = (
-            config.vision_config,
-            siglip.find(weights),
-            config.model_type == "siglip2",
-        )
+        vision, tower = config.vision_config, siglip.find(weights)
+        is_flexible = config.model_type == "siglip2"
         width, eps, head = vision.hidden_size, vision.layer_norm_eps, tower.under("head")
         self._patches = vision.num_patches if is_flexible else (vision.image_size // vision.patch_size) ** 2
         super().__init__(

@@ -11,7 +11,7 @@ from foveal_engine.kernels.cuda.copies import upload
 from foveal_engine.models.encoders.patches import PatchGrid
 
 # From some patches' lines and columns to their `[patches, width]`.
-Positions = Callable[[Tensor, Tensor, PatchGrid], Tensor]
+PositionEmbedding = Callable[[Tensor, Tensor, PatchGrid], Tensor]
 
 
 class LearnedPositions:

@@ -9,16 +9,10 @@ from foveal_engine.layers.base import Branch
 from foveal_engine.layers.rotary import PatchRotary
 from foveal_engine.models.base import ModelConfig
 from foveal_engine.models.encoders.encoder import Merger, TunedEncoder
-from foveal_engine.models.encoders.parts import (
-    Concatenate,
-    EncoderLayer,
-    attention,
-    equal_heads,
-    gated_mlp,
-    mlp,
-)
+from foveal_engine.models.encoders.parts import Concatenate, EncoderLayer, attention, equal_heads
 from foveal_engine.models.encoders.patches import Patching
 from foveal_engine.models.encoders.positions import LearnedPositions
+from foveal_engine.models.feed_forward import gated_mlp, mlp
 from foveal_engine.models.weights import Weights
 
 _EPS = 1e-6

@@ -6,9 +6,10 @@ from foveal_engine.layers.base import Branch
 from foveal_engine.layers.rotary import PatchRotary
 from foveal_engine.models.base import ModelConfig
 from foveal_engine.models.encoders.encoder import TunedEncoder
-from foveal_engine.models.encoders.parts import EncoderLayer, attention, equal_heads, mlp
+from foveal_engine.models.encoders.parts import EncoderLayer, attention, equal_heads
 from foveal_engine.models.encoders.patches import Patching
 from foveal_engine.models.encoders.positions import LearnedPositions
+from foveal_engine.models.feed_forward import mlp
 from foveal_engine.models.weights import Weights
 
 PATCHES = "embeddings.patch_embedding"  # a convolution whose stride is its size, and so a linear map

@@ -101,7 +101,10 @@ def weight_of(kind: str, data: Tensor) -> FloatWeight | GroupedWeight:
 
 
 def _by_library(kind: str, data: Tensor) -> FloatWeight | GroupedWeight:
-    """In the rare types, sixteen neighbours are small multiples of their greatest common divisor."""
+    """Read a rare type through the gguf library, and pack it again if that keeps every value.
+
+    In these types, sixteen neighbours are small multiples of their greatest common divisor.
+    """
     import gguf  # late: most files need none of it
 
     values = gguf.dequantize(data.numpy(), gguf.GGMLQuantizationType[kind]).reshape(len(data), -1, 16)

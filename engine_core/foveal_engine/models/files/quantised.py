@@ -17,8 +17,8 @@ from foveal_engine.layers.stored import StoredWeight
 from foveal_engine.models.files.plain import PlainFiles
 from foveal_shared.quantisation import Scheme
 
-Rows = slice | Tensor
-Read = Callable[[Rows], Tensor]  # gives these of a matrix's outputs, `[outputs, n]`
+Index = slice | Tensor
+Read = Callable[[Index], Tensor]  # gives these of a matrix's outputs, `[outputs, n]`
 
 _CODES = ("qweight", "weight_packed")
 _SCALES = ("weight_scale", "weight_scale_inv")  # both multiply, whatever the second's name says
@@ -54,14 +54,14 @@ class QuantisedFiles:
             return self._stack(name) if f"{name}_scale_inv" in self._files.names else self._files.matrix(name)
         try:
             if self._find(module, "qweight"):
-                return self._in_words(module)
+                return self._awq_or_gptq(module)
             return self._packed(module) if self._find(module, "weight_packed") else self._in_bytes(module)
         except (ValueError, IndexError, ZeroDivisionError) as error:
             raise ValueError(
                 f"the tensors of {module} are no {self._scheme.method} matrix: {error}"
             ) from error
 
-    def _in_words(self, module: str) -> StoredWeight:
+    def _awq_or_gptq(self, module: str) -> StoredWeight:
         """AWQ packs a word with outputs, and GPTQ with inputs. In both, an output is a column."""
         files, is_awq = self._files, self._scheme.method == "awq"
         codes, zeros, scales = (f"{module}.{part}" for part in ("qweight", "qzeros", "scales"))
@@ -71,7 +71,7 @@ class QuantisedFiles:
         _expect(files, codes, (inputs, outputs // 8) if is_awq else (inputs * bits // 32, outputs))
         _expect(files, zeros, (groups, outputs * bits // 32))
 
-        def across(name: str, rows: Rows) -> Tensor:
+        def across(name: str, rows: Index) -> Tensor:
             chosen, each = torch.arange(outputs)[rows], 32 // bits
             places = _AWQ_PLACES[chosen % each] if is_awq else chosen % each
             words = files.part(name, (..., chosen // each))
@@ -94,7 +94,7 @@ class QuantisedFiles:
         _expect(files, codes, (outputs, -(-inputs * bits // 32)))
         groups, scales = self._scales(f"{module}.weight_scale", outputs)
 
-        def zero_points(rows: Rows) -> Tensor:
+        def zero_points(rows: Index) -> Tensor:
             assert zeros, "only a layout with minimums reads them"
             if files.dtype(zeros) != "I32":  # early versions left them unpacked
                 return self._scales(zeros, outputs)[1](rows).int() + (1 << bits - 1)
@@ -167,7 +167,7 @@ class QuantisedFiles:
         layout = replace(layout, span=span, group=CHUNK // 2 if span % CHUNK else CHUNK)
         order = self._order(groups_of_inputs, inputs, span) if groups_of_inputs else None
 
-        def read(rows: Rows) -> GroupedWeight:
+        def read(rows: Index) -> GroupedWeight:
             factors, values = scales(rows).float(), codes(rows)
             if layout.has_minimums and zeros:
                 factors = torch.stack([factors, factors * zeros(rows)], 2)

@@ -19,14 +19,14 @@ class Gemma4Tower(PatchTower):
             raise ValueError("this Gemma 4 has no vision tower; take a checkpoint that has one")
         super().__init__(config.vision_config.patch_size, config.vision_config.pooling_kernel_size)
         self._audio: ModelConfig = getattr(config, "audio_config", None)
-        self.hears = bool(self._audio)
+        self.has_audio = bool(self._audio)
         self.both_ways = config.text_config.use_bidirectional_attention == "vision"
-        if self.hears and self.both_ways:  # the engine lets all spans attend both ways, or none
+        if self.has_audio and self.both_ways:  # the engine lets all spans attend both ways, or none
             raise ValueError("a Gemma 4 with an audio tower cannot also set use_bidirectional_attention")
 
     def is_sound(self, pixels: Pixels) -> bool:
         """Whether the unit is a sound. Only transformers' module encodes those."""
-        return self.hears and len(pixels.shape) == 1
+        return self.has_audio and len(pixels.shape) == 1
 
     def drop_decoder(self, config: ModelConfig) -> None:
         text = config.text_config
@@ -56,11 +56,11 @@ class Gemma4Tower(PatchTower):
         return rows
 
     def blank(self, rows: int) -> Pixels:
-        """With 0 it is the largest picture, since the start asks so for the longest span."""
+        """0 rows give the largest picture, which is how start-up learns the longest span."""
         return super().blank(min(rows, _MOST_ROWS) or _MOST_ROWS)
 
     def small_units(self, rows: int) -> list[Pixels]:
-        if not self.hears:
+        if not self.has_audio:
             return [self.blank(rows)]
         silence = torch.zeros(1, 4 * rows, self._audio.subsampling_conv_channels[0])  # frames by bands
         return [self.blank(rows), packed(rows, {"input_features": silence})]

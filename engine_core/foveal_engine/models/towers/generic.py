@@ -22,9 +22,9 @@ class _Reached(Exception):
 def decoder_arguments(model: Module, inputs: dict[str, Tensor]) -> dict[str, Any]:
     """Run the model's own forward pass up to its decoder."""
 
-    def stop(module: Module, unnamed: object, named: dict[str, Any]) -> None:
-        if named.get("paged_attention") is None:  # while an encoding is paused, other requests decode
-            raise _Reached(named)
+    def stop(module: Module, args: object, kwargs: dict[str, Any]) -> None:
+        if kwargs.get("paged_attention") is None:  # while an encoding is paused, other requests decode
+            raise _Reached(kwargs)
 
     with model.get_decoder().register_forward_pre_hook(stop, with_kwargs=True):
         try:

@@ -66,7 +66,7 @@ class OneVisionTower(Tower):
         return torch.cat([patches[: side**2], lines.flatten(0, 1)])
 
     def _lines(self, tiles: Tensor, rows: int, columns: int, height: int, width: int, *shrunk: int) -> Tensor:
-        """`[lines, patches, hidden]`. transformers would do this only for the grid that it chose itself."""
+        """Join tiles into `[lines, patches, hidden]`. transformers does so only for a grid that it chose."""
         side = self._side
         whole = (
             tiles.view(rows, columns, side, side, -1).transpose(1, 2).reshape(rows * side, columns * side, -1)

@@ -7,7 +7,7 @@ from foveal_engine.layers.lora import LoadedAdapter
 from foveal_engine.models.base import Encoder, Tower
 
 
-class HearingEncoder:
+class AudioVisualEncoder:
     """The scheduler knows only a unit's rows, so it paces a sound as it would a picture."""
 
     shares_passes = True
@@ -29,12 +29,13 @@ class HearingEncoder:
         progress: Callable[[], None],
         adapter: LoadedAdapter | None = None,
     ) -> list[Any]:
-        """A unit that is paused keeps its encoder beside its value."""
+        """The value of a paused unit is a pair: its encoder, and that encoder's value."""
         if start or stop < 1:
             (given,) = values
-            encoder, value = (
-                given if start else (self._sounds if self._tower.is_sound(given) else self._pictures, given)
-            )
+            if start:
+                encoder, value = given
+            else:
+                encoder, value = self._sounds if self._tower.is_sound(given) else self._pictures, given
             (value,) = encoder.run([value], start, stop, progress, adapter)
             return [value if stop == 1 else (encoder, value)]
         pictures = [pixels for pixels in values if not self._tower.is_sound(pixels)]
