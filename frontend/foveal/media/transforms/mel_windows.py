@@ -2,13 +2,15 @@
 
 import functools
 from collections.abc import Mapping
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import msgspec
 import numpy as np
 import safetensors.numpy
 from msgspec import Struct
 from numpy.typing import NDArray
+
+from foveal.media.transforms.opaque import OpaqueTiles
 
 
 class MelSettings(Struct, frozen=True):
@@ -38,12 +40,8 @@ class MelSettings(Struct, frozen=True):
         return msgspec.convert(values, cls)
 
 
-class MelWindows(Struct, frozen=True, tag=True):
+class MelWindows(OpaqueTiles, frozen=True, tag=True):
     """Each window is a tile, with no padding. The last is left out if it is too short for one frame."""
-
-    mean: ClassVar[tuple[float, ...]] = ()
-    std: ClassVar[tuple[float, ...]] = ()
-    form: ClassVar[tuple[int, ...]] = ()
 
     settings: MelSettings
     samples: int  # how many are used, at the extractor's rate

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import Any, ClassVar
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -13,6 +13,7 @@ from PIL import Image
 
 from foveal.media.content import Size
 from foveal.media.item import MediaError
+from foveal.media.transforms.opaque import OpaqueTiles
 
 _SHRINK = 0.8  # of a side, between two tries to get within `max_pixels`
 _LEAST_SIDE = 32
@@ -32,12 +33,8 @@ def load_processor(source: ModelSource) -> Any:
     return AutoProcessor.from_pretrained(source.folder, trust_remote_code=source.trust_remote_code)
 
 
-class Processing(Struct, frozen=True, tag=True):
+class Processing(OpaqueTiles, frozen=True, tag=True):
     """A transform whose one tile is the processor's whole output, for a prompt of only the image."""
-
-    mean: ClassVar[tuple[float, ...]] = ()
-    std: ClassVar[tuple[float, ...]] = ()
-    form: ClassVar[tuple[int, ...]] = ()
 
     source: ModelSource
     kwargs: bytes  # the image processor's, as JSON; a processor may change the dict that it is given

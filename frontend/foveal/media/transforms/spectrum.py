@@ -9,6 +9,8 @@ from msgspec import Struct
 from msgspec.structs import asdict
 from numpy.typing import NDArray
 
+from foveal.media.transforms.opaque import OpaqueTiles
+
 
 class Extractor(Struct, frozen=True):
     """The arguments of `WhisperFeatureExtractor`, but for dither, whose noise would defeat the caches."""
@@ -43,12 +45,8 @@ class Spectrum(Struct, frozen=True, tag=True):
         return [np.frombuffer(safetensors.numpy.save({"input_features": features}), np.uint8)]
 
 
-class Waveform(Struct, frozen=True, tag=True):
+class Waveform(OpaqueTiles, frozen=True, tag=True):
     """Its one tile is a whole sound in float32, for the frontend to take windows from."""
-
-    mean: ClassVar[tuple[float, ...]] = ()
-    std: ClassVar[tuple[float, ...]] = ()
-    form: ClassVar[tuple[int, ...]] = ()
 
     rate: int
     samples: int

@@ -1,20 +1,16 @@
 """The transform that makes a small picture for a person to look at."""
 
 import io
-from typing import ClassVar
 
 import numpy as np
-from msgspec import Struct
 from numpy.typing import NDArray
 from PIL import Image
 
+from foveal.media.transforms.opaque import OpaqueTiles
 
-class Thumbnail(Struct, frozen=True, tag=True):
+
+class Thumbnail(OpaqueTiles, frozen=True, tag=True):
     """Its one tile is a JPEG file of the whole picture, with no side longer than `side`."""
-
-    mean: ClassVar[tuple[float, ...]] = ()
-    std: ClassVar[tuple[float, ...]] = ()
-    form: ClassVar[tuple[int, ...]] = ()
 
     side: int
 
