@@ -166,7 +166,7 @@ def test_such_a_tiff_may_have_planes_pages_an_orientation_and_alpha():
         assert pixels[0, 0].tolist() == pytest.approx([255, 127, 127], abs=1)
 
 
-def test_a_sound_tiff_that_cannot_be_read_is_not_called_damaged():
+def test_a_whole_tiff_that_cannot_be_read_is_not_called_damaged():
     with pytest.raises(MediaError, match="a TIFF whose kind of samples or compression cannot be read"):
         image.probe(saved(np.zeros((4, 4, 7), np.float32), photometric="minisblack", planarconfig="contig"))
 
@@ -175,9 +175,8 @@ def test_a_jpeg_xl_may_be_lossy_or_hold_linear_light_in_16_bits():
     lossy = image.decode(encoded(Image.new("RGB", (32, 32), (200, 100, 50)), "JXL"))
     assert lossy[16, 16].tolist() == pytest.approx([200, 100, 50], abs=2)
     half = imagecodecs.jpegxl_encode(np.full((8, 8, 3), 2**15, np.uint16), lossless=True)
-    assert image.decode(bytes(half))[4, 4].tolist() == pytest.approx(
-        [188] * 3, abs=1
-    )  # half the light, in sRGB
+    grey = [188] * 3  # half the light, in sRGB
+    assert image.decode(bytes(half))[4, 4].tolist() == pytest.approx(grey, abs=1)
 
 
 @pytest.mark.parametrize("boxed", [False, True])

@@ -139,11 +139,11 @@ def test_a_tensor_that_might_change_the_answers_is_not_passed_over(tmp_path):
 
 
 def test_a_missing_or_foreign_tower_is_named(folder, tmp_path):
-    own, model = folder / "mmproj-tiny-F16.gguf", folder / "tiny-Q4_0-00001-of-00002.gguf"
-    assert "is an mmproj file; give the model's own" in message(own)
-    own = own.rename(tmp_path / "elsewhere")
+    mmproj, model = folder / "mmproj-tiny-F16.gguf", folder / "tiny-Q4_0-00001-of-00002.gguf"
+    assert "is an mmproj file; give the model's own" in message(mmproj)
+    mmproj = mmproj.rename(tmp_path / "elsewhere")
     assert f"no mmproj file lies beside {model}; download" in message(model)
-    assert load_checkpoint(find_model(str(model), mmproj=str(own))).family
+    assert load_checkpoint(find_model(str(model), mmproj=str(mmproj))).family
 
     for name, cause in (
         ("idefics3", "a tower of the type idefics3"),
@@ -154,8 +154,8 @@ def test_a_missing_or_foreign_tower_is_named(folder, tmp_path):
         assert f"{foreign} does not belong to {model}" in message(model)
         assert cause in message(model, mmproj=foreign)
     assert "it is no mmproj file" in message(model, mmproj=str(model))
-    assert "--mmproj is for a GGUF file" in message(save_text_model(tmp_path / "text"), mmproj=str(own))
-    own.rename(folder / "mmproj-BF16.gguf")
+    assert "--mmproj is for a GGUF file" in message(save_text_model(tmp_path / "text"), mmproj=str(mmproj))
+    mmproj.rename(folder / "mmproj-BF16.gguf")
     assert "mmproj-BF16.gguf" in {file.name for file in weight_files(find_model(str(model)))}
 
 

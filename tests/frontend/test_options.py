@@ -28,9 +28,11 @@ def resolve(planners):
             for who in ("server", "request", "part")
         )
         before, unknown = copy.deepcopy((server, request, part)), [] if unknown is None else unknown
-        book = OptionResolver(planners, server, None)
-        levels = book.read(request, "mm_processor_kwargs", unknown, media_io=media_io)
-        options = book.resolve(modality, levels + book.read(part, "part", unknown, only=modality), "part")
+        resolver = OptionResolver(planners, server, None)
+        levels = resolver.read(request, "mm_processor_kwargs", unknown, media_io=media_io)
+        options = resolver.resolve(
+            modality, levels + resolver.read(part, "part", unknown, only=modality), "part"
+        )
         assert (server, request, part) == before
         return options
 

@@ -133,11 +133,11 @@ def effective(checkpoint, modality, options, place):
     level, scoped = place
     other = {"videos_kwargs" if modality == "image" else "images_kwargs": {"max_pixels": 1234}}
     kwargs = ({f"{modality}s_kwargs": options} if scoped else options) | other
-    book = OptionResolver(checkpoint.family.planners, kwargs if level == "server" else None, None)
+    resolver = OptionResolver(checkpoint.family.planners, kwargs if level == "server" else None, None)
     unknown = []
-    levels = book.read(kwargs if level == "request" else None, "", unknown)
-    assert all("_kwargs.max_pixels" in path for path in unknown + book.unknown)
-    return book.resolve(modality, levels, "")
+    levels = resolver.read(kwargs if level == "request" else None, "", unknown)
+    assert all("_kwargs.max_pixels" in path for path in unknown + resolver.unknown)
+    return resolver.resolve(modality, levels, "")
 
 
 def plan_of(planner, facts, options):

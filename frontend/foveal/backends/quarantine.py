@@ -25,7 +25,7 @@ R = TypeVar("R", bound=Hashable)
 
 class Quarantine(Generic[R]):
     def __init__(self) -> None:
-        # Every request that has given no token since it was in flight at a crash, with its crashes alone.
+        # For each request that has given no token since a crash under it: its crashes in isolation.
         self._crashes: dict[R, int] = {}
         self._suspects: list[R] = []
 

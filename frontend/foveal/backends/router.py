@@ -20,19 +20,19 @@ Hashes = Mapping[int, int]  # from the hash of a unit or a prefix to the work th
 
 # Work is counted in prompt tokens.
 _STRIDE = 64  # prefixes are hashed at every multiple of this
-_ROW_WORK = 8  # encoding one row, roughly; by its arithmetic, SmolVLM's takes 13
-_CHOICE_WORK = 64  # what is worth computing again to run beside one choice fewer
+_ROW_WORK = 8  # roughly what encoding one row costs; by its FLOPs, SmolVLM's costs 13
+_CHOICE_WORK = 64  # the recomputation that it is worth to run on an engine with one choice fewer
 _MOST_HASHES = 2**16  # for each engine
 
 
 def prefix_hashes(
-    tenant: bytes, tokens: Sequence[int], spans: Sequence[Span], units: Sequence[Unit]
+    scope: bytes, tokens: Sequence[int], spans: Sequence[Span], units: Sequence[Unit]
 ) -> Hashes:
     hashes = {hash(unit): unit.rows * _ROW_WORK for unit in units}
     seen = defaultdict(list)
     for span in spans:
         seen[span.start // _STRIDE].append(units[span.unit])
-    chain = hash(tenant)
+    chain = hash(scope)
     for index in range(len(tokens) // _STRIDE):
         chain = hash((chain, *tokens[index * _STRIDE : (index + 1) * _STRIDE], *seen[index]))
         hashes[chain] = _STRIDE

@@ -111,7 +111,7 @@ class ChatTemplate:
 
     def _adapt(self, messages: list[Message], tools: list[dict[str, Any]] | None) -> list[Message]:
         """Rewrite the conversation into turns that the template prints."""
-        plain_tools = tools is not None and not self._shows_tools
+        plain_tools = tools is not None and not self._shows_tools  # so they must be described as text
         if plain_tools or not self._shows_calls:
             messages = [turns.inline_calls(message, self.call_format) for message in messages]
         elif any("tool_calls" in message.extras for message in messages) and not self._takes_text_arguments:

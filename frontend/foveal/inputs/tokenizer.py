@@ -149,11 +149,8 @@ class Tokenizer:
         if token in self._added:
             return piece.encode()
         if self._alphabet:
-            return (
-                bytes(self._alphabet[char] for char in piece)
-                if self._alphabet.keys() >= set(piece)
-                else piece.encode()
-            )
+            is_byte_level = self._alphabet.keys() >= set(piece)
+            return bytes(self._alphabet[char] for char in piece) if is_byte_level else piece.encode()
         if byte := _BYTE_TOKEN.fullmatch(piece):
             return bytes.fromhex(byte[1])
         return piece.replace("\u2581", " ").encode()
@@ -166,7 +163,7 @@ def _encode(backend: tokenizers.Tokenizer, text: str, add_special_tokens: bool) 
 
 
 def _lookalikes(texts: Collection[str]) -> re.Pattern[str]:
-    """Match each text's first character. Its start counts too at the end, where the next part may go on."""
+    """Match the first character of each text, or of a prefix of one that the next part could complete."""
     starts = _any_of({text[:length] for text in texts for length in range(1, len(text))})
     firsts = _any_of({text[0] for text in texts})
     return re.compile(rf"(?={firsts})(?={_any_of(texts)}|{starts}\s*\Z).", re.DOTALL)

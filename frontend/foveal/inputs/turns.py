@@ -15,8 +15,6 @@ from foveal.inputs.conversation import Message, Part
 
 def describe_tools(messages: Sequence[Message], tools: Sequence[dict[str, Any]]) -> list[Message]:
     """Describe the tools at the end of the first system message, adding one if needed."""
-    if not tools:
-        return list(messages)
     listed = "\n".join(as_json(tool["function"]) for tool in tools)
     example = JSON_CALLS.write("function name", {"argument name": "value"})
     text = f"You can call these functions:\n{listed}\nTo call one, answer in this form:\n{example}"

@@ -145,7 +145,7 @@ class MediaProcessor:
         return self._plain[key]
 
     async def _header(self, content: Content, probe: Probe, tenant: bytes, is_new: bool) -> Header:
-        """The metrics count the look-up only if the file `is_new`, so that each file counts once."""
+        """Read a header. The metrics count the look-up only if the file `is_new`, so each counts once."""
         if isinstance(content, FrameList):
             sizes = []
             for number, frame in enumerate(content.frames):

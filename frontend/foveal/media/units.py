@@ -35,16 +35,15 @@ class Item(Struct, frozen=True):
     processor: MediaProcessor
     # For each tile of each frame, the picture that it is cut from. Empty if each frame has its own.
     sources: tuple[int, ...] = ()
-    tower_key: bytes = b""  # of an adapter that changes the tower; it enters the units' keys, and no tile's
+    tower_key: bytes = b""  # of an adapter that changes the tower; it is part of units' keys, but not tiles'
 
     def with_tiles_of(self, sources: Sequence[Picture]) -> "Item":
         """Return the item whose tiles, through all its frames, are cut from these pictures."""
-        each = len(self.plan.tile_rows)
-        if [source.key for source in sources] == [own.key for own in self.pictures for _ in range(each)]:
+        keys = [source.key for source in sources]
+        if keys == [picture.key for picture in self.pictures for _ in self.plan.tile_rows]:
             return self
         pictures = {source.key: source for source in sources}
         indices = {key: index for index, key in enumerate(pictures)}
-        keys = [source.key for source in sources]
         return replace(
             self,
             key=ItemKey(digest(b"tiles", *keys)),
@@ -174,9 +173,9 @@ class Item(Struct, frozen=True):
         return self.places(tiles[unit * stack : (unit + 1) * stack])
 
     def _adapted(self, unit: Unit) -> Unit:
-        return (
-            Unit(UnitKey(digest(b"adapter", self.tower_key, unit.key)), unit.rows) if self.tower_key else unit
-        )
+        if not self.tower_key:
+            return unit
+        return Unit(UnitKey(digest(b"adapter", self.tower_key, unit.key)), unit.rows)
 
     def _closing_units(self) -> list[Pixels]:
         return [

@@ -12,10 +12,10 @@ _SAMPLE = "The ferry leaves at 7:45, weather permitting.\n\ndef größe(x): retu
 def check_draft_model(folder: Path, tokenizer: Tokenizer) -> None:
     """Models of one family differ in their added tokens, so only plain text is compared."""
     try:
-        own = load_checkpoint(folder).tokenizer
+        draft_tokenizer = load_checkpoint(folder).tokenizer
     except StartError as error:
         raise StartError(f"--speculative-config: {error}") from error
-    if own.encode(_SAMPLE) != tokenizer.encode(_SAMPLE):
+    if draft_tokenizer.encode(_SAMPLE) != tokenizer.encode(_SAMPLE):
         raise StartError(
             f"--speculative-config: the draft model {folder} has another tokenizer than the model; "
             "take a smaller one of the same family"

@@ -19,8 +19,8 @@ CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _MERGE = "merge it with PEFT's merge_and_unload, and serve the result"
 _TENSOR = re.compile(r"(.+)\.lora_(A|B|magnitude_vector)(?:\.weight)?")
 _DTYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
-# Other ways to begin change the base model's weights too.
-_PLAIN_BEGINNINGS = (True, False, "gaussian", "eva", "orthogonal")
+# The other values of `init_lora_weights` change the base model's weights too.
+_PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal")
 # These matter only in training, or say which modules have tensors, which the tensors say themselves.
 _WITHOUT_EFFECT = (
     *("auto_mapping", "inference_mode", "peft_version", "revision", "runtime_config", "task_type"),
@@ -50,38 +50,39 @@ def read_config(folder: Path) -> PeftConfig:
     except (OSError, ValueError, AttributeError) as error:
         raise ValueError(f"has no {CONFIG} that can be read: {error}") from error
     known = *PeftConfig.__struct_fields__, *_WITHOUT_EFFECT
-    unsupported = [
-        *["peft_type"] * (config.peft_type != "LORA"),
-        *(name for name, value in stated.items() if value and name not in known),
-        *["init_lora_weights"] * (config.init_lora_weights not in _PLAIN_BEGINNINGS),
-        *["bias"] * (config.bias != "none"),
-    ]
-    for name in unsupported:
-        raise ValueError(f"sets {name} to {quoted(stated[name])}, which is not supported; {_MERGE}")
+    is_supported = {
+        "peft_type": config.peft_type == "LORA",
+        **{name: not value for name, value in stated.items() if name not in known},
+        "init_lora_weights": config.init_lora_weights in _PLAIN_INITS,
+        "bias": config.bias == "none",
+    }
+    for name in is_supported:
+        if not is_supported[name]:
+            raise ValueError(f"sets {name} to {quoted(stated[name])}, which is not supported; {_MERGE}")
     return config
 
 
 def read_changes(folder: Path, most_rank: int | None) -> Changes:
-    """A module whose update is zero, as PEFT leaves one that was never trained, is no change."""
+    """Read each module's update. One that is zero, as in a module that was never trained, is left out."""
     config, changes = read_config(folder), {}
     for path, tensors in sorted(_tensors_by_module(folder).items()):
         if tensors.keys() != {"A", "B", *["magnitude_vector"] * config.use_dora}:
             raise ValueError(f"has the tensors {', '.join(sorted(tensors))} for {path}, against its {CONFIG}")
-        down, up, lengths = tensors["A"], tensors["B"], tensors.get("magnitude_vector")
+        down, up, magnitudes = tensors["A"], tensors["B"], tensors.get("magnitude_vector")
         name = path.removeprefix("base_model.model.")
         rank = _setting(config.rank_pattern, name, config.r)
         if down.shape[:1] != (rank,) or math.prod(up.shape[1:]) != rank:
             raise ValueError(f"has the shapes {down.shape} and {up.shape} in {name}, whose r is {rank}")
-        if lengths and math.prod(lengths.shape) != up.shape[0]:
+        if magnitudes and math.prod(magnitudes.shape) != up.shape[0]:
             raise ValueError(
-                f"has {math.prod(lengths.shape)} magnitudes for the {up.shape[0]} outputs of {name}"
+                f"has {math.prod(magnitudes.shape)} magnitudes for the {up.shape[0]} outputs of {name}"
             )
         if most_rank and rank > most_rank:
             raise ValueError(f"has the rank {rank}, above the limit of {most_rank} (--max-lora-rank)")
         alpha = _setting(config.alpha_pattern, name, config.lora_alpha)
-        if lengths or up.data.count(0) < len(up.data):
+        if magnitudes or up.data.count(0) < len(up.data):
             changes[module_name(path)] = LowRank(
-                down, up, alpha / rank ** (0.5 if config.use_rslora else 1), lengths
+                down, up, alpha / rank ** (0.5 if config.use_rslora else 1), magnitudes
             )
     return changes
 

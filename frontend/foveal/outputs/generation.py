@@ -127,7 +127,7 @@ class Generation:
 
     @property
     def transfer_params(self) -> dict[str, Any]:
-        """The reply's fields for a split request. They only report what the store has; nobody needs them."""
+        """The reply's fields for a split request. They report what the store has, for information."""
         fields: dict[str, Any] = {}
         for state in self._states:
             if not (handover := state.handover):

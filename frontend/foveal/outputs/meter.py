@@ -16,9 +16,9 @@ class Meter:
     def note(self, index: int, choice: Choice, token: Token) -> None:
         now, is_token = perf_counter(), token.token != NO_TOKEN
         if not (self._last or choice.is_background):
-            self._end_the_wait(token)
+            self._note_first_token(token)
         if index not in self._last:
-            self._count_the_prompt(choice, token)
+            self._count_prompt(choice, token)
         elif is_token:
             self._metrics.inter_token.observe(now - self._last[index])
         self._last[index] = now
@@ -28,7 +28,7 @@ class Meter:
             self._metrics.accepted_drafts.inc(token.drafts.accepted)
         self._trace.tokens["completion"] += is_token
 
-    def _end_the_wait(self, token: Token) -> None:
+    def _note_first_token(self, token: Token) -> None:
         trace = self._trace
         trace.enter("decode")
         if token.work:
@@ -38,7 +38,7 @@ class Meter:
             trace.first_token_seconds = trace.seconds
             self._metrics.first_token.observe(trace.first_token_seconds)
 
-    def _count_the_prompt(self, choice: Choice, token: Token) -> None:
+    def _count_prompt(self, choice: Choice, token: Token) -> None:
         """Count a choice's first token event. As in `usage`, a prompt counts once for all its choices."""
         length, caches = len(choice.prompt.tokens), self._metrics.caches
         rows = sum(sum(item.plan.unit_rows) for item in choice.prompt.items)

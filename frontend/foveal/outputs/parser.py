@@ -10,13 +10,13 @@ from foveal.inputs.calls import JSON_CALLS
 from foveal.inputs.calls.reader import CallReader, Malformed, Reading, unfinished_start
 from foveal.inputs.markup import Markup
 
-Kind = Literal["reasoning", "text", "call", "arguments"]
+DeltaKind = Literal["reasoning", "text", "call", "arguments"]
 
 
 class Delta(Struct, frozen=True):
     """New text of one kind. A `call` holds the tool's name, and the `arguments` after it hold its JSON."""
 
-    kind: Kind
+    kind: DeltaKind
     text: str
 
 
@@ -85,7 +85,7 @@ class OutputParser:
         if not (yield from reader.accept(reader.closing)) and reader.closing.startswith(reader.held):
             reader.held = ""  # the answer has ended within the tag
 
-    def _up_to(self, tag: str | None, kind: Kind) -> bool:
+    def _up_to(self, tag: str | None, kind: DeltaKind) -> bool:
         """Emit what is surely before the tag, and say whether the tag has come."""
         if self._after_tag:
             self._held = self._held.lstrip()
@@ -110,7 +110,7 @@ class OutputParser:
         taken, self._held = self._held[:length], self._held[length:]
         return taken
 
-    def _emit(self, kind: Kind, text: str) -> None:
+    def _emit(self, kind: DeltaKind, text: str) -> None:
         self.calls += kind == "call"
         if text:
             self._deltas.append(Delta(kind, text))

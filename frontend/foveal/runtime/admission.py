@@ -20,7 +20,10 @@ _STALLED_BYTES_A_SECOND, _STALLED_SECONDS = 2**14, 0.5
 
 
 class Admission:
-    """One client may use all until others come, and is then evicted for them. Claims are thread-safe."""
+    """The server's limits, shared by its API keys. Claims are thread-safe.
+
+    One key may fill the queue while it is alone. When others come, its requests are evicted to make room.
+    """
 
     def __init__(self, most_choices: float = math.inf, most_bytes: float = math.inf) -> None:
         self.choices = self.bytes = 0
@@ -116,10 +119,8 @@ class Reservation:
         with admission._lock:
             if self._closed or count == self._choices:
                 return
-            limit, more = (
-                f"the queue's limit of {most} choices (--max-num-queued-reqs)",
-                count - self._choices,
-            )
+            limit = f"the queue's limit of {most} choices (--max-num-queued-reqs)"
+            more = count - self._choices
             if count > most:
                 raise RequestError(f"n: the request has {count} choices, above {limit}", "n")
             held = attrgetter("_choices")

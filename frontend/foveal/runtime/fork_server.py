@@ -26,9 +26,8 @@ class ForkError(Exception):
 class Child:
     """A forked process, and the socket to it."""
 
-    process: (
-        psutil.Process
-    )  # set once the child has sent its pid; unlike that, it never names a later process
+    # Set once the child has sent its pid. Unlike a pid, it never comes to mean another process.
+    process: psutil.Process
 
     def __init__(self, link: socket.socket) -> None:
         self.link, self._loop = link, asyncio.get_running_loop()

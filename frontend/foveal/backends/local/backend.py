@@ -212,7 +212,8 @@ class LocalBackend(Backend):
         """Run the supervisors. This ends only if one of the first engines cannot start."""
         tasks = [asyncio.create_task(s.run()) for s in self._supervisors]
         try:
-            await (await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED))[0].pop()
+            ended, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            await ended.pop()
         finally:
             for task in tasks:
                 abandon(task)

@@ -11,7 +11,7 @@ from foveal.runtime.metrics import CacheUse, Metrics
 from foveal.runtime.tasks import gather_in_order
 from foveal_shared.messages import Ready, Stats
 
-_PATIENCE_SECONDS = 0.5  # an engine answers between its steps too, so only a frozen one takes this long
+_TIMEOUT_SECONDS = 0.5  # an engine answers between its steps too, so only a frozen one takes this long
 
 
 class Gauges:
@@ -32,7 +32,7 @@ class Gauges:
 
     async def ask(self, serving: Mapping[Supervisor, Ready]) -> None:
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_PATIENCE_SECONDS):
+            async with asyncio.timeout(_TIMEOUT_SECONDS):
                 await gather_in_order(self._ask(supervisor, ready) for supervisor, ready in serving.items())
 
     def forget(self, engine: EngineProcess) -> None:

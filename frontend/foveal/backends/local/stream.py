@@ -64,9 +64,8 @@ class Stream(TokenStream):
         """Whether it is one prompt with a clip or pages to decode, whose KV is not from another server."""
         first, last = self._choices[0], self._choices[-1]
         transfer = (first.sampling.extra_args or {}).get("kv_transfer_params")
-        if first.prompt is not last.prompt or (
-            isinstance(transfer, dict) and transfer.get("do_remote_prefill")
-        ):
+        is_prefilled_elsewhere = isinstance(transfer, dict) and transfer.get("do_remote_prefill")
+        if first.prompt is not last.prompt or is_prefilled_elsewhere:
             return False
         new = [i for i in self._items.values() if (i.part.page or i.pictures[1:]) and None in i.known_units()]
         return sum(len(item.pictures) for item in new) > 1
@@ -162,7 +161,11 @@ class Stream(TokenStream):
         self._on_progress(self)
 
     def _submit(self) -> None:
-        """Pixels go along once, as the engine shares them. Those sent early are kept, in case it asks."""
+        """Submit the unfinished choices, if the stream has an engine and its units.
+
+        Each unit's pixels are sent once, since the engine shares them between choices. Those that were sent
+        early are kept, in case it asks for them again.
+        """
         if self.engine is None or self._backed_up or not self.has_units:
             return
         unsent = self._pixels.keys() - (self._early.sent if self._early else ())
@@ -189,7 +192,7 @@ class Stream(TokenStream):
             self.engine.send(request_id, submit)
 
     def _units_of(self, prompt: PreparedPrompt) -> tuple[Unit, ...]:
-        """Until the pictures are decoded, which only the router can meet, new units have placeholders."""
+        """A prompt's units. For routing before the pictures are decoded, new units get placeholders."""
         if self.has_units:
             return tuple(unit for item in prompt.items for unit in self._units[item.key])
         pairs = (zip(item.known_units(), placeholder_units(item), strict=True) for item in prompt.items)

@@ -56,7 +56,8 @@ class Supervisor:
                 reason, is_transient = str(error), False
             if self._up_since is not None:
                 lost_at = time.monotonic()
-                self._failures *= lost_at - self._up_since <= _STEADY_SECONDS
+                if lost_at - self._up_since > _STEADY_SECONDS:
+                    self._failures = 0
             elif lost_at is None:
                 raise StartError(f"the engine cannot start: {reason}")
             delay = _DELAYS[min(self._failures, len(_DELAYS) - 1)]

@@ -9,11 +9,10 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Annotated, Any
 
 import msgspec
-from llguidance import regex_to_lark
 from msgspec import Meta, Struct
 
 from foveal.inputs.calls.schemas import NUMBER, WORDS, Case, Inexpressible, Schemas
-from foveal.inputs.grammars.rules import literal, of_schema, tag_term
+from foveal.inputs.grammars.rules import literal, of_schema, regex, tag_term
 
 Count = Annotated[int, Meta(ge=0, le=2**31 - 1)]
 
@@ -177,10 +176,6 @@ class Rules(Schemas):
     def _define(self, name: str, expansion: str) -> str:
         self.lines.append(f"{name}: {expansion}")
         return name
-
-
-def regex(pattern: str) -> str:
-    return f"/{regex_to_lark(pattern, 'dw')}/"
 
 
 def repeat(least: int, most: int | None) -> str:

@@ -19,7 +19,7 @@ _LONGEST_PATTERN = 4096
 
 
 def relaxed(schema: Any, loosened: dict[str, None], depth: int = 0) -> Any:
-    """Return a schema that allows all that this one does. The keywords that gave way go into `loosened`."""
+    """Return a schema that allows all that this one does. The keywords it weakens go into `loosened`."""
     if isinstance(schema, list) and depth < _MOST_DEPTH:
         return [relaxed(entry, loosened, depth + 1) for entry in schema]
     if not isinstance(schema, dict) or depth >= _MOST_DEPTH:
@@ -30,7 +30,7 @@ def relaxed(schema: Any, loosened: dict[str, None], depth: int = 0) -> Any:
             value = relaxed(value, loosened, depth + 1)
         elif keyword in _SCHEMAS_BY_NAME and isinstance(value, dict):
             value = {name: relaxed(entry, loosened, depth + 1) for name, entry in value.items()}
-        if keyword == "oneOf" and "anyOf" not in schema and not _are_apart(schema):
+        if keyword == "oneOf" and "anyOf" not in schema and not _are_disjoint(schema):
             loosened[keyword], kept["anyOf"] = None, value
         elif keyword == "pattern" and isinstance(value, str) and (wider := _widened(value)) != value:
             loosened[keyword], kept[keyword] = None, wider
@@ -46,13 +46,12 @@ def _is_enforceable(keyword: str, schema: dict[str, Any]) -> bool:
         return schema[keyword] in _FORMATS or schema.get("type") in ("integer", "number")
     if keyword in ("minProperties", "maxProperties"):
         listed, required = schema.get("properties"), schema.get("required")
-        return not isinstance(listed, dict) or len(listed) == len(
-            required if isinstance(required, list) else ()
-        )
+        count = len(required) if isinstance(required, list) else 0
+        return not isinstance(listed, dict) or len(listed) == count  # no listed property is optional
     return keyword not in _UNENFORCEABLE
 
 
-def _are_apart(schema: dict[str, Any]) -> bool:
+def _are_disjoint(schema: dict[str, Any]) -> bool:
     """Whether a value plainly fits at most one case of a `oneOf`: each has its own constant or type."""
     cases = schema["oneOf"]
     if not (isinstance(cases, list) and all(isinstance(case, dict) for case in cases)):

@@ -25,10 +25,9 @@ def of_schema(schema: Mapping[str, Any], param: str) -> Grammar:
 
 def of_pattern(pattern: str, param: str) -> Grammar:
     literal(_bounded(pattern, param), param)  # it refuses a lone surrogate
-    start = _bounded(f"/{regex_to_lark(pattern, 'dw')}/" if pattern else '""', param)
-    return Grammar(
-        start, param, form=PortableGrammar("regex", pattern or "()")
-    )  # other engines ignore an empty one
+    start = _bounded(regex(pattern) if pattern else '""', param)
+    portable = PortableGrammar("regex", pattern or "()")  # other engines ignore an empty regex
+    return Grammar(start, param, form=portable)
 
 
 def of_choice(choices: Sequence[str], param: str) -> Grammar:
@@ -45,6 +44,11 @@ def literal(value: object, param: str = "") -> str:
         return msgspec.json.encode(value).decode().replace("\x7f", "\\u007f")
     except (TypeError, ValueError, RecursionError) as error:  # only the Python API can pass such a value
         raise bad_request(param, f"is not JSON: {error}") from error
+
+
+def regex(pattern: str) -> str:
+    """Quote a regular expression for Lark."""
+    return f"/{regex_to_lark(pattern, 'dw')}/"
 
 
 def tag_term(tag: str, tokens: Mapping[str, int]) -> str:

@@ -64,7 +64,7 @@ def address_of(source: object) -> bytes | None:
 
 
 def check_text_source(source: object) -> None:
-    """A folder or a host that was opened for its media also has keys and settings, which are text too."""
+    """Refuse text from a URL without a text's suffix: a folder or host for media may also hold secrets."""
     if isinstance(source, str) and not re.split("[?#]", source.strip())[0].lower().endswith(_TEXT_SUFFIXES):
         names = ", ".join(_TEXT_SUFFIXES)
         raise MediaError(

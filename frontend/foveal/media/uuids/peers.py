@@ -86,9 +86,8 @@ class Peers:
     async def _keep_beating(self) -> None:
         while True:
             run = self.run
-            if await self._exchange() and (
-                run == self.run or await self._exchange()
-            ):  # a record must name the run
+            # A record must name the store's run, so it is written again if that has changed.
+            if await self._exchange() and (run == self.run or await self._exchange()):
                 self._beat += 1
                 self._bound = {key: b for key, b in self._bound.items() if b[1] + _KEPT_BEATS > self._beat}
             await asyncio.sleep(_BEAT_SECONDS)
@@ -134,7 +133,8 @@ class Peers:
     def _check_on(self, server: str, record: _Record | None, reply: ServerRecords, now: float) -> None:
         age = reply.now - record.written if record and record.run == reply.run else math.inf
         if record and record.beat <= self._gone.get(server, -1):
-            self._expired += [server] * (age > _KEPT_BEATS * _BEAT_SECONDS)
+            if age > _KEPT_BEATS * _BEAT_SECONDS:
+                self._expired.append(server)
             return
         if record:
             self._on_peer_record(server, record)

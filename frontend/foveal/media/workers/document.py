@@ -63,6 +63,6 @@ def _is_text(data: FileData) -> bool:
 
 
 def _read(data: FileData, characters: int) -> str:
-    # Given three bytes, it goes by a byte order mark alone, and takes no binary file for UTF-16.
+    # With only three bytes, `detect_encoding` reads just the byte order mark, and never guesses UTF-16.
     with io.TextIOWrapper(open_bytes(data), json.detect_encoding(start_of(data, 3))) as file:
         return file.read(characters)

@@ -63,6 +63,6 @@ Answer = Header | bool | str | Measured | Tiles | Sketch | Refused
 
 
 def count_answers(job: Job) -> int:
-    return len(
-        (job.frames if isinstance(job, Decode) else job.pages if isinstance(job, ReadText) else ()) or [0]
-    )
+    if isinstance(job, Decode) and job.frames:
+        return len(job.frames)
+    return len(job.pages) if isinstance(job, ReadText) and job.pages else 1

@@ -4,7 +4,7 @@ import re
 
 from foveal.media.content import FileData, open_bytes
 
-_KINDS = {
+_SIGNATURES = {
     rb"%PDF": "a PDF",
     rb"(<\?xml.*?)?(<!doctype svg|<svg)": "an SVG",
     rb"(<\?xml.*?|<!--.*?)?<(!doctype html|html|head|body)": "an HTML page",
@@ -25,7 +25,7 @@ def describe(data: FileData) -> str | None:
         return "empty"
     start = start.removeprefix(b"\xef\xbb\xbf").lstrip()
     flags = re.IGNORECASE | re.DOTALL
-    return next((name for pattern, name in _KINDS.items() if re.match(pattern, start, flags)), None)
+    return next((name for pattern, name in _SIGNATURES.items() if re.match(pattern, start, flags)), None)
 
 
 def start_of(data: FileData, size: int = 1024) -> bytes:

@@ -81,7 +81,7 @@ def _answer(link: socket.socket, packet: Packet) -> None:
     file = MemoryFile(packet.descriptors[0]) if packet.descriptors else None
     try:
         job = packet.decode(Job)
-        # The job is not resumed after its last answer, when an error would be taken for the next job's.
+        # Stop at the last answer: an error raised after it would be read as the next job's answer.
         for answer in islice(run(job, b"" if file is None else file.path), count_answers(job)):
             send(link, answer)
     except MediaError as error:

@@ -21,7 +21,7 @@ _ENCRYPTED = (raw.FPDF_ERR_PASSWORD, raw.FPDF_ERR_SECURITY)
 _TAIL_BYTES = 2048
 _WHITE = (255, 255, 255, 255)
 _LIGATURE = re.compile("[\ufb00-\ufb06]")
-_UNPRINTED = re.compile("[\x00-\x08\x0b-\x1f\xad\ufffe]")  # PDFium marks a line's closing hyphen as the last
+_UNPRINTED = re.compile("[\x00-\x08\x0b-\x1f\xad\ufffe]")  # PDFium writes U+FFFE for a hyphenation
 _DYNAMIC_FORM = "is a dynamic XFA form, which only Adobe's viewers show; print it to a new PDF"
 
 
@@ -74,7 +74,7 @@ def _opened(data: FileData) -> Iterator[pdfium.PdfDocument]:
     with ExitStack() as stack, _explained():
         pdf = stack.enter_context(closing(pdfium.PdfDocument(stack.enter_context(open_bytes(data)))))
         pdf.init_forms()
-        if pdf.formenv:  # the tint that invites a click is no part of the page
+        if pdf.formenv:  # do not draw the highlight that viewers put on form fields
             raw.FPDF_RemoveFormFieldHighlight(pdf.formenv)
         yield pdf
 

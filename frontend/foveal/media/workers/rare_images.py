@@ -1,4 +1,4 @@
-"""Decode the sound images that Pillow turns down. This runs in the media workers.
+"""Decode the valid images that Pillow cannot read. This runs in the media workers.
 
 They are a TIFF with colour in floats or wide integers, and an AVIF whose alpha plane has no size.
 """

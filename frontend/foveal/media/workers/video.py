@@ -120,18 +120,19 @@ def _walk(data: FileData) -> _Index:
         tick = float(stream.time_base or 0)
         # AVI stores frames in decoding order and has no stamps. FFmpeg makes some up.
         reordered = container.format.name == "avi" and stream.codec_context.has_b_frames
-    stay = 1 / (rates[0] if rates else _DEFAULT_RATE)
+    frame_seconds = 1 / (rates[0] if rates else _DEFAULT_RATE)
     # An edit list hides packets, though the frames that it shows may need them.
     count = sum(not hidden for *_, hidden in packets)
     if not count:
         raise MediaError("is a video without frames")
-    stays = {pts: length for pts, length, _, hidden in packets if pts is not None and not hidden}
-    if reordered or not tick or len(stays) < count:
-        return _Index(Timeline([number * stay for number in range(count)], stay, rates), None, [], has_sound)
+    durations = {pts: length for pts, length, _, hidden in packets if pts is not None and not hidden}
+    if reordered or not tick or len(durations) < count:
+        times = [number * frame_seconds for number in range(count)]
+        return _Index(Timeline(times, frame_seconds, rates), None, [], has_sound)
     keyframes = sorted((pts, n) for n, (pts, _, key, _) in enumerate(packets) if key and pts is not None)
     # What is shown before the first keyframe needs packets that are not there.
-    stamps = sorted(pts for pts in stays if not keyframes or pts >= keyframes[0][0]) or sorted(stays)
-    last = max(stays[stamps[-1]] or 0, 0) * tick or stay
+    stamps = sorted(pts for pts in durations if not keyframes or pts >= keyframes[0][0]) or sorted(durations)
+    last = max(durations[stamps[-1]] or 0, 0) * tick or frame_seconds
     timeline = Timeline([(pts - stamps[0]) * tick for pts in stamps], last, rates)
     return _Index(timeline, stamps, keyframes, has_sound)
 

@@ -14,7 +14,7 @@ from foveal.models.gguf.choice import likeness, towers_for
 from foveal.models.gguf.decoders import FREQUENCIES, Config, architecture_of, decoder_config, layer_count
 from foveal.models.gguf.fused import unfused
 from foveal.models.gguf.header import Header, read_header
-from foveal.models.gguf.towers import GEMMA3_ROW, describe_tower, tower_tensors, why_foreign
+from foveal.models.gguf.towers import GEMMA3_ROW, describe_tower, tower_mismatch, tower_tensors
 from foveal.models.gguf.vocabulary import Vocabulary
 from foveal_shared.disk_cache import cached_by_files
 from foveal_shared.memory import trim_heap
@@ -39,10 +39,8 @@ def describe_gguf(path: Path, mmproj: Path | None, with_tokenizer: bool = True) 
         except Exception as error:  # a damaged value can fail in any way
             raise StartError(f"{model.path} has settings or tokens that cannot be used: {error!r}") from error
 
-    code, key = (
-        sorted(Path(__file__).parent.glob("*.py")),
-        msgspec.msgpack.encode((model, tower, with_tokenizer)),
-    )
+    code = sorted(Path(__file__).parent.glob("*.py"))
+    key = msgspec.msgpack.encode((model, tower, with_tokenizer))
     small = cached_by_files(dict[str, bytes], code, describe, key)
     layers = layer_count(model)
     tensors = {
@@ -60,25 +58,26 @@ def describe_gguf(path: Path, mmproj: Path | None, with_tokenizer: bool = True) 
 
 
 def _named_tower(model: Header, path: Path) -> Header:
-    if cause := why_foreign(model, tower := read_header(path)):
+    if cause := tower_mismatch(model, tower := read_header(path)):
         raise StartError(f"--mmproj {path} does not belong to {model.path}: {cause}")
     return tower
 
 
 def _tower_beside(model: Header, path: Path) -> Header | None:
-    """A folder may hold many models, so only a tower that fits counts, and it must be the clear choice."""
+    """Find the model's tower. A folder may hold many, so it must fit, and be the only likely one."""
     architecture = architecture_of(model)
     is_llama = model.architecture == "llama"  # only its template tells a SmolVLM from a text model
     has_rows = is_llama and "<image>" in model.get("tokenizer.chat_template", "")
     if not architecture.towers or (is_llama and not has_rows):
         return None
     # A repository keeps a split model in a folder of its own, and the tower above it.
-    folders = [path.parent, *[path.parent.parent] * (path.parent.name.upper() in path.name.upper())]
+    is_in_subfolder = path.parent.name.upper() in path.name.upper()
+    folders = [path.parent, path.parent.parent] if is_in_subfolder else [path.parent]
     found = ([folder / name for name in towers_for(path.name, os.listdir(folder))] for folder in folders)
     towers = [*map(read_header, next(filter(None, found), []))]
-    fitting = [tower for tower in towers if not why_foreign(model, tower)]
+    fitting = [tower for tower in towers if not tower_mismatch(model, tower)]
     if not fitting:
-        _go_without(model, towers, is_needed=has_rows or not architecture.decoder)
+        _report_missing_tower(model, towers, is_needed=has_rows or not architecture.decoder)
         return None
     name = model.get("general.name", None)
     same = [t for t in fitting if likeness(path.name, os.path.basename(t.path)) == 1]
@@ -92,10 +91,12 @@ def _tower_beside(model: Header, path: Path) -> Header | None:
     return fitting[0]
 
 
-def _go_without(model: Header, foreign: list[Header], is_needed: bool) -> None:
+def _report_missing_tower(model: Header, mismatched: list[Header], is_needed: bool) -> None:
     cause = f"no mmproj file lies beside {model.path}"
-    if foreign:
-        cause = f"{foreign[0].path} does not belong to {model.path}: {why_foreign(model, foreign[0])}"
+    if mismatched:
+        cause = (
+            f"{mismatched[0].path} does not belong to {model.path}: {tower_mismatch(model, mismatched[0])}"
+        )
     advice = "download the model's own mmproj file into that folder, or name it with --mmproj"
     if is_needed:
         raise StartError(f"{cause}; {advice}")
@@ -103,7 +104,7 @@ def _go_without(model: Header, foreign: list[Header], is_needed: bool) -> None:
 
 
 def _small_files(model: Header, tower: Header | None, with_tokenizer: bool) -> dict[str, bytes]:
-    vocabulary = Vocabulary(model, [GEMMA3_ROW] * bool(tower and model.architecture == "gemma3"))
+    vocabulary = Vocabulary(model, [GEMMA3_ROW] if tower and model.architecture == "gemma3" else [])
     config = text = decoder_config(model)
     text["vocab_size"] = max(text["vocab_size"], len(vocabulary))
     settings: Config = {"tokenizer_class": "PreTrainedTokenizerFast", **vocabulary.named()}

@@ -16,7 +16,7 @@ _SLIDING, _FULL = "sliding_attention", "full_attention"
 
 
 def decoder_config(model: Header) -> Config:
-    """The `model_type` is that of the decoder by itself."""
+    """Build the decoder's configuration. Its `model_type` is that of the decoder without a tower."""
     width, heads = model.get(".embedding_length"), model.get(".attention.head_count")
     config = {
         "model_type": architecture_of(model).decoder,
@@ -58,9 +58,8 @@ def _rope(model: Header) -> Config:
     rope |= {"rope_type": kind, "factor": decimal(model.get(".rope.scaling.factor", 1))}
     if kind == "yarn":
         rope["original_max_position_embeddings"] = model.get(".rope.scaling.original_context_length")
-        names = {"attn_factor": "attention_factor"} | {
-            name: name for name in ("beta_fast", "beta_slow", "truncate")
-        }
+        names = {"attn_factor": "attention_factor"}
+        names |= {name: name for name in ("beta_fast", "beta_slow", "truncate")}
         stated = {ours: model.get(f".rope.scaling.yarn_{name}", None) for name, ours in names.items()}
         rope |= {name: value for name, value in stated.items() if value is not None}
     return rope
@@ -104,7 +103,7 @@ def _qwen(model: Header, config: Config) -> Config:
 
 
 def _qwen3_5(model: Header, config: Config) -> Config:
-    values, turned = model.get(".ssm.time_step_rank"), model.get(".rope.dimension_count")
+    values, rotary_dim = model.get(".ssm.time_step_rank"), model.get(".rope.dimension_count")
     recurs = (f"blk.{index}.ssm_a" in model.tensors for index in range(config["num_hidden_layers"]))
     return _qwen(model, config) | {
         "layer_types": ["linear_attention" if each else _FULL for each in recurs],
@@ -113,23 +112,22 @@ def _qwen3_5(model: Header, config: Config) -> Config:
         "linear_num_key_heads": model.get(".ssm.group_count"),
         "linear_num_value_heads": values,
         "linear_value_head_dim": model.get(".ssm.inner_size") // values,
-        "rope_parameters": config["rope_parameters"] | {"partial_rotary_factor": turned / config["head_dim"]},
+        "rope_parameters": config["rope_parameters"]
+        | {"partial_rotary_factor": rotary_dim / config["head_dim"]},
     }
 
 
 def _windows(model: Header, config: Config, rope: Config) -> Config:
-    """`rope` is that of the full layers."""
-    window, pattern = (
-        model.get(".attention.sliding_window", 0),
-        model.get(".attention.sliding_window_pattern", 6),
-    )
+    """The settings of a model with sliding windows. `rope` is that of its full-attention layers."""
+    window = model.get(".attention.sliding_window", 0)
+    pattern = model.get(".attention.sliding_window_pattern", 6)
     if isinstance(pattern, int):
         pattern = [window and (index + 1) % pattern for index in range(config["num_hidden_layers"])]
-    near = {"rope_type": "default", "rope_theta": decimal(model.get(".rope.freq_base_swa", 1e4))}
+    sliding_rope = {"rope_type": "default", "rope_theta": decimal(model.get(".rope.freq_base_swa", 1e4))}
     return {
         "sliding_window": window or config["max_position_embeddings"],
         "layer_types": [_SLIDING if slides else _FULL for slides in pattern],
-        "rope_parameters": {_SLIDING: near, _FULL: rope},
+        "rope_parameters": {_SLIDING: sliding_rope, _FULL: rope},
         "final_logit_softcapping": model.get(".final_logit_softcapping", None),
         "pad_token_id": model.get("tokenizer.ggml.padding_token_id", 0),
     }
@@ -143,30 +141,31 @@ def _gemma3(model: Header, config: Config) -> Config:
 
 
 def _gemma4(model: Header, config: Config) -> Config:
-    model.shape(FREQUENCIES)
-    turned = float(np.mean(_divisors(model) == 1))
-    rope = config["rope_parameters"] | {"rope_type": "proportional", "partial_rotary_factor": turned}
+    model.shape(FREQUENCIES)  # raises if the file lacks the tensor
+    rotary_share = float(np.mean(_divisors(model) == 1))
+    rope = config["rope_parameters"] | {"rope_type": "proportional", "partial_rotary_factor": rotary_share}
     windows, layers = _windows(model, config, rope), config["num_hidden_layers"]
     sliding, full = map(windows["layer_types"].index, (_SLIDING, _FULL))
-    middles, heads = (
+    mlp_widths, heads = (
         value if isinstance(value := config[name], list) else [value] * layers
         for name in ("intermediate_size", "num_key_value_heads")
     )
-    own, experts = model.get(".embedding_length_per_layer_input", 0), model.get(".expert_count", 0)
+    per_layer_width = model.get(".embedding_length_per_layer_input", 0)
+    experts = model.get(".expert_count", 0)
     shares_keys = f"blk.{full}.attn_v.weight" not in model.tensors
     return windows | {
-        "intermediate_size": middles[0],
-        "use_double_wide_mlp": middles[-1] > middles[0],
+        "intermediate_size": mlp_widths[0],
+        "use_double_wide_mlp": mlp_widths[-1] > mlp_widths[0],
         "head_dim": model.get(".attention.key_length_swa"),
         "global_head_dim": config["head_dim"],
         "num_key_value_heads": heads[sliding],
         "num_global_key_value_heads": heads[full] if shares_keys else None,
         "attention_k_eq_v": shares_keys,
         "num_kv_shared_layers": model.get(".attention.shared_kv_layers", 0),
-        "hidden_size_per_layer_input": own,
+        "hidden_size_per_layer_input": per_layer_width,
         "vocab_size_per_layer_input": config["vocab_size"],
         # No file states it. The small models, which have inputs for each layer, are causal in a picture too.
-        "use_bidirectional_attention": None if own else "vision",
+        "use_bidirectional_attention": None if per_layer_width else "vision",
         "enable_moe_block": bool(experts),
         "num_experts": experts or None,
         "top_k_experts": model.get(".expert_used_count", None),

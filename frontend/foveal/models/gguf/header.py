@@ -57,7 +57,7 @@ def read_header(path: Path) -> Header:
 
 
 def _cached(path: Path) -> Header:
-    """The library takes many seconds over a large vocabulary."""
+    """Read a header through the disk cache, since the library takes many seconds for a large vocabulary."""
     try:
         status = file_status(path.stat())
         if not status:

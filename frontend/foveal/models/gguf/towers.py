@@ -22,8 +22,8 @@ class Tower(NamedTuple):
     tokens: dict[str, str]  # those that the processor asks the tokenizer for, by their names there
 
 
-def why_foreign(model: Header, tower: Header) -> str | None:
-    """What shows that an mmproj file is another model's, if anything does."""
+def tower_mismatch(model: Header, tower: Header) -> str | None:
+    """Say why an mmproj file does not fit the model, or return `None` if it does."""
     if tower.architecture != "clip":
         return f"it is no mmproj file, but has the architecture {tower.architecture}"
     kind, fitting = _kind(tower), architecture_of(model).towers
@@ -46,7 +46,7 @@ def describe_tower(model: Header, tower: Header, ids: Ids) -> Tower:
 
 
 def tower_tensors(tower: Header) -> dict[str, GgufTensor]:
-    """Early files have the names of an MLP's two matrices exchanged."""
+    """The tower's tensors. Some files have the names of an MLP's two matrices exchanged, which is undone."""
     if not _is_exchanged(tower):
         return tower.tensors
     exchange = {"up": "down", "down": "up"}
@@ -129,18 +129,17 @@ def _qwen(tower: Header, ids: Ids, name: str, vision: Config, *areas: tuple[int,
         "image_processor": images | {"image_processor_type": "Qwen2VLImageProcessor"},
         "video_processor": clips | {"video_processor_type": f"{name.replace('2_5_', '2')}VideoProcessor"},
     }
-    marks = {"image": "image_pad", "video": "video_pad"} | {
-        end: end for end in ("vision_start", "vision_end")
-    }
-    config = {f"{ours}_token_id": ids[f"<|{mark}|>"] for ours, mark in marks.items()}
+    tokens = {"image": "<|image_pad|>", "video": "<|video_pad|>"}
+    tokens |= {"vision_start": "<|vision_start|>", "vision_end": "<|vision_end|>"}
+    config = {f"{role}_token_id": ids[token] for role, token in tokens.items()}
     return Tower({"vision_config": layers | sizes | vision} | config, processor, {})
 
 
 def _qwen2(tower: Header, ids: Ids) -> Tower:
-    width, middle = (_layers(tower)[name] for name in ("hidden_size", "intermediate_size"))
+    width, mlp_width = (_layers(tower)[name] for name in ("hidden_size", "intermediate_size"))
     vision = {
         "embed_dim": width,
-        "mlp_ratio": middle // width,
+        "mlp_ratio": mlp_width // width,
         "hidden_size": tower.get(".vision.projection_dim"),
     }
     return _qwen(tower, ids, "Qwen2VL", vision, *[(3136, 12845056)] * 2)

@@ -32,8 +32,11 @@ _STOPS = (
     *("<|endoftext|>", "<|im_end|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>"),
     *("<eos>", "<end_of_turn>", "<turn|>", "<|tool_response>"),
 )
-_SAMPLING = {"temp": "temperature", "penalty_repeat": "repetition_penalty"} | {
-    n: n for n in ("top_p", "min_p")
+_SAMPLING = {
+    "temp": "temperature",
+    "penalty_repeat": "repetition_penalty",
+    "top_p": "top_p",
+    "min_p": "min_p",
 }
 
 
@@ -57,7 +60,9 @@ class Vocabulary:
             raise self._unknown("tokenizer", self._kind)
         tokenizer = self._of_bytes() if self._kind == "gpt2" else self._of_pieces()
         added = [
-            (token, kind) for token, kind in zip(self._tokens, self._kinds, strict=True) if 1 < kind < _UNUSED
+            (token, kind)
+            for token, kind in zip(self._tokens, self._kinds, strict=True)
+            if _NORMAL < kind < _UNUSED
         ]
         # llama.cpp makes Gemma 4's tags for calls and thoughts plain, so that it prints them.
         plain = _USER_DEFINED if self._kind != "gemma4" else None
@@ -99,9 +104,9 @@ class Vocabulary:
         # The converter fills the rows of the table that no token has.
         used = {token: number for token, number in self.ids.items() if self._kinds[number] != _UNUSED}
         tokenizer = Tokenizer(models.BPE(used, self._merges(), ignore_merges=pre in _TAKE_WHOLE_WORDS))
-        steps: list[pre_tokenizers.PreTokenizer] = [pre_tokenizers.Digits(individual_digits=True)] * (
-            pre == "smollm"
-        )
+        steps: list[pre_tokenizers.PreTokenizer] = []
+        if pre == "smollm":
+            steps.append(pre_tokenizers.Digits(individual_digits=True))
         if split := _SPLITS[pre]:
             steps.append(pre_tokenizers.Split(Regex(split), "isolated"))
         bytes_ = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=not split)

@@ -108,10 +108,10 @@ class Transcriber:
     async def _open(self) -> tuple[MediaPart, NDArray[np.float32]]:
         part = self._request.sound
         tenant = tenant_of(self._reservation.owner, self._request.cache_salt)
-        ((_, content, facts),) = await self._pipeline.planner.identify([part], tenant, self._reservation)
+        ((_, content, header),) = await self._pipeline.planner.identify([part], tenant, self._reservation)
         assert isinstance(content, MediaFile)
-        assert isinstance(facts, Sound)
-        self._transcript.seconds, length = facts.seconds, facts.samples_at(self._rate)
+        assert isinstance(header, Sound)
+        self._transcript.seconds, length = header.seconds, header.samples_at(self._rate)
         self._reservation.hold(4 * length)
         with blamed_on(part.param):
             job = Decode(Waveform(self._rate, length), (0,), b"")
@@ -144,9 +144,8 @@ class Transcriber:
         if markers.languages:
             if self._language is None:
                 by_token = {language.token: language for language in markers.languages}
-                self._language = by_token[
-                    (await self._likeliest(sound, [markers.start], tuple(by_token))).token
-                ]
+                detected = await self._likeliest(sound, [markers.start], tuple(by_token))
+                self._language = by_token[detected.token]
             tokens += [self._language.token, markers.tasks[self._request.task]]
         tokens += [] if timed else [markers.no_timestamps]
         rules = replace(markers.rules, first_timestamp=markers.no_timestamps + 1 if timed else None)
@@ -159,7 +158,7 @@ class Transcriber:
         transcript.completion_tokens += usage.completion_tokens
         transcript.cached_tokens += usage.prompt_tokens_details.cached_tokens
         transcript.sound_tokens += markers.rows
-        text = self._words([output.token for output in outputs]).encode()
+        text = self._text_of([output.token for output in outputs]).encode()
         avg_logprob = fmean(output.logprobs.chosen for output in outputs if output.logprobs)
         return _Attempt(
             tokens, outputs, params.temperature, avg_logprob, len(text) / len(zlib.compress(text))
@@ -179,20 +178,20 @@ class Transcriber:
             return ticks
         tokens = [output.token for output in attempt.outputs if output.finish_reason != "stop"]
         segments, covered = split_window(tokens, self._markers.no_timestamps + 1, ticks)
-        text = self._words([token for segment in segments for token in segment.tokens])
+        text = self._text_of([token for segment in segments for token in segment.tokens])
 
         def seconds(tick: int) -> float:
             return round(min((start + min(tick, ticks) * self._tick) / self._rate, transcript.seconds), 3)
 
         for segment in segments:
-            if (words := self._words(segment.tokens)).strip():
+            if (segment_text := self._text_of(segment.tokens)).strip():
                 transcript.segments.append(
                     Segment(
                         id=len(transcript.segments),
                         seek=start * 100 // self._rate,
                         start=seconds(segment.start),
                         end=seconds(segment.end),
-                        text=words,
+                        text=segment_text,
                         tokens=list(segment.tokens),
                         temperature=attempt.temperature,
                         avg_logprob=attempt.avg_logprob,
@@ -253,7 +252,7 @@ class Transcriber:
         if self._on_text:
             await self._on_text(text)
 
-    def _words(self, tokens: Sequence[int]) -> str:
+    def _text_of(self, tokens: Sequence[int]) -> str:
         return self._tokenizer.decode([token for token in tokens if token < self._markers.rules.end], True)
 
     def _hint(self) -> list[int]:

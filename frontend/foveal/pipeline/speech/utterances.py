@@ -17,7 +17,7 @@ _RANGE_DECIBELS = 20  # above the floor, at a threshold of 1
 # An utterance must fit Whisper's window. One that is this long is cut at the quietest of its last frames.
 _MOST_FRAMES, _CUT_FRAMES = 560, 60
 
-Samples = NDArray[np.float32]
+Signal = NDArray[np.float32]
 
 
 class Rule(NamedTuple):
@@ -32,7 +32,7 @@ class Began(NamedTuple):
 
 class Ended(NamedTuple):
     seconds: float
-    samples: Samples
+    samples: Signal
 
 
 class Utterances:
@@ -42,10 +42,10 @@ class Utterances:
         self.rate, self.rule = rate, rule
         self.is_speaking = False
         self._size, self._start = round(rate * _FRAME_SECONDS), seconds  # when the first kept frame begins
-        self._frames: list[Samples] = []
+        self._frames: list[Signal] = []
         self._levels: list[float] = []
         self._recent: deque[float] = deque(maxlen=_FLOOR_FRAMES)
-        self._rest: Samples = np.zeros(0, np.float32)
+        self._rest: Signal = np.zeros(0, np.float32)
         self._quiet = 0  # frames since the last loud one
 
     @property
@@ -56,7 +56,7 @@ class Utterances:
     def seconds(self) -> float:
         return self._start + self.held / self.rate
 
-    def add(self, samples: Samples) -> list[Began | Ended]:
+    def add(self, samples: Signal) -> list[Began | Ended]:
         samples, events = np.concatenate([self._rest, samples]), list[Began | Ended]()
         levels = voice_levels(samples, self._size, self.rate).tolist()
         self._rest = samples[len(levels) * self._size :].copy()
@@ -97,7 +97,7 @@ class Utterances:
         samples = np.concatenate(self._cut(quietest + 1))
         return [Ended(self._start, samples), Began(self._start)]
 
-    def _cut(self, count: int) -> list[Samples]:
+    def _cut(self, count: int) -> list[Signal]:
         """Remove the first frames, and return them."""
         frames = self._frames[:count]
         del self._frames[:count], self._levels[:count]
