@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from PIL import Image
 from smg_grpc_proto.generated import common_pb2
 
+from foveal.backends.remote.dialect import Dialect
 from foveal.backends.remote.tensors import serialise
 from foveal.media.workers.jobs import Decode
 from foveal.media.workers.pool import MediaWorkers
@@ -40,7 +41,8 @@ def assert_same(ours, theirs):
 
 def media_of(inputs):
     of_text = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids")
-    return {key: torch.as_tensor(value) for key, value in inputs.items() if key not in of_text}
+    media = {key: torch.as_tensor(value) for key, value in inputs.items() if key not in of_text}
+    return {key: value.long() if value.dtype == torch.int32 else value for key, value in media.items()}
 
 
 def runs_of(token, ids):
@@ -53,7 +55,9 @@ def runs_of(token, ids):
 
 
 def inputs_of(oracle, name, messages, **options):
-    return oracle.inputs(messages, images_kwargs=copy.deepcopy(KINDS[name].small), **options)
+    # Gemma 4's mean is 0 and its deviation 1. Told to apply them, it divides by 255 as the others do.
+    dividing = {"do_normalize": True} if name == "gemma4" else {}
+    return oracle.inputs(messages, images_kwargs=copy.deepcopy(KINDS[name].small) | dividing, **options)
 
 
 async def sent(server, worker, messages, **fields):
@@ -101,6 +105,40 @@ async def test_vllm_gets_the_processors_values_in_its_own_shapes(tiny, name):
         batched, flat = {"pixel_values"}, {}
     assert_same(tensors(media), expected)
     assert (set(media.batched_keys), dict(media.flat_keys)) == (batched, flat)
+
+
+async def test_vllm_gets_gemma_4s_pictures_and_clips_as_padded_patches(tiny):
+    oracle, small = Oracle(tiny("gemma4")), KINDS["gemma4"].small
+    messages = [user(FIRST, video(FRAMES), SECOND, "?")]
+    inputs = inputs_of(oracle, "gemma4", messages, **listed(FRAMES))
+    async with fronting(tiny("gemma4"), "vllm", mm_processor_kwargs={"images_kwargs": small}) as (
+        server,
+        worker,
+    ):
+        request = await sent(server, worker, messages)
+    pictures, (clips,) = request.mm_inputs, request.extra_mm_inputs
+    assert worker.ids(request) == inputs["input_ids"][0].tolist()
+    expected = {"pixel_values": inputs["pixel_values"], "pixel_position_ids": inputs["image_position_ids"]}
+    assert_same(tensors(pictures), expected)
+    assert (set(pictures.batched_keys), dict(pictures.flat_keys)) == (set(expected), {})
+    frames = {
+        "pixel_values": inputs["pixel_values_videos"].flatten(0, -3),
+        "pixel_position_ids_videos": inputs["video_position_ids"].flatten(0, -3),
+    }
+    assert_same(tensors(clips), frames | {"video_frame_counts": torch.tensor([len(FRAMES)])})
+    assert dict(clips.flat_keys) == dict.fromkeys(frames, "video_frame_counts")
+
+
+async def test_vllm_gets_lfm2s_tiles_with_their_shapes_on_the_cpu(tiny):
+    oracle, pictures = Oracle(tiny("lfm2_vl")), (noise(3, 1200, 800), SECOND)
+    inputs = oracle.inputs([user(*pictures)])
+    counts = [len(oracle.inputs([user(picture)])["pixel_values"]) for picture in pictures]
+    async with fronting(tiny("lfm2_vl"), "vllm") as (server, worker):
+        media = (await sent(server, worker, [user(*pictures)])).mm_inputs
+    tiles = {key: inputs[key] for key in ("pixel_values", "spatial_shapes")}
+    assert_same(tensors(media), tiles | {"num_patches": torch.tensor(counts)})
+    assert (max(counts) > 1, dict(media.flat_keys)) == (True, dict.fromkeys(tiles, "num_patches"))
+    assert set(media.keep_on_cpu_keys) == {"spatial_shapes", "num_patches"}
 
 
 async def test_a_whole_range_runs_from_an_images_first_marker_to_its_last(tiny_vision, oracle):
@@ -173,15 +211,15 @@ async def test_a_clips_hash_covers_its_timing(tiny):
     assert slow.mm_hashes != fast.mm_hashes
 
 
-@pytest.mark.parametrize("name", ["smolvlm", "qwen2_vl"])
+@pytest.mark.parametrize(("name", "kind"), [("smolvlm", "vllm"), ("qwen2_vl", "vllm"), ("gemma4", "sglang")])
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-async def test_vllm_gets_floats_rounded_as_it_would_round_them(tiny, name, dtype):
+async def test_a_worker_gets_floats_rounded_as_it_would_round_them(tiny, name, kind, dtype):
     expected = inputs_of(Oracle(tiny(name)), name, TWO)["pixel_values"].to(getattr(torch, dtype))
     settings = {
         "workers": {"info": {"multimodal_encoder_dtype": dtype}},
         "mm_processor_kwargs": KINDS[name].small,
     }
-    async with fronting(tiny(name), "vllm", **settings) as (server, worker):
+    async with fronting(tiny(name), kind, **settings) as (server, worker):
         pixels = tensor((await sent(server, worker, TWO)).mm_inputs.pixel_values)
     assert pixels.dtype == expected.dtype
     assert torch.equal(pixels, expected.squeeze(0))
@@ -198,7 +236,7 @@ async def test_a_vllm_that_normalises_for_itself_gets_plain_levels(tiny):
     assert (refused.status_code, refused.json()["error"]["param"]) == (400, "mm_processor_kwargs.image_std")
 
 
-@pytest.mark.parametrize("name", ["smolvlm", "qwen2_vl", "paddleocr_vl", "internvl"])
+@pytest.mark.parametrize("name", ["smolvlm", "qwen2_vl", "paddleocr_vl", "internvl", "gemma4", "lfm2_vl"])
 async def test_sglang_gets_the_processors_output_and_the_ranges_of_the_rows(tiny, name):
     oracle = Oracle(tiny(name))
     inputs = inputs_of(oracle, name, TWO)
@@ -332,6 +370,52 @@ async def test_a_payload_above_a_servers_limit_is_refused_before_it_is_made(tiny
     assert (reply.status_code, worker.requests) == (413, [])
     assert "SGLang, whose limit is 256 MiB" in reply.text
     assert not any(isinstance(job, Decode) for job in jobs)
+
+
+@pytest.mark.parametrize(("dtype", "status"), [("float32", 413), ("bfloat16", 200)])
+async def test_a_12_megapixel_photo_fits_sglang_at_16_bits_and_is_else_refused_at_once(
+    tiny, jobs, dtype, status
+):
+    workers = {"info": {"multimodal_encoder_dtype": dtype}}
+    photo, published = encoded(Image.new("RGB", (4032, 3024), "teal"), "JPEG"), {"max_pixels": 12845056}
+    async with fronting(tiny("qwen2_5_vl"), "sglang", workers=workers) as (server, worker):
+        reply = await server.post([user(photo)], max_tokens=1, mm_processor_kwargs=published)
+    is_sent, is_decoded = bool(worker.requests), any(isinstance(job, Decode) for job in jobs)
+    assert (reply.status_code, is_sent, is_decoded) == (status, status == 200, status == 200), reply.text
+
+
+@pytest.mark.parametrize("name", ["smolvlm", "qwen2_vl", "paddleocr_vl", "gemma3", "gemma4", "lfm2_vl"])
+async def test_a_payloads_size_is_known_before_it_is_made(tiny, name, monkeypatch):
+    sizes = []
+    monkeypatch.setattr(Dialect, "check_size", lambda self, attempt, size: sizes.append(size))
+    async with fronting(tiny(name), "sglang", mm_processor_kwargs=KINDS[name].small) as (server, worker):
+        await sent(server, worker, TWO)
+    assert 0.9 * sizes[-1] < sizes[0] < sizes[-1] == worker.requests[0].ByteSize()
+
+
+@pytest.mark.parametrize(
+    ("name", "version", "status"),
+    [
+        *[(name, "1.0.1", 400) for name in ("qwen2_5_vl", "qwen3_5", "glm_ocr", "paddleocr_vl")],
+        *[("qwen2_vl", version, 400) for version in ("0.5.23.post1", "")],
+        ("qwen2_vl", "1.0.1+positions", 200),
+        ("gemma3", "1.0.1", 200),
+    ],
+)
+async def test_an_sglang_that_loses_a_pictures_positions_gets_only_text(tiny, name, version, status):
+    async with fronting(tiny(name), "sglang", workers={"version": version}) as (server, worker):
+        reply = await server.post([user(FIRST)], max_tokens=1)
+        assert (reply.status_code, "M-RoPE" in reply.text) == (status, status == 400)
+        await sent(server, worker, [user("Text goes.")])
+
+
+async def test_a_picture_goes_to_the_sglang_worker_that_keeps_its_positions(tiny):
+    async with fronting(tiny("qwen2_vl"), "sglang", "sglang") as (server, old, new):
+        old.version = "1.0.1"
+        await server.pipeline.backend._pool.workers[0].dialect.describe()
+        for seed in range(4):
+            await sent(server, new, [user(noise(seed))])
+    assert (len(old.requests), len(new.requests)) == (0, 4)
 
 
 async def test_a_file_above_tensorrts_limit_goes_to_a_worker_of_another_kind(tiny_vision):

@@ -124,6 +124,11 @@ async def test_markup_stays_text_and_an_answer_streams_and_stops(browser, tiny_v
         await expect(page.locator("article")).to_have_count(0)
 
 
+async def test_a_model_that_cannot_chat_is_named_before_anything_is_sent(browser, tiny_vision):
+    async with serving(tiny_vision, runner="pooling") as server, visiting(browser, server.url) as page:
+        await expect(page.get_by_role("alert")).to_contain_text("cannot chat. Use it through /v1/embeddings")
+
+
 async def test_the_page_follows_the_colour_scheme_and_fits_a_phone(browser, server):
     brightness = {}
     for scheme in ("light", "dark"):

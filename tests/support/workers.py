@@ -44,7 +44,7 @@ class StandIn:
             "vocab_size": config.get("text_config", config)["vocab_size"],
             "max_context_length": CONTEXT,
         }
-        self.info = {}  # of vLLM's server
+        self.info = {}  # what vLLM or SGLang reports of its server
         self.requests, self.aborted, self.open, self.sent = [], [], 0, 0
         self.healthy, self.cached, self.pause, self.port = True, 0, 0, 0
         self.hold_at = None  # after so many tokens of an answer, it waits for `release`
@@ -150,6 +150,10 @@ class Vllm(StandIn, vllm_engine_pb2_grpc.VllmEngineServicer):
 class Sglang(StandIn, sglang_scheduler_pb2_grpc.SglangSchedulerServicer):
     kind, pb, limit = "sglang", sglang_scheduler_pb2, 256 * 2**20
     register = sglang_scheduler_pb2_grpc.add_SglangSchedulerServicer_to_server
+    version = "1.0.1+positions"
+
+    async def GetServerInfo(self, request, context):
+        return self.pb.GetServerInfoResponse(server_args=self.info, sglang_version=self.version)
 
     async def ListLoadedLoRAAdapters(self, request, context):
         listed = [{"lora_name": name, "lora_id": id} for name, id in self.adapters.items()]

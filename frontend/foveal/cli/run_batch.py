@@ -85,9 +85,8 @@ def _run_requests(arguments: argparse.Namespace) -> None:
 
 
 def _run_question(arguments: argparse.Namespace) -> None:
-    from foveal.inputs.grammars.rules import of_schema
     from foveal.server.reading.fields import Reader
-    from foveal.server.reading.formats import enforceable
+    from foveal.server.reading.formats import relaxed_grammar
     from foveal.tools.batch.folders import list_files
     from foveal.tools.batch.questions import Question, ask_all
     from foveal.tools.batch.rows import Csv, JsonLines
@@ -99,10 +98,10 @@ def _run_question(arguments: argparse.Namespace) -> None:
         raise BatchError(f"--output-file is {output}, but must end in .csv or .jsonl")
     if output.resolve() in map(Path.resolve, arguments.input_file):
         raise BatchError(f"{output} is an input file; choose another --output-file")
-    form = None if schema is None else of_schema(enforceable(reader, schema, "--schema"), "--schema")
+    grammar = None if schema is None else relaxed_grammar(reader, schema, "--schema")
     for warning in reader.notes:
         print(f"warning: {warning}", file=sys.stderr)
-    question = Question(arguments.prompt, form, arguments.max_tokens or _MAX_TOKENS)
+    question = Question(arguments.prompt, grammar, arguments.max_tokens or _MAX_TOKENS)
     deciding = json.dumps([arguments.prompt, schema, *(getattr(arguments, name) for name in _DECIDING)])
     fields = listed if isinstance(listed := (schema or {}).get("properties"), dict) else {}
     files = list_files(arguments.input_file, [output, *filter(None, [arguments.schema])])

@@ -10,6 +10,8 @@ from msgspec import convert
 from prometheus_client.exposition import choose_encoder
 
 from foveal.errors import RequestError
+from foveal.models.checkpoint import Checkpoint
+from foveal.models.families.whisper import Whisper
 from foveal.server import anthropic
 from foveal.server.anthropic.reply import AnthropicMessage
 from foveal.server.anthropic.request import MessagesFields, MessagesRequest
@@ -50,6 +52,7 @@ class ModelCard(Reply, tag_field="object", tag="model"):
     owned_by: str
     max_model_len: int
     parent: str | None = None  # of an adapter
+    task: str | None = None  # of a model that does not chat: embed, rerank or transcribe
 
 
 class Models(Reply, tag_field="object", tag="list"):
@@ -130,16 +133,23 @@ def make_routes(responses: Responses) -> list[ApiRoute]:
 
 async def _models(started: int, exchange: Exchange) -> None:
     names, pipeline = exchange.names, exchange.pipeline
+    task = _task_of(pipeline.checkpoint)
 
     def card(name: str) -> ModelCard:
         parent = names[0] if name in pipeline.adapters.named else None
-        return ModelCard(name, started, "foveal", pipeline.backend.max_model_len, parent)
+        return ModelCard(name, started, "foveal", pipeline.backend.max_model_len, parent, task)
 
     exchange.choose_model(name := exchange.request.path_params.get("id"))
     if name:
         await exchange.reply(card(name if name in names else exchange.model_name))
     else:
         await exchange.reply(Models(list(map(card, (*names, *pipeline.adapters.named)))))
+
+
+def _task_of(checkpoint: Checkpoint) -> str | None:
+    if checkpoint.task:
+        return "rerank" if checkpoint.task.reranks else "embed"
+    return "transcribe" if isinstance(checkpoint.family, Whisper) else None
 
 
 async def _version(exchange: Exchange) -> None:

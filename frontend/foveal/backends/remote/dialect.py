@@ -1,6 +1,7 @@
 """What Foveal needs of each kind of remote worker's protocol, and what the three kinds share."""
 
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar, Generic, TypeVar
 
@@ -8,9 +9,10 @@ import grpc
 from msgspec import Struct
 
 from foveal.backends.remote.pictures import Pictures
+from foveal.backends.remote.tensors import DTYPES
 from foveal.errors import RequestError, bad_request, quoted
 from foveal.inputs.prompt import PreparedPrompt
-from foveal.media.item import NOUNS
+from foveal.media.item import NOUNS, Plan
 from foveal.media.units import Item
 from foveal.models.checkpoint import Checkpoint, ModelInfo
 from foveal.models.families.tensors import ItemTiles, Packer
@@ -152,7 +154,7 @@ class Dialect(ABC, Generic[Media]):
         if size > self.most_bytes:
             param, limit = attempt.prompt.param, f"{self.most_bytes / MIB:.0f} MiB"
             problem = f"would be {size / MIB:.0f} MiB or more for {self.name}, whose limit is {limit}"
-            raise RequestError(f"{param} {problem}; send fewer or smaller items", param, 413)
+            raise RequestError(f"{param} {problem}; send fewer items, or lower max_pixels", param, 413)
 
     def _check_only_images(self, items: Iterable[Item]) -> None:
         for item in items:
@@ -176,11 +178,24 @@ class TensorDialect(Dialect[ItemTiles]):
     async def media(self, item: Item, pictures: Pictures) -> ItemTiles:
         return await pictures.tiles(item)
 
+    def _check_tensors(self, attempt: Attempt, dtype: str) -> None:
+        """Refuse items that have no tensors, or whose tensors would not fit in a message."""
+        plans: defaultdict[Packer, list[Plan]] = defaultdict(list)
+        for item in attempt.prompt.items:
+            plans[self._packer(item)].append(item.plan)
+        sizes = (packer.nbytes(packed, DTYPES[dtype].itemsize) for packer, packed in plans.items())
+        self.check_size(attempt, sum(sizes))
+
     def _packer(self, item: Item) -> Packer:
         family, modality = self._checkpoint.family, item.part.modality
         if not (packer := family and family.planners[modality].packer):
             raise self._cannot_carry(item.part.param, f"this model's {NOUNS[modality]} cannot go there")
         return packer
+
+
+def float_type(reported: object) -> str:
+    """The type to send floats in. The worker would round them to the one that it reports anyway."""
+    return str(reported) if reported in ("bfloat16", "float16") else "float32"
 
 
 def same_named(sampling: SamplingParams) -> dict[str, Any]:

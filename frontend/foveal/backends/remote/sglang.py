@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 import grpc
 from google.protobuf.json_format import MessageToDict
 from google.protobuf.struct_pb2 import Struct
+from packaging.version import InvalidVersion, Version
 from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 from smg_grpc_proto.generated import sglang_scheduler_pb2_grpc
 
@@ -15,10 +16,11 @@ from foveal.backends.remote.dialect import (
     Progress,
     TensorDialect,
     described,
+    float_type,
     listed_logprobs,
     same_named,
 )
-from foveal.backends.remote.tensors import DTYPES, Parts, field, joined, values_in, with_tensors
+from foveal.backends.remote.tensors import Parts, field, joined, values_in, with_tensors
 from foveal.errors import quoted
 from foveal.inputs.grammars.tags import pattern_of
 from foveal.inputs.prompt import ItemRange, Range
@@ -26,7 +28,7 @@ from foveal.models.checkpoint import Checkpoint
 from foveal.models.families.tensors import ItemTiles
 from foveal.runtime.admission import MIB
 
-_DTYPE = "float32"
+_LAST_TO_LOSE_GRIDS = Version("1.0.1")
 
 
 class Sglang(TensorDialect):
@@ -36,9 +38,14 @@ class Sglang(TensorDialect):
     def __init__(self, channel: grpc.aio.Channel, checkpoint: Checkpoint) -> None:
         super().__init__(channel, checkpoint)
         self._stub = sglang_scheduler_pb2_grpc.SglangSchedulerStub(channel)
+        self._dtype = "float32"
+        self._version: str | None = None  # until the worker has answered
 
     async def describe(self) -> Description:
         model = await self._stub.GetModelInfo(pb.GetModelInfoRequest())
+        server = await self._stub.GetServerInfo(pb.GetServerInfoRequest())
+        self._dtype = float_type(dict(server.server_args).get("multimodal_encoder_dtype"))
+        self._version = server.sglang_version
         return described(model)
 
     async def health_error(self) -> str | None:
@@ -71,8 +78,10 @@ class Sglang(TensorDialect):
         self._bootstrap(attempt)
         self._check_only_images(items)
         for item in items:
-            self._packer(item)
-        self.check_size(attempt, sum(item.plan.pixel_bytes for item in items) * DTYPES[_DTYPE].itemsize)
+            if item.plan.spans[0].grid and self._version is not None and _loses_grids(self._version):
+                cause = f"its version {quoted(self._version)} loses a picture's M-RoPE positions over gRPC"
+                raise self._cannot_carry(item.part.param, f"{cause}, and would answer wrongly; use vLLM")
+        self._check_tensors(attempt, self._dtype)
 
     def assemble(self, attempt: Attempt, tiles: Sequence[ItemTiles], /) -> bytes:
         request = pb.GenerateRequest(
@@ -138,7 +147,7 @@ class Sglang(TensorDialect):
             im_token_id=first.plan.row_token,
             mm_placeholders=[pb.PlaceholderRange(offset=start, length=length) for start, length in ranges],
         )
-        return with_tensors(inputs, pb.TensorData, self._packer(first).whole(tiles, values_in(_DTYPE)))
+        return with_tensors(inputs, pb.TensorData, self._packer(first).whole(tiles, values_in(self._dtype)))
 
     def _sampling(self, attempt: Attempt) -> pb.SamplingParams:
         sampling = attempt.sampling
@@ -157,6 +166,14 @@ class Sglang(TensorDialect):
         elif form:
             setattr(params, "json_schema" if form.kind == "schema" else "structural_tag", form.text)
         return params
+
+
+def _loses_grids(version: str) -> bool:
+    """Its scheduler looks for the image token after replacing that, so it places the rows like text."""
+    try:
+        return Version(version) <= _LAST_TO_LOSE_GRIDS
+    except InvalidVersion:
+        return True
 
 
 def _patch_ranges(item_ranges: Iterable[ItemRange]) -> list[Range]:

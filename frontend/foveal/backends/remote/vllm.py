@@ -16,17 +16,18 @@ from foveal.backends.remote.dialect import (
     Progress,
     TensorDialect,
     described,
+    float_type,
     listed_logprobs,
     same_named,
 )
-from foveal.backends.remote.tensors import DTYPES, Parts, field, joined, values_in, with_tensors
+from foveal.backends.remote.tensors import Parts, field, joined, values_in, with_tensors
 from foveal.errors import bad_request
 from foveal.inputs.prompt import PreparedPrompt
 from foveal.media.item import Modality
 from foveal.media.transforms.resize import NORMALIZATION_KEYS
 from foveal.media.units import Item
 from foveal.models.checkpoint import Checkpoint
-from foveal.models.families.tensors import PIXELS, ItemTiles
+from foveal.models.families.tensors import ItemTiles
 from foveal_shared.keys import digest
 from foveal_shared.sampling import MAX_LOGPROBS
 
@@ -59,6 +60,7 @@ class Vllm(TensorDialect):
         super().check(attempt)
         self._check_no_xargs(attempt)
         self._transfer_json(attempt)
+        self._check_tensors(attempt, self._dtype)
         items = attempt.prompt.items
         for item in items:
             self._check_item(item)
@@ -67,7 +69,6 @@ class Vllm(TensorDialect):
             if most.isdecimal() and counts[modality] > int(most):
                 problem = f"has {counts[modality]} {modality}s, above vLLM's --limit-mm-per-prompt of {most}"
                 raise bad_request(attempt.prompt.param, problem)
-        self.check_size(attempt, sum(item.plan.pixel_bytes for item in items) * DTYPES[self._dtype].itemsize)
 
     def assemble(self, attempt: Attempt, tiles: Sequence[ItemTiles], /) -> bytes:
         prompt = attempt.prompt
@@ -103,14 +104,10 @@ class Vllm(TensorDialect):
 
     @property
     def _dtype(self) -> str:
-        """The type of the pixel values. The worker would round them to its own anyway, so that is sent."""
-        if self.server.mm_device_do_normalize:
-            return "uint8"
-        dtype = self.server.multimodal_encoder_dtype
-        return dtype if dtype in ("bfloat16", "float16") else "float32"
+        server = self.server
+        return "uint8" if server.mm_device_do_normalize else float_type(server.multimodal_encoder_dtype)
 
     def _check_item(self, item: Item) -> None:
-        self._packer(item)
         if self.server.mm_device_do_normalize:
             for name in NORMALIZATION_KEYS & item.part.stated.keys():
                 cause = "it normalises for itself, unless it has --no-mm-device-do-normalize"
@@ -139,10 +136,15 @@ class Vllm(TensorDialect):
             mm_hashes=map(_hash, items),
             batched_keys=sliced.batched,
             flat_keys=sliced.flat,
-            keep_on_cpu_keys=[key for key in sliced.tensors if key not in (PIXELS, *sliced.flat)],
+            keep_on_cpu_keys=[key for key in sliced.tensors if _is_on_cpu(key)],
             modality=_MODALITIES[modality],
         )
         return with_tensors(inputs, pb.TensorData, sliced.tensors)
+
+
+def _is_on_cpu(key: str) -> bool:
+    """Shapes and counts are read by Python. A tensor with a value for each pixel or patch goes to the GPU."""
+    return not key.startswith("pixel_")
 
 
 def _hash(item: Item) -> str:

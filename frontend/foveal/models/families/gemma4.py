@@ -1,9 +1,10 @@
 """Gemma 4: a picture is resized to fill a budget of tokens, and a sound is heard 30 seconds at a time."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
+import numpy as np
 from msgspec import Struct
 
 from foveal.inputs.tokenizer import Tokenizer
@@ -16,6 +17,7 @@ from foveal.media.transforms.resize import PIXEL_KEYS, Defaults, pixel_defaults
 from foveal.media.transforms.views import Views
 from foveal.models.families.base import Facts, Family, Options, PlanBuilder, Planner, Planners, Settings
 from foveal.models.families.frames import FRAME_KEYS, FrameSampling
+from foveal.models.families.tensors import PIXELS, ItemTiles, PaddedPacker, Sliced, Tensors, Values
 from foveal_shared.config import Budget
 
 _BUDGETS = (70, 140, 280, 560, 1120)  # the values of `max_soft_tokens` that the model was trained with
@@ -30,9 +32,35 @@ class _Sizing(Struct, frozen=True):
     most_rows: int
 
 
+class _ImagePacker(PaddedPacker):
+    def whole(self, items: Sequence[ItemTiles], values: Values) -> Tensors:
+        return self._with_positions(items, values, "image_position_ids")
+
+    def sliced(self, items: Sequence[ItemTiles], values: Values) -> Sliced:
+        tensors = self._with_positions(items, values, "pixel_position_ids")
+        return Sliced(tensors, tuple(tensors), {})
+
+    def _with_positions(self, items: Sequence[ItemTiles], values: Values, name: str) -> Tensors:
+        """A patch's position is its column and its line, and that of padding is -1."""
+        pixels, shapes = self._padded(items, values)
+        positions = np.full((*pixels.shape[:2], 2), -1, np.int64)
+        for out, (height, width) in zip(positions, shapes, strict=True):
+            out[: height * width, 1], out[: height * width, 0] = np.divmod(np.arange(height * width), width)
+        return {PIXELS: pixels, name: positions}
+
+
+class _VideoPacker(_ImagePacker):
+    def sliced(self, items: Sequence[ItemTiles], values: Values) -> Sliced:
+        frames = self._with_positions(items, values, "pixel_position_ids_videos")
+        return Sliced.of_tiles(frames, "video_frame_counts", items)
+
+
 class _Pictures(Planner[Facts, Options]):
+    _packer_type = _ImagePacker
+
     def __init__(self, defaults: Defaults, builder: PlanBuilder) -> None:
         self._defaults, self._builder = defaults, builder
+        self.packer = self._packer_type(defaults["patch_size"], defaults["pooling_kernel_size"], _BUDGETS)
         self._cell: int = defaults["patch_size"] * defaults["pooling_kernel_size"]
         self._text = f"{defaults['start']}{builder.row}{defaults['end']}"
         self.keys: dict[str, Key] = {
@@ -83,6 +111,7 @@ class _Videos(_Pictures[Clip, _ClipOptions]):
     """Each frame is a unit, after its time in minutes and seconds."""
 
     needs_frame_size = True
+    _packer_type = _VideoPacker
 
     def __init__(self, defaults: Defaults, builder: PlanBuilder, hears: bool) -> None:
         super().__init__(defaults, builder)

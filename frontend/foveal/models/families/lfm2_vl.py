@@ -2,10 +2,11 @@
 
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import product
 from typing import Annotated, Any
 
+import numpy as np
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
@@ -19,6 +20,7 @@ from foveal.media.transforms.resize import PIXEL_KEYS, Defaults, pixel_defaults
 from foveal.media.transforms.views import Views
 from foveal.models.families.base import Family, PlanBuilder, Planner, Planners, Settings
 from foveal.models.families.squares import closest_grid
+from foveal.models.families.tensors import PIXELS, ItemTiles, PaddedPacker, Sliced, Tensors, Values
 from foveal_shared.config import Budget
 
 _FIXED = ("tile_size", "encoder_patch_size", "downsample_factor")
@@ -46,6 +48,17 @@ class _Options(Struct, frozen=True):
     max_pixels_tolerance: float  # an image is split once it is this many times above `max_image_tokens`
 
 
+class _Packer(PaddedPacker):
+    def whole(self, items: Sequence[ItemTiles], values: Values) -> Tensors:
+        pixels, shapes = self._padded(items, values)
+        mask = (np.arange(pixels.shape[1]) < shapes.prod(1, keepdims=True)).astype(np.int64)
+        return {PIXELS: pixels, "pixel_attention_mask": mask, "spatial_shapes": shapes}
+
+    def sliced(self, items: Sequence[ItemTiles], values: Values) -> Sliced:
+        tiles = dict(zip((PIXELS, "spatial_shapes"), self._padded(items, values), strict=True))
+        return Sliced.of_tiles(tiles, "num_patches", items)
+
+
 class _Images(Planner[Size, _Options]):
     def __init__(self, defaults: Defaults, builder: PlanBuilder) -> None:
         self._defaults, self._builder = defaults, builder
@@ -60,6 +73,7 @@ class _Images(Planner[Size, _Options]):
             **{name: fixed(defaults[name]) for name in _FIXED},
             **dict.fromkeys(("do_resize", "do_pad"), fixed(True)),
         }
+        self.packer = _Packer(self._patch, defaults["downsample_factor"], [self._most_rows(self.resolve({}))])
 
     def resolve(self, stated: Mapping[str, Stated]) -> _Options:
         given = values_of(stated)

@@ -75,6 +75,10 @@ class _Packer(TilePacker):
     def whole(self, items: Sequence[ItemTiles], values: Values) -> Tensors:
         return {name: tiles[None] for name, tiles in self._tiles(items, values).items()}
 
+    def nbytes(self, plans: Sequence[Plan], value_bytes: int) -> int:
+        mask_bytes = sum(plan.pixel_bytes for plan in plans) // 3 * np.int64().itemsize
+        return super().nbytes(plans, value_bytes) + mask_bytes
+
     def _tiles(self, items: Sequence[ItemTiles], values: Values) -> Tensors:
         tiles = super()._tiles(items, values)
         count, _, *sides = tiles[PIXELS].shape

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from msgspec import Struct
@@ -37,6 +37,12 @@ class Sliced(Struct, frozen=True):
     batched: tuple[str, ...]  # the first axis has an entry for each item
     flat: dict[str, str]  # the tensor named by the value says how many entries each item has
 
+    @classmethod
+    def of_tiles(cls, tensors: Tensors, name: str, items: Sequence[ItemTiles]) -> Self:
+        """For tensors with an entry for each tile. `name` is vLLM's for the items' counts of tiles."""
+        counts = np.array([len(item.tiles) for item in items], np.int64)
+        return cls({**tensors, name: counts}, (name,), dict.fromkeys(tensors, name))
+
 
 class Packer(ABC):
     """Packs the items of one modality. The first tensor is named `PIXELS`, even for video."""
@@ -47,6 +53,10 @@ class Packer(ABC):
 
     @abstractmethod
     def sliced(self, items: Sequence[ItemTiles], values: Values) -> Sliced: ...
+
+    def nbytes(self, plans: Sequence[Plan], value_bytes: int) -> int:
+        """The size of the large tensors, so that a request can be refused before a pixel is decoded."""
+        return sum(plan.pixel_bytes for plan in plans) * value_bytes
 
 
 class TilePacker(Packer):
@@ -63,8 +73,7 @@ class TilePacker(Packer):
         tiles = self._tiles(items, values)
         if self._counts is None:
             return Sliced(tiles, tuple(tiles), {})
-        counts = np.array([len(item.tiles) for item in items], np.int64)
-        return Sliced({**tiles, self._counts: counts}, (self._counts,), dict.fromkeys(tiles, self._counts))
+        return Sliced.of_tiles(tiles, self._counts, items)
 
     def _tiles(self, items: Sequence[ItemTiles], values: Values) -> Tensors:
         tiles = [tile for item in items for tile in item.tiles]
@@ -106,11 +115,42 @@ class PatchPacker(Packer):
         tensors[counts] = tensors[f"{self._modality}_grid_thw"].prod(1)
         return Sliced(tensors, tuple(name for name in tensors if name != PIXELS), {PIXELS: counts})
 
+    def nbytes(self, plans: Sequence[Plan], value_bytes: int) -> int:
+        frames = ((plan.pixel_bytes // len(plan.frames), len(plan.unit_rows) * self._stack) for plan in plans)
+        return sum(size * count for size, count in frames) * value_bytes
+
     def _patches(self, tile: Pixels) -> NDArray[np.uint8]:
         """Rearrange a frame as `[channels, patches, pixels of a patch]`."""
         patch, merge = self._patch, self._merge
         cells = _as_array(tile).reshape(3, -1, merge, patch, tile.shape[2] // (merge * patch), merge, patch)
         return cells.transpose(0, 1, 4, 2, 5, 3, 6).reshape(3, -1, patch * patch)
+
+
+class PaddedPacker(Packer):
+    """SigLIP 2's layout: each tile is its patches line by line, with the channels last, and then zeros."""
+
+    def __init__(self, patch: int, merge: int, lengths: Sequence[int]) -> None:
+        """The tiles are padded to the first of `lengths`, in embedding rows, that holds the largest."""
+        self._patch, self._merge, self._lengths = patch, merge, lengths
+
+    def nbytes(self, plans: Sequence[Plan], value_bytes: int) -> int:
+        tiles = sum(len(plan.unit_rows) for plan in plans)
+        return tiles * self._padded_patches(plans) * 3 * self._patch**2 * value_bytes
+
+    def _padded(self, items: Sequence[ItemTiles], values: Values) -> tuple[NDArray[Any], NDArray[np.int64]]:
+        """The pixel values, and each tile's height and width in patches."""
+        patch, tiles = self._patch, [tile for item in items for tile in item.tiles]
+        shapes = np.array([tile.shape[1:] for tile in tiles], np.int64) // patch
+        length = self._padded_patches([item.plan for item in items])
+        padded = np.zeros((len(tiles), length, 3 * patch**2), values.dtype)
+        for tile, (height, width), lines in zip(tiles, shapes, padded, strict=True):
+            out = lines[: height * width].reshape(height, width, patch, patch, 3).transpose(4, 0, 2, 1, 3)
+            values.write(tile, _as_array(tile).reshape(out.shape), out)
+        return padded, shapes
+
+    def _padded_patches(self, plans: Sequence[Plan]) -> int:
+        rows = max((max(plan.unit_rows) for plan in plans), default=0)
+        return next((length for length in self._lengths if length >= rows), rows) * self._merge**2
 
 
 def _as_array(tile: Pixels) -> NDArray[np.uint8]:

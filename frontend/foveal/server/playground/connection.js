@@ -5,6 +5,7 @@ import { report, withdraw } from "./problems.js";
 import { Unreachable, hasKey, readModel, useKey } from "./server.js";
 
 const RETRY_MS = 1500;
+const ROUTES = { embed: "/v1/embeddings", rerank: "/v1/rerank", transcribe: "/v1/audio/transcriptions" };
 
 // Fires "ready" whenever the server answers after a time in which it did not.
 export const connection = Object.assign(new EventTarget(), { context: Infinity });
@@ -17,6 +18,7 @@ export async function check() {
     const model = await readModel();
     page.model.textContent = model.id;
     connection.context = model.max_model_len;
+    report("model", ...(model.task ? [`This model cannot chat. Use it through ${ROUTES[model.task]}.`] : []));
     return true;
   } catch (error) {
     if (!handleOutage(error)) retryLater(error);

@@ -1,4 +1,4 @@
-"""A real vLLM gRPC worker against the local engine. docs/backends.md says how to run it."""
+"""A real gRPC worker of vLLM or SGLang against the local engine. docs/backends.md says how to run it."""
 
 import asyncio
 import json
@@ -13,12 +13,13 @@ from tests.support.pictures import encoded, noise, photos, user
 from tests.support.servers import details, serving, tokens_of
 from tests.support.thinker import CITY, CLOCK, TOOLS_TEMPLATE, WEATHER
 
-ADDRESS = os.environ.get("FOVEAL_TEST_VLLM")
-MODEL = os.environ.get("FOVEAL_TEST_VLLM_MODEL", SMOLVLM2)
+URL = os.environ.get("FOVEAL_TEST_WORKER", "")
+MODEL = os.environ.get("FOVEAL_TEST_WORKER_MODEL", SMOLVLM2)
 SMALL = {"mm_processor_kwargs": {"max_pixels": 50_000}}
 HELLO = [user("Name a city.")]
 
-pytestmark = pytest.mark.skipif(not ADDRESS, reason="FOVEAL_TEST_VLLM names no float32 worker, as HOST:PORT")
+pytestmark = pytest.mark.skipif(not URL, reason="FOVEAL_TEST_WORKER has no float32 worker's URL")
+only_vllm = pytest.mark.skipif(not URL.startswith("vllm:"), reason="only vLLM's protocol has it")
 
 
 @pytest.fixture(scope="module")
@@ -29,7 +30,7 @@ async def local():
 
 @pytest.fixture(scope="module")
 async def remote():
-    async with serving(find_model(MODEL), backend=[f"vllm://{ADDRESS}"], dtype="auto") as server:
+    async with serving(find_model(MODEL), backend=[URL], dtype="auto") as server:
         yield server
 
 
@@ -43,7 +44,9 @@ async def agree(local, remote, messages, **fields):
         [top.logprob for step in reply.choices[0].logprobs.content for top in step.top_logprobs]
         for reply in (ours, theirs)
     )
-    assert got == pytest.approx(expected, abs=0.01)
+    is_penalised = fields.keys() & {"presence_penalty", "logit_bias"}
+    if not (is_penalised and URL.startswith("sglang:")):  # it takes its log probabilities after those
+        assert got == pytest.approx(expected, abs=0.01)
     return theirs
 
 
@@ -61,6 +64,7 @@ async def test_two_pictures_are_told_apart(local, remote):
         await agree(local, remote, [user(pair[0], " and ", pair[1], "What differs?")], **SMALL)
 
 
+@only_vllm
 async def test_a_clip_gets_the_local_engines_answer(local, remote):
     planner = local.pipeline.checkpoint.family.planners.get("video")
     if not (planner and planner.packer):
@@ -77,6 +81,7 @@ async def test_penalties_limits_and_biases_mean_the_same(local, remote):
     await agree(local, remote, HELLO, stop_token_ids=[first], min_tokens=2, logit_bias={"70": 9})
 
 
+@only_vllm
 async def test_a_seed_repeats_its_choices_and_they_differ_from_each_other(remote):
     replies = [await remote.chat(HELLO, 12, 1, seed=2**40, n=2, ignore_eos=True) for _ in range(2)]
     first, again = ([choice.token_ids for choice in reply.choices] for reply in replies)
@@ -101,7 +106,7 @@ async def test_a_required_tool_is_called():
         "chat_template_kwargs": {"enable_thinking": False},
     }
     named = {"type": "function", "function": {"name": "get_weather"}}
-    settings = {"backend": [f"vllm://{ADDRESS}"], "dtype": "auto", "chat_template": TOOLS_TEMPLATE}
+    settings = {"backend": [URL], "dtype": "auto", "chat_template": TOOLS_TEMPLATE}
     async with serving(find_model(MODEL), **settings) as server:
         for choice in ("required", named):
             reply = await server.chat(HELLO, 80, tool_choice=choice, **fields)
