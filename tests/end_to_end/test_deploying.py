@@ -74,12 +74,12 @@ def plain(folder, tiny_vision):
 
 @pytest.fixture(scope="module", params=["removes the prefix", "keeps the prefix"])
 def proxy(request, folder, plain):
-    if not shutil.which("nginx"):
+    if not (program := shutil.which("nginx") or shutil.which("/usr/sbin/nginx")):
         pytest.skip("nginx is not installed")
     target, port = plain.url + "/" * request.param.startswith("removes"), free_port()
     location = example("nginx").replace("http://127.0.0.1:8000/", target)
     (folder / f"{port}.conf").write_text(NGINX % (port, location))
-    with subprocess.Popen(["nginx", "-e", "stderr", "-p", folder, "-c", f"{port}.conf"]) as nginx:
+    with subprocess.Popen([program, "-e", "stderr", "-p", folder, "-c", f"{port}.conf"]) as nginx:
         try:
             while socket.socket().connect_ex(("127.0.0.1", port)):
                 assert nginx.poll() is None

@@ -92,7 +92,11 @@ async def test_vllm_gets_the_processors_values_in_its_own_shapes(tiny, name):
     rows = [ids[start : start + length].count(row) for start, length in ranges(media)]
     alone = [inputs_of(oracle, name, [user(picture)]) for picture in (FIRST, SECOND)]
     assert rows == [int((inputs["input_ids"] == row).sum()) for inputs in alone]
-    if name not in TILES:
+    if name == "paddleocr_vl":
+        patches = expected["pixel_values"].split(expected["image_grid_thw"].prod(1).tolist())
+        expected["pixel_values"] = torch.nn.utils.rnn.pad_sequence(patches, batch_first=True)
+        batched, flat = set(expected), {}
+    elif name not in TILES:
         expected["patches_per_image"] = expected["image_grid_thw"].prod(1)
         batched, flat = {"image_grid_thw", "patches_per_image"}, {"pixel_values": "patches_per_image"}
         assert ranges(media) == runs_of(row, ids)
@@ -351,6 +355,8 @@ PART = "messages[0].content[0]"
         ("qwen2_vl", "trtllm", video(FRAMES), f"{PART}.video_url"),
         ("mistral3", "vllm", image(FIRST), f"{PART}.image_url"),
         ("mistral3", "sglang", image(FIRST), f"{PART}.image_url"),
+        ("gemma3", "sglang", image(FIRST), f"{PART}.image_url"),
+        ("llava", "sglang", image(FIRST), f"{PART}.image_url"),
         ("qwen2_audio", "vllm", sound(recording(melody())), f"{PART}.audio_url"),
         ("qwen2_vl", "vllm", image(encoded(FIRST)[:-2000]), f"{PART}.image_url"),
     ],
@@ -384,7 +390,7 @@ async def test_a_12_megapixel_photo_fits_sglang_at_16_bits_and_is_else_refused_a
     assert (reply.status_code, is_sent, is_decoded) == (status, status == 200, status == 200), reply.text
 
 
-@pytest.mark.parametrize("name", ["smolvlm", "qwen2_vl", "paddleocr_vl", "gemma3", "gemma4", "lfm2_vl"])
+@pytest.mark.parametrize("name", ["smolvlm", "qwen2_vl", "paddleocr_vl", "internvl", "gemma4", "lfm2_vl"])
 async def test_a_payloads_size_is_known_before_it_is_made(tiny, name, monkeypatch):
     sizes = []
     monkeypatch.setattr(Dialect, "check_size", lambda self, attempt, size: sizes.append(size))
@@ -399,7 +405,7 @@ async def test_a_payloads_size_is_known_before_it_is_made(tiny, name, monkeypatc
         *[(name, "1.0.1", 400) for name in ("qwen2_5_vl", "qwen3_5", "glm_ocr", "paddleocr_vl")],
         *[("qwen2_vl", version, 400) for version in ("0.5.23.post1", "")],
         ("qwen2_vl", "1.0.1+positions", 200),
-        ("gemma3", "1.0.1", 200),
+        ("gemma4", "1.0.1", 200),
     ],
 )
 async def test_an_sglang_that_loses_a_pictures_positions_gets_only_text(tiny, name, version, status):

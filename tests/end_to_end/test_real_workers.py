@@ -15,11 +15,12 @@ from tests.support.thinker import CITY, CLOCK, TOOLS_TEMPLATE, WEATHER
 
 URL = os.environ.get("FOVEAL_TEST_WORKER", "")
 MODEL = os.environ.get("FOVEAL_TEST_WORKER_MODEL", SMOLVLM2)
+IS_SGLANG = URL.startswith("sglang:")
 SMALL = {"mm_processor_kwargs": {"max_pixels": 50_000}}
 HELLO = [user("Name a city.")]
 
 pytestmark = pytest.mark.skipif(not URL, reason="FOVEAL_TEST_WORKER has no float32 worker's URL")
-only_vllm = pytest.mark.skipif(not URL.startswith("vllm:"), reason="only vLLM's protocol has it")
+only_vllm = pytest.mark.skipif(IS_SGLANG, reason="only vLLM's protocol has it")
 
 
 @pytest.fixture(scope="module")
@@ -45,7 +46,7 @@ async def agree(local, remote, messages, **fields):
         for reply in (ours, theirs)
     )
     is_penalised = fields.keys() & {"presence_penalty", "logit_bias"}
-    if not (is_penalised and URL.startswith("sglang:")):  # it takes its log probabilities after those
+    if not (is_penalised and IS_SGLANG):  # it takes its log probabilities after those
         assert got == pytest.approx(expected, abs=0.01)
     return theirs
 
@@ -55,7 +56,8 @@ async def test_a_photo_gets_the_local_engines_answer_and_an_option_changes_its_c
     whole, small = [await agree(local, remote, messages, **fields) for fields in ({}, SMALL)]
     fixed = local.pipeline.checkpoint.info.model_type in ("gemma3", "llava")
     assert fixed or small.usage.prompt_tokens < whole.usage.prompt_tokens
-    assert details(await agree(local, remote, messages)).cached_tokens > 0
+    again = details(await agree(local, remote, messages))
+    assert again.cached_tokens > 0 or IS_SGLANG  # it has no prefix cache where it runs transformers' classes
 
 
 async def test_two_pictures_are_told_apart(local, remote):

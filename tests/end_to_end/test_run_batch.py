@@ -88,6 +88,14 @@ def test_a_bad_line_fails_alone_and_an_interrupted_run_goes_on_where_it_stopped(
 TWO = [line("a", prompt="é"), line("b")]
 
 
+def test_the_results_of_another_revision_are_not_taken_for_this_ones(tmp_path, tiny_vision):
+    (tmp_path / "in.jsonl").write_text(line("a", COMPLETIONS, **question(COMPLETIONS)))
+    subprocess.run(command(tmp_path, tiny_vision, "--revision", "v1"), check=True)
+    again = subprocess.run(command(tmp_path, tiny_vision, "--revision", "v2"), capture_output=True, text=True)
+    assert "of an earlier run are kept" not in again.stderr
+    assert "Traceback" not in again.stderr
+
+
 def test_an_embedder_answers_lines_for_vectors_and_scores(tiny_vision, tmp_path):
     bodies = {"/v1/embeddings": {"input": ["a", "b"]}, "/score": {"queries": "a", "documents": "b"}}
     lines = (line(url, url, **body) for url, body in bodies.items())

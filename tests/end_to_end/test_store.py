@@ -12,11 +12,15 @@ from contextlib import closing
 import numpy as np
 import pytest
 import safetensors.torch
+import torch
 
 from foveal import LLM, SamplingParams
 from foveal.backends.local.model_files import ModelFiles
 from foveal.errors import StartError
 from foveal.models.download import find_model
+from foveal_engine.kernels.device import Placement
+from foveal_engine.store.naming import StoreKeys
+from foveal_shared.keys import digest
 from tests.support.checkpoints import ROWS, WHISPER
 from tests.support.clips import video
 from tests.support.oracle import Oracle, listed
@@ -89,6 +93,16 @@ def test_an_object_s_uuid_outlives_the_process_but_yields_to_a_new_object(tiny_v
         first, _ = (ask(llm, np.asarray(PICTURE), name) for name in "ab")
     with LLM(tiny_vision, store=place.path) as llm:
         assert ask(llm, OTHER, "b") == ask(llm, None, "b") != first == ask(llm, None, "a")
+
+
+def test_rows_of_the_earlier_int8_have_another_key_and_those_of_plain_weights_the_same():
+    def key(quantization):
+        return StoreKeys.of_model(
+            [b"file"], Placement(torch.device("cpu"), torch.float32, quantization)
+        ).model
+
+    assert key(None) == digest(b"float32", b"", b"file")
+    assert key("int8") == digest(b"float32", b"int8/64", b"file")
 
 
 @only_folder

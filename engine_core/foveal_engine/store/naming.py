@@ -10,6 +10,9 @@ from foveal_engine.scheduler.transfers import StoredBlock
 from foveal_shared.keys import digest
 from foveal_shared.messages import Unit
 
+# A change to a rounding's arithmetic needs a new name here, or stored rows would change its answers.
+_ROUNDINGS = {"int8": "int8/64"}
+
 
 @dataclass(frozen=True)
 class StoreKeys:
@@ -19,7 +22,8 @@ class StoreKeys:
     def of_model(cls, files: Iterable[bytes], placement: Placement) -> Self:
         """Identify a model by the hashes of its files, so that a copy elsewhere shares its entries."""
         dtype = str(placement.dtype).removeprefix("torch.")
-        return cls(digest(dtype.encode(), (placement.quantization or "").encode(), *files))
+        rounding = placement.quantization or ""
+        return cls(digest(dtype.encode(), _ROUNDINGS.get(rounding, rounding).encode(), *files))
 
     def of_blocks(self, request: Request, blocks: Iterable[StoredBlock]) -> dict[bytes, StoredBlock]:
         return {

@@ -72,7 +72,7 @@ def _run_requests(arguments: argparse.Namespace) -> None:
     if others or path.is_dir() or arguments.schema or arguments.max_tokens:
         raise BatchError("a folder, several files, --schema and --max-tokens need a question; give --prompt")
     with (
-        open_requests(path, arguments.model) as requests,
+        open_requests(path, "@".join(filter(None, (arguments.model, arguments.revision)))) as requests,
         open_results(arguments.output_file, requests) as results,
     ):
         if kept := len(results):

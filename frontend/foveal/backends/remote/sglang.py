@@ -24,11 +24,14 @@ from foveal.backends.remote.tensors import Parts, field, joined, values_in, with
 from foveal.errors import quoted
 from foveal.inputs.grammars.tags import pattern_of
 from foveal.inputs.prompt import ItemRange, Range
+from foveal.media.units import Item
 from foveal.models.checkpoint import Checkpoint
 from foveal.models.families.tensors import ItemTiles
 from foveal.runtime.admission import MIB
 
 _LAST_TO_LOSE_GRIDS = Version("1.0.1")
+# SGLang's classes for these model types need what the protocol cannot carry, and its scheduler dies without.
+_NEEDS = {"gemma3": "the ids of an image's markers", "llava": "a prompt that is not expanded"}
 
 
 class Sglang(TensorDialect):
@@ -78,9 +81,8 @@ class Sglang(TensorDialect):
         self._bootstrap(attempt)
         self._check_only_images(items)
         for item in items:
-            if item.plan.spans[0].grid and self._version is not None and _loses_grids(self._version):
-                cause = f"its version {quoted(self._version)} loses a picture's M-RoPE positions over gRPC"
-                raise self._cannot_carry(item.part.param, f"{cause}, and would answer wrongly; use vLLM")
+            if cause := self._why_not(item):
+                raise self._cannot_carry(item.part.param, f"{cause}; use a vLLM worker")
         self._check_tensors(attempt, self._dtype)
 
     def assemble(self, attempt: Attempt, tiles: Sequence[ItemTiles], /) -> bytes:
@@ -114,6 +116,13 @@ class Sglang(TensorDialect):
             return Progress(finish_reason=response.complete.finish_reason)
         chunk = response.chunk
         return Progress(chunk.token_ids, listed_logprobs(chunk.output_logprobs), chunk.cached_tokens)
+
+    def _why_not(self, image: Item) -> str | None:
+        if needed := _NEEDS.get(self._checkpoint.info.model_type):
+            return f"for this model it needs {needed}, which its protocol has no place for"
+        if image.plan.spans[0].grid and self._version is not None and _loses_grids(self._version):
+            return f"its version {quoted(self._version)} gives a picture wrong M-RoPE positions"
+        return None
 
     def _custom_params(self, attempt: Attempt) -> Struct | None:
         """Put `vllm_xargs` in a protobuf `Struct`, which holds JSON with every number as a double."""

@@ -3,12 +3,14 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from foveal.inputs.tokenizer import Tokenizer
 from foveal.media.transforms.processor import ModelSource
 from foveal.media.transforms.resize import Defaults
 from foveal.models.families.base import Family, PlanBuilder, Planners, Settings
 from foveal.models.families.grids import GridImages, grid_defaults
-from foveal.models.families.tensors import PIXELS, ItemTiles, PatchPacker, Tensors, Values
+from foveal.models.families.tensors import PIXELS, ItemTiles, PatchPacker, Sliced, Tensors, Values
 
 
 class _Packer(PatchPacker):
@@ -21,6 +23,14 @@ class _Packer(PatchPacker):
     def whole(self, items: Sequence[ItemTiles], values: Values) -> Tensors:
         tensors = super().whole(items, values)
         return tensors | {PIXELS: tensors[PIXELS].reshape(-1, *self._patch_shape)}
+
+    def sliced(self, items: Sequence[ItemTiles], values: Values) -> Sliced:
+        """vLLM wants an entry for each image. They are padded alike, and it reads each by its grid."""
+        tensors = self.whole(items, values)
+        counts = tensors["image_grid_thw"].prod(1)
+        padded = np.zeros((len(items), counts.max(), *self._patch_shape), values.dtype)
+        padded[np.arange(counts.max()) < counts[:, None]] = tensors[PIXELS]
+        return Sliced(tensors | {PIXELS: padded}, tuple(tensors), {})
 
 
 class _Images(GridImages):
