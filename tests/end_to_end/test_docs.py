@@ -34,7 +34,8 @@ OWN_MODELS = ("docs/embeddings.md", "docs/reranking.md", "docs/lora.md")
 PAGE_OF = {"serve": "serving", "chat": "chat", "watch": "live", "bench": "bench", "drill": "faults"}
 # Commands that set up a machine, start other programs or measure for minutes.
 NOT_RUN = re.compile(
-    r"(\w+=\S.* )?(docker|env/bin/pip|lm-eval|make|micromamba|pip|python3|redis-server|smg|vllm|\.ci/run|\.venv/bin/pytest)\b"
+    r"(\w+=\S.* )?(docker|env/bin/pip|lm-eval|make|micromamba|pip|python3|redis-server|smg|vllm"
+    r"|\.ci/run|\.venv/bin/pytest)\b"
     r"|curl \S+:30000"
 )
 
