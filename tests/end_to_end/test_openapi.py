@@ -36,7 +36,7 @@ POOLING = {
     **{f"{v}/score": {"queries": "a", "documents": ["b"]} for v in ("/v1", "")},
 }
 SOUNDS = ("/v1/audio/transcriptions", "/v1/audio/translations")
-PLAIN = ("/v1/models", "/health", "/ping")
+PLAIN = ("/v1/models", "/version", "/health", "/ping")
 
 
 @pytest.fixture(scope="module")

@@ -91,9 +91,12 @@ TWO = [line("a", prompt="é"), line("b")]
 def test_the_results_of_another_revision_are_not_taken_for_this_ones(tmp_path, tiny_vision):
     (tmp_path / "in.jsonl").write_text(line("a", COMPLETIONS, **question(COMPLETIONS)))
     subprocess.run(command(tmp_path, tiny_vision, "--revision", "v1"), check=True)
-    again = subprocess.run(command(tmp_path, tiny_vision, "--revision", "v2"), capture_output=True, text=True)
-    assert "of an earlier run are kept" not in again.stderr
-    assert "Traceback" not in again.stderr
+    same, other = (
+        subprocess.run(command(tmp_path, tiny_vision, "--revision", name), capture_output=True, text=True)
+        for name in ("v1", "v2")
+    )
+    assert "1 results of an earlier run are kept" in same.stderr
+    assert (other.returncode, "is no result of this input and this model" in other.stderr) == (1, True)
 
 
 def test_an_embedder_answers_lines_for_vectors_and_scores(tiny_vision, tmp_path):
