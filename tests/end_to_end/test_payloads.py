@@ -2,6 +2,8 @@
 
 import copy
 import io
+import json
+import shutil
 from itertools import groupby
 
 import numpy as np
@@ -143,6 +145,15 @@ async def test_vllm_gets_lfm2s_tiles_with_their_shapes_on_the_cpu(tiny):
     assert_same(tensors(media), tiles | {"num_patches": torch.tensor(counts)})
     assert (max(counts) > 1, dict(media.flat_keys)) == (True, dict.fromkeys(tiles, "num_patches"))
     assert set(media.keep_on_cpu_keys) == {"spatial_shapes", "num_patches"}
+
+
+async def test_the_servers_options_mend_an_lfm2_whose_own_tile_counts_conflict(tiny, tmp_path):
+    file = shutil.copytree(tiny("lfm2_vl"), tmp_path / "model") / "processor_config.json"
+    settings = json.loads(file.read_text())
+    settings["image_processor"] |= {"min_tiles": 2, "max_tiles": 1}
+    file.write_text(json.dumps(settings))
+    async with fronting(file.parent, "vllm", mm_processor_kwargs={"max_tiles": 4}) as (server, worker):
+        assert len(ranges((await sent(server, worker, TWO)).mm_inputs)) == 2
 
 
 async def test_a_whole_range_runs_from_an_images_first_marker_to_its_last(tiny_vision, oracle):

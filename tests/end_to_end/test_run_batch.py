@@ -99,6 +99,16 @@ def test_the_results_of_another_revision_are_not_taken_for_this_ones(tmp_path, t
     assert (other.returncode, "is no result of this input and this model" in other.stderr) == (1, True)
 
 
+@pytest.mark.parametrize("before_model", [["--model"], []], ids=["by its flag", "after the input"])
+def test_a_model_that_is_given_leaves_every_served_name_a_name(tmp_path, tiny_vision, before_model):
+    (tmp_path / "in.jsonl").write_text(line("a", COMPLETIONS, **question(COMPLETIONS) | {"model": "second"}))
+    words = "-i", "in.jsonl", *before_model, tiny_vision, "-o", "out.jsonl"
+    subprocess.run(
+        [FOVEAL, "run-batch", *words, "--served-model-name", "first", "second"], cwd=tmp_path, check=True
+    )
+    assert results_in(tmp_path)[0]["response"]["body"]["model"] == "first"
+
+
 def test_an_embedder_answers_lines_for_vectors_and_scores(tiny_vision, tmp_path):
     bodies = {"/v1/embeddings": {"input": ["a", "b"]}, "/score": {"queries": "a", "documents": "b"}}
     lines = (line(url, url, **body) for url, body in bodies.items())

@@ -56,7 +56,6 @@ def add_to(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    take_model_from_names(arguments)
     arguments.model = arguments.named_model or arguments.model
     (_run_requests if arguments.prompt is None else _run_question)(arguments)
 
@@ -69,6 +68,7 @@ def _run_requests(arguments: argparse.Namespace) -> None:
     path, *others = arguments.input_file
     if len(others) == 1 and arguments.model == DEFAULT_MODEL and others[0].suffix != path.suffix:
         arguments.model = str(others.pop())  # MODEL may come anywhere
+    take_model_from_names(arguments)
     if others or path.is_dir() or arguments.schema or arguments.max_tokens:
         raise BatchError("a folder, several files, --schema and --max-tokens need a question; give --prompt")
     with (
@@ -92,6 +92,7 @@ def _run_question(arguments: argparse.Namespace) -> None:
     from foveal.tools.batch.rows import Csv, JsonLines
     from foveal.tools.batch.table import open_table
 
+    take_model_from_names(arguments)
     output, schema, reader = arguments.output_file, _read_schema(arguments.schema), Reader()
     suffix = output.suffix.lower()
     if suffix not in (".csv", ".jsonl") and (output.is_file() or not output.exists()):

@@ -73,12 +73,11 @@ class _Images(Planner[Size, _Options]):
             **{name: fixed(defaults[name]) for name in _FIXED},
             **dict.fromkeys(("do_resize", "do_pad"), fixed(True)),
         }
-        self.packer = _Packer(self._patch, defaults["downsample_factor"], [self._most_rows(self.resolve({}))])
+        self.packer = _Packer(self._patch, defaults["downsample_factor"], [self._most_rows(self._merged({}))])
 
     def resolve(self, stated: Mapping[str, Stated]) -> _Options:
         given = values_of(stated)
-        values = {**self._defaults, **given}
-        options = _Options(Views.of(self._defaults, given), **{name: values[name] for name in _KEYS})
+        options = self._merged(given)
         least, most = options.min_tiles, options.max_tiles
         if options.do_image_splitting and least > most:
             param = next((stated[n].param for n in ("min_tiles", "max_tiles") if n in stated), "min_tiles")
@@ -108,6 +107,10 @@ class _Images(Planner[Size, _Options]):
         if not options.do_image_splitting or options.max_tiles == 1:
             return Budget(unit, unit)
         return Budget(max(options.max_tiles * self._tile_rows + unit * options.use_thumbnail, unit), unit)
+
+    def _merged(self, given: Mapping[str, Any]) -> _Options:
+        values = {**self._defaults, **given}
+        return _Options(Views.of(self._defaults, given), **{name: values[name] for name in _KEYS})
 
     def _within(self, options: _Options, pixels: int) -> _Options:
         """Apply `max_pixels` to the grid, and to a whole image. Below two tiles, nothing is split."""
