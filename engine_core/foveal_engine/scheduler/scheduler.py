@@ -14,9 +14,7 @@ from foveal_engine.scheduler.cache.manager import KVCacheManager
 from foveal_engine.scheduler.cache.pixels import PixelExchange
 from foveal_engine.scheduler.cache.pool import BLOCK_TOKENS
 from foveal_engine.scheduler.cache.scores import ScoreCache
-from foveal_engine.scheduler.fairness import (
-    StepShares,
-)
+from foveal_engine.scheduler.fairness import StepShares
 from foveal_engine.scheduler.prefill import Prefiller, pending_chunk
 from foveal_engine.scheduler.prefix import Prefixes
 from foveal_engine.scheduler.request import Request

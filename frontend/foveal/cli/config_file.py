@@ -7,8 +7,6 @@ from typing import NamedTuple
 
 import yaml
 
-CONFIG_FLAG = "--config"
-
 
 class Setting(NamedTuple):
     name: str  # a flag without its dashes, or "model"

@@ -6,7 +6,7 @@ import re
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NoReturn
 
-from foveal.cli.config_file import CONFIG_FLAG, read_settings, words_of
+CONFIG_FLAG = "--config"
 
 _AUTOMATIC = "Foveal does this by itself, so leave it out"
 _ONE_DEVICE = "a local model runs on one device; for more, put vLLM behind Foveal with --backend"
@@ -70,6 +70,8 @@ class Parser(argparse.ArgumentParser):
 
     def _read_config(self, path: str, given: Collection[argparse.Action]) -> list[str]:
         """Check the file's settings, and return as flags those that the command line has not `given`."""
+        from foveal.cli.config_file import read_settings, words_of  # few commands need YAML
+
         try:
             settings = read_settings(path)
         except ValueError as error:

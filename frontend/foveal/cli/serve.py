@@ -3,8 +3,8 @@
 import argparse
 import os
 
-from foveal.cli.config_file import CONFIG_FLAG
 from foveal.cli.model_flags import add_model_flags, early_fork_server, read_configs, take_model_from_names
+from foveal.cli.parser import CONFIG_FLAG
 from foveal.cli.values import ExtendOrigins, api_key, host_name, root_path, within
 from foveal.errors import StartError
 

@@ -18,7 +18,7 @@ class _Others(Fields, frozen=True):
         "own_adapter": (),
         "quantization": get_args(Quantization),
     }
-    ignored = frozenset({"host", "port", "enable_lora"}).union(
+    ignored = frozenset({"host", "port", "ssl_certfile", "ssl_keyfile", "enable_lora"}).union(
         EngineConfig.__struct_fields__, MediaConfig.__struct_fields__, ServerConfig.__struct_fields__
     )
 

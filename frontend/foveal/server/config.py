@@ -9,8 +9,6 @@ class ServerConfig(Struct, frozen=True, kw_only=True):
     """Each field is the `foveal serve` flag of the same name."""
 
     served_model_name: tuple[str, ...]  # replies carry the first
-    ssl_certfile: str | None = None
-    ssl_keyfile: str | None = None
     root_path: str = ""
     api_key: tuple[str, ...] = ()
     allowed_origins: tuple[str, ...] = ()

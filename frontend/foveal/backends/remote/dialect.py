@@ -193,9 +193,9 @@ class TensorDialect(Dialect[ItemTiles]):
         return packer
 
 
-def float_type(reported: object) -> str:
+def float_type(reported: str) -> str:
     """The type to send floats in. The worker would round them to the one that it reports anyway."""
-    return str(reported) if reported in ("bfloat16", "float16") else "float32"
+    return reported if reported in ("bfloat16", "float16") else "float32"
 
 
 def same_named(sampling: SamplingParams) -> dict[str, Any]:

@@ -47,7 +47,7 @@ class Sglang(TensorDialect):
     async def describe(self) -> Description:
         model = await self._stub.GetModelInfo(pb.GetModelInfoRequest())
         server = await self._stub.GetServerInfo(pb.GetServerInfoRequest())
-        self._dtype = float_type(dict(server.server_args).get("multimodal_encoder_dtype"))
+        self._dtype = float_type(server.server_args.fields["multimodal_encoder_dtype"].string_value)
         self._version = server.sglang_version
         return described(model)
 
